@@ -1,0 +1,198 @@
+"""Statistics in, Report out: the eigendecompositions on the device, then one transfer."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from uniformity_monitor.functional import _pairs, _spectra
+from uniformity_monitor.functional._rows import prepare, require_matrix, require_views
+from uniformity_monitor.isotropic import isotropic_metrics
+from uniformity_monitor.report import Report
+from uniformity_monitor.statistics import EXACT_ROWS, Moments, Sample, Statistics, Tally
+
+_T = 2.0
+_RANKME_TOLERANCE = 2e-6
+_ROWS_FOR_KERNEL_VARIANCE = 2048
+
+
+def analyze(z: Any, z2: Any = None) -> Report:
+    """Every default metric of the N×d tensor or NumPy array `z`, and alignment if `z2` is given.
+
+    Zero and non-finite rows are counted and left out. Above 16,384 rows, uniformity is
+    estimated from a sample and comes with `uniformity_stderr`; all else stays exact.
+
+    >>> round(analyze(torch.eye(4)).metrics["effective_rank"], 6)
+    4.0
+    """
+    z = require_matrix(_as_tensor(z))
+    statistics = Statistics()
+    if z2 is not None:
+        z2 = _as_tensor(z2)
+        require_views(z, z2)
+        statistics.add_pairs(z, z2.to(z.device))
+    for block in z.split(EXACT_ROWS):
+        statistics.add(block)
+    return summarise(statistics)
+
+
+def summarise(statistics: Statistics, epoch: int | None = None, step: int | None = None) -> Report:
+    """The report for all the rows that `statistics` has seen."""
+    if not statistics.seen or statistics.dim is None:
+        raise ValueError("There are no rows to report on. Add a batch of embeddings first.")
+    measured = measure(statistics)
+    host = _to_host(measured.values)
+    count, non_finite, dim = int(host["usable"]), int(host["non_finite"]), statistics.dim
+    spectrum, centred = host["spectrum"][:count], host["centred"][:count]
+    singular_values = host["singular_values"]
+    if measured.raw is not None and _rankme_is_uncertain(singular_values[:count]):
+        singular_values = torch.linalg.svdvals(measured.raw()).cpu()
+    # With no usable row, the report is that of a single point, which lies on the sphere.
+    mean_square = host["mean_square"] if count else torch.ones_like(host["mean_square"])
+
+    metrics = {"uniformity": float(host["uniformity"])}
+    if "kernel_moments" in host:
+        metrics["uniformity_stderr"] = _standard_error(*host["kernel_moments"].tolist(), count)
+    if "alignment" in host and host["alignment"][1]:
+        metrics["alignment"] = float(host["alignment"][0] / host["alignment"][1])
+    metrics |= _spectra.spectral_metrics(spectrum, centred, singular_values, mean_square, dim)
+    metrics["dead_dims"] = float(host["dead_dims"])
+    metrics["zero_rows"] = statistics.seen - count - non_finite
+    metrics["non_finite_rows"] = non_finite
+    return Report(
+        metrics=metrics,
+        spectrum=tuple(spectrum.tolist()),
+        centred_spectrum=tuple(centred.tolist()),
+        n_samples=count,
+        dim=dim,
+        epoch=epoch,
+        step=step,
+        reference=isotropic_metrics(count, dim),
+    )
+
+
+@dataclass(frozen=True)
+class Measured:
+    """Results that are still on the device."""
+
+    values: dict[str, Tensor]
+    raw: Callable[[], Tensor] | None = None
+    """The rows, if the singular values came from their Gram matrix and may need an SVD."""
+
+
+def measure(statistics: Statistics) -> Measured:
+    """All the heavy work of a report, with no result read on the host."""
+    z = statistics.all_rows()
+    if z is not None:
+        measured = _measure_rows(z)
+    else:
+        assert statistics.folded is not None
+        measured = _measure_moments(*statistics.folded)
+    if statistics.alignment is not None:
+        measured.values["alignment"] = statistics.alignment
+    return measured
+
+
+def _measure_rows(z: Tensor) -> Measured:
+    rows = prepare(z, normalize=True)
+    mean, centred = rows.centred()
+    mask = rows.usable.double()
+    lengths = rows.norms / rows.norms.max().clamp_min(torch.finfo(torch.float64).tiny)
+
+    def raw() -> Tensor:
+        return rows.values * lengths[:, None]
+
+    scatter = _spectra.smaller_gram(centred)
+    if len(z) <= z.shape[1]:
+        # One product serves all three matrices: uᵢ·uⱼ = cᵢ·cⱼ + cᵢ·μ + μ·cⱼ + μ·μ.
+        offsets = centred @ mean + mask * mean.square().sum() / 2
+        uncentred = scatter.addr(offsets, mask).addr_(mask, offsets)
+        raw_gram = uncentred * lengths[:, None] * lengths
+    else:
+        uncentred = scatter.addr(mean * rows.count, mean)
+        raw_gram = _spectra.smaller_gram(raw())
+    sums = _pairs.kernel_row_sums(centred, rows.usable, _T, z.dtype)
+    values = _shared_values(Tally.of(z, rows), mean, scatter / rows.count, uncentred / rows.count)
+    values["singular_values"] = _spectra.eigenvalues(raw_gram).sqrt()
+    values["uniformity"] = _pairs.log_mean_of_row_sums(sums, rows.usable)
+    return Measured(values, raw)
+
+
+def _measure_moments(tally: Tally, moments: Moments, sample: Sample) -> Measured:
+    covariance = moments.scatter / moments.count.clamp_min(1)
+    uncentred = covariance.addr(moments.mean, moments.mean)
+    values = _shared_values(tally, moments.mean, covariance, uncentred)
+    values["singular_values"] = torch.linalg.svdvals(moments.raw_factor)
+
+    rows = prepare(sample.rows, normalize=True)
+    centred, source = rows.centred()[1], sample.rows.dtype
+    sums = _pairs.kernel_row_sums(centred, rows.usable, _T, source)
+    values["uniformity"] = _pairs.log_mean_of_row_sums(sums, rows.usable)
+    # The squared kernel is the kernel at 2t, and a few rows give its variance well enough.
+    few, usable = centred[:_ROWS_FOR_KERNEL_VARIANCE], rows.usable[:_ROWS_FOR_KERNEL_VARIANCE]
+    first, second = (
+        _pairs.log_mean_of_row_sums(_pairs.kernel_row_sums(few, usable, t, source), usable)
+        for t in (_T, 2 * _T)
+    )
+    relative_sums = _spectra.shares(sums) * rows.count
+    row_variance = ((relative_sums - 1).square() * rows.usable).sum() / rows.count
+    values["kernel_moments"] = torch.stack([row_variance, (second - 2 * first).expm1(), rows.count])
+    return Measured(values)
+
+
+def _shared_values(
+    tally: Tally, mean: Tensor, covariance: Tensor, rho: Tensor
+) -> dict[str, Tensor]:
+    return {
+        "usable": tally.usable,
+        "non_finite": tally.non_finite,
+        "dead_dims": (tally.highest <= tally.lowest).sum(),
+        "mean_square": mean.square().sum(),
+        "spectrum": _spectra.eigenvalues(rho),
+        "centred": _spectra.covariance_eigenvalues(covariance, mean),
+    }
+
+
+def _to_host(values: dict[str, Tensor]) -> dict[str, Tensor]:
+    packed = torch.cat([value.double().flatten() for value in values.values()]).cpu()
+    parts = packed.split([value.numel() for value in values.values()])
+    return {
+        name: part.view(value.shape)
+        for (name, value), part in zip(values.items(), parts, strict=True)
+    }
+
+
+def _rankme_is_uncertain(singular_values: Tensor) -> bool:
+    """Whether the Gram matrix's rounding, which hides σ below 1e-8·σ₁, could move RankMe."""
+    if not len(singular_values):
+        return False
+    squares = singular_values.square()
+    raised = (squares + _spectra.NOISE * squares[0]).sqrt()
+    return bool(
+        _spectra.perplexity(raised) - _spectra.perplexity(singular_values) > _RANKME_TOLERANCE
+    )
+
+
+def _standard_error(row_variance: float, pair_variance: float, n: float, total: int) -> float:
+    """The error of log Uₙ as an estimate of log U over all rows, by Hoeffding's decomposition.
+
+    Both variances are relative to the squared mean of the kernel. The second-order term matters:
+    on isotropic data every row has the same expected kernel, and the first-order term vanishes.
+    """
+    total = max(total, 1)
+    first = max(row_variance - pair_variance / n, 0.0)
+    second = max(pair_variance - 2 * first, 0.0)
+    return math.sqrt(max(4 * first * (1 / n - 1 / total) + 2 * second * (n**-2 - total**-2), 0.0))
+
+
+def _as_tensor(z: Any) -> Any:
+    if not isinstance(z, np.ndarray) or z.dtype.kind not in "biufc":
+        return z
+    # torch takes only native byte order, positive strides and writable memory.
+    return torch.from_numpy(np.require(z, z.dtype.newbyteorder("="), ["C", "W"]))

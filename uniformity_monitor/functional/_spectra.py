@@ -1,0 +1,106 @@
+"""Eigenvalues of rows, and the metrics that are functions of eigenvalues."""
+
+from __future__ import annotations
+
+import math
+
+import torch
+from torch import Tensor
+
+EPS = torch.finfo(torch.float64).eps
+NOISE = 4 * EPS
+"""Eigenvalues below this share of the largest are the solver's rounding error."""
+POINT_VARIANCE = (64 * EPS) ** 2
+"""Variance this small, relative to the squared mean, is the rounding error of equal rows."""
+
+_GRAM_BLOCK = 256
+
+
+def gram(x: Tensor) -> Tensor:
+    """x·xᵀ. Without gradients, only one triangle is multiplied out."""
+    size = len(x)
+    if x.requires_grad or size <= _GRAM_BLOCK:
+        return x @ x.T
+    product = x.new_empty(size, size)
+    for start in range(0, size, _GRAM_BLOCK):
+        stop = start + _GRAM_BLOCK
+        strip = x[start:stop] @ x[:stop].T
+        product[start:stop, :stop] = strip
+        product[:start, start:stop] = strip[:, :start].T
+    return product
+
+
+def smaller_gram(x: Tensor) -> Tensor:
+    """The smaller of x·xᵀ and xᵀ·x, which share their non-zero eigenvalues."""
+    return gram(x if x.shape[0] <= x.shape[1] else x.T)
+
+
+def eigenvalues(symmetric: Tensor, floor: Tensor | float = 0.0) -> Tensor:
+    """The descending eigenvalues of a positive semi-definite matrix, with noise set to zero."""
+    values: Tensor = torch.linalg.eigvalsh(symmetric).flip(0)
+    return torch.where(values > NOISE * values[0].detach() + floor, values, 0.0)
+
+
+def covariance_eigenvalues(covariance: Tensor, mean: Tensor) -> Tensor:
+    """As `eigenvalues`, but all zero for equal rows, whose mean is rounded."""
+    return eigenvalues(covariance, POINT_VARIANCE * mean.detach().square().sum())
+
+
+def safe_sqrt(x: Tensor) -> Tensor:
+    """√x, with a zero gradient at zero instead of an infinite one."""
+    positive = x > 0
+    return torch.where(positive, torch.where(positive, x, 1.0).sqrt(), 0.0)
+
+
+def shares(weights: Tensor) -> Tensor:
+    """The weights over their sum, or zeros if that is zero."""
+    total = weights.sum()
+    return weights / torch.where(total > 0, total, 1.0)
+
+
+def entropy(p: Tensor) -> Tensor:
+    """Shannon entropy in nats, with 0·log 0 = 0 in both value and gradient."""
+    return 0.0 - (p * torch.where(p > 0, p, 1.0).log()).sum()
+
+
+def perplexity(weights: Tensor) -> Tensor:
+    """exp H of the weights' shares: how many of them matter."""
+    return entropy(shares(weights)).exp()
+
+
+def wasserstein(mean_square: Tensor, covariance_spectrum: Tensor, dim: int) -> Tensor:
+    """W₂ from N(μ, Σ) to N(0, I/d), as a sum of squares that stays accurate near zero."""
+    gaps = safe_sqrt(covariance_spectrum) - 1 / math.sqrt(dim)
+    return safe_sqrt(mean_square + gaps.square().sum() + (dim - len(gaps)) / dim)
+
+
+def isoscore(covariance_spectrum: Tensor, dim: int) -> Tensor:
+    """(PR − 1)/(d − 1), or 0 where there is no variance."""
+    concentration = shares(covariance_spectrum).square().sum()
+    participation = 1 / torch.where(concentration > 0, concentration, 1.0)
+    return (participation - 1) / max(dim - 1, 1)
+
+
+def dims_95(covariance_spectrum: Tensor) -> Tensor:
+    """How many eigenvalues make up 95% of the trace."""
+    p = shares(covariance_spectrum)
+    # The margin keeps rounding from deciding an exact tie, such as 19 of 20 equal values.
+    return ((p.cumsum(0) - p < 0.95 - 1e-12) & (p > 0)).sum()
+
+
+def spectral_metrics(
+    spectrum: Tensor, centred: Tensor, singular_values: Tensor, mean_square: Tensor, dim: int
+) -> dict[str, float]:
+    """The metrics of a report that follow from eig ρ, eig Σ, σ(Z) and ‖μ‖²."""
+    vne = entropy(shares(spectrum))
+    values = {
+        "wasserstein": wasserstein(mean_square, centred, dim),
+        "vne": vne,
+        "effective_rank": vne.exp(),
+        "centred_effective_rank": perplexity(centred),
+        "rankme": perplexity(singular_values),
+        "spread": centred.sum(),
+        "isoscore": isoscore(centred, dim),
+        "dims_95": dims_95(centred),
+    }
+    return {name: float(value) for name, value in values.items()}
