@@ -1,10 +1,49 @@
 """Rules read one layer's history of reports and say whether it has collapsed."""
 
-from uniformity_monitor.rules.engine import Finding, Rule
+from __future__ import annotations
 
-__all__ = ["Finding", "Rule", "default_rules"]
+from collections.abc import Iterable
+
+from uniformity_monitor.report import Alert, Report
+from uniformity_monitor.rules.complete import CompleteCollapse
+from uniformity_monitor.rules.dimensional import DimensionalCollapse
+from uniformity_monitor.rules.engine import Finding, Rule, review
+from uniformity_monitor.rules.misalignment import Misalignment
+from uniformity_monitor.rules.rows import NonFinite, TooFewSamples
+from uniformity_monitor.rules.threshold import Threshold
+
+__all__ = [
+    "CompleteCollapse",
+    "DimensionalCollapse",
+    "Finding",
+    "Misalignment",
+    "NonFinite",
+    "Rule",
+    "Threshold",
+    "TooFewSamples",
+    "default_rules",
+    "replay",
+]
 
 
 def default_rules() -> list[Rule]:
     """The rules that a monitor uses unless it is given others."""
-    return []
+    return [NonFinite(), CompleteCollapse(), DimensionalCollapse(), Misalignment(), TooFewSamples()]
+
+
+def replay(
+    history: Iterable[Report], rules: Iterable[Rule] | None = None, layer: str = "projector"
+) -> list[Alert]:
+    """The alerts that `rules` raise on one layer's reports, oldest first, if nothing stops."""
+    rules = default_rules() if rules is None else list(rules)
+    seen: list[Report] = []
+    alerts: list[Alert] = []
+    for report in history:
+        if not isinstance(report, Report):
+            raise TypeError(
+                f"history must hold one layer's Reports, not {report!r}. "
+                'Pass monitor.history["projector"], for example.'
+            )
+        seen.append(report)
+        alerts += review(layer, seen, alerts, rules)
+    return alerts

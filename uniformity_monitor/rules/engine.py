@@ -3,10 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal, Protocol, runtime_checkable
 
-from uniformity_monitor.report import Alert, Report, Severity, moment
+from uniformity_monitor.report import Alert, Report, moment
+
+_ESCALATION = ("warning", "critical")
+_MOST_CLEAR_CHECKS = 8
+_USUAL_METRICS = ("effective_rank", "spread")
 
 
 @dataclass(frozen=True)
@@ -23,10 +27,17 @@ class Finding:
     message: str
     checks: int = 1
 
+    def __post_init__(self) -> None:
+        if self.severity not in _ESCALATION:
+            raise ValueError(f'severity must be "warning" or "critical", not {self.severity!r}.')
+
 
 @runtime_checkable
 class Rule(Protocol):
-    """A named, pure function from one layer's reports, oldest first, to a Finding or None."""
+    """A named, pure function from one layer's reports, oldest first, to a Finding or None.
+
+    A rule may also have `metrics`, the names of the metrics to quote when a run recovers.
+    """
 
     @property
     def name(self) -> str: ...
@@ -40,39 +51,82 @@ def open_alerts(alerts: Iterable[Alert]) -> list[Alert]:
     return [alert for alert in latest.values() if alert.severity != "recovered"]
 
 
+def require_rules(rules: Iterable[Rule]) -> list[Rule]:
+    """The rules as a list, if each is a Rule with a name of its own."""
+    checked: dict[str, Rule] = {}
+    for rule in rules:
+        if isinstance(rule, type):
+            raise TypeError(f"rules holds the class {rule.__name__}. Pass {rule.__name__}().")
+        if not callable(rule) or not isinstance(getattr(rule, "name", None), str):
+            raise TypeError(f"{rule!r} is not a rule: it needs a name and __call__(history).")
+        if rule.name in checked:
+            raise ValueError(f"Two rules are named {rule.name!r}. Remove one, or set its name.")
+        checked[rule.name] = rule
+    return list(checked.values())
+
+
 def review(
     layer: str, history: Sequence[Report], earlier: Iterable[Alert], rules: Iterable[Rule]
 ) -> list[Alert]:
     """The alerts that the last report of `history` adds to the `earlier` ones."""
-    ongoing = {alert.rule: alert for alert in open_alerts(earlier) if alert.layer == layer}
-    now = history[-1]
+    own = [alert for alert in earlier if alert.layer == layer]
+    ongoing = {alert.rule: alert for alert in open_alerts(own)}
     alerts = []
-    for rule in rules:
+    for rule in require_rules(rules):
         finding, episode = rule(history), ongoing.get(rule.name)
-        severity: Severity
-        if finding and (not episode or (episode.severity, finding.severity) == _ESCALATION):
-            first = history[-min(max(finding.checks, 1), len(history))]
-            since = first.epoch, first.step
-            severity, message = finding.severity, f"Since {moment(*since)}: {finding.message}"
-        elif episode and not finding:
-            since = episode.since_epoch, episode.since_step
-            severity = "recovered"
-            message = f"Recovered at {moment(now.epoch, now.step)} from {rule.name}."
-        else:
-            continue
-        alerts.append(
-            Alert(
-                layer=layer,
-                rule=rule.name,
-                severity=severity,
-                message=message,
-                epoch=now.epoch,
-                step=now.step,
-                since_epoch=since[0],
-                since_step=since[1],
-            )
-        )
+        if finding is None:
+            if episode and _has_ended(rule, history, episode, own):
+                alerts.append(_recovery(rule, history, episode))
+        elif not isinstance(finding, Finding):
+            raise TypeError(f"Rule {rule.name!r} must return a Finding or None, not {finding!r}.")
+        elif not episode or (episode.severity, finding.severity) == _ESCALATION:
+            alerts.append(_alert(layer, rule, history, finding, episode))
     return alerts
 
 
-_ESCALATION = ("warning", "critical")
+def _alert(
+    layer: str, rule: Rule, history: Sequence[Report], finding: Finding, episode: Alert | None
+) -> Alert:
+    now, first = history[-1], history[-min(max(finding.checks, 1), len(history))]
+    since = (episode.since_epoch, episode.since_step) if episode else (first.epoch, first.step)
+    when = "" if since == (None, None) else f"Since {moment(*since)}: "
+    return Alert(
+        layer=layer,
+        rule=rule.name,
+        severity=finding.severity,
+        message=when + finding.message,
+        epoch=now.epoch,
+        step=now.step,
+        since_epoch=since[0],
+        since_step=since[1],
+    )
+
+
+def _has_ended(rule: Rule, history: Sequence[Report], episode: Alert, own: list[Alert]) -> bool:
+    """After a relapse it takes more clear checks to end a warning, so that it cannot flap."""
+    if episode.severity == "critical":
+        # An open critical alert stops a run, so it must not outlive its cause.
+        return True
+    relapses = sum(alert.rule == rule.name and alert.severity == "recovered" for alert in own)
+    needed = min(4**relapses, _MOST_CLEAR_CHECKS, len(history))
+    return all(rule(history[:-back]) is None for back in range(1, needed))
+
+
+def _recovery(rule: Rule, history: Sequence[Report], episode: Alert) -> Alert:
+    now, alerted = history[-1], (episode.epoch, episode.step)
+    then = next((old for old in reversed(history[:-1]) if (old.epoch, old.step) == alerted), None)
+    if alerted == (None, None):
+        then = None
+    figures = [
+        f"{name} is {now.metrics[name]:.4g}"
+        + (f" (was {then.metrics[name]:.4g})" if then and name in then.metrics else "")
+        for name in getattr(rule, "metrics", _USUAL_METRICS)
+        if name in now.metrics
+    ]
+    since = episode.since_epoch, episode.since_step
+    began = "" if since == (None, None) else f" that began at {moment(*since)}"
+    message = (
+        f"The {rule.name} episode{began} is over at {moment(now.epoch, now.step)}: "
+        f"{', '.join(figures) or f'{now.n_samples} rows were measured'}."
+    )
+    return replace(episode, severity="recovered", message=message, epoch=now.epoch, step=now.step)
