@@ -15,14 +15,22 @@ from uniformity_monitor.functional._core import (
     von_neumann_entropy,
     wasserstein_uniformity,
 )
+from uniformity_monitor.functional._gaussian import bhattacharyya, gaussian_kl, total_correlation
+from uniformity_monitor.functional._ranks import alpha_req, lidar, stable_rank
 
 __all__ = [
     "alignment",
+    "alpha_req",
+    "bhattacharyya",
     "dims_95",
     "effective_rank",
+    "gaussian_kl",
     "isoscore",
+    "lidar",
     "rankme",
     "spread",
+    "stable_rank",
+    "total_correlation",
     "uniformity",
     "von_neumann_entropy",
     "wasserstein_uniformity",
