@@ -1,0 +1,1 @@
+"""How often the default rules stop a healthy run, and how often they miss a collapsing one."""

@@ -1,0 +1,82 @@
+"""Train one run to its end, and measure its projector and backbone on held-out images."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import replace
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from benchmarks.detection.data import BATCH_SIZE, augment, load
+from benchmarks.detection.methods import Learner
+from benchmarks.detection.runs import Run
+from uniformity_monitor import Report, analyze
+
+LEARNING_RATE = {"adam": 2e-3, "sgd": 0.1}
+RATE_FACTOR = {"mild_learning_rate": 30, "high_learning_rate": 300, "divergence": 1e6}
+# As the share of each weight that one step removes.
+DECAY = {"mild_weight_decay": 0.005, "weight_decay": 0.3}
+
+
+def train(run: Run) -> dict[str, list[Report]]:
+    """The history of each layer."""
+    torch.manual_seed(run.seed)
+    images, held_out = load(run.dataset)
+    views = held_out, augment(held_out), augment(held_out)
+    learner = Learner(run, side=images.shape[-1])
+    weights = [weight for weight in learner.parameters() if weight.requires_grad]
+    if run.optimiser == "adam":
+        optimiser = torch.optim.AdamW(weights, fused=True)
+    else:
+        optimiser = torch.optim.SGD(weights, momentum=0.9, fused=True)
+
+    history: dict[str, list[Report]] = {"projector": [], "backbone": []}
+    steps_per_epoch, step = len(images) // BATCH_SIZE[run.dataset], 0
+    for epoch in range(run.epochs):
+        fault = run.fault if epoch >= run.fault_epoch else ""
+        for batch in images[torch.randperm(len(images))].chunk(steps_per_epoch):
+            step += 1
+            rate = _rate(run, step / steps_per_epoch) * RATE_FACTOR.get(fault, 1)
+            decay = DECAY[fault] / LEARNING_RATE[run.optimiser] if fault in DECAY else 1e-4
+            optimiser.param_groups[0].update(lr=rate, weight_decay=decay)
+            other = batch.roll(1, 0) if fault == "unpaired_views" else batch
+            optimiser.zero_grad()
+            learner.loss(augment(batch), augment(other), fault).backward()
+            optimiser.step()
+            if step % (run.every_n_steps or steps_per_epoch) == 0:
+                for layer, report in _check(learner, views).items():
+                    history[layer].append(replace(report, epoch=epoch, step=step))
+    return history
+
+
+def _rate(run: Run, epochs_done: float) -> float:
+    rate = LEARNING_RATE[run.optimiser]
+    if epochs_done < run.warmup_epochs:
+        # A cubic ramp keeps the network as good as untrained for the first third.
+        return rate * (epochs_done / run.warmup_epochs) ** 3
+    if run.restart_epochs:
+        return rate * (1 + math.cos(math.pi * (epochs_done / run.restart_epochs % 1)))
+    return rate
+
+
+@torch.no_grad()
+def _check(learner: Learner, views: tuple[Tensor, ...]) -> dict[str, Report]:
+    learner.eval()
+    features = [learner.backbone(view) for view in views]
+    projections = [learner.projector(feature) for feature in features]
+    learner.train()
+    return {"projector": _measure(*projections), "backbone": _measure(*features)}
+
+
+def _measure(clean: Tensor, first: Tensor, second: Tensor) -> Report:
+    """As a monitor with `augment=` would, plus the output std that one baseline needs."""
+    report = analyze(clean)
+    clean, first, second = (F.normalize(z.double(), dim=1) for z in (clean, first, second))
+    extra = {
+        "alignment": float((first - second).square().sum(1).mean()),
+        "output_std": float(clean.std(0).mean()) * math.sqrt(report.dim),
+    }
+    finite = {name: value for name, value in extra.items() if math.isfinite(value)}
+    return replace(report, metrics={"output_std": 0.0, **report.metrics, **finite})
