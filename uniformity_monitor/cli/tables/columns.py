@@ -1,0 +1,172 @@
+"""Which columns are the embedding, and which are an index, a label or a file name."""
+
+from __future__ import annotations
+
+import re
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from uniformity_monitor.cli.console import BadInput, listing
+from uniformity_monitor.cli.tables.body import Body
+from uniformity_monitor.cli.tables.layout import Layout
+
+_LABEL_NAME = re.compile(
+    r"unnamed: 0(?:\.\d+)?|level_\d|(?:.*[ _.-])?"
+    r"(?:id|idx|index|row|label|class|target|category|cluster|split|fold|epoch|step"
+    r"|file|filename|name|path|timestamp)s?"
+)
+_NUMBERED_NAME = re.compile(r".*\d\W*")
+_ENOUGH_ROWS = 8
+
+
+@dataclass(frozen=True)
+class Choice:
+    """The columns that the user settled, and the inference of the rest. Reasons are by column."""
+
+    layout: Layout
+    kept: frozenset[int]
+    dropped: frozenset[int]
+
+    @staticmethod
+    def of(layout: Layout, keep: Sequence[str], drop: Sequence[str]) -> Choice:
+        kept, dropped = (
+            frozenset(column for text in texts for column in _find(text, layout))
+            for texts in (keep, drop)
+        )
+        return Choice(layout, kept - dropped, dropped)
+
+    def by_name_and_text(self) -> dict[int, str]:
+        """The columns to leave out that need not be parsed."""
+        layout = self.layout
+        numeric = [c for c in range(layout.width) if c not in layout.text]
+        names = {column: layout.name(column).lower() for column in numeric}
+        labels = {column for column in numeric if _LABEL_NAME.fullmatch(names[column])}
+        numbered = {c for c in numeric if c not in labels and _NUMBERED_NAME.fullmatch(names[c])}
+        reasons = dict.fromkeys(layout.text, "text")
+        reasons |= dict.fromkeys(labels, "named like an index or a label")
+        unlike = [c for c in numeric if names[c] and c not in numbered and c not in labels]
+        if len(numbered) > max(len(unlike), 1):
+            reasons |= dict.fromkeys(unlike, "not named like the numbered columns")
+        reasons = {column: why for column, why in reasons.items() if column not in self.kept}
+        return reasons | dict.fromkeys(self.dropped, "--drop")
+
+    def by_value(self, body: Body) -> tuple[dict[int, str], list[str]]:
+        """The further columns to leave out, and notes on the doubtful ones that stay."""
+        reasons = {c: "empty" for c in body.columns if body.is_empty(c) and c not in self.kept}
+        values = {
+            column: _finite(body.values[:, place])
+            for column, place in body.columns.items()
+            if column not in reasons
+        }
+        whole = {column for column, v in values.items() if (v == np.rint(v)).all()}
+        # A dead dimension is whole too.
+        live = [column for column, v in values.items() if v.any()]
+        suspects = [c for c in live if c in whole and c not in self.kept]
+        fractional = [column for column in live if column not in whole]
+        if len(suspects) > max(len(fractional), 3) or not fractional:
+            return self._among_whole_numbers(values, reasons)
+
+        notes = []
+        for column in suspects:
+            named, v = self._has_word_name(column), values[column]
+            outside = not fractional[0] < column < fractional[-1]
+            doubt = f"Kept {self.layout.describe(column)}, which holds only whole numbers."
+            if named and _NUMBERED_NAME.fullmatch(self.layout.name(column)):
+                notes.append(f"{doubt} If it is a label, pass --drop {column + 1}.")
+            elif _counts_up(v) and len(v) > 2:
+                reasons[column] = "a row number"
+            elif v.min() == v.max():
+                if outside:
+                    notes.append(f"{doubt} If it is a label, pass --drop {column + 1}.")
+            elif (named or outside) and v.min() >= -1 and self._is_no_accident(column, len(v)):
+                reasons[column] = "whole numbers among fractions, like a label or an id"
+            else:
+                raise self._ambiguity(column, "holds only whole numbers, unlike the others")
+        return reasons, notes
+
+    def require_enough(self, features: list[int], left_out: Mapping[int, str]) -> list[int]:
+        if len(features) < 2:
+            raise BadInput(
+                "The table has fewer than two columns of embedding values. It needs each "
+                "dimension in a cell of its own, between commas, semicolons, tabs or spaces. "
+                + " ".join(left_out_notes(self.layout, left_out))
+            )
+        return features
+
+    def _among_whole_numbers(
+        self, values: Mapping[int, NDArray[np.float64]], reasons: dict[int, str]
+    ) -> tuple[dict[int, str], list[str]]:
+        """In quantised embeddings, only its place and range can give a label away."""
+        columns = list(values)
+        if len(columns) < 3:
+            return reasons, []
+        first = values[columns[0]]
+        unnamed = [c for c in columns if not self._has_word_name(c) and c not in self.kept]
+        if columns[0] in unnamed and _counts_up(first) and len(first) > 3:
+            reasons[columns.pop(0)] = "a row number"
+        for column in (columns[0], columns[-1]):
+            inner = [values[c] for c in columns[1:-1] if values[c].any()]
+            if column in unnamed and _stands_apart(values[column], inner):
+                raise self._ambiguity(column, "has another range than the other columns")
+        if not {columns[0], columns[-1]} & set(unnamed):
+            return reasons, []
+        return reasons, [
+            "The values are whole numbers, so a label cannot be told from a dimension. "
+            "If a column is one, pass --drop with its number."
+        ]
+
+    def _has_word_name(self, column: int) -> bool:
+        """pandas' own names 0, 1, 2... say nothing of what a column holds."""
+        name = self.layout.name(column)
+        return bool(name) and not name.isdigit()
+
+    def _is_no_accident(self, column: int, rows: int) -> bool:
+        written = self.layout.written(column)
+        return rows >= _ENOUGH_ROWS or all(cell.lstrip("-").isdigit() for cell in written)
+
+    def _ambiguity(self, column: int, why: str) -> BadInput:
+        return BadInput(
+            f"It is ambiguous whether {self.layout.describe(column)} is a dimension or a label: "
+            f"it {why}. Pass --keep {column + 1} or --drop {column + 1}."
+        )
+
+
+def left_out_notes(layout: Layout, reasons: Mapping[int, str]) -> list[str]:
+    """A sentence for each reason for which columns were left out."""
+    groups = defaultdict(list)
+    for column in sorted(reasons):
+        groups[reasons[column]].append(layout.describe(column))
+    return [f"Left out {listing(columns)}: {reason}." for reason, columns in groups.items()]
+
+
+def _find(text: str, layout: Layout) -> Sequence[int]:
+    """The columns that an option names: by number from 1, by a range such as 3-10, or by name."""
+    if span := re.fullmatch(r"(\d+)(?:-(\d+))?", text):
+        first, last = int(span[1]), int(span[2] or span[1])
+        if 1 <= first <= last <= layout.width:
+            return range(first - 1, last)
+    elif found := [c for c in range(layout.width) if layout.name(c).lower() == text.lower()]:
+        return found
+    names = f", or one of {listing([repr(name) for name in layout.names])}" if layout.names else ""
+    raise BadInput(f"There is no column {text!r}. Give a number from 1 to {layout.width}{names}.")
+
+
+def _finite(values: NDArray[np.float64]) -> NDArray[np.float64]:
+    finite = np.isfinite(values)
+    return values if finite.all() else values[finite]
+
+
+def _counts_up(values: NDArray[np.float64]) -> bool:
+    return bool((np.diff(values) == 1).all())
+
+
+def _stands_apart(values: NDArray[np.float64], others: Sequence[NDArray[np.float64]]) -> bool:
+    if len(values) < 2 * _ENOUGH_ROWS or not others or values.min() == values.max():
+        return False
+    spans = [float(np.ptp(other)) for other in others]
+    unsigned_among_signed = values.min() >= 0 and all(other.min() < 0 for other in others)
+    return bool(unsigned_among_signed or not min(spans) / 4 <= np.ptp(values) <= max(spans) * 4)
