@@ -41,9 +41,9 @@ _FONT: dict[str, Any] = {"family": "DejaVu Sans", "usetex": False, "parse_math":
 
 def new_figure(width: int, height: int) -> Figure:
     """A white figure of this many pixels."""
-    return Figure(
-        (width / _DPI, height / _DPI), _DPI, facecolor="white", frameon=True, layout="none"
-    )
+    figure = Figure((width / _DPI, height / _DPI), _DPI, facecolor="white", frameon=True)
+    figure.set_layout_engine("none")
+    return figure
 
 
 def new_axes(figure: Figure, left: int, top: int, width: int, height: int) -> Axes:

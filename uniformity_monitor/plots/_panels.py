@@ -42,8 +42,8 @@ _UNIFORMITY_TICKS = {-4.0: "−4", -3.0: "−3", -2.0: "−2", -1.0: "−1", 0.0
 
 def line(axes: Axes, x: Any, y: Any, **style: Any) -> None:
     """A curve that ends in a dot, so that a single point shows too."""
-    defaults = {"color": BLUE, "linewidth": 2, "linestyle": "-", "marker": "o", "markersize": 5}
-    axes.plot(x, y, markevery=[-1] if len(x) else None, **(defaults | style))
+    style = {"color": BLUE, "linewidth": 2, "linestyle": "-", "markersize": 5, **style}
+    axes.plot(x, y, marker="o", markevery=[-1] if len(x) else None, **style)
 
 
 def spectrum_axes(axes: Axes, limit: int) -> None:
@@ -127,7 +127,8 @@ def heat_panel(axes: Axes, reports: Sequence[Report], alerts: Sequence[Alert]) -
     clock, limit = Clock.of(reports), rank_limit(reports[-1])
     times = np.array(spaced(clock.times(reports), MOST_POINTS), dtype=np.float64)
     gaps = np.diff(times) if len(times) > 1 else np.ones(1)
-    time_edges = np.concatenate([times[:1] - gaps[0] / 2, times + np.append(gaps, gaps[-1]) / 2])
+    padded = np.concatenate([times[:1] - gaps[0], times, times[-1:] + gaps[-1]])
+    time_edges = (padded[1:] + padded[:-1]) / 2
     ranks = np.unique(np.geomspace(1, limit, _HEAT_ROWS).round())
     rank_edges = np.concatenate([[0.7], np.sqrt(ranks[1:] * ranks[:-1]), [limit + 0.5]])
     columns = [_log_spectrum_at(ranks, report) for report in spaced(reports, MOST_POINTS)]

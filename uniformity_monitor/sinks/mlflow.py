@@ -8,6 +8,7 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
 from uniformity_monitor.report import moment
+from uniformity_monitor.sinks._jitter import private_jitter
 from uniformity_monitor.sinks._names import safe_key, safe_name
 from uniformity_monitor.sinks.base import Update
 from uniformity_monitor.sinks.jsonl import log_lines
@@ -41,6 +42,7 @@ class MLflowSink:
         self._stop_reason: str | None = None
         self._last_stamp: int | None = None
 
+    @private_jitter()
     def write(self, update: Update) -> None:
         self._stop_reason = update.stop_reason or (self._stop_reason if update.stopped else None)
         if update.settings is not None:
