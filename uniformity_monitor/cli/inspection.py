@@ -85,13 +85,15 @@ def measure(first: Matrix, second: Matrix | None = None) -> Report:
             f"{first.shape} and {second.shape}."
         )
     # Only now, so that bad input is refused without the wait for torch.
+    from tqdm import tqdm
+
     from uniformity_monitor.analysis import summarise
     from uniformity_monitor.statistics import Statistics
 
     statistics = Statistics()
     rows, width = first.shape
     size = max(_BLOCK_VALUES // width, 1)
-    for start in range(0, rows, size):
+    for start in tqdm(range(0, rows, size), unit="block", delay=2, disable=None, leave=False):
         block = slice(start, start + size)
         z = _floats(first, block)
         statistics.add(z)

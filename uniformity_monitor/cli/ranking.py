@@ -68,7 +68,7 @@ def rank(runs: Sequence[Run], layer: str | None, metric: str) -> list[Standing]:
 
 def caveats(standings: Sequence[Standing]) -> list[str]:
     """Each way in which the runs are not like for like."""
-    differences = {
+    differences: dict[str, set[object]] = {
         "measured at different layers": {s.layer for s in standings},
         "of different widths, and a wider one has room for more rank": {
             s.latest.dim for s in standings

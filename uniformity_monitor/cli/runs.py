@@ -113,15 +113,16 @@ def _from_mlflow(run_id: str, tracking_uri: str | None) -> Run:
         try:
             client = MlflowClient(tracking_uri)
             name = client.get_run(run_id).info.run_name or run_id
+            parts = []
             if client.list_artifacts(run_id, REPORTS_FOLDER):
-                client.download_artifacts(run_id, REPORTS_FOLDER, scratch)
+                folder = client.download_artifacts(run_id, REPORTS_FOLDER, scratch)
+                parts = sorted(Path(folder).glob("*.jsonl"))
         except Exception as error:  # Each store and artifact backend has its own exceptions.
             reason = str(error).split("\n")[0][:300].rstrip(".")
             raise BadInput(
                 f"MLflow could not give the run {run_id}: {reason}. "
                 "Check the id and --tracking-uri."
             ) from error
-        parts = sorted(Path(scratch, REPORTS_FOLDER).glob("*.jsonl"))
         if not parts:
             raise BadInput(
                 f"The MLflow run {run_id} has no artifacts under {REPORTS_FOLDER}. Either no "

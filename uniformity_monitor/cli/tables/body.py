@@ -78,7 +78,7 @@ def read_body(table: Table, layout: Layout, columns: Sequence[int]) -> Body:
         last_line = row.line
         if row.line < layout.sample[0].line or (len(row.cells) < 2 and row.is_blank):
             continue
-        if row.is_blank or row.is_comment or (layout.header and row.cells == layout.header.cells):
+        if row.is_blank or row.is_comment or row.cells == layout.header:
             skipped.append(row.line)
             continue
         cells = row.cells if len(row.cells) == layout.width else _fitted(row, layout, needed)
@@ -121,10 +121,10 @@ def require_no_totals(values: NDArray[np.float64], last_row: Row) -> None:
 
 def _fitted(row: Row, layout: Layout, needed: int) -> list[str]:
     if len(row.cells) < needed or any(cell.strip() for cell in row.cells[layout.width :]):
-        cause = "truncated" if len(row.cells) < needed else "joined to another, or a cell is split"
+        cause = "truncated" if len(row.cells) < needed else "split at a separator inside a cell"
         raise BadInput(
-            f"Line {row.line} has {len(row.cells)} cells where the other rows have "
-            f"{layout.width}: the row is {cause}. Repair or remove it."
+            f"Line {row.line} has {len(row.cells)} where the other rows have {layout.width} "
+            f"cells: it is {cause}, or is not part of the table. Repair or remove it."
         )
     return (row.cells + [""] * layout.width)[: layout.width]
 

@@ -59,7 +59,7 @@ class Dialect:
 
     def split(self, lines: Iterable[str], *, strict: bool) -> Iterator[Row]:
         if self.separator == " ":
-            lines = (line.replace("\t", " ").strip() for line in lines)
+            lines = (line.strip() for line in lines)
         reader = csv.reader(lines, delimiter=self.separator, skipinitialspace=True, strict=strict)
         start = 1
         try:
@@ -127,8 +127,10 @@ def open_table(path: Path) -> Table:
 
 
 def _fit(table: Table) -> tuple[int, int]:
+    """More numbers are better, and then fewer words."""
     cells = [cell for row in table.head[-_FEWEST_HEAD_LINES:] for cell in row.cells]
-    return sum(table.dialect.number(cell) is not None for cell in cells), -len(cells)
+    numbers = sum(table.dialect.number(cell) is not None for cell in cells)
+    return numbers, numbers + sum(map(is_missing, cells)) - len(cells)
 
 
 def _encoding(path: Path) -> str:

@@ -21,6 +21,7 @@ _LABEL_NAME = re.compile(
 )
 _NUMBERED_NAME = re.compile(r".*\d\W*")
 _ENOUGH_ROWS = 8
+_IF_LABEL = "To leave a label out, pass --drop with the column's number."
 
 
 @dataclass(frozen=True)
@@ -48,6 +49,8 @@ class Choice:
         numbered = {c for c in numeric if c not in labels and _NUMBERED_NAME.fullmatch(names[c])}
         reasons = dict.fromkeys(layout.text, "text")
         reasons |= dict.fromkeys(labels, "named like an index or a label")
+        if layout.names and not layout.name(0):
+            reasons.setdefault(0, "an index with no name")
         unlike = [c for c in numeric if names[c] and c not in numbered and c not in labels]
         if len(numbered) > max(len(unlike), 1):
             reasons |= dict.fromkeys(unlike, "not named like the numbered columns")
@@ -70,23 +73,24 @@ class Choice:
         if len(suspects) > max(len(fractional), 3) or not fractional:
             return self._among_whole_numbers(values, reasons)
 
-        notes = []
+        doubtful = []
         for column in suspects:
             named, v = self._has_word_name(column), values[column]
             outside = not fractional[0] < column < fractional[-1]
-            doubt = f"Kept {self.layout.describe(column)}, which holds only whole numbers."
             if named and _NUMBERED_NAME.fullmatch(self.layout.name(column)):
-                notes.append(f"{doubt} If it is a label, pass --drop {column + 1}.")
+                doubtful.append(column)
             elif _counts_up(v) and len(v) > 2:
                 reasons[column] = "a row number"
             elif v.min() == v.max():
-                if outside:
-                    notes.append(f"{doubt} If it is a label, pass --drop {column + 1}.")
+                doubtful.append(column)
             elif (named or outside) and v.min() >= -1 and self._is_no_accident(column, len(v)):
                 reasons[column] = "whole numbers among fractions, like a label or an id"
             else:
                 raise self._ambiguity(column, "holds only whole numbers, unlike the others")
-        return reasons, notes
+        if not doubtful:
+            return reasons, []
+        kept = listing([self.layout.describe(column) for column in doubtful])
+        return reasons, [f"Kept {kept}, with only whole numbers. {_IF_LABEL}"]
 
     def require_enough(self, features: list[int], left_out: Mapping[int, str]) -> list[int]:
         if len(features) < 2:
@@ -114,10 +118,7 @@ class Choice:
                 raise self._ambiguity(column, "has another range than the other columns")
         if not {columns[0], columns[-1]} & set(unnamed):
             return reasons, []
-        return reasons, [
-            "The values are whole numbers, so a label cannot be told from a dimension. "
-            "If a column is one, pass --drop with its number."
-        ]
+        return reasons, [f"Among whole numbers, a label looks like a dimension. {_IF_LABEL}"]
 
     def _has_word_name(self, column: int) -> bool:
         """pandas' own names 0, 1, 2... say nothing of what a column holds."""

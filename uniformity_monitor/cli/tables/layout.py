@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import re
 from collections import Counter
 from collections.abc import Sequence
@@ -30,7 +31,7 @@ class Layout:
 
     width: int
     names: Sequence[str] | None
-    header: Row | None
+    header: list[str] | None
     sample: Sequence[Row]
     text: frozenset[int]
     notes: Sequence[str]
@@ -89,10 +90,13 @@ def find_layout(table: Table, has_header: bool | None) -> Layout:
         )
     if dialect.decimal == ",":
         notes.append("Read commas as decimal marks.")
+    whole = not any(dialect.is_fraction(cell) for row in sample for cell in row.cells)
+    if whole and above and header is None and dialect.separator == ",":
+        _require_no_split_numbers(above[-1], width)
     names = _names(header, width, sample) if header else None
-    if header is None and above:
-        _require_no_narrower_header(above[-1], width)
-    return Layout(width, names, header, sample, text, notes)
+    # Among whole numbers, a later 0, 1, 2... may well be a sample.
+    repeat = header.cells if header and not (numbered and whole) else None
+    return Layout(width, names, repeat, sample, text, notes)
 
 
 def _cells(rows: Sequence[Row], column: int) -> list[str]:
@@ -117,15 +121,9 @@ def _is_data(row: Row, numeric: Sequence[int], dialect: Dialect) -> bool:
         return False
     cells = [row.cells[c] for c in numeric if c < len(row.cells)]
     numbers = sum(dialect.number(cell) is not None for cell in cells)
-    if any(map(dialect.is_text, row.cells)):
-        fractions = sum(map(dialect.is_fraction, cells))
-        no_words = len(cells) == len(numeric) and not any(map(dialect.is_text, cells))
-        return (
-            numbers > len(numeric) / 2
-            or fractions >= len(numeric) / 2
-            or (no_words and numbers > 0 and dialect.is_text(row.cells[0]) and fractions > 0)
-        )
-    return numbers > 0
+    if not any(map(dialect.is_text, row.cells)):
+        return numbers > 0
+    return numbers > len(numeric) / 2 or sum(map(dialect.is_fraction, cells)) >= len(numeric) / 2
 
 
 def _uncommented(row: Row) -> list[str]:
@@ -150,8 +148,8 @@ def _names(header: Row, width: int, sample: Sequence[Row]) -> list[str] | None:
     return names if len(names) == width else None
 
 
-def _require_no_narrower_header(row: Row, width: int) -> None:
-    if not row.is_comment and len(row.cells) > 1 and 2 * len(row.cells) == width:
+def _require_no_split_numbers(row: Row, width: int) -> None:
+    if len(row.cells) > 1 and all(row.cells) and 2 * len(row.cells) == width:
         raise BadInput(
             f"Line {row.line} has {len(row.cells)} cells and the rows below have twice as many. "
             "If commas are both separators and decimal marks, save the table with semicolons."
@@ -163,21 +161,26 @@ def _is_numbered_header(
 ) -> bool:
     """Whether the first row of numbers is pandas' header 0, 1, 2..."""
     first = sample[0]
-    numbers = [n for n in map(dialect.number, first.cells) if n is not None]
+    numbers = [n for n in map(dialect.number, first.cells) if n is not None and math.isfinite(n)]
     if len(numbers) < 2 or not all(n.is_integer() and n >= 0 for n in numbers):
         return False
-    counts_up = numbers[0] in (0, 1) and all(n == numbers[0] + i for i, n in enumerate(numbers))
+    consecutive = all(n == numbers[0] + i for i, n in enumerate(numbers))
+    counts_up = consecutive and numbers[0] in (0, 1)
     others = [row for row in sample[1:] if row.cells != first.cells]
     fractional = [any(map(dialect.is_fraction, row.cells)) for row in others]
     # A name or a gap above a column of numbers, as in ",0,1" or "0,1,label".
-    has_names = any(dialect.number(cell) is None for c in numeric for cell in _cells([first], c))
+    has_names = not first.cells[0].strip() or any(
+        dialect.number(cell) is None for c in numeric for cell in _cells([first], c)
+    )
     stands_out = bool(others) and all(fractional)
-    varied = len(set(numbers)) > max(len(numbers) / 2, 2)
+    varied = consecutive or len(set(numbers)) > max(len(numbers) / 2, 2)
     if counts_up and (any(fractional) or has_names or len(numbers) >= _CONVINCING_RUN):
-        return (bool(others) and (stands_out or not named)) or len(sample) == 1
+        # If every row is the same, they are collapsed samples.
+        is_repeated = len(sample) > 1 and not others
+        return not is_repeated and (stands_out or not named)
     if has_names and stands_out:
         return True
-    if not named and others and (counts_up or (stands_out and varied and len(others) >= 8)):
+    if not named and others and (counts_up or (stands_out and varied)):
         raise BadInput(
             f"Line {first.line} ({listing(first.cells, most=6)}) is ambiguous: it could be a "
             "header of column numbers, or a sample. Pass --header or --no-header."
