@@ -213,4 +213,4 @@ def test_a_server_that_is_down():
     with socket.socket() as reserved:
         reserved.bind(("127.0.0.1", 0))
         uri = f"http://127.0.0.1:{reserved.getsockname()[1]}"
-        assert "Check the id" in run("replay", UNKNOWN_ID, "--tracking-uri", uri, code=2)
+        assert "refused" in run("replay", UNKNOWN_ID, "--tracking-uri", uri, code=2)

@@ -98,6 +98,7 @@ def test_form_does_not_change_the_values(read, change):
         pd.DataFrame(np.c_[Z, LABELS]).to_csv(),
         pd.DataFrame(Z, index=RNG.permutation(20) * 1000).to_csv(header=False),
         pd.DataFrame(Z, index=FILES).to_csv(index_label=False, quoting=csv.QUOTE_NONNUMERIC),
+        pd.DataFrame(Z, index=[*"abc#", *FILES[4:]]).to_csv(header=False, sep=" "),
         pd.DataFrame(Z, columns=range(1, 6)).to_csv(index=False),
         pd.DataFrame(Z).reset_index(names="Unnamed: 0").to_csv(),
         pd.DataFrame(Z).add_prefix("f").assign(confidence=0.5 + LABELS / 9).to_csv(),
@@ -125,12 +126,13 @@ def test_notes_name_what_was_left_out(read):
         CODES,
         (CODES > 0).astype(int),
         np.zeros((40, 8)),
+        np.c_[Z, np.ones(20)],
         np.tile([1.0, 0.5, 0.0, -2.0, 0.25, 3.0, 1.0], (40, 1)),
         np.c_[np.zeros(20), Z, np.zeros((20, 9))],
         np.r_[np.zeros((1, 5)), Z],
         RNG.normal(size=(4, 600)),
     ],
-    ids=["quantised", "binary", "zero", "point", "dead", "zero row", "wide"],
+    ids=["quantised", "binary", "zero", "bias", "point", "dead", "zero row", "wide"],
 )
 def test_whole_numbers_can_be_dimensions(read, z, index, header):
     text = pd.DataFrame(z).to_csv(index=index, header=header)
@@ -146,6 +148,17 @@ def test_missing_cells_are_nan_as_in_an_array(read, written, separator):
     values, notes = read(text)
     np.testing.assert_array_equal(values, z)
     assert ("3, the first on line 1" in notes) == (written != "nan")
+
+
+def test_a_diverged_run_is_all_nan(read):
+    z = np.full((40, 8), np.nan)
+    np.testing.assert_array_equal(read(pd.DataFrame(z).to_csv())[0], z)
+
+
+@pytest.mark.parametrize("label", [0, 3])
+def test_a_single_class_is_kept_with_a_note(read, label):
+    text = pd.DataFrame(Z).assign(label=label).to_csv(index=False, header=False)
+    assert "Kept column 6" in read(text)[1]
 
 
 def test_an_ambiguous_column_needs_an_option(read):
@@ -199,6 +212,8 @@ REFUSED = {
     "means": (pd.DataFrame([*Z, Z.mean(0)], [*FILES, "Mean"]).to_csv(), "Line 22 is a row of"),
     "header alone": ("a,b,c\n", "no rows"),
     "numbered header alone": (",0,1,2\n", "no rows"),
+    "only comments below": ("0,1,2,3,4,5\n# 7,0.5,1,2,3,4\n", "no rows"),
+    "a count of rows and columns": ("20 5\n" + saved(Z), "Line 1 has 2 "),
     "one row": ("0.5,0.25\n", "two rows"),
     "blank": ("\n\n", "no table"),
     "empty": ("", "empty"),

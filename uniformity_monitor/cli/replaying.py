@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import re
+import textwrap
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import Any
@@ -42,7 +43,8 @@ def replay_run(
     alerts = _alerts(history, chosen)
     click.echo(f"Alerts under {'these settings' if changed else 'the default rules'}:")
     for alert in alerts:
-        click.echo(f"  {moment(alert.epoch, alert.step)}: {alert}")
+        text = f"{moment(alert.epoch, alert.step)}: {alert}"
+        click.echo(textwrap.fill(text, 80, initial_indent="  ", subsequent_indent="    "))
     click.echo("" if alerts else "  none\n")
 
     last = max((reports[-1] for reports in history.values()), key=_time)
@@ -121,6 +123,6 @@ def _time(entry: Report | Alert) -> tuple[int, int]:
 def _stop(alerts: Sequence[Alert]) -> str:
     first = next((alert for alert in alerts if alert.severity == "critical"), None)
     if first is None:
-        return "would not have stopped"
+        return "would not have stopped by the end of the log"
     when = moment(first.epoch, first.step)
     return f"would have stopped at {when}, for {first.rule} in {first.layer}"

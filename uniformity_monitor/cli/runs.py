@@ -118,9 +118,8 @@ def _from_mlflow(run_id: str, tracking_uri: str | None) -> Run:
                 folder = client.download_artifacts(run_id, REPORTS_FOLDER, scratch)
                 parts = sorted(Path(folder).glob("*.jsonl"))
         except Exception as error:  # Each store and artifact backend has its own exceptions.
-            reason = str(error).split("\n")[0][:300].rstrip(".")
             raise BadInput(
-                f"MLflow could not give the run {run_id}: {reason}. "
+                f"MLflow could not give the run {run_id}: {_first_cause(error)}. "
                 "Check the id and --tracking-uri."
             ) from error
         if not parts:
@@ -131,6 +130,13 @@ def _from_mlflow(run_id: str, tracking_uri: str | None) -> Run:
         joined = Path(scratch, "joined.jsonl")
         joined.write_bytes(b"\n".join(part.read_bytes() for part in parts))
         return Run(run_id, name, _read(joined, run_id))
+
+
+def _first_cause(error: BaseException) -> str:
+    """Such as "Connection refused", which each layer above wraps in more words."""
+    while earlier := error.__cause__ or error.__context__:
+        error = earlier
+    return str(error).split("\n")[0][:300].rstrip(".")
 
 
 def _require_store(uri: str, run_id: str) -> None:

@@ -78,7 +78,9 @@ def read_body(table: Table, layout: Layout, columns: Sequence[int]) -> Body:
         last_line = row.line
         if row.line < layout.sample[0].line or (len(row.cells) < 2 and row.is_blank):
             continue
-        if row.is_blank or row.is_comment or row.cells == layout.header:
+        # In a vocabulary, "#" is a word like any other.
+        is_comment = row.is_comment and not (0 in layout.text and len(row.cells) == layout.width)
+        if row.is_blank or is_comment or row.cells == layout.header:
             skipped.append(row.line)
             continue
         cells = row.cells if len(row.cells) == layout.width else _fitted(row, layout, needed)

@@ -59,7 +59,9 @@ class Choice:
 
     def by_value(self, body: Body) -> tuple[dict[int, str], list[str]]:
         """The further columns to leave out, and notes on the doubtful ones that stay."""
-        reasons = {c: "empty" for c in body.columns if body.is_empty(c) and c not in self.kept}
+        # pandas writes NaN as nothing, so an empty column with a dimension's name is all NaN.
+        spare = [c for c in body.columns if not _NUMBERED_NAME.fullmatch(self.layout.name(c))]
+        reasons = {c: "empty" for c in spare if body.is_empty(c) and c not in self.kept}
         values = {
             column: _finite(body.values[:, place])
             for column, place in body.columns.items()
@@ -73,7 +75,9 @@ class Choice:
         if len(suspects) > max(len(fractional), 3) or not fractional:
             return self._among_whole_numbers(values, reasons)
 
-        doubtful = []
+        # A dead dimension is written "0.0" among fractions, and a single class "0".
+        ends = {min(values), max(values)} - self.kept
+        doubtful = [c for c in ends if c not in live and set(self.layout.written(c)) == {"0"}]
         for column in suspects:
             named, v = self._has_word_name(column), values[column]
             outside = not fractional[0] < column < fractional[-1]
@@ -89,7 +93,7 @@ class Choice:
                 raise self._ambiguity(column, "holds only whole numbers, unlike the others")
         if not doubtful:
             return reasons, []
-        kept = listing([self.layout.describe(column) for column in doubtful])
+        kept = listing([self.layout.describe(column) for column in sorted(doubtful)])
         return reasons, [f"Kept {kept}, with only whole numbers. {_IF_LABEL}"]
 
     def require_enough(self, features: list[int], left_out: Mapping[int, str]) -> list[int]:

@@ -77,7 +77,7 @@ def find_layout(table: Table, has_header: bool | None) -> Layout:
         header, sample = sample[0], sample[1:]
     if has_header is False and header and not header.is_comment:
         raise BadInput(f"Line {header.line} holds names, not numbers. Leave out --no-header.")
-    if not sample:
+    if all(row.is_comment or (header and row.cells == header.cells) for row in sample):
         raise BadInput("The table has a header and no rows. Save a row for each sample.")
 
     notes = []
@@ -94,6 +94,13 @@ def find_layout(table: Table, has_header: bool | None) -> Layout:
     if whole and above and header is None and dialect.separator == ",":
         _require_no_split_numbers(above[-1], width)
     names = _names(header, width, sample) if header else None
+    if header and not names:
+        if numbered:
+            raise BadInput(
+                f"Line {header.line} has {len(header.cells)} where the other rows have {width} "
+                "cells, so it is neither a header nor a sample. Repair or remove it."
+            )
+        notes.append(f"Skipped above the table: line {header.line}.")
     # Among whole numbers, a later 0, 1, 2... may well be a sample.
     repeat = header.cells if header and not (numbered and whole) else None
     return Layout(width, names, repeat, sample, text, notes)
@@ -140,9 +147,9 @@ def _can_name(row: Row, width: int, numeric: Sequence[int]) -> bool:
 
 def _names(header: Row, width: int, sample: Sequence[Row]) -> list[str] | None:
     names = _uncommented(header)
-    if len(names) > width and not (names[0] and names[-1]):
+    if len(names) == width + 1 and not (names[0] and names[-1]):
         return names[:-1] if names[0] else names[1:]
-    if len(names) < width:
+    if len(names) == width - 1:
         # The rows end with a separator, or else the header has no cell above the row names.
         return ["", *names] if any(_cells(sample, width - 1)) else [*names, ""]
     return names if len(names) == width else None
