@@ -88,12 +88,8 @@ class Measured:
 
 def measure(statistics: Statistics) -> Measured:
     """All the heavy work of a report, with no result read on the host."""
-    z = statistics.all_rows()
-    if z is not None:
-        measured = _measure_rows(z)
-    else:
-        assert statistics.folded is not None
-        measured = _measure_moments(*statistics.folded)
+    held = statistics.contents()
+    measured = _measure_rows(held) if isinstance(held, Tensor) else _measure_moments(*held)
     if statistics.alignment is not None:
         measured.values["alignment"] = statistics.alignment
     return measured

@@ -109,7 +109,7 @@ class Statistics:
         self.dim: int | None = None
         self.alignment: Tensor | None = None
         """The sum of the squared distances between views, and the number of pairs."""
-        self.folded: tuple[Tally, Moments, Sample] | None = None
+        self._folded: tuple[Tally, Moments, Sample] | None = None
         self._stream = stream
         self._waiting: list[Sample] = []
         self._waiting_rows = 0
@@ -134,8 +134,8 @@ class Statistics:
         self.seen += other.seen
         if other.alignment is not None:
             self._add_alignment(other.alignment)
-        if other.folded is not None:
-            self._absorb(*other.folded)
+        if other._folded is not None:
+            self._absorb(*other._folded)
         for batch in other._waiting:
             self._hold(batch)
 
@@ -149,19 +149,24 @@ class Statistics:
         moved.seen, moved.dim, moved._waiting_rows = self.seen, self.dim, self._waiting_rows
         moved.alignment = None if self.alignment is None else move(self.alignment)
         moved._waiting = [Sample(move(batch.rows), batch.keys) for batch in self._waiting]
-        if self.folded is not None:
-            tally, moments, sample = self.folded
+        if self._folded is not None:
+            tally, moments, sample = self._folded
             sample = Sample(move(sample.rows), sample.keys)
-            moved.folded = _mapped(tally, move), _mapped(moments, move), sample
+            moved._folded = _mapped(tally, move), _mapped(moments, move), sample
         return moved
 
-    def all_rows(self) -> Tensor | None:
-        """Every row, if none has been folded. Otherwise fold the rest, and return None."""
-        if self.folded is None:
+    def contents(self) -> Tensor | tuple[Tally, Moments, Sample]:
+        """Every row if none has been folded, and otherwise the summary of all of them."""
+        if self._folded is None:
             batches = [batch.rows for batch in self._waiting]
             return batches[0] if len(batches) == 1 else torch.cat(batches)
         self._fold()
-        return None
+        return self._folded
+
+    def sample(self) -> Tensor:
+        """Every row, or a uniform sample of them once they have been folded."""
+        contents = self.contents()
+        return contents if isinstance(contents, Tensor) else contents[2].rows
 
     def _require_width(self, dim: int) -> None:
         if self.dim not in (None, dim):
@@ -190,10 +195,10 @@ class Statistics:
         self._absorb(tally, moments, batch.lowest(self.capacity))
 
     def _absorb(self, tally: Tally, moments: Moments, sample: Sample) -> None:
-        if self.folded is not None:
-            tally, moments = _merge_summaries(self.folded[:2], (tally, moments))
-            sample = _joined([self.folded[2], sample]).lowest(self.capacity)
-        self.folded = tally, moments, sample
+        if self._folded is not None:
+            tally, moments = _merge_summaries(self._folded[:2], (tally, moments))
+            sample = _joined([self._folded[2], sample]).lowest(self.capacity)
+        self._folded = tally, moments, sample
 
 
 def _summary(z: Tensor) -> tuple[Tally, Moments]:

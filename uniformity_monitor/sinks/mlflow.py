@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import json
+import textwrap
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING
 
-from uniformity_monitor.report import moment
+from uniformity_monitor.report import Alert, moment
 from uniformity_monitor.sinks._jitter import private_jitter
 from uniformity_monitor.sinks._names import safe_key, safe_name
 from uniformity_monitor.sinks.base import Update
@@ -16,6 +17,7 @@ from uniformity_monitor.status import BEST_TO_WORST, layer_status, status_of
 
 if TYPE_CHECKING:
     from mlflow import MlflowClient
+    from mlflow.entities import Run
 
 REPORTS_FOLDER = "uniformity_monitor/reports"
 """Its files, joined in the order of their names, are the run's JSONL log."""
@@ -106,16 +108,37 @@ class MLflowSink:
         self._client.log_text(self._run_id, text, path)
 
     def _write_texts(self, update: Update, monitor: str) -> None:
-        lines = [str(alert) for alert in update.alerts]
-        if self._stop_reason:
-            lines.append(f"[stopped] {self._stop_reason}")
-        texts = {f"alerts/{monitor}.txt": "\n".join(lines) or "No alerts."}
+        texts = {f"alerts/{monitor}.txt": _alert_log(update.alerts, self._stop_reason)}
         if self._settings is not None:
             texts[f"settings/{monitor}.json"] = json.dumps(dict(self._settings), indent=2)
         for path, text in texts.items():
             if text != self._sent_texts.get(path):
                 self._client.log_text(self._run_id, text + "\n", f"uniformity_monitor/{path}")
                 self._sent_texts[path] = text
+
+
+def sink_for_run(run: Run | str) -> MLflowSink:
+    """A sink for a run, or a run's id, on the current tracking server."""
+    from mlflow import MlflowClient
+
+    client = MlflowClient()
+    # Reading the run makes a wrong id fail now, and not at the first check.
+    run_id = client.get_run(run if isinstance(run, str) else run.info.run_id).info.run_id
+    return MLflowSink(client, run_id)
+
+
+def _alert_log(alerts: Sequence[Alert], stop_reason: str | None) -> str:
+    """In short lines, since MLflow's viewer does not wrap them."""
+    entries = [(f"[{alert.severity}] {_headline(alert)}", alert.message) for alert in alerts]
+    if stop_reason:
+        entries.append(("[stopped]", stop_reason))
+    return (
+        "\n\n".join(f"{head}\n{textwrap.fill(body, 80)}" for head, body in entries) or "No alerts."
+    )
+
+
+def _headline(alert: Alert) -> str:
+    return f"{alert.rule} in {alert.layer} at {moment(alert.epoch, alert.step)}"
 
 
 def _own_tags(update: Update, prefix: str, stop_reason: str | None) -> dict[str, str]:
@@ -126,7 +149,7 @@ def _own_tags(update: Update, prefix: str, stop_reason: str | None) -> dict[str,
     }
     first = next((a for a in update.alerts if status_of(a) in ("warning", "collapsed")), None)
     if first:
-        tags[_FIRST_ALERT] = f"{first.rule} in {first.layer} at {moment(first.epoch, first.step)}"
+        tags[_FIRST_ALERT] = _headline(first)
     if stop_reason:
         tags[_STOP_REASON] = stop_reason
     return {key: value[:_LONGEST_TAG] for key, value in tags.items()}

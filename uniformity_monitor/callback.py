@@ -1,0 +1,217 @@
+"""The Lightning callback: its arguments, its state, and the hooks that it passes on."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from multiprocessing.context import get_spawning_popen
+from typing import TYPE_CHECKING, Any
+
+from lightning.pytorch import Callback
+
+from uniformity_monitor.record import Record
+from uniformity_monitor.report import Alert, Report
+from uniformity_monitor.rules import Rule
+from uniformity_monitor.settings import Settings
+from uniformity_monitor.trainer.driver import Driver, Outputs
+from uniformity_monitor.trainer.handoff import Handoff
+from uniformity_monitor.trainer.schedule import Schedule
+
+if TYPE_CHECKING:
+    _EitherCallback = Callback
+else:
+    # Lightning installs both packages, and each Trainer accepts only its own Callback.
+    from pytorch_lightning import Callback as _StandaloneCallback
+
+    class _EitherCallback(Callback, _StandaloneCallback):
+        pass
+
+
+class UniformityMonitor(_EitherCallback):
+    """Measures a model's embeddings in training, logs them, and can stop a collapsed run.
+
+    Args:
+        layers: A dotted module path, several, or a mapping from logged names to paths.
+            `head[1]` picks from a tuple or dict. None finds the online projector.
+        held_out: A DataLoader, Dataset or re-iterable of batches. Without it, the validation
+            batches are measured, or failing those the last training batches.
+        views: From a batch to the list of its views, where that cannot be seen from its layout.
+        augment: From a view (a whole batch of inputs) to a randomly augmented one, for alignment.
+        forward: `forward(module, view)` runs the layers, where the monitor cannot find out how.
+        pool: How tokens and feature maps become rows: "mean", "max", "cls", "flatten" or a
+            function of the layer's output; or a mapping from layer names to those.
+        max_samples: The most samples in a check, over all ranks.
+        every_n_epochs: Check at the end of every n-th epoch.
+        every_n_steps: Check every n optimiser steps instead.
+        stop_on_collapse: Whether a critical alert stops the fit, or the layers whose alerts do.
+        rules: Replaces `rules.default_rules()`.
+        on_alert: Called with each new Alert, on rank 0.
+        keep_healthy_checkpoint: Save `last-healthy.ckpt` after each check without an alert.
+        extra_metrics: Further functions of `functional` to log, by name.
+        embedding_projector: Write the last check's rows for TensorBoard's embedding projector.
+        jsonl: The file for reports and alerts. True chooses one, and False writes none.
+        strict: Raise on a fault in monitoring, instead of warning and going on.
+    """
+
+    def __init__(
+        self,
+        layers: str | list[str] | dict[str, str] | Sequence[str] | Mapping[str, str] | None = None,
+        *,
+        held_out: Any = None,
+        views: Callable[[Any], Any] | None = None,
+        augment: Callable[[Any], Any] | None = None,
+        forward: Callable[[Any, Any], Any] | None = None,
+        pool: str | Callable[[Any], Any] | Mapping[str, str | Callable[[Any], Any]] = "mean",
+        max_samples: int = 2048,
+        every_n_epochs: int = 1,
+        every_n_steps: int | None = None,
+        stop_on_collapse: bool | Sequence[str] = False,
+        rules: Sequence[Rule] | None = None,
+        on_alert: Callable[[Alert], object] | None = None,
+        keep_healthy_checkpoint: bool = False,
+        extra_metrics: Sequence[str] = (),
+        embedding_projector: bool = False,
+        jsonl: bool | str | os.PathLike[str] = True,
+        strict: bool = False,
+    ) -> None:
+        self._settings = Settings.of(locals())
+        self._schedule = Schedule(every_n_epochs, every_n_steps)
+        self._outputs = Outputs(jsonl, keep_healthy_checkpoint)
+        self._record = Record()
+        self._driver: Driver | None = None
+        self._handoff: Handoff | None = None
+        self._is_spawned = False
+
+    @property
+    def history(self) -> dict[str, list[Report]]:
+        """Each layer's reports, oldest first."""
+        return self._current_record().history
+
+    @property
+    def alerts(self) -> list[Alert]:
+        """Every alert so far."""
+        return self._current_record().alerts
+
+    @property
+    def stop_reason(self) -> str | None:
+        """Why the monitor stopped the fit, or None."""
+        return self._current_record().stop_reason
+
+    @property
+    def state_key(self) -> str:
+        cadence = f"{self._schedule.every_n_epochs}, {self._schedule.every_n_steps}"
+        source = "trainer" if self._settings.held_out is None else "held_out"
+        return f"{self._state_key_stem()}, {source}, {cadence})"
+
+    def state_dict(self) -> dict[str, Any]:
+        return self._current_record().state()
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        self._record.load(state_dict)
+
+    def on_load_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
+        # The history of the same layers still holds if the cadence or the source was changed.
+        states = checkpoint["callbacks"]
+        unclaimed = states.keys() - {callback.state_key for callback in trainer.callbacks}
+        keys = [key for key in unclaimed if str(key).startswith(self._state_key_stem())]
+        if self.state_key not in states and len(keys) == 1:
+            states[self.state_key] = states.pop(keys[0])
+
+    def on_fit_start(self, trainer: Any, pl_module: Any) -> None:
+        if trainer.ckpt_path is None and trainer.global_step == 0:
+            self._record = Record()
+        self._record.restart()
+        self._driver = self._new_driver(trainer)
+
+    def on_train_batch_start(
+        self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int
+    ) -> None:
+        if self._driver:
+            self._driver.training_batch_start(batch)
+
+    def on_train_batch_end(
+        self, trainer: Any, pl_module: Any, outputs: Any, batch: Any, batch_idx: int
+    ) -> None:
+        if self._driver:
+            self._driver.training_batch_end(batch, batch_idx)
+
+    def on_train_epoch_end(self, trainer: Any, pl_module: Any) -> None:
+        if self._driver:
+            self._driver.training_epoch_end()
+
+    def on_train_end(self, trainer: Any, pl_module: Any) -> None:
+        if self._driver:
+            self._driver.remark_if_silent()
+
+    def on_validation_start(self, trainer: Any, pl_module: Any) -> None:
+        self._driver = self._driver or self._new_driver(trainer)
+        self._driver.evaluation_start()
+
+    def on_validation_batch_start(
+        self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int, dataloader_idx: int = 0
+    ) -> None:
+        if self._driver and dataloader_idx == 0:
+            self._driver.evaluation_batch_start(batch)
+
+    def on_validation_batch_end(
+        self,
+        trainer: Any,
+        pl_module: Any,
+        outputs: Any,
+        batch: Any,
+        batch_idx: int,
+        dataloader_idx: int = 0,
+    ) -> None:
+        if self._driver and dataloader_idx == 0:
+            self._driver.evaluation_batch_end()
+
+    def on_validation_epoch_end(self, trainer: Any, pl_module: Any) -> None:
+        if self._driver:
+            self._driver.evaluation_epoch_end()
+
+    def on_validation_end(self, trainer: Any, pl_module: Any) -> None:
+        # A validation that ends the epoch saves at the epoch's end, as ModelCheckpoint does.
+        if self._driver and not trainer.is_last_batch:
+            self._driver.save_if_healthy()
+
+    on_test_start = on_validation_start
+    on_test_batch_start = on_validation_batch_start
+    on_test_batch_end = on_validation_batch_end
+    on_test_epoch_end = on_validation_epoch_end
+
+    def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
+        self._finish(trainer)
+
+    def teardown(self, trainer: Any, pl_module: Any, stage: str) -> None:
+        self._finish(trainer)
+
+    def __getstate__(self) -> dict[str, Any]:
+        state = {**vars(self), "_record": self._current_record(), "_driver": None}
+        if get_spawning_popen() is None or self._is_spawned:
+            return {**state, "_handoff": None}
+        self._handoff = self._handoff or Handoff()
+        return {**state, "_handoff": self._handoff, "_is_spawned": True}
+
+    def _state_key_stem(self) -> str:
+        return f"UniformityMonitor({sorted(self._settings.layers)}"
+
+    def _current_record(self) -> Record:
+        if self._handoff and not self._is_spawned and (state := self._handoff.take()):
+            self._record.load(state)
+        return self._record
+
+    def _new_driver(self, trainer: Any) -> Driver:
+        monitors = [other for other in trainer.callbacks if isinstance(other, UniformityMonitor)]
+        earlier = monitors[: monitors.index(self)]
+        names = self._settings.layers.keys()
+        rivals = sum(bool(names & other._settings.layers.keys()) for other in earlier)
+        outputs = replace(self._outputs, suffix=f"_{rivals + 1}" if rivals else "")
+        return Driver(trainer, self._settings, self._schedule, outputs, self._current_record())
+
+    def _finish(self, trainer: Any) -> None:
+        driver, self._driver = self._driver, None
+        if driver:
+            driver.close()
+            if self._handoff and self._is_spawned and trainer.is_global_zero:
+                self._handoff.leave(self._record.state())

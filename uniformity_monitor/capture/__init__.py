@@ -1,0 +1,1 @@
+"""From a model and its batches to embeddings, without changing either."""

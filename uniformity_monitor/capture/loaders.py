@@ -1,0 +1,150 @@
+"""Private readers of the user's data. They never advance the user's loader or its samplers."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass
+from itertools import count
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils import data
+
+from uniformity_monitor.capture.isolation import seed
+from uniformity_monitor.errors import SetupError
+
+_BATCH_SIZE = 64
+_CPU = torch.device("cpu")
+_WHOLE_DATASET_SAMPLERS = (
+    data.SequentialSampler,
+    data.RandomSampler,
+    data.WeightedRandomSampler,
+    data.DistributedSampler,
+)
+
+
+def as_batches(held_out: Any) -> Iterable[Any]:
+    """A re-iterable of batches for whatever `held_out=` accepts."""
+    if isinstance(held_out, torch.Tensor):
+        held_out = data.TensorDataset(held_out)
+    if isinstance(held_out, data.Dataset):
+        return data.DataLoader(held_out, batch_size=_BATCH_SIZE)
+    if isinstance(held_out, Iterator):
+        raise SetupError(
+            f"held_out= is a {type(held_out).__name__}, which can be read only once. "
+            "Give a DataLoader, a Dataset or a list of batches."
+        )
+    if isinstance(held_out, str | dict) or not isinstance(held_out, Iterable):
+        raise SetupError(
+            "held_out= must be a DataLoader, a Dataset or a re-iterable of batches, "
+            f"got {type(held_out).__name__}."
+        )
+    return held_out
+
+
+def scattered(total: int, budget: int) -> list[int]:
+    """A fixed random choice of positions. The first rows of a sorted set would be few classes."""
+    if total <= budget:
+        return list(range(total))
+    return sorted(np.random.RandomState(0).permutation(total)[:budget].tolist())
+
+
+def index_batches(loader: Any, budget: int) -> list[list[int]] | None:
+    """The samples to measure, in batches, if `loader` is plain enough to be rebuilt by index."""
+    if (
+        not isinstance(loader, data.DataLoader)
+        or type(loader).__iter__ is not data.DataLoader.__iter__
+        or type(loader.batch_sampler) is not data.BatchSampler
+    ):
+        return None
+    sampler: Any = loader.batch_sampler.sampler
+    # Lightning wraps a custom sampler to distribute it.
+    sampler = getattr(getattr(sampler, "dataset", None), "_sampler", sampler)
+    indices: Sequence[int]
+    if isinstance(sampler, data.SubsetRandomSampler | list | range):
+        indices = sorted(map(int, getattr(sampler, "indices", sampler)))
+    elif type(sampler) in _WHOLE_DATASET_SAMPLERS:
+        indices = range(len(loader.dataset))  # type: ignore[arg-type]
+    else:
+        return None
+    size = loader.batch_sampler.batch_size
+    total = len(indices) - (len(indices) % size if loader.batch_sampler.drop_last else 0)
+    chosen = [indices[position] for position in scattered(total, budget)]
+    return [chosen[start : start + size] for start in range(0, len(chosen), size)]
+
+
+def read_by_index(
+    loader: data.DataLoader[Any], batches: list[list[int]], numbers: Sequence[int]
+) -> Iterator[tuple[int, Any]]:
+    """The numbered batches, through a loader like the user's. One batch needs no workers."""
+    workers = min(loader.num_workers, len(numbers)) if len(numbers) > 1 else 0
+    private = data.DataLoader(
+        _SeededBatches(loader.dataset, loader.collate_fn, batches),
+        batch_size=None,
+        sampler=numbers,
+        collate_fn=_unchanged,
+        # A dataset that needs `worker_init_fn` may not work outside a worker.
+        num_workers=max(workers, min(loader.num_workers, 1) if loader.worker_init_fn else 0),
+        worker_init_fn=loader.worker_init_fn,
+        multiprocessing_context=loader.multiprocessing_context if workers else None,
+        timeout=loader.timeout if workers else 0,
+    )
+    return zip(numbers, private, strict=True)
+
+
+def read_in_order(batches: Iterable[Any]) -> Iterator[tuple[int, Any]]:
+    """The numbered batches of any iterable, with the same random draws each time."""
+    with ExitStack() as stack:
+        if isinstance(batches, data.DataLoader):
+            batches = copy.copy(batches)
+            # Persistent workers belong to the user's loader, and would not be seeded again.
+            vars(batches).update(persistent_workers=False, _iterator=None)
+        for generator in _generators(batches):
+            stack.callback(generator.set_state, generator.get_state())
+            generator.manual_seed(0)
+        seed(0, _CPU)
+        iterator = iter(batches)
+        for number in count():
+            seed(_loading_seed(number), _CPU)
+            batch = next(iterator, _END)
+            if batch is _END:
+                return
+            yield number, batch
+
+
+_END = object()
+
+
+@dataclass
+class _SeededBatches(data.Dataset[Any]):
+    """Seeds each batch by its number, so that ranks and workers do not change what it holds."""
+
+    dataset: Any
+    collate: Any
+    batches: list[list[int]]
+
+    def __getitem__(self, number: int) -> Any:
+        seed(_loading_seed(number), _CPU)
+        indices = self.batches[number]
+        fetch = getattr(self.dataset, "__getitems__", None)
+        return self.collate(fetch(indices) if fetch else [self.dataset[i] for i in indices])
+
+
+def _loading_seed(number: int) -> int:
+    # Far from the small seeds that users choose, and from those for running the model.
+    return 0x51ED_0000 + number
+
+
+def _generators(loader: Any) -> list[torch.Generator]:
+    batch_sampler = getattr(loader, "batch_sampler", None)
+    samplers = getattr(loader, "sampler", None), getattr(batch_sampler, "sampler", None)
+    owners = loader, getattr(loader, "dataset", None), batch_sampler, *samplers
+    found = [getattr(owner, "generator", None) for owner in owners]
+    return list({id(g): g for g in found if isinstance(g, torch.Generator)}.values())
+
+
+def _unchanged(batch: Any) -> Any:
+    return batch

@@ -1,0 +1,87 @@
+"""What a monitor remembers of a run, and its form in a checkpoint."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from uniformity_monitor.report import Alert, Report, moment, require_version, thinned
+
+FORMAT_VERSION = 1
+
+_WHOLE_EIGENVALUES = 16_384
+"""A layer's latest reports keep their whole spectra, up to this many eigenvalues."""
+
+
+@dataclass
+class Record:
+    history: dict[str, list[Report]] = field(default_factory=dict)
+    alerts: list[Alert] = field(default_factory=list)
+    stop_reason: str | None = None
+    reprieved: bool = False
+    """A stopped run was started again, and trains until its next check whatever the alerts."""
+    healthy_checkpoint: str | None = None
+    """In words, the last healthy checkpoint that was saved."""
+
+    def add(self, layer: str, report: Report) -> None:
+        reports = self.history.setdefault(layer, [])
+        reports.append(report)
+        room = _WHOLE_EIGENVALUES - len(report.spectrum)
+        for index in range(len(reports) - 2, -1, -1):
+            room -= len(reports[index].spectrum)
+            if room < 0:
+                reports[index] = thinned(reports[index])
+            if room < -_WHOLE_EIGENVALUES:
+                break
+
+    def restart(self) -> None:
+        """Training goes on after a stop."""
+        if self.stop_reason is not None:
+            self.stop_reason, self.reprieved = None, True
+
+    def explain_stop(self, causes: Sequence[Alert]) -> str:
+        """Why the run stops, and where it was last healthy."""
+        reports = self.history[causes[0].layer]
+        onset = min(_order(cause.since_epoch, cause.since_step) for cause in causes)
+        before = [report for report in reports if _order(report.epoch, report.step) < onset]
+        sentences = [f"Stopped at {moment(reports[-1].epoch, reports[-1].step)}."]
+        sentences += [f"{cause.layer}, {cause.rule}. {cause.message}" for cause in causes]
+        if before:
+            last = before[-1]
+            sentences.append(f"The last healthy check was at {moment(last.epoch, last.step)}.")
+        else:
+            sentences.append("No check was healthy.")
+        if self.healthy_checkpoint:
+            sentences.append(self.healthy_checkpoint)
+        return " ".join(sentences)
+
+    def state(self) -> dict[str, Any]:
+        """Primitives only: anything else makes the whole checkpoint fail `weights_only`."""
+        return {
+            "format_version": FORMAT_VERSION,
+            "history": {
+                layer: [report.to_dict() for report in reports]
+                for layer, reports in self.history.items()
+            },
+            "alerts": [alert.to_dict() for alert in self.alerts],
+            "stop_reason": self.stop_reason,
+            "reprieved": self.reprieved,
+            "healthy_checkpoint": self.healthy_checkpoint,
+        }
+
+    def load(self, state: Mapping[str, Any]) -> None:
+        """The inverse of `state`. It holds no settings, so the ones given now always win."""
+        require_version(state, FORMAT_VERSION, "state")
+        self.history = {
+            layer: [Report.from_dict(report) for report in reports]
+            for layer, reports in state["history"].items()
+        }
+        self.alerts = [Alert(**alert) for alert in state["alerts"]]
+        self.stop_reason = state["stop_reason"]
+        self.reprieved = state["reprieved"]
+        self.healthy_checkpoint = state["healthy_checkpoint"]
+
+
+def _order(epoch: int | None, step: int | None) -> tuple[int, int]:
+    return step or 0, epoch or 0
