@@ -2,26 +2,30 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import islice, takewhile
 
 from uniformity_monitor.report import Report
 
-MIN_SAMPLES = 32
-"""Fewer usable rows than this cannot show a rank."""
-
 _STEPS_APART = 20
+_STEPS_FOR_AN_EPOCH = 200
 _RECENT = 24
 _GROWTH = 1.1
+_HOLD = 3
+_RISE = 1.05
+_RISE_WINDOW = 8
 
 
 @dataclass(frozen=True)
 class Timeline:
-    """The recent checks, an epoch or 20 steps apart, after a log-spaced sample of older ones.
+    """The recent checks, after a log-spaced sample of the older ones.
+
+    Entries are in different epochs or 20 steps apart, so that frequent checks do not make a
+    passing dip look like a lasting one.
 
     Attributes:
-        reports: The chosen reports, oldest first. The last is the latest check.
+        reports: The entries, oldest first. The last is the latest check.
         positions: The index of each in the history.
     """
 
@@ -29,23 +33,41 @@ class Timeline:
     positions: list[int]
 
     @classmethod
-    def of(
-        cls, history: Sequence[Report], keep: Callable[[Report], bool], recent: int = 0
-    ) -> Timeline:
-        """The timeline of the reports that pass `keep`, with at least `recent` recent ones."""
-        backwards = _spaced(history, range(len(history) - 1, -1, -1))
-        latest = list(islice(backwards, max(recent, _RECENT)))[::-1]
-        older = _spaced(history, _log_spaced(latest[0]))
-        positions = [i for i in (*older, *latest) if keep(history[i])]
+    def of(cls, history: Sequence[Report], keep: Callable[[Report], bool], span: int) -> Timeline:
+        """The timeline of the reports that pass `keep`, with no gap in the last `span` entries."""
+        backwards = _spaced(history, reversed(range(len(history))))
+        recent = list(islice(backwards, max(span, _RECENT)))[::-1]
+        first = history[recent[0]]
+        older = [i for i in _spaced(history, _log_spaced(recent[0])) if _apart(history[i], first)]
+        positions = [i for i in older + recent if keep(history[i])]
         return cls([history[i] for i in positions], positions)
 
     def values(self, metric: str) -> list[float]:
-        """One metric at each of the chosen checks."""
+        """One metric at each entry."""
         return [report.metrics[metric] for report in self.reports]
 
     def checks(self, entries: int) -> int:
         """How many checks of the history the last `entries` entries span."""
-        return self.positions[-1] - self.positions[-entries] + 1
+        return self.positions[-1] - self.positions[-max(entries, 1)] + 1
+
+    def age(self, entry: int = -1) -> int:
+        """The checks up to and including an entry, counting at most one an epoch or 200 steps."""
+        first, report = self.reports[0], self.reports[entry]
+        checks = self.positions[entry] - self.positions[0]
+        if report.epoch is None or first.epoch is None or report.step is None or first.step is None:
+            return 1 + checks
+        by_steps = (report.step - first.step) // _STEPS_FOR_AN_EPOCH
+        return 1 + min(checks, max(report.epoch - first.epoch, by_steps))
+
+
+def held(values: Sequence[float]) -> list[float]:
+    """The level that each value and the two before it all reach, so that a spike sets none."""
+    return [min(values[max(end - _HOLD, 0) : end]) for end in range(1, len(values) + 1)]
+
+
+def is_rising(values: Sequence[float], window: int = _RISE_WINDOW) -> bool:
+    """Whether the last value has come up from its recent low."""
+    return values[-1] > _RISE * min(values[-window:])
 
 
 def streak(flags: Sequence[bool]) -> int:
@@ -58,12 +80,7 @@ def latest(history: Sequence[Report], bad: Callable[[Report], bool], most: int) 
     return sum(1 for _ in takewhile(bad, islice(reversed(history), most)))
 
 
-def can_judge(report: Report) -> bool:
-    """Whether the report has enough usable rows, and columns, to show a collapse."""
-    return report.n_samples >= MIN_SAMPLES and report.dim > 1
-
-
-def _spaced(history: Sequence[Report], positions: Sequence[int]) -> Iterator[int]:
+def _spaced(history: Sequence[Report], positions: Iterable[int]) -> Iterator[int]:
     last = None
     for position in positions:
         if last is None or _apart(history[position], last):
@@ -77,9 +94,8 @@ def _apart(a: Report, b: Report) -> bool:
     return abs(a.step - b.step) >= _STEPS_APART
 
 
-def _log_spaced(end: int) -> list[int]:
-    positions, position = [], 0
+def _log_spaced(end: int) -> Iterator[int]:
+    position = 0
     while position < end:
-        positions.append(position)
+        yield position
         position = max(position + 1, int(position * _GROWTH))
-    return positions

@@ -4,31 +4,65 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import ClassVar
 
 from uniformity_monitor.report import Report
+from uniformity_monitor.rules._readings import (
+    RANK,
+    is_measurable,
+    is_paired,
+    is_spread_out,
+    isotropic_rank,
+    scaled_floor,
+    view_distance,
+)
 from uniformity_monitor.rules._settings import require_count, require_number
-from uniformity_monitor.rules._timeline import Timeline, can_judge, streak
-from uniformity_monitor.rules.complete import is_point
+from uniformity_monitor.rules._timeline import Timeline, held, is_rising, streak
 from uniformity_monitor.rules.engine import Finding
 
-RANK = "centred_effective_rank"
 ADVICE = (
     "Usual causes: a missing stop-gradient or predictor, a missing or weak covariance or "
     "redundancy term, too much weight decay, or too high a learning rate. "
     "WassersteinLoss or VNELoss from uniformity_monitor.losses can be added to raise the rank."
 )
 
+# Under a larger mean, the centred rank is that of an untrained network's small differences.
+_LEVEL_SPREAD = 0.3
+_ONE_DIRECTION = 1.1
+_CLIMB = 1.25
+_WARMUPS_TO_SETTLE = 4
+_ABOVE_UNTRAINED = 100.0
+_NEARLY_ISOTROPIC = 0.75
+_DOUBTFUL_FALL = 0.6
+_WARNING_MARGIN = 1.5
+
+
+def describe(report: Report) -> str:
+    """The numbers that show a dimensional collapse."""
+    return (
+        f"the centred effective rank is {report.metrics[RANK]:.3g} (isotropic data would score "
+        f"{isotropic_rank(report):.0f} at N={report.n_samples}, d={report.dim})"
+    )
+
 
 @dataclass(frozen=True, kw_only=True)
 class DimensionalCollapse:
-    """The centred effective rank is near 1, or far below a level that the run had held."""
+    """The centred effective rank is near 1, or far below a level that the run had held.
+
+    Attributes:
+        floor: A rank below this is collapsed, if it does not rise. It is lower for d under 6.
+        fall: The share of a level below which the run has collapsed. A warning comes at 1.5
+            times this share.
+        patience: The bad checks in a row that make an alert critical.
+        warmup: The check from which levels count and an alert can be critical.
+    """
 
     name: ClassVar[str] = "dimensional_collapse"
     metrics: ClassVar[tuple[str, ...]] = (RANK,)
 
-    floor: float = 2.5
-    fall: float = 0.25
+    floor: float = 2.25
+    fall: float = 0.33
     patience: int = 3
     warmup: int = 5
 
@@ -38,18 +72,73 @@ class DimensionalCollapse:
         require_count(self, "patience", 1)
         require_count(self, "warmup", 0)
 
+    def can_judge(self, report: Report) -> bool:
+        return is_spread_out(report)
+
     def __call__(self, history: Sequence[Report]) -> Finding | None:
-        if not can_judge(history[-1]) or is_point(history[-1]):
+        now = history[-1]
+        if not is_spread_out(now):
             return None
-        line = Timeline.of(history, can_judge, self.patience)
-        rank = line.values(RANK)
-        peak = max(line.values("effective_rank")[self.warmup :], default=0)
-        bad = streak([value < max(self.floor, self.fall * peak) for value in rank])
+        line = Timeline.of(history, is_measurable, self.patience + self.warmup)
+        rank, spread = line.values(RANK), line.values("spread")
+        trained, doubtful = self._levels(line)
+        floor = scaled_floor(now, self.floor)
+        # A doubtful level must fall further, and can stop a run only if it was high.
+        high = doubtful if _is_high(doubtful, now) else 0.0
+        deep = self.fall * _DOUBTFUL_FALL
+        early = min(_WARNING_MARGIN * self.fall, max(self.fall, 0.9))
+        warn_at = max(floor, early * max(trained, high), deep * doubtful)
+        stop_at = max(floor, self.fall * trained, deep * high)
+        bad = streak([value < warn_at for value in rank])
         if not bad:
             return None
-        lasting = bad >= self.patience and len(rank) > self.warmup
-        return Finding(
-            "critical" if lasting and rank[-1] <= 1.05 * rank[-self.patience] else "warning",
-            f"Dimensional collapse: the centred effective rank is {rank[-1]:.3g}. {ADVICE}",
-            line.checks(bad),
+        # A low rank that has not moved may be an untrained network's, and gets twice as long.
+        unmoved = rank[-1] > max(0.9 * max(rank), _ONE_DIRECTION)
+        critical = (
+            streak([value < stop_at for value in rank]) >= self.patience
+            and (trained > 0 or line.age() >= self.warmup * (2 if unmoved else 1))
+            and not is_rising(rank)
+            # A network that is just leaving its untrained state grows one direction first.
+            and not (spread[-1] < 0.9 and is_rising(spread, max(self.patience, 2)))
         )
+        peak = max(trained, doubtful)
+        fallen = f", down from {peak:.3g}" if peak > _CLIMB * rank[-1] else ""
+        message = f"Dimensional collapse: {describe(now)}{fallen}. {ADVICE}"
+        return Finding("critical" if critical else "warning", message, line.checks(bad))
+
+    def _levels(self, line: Timeline) -> tuple[float, float]:
+        """The highest rank that the trained network held, and the highest that may be untrained.
+
+        With BatchNorm and a slow start, a healthy run holds a high rank and then settles far
+        below it. A level is the trained network's if the run climbed to it, held it late, or
+        left it in a way that settling does not.
+        """
+        rank, spread = line.values(RANK), line.values("spread")
+        trained = doubtful = 0.0
+        for entry, (level, level_spread) in enumerate(zip(held(rank), held(spread), strict=True)):
+            if entry + 1 < self.warmup or level_spread < _LEVEL_SPREAD or level <= trained:
+                continue
+            # BatchNorm's running statistics raise the rank too, but the spread along with it.
+            climbed = any(
+                level > _CLIMB * rank[i] and spread[i] > 0.9 * level_spread for i in range(entry)
+            )
+            late = line.age(entry) >= _WARMUPS_TO_SETTLE * self.warmup
+            if climbed or late or not _may_be_settling(line.reports[entry:]):
+                trained = level
+            elif line.age(entry) >= self.warmup and (
+                _is_high(level, line.reports[entry]) or not is_paired(line.reports[entry])
+            ):
+                doubtful = max(doubtful, level)
+        return trained, doubtful
+
+
+def _is_high(rank: float, report: Report) -> bool:
+    """Whether a rank is above what an untrained network has been seen to give."""
+    return rank >= min(_ABOVE_UNTRAINED, _NEARLY_ISOTROPIC * isotropic_rank(report))
+
+
+def _may_be_settling(reports: Sequence[Report]) -> bool:
+    """Settling brings the views closer. With no views to tell by, it is at least gradual."""
+    if is_paired(reports[0]) and is_paired(reports[-1]):
+        return view_distance(reports[-1]) < 0.9 * view_distance(reports[0])
+    return all(b.metrics[RANK] > 0.4 * a.metrics[RANK] for a, b in pairwise(reports))

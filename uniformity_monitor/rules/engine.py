@@ -36,7 +36,8 @@ class Finding:
 class Rule(Protocol):
     """A named, pure function from one layer's reports, oldest first, to a Finding or None.
 
-    A rule may also have `metrics`, the names of the metrics to quote when a run recovers.
+    A rule may also have `metrics`, the names of the metrics to quote when a run recovers, and
+    `can_judge(report)`, which keeps an episode open through the checks for which it is false.
     """
 
     @property
@@ -104,6 +105,8 @@ def _alert(
 
 def _has_ended(rule: Rule, history: Sequence[Report], episode: Alert, own: list[Alert]) -> bool:
     """After a relapse it takes more clear checks to end a warning, so that it cannot flap."""
+    if hasattr(rule, "can_judge") and not rule.can_judge(history[-1]):
+        return False
     if episode.severity == "critical":
         # An open critical alert stops a run, so it must not outlive its cause.
         return True

@@ -7,19 +7,10 @@ from dataclasses import dataclass
 from typing import ClassVar
 
 from uniformity_monitor.report import Report
+from uniformity_monitor.rules._readings import MIN_SAMPLES, count, is_zero, rows_seen
 from uniformity_monitor.rules._settings import require_count, require_number
-from uniformity_monitor.rules._timeline import MIN_SAMPLES, latest
+from uniformity_monitor.rules._timeline import latest
 from uniformity_monitor.rules.engine import Finding
-
-
-def rows_seen(report: Report) -> int:
-    """The rows that the layer gave, usable or not."""
-    return report.n_samples + count(report, "zero_rows") + count(report, "non_finite_rows")
-
-
-def count(report: Report, metric: str) -> int:
-    """One of a report's counts."""
-    return int(report.metrics.get(metric, 0))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -65,12 +56,20 @@ class TooFewSamples:
     name: ClassVar[str] = "too_few_samples"
     metrics: ClassVar[tuple[str, ...]] = ()
 
+    def can_judge(self, report: Report) -> bool:
+        return report.n_samples >= MIN_SAMPLES
+
     def __call__(self, history: Sequence[Report]) -> Finding | None:
-        rows = rows_seen(history[-1])
-        if rows >= MIN_SAMPLES:
+        now = history[-1]
+        # Zero and non-finite output leave few usable rows too, and have their own diagnoses.
+        if now.n_samples >= MIN_SAMPLES or is_zero(now) or _is_mostly_non_finite(now):
             return None
         return Finding(
             "warning",
-            f"Too few samples to judge collapse: N={rows}, and the rules need at least "
+            f"Too few samples to judge collapse: {now.n_samples} usable rows, and the rules need "
             f"{MIN_SAMPLES}. Measure more rows; a few hundred are enough.",
         )
+
+
+def _is_mostly_non_finite(report: Report) -> bool:
+    return 2 * count(report, "non_finite_rows") >= rows_seen(report)

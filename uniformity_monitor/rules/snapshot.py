@@ -3,21 +3,65 @@
 from __future__ import annotations
 
 from uniformity_monitor.report import Report
-from uniformity_monitor.rules import complete, dimensional
-from uniformity_monitor.rules._timeline import can_judge
-from uniformity_monitor.rules.engine import Finding, Rule
+from uniformity_monitor.rules import complete, dimensional, misalignment
+from uniformity_monitor.rules._readings import (
+    RANK,
+    count,
+    is_measurable,
+    is_paired,
+    is_point,
+    is_spread_out,
+    scaled_floor,
+    view_distance,
+)
+from uniformity_monitor.rules.engine import Finding
 from uniformity_monitor.rules.rows import NonFinite, TooFewSamples
+
+# A healthy layer of low effective rank keeps a tail of small singular values, which RankMe sees.
+_LOW_RANKME = 10.0
+_SHARE_OF_ISOTROPIC_RANKME = 0.1
 
 
 def diagnose(report: Report) -> list[tuple[str, Finding]]:
     """Each diagnosis that applies, by its rule's name. A critical one means collapsed."""
-    rules: list[Rule] = [NonFinite(patience=1), TooFewSamples()]
-    found = [(rule.name, finding) for rule in rules if (finding := rule([report]))]
-    spread, rank = report.metrics["spread"], report.metrics[dimensional.RANK]
-    if complete.is_point(report) or (can_judge(report) and spread < 0.05):
-        message = f"Complete collapse: spread is {spread:.2g}. {complete.ADVICE}"
-        found.append(("complete_collapse", Finding("critical", message)))
-    elif can_judge(report) and rank < min(2.5, report.dim / 2):
-        message = f"Dimensional collapse: the centred effective rank is {rank:.3g}."
-        found.append(("dimensional_collapse", Finding("critical", message)))
-    return found
+    found = {
+        NonFinite.name: NonFinite(patience=1)([report]),
+        complete.CompleteCollapse.name: _complete(report),
+        dimensional.DimensionalCollapse.name: _dimensional(report),
+        misalignment.Misalignment.name: _misaligned(report),
+        TooFewSamples.name: TooFewSamples()([report]),
+    }
+    return [(name, finding) for name, finding in found.items() if finding]
+
+
+def _complete(report: Report) -> Finding | None:
+    numbers = complete.describe(report)
+    if is_point(report):
+        return Finding("critical", f"Complete collapse: {numbers}. {complete.ADVICE}")
+    if not is_measurable(report) or not complete.mean_dominates(report):
+        return None
+    if complete.is_swamped(report):
+        note = "An untrained network looks the same."
+        return Finding("critical", f"Complete collapse: {numbers}. {note} {complete.ADVICE}")
+    return Finding("warning", f"A shared mean dominates: {numbers}. That is usual after a ReLU.")
+
+
+def _dimensional(report: Report) -> Finding | None:
+    if not is_spread_out(report):
+        return None
+    message = f"Dimensional collapse: {dimensional.describe(report)}. {dimensional.ADVICE}"
+    if report.metrics[RANK] < scaled_floor(report, dimensional.DimensionalCollapse.floor):
+        return Finding("critical", message)
+    isotropic = report.reference.get("rankme", 0)
+    if report.metrics["rankme"] < min(_LOW_RANKME, _SHARE_OF_ISOTROPIC_RANKME * isotropic):
+        return Finding("critical", message)
+    if 2 * (dead := count(report, "dead_dims")) >= report.dim:
+        return Finding("warning", f"{dead} of {report.dim} dimensions never vary.")
+    return None
+
+
+def _misaligned(report: Report) -> Finding | None:
+    if not is_paired(report) or view_distance(report) <= misalignment.UNRELATED:
+        return None
+    numbers = misalignment.describe(report)
+    return Finding("warning", f"Views are not aligned: {numbers}. {misalignment.ADVICE}")

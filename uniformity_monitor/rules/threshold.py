@@ -66,6 +66,9 @@ class Threshold:
     def metrics(self) -> tuple[str, ...]:
         return (self.metric,)
 
+    def can_judge(self, report: Report) -> bool:
+        return self.metric in report.metrics
+
     def __call__(self, history: Sequence[Report]) -> Finding | None:
         now = history[-1]
         if self.metric not in now.metrics and self.metric not in _OPTIONAL_METRICS:
