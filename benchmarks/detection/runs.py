@@ -20,6 +20,7 @@ TUNING_METHODS = ("simclr", "byol", "simsiam", "vicreg", "barlow")
 NEW_METHODS = tuple(method for method in GUARDS if method not in TUNING_METHODS)
 # These methods are known to depend on BatchNorm, so without it no outcome is certain.
 NEED_BATCHNORM = ("byol", "simsiam")
+TEST_SEED, RETEST_SEED = 100, 1000
 
 
 @dataclass(frozen=True)
@@ -48,6 +49,9 @@ class Run:
 
     @property
     def split(self) -> str:
+        """The rules were tuned on "tune", scored on "test", revised, and scored on "retest"."""
+        if self.seed >= RETEST_SEED:
+            return "retest"
         return "tune" if self.dataset == "fashion" and self.method in TUNING_METHODS else "test"
 
     @property
@@ -156,4 +160,4 @@ def _test_runs(first_seed: int) -> list[Run]:
     return [replace(run, seed=seed) for seed, run in enumerate(runs, first_seed)]
 
 
-RUNS = [*textbook_runs(), *_tuning_runs(), *_test_runs(first_seed=100)]
+RUNS = [*textbook_runs(), *_tuning_runs(), *_test_runs(TEST_SEED), *_test_runs(RETEST_SEED)]

@@ -37,6 +37,7 @@ class Rates:
     """The errors over a set of runs, and the checks from each onset to its stop."""
 
     healthy: int
+    collapsing: int
     warned: int
     false_stops: list[str]
     misses: list[str]
@@ -49,6 +50,7 @@ class Rates:
         stops = [(o.name, o.onset, o.stopped) for o in outcomes if o.stopped is not None]
         return cls(
             healthy=len(healthy),
+            collapsing=len(outcomes) - len(healthy),
             warned=sum(o.warned is not None for o in healthy),
             false_stops=[name for name, onset, stop in stops if onset is None or stop < onset],
             misses=[o.name for o in outcomes if o.onset is not None and o.stopped is None],
@@ -59,11 +61,10 @@ class Rates:
 
     def row(self, title: str) -> str:
         """One row of the printed table."""
-        collapsing = len(self.delays) + len(self.misses)
-        stopped = f"{len(self.delays)} of {collapsing}" if collapsing else "-"
+        stopped = f"{len(self.delays)} of {self.collapsing}" if self.collapsing else "-"
         delay = f"{median(self.delays):g}" if self.delays else "-"
-        false_stops = f"{len(self.false_stops)} of {self.healthy}"
-        return f"| {title} | {false_stops} | {self.warned} | {stopped} | {delay} |"
+        warned = f"{self.warned} of {self.healthy}"
+        return f"| {title} | {len(self.false_stops)} | {warned} | {stopped} | {delay} |"
 
 
 def judge(name: str, history: Sequence[Report], onset: int | None) -> Outcome:
@@ -126,14 +127,15 @@ def baseline(recorded: Recorded, runs: Sequence[Run], name: str) -> dict[float, 
 
 def summary(recorded: Recorded) -> Iterator[str]:
     """The benchmark's results, as lines of Markdown."""
-    test = labelled("test")
+    test = labelled("retest")
     new = [run for run in test if run.method in NEW_METHODS]
     healthy = [run for run in test if run.label == "healthy"]
     real = {
-        "Test": Rates.of(outcomes(recorded, test)),
-        "Test, new methods only": Rates.of(outcomes(recorded, new)),
-        "Test, one view": Rates.of(outcomes(single_view(recorded), test)),
-        "Test, healthy backbones": Rates.of(outcomes(recorded, healthy, "backbone")),
+        "Retest": Rates.of(outcomes(recorded, test)),
+        "Retest, new methods only": Rates.of(outcomes(recorded, new)),
+        "Retest, one view": Rates.of(outcomes(single_view(recorded), test)),
+        "Retest, healthy backbones": Rates.of(outcomes(recorded, healthy, "backbone")),
+        "Test": Rates.of(outcomes(recorded, labelled("test"))),
         "Tuning": Rates.of(outcomes(recorded, labelled("tune"))),
     }
     scripted = Rates.of(scripted_outcomes())
@@ -144,12 +146,12 @@ def summary(recorded: Recorded) -> Iterator[str]:
         choices = baseline(recorded, test, name)
         best = min(choices, key=lambda t: len(choices[t].false_stops) + len(choices[t].misses))
         safe = max(t for t in choices if not choices[t].false_stops)
-        yield choices[best].row(f"Test, {name} < {best:.2g} (fewest errors)")
-        yield choices[safe].row(f"Test, {name} < {safe:.2g} (no false stop)")
+        yield choices[best].row(f"Retest, {name} < {best:.2g} (fewest errors)")
+        yield choices[safe].row(f"Retest, {name} < {safe:.2g} (no false stop)")
 
     for title, rates in real.items():
         yield from _listing(f"False stops. {title}", rates.false_stops, recorded)
-    for title in ("Test", "Tuning"):
+    for title in ("Retest", "Test", "Tuning"):
         yield from _listing(f"Misses. {title}", real[title].misses, recorded)
     yield from _listing("Errors. Scripted", scripted.false_stops + scripted.misses, {})
     ambiguous = outcomes(recorded, [run for run in RUNS if run.label == "ambiguous"])

@@ -71,7 +71,8 @@ class CompleteCollapse:
     Attributes:
         floor: A spread below this is collapsed, if it does not rise.
         fall: The share of a healthy spread below which the run has collapsed.
-        patience: The bad checks in a row that make an alert critical.
+        patience: The bad checks in a row that make an alert critical. A run that was healthy
+            and is rising again gets twice as many.
         warmup: The check from which a run that never was healthy can be critical. A run that
             only sinks slowly, or stays under `floor`, gets twice as long.
     """
@@ -79,7 +80,7 @@ class CompleteCollapse:
     name: ClassVar[str] = "complete_collapse"
     metrics: ClassVar[tuple[str, ...]] = ("spread", "effective_rank")
 
-    floor: float = 0.002
+    floor: float = 0.001
     fall: float = 0.5
     patience: int = 3
     warmup: int = 5
@@ -103,7 +104,10 @@ class CompleteCollapse:
         worst = max(filter(None, found), key=lambda f: f.severity == "critical", default=None)
         if worst is None:
             return None
-        message = f"Complete collapse: {worst.message}; {describe(now)}. {ADVICE}"
+        title = (
+            "Complete collapse" if worst.severity == "critical" else "Possible complete collapse"
+        )
+        message = f"{title}: {worst.message}; {describe(now)}. {ADVICE}"
         return Finding(worst.severity, message, worst.checks)
 
     @property
@@ -135,8 +139,9 @@ class CompleteCollapse:
             return None
         was_healthy = any(level >= _HALF for level in levels[max(self.warmup - 1, 0) :])
         lasting = bad >= self.patience and (was_healthy or line.age() >= self.warmup)
+        recovering = is_rising(spread) and not (was_healthy and bad >= 2 * self.patience)
         what = f"the spread has fallen from {peak:.2g}"
-        return _finding(lasting and not is_rising(spread), what, line.checks(bad))
+        return _finding(lasting and not recovering, what, line.checks(bad))
 
     def _sinking(self, line: Timeline) -> Finding | None:
         bad = streak([is_swamped(report, _LOW_RANK_IF_SINKING) for report in line.reports])

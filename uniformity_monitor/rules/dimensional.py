@@ -54,7 +54,8 @@ class DimensionalCollapse:
         floor: A rank below this is collapsed, if it does not rise. It is lower for d under 6.
         fall: The share of a level below which the run has collapsed. A warning comes at 1.5
             times this share.
-        patience: The bad checks in a row that make an alert critical.
+        patience: The bad checks in a row that make an alert critical. A run that was healthy
+            and is rising again gets twice as many.
         warmup: The check from which levels count and an alert can be critical.
     """
 
@@ -80,7 +81,7 @@ class DimensionalCollapse:
         if not is_spread_out(now):
             return None
         line = Timeline.of(history, is_measurable, self.patience + self.warmup)
-        rank, spread = line.values(RANK), line.values("spread")
+        rank = line.values(RANK)
         trained, doubtful = self._levels(line)
         floor = scaled_floor(now, self.floor)
         # A doubtful level must fall further, and can stop a run only if it was high.
@@ -92,19 +93,30 @@ class DimensionalCollapse:
         bad = streak([value < warn_at for value in rank])
         if not bad:
             return None
-        # A low rank that has not moved may be an untrained network's, and gets twice as long.
-        unmoved = rank[-1] > max(0.9 * max(rank), _ONE_DIRECTION)
-        critical = (
-            streak([value < stop_at for value in rank]) >= self.patience
-            and (trained > 0 or line.age() >= self.warmup * (2 if unmoved else 1))
-            and not is_rising(rank)
-            # A network that is just leaving its untrained state grows one direction first.
-            and not (spread[-1] < 0.9 and is_rising(spread, max(self.patience, 2)))
-        )
+        lasted = streak([value < stop_at for value in rank])
+        if trained > 2 * floor:
+            critical = lasted >= self.patience * (2 if is_rising(rank) else 1)
+        else:
+            critical = lasted >= self.patience and not self._may_be_starting(line, bad)
+        title = "Dimensional collapse" if critical else "Possible dimensional collapse"
         peak = max(trained, doubtful)
         fallen = f", down from {peak:.3g}" if peak > _CLIMB * rank[-1] else ""
-        message = f"Dimensional collapse: {describe(now)}{fallen}. {ADVICE}"
+        message = f"{title}: {describe(now)}{fallen}. {ADVICE}"
         return Finding("critical" if critical else "warning", message, line.checks(bad))
+
+    def _may_be_starting(self, line: Timeline, bad: int) -> bool:
+        """Whether a run that has held no trained level may yet be on its way to one."""
+        rank, spread = line.values(RANK), line.values("spread")
+        # A low rank that has not moved may be an untrained network's, and gets twice as long.
+        unmoved = rank[-1] > max(0.9 * max(rank), _ONE_DIRECTION)
+        # A network that leaves its untrained state grows one direction first, then others.
+        unfolding = spread[-1] < 0.9 and is_rising(spread, max(self.patience, 2))
+        return (
+            line.age() < self.warmup * (2 if unmoved else 1)
+            or unfolding
+            or is_rising(rank)
+            or rank[-1] > _CLIMB * min(rank[-bad:])
+        )
 
     def _levels(self, line: Timeline) -> tuple[float, float]:
         """The highest rank that the trained network held, and the highest that may be untrained.
