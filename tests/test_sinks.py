@@ -189,12 +189,24 @@ def test_mlflow_gets_a_collapsing_run(run):
     assert [re.search(r"step.(\d+)", image.name)[1] for image in images] == ["1", "2", "3"]
     np.testing.assert_array_equal(Image.open(images[0]), PICTURE)
     assert json.loads(run.text("settings/projector.json")) == {"max_samples": 9}
-    assert run.text("alerts/projector.txt") == f"{warning}\n{critical}\n[stopped] It collapsed.\n"
+    assert run.text("alerts/projector.txt") == (
+        "[warning] complete_collapse in projector at step 2\nOne point.\n\n"
+        "[critical] complete_collapse in projector at step 3\nOne point.\n\n"
+        "[stopped]\nIt collapsed.\n"
+    )
     log = run.log()
     assert log.history == {
         "projector": [replace(REPORT, epoch=step, step=step) for step in (1, 2, 3)]
     }
     assert (log.alerts, log.stop_reason) == ([warning, critical], "It collapsed.")
+
+
+def test_the_latest_summary_has_a_fixed_place(run):
+    sink = run.sink()
+    for step in (1, 2):
+        sink.write(check(step, pictures={"projector/summary": PICTURE + step}))
+    latest = Image.open(run.files / "uniformity_monitor/verdict/projector.png")
+    np.testing.assert_array_equal(latest, PICTURE + 2)
 
 
 def test_too_few_samples_is_not_tagged_as_trouble(run):

@@ -39,16 +39,16 @@ _DPI = 100
 _FONT: dict[str, Any] = {"family": "DejaVu Sans", "usetex": False, "parse_math": False}
 
 
-def new_figure(width: int, height: int) -> Figure:
-    """A white figure of this many pixels."""
-    figure = Figure((width / _DPI, height / _DPI), _DPI, facecolor="white", frameon=True)
+def new_figure(width: int, height: int, zoom: float = 1) -> Figure:
+    """A white figure. All lengths are in pixels before `zoom`, which enlarges the text too."""
+    figure = Figure((width / _DPI, height / _DPI), _DPI * zoom, facecolor="white", frameon=True)
     figure.set_layout_engine("none")
     return figure
 
 
 def new_axes(figure: Figure, left: int, top: int, width: int, height: int) -> Axes:
     """Axes at these pixels from the figure's top left corner."""
-    full_width, full_height = figure.bbox.size
+    full_width, full_height = figure.get_size_inches() * _DPI
     box = left / full_width, 1 - (top + height) / full_height
     axes = figure.add_axes((*box, width / full_width, height / full_height), facecolor="white")
     axes.set_axisbelow(True)
@@ -66,7 +66,7 @@ def mark(axis: Axis, label: str, ticks: Mapping[float, str]) -> None:
     axis.offsetText.set_visible(False)
     axis.set_label_text(label, size=10.5, color=INK, **_FONT)
     # A label that places itself measures every tick label again.
-    width, height = axis.axes.bbox.size
+    width, height = axis.axes.bbox.size / axis.axes.figure.dpi * _DPI
     if axis is axis.axes.xaxis:
         axis.set_label_coords(0.5, -26 / height)
     else:
@@ -75,7 +75,7 @@ def mark(axis: Axis, label: str, ticks: Mapping[float, str]) -> None:
 
 def write(figure: Figure, left: float, top: float, text: str, **style: Any) -> None:
     """Put `text` at these pixels from the figure's top left corner."""
-    width, height = figure.bbox.size
+    width, height = figure.get_size_inches() * _DPI
     style = {"size": 10.5, "color": INK, "va": "top", **_FONT, **style}
     figure.text(left / width, 1 - top / height, text, **style)
 

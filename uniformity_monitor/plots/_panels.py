@@ -11,7 +11,7 @@ from matplotlib.collections import LineCollection
 from matplotlib.ticker import MaxNLocator
 
 from uniformity_monitor.isotropic import isotropic_spectrum
-from uniformity_monitor.plots._canvas import BLUE, GREY, STATUS_COLOURS, mark, note
+from uniformity_monitor.plots._canvas import BLUE, GREY, INK, STATUS_COLOURS, mark, note
 from uniformity_monitor.plots._series import (
     FLOOR,
     MOST_POINTS,
@@ -63,7 +63,7 @@ def spectrum_panel(axes: Axes, reports: Sequence[Report]) -> None:
         behind = LineCollection(curves, colors=fading, linewidths=1, linestyles="-")
         axes.add_collection(behind, autolim=False)
     if not now.spectrum:
-        note(axes, 0.5, 0.5, "no usable rows: all are zero or not finite", ha="center", size=11)
+        note(axes, 0.5, 0.5, "all rows are zero or not finite", ha="center", color=INK)
         return
     reference = isotropic_spectrum(now.n_samples, now.dim)
     axes.plot(np.arange(1, len(reference) + 1), np.maximum(reference, FLOOR), **DASHED)
@@ -71,7 +71,9 @@ def spectrum_panel(axes: Axes, reports: Sequence[Report]) -> None:
 
 
 def time_axis(axes: Axes, clock: Clock, first: float, last: float) -> None:
-    ticks = MaxNLocator(5, integer=True, min_n_ticks=1).tick_values(first, last)
+    ticks = MaxNLocator(
+        6 if last < 1000 else 3, steps=[1, 2, 5, 10], integer=True, min_n_ticks=1
+    ).tick_values(first, last)
     mark(axes.xaxis, clock.unit, {t: f"{round(t):,}" for t in ticks if first <= t <= last})
     axes.set_xlim(first, last)
 
@@ -95,7 +97,7 @@ def metric_axes(axes: Axes, metric: str, limit: int) -> None:
         # Alignment can reach 4 and is mostly below 0.5. A root scale shows both.
         axes.set_yscale("function", functions=(_signed_root, lambda y: y * np.abs(y)))
         mark(axes.yaxis, "alignment", {y: f"{y:g}" for y in (0, 0.1, 0.5, 1, 2, 4)})
-        axes.set_ylim(-0.005, 4.2)
+        axes.set_ylim(-0.03, 4.2)
 
 
 def curve(axes: Axes, clock: Clock, reports: Sequence[Report], metric: str, **style: Any) -> None:
@@ -174,8 +176,13 @@ def _on_axis(reports: Sequence[Report], metric: str) -> Any:
 
 
 def _rank_ticks(limit: int) -> dict[float, str]:
-    powers = [10**power for power in range(len(str(limit))) if 10**power * 2 <= limit]
+    powers = [10**power for power in range(len(str(limit))) if _has_room(10**power, limit)]
     return {rank: f"{rank:,}" for rank in [*powers, limit]}
+
+
+def _has_room(rank: int, limit: int) -> bool:
+    """Whether the labels of `rank` and of the axis's end stay apart."""
+    return math.log(rank) < 0.86 * math.log(limit)
 
 
 def _signed_root(y: Any) -> Any:

@@ -6,6 +6,7 @@ import json
 import textwrap
 import time
 from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import TYPE_CHECKING
 
 from uniformity_monitor.report import Alert, moment
@@ -55,14 +56,7 @@ class MLflowSink:
         self._write_scalars(update)
         self._write_log(update, monitor)
         self._write_texts(update, monitor)
-        for key, picture in update.pictures.items():
-            self._client.log_image(
-                self._run_id,
-                picture,
-                key=safe_key(self._prefix + key),
-                step=update.step,
-                synchronous=True,
-            )
+        self._write_pictures(update)
 
     def _write_tags(self, update: Update) -> None:
         tags = _own_tags(update, self._prefix, self._stop_reason)
@@ -115,6 +109,15 @@ class MLflowSink:
             if text != self._sent_texts.get(path):
                 self._client.log_text(self._run_id, text + "\n", f"uniformity_monitor/{path}")
                 self._sent_texts[path] = text
+
+    def _write_pictures(self, update: Update) -> None:
+        log_image = partial(self._client.log_image, self._run_id, synchronous=True)
+        for key, picture in update.pictures.items():
+            log_image(picture, key=safe_key(self._prefix + key), step=update.step)
+            layer, _, kind = (self._prefix + key).rpartition("/")
+            if kind == "summary":
+                # The image grid opens on step 0, so the latest verdict gets a place of its own.
+                log_image(picture, f"uniformity_monitor/verdict/{safe_name(layer)}.png")
 
 
 def sink_for_run(run: Run | str) -> MLflowSink:

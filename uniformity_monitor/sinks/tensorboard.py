@@ -17,11 +17,11 @@ _LOG_EIGENVALUE_BINS = np.linspace(-8.125, 0.125, 34)
 # The patterns name no layer, so one layout serves every monitor that shares the writer.
 _CHARTS = {
     "Collapsed (0 or 1)": "collapsed",
-    "Effective rank and RankMe": "(effective_rank|rankme)",
+    "Effective rank (1 is collapsed)": "effective_rank",
     "Uniformity (lower is more spread out)": "uniformity",
-    "Wasserstein distance (lower is more spread out)": "wasserstein",
+    "W₂ (lower is more spread out)": "wasserstein",
     "Alignment (lower is closer views)": "alignment",
-    "Spread and IsoScore": "(spread|isoscore)",
+    "Spread (0 is one point)": "spread",
 }
 _LAYOUT = {"Embeddings": {title: ["Multiline", [f".+/{key}$"]] for title, key in _CHARTS.items()}}
 _LAYOUT_TAG = b"custom_scalars__config__"
