@@ -118,6 +118,13 @@ def test_gradients_stay_bounded(loss, case, dtype):
 
 
 @each_loss
+def test_rounding_noise_gives_no_gradient_where_nothing_varies(loss):
+    dead, point = AWKWARD["dead dimensions"], AWKWARD["single point"]
+    assert value_and_gradient(loss, dead, dead)[1][..., 12:].abs().max() < 1e-9
+    assert value_and_gradient(loss, point, point)[1].abs().max() < 1e-9
+
+
+@each_loss
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
 @pytest.mark.parametrize("autocast_dtype", [torch.bfloat16, torch.float16])
 def test_autocast_changes_neither_value_nor_gradient(loss, dtype, autocast_dtype):

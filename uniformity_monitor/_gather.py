@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -15,8 +16,8 @@ def gather_views(views: list[Tensor]) -> list[Tensor]:
         return views
     # At least float32, in which the ranks' gradients can be summed without overflow.
     local = torch.stack([v.to(torch.promote_types(v.dtype, torch.float32)) for v in views], dim=1)
-    everything: Tensor = _GatherRows.apply(local, _row_counts(local))
-    return list(everything.unbind(1))
+    gather: Callable[[Tensor, list[int]], Tensor] = _GatherRows.apply
+    return list(gather(local, _row_counts(local)).unbind(1))
 
 
 def _row_counts(local: Tensor) -> list[int]:
