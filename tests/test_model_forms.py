@@ -285,9 +285,8 @@ def test_several_layers_share_one_pass():
     layers = {"projector": "projector", "backbone": "backbone", "teacher": "teacher_head"}
     metrics, _ = fit(model, [(X,)], layers=layers)
     checks = len(calls)
-    fit(model_once := copy.deepcopy(model), [(X,)], layers="projector")
+    fit(copy.deepcopy(model), [(X,)], layers="projector")
     assert len(calls) == 2 * checks, "the backbone costs no pass of its own"
-    assert model_once is not model
     for name, embed in {
         "projector": model.embed,
         "backbone": model.backbone,

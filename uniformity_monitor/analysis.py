@@ -58,7 +58,8 @@ def summarise(statistics: Statistics, epoch: int | None = None, step: int | None
 
     metrics = {"uniformity": float(host["uniformity"])}
     if "kernel_moments" in host:
-        metrics["uniformity_stderr"] = _standard_error(*host["kernel_moments"].tolist(), count)
+        by_row, by_pair, sampled = host["kernel_moments"].tolist()
+        metrics["uniformity_stderr"] = _standard_error(by_row, by_pair, sampled, count)
     if "alignment" in host and host["alignment"][1]:
         metrics["alignment"] = float(host["alignment"][0] / host["alignment"][1])
     metrics |= _spectra.spectral_metrics(spectrum, centred, singular_values, mean_square, dim)
@@ -102,21 +103,20 @@ def _measure_rows(z: Tensor) -> Measured:
     lengths = rows.norms / rows.norms.max().clamp_min(torch.finfo(torch.float64).tiny)
 
     def raw() -> Tensor:
-        return rows.values * lengths[:, None]
+        return rows.values * lengths.unsqueeze(1)
 
     scatter = _spectra.smaller_gram(centred)
     if len(z) <= z.shape[1]:
         # One product serves all three matrices: uᵢ·uⱼ = cᵢ·cⱼ + cᵢ·μ + μ·cⱼ + μ·μ.
         offsets = centred @ mean + mask * mean.square().sum() / 2
         uncentred = scatter.addr(offsets, mask).addr_(mask, offsets)
-        raw_gram = uncentred * lengths[:, None] * lengths
+        raw_gram = uncentred * lengths.unsqueeze(1) * lengths
     else:
         uncentred = scatter.addr(mean * rows.count, mean)
         raw_gram = _spectra.smaller_gram(raw())
-    sums = _pairs.kernel_row_sums(centred, rows.usable, _T, z.dtype)
     values = _shared_values(Tally.of(z, rows), mean, scatter / rows.count, uncentred / rows.count)
     values["singular_values"] = _spectra.eigenvalues(raw_gram).sqrt()
-    values["uniformity"] = _pairs.log_mean_of_row_sums(sums, rows.usable)
+    values["uniformity"] = _pairs.kernel_sums(z, _T).uniformity
     return Measured(values, raw)
 
 
@@ -126,19 +126,16 @@ def _measure_moments(tally: Tally, moments: Moments, sample: Sample) -> Measured
     values = _shared_values(tally, moments.mean, covariance, uncentred)
     values["singular_values"] = torch.linalg.svdvals(moments.raw_factor)
 
-    rows = prepare(sample.rows, normalize=True)
-    centred, source = rows.centred()[1], sample.rows.dtype
-    sums = _pairs.kernel_row_sums(centred, rows.usable, _T, source)
-    values["uniformity"] = _pairs.log_mean_of_row_sums(sums, rows.usable)
+    kernel = _pairs.kernel_sums(sample.rows, _T)
+    values["uniformity"] = kernel.uniformity
+    count = kernel.usable.sum().clamp_min(1).double()
+    row_variance = (
+        (_spectra.shares(kernel.sums) * count - 1).square() * kernel.usable
+    ).sum() / count
     # The squared kernel is the kernel at 2t, and a few rows give its variance well enough.
-    few, usable = centred[:_ROWS_FOR_KERNEL_VARIANCE], rows.usable[:_ROWS_FOR_KERNEL_VARIANCE]
-    first, second = (
-        _pairs.log_mean_of_row_sums(_pairs.kernel_row_sums(few, usable, t, source), usable)
-        for t in (_T, 2 * _T)
-    )
-    relative_sums = _spectra.shares(sums) * rows.count
-    row_variance = ((relative_sums - 1).square() * rows.usable).sum() / rows.count
-    values["kernel_moments"] = torch.stack([row_variance, (second - 2 * first).expm1(), rows.count])
+    few = sample.rows.split(_ROWS_FOR_KERNEL_VARIANCE)[0]
+    first, second = (_pairs.kernel_sums(few, t).uniformity for t in (_T, 2 * _T))
+    values["kernel_moments"] = torch.stack([row_variance, (second - 2 * first).expm1(), count])
     return Measured(values)
 
 

@@ -124,6 +124,10 @@ class UniformityMonitor(_EitherCallback):
         self._record.restart()
         self._driver = self._new_driver(trainer)
 
+    def on_train_start(self, trainer: Any, pl_module: Any) -> None:
+        if self._driver:
+            self._driver.training_start()
+
     def on_train_batch_start(
         self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int
     ) -> None:

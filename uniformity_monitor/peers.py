@@ -70,6 +70,10 @@ class Peers:
         _raise_any(error, answer)
         return cast("_U", answer[0])
 
+    def from_rank_zero(self, work: Callable[[], _T]) -> _T:
+        """What `work` returns on rank 0, which alone runs it."""
+        return self.combined(lambda: None, lambda _: work())
+
     def _attempt(self, work: Callable[[], Any]) -> tuple[Any, Exception | None]:
         try:
             return work(), None

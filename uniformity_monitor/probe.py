@@ -8,13 +8,13 @@ from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from uniformity_monitor import extras
 from uniformity_monitor.analysis import summarise
 from uniformity_monitor.capture.collect import Captured, collect, embed_views, in_lockstep
 from uniformity_monitor.capture.embedder import Embedder
-from uniformity_monitor.capture.isolation import isolated, without_autograd
+from uniformity_monitor.capture.isolation import isolated, running_statistics, without_autograd
 from uniformity_monitor.capture.layers import resolve_layers
 from uniformity_monitor.capture.runtime import Runtime
 from uniformity_monitor.capture.sources import Inputs, LoaderSource, Source
@@ -89,12 +89,15 @@ class Probe:
 
         return peers.everyone(rehearse)[0]
 
-    def run(self, source: Source) -> dict[str, Captured]:
-        """This rank's share of a pass over `source`."""
+    def run(self, source: Source, *, together: bool = True) -> dict[str, Captured]:
+        """This rank's share of a pass over `source`. Unless `together`, others need not join."""
+        statistics = self._running_statistics_of_rank_zero() if together else []
         batches = source.inputs()
         if self.runtime.sharded_root is not None:
             batches = in_lockstep(batches, self._on_device(self._spare), self.runtime.peers)
         with self._isolated():
+            for own, shared in zip(running_statistics(self.model), statistics, strict=False):
+                own.data.copy_(shared)
             return collect(
                 self.embedder,
                 batches,
@@ -145,6 +148,13 @@ class Probe:
                 extras.extra_metric(name, torch.eye(min(width, 128) + 1, width) + 0.5, None)
             except ValueError as error:
                 raise SetupError(f"Remove {name} from extra_metrics=: {error}") from error
+
+    def _running_statistics_of_rank_zero(self) -> list[Tensor]:
+        """Each rank has BatchNorm statistics of its own, and rank 0's are the model's."""
+        peers = self.runtime.peers
+        if peers.size == 1:
+            return []
+        return peers.from_rank_zero(lambda: [t.cpu() for t in running_statistics(self.model)])
 
     def _borrowed(self, views: list[Any] | None) -> list[Any]:
         """A rank without data plans on another rank's batch."""

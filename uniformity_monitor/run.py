@@ -64,7 +64,7 @@ class Run:
         for layer, report in reports.items():
             self.record.add(layer, report)
         # Rank 0 alone judges, so that a rule with a fault cannot split the ranks.
-        alerts = self._runtime.peers.combined(lambda: None, lambda _: self._judge())
+        alerts = self._runtime.peers.from_rank_zero(self._judge)
         self.record.alerts += alerts
         self.record.reprieved = False
         self._log_step = log_step

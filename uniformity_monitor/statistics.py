@@ -34,10 +34,10 @@ class Tally:
 
     @staticmethod
     def of(z: Tensor, rows: Rows) -> Tally:
-        usable = rows.usable[:, None]
+        usable = rows.usable.unsqueeze(1)
         return Tally(
             usable=rows.usable.sum(),
-            non_finite=(~rows.finite).sum(),
+            non_finite=rows.finite.logical_not().sum(),
             lowest=torch.where(usable, z, torch.inf).amin(0),
             highest=torch.where(usable, z, -torch.inf).amax(0),
         )
@@ -65,7 +65,7 @@ class Moments:
     @staticmethod
     def of(rows: Rows) -> Moments:
         mean, centred = rows.centred()
-        raw = rows.values * rows.norms[:, None]
+        raw = rows.values * rows.norms.unsqueeze(1)
         return Moments(rows.usable.sum().double(), mean, gram(centred.T), _factor(raw))
 
     def merge(self, other: Moments) -> Moments:
@@ -91,7 +91,7 @@ class Sample:
 
     def lowest(self, size: int) -> Sample:
         chosen = self.keys.argsort()[:size]
-        return Sample(self.rows[chosen.to(self.rows.device)], self.keys[chosen])
+        return Sample(self.rows.index_select(0, chosen.to(self.rows.device)), self.keys[chosen])
 
 
 class Statistics:

@@ -64,6 +64,14 @@ def isolated(model: nn.Module, device: torch.device, *, sharded: bool) -> Iterat
         yield
 
 
+def running_statistics(model: nn.Module) -> list[Tensor]:
+    """The buffers of the model's normalisation layers, which `isolated` restores."""
+    named = model.named_buffers()
+    return [
+        t for name, t in named if name.endswith(("running_mean", "running_var")) and _is_plain(t)
+    ]
+
+
 def _eager() -> Any:
     # A compiled graph skips taps that were added later. Without Dynamo nothing is compiled.
     return (

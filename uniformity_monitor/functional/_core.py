@@ -18,11 +18,12 @@ def uniformity(z: Tensor, t: float = 2.0, *, normalize: bool = True) -> Tensor:
     -4.0
     """
     _require_positive(t, "t")
-    rows = prepare(require_matrix(z), normalize=normalize)
-    if rows.values.requires_grad or not normalize or t > _pairs.MAX_PLAIN_T:
+    differentiated = require_matrix(z).requires_grad and torch.is_grad_enabled()
+    if differentiated or not normalize or t > _pairs.MAX_PLAIN_T:
+        rows = prepare(z, normalize=normalize)
         return finish(_pairs.log_mean_kernel(rows, t), z, rows.finite)
-    sums = _pairs.kernel_row_sums(rows.centred()[1], rows.usable, t, z.dtype)
-    return finish(_pairs.log_mean_of_row_sums(sums, rows.usable), z, rows.finite)
+    kernel = _pairs.kernel_sums(z, t)
+    return finish(kernel.uniformity, z, kernel.finite)
 
 
 def alignment(z: Tensor, z2: Tensor, alpha: float = 2.0, *, normalize: bool = True) -> Tensor:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -50,7 +51,7 @@ class Rows:
 
     values: Tensor
     norms: Tensor
-    """Each row's length before it was normalised, or 0 if it is unusable."""
+    """What each row was divided by, or 0 if it is unusable."""
     usable: Tensor
     finite: Tensor
 
@@ -65,26 +66,46 @@ class Rows:
         return mean, torch.addr(self.values, self.usable.double(), mean, alpha=-1)
 
 
+class _UnitRows(torch.autograd.Function):
+    """Unit rows in float64, and their lengths. Zero and non-finite rows become zero.
+
+    It works in place, since a large new tensor costs more than the arithmetic on it.
+    """
+
+    @staticmethod
+    def forward(z: Tensor) -> tuple[Tensor, Tensor]:
+        x = z.to(torch.float64, copy=True)
+        scale = x.new_ones(())
+        if z.dtype == torch.float64:
+            # Only float64 input can overflow or underflow when it is squared in float64.
+            scale = torch.linalg.vector_norm(x, torch.inf, dim=1, keepdim=True)
+            x.div_(torch.where(scale > 0, scale, 1.0))
+        norms = torch.linalg.vector_norm(x, dim=1, keepdim=True)
+        return x.div_(norms).nan_to_num_(0), (norms * scale).squeeze(1)
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Tensor], output: tuple[Tensor, Tensor]) -> None:
+        ctx.save_for_backward(*output)
+
+    @staticmethod
+    def backward(ctx: Any, of_unit: Tensor, of_norms: Tensor) -> Tensor:
+        unit, norms = ctx.saved_tensors
+        divisors = torch.where(norms > 0, norms, torch.inf).unsqueeze(1)
+        radial = torch.linalg.vecdot(unit, of_unit) - of_norms * norms.nan_to_num(0)
+        return of_unit.addcmul(unit, radial.unsqueeze(1), value=-1).div_(divisors)
+
+
 def prepare(z: Tensor, *, normalize: bool) -> Rows:
     """The rows of `z` in float64, on the unit sphere if `normalize`."""
-    x = where_float64_works(z).double()
-    if z.dtype == torch.float64:
-        # Only float64 input can overflow or underflow when it is squared in float64.
-        peak = x.detach().abs().amax(1)
-        peak = torch.where(peak > 0, peak, 1.0)
-        norms = torch.linalg.vector_norm(x / peak[:, None], dim=1) * peak
-    else:
-        norms = torch.linalg.vector_norm(x, dim=1)
+    z = where_float64_works(z)
+    if not normalize:
+        finite = z.isfinite().all(1)
+        values = torch.where(finite.unsqueeze(1), z, 0.0).double()
+        return Rows(values, finite.double(), finite, finite)
+    unit, norms = _UnitRows.apply(z)  # type: ignore[no-untyped-call]
     finite = norms.isfinite()
-    usable = finite & (norms > 0) if normalize else finite
-    if normalize:
-        x = x / torch.where(usable, norms, 1.0)[:, None]
-    return Rows(
-        values=torch.where(usable[:, None], x, 0.0),
-        norms=torch.where(usable, norms, 0.0),
-        usable=usable,
-        finite=finite,
-    )
+    usable = finite & (norms > 0)
+    return Rows(unit, torch.where(usable, norms, 0.0), usable, finite)
 
 
 def finish(value: Tensor, z: Tensor, finite: Tensor) -> Tensor:
@@ -92,4 +113,4 @@ def finish(value: Tensor, z: Tensor, finite: Tensor) -> Tensor:
     dtype = torch.promote_types(z.dtype, torch.float32)
     poison = torch.where(finite.all(), 0.0, torch.nan).to(dtype).to(z.device)
     # Through z, so that the gradient is NaN too and a gradient scaler skips the step.
-    return value.to(dtype).to(z.device) + (z[0].to(dtype) * poison).sum()
+    return value.to(dtype).to(z.device) + (z.select(0, 0).to(dtype) * poison).sum()

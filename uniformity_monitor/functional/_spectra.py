@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -13,20 +14,38 @@ NOISE = 4 * EPS
 POINT_VARIANCE = (64 * EPS) ** 2
 """Variance this small, relative to the squared mean, is the rounding error of equal rows."""
 
-_GRAM_BLOCK = 256
+_GRAM_BLOCKS = 8
+_LEAST_GRAM_BLOCK = 128
+
+
+class _Gram(torch.autograd.Function):
+    """x·xᵀ with half the work of a plain product, both forward and backward."""
+
+    @staticmethod
+    def forward(x: Tensor) -> Tensor:
+        size = len(x)
+        product = x.new_zeros(size, size)
+        block = max(_LEAST_GRAM_BLOCK, size // _GRAM_BLOCKS)
+        for start in range(0, size, block):
+            length = min(block, size - start)
+            strip = product.narrow(0, start, length).narrow(1, 0, start + length)
+            strip.addmm_(x.narrow(0, start, length), x.narrow(0, 0, start + length).T)
+            product.narrow(0, 0, start).narrow(1, start, length).add_(strip.narrow(1, 0, start).T)
+        return product
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Tensor], output: Tensor) -> None:
+        ctx.save_for_backward(*inputs)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> Tensor:
+        (x,) = ctx.saved_tensors
+        return (gradient + gradient.T).mm(x)
 
 
 def gram(x: Tensor) -> Tensor:
-    """x·xᵀ. Without gradients, only one triangle is multiplied out."""
-    size = len(x)
-    if x.requires_grad or size <= _GRAM_BLOCK:
-        return x @ x.T
-    product = x.new_empty(size, size)
-    for start in range(0, size, _GRAM_BLOCK):
-        stop = start + _GRAM_BLOCK
-        strip = x[start:stop] @ x[:stop].T
-        product[start:stop, :stop] = strip
-        product[:start, start:stop] = strip[:, :start].T
+    """x·xᵀ."""
+    product: Tensor = _Gram.apply(x)  # type: ignore[no-untyped-call]
     return product
 
 
@@ -38,7 +57,7 @@ def smaller_gram(x: Tensor) -> Tensor:
 def eigenvalues(symmetric: Tensor, floor: Tensor | float = 0.0) -> Tensor:
     """The descending eigenvalues of a positive semi-definite matrix, with noise set to zero."""
     values: Tensor = torch.linalg.eigvalsh(symmetric).flip(0)
-    return torch.where(values > NOISE * values[0].detach() + floor, values, 0.0)
+    return torch.where(values > NOISE * values.detach().amax() + floor, values, 0.0)
 
 
 def covariance_eigenvalues(covariance: Tensor, mean: Tensor) -> Tensor:

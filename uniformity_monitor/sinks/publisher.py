@@ -26,6 +26,8 @@ _OVERVIEW_EVERY_SECONDS = 120.0
 _UNDRAWN_CHECKS = 8
 _UNSENT_WITH_PICTURES = 32
 _UNSENT = 1024
+_SINK_PATIENCE = 8.0
+_PAINTER_PATIENCE = 120.0
 _CLOSING_SECONDS = 20.0
 
 
@@ -35,8 +37,11 @@ class Publisher:
     def __init__(self, sinks: Mapping[str, Sink], faults: Faults) -> None:
         self._faults = faults
         self._failures: deque[tuple[str, Exception]] = deque(maxlen=16)
-        self._painter = Worker("Drawing", self._failures)
-        self._sinks = [(s, Worker(f"Writing to {n}", self._failures)) for n, s in sinks.items()]
+        self._painter = Worker("Drawing", self._failures, _PAINTER_PATIENCE)
+        self._sinks = [
+            (sink, Worker(f"Writing to {name}", self._failures, _SINK_PATIENCE))
+            for name, sink in sinks.items()
+        ]
         self._overview_time: float | None = None
         self._overview_step: int | None = None
         self._stop_reason: str | None = None
@@ -54,10 +59,8 @@ class Publisher:
             self._overview_time, self._overview_step = now, update.step
         snapshot = {layer: tuple(history[layer]) for layer in update.layers if layer in history}
         figures = _figures(update, snapshot, self._stop_reason, overview)
-        if self._painter.wait(_UNDRAWN_CHECKS):
-            self._painter.submit(partial(self._draw_and_send, update, figures))
-        else:
-            self._send(update)
+        keeping_up = self._painter.wait(_UNDRAWN_CHECKS)
+        self._painter.submit(partial(self._draw_and_send, update, figures if keeping_up else {}))
         if first:
             atexit.register(self.close)
             # The first update runs the libraries' lazy imports. A loader worker that was forked
@@ -71,7 +74,7 @@ class Publisher:
         atexit.unregister(self.close)
         self._painter.wait()
         deadline = time.monotonic() + _CLOSING_SECONDS
-        for _, worker in self._sinks:
+        for worker in self._workers():
             while worker.backlog and worker.wait(worker.backlog - 1):
                 if time.monotonic() > deadline:
                     # The last two hold the stop and the final status.

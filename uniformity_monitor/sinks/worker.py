@@ -6,14 +6,14 @@ import threading
 from collections import deque
 from collections.abc import Callable
 
-STALL_SECONDS = 10.0
-
 
 class Worker:
     """Runs jobs in order on a daemon thread, which exists only while there is work."""
 
-    def __init__(self, name: str, failures: deque[tuple[str, Exception]]) -> None:
+    def __init__(self, name: str, failures: deque[tuple[str, Exception]], patience: float) -> None:
+        """A job that is waited on for `patience` seconds counts as stalled."""
         self.name = name
+        self._patience = patience
         self._failures = failures
         self._jobs: deque[Callable[[], None]] = deque()
         self._changed = threading.Condition()
@@ -35,7 +35,7 @@ class Worker:
         """Wait until at most `backlog` jobs are left. False if one stalls, or had already."""
         with self._changed:
             while len(self._jobs) > backlog:
-                if self._stalled_at == self._finished or not self._changed.wait(STALL_SECONDS):
+                if self._stalled_at == self._finished or not self._changed.wait(self._patience):
                     self._stalled_at = self._finished
                     return False
         return True

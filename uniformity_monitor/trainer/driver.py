@@ -8,16 +8,16 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import torch
 from torch.nn.parameter import is_lazy
 
 from uniformity_monitor.console import Faults
 from uniformity_monitor.probe import Probe
 from uniformity_monitor.record import Record
-from uniformity_monitor.report import Report, moment
+from uniformity_monitor.report import Report
 from uniformity_monitor.run import Run
 from uniformity_monitor.settings import Settings
 from uniformity_monitor.trainer import environment, feeds
+from uniformity_monitor.trainer.reporting import Reporter, save_healthy
 from uniformity_monitor.trainer.schedule import Schedule
 
 
@@ -49,16 +49,31 @@ class Driver:
             log=self._log_path(),
             sinks_write_scalars=False,
         )
+        self._reporter = Reporter(trainer, self._faults)
         self._feed: feeds.Feed | None = None
         self._started = False
         self._checking = False
         """Whether the evaluation now running ends in a check."""
-        self._checks = 0
+        self._attempted = False
         self._step = 0
         self._steps_per_batch = 1
         self._epoch_length = math.inf
         self._unsaved = False
         self._name_layers("")
+
+    def training_start(self) -> None:
+        """Make the check that Lightning skips when it resumes from an epoch's last batch."""
+        trainer, epoch = self._trainer, self._trainer.current_epoch - 1
+        if (
+            environment.skipped_epoch_end(trainer)
+            and self._probe.settings.held_out is not None
+            and self._schedule.due_in_epoch(epoch)
+            and not self._is_fresh(epoch)
+        ):
+            self._start_fit(None)
+            if self._check(epoch, environment.logger_step(trainer)):
+                self._reporter.log_directly(self._run.scalars(), environment.logger_step(trainer))
+            self._stop_if_due(epoch + 1)
 
     def training_batch_start(self, batch: Any) -> None:
         self._step = self._trainer.global_step
@@ -73,23 +88,27 @@ class Driver:
         if self._feed is not None:
             self._feed.training_batch(batch, self._batches_to_check(index))
         if self._schedule.due_between(self._step, step):
-            self._check(environment.logger_step(trainer), between_logs=True)
+            log_step = environment.logger_step(trainer)
+            if self._check(trainer.current_epoch, log_step):
+                self._reporter.log_between_epochs(self._run.scalars(), log_step)
+            self._stop_if_due(trainer.current_epoch)
             self.save_if_healthy()
         elif trainer.min_steps:
             self._stop_if_due(trainer.current_epoch)
 
     def training_epoch_end(self) -> None:
-        trainer, feed = self._trainer, self._feed
+        trainer, epoch = self._trainer, self._trainer.current_epoch
         self._epoch_length = trainer.fit_loop.epoch_loop.batch_idx + 1
         if not self._started and self._probe.settings.held_out is not None:
             # A run that resumes after an epoch's last batch comes here first.
             self._start_fit(None)
-            feed = self._feed
-        if feed and not feed.only_in_evaluation and self._is_due() and not self._is_fresh():
-            # Lightning has counted the last batch by now, but logs at that batch's step.
-            self._check(environment.logger_step(trainer) - 1, epoch_done=True)
+        feed = self._feed
+        due = feed and not feed.only_in_evaluation and self._is_due() and not self._is_fresh(epoch)
+        # Lightning has counted the last batch by now, but logs at that batch's step.
+        if due and self._check(epoch, environment.logger_step(trainer) - 1):
+            self._reporter.log(self._run.scalars())
         self._supply_watched_keys()
-        self._stop_if_due(trainer.current_epoch + 1)
+        self._stop_if_due(epoch + 1)
         self.save_if_healthy()
 
     def evaluation_start(self) -> None:
@@ -132,31 +151,19 @@ class Driver:
         if trainer.sanity_checking:
             if feed is not None:
                 feed.forget()
-        elif self._checking:
-            self._checking = False
-            self._check(environment.logger_step(trainer), epoch_done=trainer.is_last_batch)
+            return
+        checking, self._checking = self._checking, False
+        if checking and self._check(trainer.current_epoch, environment.logger_step(trainer)):
+            self._reporter.log(self._run.scalars())
+            self._stop_if_due(trainer.current_epoch + trainer.is_last_batch)
         self._supply_watched_keys()
 
     def save_if_healthy(self) -> None:
         """Keep a checkpoint of the check just made, if it found nothing wrong."""
         unsaved, self._unsaved = self._unsaved, False
-        trainer, record = self._trainer, self._run.record
-        if not unsaved or trainer.fast_dev_run:
-            return
-        folder = getattr(trainer.checkpoint_callback, "dirpath", None) or trainer.default_root_dir
-        path = os.path.join(folder, f"last-healthy{self._outputs.suffix}.ckpt")
-        when = moment(trainer.current_epoch, trainer.global_step)
-        earlier, record.healthy_checkpoint = (
-            record.healthy_checkpoint,
-            f"The checkpoint of {when} is kept at {path}.",
-        )
-        try:
-            trainer.save_checkpoint(path)
-        except Exception as error:
-            record.healthy_checkpoint = earlier
-            # The other ranks are waiting at the barrier that ends save_checkpoint.
-            trainer.strategy.barrier()
-            self._faults.report("Saving the healthy checkpoint", error)
+        if unsaved and not self._trainer.fast_dev_run:
+            with self._faults.contained("Saving the healthy checkpoint"):
+                save_healthy(self._trainer, self._run.record, self._outputs.suffix)
 
     def close(self) -> None:
         if self._feed is not None:
@@ -164,7 +171,7 @@ class Driver:
         self._run.close()
 
     def remark_if_silent(self) -> None:
-        if self._started and not self._checks and not self._run.record.history:
+        if self._started and not self._attempted and not self._run.record.history:
             self._run.say(
                 "The fit ended before any check was completed. If none was due, lower "
                 "every_n_epochs= or every_n_steps=, or set held_out=."
@@ -218,7 +225,7 @@ class Driver:
         self._run.keys = {name: name + self._outputs.suffix + suffix for name in self._run.keys}
 
     def _checks_at_validation(self, feed: feeds.Feed) -> bool:
-        if self._is_fresh() or not self._is_due():
+        if self._is_fresh(self._trainer.current_epoch) or not self._is_due():
             return False
         trainer = self._trainer
         ends_epoch = trainer.is_last_batch or trainer.should_stop
@@ -228,25 +235,22 @@ class Driver:
         """By epoch, or because a callback is about to read a key that has no value yet."""
         if self._schedule.due_in_epoch(self._trainer.current_epoch):
             return True
-        return not self._reports() and not self._checks and bool(self._watched())
+        return not self._reports() and not self._attempted and bool(self._watched())
 
     def _watched(self) -> dict[str, float]:
         return environment.watched_keys(self._trainer, self._run.keys.values())
 
     def _supply_watched_keys(self) -> None:
-        """A missing key ends the fit, and one is missing after a resume or a failed first check."""
-        if self._fitting and not self._trainer.sanity_checking and (watched := self._watched()):
-            known = self._run.scalars() or (watched if self._checks else {})
-            metrics = self._trainer.callback_metrics
-            for key in (known.keys() & watched.keys()) - metrics.keys():
-                metrics[key] = torch.tensor(known[key], device=self._probe.runtime.device)
+        if self._fitting and (watched := self._watched()):
+            known = self._run.scalars() or (watched if self._attempted else {})
+            self._reporter.supply({key: known[key] for key in watched if key in known})
 
     def _reports(self) -> list[Report]:
         return self._run.record.history.get(next(iter(self._run.keys.values())), [])
 
-    def _is_fresh(self) -> bool:
+    def _is_fresh(self, epoch: int) -> bool:
         """Whether these weights have been checked already."""
-        now = self._trainer.current_epoch, self._trainer.global_step
+        now = epoch, self._trainer.global_step
         return any((report.epoch, report.step) == now for report in self._reports()[-1:])
 
     def _batches_to_check(self, index: int) -> float:
@@ -266,37 +270,19 @@ class Driver:
             left = min(left, (trainer.max_steps - trainer.global_step - 1) * batches_per_step)
         return float(left)
 
-    def _check(
-        self, log_step: int, *, between_logs: bool = False, epoch_done: bool = False
-    ) -> None:
-        trainer, feed = self._trainer, self._feed
+    def _check(self, epoch: int, log_step: int) -> bool:
+        """Measure and judge, and say whether that worked."""
+        feed = self._feed
         if feed is None or not feed.has_batches():
-            return
-        self._checks += 1
+            return False
+        self._attempted = True
         with self._faults.contained("A check"):
-            measured = self._probe.measure(feed.capture, trainer.current_epoch, trainer.global_step)
+            measured = self._probe.measure(feed.capture, epoch, self._trainer.global_step)
             self._run.add(measured, max(log_step, 0))
-            self._log(to_loggers=not between_logs)
-            if between_logs:
-                # `self.log` would wait for a multiple of log_every_n_steps, and miss the check.
-                for logger in trainer.loggers:
-                    with self._faults.contained(f"Logging to {type(logger).__name__}"):
-                        logger.log_metrics(self._run.scalars(), step=log_step)
             keep = self._outputs.keep_healthy_checkpoint and self._fitting
             self._unsaved = keep and self._run.is_healthy()
-        self._stop_if_due(trainer.current_epoch + epoch_done)
-
-    def _log(self, *, to_loggers: bool) -> None:
-        for key, value in self._run.scalars().items():
-            # All ranks hold the same value, so `max` changes nothing, where a mean would round.
-            self._trainer.lightning_module.log(
-                key,
-                value,
-                logger=None if to_loggers else False,
-                sync_dist=self._trainer.world_size > 1,
-                reduce_fx="max",
-                batch_size=1,
-            )
+            return True
+        return False
 
     def _stop_if_due(self, epochs_done: int) -> None:
         """A stop that min_epochs or min_steps defers is dropped if the run recovers first."""

@@ -75,6 +75,13 @@ def logger_step(trainer: Any) -> int:
     return int(trainer.fit_loop.epoch_loop._batches_that_stepped)
 
 
+def skipped_epoch_end(trainer: Any) -> bool:
+    """Whether the fit resumes from a checkpoint that was saved after an epoch's last batch."""
+    loop = trainer.fit_loop
+    after_a_batch = loop.restarted_mid_epoch and loop.epoch_loop.restarted_on_train_batch_end
+    return bool(after_a_batch and trainer.is_last_batch)
+
+
 def watched_keys(trainer: Any, names: Iterable[str]) -> dict[str, float]:
     """The layers' keys that a ModelCheckpoint, an EarlyStopping or a scheduler reads.
 

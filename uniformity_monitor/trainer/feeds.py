@@ -139,7 +139,7 @@ class EvaluationFeed(Feed):
             else:
                 # Here and not at the end, where averaged weights may have been swapped out.
                 self._listens = False
-                self._outcome = self._probe.run(self._source)
+                self._outcome = self._probe.run(self._source, together=False)
         except Exception as error:
             self._outcome = error
         self._batches += 1
