@@ -1,0 +1,41 @@
+PYTHON ?= python3
+DEVICE ?= cpu
+
+# torchvision cannot sit beside the pinned torch, so what needs it has its own environment.
+BIN := .venv/bin
+VISION := .venv-integration/bin
+
+export MLFLOW_DISABLE_TELEMETRY := true
+export LIGHTLY_DID_VERSION_CHECK := True
+
+.PHONY: demo test lint test-integration bench detection
+
+demo: .venv/demo-installed
+	$(BIN)/python examples/demo.py
+
+test: .venv/dev-installed
+	OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist loadfile
+
+lint: .venv/dev-installed
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+test-integration: .venv-integration/installed
+	$(VISION)/pytest tests/integration
+
+bench: .venv-integration/installed
+	$(VISION)/python -m benchmarks.speed --device $(DEVICE)
+
+detection: .venv/dev-installed
+	$(BIN)/python -m benchmarks.detection score
+
+.venv/%-installed: pyproject.toml constraints.txt
+	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet -c constraints.txt -e ".[$*]"
+	touch $@
+
+.venv-integration/installed: pyproject.toml requirements-integration.txt
+	test -x $(VISION)/pip || $(PYTHON) -m venv .venv-integration
+	$(VISION)/pip install --quiet -r requirements-integration.txt -e ".[demo]"
+	touch $@

@@ -1,0 +1,160 @@
+"""The metrics and losses by themselves."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from benchmarks.speed import baselines
+from benchmarks.speed.tools import gaussian, now, peak_megabytes, seconds, table, used_megabytes
+from uniformity_monitor import RepresentationMetric, analyze, functional, losses
+
+Rows = Iterator[list[str]]
+
+SHAPES = {(10_000, 128): 5, (10_000, 512): 5, (4096, 2048): 4, (1024, 4096): 5}
+
+
+def report(device: torch.device) -> None:
+    def rows() -> Rows:
+        analyze(gaussian(64, 16, device))
+        for (n, d), target in SHAPES.items():
+            z = gaussian(n, d, device)
+            with peak_megabytes(device) as our_peak:
+                metrics = analyze(z).metrics
+            ours = seconds(partial(analyze, z), budget=5)
+            with peak_megabytes(device) as their_peak:
+                calls = baselines.uniformity, baselines.wasserstein, baselines.rankme
+                theirs = sum(seconds(partial(call, z)) for call in calls)
+                vnes = baselines.vne_by_eigh, baselines.vne_by_svd
+                theirs += min(seconds(partial(vne, z)) for vne in vnes)
+            yield [
+                f"{n:,}×{d:,}",
+                f"{ours:.2f} s",
+                f"{theirs:.2f} s",
+                f"**{theirs / ours:.1f}×**",
+                f"{target}×",
+                f"{_error(metrics, z):.0e}",
+                f"{our_peak[0]:.0f} MB, {their_peak[0]:.0f} MB",
+            ]
+
+    header = "N×d | `analyze` | Baseline | Ratio | Target | Largest error | Peak memory of each"
+    table("The default report", header, rows())
+
+
+def collapsed(device: torch.device) -> None:
+    def rows() -> Rows:
+        z = gaussian(4096, 512, device)
+        inputs = {
+            "Rank 4": z[:, :4] @ gaussian(4, 512, device, seed=1),
+            "90% dead columns": z * (torch.arange(512, device=device) < 51),
+            "One point plus 1e-4 noise": gaussian(1, 512, device, seed=1) + 1e-4 * z,
+        }
+        for name, rows in inputs.items():
+            slowdown = seconds(partial(analyze, rows), 1) / seconds(partial(analyze, z), 1)
+            yield [name, f"{_error(analyze(rows).metrics, rows):.0e}", f"{slowdown:.1f}×"]
+
+    header = "4,096×512 | Largest error | Time, relative to Gaussian rows"
+    table("Collapsed inputs", header, rows())
+
+
+def uniformity(device: torch.device) -> None:
+    def rows() -> Rows:
+        square = gaussian(4096, 4096, device)
+        for n, d in [(10_000, 512), (16_384, 1024), (4096, 2048), (1024, 4096)]:
+            machine = 2 * 4096**3 / seconds(partial(torch.mm, square, square), budget=3)
+            ours = n * n * d / seconds(partial(functional.uniformity, gaussian(n, d, device)), 4)
+            rates = f"{ours / 1e9:.0f}", f"{machine / 1e9:.0f}"
+            yield [f"{n:,}×{d:,}", *rates, f"**{ours / machine:.0%}**", "80%"]
+
+    header = "N×d | N²d per ns | Float32 product, operations per ns | Share | Target"
+    table("Exact uniformity", header, rows())
+
+
+def peers(device: torch.device) -> None:
+    from reptrix import alpha, lidar, rankme
+
+    z = gaussian(10_000, 512, device)
+    views = z.view(4, 2500, 512)
+    by_sample = views.transpose(0, 1).contiguous().cpu()
+    pairs = {
+        "RankMe": (lambda: functional.rankme(z), lambda: rankme.get_rankme(z.cpu())),
+        "α-ReQ": (lambda: functional.alpha_req(z), lambda: alpha.get_alpha(z.cpu())),
+        "LiDAR, 4 views": (
+            lambda: functional.lidar(views),
+            lambda: lidar.get_lidar(by_sample, 2500, 4),
+        ),
+    }
+    times = {name: (seconds(ours), seconds(theirs)) for name, (ours, theirs) in pairs.items()}
+    rows = ([name, f"{a:.2f} s", f"{b:.2f} s", f"{b / a:.1f}×"] for name, (a, b) in times.items())
+    table("Beside reptrix", "10,000×512 | `functional` | reptrix | Ratio", rows)
+
+
+def stream(device: torch.device) -> None:
+    def rows() -> Rows:
+        idle = used_megabytes(device)
+        for n in (250_000, 500_000, 1_000_000):
+            metric, spent = RepresentationMetric().to(device), 0.0
+            rho = torch.zeros(512, 512, dtype=torch.float64, device=device)
+            held = used_megabytes(device) - idle
+            with peak_megabytes(device) as peak:
+                for seed in range(n // 1000):
+                    batch = gaussian(1000, 512, device, seed) * torch.logspace(0, -2, 512).to(
+                        device
+                    )
+                    u = torch.nn.functional.normalize(batch.double())
+                    rho += u.T @ u / n
+                    start = now()
+                    metric.update(batch)
+                    spent += now() - start
+                start = now()
+                values = metric.compute()
+                spent += now() - start
+            error = abs(values["vne"] - torch.special.entr(torch.linalg.eigvalsh(rho)).sum())
+            yield [
+                f"{n:,}",
+                f"{spent:.1f} s",
+                f"{spent / n * 1e6:.1f} µs",
+                f"**{held + peak[0]:.0f} MB**",
+                f"{error:.0e}",
+                f"{values['uniformity_stderr']:.0e}",
+            ]
+
+    header = "Rows of 512 | Time | A row | Peak memory | Error of `vne` | `uniformity_stderr`"
+    table("Streaming (target: under 500 MB, and linear time)", header, rows())
+
+
+def loss_steps(device: torch.device) -> None:
+    from torchvision.models import resnet18
+
+    def step(loss: Callable[[Tensor], Tensor], z: Tensor) -> float:
+        return seconds(lambda: loss(z).backward())
+
+    network, images = resnet18(num_classes=2048).to(device), gaussian(256, 3 * 112**2, device)
+    resnet = seconds(lambda: network(images.view(256, 3, 112, 112)).mean().backward(), budget=15)
+    z = gaussian(256, 2048, device).requires_grad_()
+    forms = {
+        "VNE, against the SVD form": (losses.VNELoss(), baselines.vne_by_svd),
+        "VNE, against the `eigh` form": (losses.VNELoss(), baselines.vne_by_eigh),
+        "W₂": (losses.WassersteinLoss(), baselines.wasserstein_loss),
+    }
+    times = {name: (step(ours, z), step(theirs, z)) for name, (ours, theirs) in forms.items()}
+    rows = (
+        [
+            name,
+            f"{a * 1e3:.0f} ms",
+            f"{b * 1e3:.0f} ms",
+            f"**{b / a:.1f}×**",
+            "3×",
+            f"{a / resnet:.2%}",
+        ]
+        for name, (a, b) in times.items()
+    )
+    header = "256×2,048 | Ours | Paper's form | Ratio | Target | Share of a ResNet-18 step at 112²"
+    table("Losses, forward and backward", header, rows)
+
+
+def _error(metrics: Mapping[str, float], z: Tensor) -> float:
+    return max(abs(metrics[name] - value) for name, value in baselines.in_float64(z).items())

@@ -1,0 +1,72 @@
+"""Timing, memory and tables."""
+
+from __future__ import annotations
+
+import math
+import threading
+import time
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+
+import psutil
+import torch
+from torch import Tensor
+
+_MB = 2**20
+
+
+def now() -> float:
+    if torch.cuda.is_initialized():
+        torch.cuda.synchronize()
+    return time.perf_counter()
+
+
+def seconds(work: Callable[[], object], budget: float = 2.0, most: int = 30) -> float:
+    """The best of as many runs as fit the budget, and at least one."""
+    best, started = math.inf, now()
+    for _ in range(most):
+        start = now()
+        work()
+        best = min(best, now() - start)
+        if now() - started > budget:
+            break
+    return best
+
+
+def used_megabytes(device: torch.device) -> float:
+    if device.type == "cuda":
+        return torch.cuda.memory_allocated(device) / _MB
+    return psutil.Process().memory_info().rss / _MB
+
+
+@contextmanager
+def peak_megabytes(device: torch.device) -> Iterator[list[float]]:
+    """A list that ends up holding the peak above the level at the start."""
+    before, result, done = used_megabytes(device), [0.0], threading.Event()
+
+    def watch() -> None:
+        while not done.wait(0.002):
+            result[0] = max(result[0], used_megabytes(device) - before)
+
+    if device.type == "cuda":
+        torch.cuda.reset_peak_memory_stats(device)
+    watcher = threading.Thread(target=watch)
+    watcher.start()
+    try:
+        yield result
+    finally:
+        done.set()
+        watcher.join()
+    if device.type == "cuda":
+        result[0] = torch.cuda.max_memory_allocated(device) / _MB - before
+
+
+def gaussian(n: int, d: int, device: torch.device, seed: int = 0) -> Tensor:
+    return torch.randn(n, d, generator=torch.Generator().manual_seed(seed)).to(device)
+
+
+def table(title: str, header: str, rows: Iterable[Iterable[str]]) -> None:
+    """Print a Markdown table, row by row as it is measured."""
+    print(f"\n### {title}\n\n| {header} |\n|{'---|' * (header.count('|') + 1)}", flush=True)
+    for row in rows:
+        print(f"| {' | '.join(row)} |", flush=True)

@@ -1,0 +1,58 @@
+"""Installed outside the checkout, the package runs the README's snippet; and the demo works."""
+
+import shutil
+import site
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from tests.test_docs import ROOT, snippets
+
+SETUP = """
+from tests.models import Model, held_out, train_loader
+model, loader, train_loader = Model(), held_out(), train_loader()
+"""
+CHECK = """
+import uniformity_monitor
+assert trainer.callback_metrics["projector/vne"] > 0
+print(uniformity_monitor.__file__)
+"""
+
+
+def run(*command, **options):
+    return subprocess.run(command, check=True, text=True, stdout=subprocess.PIPE, **options).stdout
+
+
+@pytest.mark.parametrize("source", ["wheel", "git"])
+def test_the_readme_snippet_runs_from_an_installed_copy(source, tmp_path):
+    requirement = f"git+{ROOT.as_uri()}"
+    if source == "wheel":
+        run("git", "clone", "--quiet", str(ROOT), "clone")
+        run(sys.executable, "-m", "build", "--outdir", "dist", "clone")
+        (requirement,) = Path("dist").glob("*.whl")
+    run(sys.executable, "-m", "venv", "env")
+    python = tmp_path / "env" / "bin" / "python"
+    run(python, "-m", "pip", "install", "--quiet", "--no-deps", requirement)
+    # A path in a .pth file lends the large dependencies, but not the editable install among them.
+    (packages,) = tmp_path.glob("env/lib/*/site-packages")
+    (packages / "dependencies.pth").write_text(site.getsitepackages()[0])
+    shutil.copytree(ROOT / "tests", "tests", ignore=shutil.ignore_patterns("fixtures"))
+
+    program = SETUP + snippets(ROOT / "README.md")[0] + CHECK
+    assert run(python, "-c", program).splitlines()[-1].startswith(str(packages))
+    assert (packages / "uniformity_monitor" / "py.typed").exists()
+    (log,) = Path("lightning_logs").glob("*/*.jsonl")
+    run(python.with_name("uniformity-monitor"), "report", log, "-o", "page.html")
+    assert "projector" in Path("page.html").read_text()
+
+
+def test_the_demo_stops_only_the_run_without_stop_gradient():
+    output = run(sys.executable, ROOT / "examples" / "demo.py")
+    healthy, broken = output.split("== SimSiam, no-stop-gradient ==")
+    assert "It ran to its end." in healthy
+    assert "[critical]" not in healthy
+    assert "dimensional_collapse" in broken
+    assert "The monitor stopped this run." in broken
+    assert "mlflow ui --backend-store-uri sqlite:///" in broken
