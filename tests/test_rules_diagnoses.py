@@ -85,6 +85,22 @@ def test_output_that_grows_out_of_a_point_is_not_stopped():
     assert stops(history(Script("lag", [20], ramp(1e-12, 1, 30)))) == []
 
 
+def test_a_small_spread_may_dip_before_it_unfolds():
+    spread = [*ramp(0.002, 0.0003, 4), *[0.0003] * 4, *ramp(0.0003, 0.9, 12)]
+    assert stops(history(Script("unfolds", [8], spread))) == []
+
+
+def test_a_drifting_mean_is_not_a_collapse_while_the_rank_grows():
+    spread = ramp(0.3, 0.12, 20)
+    assert stops(history(Script("drifts", ramp(3.5, 5.9, 20), spread))) == []
+    assert stops(history(Script("sinks", ramp(5.9, 3.5, 20), spread))) == [("complete_collapse", 9)]
+
+
+def test_a_feeble_rise_after_a_fall_only_delays_the_stop():
+    script = Script("crash", ramp(6, 22, 10) + ramp(1.8, 4.5, 10))
+    assert stops(history(script)) == [("dimensional_collapse", 15)]
+
+
 def test_a_dip_over_a_few_steps_is_not_a_lasting_fall():
     reports = [report(30)] * 200 + [report(1.5)] * 15 + [report(30)] * 5
     by_step = stamped(reports, steps=1, checks_an_epoch=1000)

@@ -20,7 +20,8 @@ TUNING_METHODS = ("simclr", "byol", "simsiam", "vicreg", "barlow")
 NEW_METHODS = tuple(method for method in GUARDS if method not in TUNING_METHODS)
 # These methods are known to depend on BatchNorm, so without it no outcome is certain.
 NEED_BATCHNORM = ("byol", "simsiam")
-TEST_SEED, RETEST_SEED = 100, 1000
+# After a change to the rules, move TEST_SEED to SEEN_SEEDS and train a fresh round.
+SEEN_SEEDS, TEST_SEED = (100, 1000), 2000
 
 
 @dataclass(frozen=True)
@@ -49,10 +50,10 @@ class Run:
 
     @property
     def split(self) -> str:
-        """The rules were tuned on "tune", scored on "test", revised, and scored on "retest"."""
-        if self.seed >= RETEST_SEED:
-            return "retest"
-        return "tune" if self.dataset == "fashion" and self.method in TUNING_METHODS else "test"
+        """The rules were tuned on "tune", revised after "seen", and then scored on "test"."""
+        if self.seed >= TEST_SEED:
+            return "test"
+        return "tune" if self.dataset == "fashion" and self.method in TUNING_METHODS else "seen"
 
     @property
     def label(self) -> str:
@@ -160,4 +161,8 @@ def _test_runs(first_seed: int) -> list[Run]:
     return [replace(run, seed=seed) for seed, run in enumerate(runs, first_seed)]
 
 
-RUNS = [*textbook_runs(), *_tuning_runs(), *_test_runs(TEST_SEED), *_test_runs(RETEST_SEED)]
+RUNS = [
+    *textbook_runs(),
+    *_tuning_runs(),
+    *(run for seed in (*SEEN_SEEDS, TEST_SEED) for run in _test_runs(seed)),
+]

@@ -127,15 +127,15 @@ def baseline(recorded: Recorded, runs: Sequence[Run], name: str) -> dict[float, 
 
 def summary(recorded: Recorded) -> Iterator[str]:
     """The benchmark's results, as lines of Markdown."""
-    test = labelled("retest")
+    test = labelled("test")
     new = [run for run in test if run.method in NEW_METHODS]
     healthy = [run for run in test if run.label == "healthy"]
     real = {
-        "Retest": Rates.of(outcomes(recorded, test)),
-        "Retest, new methods only": Rates.of(outcomes(recorded, new)),
-        "Retest, one view": Rates.of(outcomes(single_view(recorded), test)),
-        "Retest, healthy backbones": Rates.of(outcomes(recorded, healthy, "backbone")),
-        "Test": Rates.of(outcomes(recorded, labelled("test"))),
+        "Test": Rates.of(outcomes(recorded, test)),
+        "Test, new methods only": Rates.of(outcomes(recorded, new)),
+        "Test, one view": Rates.of(outcomes(single_view(recorded), test)),
+        "Test, healthy backbones": Rates.of(outcomes(recorded, healthy, "backbone")),
+        "Earlier seeds": Rates.of(outcomes(recorded, labelled("seen"))),
         "Tuning": Rates.of(outcomes(recorded, labelled("tune"))),
     }
     scripted = Rates.of(scripted_outcomes())
@@ -146,12 +146,12 @@ def summary(recorded: Recorded) -> Iterator[str]:
         choices = baseline(recorded, test, name)
         best = min(choices, key=lambda t: len(choices[t].false_stops) + len(choices[t].misses))
         safe = max(t for t in choices if not choices[t].false_stops)
-        yield choices[best].row(f"Retest, {name} < {best:.2g} (fewest errors)")
-        yield choices[safe].row(f"Retest, {name} < {safe:.2g} (no false stop)")
+        yield choices[best].row(f"Test, {name} < {best:.2g} (fewest errors)")
+        yield choices[safe].row(f"Test, {name} < {safe:.2g} (no false stop)")
 
     for title, rates in real.items():
         yield from _listing(f"False stops. {title}", rates.false_stops, recorded)
-    for title in ("Retest", "Test", "Tuning"):
+    for title in ("Test", "Tuning"):
         yield from _listing(f"Misses. {title}", real[title].misses, recorded)
     yield from _listing("Errors. Scripted", scripted.false_stops + scripted.misses, {})
     ambiguous = outcomes(recorded, [run for run in RUNS if run.label == "ambiguous"])

@@ -37,6 +37,7 @@ _FEW_DIRECTIONS = 6.0
 _RANK_FALL = 1 / 3
 # An untrained network's spread can dip threefold as it starts to learn.
 _UNTRAINED_FALL = 0.2
+_FAR_BELOW = 0.1
 _SINKING = 0.98
 _EVEN_FALL = -0.9
 _ROUNDING_SPREAD = 1e-13
@@ -138,7 +139,10 @@ class CompleteCollapse:
         if not bad:
             return None
         was_healthy = any(level >= _HALF for level in levels[max(self.warmup - 1, 0) :])
-        lasting = bad >= self.patience and (was_healthy or line.age() >= self.warmup)
+        # A network that starts with a small spread can lose most of it and still unfold.
+        may_unfold = peak < SMALL_SPREAD and spread[-1] > _FAR_BELOW * self.floor
+        old_enough = line.age() >= (self._long_patience if may_unfold else self.warmup)
+        lasting = bad >= self.patience and (was_healthy or old_enough)
         recovering = is_rising(spread) and not (was_healthy and bad >= 2 * self.patience)
         what = f"the spread has fallen from {peak:.2g}"
         return _finding(lasting and not recovering, what, line.checks(bad))
@@ -149,14 +153,15 @@ class CompleteCollapse:
             return None
         spread, window = line.values("spread"), self._long_patience
         # Under a small spread, the centred rank falls in a healthy start too.
-        curves = [spread, line.values(RANK)] if spread[-1] >= SMALL_SPREAD else [spread]
+        curves = [spread] if spread[-1] < SMALL_SPREAD else [spread, line.values(RANK)]
         sunk = any(curve[-1] < _SINKING**2 * max(held(curve)) for curve in curves)
         if not sunk or (spread[-1] >= max(held(spread)) and is_rising(spread)):
             return None
         critical = (
             min(bad, line.age()) >= window
             and any(_keeps_falling(curve[-window:]) for curve in curves)
-            and not is_rising(spread)
+            # A loss that ignores the mean lets it drift while the rank grows.
+            and not any(map(is_rising, curves))
         )
         what = "a shared mean dominates, and what varies beside it is shrinking"
         return _finding(critical, what, line.checks(bad))
