@@ -1,4 +1,4 @@
-"""The metrics straight from their definitions, in NumPy float64, sharing no code with the package."""
+"""The metrics from their definitions, in NumPy float64, sharing no code with the package."""
 
 import numpy as np
 import pytest

@@ -158,7 +158,7 @@ def test_a_plain_loop(store, monkeypatch):
     assert (resumed.history, resumed.alerts) == (monitor.history, monitor.alerts)
 
 
-def test_a_dashboard_that_hangs_holds_up_neither_checks_nor_the_exit(monkeypatch):
+def test_a_dashboard_that_hangs_holds_up_neither_checks_nor_the_exit(monkeypatch, tmp_path):
     from torch.utils.tensorboard import SummaryWriter
 
     monkeypatch.setattr(publisher, "_SINK_PATIENCE", 0.5)
@@ -168,7 +168,9 @@ def test_a_dashboard_that_hangs_holds_up_neither_checks_nor_the_exit(monkeypatch
         def flush(self):
             released.wait()
 
-    monitor = RepresentationMonitor(Model(), held_out=X, tensorboard=Hanging(), jsonl="log.jsonl")
+    monitor = RepresentationMonitor(
+        Model(), held_out=X, tensorboard=Hanging(tmp_path), jsonl="log.jsonl"
+    )
     for _ in range(3):
         monitor.check()
     with pytest.warns(RuntimeWarning, match="stopped answering"):

@@ -126,6 +126,39 @@ def test_steps_between_checks_run_no_tap_and_no_tensor_operation():
     assert operations == []
 
 
+def test_a_compiled_model_is_not_compiled_again():
+    graphs = []
+
+    def backend(graph, inputs):
+        graphs.append(graph)
+        return graph
+
+    counts = []
+    for monitors in ([], [UniformityMonitor(held_out=held_out(), strict=True)]):
+        torch.compiler.reset()
+        model = Model()
+        model.projector = torch.compile(model.projector, backend=backend)
+        trainer_with(*monitors).fit(model, train_loader())
+        counts.append(len(graphs))
+    assert counts == [1, 2]
+
+
+def test_a_dataset_with_workers_is_never_opened_in_the_main_process():
+    class OpensOnFirstUse(Augmented):
+        opened = False
+
+        def __getitem__(self, index):
+            self.opened = True
+            return super().__getitem__(index)
+
+    dataset = OpensOnFirstUse()
+    loader = DataLoader(dataset, 64, num_workers=1, multiprocessing_context="fork")
+    monitor = UniformityMonitor(held_out=loader, strict=True)
+    trainer_with(monitor, max_epochs=1).fit(Model(), train_loader())
+    assert monitor.history["projector"][0].n_samples == 48
+    assert not dataset.opened
+
+
 def test_the_monitor_and_the_model_pickle_in_mid_run():
     class Pickler(L.Callback):
         def on_train_epoch_end(self, trainer, model):

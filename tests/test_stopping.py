@@ -165,6 +165,13 @@ def test_a_checkpoint_loads_safely_and_without_the_callback():
     assert trainer.current_epoch == 7
 
 
+def test_the_log_keeps_a_stop_that_another_monitor_writes_after():
+    stopping, other = (monitor_with(layers=n, jsonl="log.jsonl") for n in ("projector", "backbone"))
+    fit(stopping, other, enable_checkpointing=False)
+    assert read_log(Path("log.jsonl")).stop_reason == stopping.stop_reason
+    assert stopping.stop_reason.startswith("Stopped at epoch 4")
+
+
 def test_a_monitor_starts_afresh_in_a_new_fit():
     monitor = monitor_with()
     fit(monitor)

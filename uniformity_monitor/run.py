@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import os
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -43,7 +44,8 @@ class Run:
         self._faults = faults
         self._writes = runtime.peers.rank == 0
         self._publisher = Publisher(sinks if self._writes else {}, faults)
-        self._log = log if self._writes else None
+        self._log = log.absolute() if log and self._writes else None
+        self._log_is_new = self._log is not None and not os.path.exists(self._log)
         self._sinks_write_scalars = sinks_write_scalars
         self._log_step: int | None = None
         self._embeddings: Mapping[str, Any] = {}
@@ -57,10 +59,9 @@ class Run:
         reports = {self.keys[name]: report for name, report in measurement.reports.items()}
         self._embeddings = {self.keys[name]: z for name, z in measurement.embeddings.items()}
         first = self._log_step is None
-        if first and self._log:
-            with self._faults.contained("Writing the JSONL log"):
-                if self.record.history and not self._log.exists():
-                    self._append(self.record.history, self.record.alerts)
+        if first and self._log_is_new and self.record.history:
+            # A resumed run often logs to a new folder, where its log should be whole too.
+            self._append(self.record.history, self.record.alerts)
         for layer, report in reports.items():
             self.record.add(layer, report)
         # Rank 0 alone judges, so that a rule with a fault cannot split the ranks.

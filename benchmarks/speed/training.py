@@ -19,7 +19,7 @@ from uniformity_monitor.losses import AlignmentUniformityLoss
 
 
 class ConvNet(L.LightningModule):
-    """Three convolutions on 32×32 images. The smaller the network, the larger the monitor's share."""
+    """Three convolutions on 32×32 images. A larger network makes the monitor's share smaller."""
 
     def __init__(self) -> None:
         super().__init__()

@@ -101,12 +101,12 @@ def _value_restorer(model: nn.Module, sharded: bool) -> Callable[[], None]:
     Copies go to the host and have a budget, spent first on what is most often written.
     FSDP moves and frees its parameters itself, so they are left to it.
     """
-    parameters = [] if sharded else list(model.parameters())
-    ranked = sorted(model.buffers(), key=Tensor.numel)
+    parameters = filter(_is_plain, [] if sharded else model.parameters())
+    ranked = sorted(filter(_is_plain, model.buffers()), key=Tensor.numel)
     ranked += sorted(parameters, key=lambda p: (p.requires_grad, p.numel()))
     saved: list[tuple[Tensor, Tensor, Tensor | None]] = []
     budget = _COPY_BUDGET_BYTES
-    for tensor in filter(_is_plain, ranked):
+    for tensor in ranked:
         fits = tensor.nbytes <= budget
         budget -= tensor.nbytes if fits else 0
         saved.append((tensor, tensor.data, tensor.data.to("cpu", copy=True) if fits else None))

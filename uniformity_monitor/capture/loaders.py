@@ -79,15 +79,16 @@ def index_batches(loader: Any, budget: int) -> list[list[int]] | None:
 def read_by_index(
     loader: data.DataLoader[Any], batches: list[list[int]], numbers: Sequence[int]
 ) -> Iterator[tuple[int, Any]]:
-    """The numbered batches, through a loader like the user's. One batch needs no workers."""
-    workers = min(loader.num_workers, len(numbers)) if len(numbers) > 1 else 0
+    """The numbered batches, through a loader like the user's."""
+    # Even one batch is read in a worker: a file that the dataset opened in this process would be
+    # shared by every worker forked later.
+    workers = min(loader.num_workers, len(numbers))
     private = data.DataLoader(
         _SeededBatches(loader.dataset, loader.collate_fn, batches),
         batch_size=None,
         sampler=numbers,
         collate_fn=_unchanged,
-        # A dataset that needs `worker_init_fn` may not work outside a worker.
-        num_workers=max(workers, min(loader.num_workers, 1) if loader.worker_init_fn else 0),
+        num_workers=workers,
         worker_init_fn=loader.worker_init_fn,
         multiprocessing_context=loader.multiprocessing_context if workers else None,
         timeout=loader.timeout if workers else 0,

@@ -84,9 +84,12 @@ def _add_report(log: RunLog, layer: str, report: Report) -> None:
             return entry.step > report.step
         return entry.epoch is not None and report.epoch is not None and entry.epoch >= report.epoch
 
+    # Another monitor's report, or an evaluation, of the same weights does not undo a stop.
+    latest = [reports[-1].step for reports in log.history.values()]
+    if report.step is None or report.step not in latest:
+        log.stop_reason = None
     reports = log.history.setdefault(layer, [])
     if reports and superseded(reports[-1]):
         reports[:] = [old for old in reports if not superseded(old)]
         log.alerts = [old for old in log.alerts if old.layer != layer or not superseded(old)]
     reports.append(report)
-    log.stop_reason = None

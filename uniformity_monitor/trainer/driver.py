@@ -256,19 +256,18 @@ class Driver:
     def _batches_to_check(self, index: int) -> float:
         """How many more batches come before the next check, or 0 if that is unknown."""
         trainer = self._trainer
-        batches_per_step = trainer.accumulate_grad_batches / self._steps_per_batch
-        if self._schedule.every_n_steps and not self._is_due():
-            steps = self._schedule.steps_to_check(self._step, trainer.global_step)
-            # An epoch's last step may accumulate fewer batches, so this errs on the near side.
-            return (steps - 1) * min(batches_per_step, 1)
-        if not self._is_due():
-            return math.inf
-        length = trainer.num_training_batches
-        length = self._epoch_length if math.isinf(length) else length
-        left = 0 if math.isinf(length) or self._watched() else length - index - 1
-        if trainer.max_steps > 0:
-            left = min(left, (trainer.max_steps - trainer.global_step - 1) * batches_per_step)
-        return float(left)
+        # An epoch's last step may accumulate fewer batches, so this errs on the near side.
+        batches_per_step = 1 / self._steps_per_batch
+        left = (
+            self._schedule.steps_to_check(self._step, trainer.global_step) - 1
+        ) * batches_per_step
+        if self._is_due():
+            length = trainer.num_training_batches
+            length = self._epoch_length if math.isinf(length) else length
+            left = min(left, 0 if math.isinf(length) else length - index - 1)
+            if trainer.max_steps > 0:
+                left = min(left, (trainer.max_steps - trainer.global_step - 1) * batches_per_step)
+        return left
 
     def _check(self, epoch: int, log_step: int) -> bool:
         """Measure and judge, and say whether that worked."""
@@ -299,7 +298,8 @@ class Driver:
 
     def _has_lazy_parameters(self) -> bool:
         """Running such a model first would initialise it from the monitor's random stream."""
-        return any(map(is_lazy, self._trainer.lightning_module.parameters()))
+        module = self._trainer.lightning_module
+        return any(map(is_lazy, [*module.parameters(), *module.buffers()]))
 
     def _log_path(self) -> Path | None:
         jsonl = self._outputs.jsonl
