@@ -66,7 +66,7 @@ def mark(axis: Axis, label: str, ticks: Mapping[float, str]) -> None:
     axis.offsetText.set_visible(False)
     axis.set_label_text(label, size=10.5, color=INK, **_FONT)
     # A label that places itself measures every tick label again.
-    width, height = axis.axes.bbox.size / axis.axes.figure.dpi * _DPI
+    width, height = np.array(axis.axes.bbox.size) / axis.axes.figure.dpi * _DPI
     if axis is axis.axes.xaxis:
         axis.set_label_coords(0.5, -26 / height)
     else:
