@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from uniformity_monitor.report import Alert, Report, moment, require_version, thinned
+from uniformity_monitor.report import Alert, Report, moment, order, require_version, thinned
 
 FORMAT_VERSION = 1
 
@@ -43,8 +43,8 @@ class Record:
     def explain_stop(self, causes: Sequence[Alert]) -> str:
         """Why the run stops, and where it was last healthy."""
         reports = self.history[causes[0].layer]
-        onset = min(_order(cause.since_epoch, cause.since_step) for cause in causes)
-        before = [report for report in reports if _order(report.epoch, report.step) < onset]
+        onset = min(order(cause.since_epoch, cause.since_step) for cause in causes)
+        before = [report for report in reports if order(report.epoch, report.step) < onset]
         sentences = [f"Stopped at {moment(reports[-1].epoch, reports[-1].step)}."]
         sentences += [f"{cause.layer}, {cause.rule}. {cause.message}" for cause in causes]
         if before:
@@ -81,7 +81,3 @@ class Record:
         self.stop_reason = state["stop_reason"]
         self.reprieved = state["reprieved"]
         self.healthy_checkpoint = state["healthy_checkpoint"]
-
-
-def _order(epoch: int | None, step: int | None) -> tuple[int, int]:
-    return step or 0, epoch or 0

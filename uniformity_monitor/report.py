@@ -172,6 +172,11 @@ def moment(epoch: int | None, step: int | None) -> str:
     return f"epoch {epoch}" if step is None else f"epoch {epoch} (step {step})"
 
 
+def order(epoch: int | None, step: int | None) -> tuple[int, int]:
+    """A key that sorts points in training."""
+    return step or 0, epoch or 0
+
+
 def _strict_json(values: Mapping[str, float]) -> dict[str, float | str]:
     # JSON has no infinity, and float() reads "inf" back.
     return {name: value if math.isfinite(value) else str(value) for name, value in values.items()}

@@ -116,10 +116,12 @@ class Run:
         self._publisher.close()
 
     def _open(self) -> list[Alert]:
-        """Open alerts, less those of layers and rules that a resumed run no longer has."""
-        rules = {rule.name for rule in self._settings.rules}
-        alerts = open_alerts(self.record.alerts)
-        return [a for a in alerts if a.layer in self.keys.values() and a.rule in rules]
+        return open_alerts(self._alerts())
+
+    def _alerts(self) -> list[Alert]:
+        """The alerts, less those of layers and rules that a resumed run no longer has."""
+        layers, rules = self.keys.values(), {rule.name for rule in self._settings.rules}
+        return [a for a in self.record.alerts if a.layer in layers and a.rule in rules]
 
     def _judge(self) -> list[Alert]:
         alerts = []
@@ -138,7 +140,7 @@ class Run:
         update = Update(
             step=self._log_step or 0,
             layers=list(self.keys.values()),
-            alerts=tuple(self.record.alerts),
+            alerts=self._alerts(),
             stopped=self.record.stop_reason is not None,
             **news,
         )

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from uniformity_monitor.report import Alert, Report, require_version
+from uniformity_monitor.report import Alert, Report, order, require_version
 
 FORMAT_VERSION = 1
 
@@ -80,16 +80,14 @@ def _add_report(log: RunLog, layer: str, report: Report) -> None:
     """A run that resumed from an earlier checkpoint replaces what was logged after it."""
 
     def superseded(entry: Report | Alert) -> bool:
-        if entry.step is not None and report.step is not None and entry.step != report.step:
-            return entry.step > report.step
-        return entry.epoch is not None and report.epoch is not None and entry.epoch >= report.epoch
+        return order(entry.epoch, entry.step) >= order(report.epoch, report.step)
 
     # Another monitor's report, or an evaluation, of the same weights does not undo a stop.
     latest = [reports[-1].step for reports in log.history.values()]
     if report.step is None or report.step not in latest:
         log.stop_reason = None
     reports = log.history.setdefault(layer, [])
-    if reports and superseded(reports[-1]):
+    if reports and (report.epoch, report.step) != (None, None) and superseded(reports[-1]):
         reports[:] = [old for old in reports if not superseded(old)]
         log.alerts = [old for old in log.alerts if old.layer != layer or not superseded(old)]
     reports.append(report)
