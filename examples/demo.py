@@ -43,12 +43,12 @@ class SimSiam(L.LightningModule):
         return loss
 
     def configure_optimizers(self) -> torch.optim.Optimizer:
-        return torch.optim.SGD(self.parameters(), lr=0.3, momentum=0.9, weight_decay=5e-4)
+        return torch.optim.SGD(self.parameters(), lr=0.2, momentum=0.9, weight_decay=1e-3)
 
 
 def two_views(images: list[Tensor]) -> list[Tensor]:
     x = torch.stack(images)
-    return [x * (torch.rand_like(x) > 0.15) + 0.1 * torch.randn_like(x) for _ in range(2)]
+    return [x * (torch.rand_like(x) > 0.3) + 0.2 * torch.randn_like(x) for _ in range(2)]
 
 
 def train(name: str, stop_gradient: bool, folder: Path) -> UniformityMonitor:

@@ -60,7 +60,7 @@ def trained(result):
             (scenario, X, X2)
             for scenario in [
                 *("held out", "one batch", "a list", "uneven shards", "an empty shard", "by step"),
-                *("training", "plain loop", "FSDP", "FSDP2"),
+                *("training", "a collective", "plain loop", "FSDP", "FSDP2"),
             ]
         ],
         *[(name, X[:45], None) for name in ("padded, heard", "padded, run", "not distributed")],
@@ -76,9 +76,9 @@ def test_each_sample_counts_once_and_all_ranks_agree(ranks, scenario, x, x2):
 
 
 def test_the_pass_is_shared(ranks):
-    start_up, checks, views = 16 * 3, 2, 2
-    expected = [start_up + checks * views * share for share in (48, 42)]
-    assert [rank["held out"]["rows_run"] for rank in ranks] == expected
+    start_up, checks, views, half_of_the_batches = 16 * 3, 2, 2, 3
+    expected = start_up + checks * views * half_of_the_batches * 16
+    assert [rank["held out"]["rows_run"] for rank in ranks] == [expected, expected]
 
 
 def test_two_processes_see_the_augmentations_that_one_sees(ranks):
@@ -105,7 +105,7 @@ def test_all_ranks_stop_on_the_same_step_and_one_writes(ranks, folder):
     (log,) = folder.glob("**/*.jsonl")
     assert log.read_text().count('"type": "report"') == len(first["history"]["projector"])
     assert read_log(log).stop_reason == first["stop_reason"]
-    assert (folder / "last-healthy.ckpt").exists()
+    assert log.with_name("healthy.ckpt").exists()
 
 
 def test_a_fault_on_one_rank_skips_one_check_on_all(ranks):
@@ -125,10 +125,11 @@ def test_the_metric_merges_ranks_of_which_one_is_empty(ranks):
         assert_matches(rank["metric"], X, (X, X2))
 
 
-def test_ddp_spawn_brings_the_record_back(monkeypatch):
+@pytest.mark.parametrize("strategy", ["ddp_spawn", "ddp_fork"])
+def test_the_record_comes_back_to_the_parent(strategy, monkeypatch):
     monkeypatch.setenv("OMP_NUM_THREADS", "1")
     monitor = UniformityMonitor(held_out=held_out(), stop_on_collapse=True, strict=True)
-    trainer = trainer_with(monitor, devices=2, strategy="ddp_spawn", max_epochs=30)
+    trainer = trainer_with(monitor, devices=2, strategy=strategy, max_epochs=30)
     trainer.fit(Collapsing(), train_loader())
     assert "complete_collapse" in monitor.stop_reason
     assert monitor.history["projector"][-1].n_samples == len(X)

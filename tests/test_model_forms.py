@@ -200,7 +200,9 @@ def _sequential():
 
 
 def fit(model, data=None, **options):
-    monitor = UniformityMonitor(held_out=data or held_out(), strict=True, **options)
+    monitor = UniformityMonitor(
+        held_out=held_out() if data is None else data, strict=True, **options
+    )
     trainer = trainer_with(monitor, max_epochs=1)
     trainer.fit(model, train_loader())
     return trainer.callback_metrics, monitor

@@ -87,8 +87,8 @@ def test_an_unreachable_layer_fails_at_once_without_held_out_too(options):
         ({"views": 2}, "views= must be a function"),
         ({"stop_on_collapse": ["head"]}, r"'head'.*\['projector'\]"),
         ({"extra_metrics": ["vendi"]}, "'vendi'.*lidar"),
-        ({"rules": [rules.NonFinite]}, "rule objects"),
-        ({"rules": [rules.NonFinite(), rules.NonFinite()]}, "a name of its own"),
+        ({"rules": [rules.NonFinite]}, r"Pass NonFinite\(\)"),
+        ({"rules": [rules.NonFinite(), rules.NonFinite()]}, "Two rules are named"),
     ],
 )
 def test_on_construction(options, message):

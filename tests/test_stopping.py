@@ -149,7 +149,7 @@ def test_a_resume_after_a_stop_trains_until_the_next_check(bad, options, last_ep
 def test_the_last_healthy_checkpoint_is_kept_and_resumes(validation):
     monitor = monitor_with(keep_healthy_checkpoint=True)
     fit(monitor, validation=validation)
-    path = Path("last-healthy.ckpt").absolute()
+    path = Path("healthy.ckpt").absolute()
     assert f"epoch 2 (step 12) is kept at {path}" in monitor.stop_reason
     mended = monitor_with()
     fit(mended, model=Collapsing(bad=()), validation=validation, resume=path, max_epochs=5)

@@ -86,6 +86,11 @@ class SkipsProjector(Model):
         pass
 
 
+class Gathering(Model):
+    def forward(self, x):
+        return self.all_gather(self.embed(x))
+
+
 class Sharded(Model):
     def configure_model(self):
         for part in (self.backbone, self.projector):
@@ -154,6 +159,7 @@ SCENARIOS = {
     "a fault": lambda rank: fit(
         UniformityMonitor(held_out=held_out(), forward=fails_on_rank_one, jsonl=False)
     ),
+    "a collective": lambda rank: fit(strict(held_out=held_out(batch_size=40)), model=Gathering()),
     "plain loop": plain_loop,
     "metric": metric,
     "FSDP": lambda rank: fit(strict(held_out=held_out(batch_size=30)), strategy=CpuFSDP()),

@@ -4,31 +4,21 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
-from multiprocessing.context import get_spawning_popen
-from typing import TYPE_CHECKING, Any
-
-from lightning.pytorch import Callback
+from typing import Any
 
 from uniformity_monitor.record import Record
 from uniformity_monitor.report import Alert, Report
 from uniformity_monitor.rules import Rule
 from uniformity_monitor.settings import Settings
+from uniformity_monitor.trainer.bases import Callback
 from uniformity_monitor.trainer.driver import Driver, Outputs
 from uniformity_monitor.trainer.handoff import Handoff
 from uniformity_monitor.trainer.schedule import Schedule
 
-if TYPE_CHECKING:
-    _EitherCallback = Callback
-else:
-    # Lightning installs both packages, and each Trainer accepts only its own Callback.
-    from pytorch_lightning import Callback as _StandaloneCallback
 
-    class _EitherCallback(Callback, _StandaloneCallback):
-        pass
-
-
-class UniformityMonitor(_EitherCallback):
+class UniformityMonitor(Callback):
     """Measures a model's embeddings in training, logs them, and can stop a collapsed run.
 
     Args:
@@ -47,7 +37,7 @@ class UniformityMonitor(_EitherCallback):
         stop_on_collapse: Whether a critical alert stops the fit, or the layers whose alerts do.
         rules: Replaces `rules.default_rules()`.
         on_alert: Called with each new Alert, on rank 0.
-        keep_healthy_checkpoint: Save `last-healthy.ckpt` after each check without an alert.
+        keep_healthy_checkpoint: Save `healthy.ckpt` after each check without an alert.
         extra_metrics: Further functions of `functional` to log, by name.
         embedding_projector: Write the last check's rows for TensorBoard's embedding projector.
         jsonl: The file for reports and alerts. True chooses one, and False writes none.
@@ -80,8 +70,7 @@ class UniformityMonitor(_EitherCallback):
         self._outputs = Outputs(jsonl, keep_healthy_checkpoint)
         self._record = Record()
         self._driver: Driver | None = None
-        self._handoff: Handoff | None = None
-        self._is_spawned = False
+        self._handoff = Handoff()
 
     @property
     def history(self) -> dict[str, list[Report]]:
@@ -111,8 +100,13 @@ class UniformityMonitor(_EitherCallback):
         self._record.load(state_dict)
 
     def on_load_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
-        # The history of the same layers still holds if the cadence or the source was changed.
         states = checkpoint["callbacks"]
+        if trainer.state.fn != "fit":
+            # Testing the best checkpoint must not undo what the fit found after it.
+            states.pop(self.state_key, None)
+            return
+        self._record = Record()
+        # The history of the same layers still holds if the cadence or the source was changed.
         unclaimed = states.keys() - {callback.state_key for callback in trainer.callbacks}
         keys = [key for key in unclaimed if str(key).startswith(self._state_key_stem())]
         if self.state_key not in states and len(keys) == 1:
@@ -122,11 +116,11 @@ class UniformityMonitor(_EitherCallback):
         if trainer.ckpt_path is None and trainer.global_step == 0:
             self._record = Record()
         self._record.restart()
-        self._driver = self._new_driver(trainer)
 
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
-        if self._driver:
-            self._driver.training_start()
+        # Not before: the model may still add modules in its own on_fit_start.
+        self._driver = self._driver or self._new_driver(trainer)
+        self._driver.training_start()
 
     def on_train_batch_start(
         self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int
@@ -146,7 +140,7 @@ class UniformityMonitor(_EitherCallback):
 
     def on_train_end(self, trainer: Any, pl_module: Any) -> None:
         if self._driver:
-            self._driver.remark_if_silent()
+            self._driver.training_end()
 
     def on_validation_start(self, trainer: Any, pl_module: Any) -> None:
         self._driver = self._driver or self._new_driver(trainer)
@@ -155,8 +149,8 @@ class UniformityMonitor(_EitherCallback):
     def on_validation_batch_start(
         self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int, dataloader_idx: int = 0
     ) -> None:
-        if self._driver and dataloader_idx == 0:
-            self._driver.evaluation_batch_start(batch)
+        if self._driver and self._driver.feed and dataloader_idx == 0:
+            self._driver.feed.evaluation_batch_start(batch)
 
     def on_validation_batch_end(
         self,
@@ -167,17 +161,12 @@ class UniformityMonitor(_EitherCallback):
         batch_idx: int,
         dataloader_idx: int = 0,
     ) -> None:
-        if self._driver and dataloader_idx == 0:
-            self._driver.evaluation_batch_end()
+        if self._driver and self._driver.feed and dataloader_idx == 0:
+            self._driver.feed.evaluation_batch_end()
 
     def on_validation_epoch_end(self, trainer: Any, pl_module: Any) -> None:
         if self._driver:
             self._driver.evaluation_epoch_end()
-
-    def on_validation_end(self, trainer: Any, pl_module: Any) -> None:
-        # A validation that ends the epoch saves at the epoch's end, as ModelCheckpoint does.
-        if self._driver and not trainer.is_last_batch:
-            self._driver.save_if_healthy()
 
     on_test_start = on_validation_start
     on_test_batch_start = on_validation_batch_start
@@ -191,17 +180,13 @@ class UniformityMonitor(_EitherCallback):
         self._finish(trainer)
 
     def __getstate__(self) -> dict[str, Any]:
-        state = {**vars(self), "_record": self._current_record(), "_driver": None}
-        if get_spawning_popen() is None or self._is_spawned:
-            return {**state, "_handoff": None}
-        self._handoff = self._handoff or Handoff()
-        return {**state, "_handoff": self._handoff, "_is_spawned": True}
+        return {**vars(self), "_record": self._current_record(), "_driver": None}
 
     def _state_key_stem(self) -> str:
-        return f"UniformityMonitor({sorted(self._settings.layers)}"
+        return f"UniformityMonitor({dict(sorted(self._settings.layers.items()))}"
 
     def _current_record(self) -> Record:
-        if self._handoff and not self._is_spawned and (state := self._handoff.take()):
+        if state := self._handoff.take():
             self._record.load(state)
         return self._record
 
@@ -217,5 +202,6 @@ class UniformityMonitor(_EitherCallback):
         driver, self._driver = self._driver, None
         if driver:
             driver.close()
-            if self._handoff and self._is_spawned and trainer.is_global_zero:
-                self._handoff.leave(self._record.state())
+            if trainer.is_global_zero:
+                with suppress(OSError):
+                    self._handoff.leave(self._record.state)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, ExitStack
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
@@ -12,10 +12,11 @@ from torch import Tensor, nn
 
 from uniformity_monitor import extras
 from uniformity_monitor.analysis import summarise
-from uniformity_monitor.capture.collect import Captured, collect, embed_views, in_lockstep
+from uniformity_monitor.capture.collect import Captured, collect, embed_views
 from uniformity_monitor.capture.embedder import Embedder
 from uniformity_monitor.capture.isolation import isolated, running_statistics, without_autograd
 from uniformity_monitor.capture.layers import resolve_layers
+from uniformity_monitor.capture.lockstep import in_lockstep
 from uniformity_monitor.capture.runtime import Runtime
 from uniformity_monitor.capture.sources import Inputs, LoaderSource, Source
 from uniformity_monitor.capture.views import map_tensors, split_views
@@ -72,12 +73,13 @@ class Probe:
         if any(peers.everyone(lambda: views is None)):
             views = self._borrowed(views)
         assert views is not None
-        if self.runtime.sharded_root is not None:
+        if peers.size > 1:
             self._spare = map_tensors(lambda t: t.to(_CPU, copy=True), views)
         augment = self.settings.augment
 
         def rehearse() -> str:
             with self._isolated():
+                self.embedder.refresh()
                 found = self.embedder.plan(views[0])
                 _, pair = embed_views(self.embedder, Inputs(0, views, slice(0)), augment, device)
             for width, _ in found.values():
@@ -91,11 +93,16 @@ class Probe:
 
     def run(self, source: Source, *, together: bool = True) -> dict[str, Captured]:
         """This rank's share of a pass over `source`. Unless `together`, others need not join."""
+        peers = self.runtime.peers
+        together = together and peers.size > 1
         statistics = self._running_statistics_of_rank_zero() if together else []
-        batches = source.inputs()
-        if self.runtime.sharded_root is not None:
-            batches = in_lockstep(batches, self._on_device(self._spare), self.runtime.peers)
-        with self._isolated():
+        with ExitStack() as stack:
+            batches = source.inputs()
+            if together:
+                spare = self._on_device(self._spare)
+                batches = stack.enter_context(in_lockstep(batches, spare, peers))
+            stack.enter_context(self._isolated())
+            self.embedder.refresh()
             for own, shared in zip(running_statistics(self.model), statistics, strict=False):
                 own.data.copy_(shared)
             return collect(
@@ -151,10 +158,9 @@ class Probe:
 
     def _running_statistics_of_rank_zero(self) -> list[Tensor]:
         """Each rank has BatchNorm statistics of its own, and rank 0's are the model's."""
-        peers = self.runtime.peers
-        if peers.size == 1:
-            return []
-        return peers.from_rank_zero(lambda: [t.cpu() for t in running_statistics(self.model)])
+        return self.runtime.peers.from_rank_zero(
+            lambda: [tensor.cpu() for tensor in running_statistics(self.model)]
+        )
 
     def _borrowed(self, views: list[Any] | None) -> list[Any]:
         """A rank without data plans on another rank's batch."""

@@ -6,7 +6,15 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from uniformity_monitor.report import Alert, Report, moment, order, require_version, thinned
+from uniformity_monitor.report import (
+    Alert,
+    Report,
+    is_dated,
+    moment,
+    order,
+    require_version,
+    thinned,
+)
 
 FORMAT_VERSION = 1
 
@@ -42,7 +50,7 @@ class Record:
 
     def explain_stop(self, causes: Sequence[Alert]) -> str:
         """Why the run stops, and where it was last healthy."""
-        reports = self.history[causes[0].layer]
+        reports = list(filter(is_dated, self.history[causes[0].layer]))
         onset = min(order(cause.since_epoch, cause.since_step) for cause in causes)
         before = [report for report in reports if order(report.epoch, report.step) < onset]
         sentences = [f"Stopped at {moment(reports[-1].epoch, reports[-1].step)}."]

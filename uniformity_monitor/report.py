@@ -172,6 +172,11 @@ def moment(epoch: int | None, step: int | None) -> str:
     return f"epoch {epoch}" if step is None else f"epoch {epoch} (step {step})"
 
 
+def is_dated(entry: Report | Alert) -> bool:
+    """Whether it comes from a point in training, and not from an evaluation outside it."""
+    return (entry.epoch, entry.step) != (None, None)
+
+
 def order(epoch: int | None, step: int | None) -> tuple[int, int]:
     """A key that sorts points in training."""
     return step or 0, epoch or 0

@@ -13,7 +13,7 @@ from uniformity_monitor.capture.runtime import Runtime
 from uniformity_monitor.console import Faults, say
 from uniformity_monitor.probe import Measurement
 from uniformity_monitor.record import Record
-from uniformity_monitor.report import Alert
+from uniformity_monitor.report import Alert, is_dated
 from uniformity_monitor.rules import TooFewSamples
 from uniformity_monitor.rules.engine import open_alerts, review
 from uniformity_monitor.settings import Settings
@@ -126,9 +126,13 @@ class Run:
     def _judge(self) -> list[Alert]:
         alerts = []
         for layer in self.keys.values():
+            history = self.record.history[layer]
+            if not is_dated(history[-1]) and any(map(is_dated, history)):
+                # An evaluation after a fit does not reopen or end that fit's episodes.
+                continue
             for rule in self._settings.rules:
                 with self._faults.contained(f"The rule {rule.name}"):
-                    alerts += review(layer, self.record.history[layer], self.record.alerts, [rule])
+                    alerts += review(layer, history, self.record.alerts, [rule])
         return alerts
 
     def _append(self, history: Any, alerts: list[Alert], stop_reason: str | None = None) -> None:

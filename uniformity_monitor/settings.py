@@ -13,6 +13,7 @@ from uniformity_monitor.capture.outputs import POOLS, Pool
 from uniformity_monitor.errors import SetupError
 from uniformity_monitor.report import Alert
 from uniformity_monitor.rules import Rule, default_rules
+from uniformity_monitor.rules.engine import require_rules
 
 Layers = str | Sequence[str] | Mapping[str, str] | None
 
@@ -111,17 +112,10 @@ def _pools(pool: Pool | Mapping[str, Pool], names: Iterable[str]) -> dict[str, P
 
 
 def _rules(rules: Iterable[Rule] | None) -> tuple[Rule, ...]:
-    listed = default_rules() if rules is None else _listed(rules)
-    for rule in listed:
-        if isinstance(rule, type) or not isinstance(rule, Rule):
-            raise SetupError(
-                "rules= must hold rule objects, which have a `name` and can be called on a "
-                f"history, such as rules.NonFinite(). Got {rule!r}."
-            )
-    names = [rule.name for rule in listed]
-    if len(set(names)) < len(names):
-        raise SetupError(f"Each of rules= needs a name of its own, got {names}.")
-    return tuple(listed)
+    try:
+        return tuple(require_rules(default_rules() if rules is None else _listed(rules)))
+    except (TypeError, ValueError) as error:
+        raise SetupError(f"rules= is not usable. {error}") from error
 
 
 def _among(given: object, allowed: Iterable[str], argument: str) -> tuple[str, ...]:

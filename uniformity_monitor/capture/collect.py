@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Callable, Generator
 from contextlib import closing
 from dataclasses import dataclass, field
 from typing import Any
@@ -87,18 +87,3 @@ def collect(
                     layer.pairs += [torch.stack([a, b])] if keep_pairs else []
             bar.update(len(rows))
     return captured
-
-
-def in_lockstep(
-    batches: Iterator[Inputs], spare: list[Any], peers: Peers
-) -> Generator[Inputs, None, None]:
-    """As many batches on every rank, as FSDP needs. A rank with none left runs `spare` for show."""
-    filler = Inputs(0, spare, slice(0))
-    current: list[Inputs] = []
-
-    def advance() -> bool:
-        current[:] = [inputs for inputs in [next(batches, None)] if inputs]
-        return bool(current)
-
-    while any(peers.everyone(advance)):
-        yield current[0] if current else filler

@@ -49,6 +49,10 @@ class Embedder:
         self._forward = forward
         self._runtime = runtime
 
+    def refresh(self) -> None:
+        """Follow modules that were replaced. Routes look them up in this same dict."""
+        self._modules.update(roles.named_modules(self._model))
+
     def plan(self, view: Any) -> dict[str, tuple[int, str]]:
         """Find the routes. Returns each layer's width, and in words how it is reached."""
         legs: list[Leg] = []
@@ -59,9 +63,10 @@ class Embedder:
             later = [o for o in self.layers if o.name not in found and o.name != layer.name]
             leg, embeddings = self._find_leg(layer, later, view)
             legs.append(leg)
+            doubt = "a guess: set forward= if training differs" if leg.route.guessed else ""
             for reached in leg.layers:
                 rows, note = embeddings[reached.name]
-                how = filter(None, [f"d={rows.shape[1]}", note, f"by {leg.route.text}"])
+                how = filter(None, [f"d={rows.shape[1]}", note, f"by {leg.route.text}", doubt])
                 found[reached.name] = rows.shape[1], f"{reached} ({', '.join(how)})"
         self.legs = legs
         return found
@@ -93,7 +98,7 @@ class Embedder:
     def _run(self, route: Route, layers: Sequence[Layer], view: Any) -> dict[str, list[Any]]:
         # A copy, since the model may write to its input and the user may keep the batch.
         run = partial(route.run, map_tensors(Tensor.clone, view))
-        with self.listening(layers) as calls, self._runtime.precision():
+        with self.listening(layers) as calls, self._runtime.context():
             if self._runtime.sharded_root is None:
                 run()
             else:

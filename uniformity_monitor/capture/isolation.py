@@ -41,6 +41,37 @@ def preserved_rng(device: torch.device) -> Iterator[None]:
 
 
 @contextmanager
+def own_generators_restored(loader: Any) -> Iterator[None]:
+    """Put back the generators that a loader, its samplers and its dataset hold for themselves."""
+    with ExitStack() as stack:
+        for generator in {id(g): g for g in _generators(loader, depth=4)}.values():
+            if isinstance(generator, torch.Generator):
+                stack.callback(generator.set_state, generator.get_state())
+                generator.manual_seed(0)
+            elif isinstance(generator, np.random.Generator):
+                bits = generator.bit_generator
+                stack.callback(setattr, bits, "state", bits.state)
+            elif isinstance(generator, np.random.RandomState):
+                stack.callback(generator.set_state, generator.get_state())
+            else:
+                stack.callback(generator.setstate, generator.getstate())
+        yield
+
+
+def _generators(owner: Any, depth: int) -> Iterator[Any]:
+    for name, value in getattr(owner, "__dict__", {}).items():
+        if type(value) in (
+            torch.Generator,
+            np.random.Generator,
+            np.random.RandomState,
+            random.Random,
+        ):
+            yield value
+        elif depth and name in ("dataset", "sampler", "batch_sampler", "transform", "collate_fn"):
+            yield from _generators(value, depth - 1)
+
+
+@contextmanager
 def without_autograd() -> Iterator[None]:
     """No gradients, but no inference mode either: a model could not train on what it cached."""
     with torch.inference_mode(False), torch.no_grad():

@@ -62,7 +62,7 @@ def projector_candidates(modules: dict[str, nn.Module]) -> list[str]:
     """The modules that look most like the online projector."""
     all_frozen = roles.is_frozen(modules[""])
     scores = {
-        path: (roles.head_likeness(path), bool(roles.words(path) & roles.ONLINE), -path.count("."))
+        path: _score(path)
         for path, module in modules.items()
         if roles.head_likeness(path)
         and not roles.words(path) & roles.TEACHER
@@ -81,6 +81,13 @@ def list_candidates(modules: dict[str, nn.Module]) -> str:
     paths = sorted(filter(None, modules), key=lambda path: path.count("."))
     more = f" and {len(paths) - _LISTED} more" if len(paths) > _LISTED else ""
     return f"Candidates: {', '.join(paths[:_LISTED]) or 'none'}{more}."
+
+
+def _score(path: str) -> tuple[bool, int, bool, int]:
+    # An encoder's own `head` is a classifier, unless the model has no other.
+    likeness = roles.head_likeness(path)
+    outside = likeness == 3 or not roles.words(roles.parent(path)) & roles.BACKBONE
+    return outside, likeness, bool(roles.words(path) & roles.ONLINE), -path.count(".")
 
 
 def _named_layer(name: str, given: str, modules: dict[str, nn.Module]) -> Layer:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import ExitStack
 from dataclasses import dataclass
 from itertools import count
 from typing import Any
@@ -13,7 +12,7 @@ import numpy as np
 import torch
 from torch.utils import data
 
-from uniformity_monitor.capture.isolation import seed
+from uniformity_monitor.capture.isolation import own_generators_restored, seed
 from uniformity_monitor.errors import SetupError
 
 _BATCH_SIZE = 64
@@ -28,8 +27,8 @@ _WHOLE_DATASET_SAMPLERS = (
 
 def as_batches(held_out: Any) -> Iterable[Any]:
     """A re-iterable of batches for whatever `held_out=` accepts."""
-    if isinstance(held_out, torch.Tensor):
-        held_out = data.TensorDataset(held_out)
+    if isinstance(held_out, torch.Tensor | np.ndarray):
+        held_out = data.TensorDataset(torch.as_tensor(held_out))
     if isinstance(held_out, data.Dataset):
         return data.DataLoader(held_out, batch_size=_BATCH_SIZE)
     if isinstance(held_out, Iterator):
@@ -93,19 +92,17 @@ def read_by_index(
         multiprocessing_context=loader.multiprocessing_context if workers else None,
         timeout=loader.timeout if workers else 0,
     )
-    return zip(numbers, private, strict=True)
+    with own_generators_restored(loader):
+        yield from zip(numbers, private, strict=True)
 
 
 def read_in_order(batches: Iterable[Any]) -> Iterator[tuple[int, Any]]:
     """The numbered batches of any iterable, with the same random draws each time."""
-    with ExitStack() as stack:
+    with own_generators_restored(batches):
         if isinstance(batches, data.DataLoader):
             batches = copy.copy(batches)
             # Persistent workers belong to the user's loader, and would not be seeded again.
             vars(batches).update(persistent_workers=False, _iterator=None)
-        for generator in _generators(batches):
-            stack.callback(generator.set_state, generator.get_state())
-            generator.manual_seed(0)
         seed(0, _CPU)
         iterator = iter(batches)
         for number in count():
@@ -137,14 +134,6 @@ class _SeededBatches(data.Dataset[Any]):
 def _loading_seed(number: int) -> int:
     # Far from the small seeds that users choose, and from those for running the model.
     return 0x51ED_0000 + number
-
-
-def _generators(loader: Any) -> list[torch.Generator]:
-    batch_sampler = getattr(loader, "batch_sampler", None)
-    samplers = getattr(loader, "sampler", None), getattr(batch_sampler, "sampler", None)
-    owners = loader, getattr(loader, "dataset", None), batch_sampler, *samplers
-    found = [getattr(owner, "generator", None) for owner in owners]
-    return list({id(g): g for g in found if isinstance(g, torch.Generator)}.values())
 
 
 def _unchanged(batch: Any) -> Any:

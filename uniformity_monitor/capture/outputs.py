@@ -27,7 +27,7 @@ def to_rows(output: Any, layer: Layer, pool: Pool) -> tuple[Tensor, str]:
     if callable(pool):
         rows, notes = pool(output if layer.item is None else pick(output, layer)[0]), ["pool="]
     else:
-        tensor, picked = pick(output, layer)
+        tensor, picked = pick(output, layer, pool)
         rows, pooled = pool_rows(tensor, pool)
         notes = [picked, pooled]
     if not (isinstance(rows, Tensor) and rows.ndim == 2 and rows.is_floating_point()):
@@ -38,7 +38,7 @@ def to_rows(output: Any, layer: Layer, pool: Pool) -> tuple[Tensor, str]:
     return rows, ", ".join(filter(None, notes))
 
 
-def pick(output: Any, layer: Layer) -> tuple[Any, str]:
+def pick(output: Any, layer: Layer, pool: str = "mean") -> tuple[Any, str]:
     """One entry of a tuple or dict: the one asked for, or the one that holds embeddings."""
     if isinstance(output, Mapping):
         entries = {str(key): value for key, value in output.items()}
@@ -55,7 +55,9 @@ def pick(output: Any, layer: Layer) -> tuple[Any, str]:
         return entries[layer.item], ""
     keys = [key for key, value in entries.items() if isinstance(value, Tensor) and value.ndim > 1]
     if isinstance(output, Mapping) and len(keys) > 1:
-        known = [key for key in _EMBEDDING_KEYS if key in keys]
+        # Whoever names a pooling means the tokens, not the model's own pooled output.
+        wanted = _EMBEDDING_KEYS if pool == "mean" else ("last_hidden_state", *_EMBEDDING_KEYS)
+        known = [key for key in wanted if key in keys]
         if not known:
             raise SetupError(
                 f"`{layer.path}` returns several tensors: {outline(output)}. "

@@ -18,7 +18,9 @@ TEACHER = frozenset({"teacher", "momentum", "target", "ema", "key", "k", "m", "a
 SUPERVISED = frozenset({"classifier", "classification", "probe", "linear", "eval", "decoder"})
 INSIDE_A_BACKBONE = frozenset(
     {"attn", "attention", "embed", "embeddings", "patch", "block", "blocks", "layer", "layers"}
+    | {"backbone", "trunk"}
 )
+KNOWN = PROJECTOR | BACKBONE | AFTER_PROJECTOR | TEACHER | SUPERVISED | {"head"}
 
 _WRAPPERS = frozenset({"_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module"})
 

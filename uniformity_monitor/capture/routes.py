@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -24,9 +24,12 @@ class Route:
 
     text: str
     run: Callable[[Any], Any]
+    guessed: bool = False
+    """Whether it chose a pooling, or passed over a module, where training may do otherwise."""
 
     def then(self, text: str, function: Callable[[Any], Any]) -> Route:
-        return Route(text.replace("…", self.text), lambda view: function(self.run(view)))
+        text = text.replace("…", self.text)
+        return replace(self, text=text, run=lambda view: function(self.run(view)))
 
 
 def candidate_routes(modules: Modules, path: str, view: Any, pool: Pool) -> Iterator[Route]:
@@ -68,7 +71,7 @@ def _feeds(modules: Modules, head: str, start: Route, pool: Pool) -> Iterator[Ro
     if roles.own_words(head) & roles.AFTER_PROJECTOR:
         for projector in projectors:
             for route in _routes(modules, projector, start, pool):
-                yield Route(route.text, partial(_output_of, modules[projector], route))
+                yield replace(route, run=partial(_output_of, modules, projector, route))
         return
     if projectors and not roles.head_likeness(head):
         return
@@ -83,12 +86,16 @@ def _feeds(modules: Modules, head: str, start: Route, pool: Pool) -> Iterator[Ro
     whole = _call(modules, roles.parent(head), start)
     for backbone in _backbones(modules, head):
         # `forward` may add preprocessing or pooling, but it may also be the teacher's.
-        avoided = [modules[path] for path in past_the_features]
-        yield Route(whole.text, partial(_features_of, modules[backbone], avoided, whole))
+        yield Route(
+            whole.text, partial(_features_of, modules, [backbone, *past_the_features], whole)
+        )
         route = _call(modules, backbone, start)
         for between in siblings[siblings.index(backbone) + 1 : siblings.index(head)]:
-            if roles.own_words(between) & roles.BRIDGE and _same_side(between, head):
+            own = roles.own_words(between)
+            if own & roles.BRIDGE and _same_side(between, head):
                 route = _call(modules, between, route)
+            elif roles.has_parameters(modules[between]) and not own & roles.KNOWN:
+                route = replace(route, guessed=True)
         yield route
 
 
@@ -105,10 +112,12 @@ def _backbones(modules: Modules, head: str) -> list[str]:
     earlier = siblings[: siblings.index(head)]
     found = named or [p for p in possible if p in earlier and roles.has_parameters(modules[p])]
 
-    def match(path: str) -> tuple[bool, bool, bool]:
+    def match(path: str) -> tuple[bool, int, bool, bool]:
+        # `text_projector` goes with `text_encoder`.
+        shared = roles.own_words(path) & roles.own_words(head)
         online = (bool(roles.own_words(p) & roles.ONLINE) for p in (path, head))
         both_frozen_or_neither = roles.is_frozen(modules[path]) == roles.is_frozen(modules[head])
-        return _same_side(path, head), both_frozen_or_neither, len(set(online)) == 1
+        return _same_side(path, head), len(shared), both_frozen_or_neither, len(set(online)) == 1
 
     return [path for path in found if match(path) == max(map(match, found))]
 
@@ -119,14 +128,15 @@ def _same_side(a: str, b: str) -> bool:
 
 def _reshapings(features: Route, pool: Pool) -> Iterator[Route]:
     how = pool if isinstance(pool, str) else "mean"
-    tensor = features.then("…", lambda output: pick(output, Layer("", "the backbone"))[0])
+    backbone = Layer("", "the backbone")
+    tensor = features.then("…", lambda output: pick(output, backbone, how)[0])
     yield tensor.then("….flatten(1)", lambda h: h.flatten(1))
     yield tensor
-    yield tensor.then(f"{how}_pool(…)", lambda h: pool_rows(h, how)[0])
+    yield replace(tensor.then(f"{how}_pool(…)", lambda h: pool_rows(h, how)[0]), guessed=True)
 
 
 def _call(modules: Modules, path: str, argument: Route) -> Route:
-    return argument.then(f"{path or 'model'}(…)", partial(_apply, modules[path]))
+    return argument.then(f"{path or 'model'}(…)", lambda value: _apply(modules[path], value))
 
 
 def _apply(module: nn.Module, value: Any) -> Any:
@@ -138,17 +148,17 @@ def _apply(module: nn.Module, value: Any) -> Any:
     return module(value)
 
 
-def _features_of(backbone: nn.Module, avoided: list[nn.Module], route: Route, view: Any) -> Any:
-    """What `route` returns, provided that it ran `backbone` and none of the `avoided`."""
+def _features_of(modules: Modules, paths: list[str], route: Route, view: Any) -> Any:
+    """What `route` returns, provided that it ran the first of `paths` and none of the others."""
     with ExitStack() as stack:
-        calls = [stack.enter_context(tapped(module)) for module in (backbone, *avoided)]
+        calls = [stack.enter_context(tapped(modules[path])) for path in paths]
         output = route.run(view)
     if not calls[0] or any(calls[1:]):
         raise LookupError("the inner call does not return this head's input")
     return output
 
 
-def _output_of(module: nn.Module, route: Route, view: Any) -> Any:
-    with tapped(module) as calls:
+def _output_of(modules: Modules, path: str, route: Route, view: Any) -> Any:
+    with tapped(modules[path]) as calls:
         route.run(view)
     return calls[0]

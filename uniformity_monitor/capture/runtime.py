@@ -19,7 +19,8 @@ class Runtime:
     peers: Peers
     transfer: Callable[[Any], Any]
     """Brings a batch to the device, as it would be brought for training."""
-    precision: Callable[[], AbstractContextManager[Any]] = nullcontext
+    context: Callable[[], AbstractContextManager[Any]] = nullcontext
+    """Wraps each call of the model."""
     sharded_root: nn.Module | None = None
     """Under FSDP, the module that every call must go through, on all ranks together."""
     progress_bar: bool = False

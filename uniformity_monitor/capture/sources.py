@@ -52,6 +52,7 @@ class LoaderSource:
         self._runtime = runtime
         self._indices = loaders.index_batches(batches, budget)
         self._total = None if self._indices is None else sum(map(len, self._indices))
+        self.on_every_rank = True
         self.splits_itself = False
         """Whether the loader gives each rank other samples, as a sharded stream does."""
 
@@ -79,6 +80,7 @@ class LoaderSource:
                 f"{what} is empty, or has a single sample. Set held_out= to a DataLoader, Dataset "
                 "or list of batches with at least two; check drop_last if it is a small one."
             )
+        self.on_every_rank = all(rows for rows, _ in peeks)
         self.splits_itself = self._indices is None and len(set(peeks)) > 1
         return first[0] if first else None
 

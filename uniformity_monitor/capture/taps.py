@@ -13,18 +13,18 @@ from uniformity_monitor.capture.views import map_tensors
 
 
 @contextmanager
-def replaced_forward(module: nn.Module, forward: Callable[..., Any]) -> Iterator[None]:
-    """Give this one instance another `forward`, and leave nothing on it afterwards."""
+def replaced_method(module: nn.Module, name: str, method: Callable[..., Any]) -> Iterator[None]:
+    """Give this one instance another method, and leave nothing on it afterwards."""
     attributes = vars(module)
-    own = attributes.get("forward")
-    attributes["forward"] = forward
+    own = attributes.get(name)
+    attributes[name] = method
     try:
         yield
     finally:
         if own is None:
-            del attributes["forward"]
+            del attributes[name]
         else:
-            attributes["forward"] = own
+            attributes[name] = own
 
 
 @contextmanager
@@ -45,7 +45,7 @@ def tapped(module: nn.Module, *, read_input: bool = False) -> Iterator[list[Any]
             note(output)
         return output
 
-    with replaced_forward(module, forward):
+    with replaced_method(module, "forward", forward):
         yield calls
 
 
@@ -55,7 +55,7 @@ def call_within(root: nn.Module, model: nn.Module, function: Callable[[], None])
     errors: list[Exception] = []
 
     def forward() -> Tensor:
-        with replaced_forward(model, original):
+        with replaced_method(model, "forward", original):
             try:
                 function()
             except Exception as error:
@@ -63,7 +63,7 @@ def call_within(root: nn.Module, model: nn.Module, function: Callable[[], None])
                 errors.append(error)
         return torch.empty(0)
 
-    with replaced_forward(model, lambda *_: forward()):
+    with replaced_method(model, "forward", lambda *_: forward()):
         root(torch.empty(0))
     if errors:
         raise errors[0]

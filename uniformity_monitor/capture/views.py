@@ -27,7 +27,8 @@ def split_views(batch: Any, custom: Callable[[Any], Any] | None = None) -> list[
     if not views:
         raise SetupError(
             f"No input was found in a batch of the form {outline(batch)}. Set views= to a "
-            "function from a batch to the list of its views, such as `lambda batch: [batch[0]]`."
+            "function from a batch to the list of its views, such as `lambda batch: [batch[0]]`, "
+            "or held_out= to a loader of tensors."
         )
     if len({count_rows(view) for view in views[:2]}) > 1:
         raise SetupError(
@@ -88,7 +89,9 @@ def _views_in_mapping(batch: dict[Any, Any]) -> list[Any]:
     }
     named = {key: views for key, views in found.items() if words(key) & _INPUT_WORDS}
     parts = list((named or found).values())
-    if not named and len(parts) > 1 and len(_views_among(parts)) == 1:
+    # Entries that are batches of their own come from separate loaders.
+    unrelated = any(isinstance(batch.get(key), list | tuple | Mapping) for key in found)
+    if not named and len(parts) > 1 and (unrelated or len(_views_among(parts)) == 1):
         raise SetupError(
             f"More than one entry of the batch could be the input: {', '.join(found)}. "
             f"Choose with views=lambda batch: [batch[{next(iter(found))!r}]]."

@@ -6,9 +6,12 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Literal, Protocol, runtime_checkable
 
-from uniformity_monitor.report import Alert, Report, moment
+from uniformity_monitor.report import Alert, Report, is_dated, moment
+from uniformity_monitor.rules._readings import rows_seen
 
 _ESCALATION = ("warning", "critical")
+_SPOTS = 32
+_FEWEST_ROWS = 2 / 3
 _MOST_CLEAR_CHECKS = 8
 _USUAL_METRICS = ("effective_rank", "spread")
 
@@ -70,6 +73,7 @@ def review(
     layer: str, history: Sequence[Report], earlier: Iterable[Alert], rules: Iterable[Rule]
 ) -> list[Alert]:
     """The alerts that the last report of `history` adds to the `earlier` ones."""
+    history = comparable(history)
     own = [alert for alert in earlier if alert.layer == layer]
     ongoing = {alert.rule: alert for alert in open_alerts(own)}
     alerts = []
@@ -83,6 +87,25 @@ def review(
         elif not episode or (episode.severity, finding.severity) == _ESCALATION:
             alerts.append(_alert(layer, rule, history, finding, episode))
     return alerts
+
+
+def comparable(history: Sequence[Report]) -> Sequence[Report]:
+    """The reports that the last one can be set against, since a rank depends on N and d.
+
+    A report with no epoch and no step comes from outside training, and so from other data.
+    """
+    now, rows = history[-1], rows_seen(history[-1])
+
+    def is_alike(report: Report) -> bool:
+        same_kind = report.dim == now.dim and is_dated(report) == is_dated(now)
+        return same_kind and _FEWEST_ROWS * rows <= rows_seen(report) <= rows / _FEWEST_ROWS
+
+    # Settings change for whole stretches of a run, which a spot check finds at a flat cost.
+    total = len(history)
+    spots = {*range(0, total, 1 + total // _SPOTS), *range(max(total - _SPOTS, 0), total)}
+    if all(is_alike(history[index]) for index in spots):
+        return history
+    return list(filter(is_alike, history))
 
 
 def _alert(

@@ -6,9 +6,10 @@ import json
 import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import islice
 from pathlib import Path
 
-from uniformity_monitor.report import Alert, Report, order, require_version
+from uniformity_monitor.report import Alert, Report, is_dated, order, require_version
 
 FORMAT_VERSION = 1
 
@@ -82,12 +83,13 @@ def _add_report(log: RunLog, layer: str, report: Report) -> None:
     def superseded(entry: Report | Alert) -> bool:
         return order(entry.epoch, entry.step) >= order(report.epoch, report.step)
 
-    # Another monitor's report, or an evaluation, of the same weights does not undo a stop.
-    latest = [reports[-1].step for reports in log.history.values()]
-    if report.step is None or report.step not in latest:
-        log.stop_reason = None
     reports = log.history.setdefault(layer, [])
-    if reports and (report.epoch, report.step) != (None, None) and superseded(reports[-1]):
-        reports[:] = [old for old in reports if not superseded(old)]
-        log.alerts = [old for old in log.alerts if old.layer != layer or not superseded(old)]
+    if is_dated(report):
+        # Another monitor's report of the same weights does not undo a stop.
+        latest = [other[-1].step for other in log.history.values() if other]
+        if report.step is None or report.step not in latest:
+            log.stop_reason = None
+        if any(map(superseded, islice(filter(is_dated, reversed(reports)), 1))):
+            reports[:] = [old for old in reports if not superseded(old)]
+            log.alerts = [old for old in log.alerts if old.layer != layer or not superseded(old)]
     reports.append(report)

@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+import os
 import re
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 from uniformity_monitor.capture.runtime import Runtime, root_if_sharded
+from uniformity_monitor.capture.taps import replaced_method
 from uniformity_monitor.errors import SetupError
 from uniformity_monitor.peers import Peers
 from uniformity_monitor.settings import is_loggable
@@ -23,15 +26,29 @@ def runtime_of(trainer: Any) -> Runtime:
     module, precision = trainer.lightning_module, trainer.precision_plugin
 
     def transfer(batch: Any) -> Any:
-        batch = module._on_before_batch_transfer(precision.convert_input(batch), dataloader_idx=0)
-        return trainer.strategy.batch_to_device(batch, dataloader_idx=0)
+        # Hooks often augment only `if self.trainer.training`, and every check must see the same.
+        stage = trainer.state.stage
+        if trainer.training:
+            trainer.validating = True
+        try:
+            batch = precision.convert_input(batch)
+            batch = module._on_before_batch_transfer(batch, dataloader_idx=0)
+            return trainer.strategy.batch_to_device(batch, dataloader_idx=0)
+        finally:
+            trainer.state.stage = stage
+
+    @contextmanager
+    def context() -> Iterator[None]:
+        # What `forward` logs is the user's own curve, which the monitor's pass must not feed.
+        with replaced_method(module, "log", lambda *_, **__: None), precision.forward_context():
+            yield
 
     bar = trainer.progress_bar_callback
     return Runtime(
         device=trainer.strategy.root_device,
         peers=Peers.of_this_process() if trainer.world_size > 1 else Peers(),
         transfer=transfer,
-        precision=precision.forward_context,
+        context=context,
         sharded_root=root_if_sharded(trainer.strategy.model),
         progress_bar=trainer.is_global_zero and getattr(bar, "is_enabled", bar is not None),
     )
@@ -57,9 +74,11 @@ def sinks_of(trainer: Any, names: Iterable[str]) -> dict[str, Sink]:
     return sinks
 
 
-def default_log(trainer: Any) -> Path | None:
-    """Beside a logger's own files, or else a file for this run under the Trainer's root."""
-    if trainer.fast_dev_run or not trainer.is_global_zero:
+def log_path(trainer: Any, jsonl: bool | str | os.PathLike[str]) -> Path | None:
+    """By default beside a logger's own files, or else a file for this run under the root."""
+    if not isinstance(jsonl, bool):
+        return Path(jsonl)
+    if not jsonl or trainer.fast_dev_run or not trainer.is_global_zero:
         return None
     for logger in trainer.loggers:
         if _is_a(logger, "TensorBoardLogger", "CSVLogger") and "://" not in str(logger.log_dir):
@@ -82,17 +101,26 @@ def skipped_epoch_end(trainer: Any) -> bool:
     return bool(after_a_batch and trainer.is_last_batch)
 
 
-def watched_keys(trainer: Any, names: Iterable[str]) -> dict[str, float]:
+def watched_keys(trainer: Any, names: Iterable[str], epoch: int | None = None) -> dict[str, float]:
     """The layers' keys that a ModelCheckpoint, an EarlyStopping or a scheduler reads.
 
-    Each comes with a value that its reader will never take for an improvement.
+    With `epoch`, only those read in it. Each comes with a value that its reader will
+    never take for an improvement.
     """
     prefixes = tuple(f"{name}/" for name in names)
     return {
         key: -_HUGE if getattr(getattr(reader, "scheduler", reader), "mode", "") == "max" else _HUGE
         for reader in [*trainer.callbacks, *trainer.lr_scheduler_configs]
-        if isinstance(key := getattr(reader, "monitor", None), str) and key.startswith(prefixes)
+        if isinstance(key := getattr(reader, "monitor", None), str)
+        and key.startswith(prefixes)
+        and (epoch is None or _reads_in(reader, epoch))
     }
+
+
+def _reads_in(reader: Any, epoch: int) -> bool:
+    # It is 0 for a ModelCheckpoint that saves by step or by time.
+    every = getattr(reader, "every_n_epochs", 1)
+    return bool(every) and (epoch + 1) % every == 0
 
 
 def evaluation_loader(trainer: Any) -> tuple[Any, float]:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Sized
+from collections.abc import Sized
 from typing import Any
 
 from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
@@ -26,9 +26,10 @@ class Feed:
 
     description: str
     suffix = ""
-    only_in_evaluation = False
+    unreachable: SetupError | None = None
+    """Why the monitor cannot run the layers itself, and so depends on listening."""
 
-    def training_batch(self, batch: Any, batches_to_check: float) -> None: ...
+    def require_heard(self) -> None: ...
 
     def evaluation_start(self) -> None: ...
 
@@ -55,12 +56,15 @@ class HeldOutFeed(Feed):
         self.description = f"{probe.plan(views)}; {self._source} of {what.rstrip('=')}"
         self._early: dict[str, Captured] | Exception | None = None
 
-    def capture_early(self) -> None:
+    def evaluation_start(self) -> None:
         """Run before validation, where another callback may swap in averaged weights."""
         try:
             self._early = self._probe.run(self._source)
         except Exception as error:
             self._early = error
+
+    def forget(self) -> None:
+        self._early = None
 
     def capture(self) -> dict[str, Captured]:
         early, self._early = self._early, None
@@ -72,10 +76,9 @@ class HeldOutFeed(Feed):
 class EvaluationFeed(Feed):
     """Listens to the validation or test loop, and runs the layers itself if that loop does not."""
 
-    only_in_evaluation = True
-
     def __init__(self, probe: Probe, loader: Any, n_batches: float, what: str) -> None:
         self._probe = probe
+        self.loader = loader
         self._source, views = probe.open(loader, what)
         self._total = _samples_run(loader, n_batches, probe.runtime.peers.size)
         self._is_split = self._source.splits_itself or _has_distributed_sampler(loader)
@@ -83,8 +86,6 @@ class EvaluationFeed(Feed):
         self._outcome: dict[str, Captured] | Exception | None = None
         self._rows_heard = False
         self._batches = 0
-        self.unreachable: SetupError | None = None
-        """Why the monitor cannot run the layers itself, and so depends on listening."""
         try:
             chosen = probe.plan(views)
         except SetupError as error:
@@ -97,7 +98,9 @@ class EvaluationFeed(Feed):
         self._listens = plain and not is_compiled(probe.model)
         if self.unreachable and not self._listens:
             raise self.unreachable
-        self.description = f"{chosen}; {self._source} of {what}"
+        self.description = f"{chosen}; up to {settings.max_samples} samples of {what}"
+        if self._listens:
+            self.description += ", taken from its own step instead if that runs the layers"
 
     def require_heard(self) -> None:
         if self.unreachable and not any(self._probe.runtime.peers.everyone(self._has_heard)):
@@ -105,6 +108,7 @@ class EvaluationFeed(Feed):
 
     def evaluation_start(self) -> None:
         probe = self._probe
+        probe.embedder.refresh()
         self._outcome = None
         self._batches = 0
         self._listener = Listener(
@@ -139,7 +143,7 @@ class EvaluationFeed(Feed):
             else:
                 # Here and not at the end, where averaged weights may have been swapped out.
                 self._listens = False
-                self._outcome = self._probe.run(self._source, together=False)
+                self._outcome = self._probe.run(self._source, together=self._source.on_every_rank)
         except Exception as error:
             self._outcome = error
         self._batches += 1
@@ -202,17 +206,6 @@ class TrainingFeed(Feed):
         if fault:
             raise fault
         return captured
-
-
-def is_usable(loader: Any, n_batches: float) -> bool:
-    """Whether a validation loader has batches, and can be read without using it up."""
-    return loader is not None and n_batches > 0 and not isinstance(loader, Iterator)
-
-
-def rereadable(loader: Any, what: str) -> Any:
-    if isinstance(loader, Iterator):
-        raise SetupError(f"The monitor would use up {what}, an iterator. Set held_out=.")
-    return loader
 
 
 def _has_distributed_sampler(loader: Any) -> bool:

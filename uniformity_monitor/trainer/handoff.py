@@ -1,29 +1,38 @@
-"""Bring the record back from spawned processes, of which Lightning returns only the metrics."""
+"""Bring the record back from spawned or forked ranks, of which Lightning returns only metrics."""
 
 from __future__ import annotations
 
 import json
-import shutil
+import multiprocessing
+import os
 import tempfile
+import uuid
 import weakref
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 
 class Handoff:
-    """A private folder that the parent makes, and that rank 0 leaves its state in."""
+    """A file that a child process may leave for the process that made this object."""
 
     def __init__(self) -> None:
-        folder = tempfile.mkdtemp(prefix="uniformity_monitor-")
-        self._file = Path(folder, "state.json")
-        weakref.finalize(self, shutil.rmtree, folder, ignore_errors=True)
+        self._file = Path(tempfile.gettempdir(), f"uniformity_monitor-{uuid.uuid4().hex}.json")
+        self._parent = os.getpid()
+        weakref.finalize(self, _remove, self._file, self._parent)
 
-    def leave(self, state: dict[str, Any]) -> None:
-        self._file.write_text(json.dumps(state))
+    def leave(self, state: Callable[[], dict[str, Any]]) -> None:
+        if getattr(multiprocessing.parent_process(), "pid", None) == self._parent:
+            self._file.write_text(json.dumps(state()))
 
     def take(self) -> dict[str, Any] | None:
-        if not self._file.exists():
+        if os.getpid() != self._parent or not self._file.exists():
             return None
         state: dict[str, Any] = json.loads(self._file.read_text())
         self._file.unlink()
         return state
+
+
+def _remove(file: Path, parent: int) -> None:
+    if os.getpid() == parent:
+        file.unlink(missing_ok=True)

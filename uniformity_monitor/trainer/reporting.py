@@ -51,8 +51,9 @@ class Reporter:
 
 def save_healthy(trainer: Any, record: Record, suffix: str) -> None:
     """Save beside the Trainer's other checkpoints, and note it for the stop's message."""
-    folder = getattr(trainer.checkpoint_callback, "dirpath", None) or trainer.default_root_dir
-    path = os.path.join(folder, f"last-healthy{suffix}.ckpt")
+    folder = getattr(trainer.checkpoint_callback, "dirpath", None) or trainer.log_dir
+    # Without "last" in the name, which `ckpt_path="last"` would pick up.
+    path = os.path.join(folder or trainer.default_root_dir, f"healthy{suffix}.ckpt")
     when = moment(trainer.current_epoch, trainer.global_step)
     earlier = record.healthy_checkpoint
     record.healthy_checkpoint = f"The checkpoint of {when} is kept at {path}."

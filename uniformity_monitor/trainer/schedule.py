@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass
+from typing import Any
 
 from uniformity_monitor.settings import require_count
 
@@ -20,15 +21,41 @@ class Schedule:
         else:
             require_count(self.every_n_steps, "every_n_steps")
 
-    def due_in_epoch(self, epoch: int) -> bool:
-        return self.every_n_steps is None and (epoch + 1) % self.every_n_epochs == 0
+    def due_in_epochs(self, first: int, last: int) -> bool:
+        """Whether one of these epochs, both included, ends in a check."""
+        n = self.every_n_epochs
+        return self.every_n_steps is None and (last + 1) // n > first // n
 
-    def due_between(self, earlier_step: int, step: int) -> bool:
-        """Whether a multiple was passed: with two optimisers, steps come two at a time."""
-        n = self.every_n_steps
-        return n is not None and step // n > earlier_step // n
 
-    def steps_to_check(self, earlier_step: int, step: int) -> float:
-        if self.every_n_steps is None:
-            return math.inf
-        return 0 if self.due_between(earlier_step, step) else -step % self.every_n_steps
+class Pace:
+    """Follows the training batches, to tell how far off the next check is."""
+
+    def __init__(self, trainer: Any, every_n_steps: int | None) -> None:
+        self._trainer = trainer
+        self._every_n_steps = every_n_steps
+        self._step_before = 0
+        self._epoch_length = math.inf
+
+    def batch_start(self) -> None:
+        self._step_before = self._trainer.global_step
+
+    def epoch_end(self) -> None:
+        self._epoch_length = self._trainer.fit_loop.epoch_loop.batch_idx + 1
+
+    def step_is_due(self) -> bool:
+        """Whether this batch passed a multiple: with two optimisers, steps come two at a time."""
+        n = self._every_n_steps
+        return n is not None and self._trainer.global_step // n > self._step_before // n
+
+    def batches_to_check(self, index: int, *, epoch_is_due: bool) -> float:
+        """The fewest batches that can still come before the next check."""
+        trainer, step = self._trainer, self._trainer.global_step
+        steps, batches = math.inf, math.inf
+        if self._every_n_steps:
+            steps = 0 if self.step_is_due() else -step % self._every_n_steps
+        if epoch_is_due:
+            length = trainer.num_training_batches
+            length = self._epoch_length if math.isinf(length) else length
+            batches = 0 if math.isinf(length) else length - index - 1
+            steps = min(steps, trainer.max_steps - step) if trainer.max_steps > 0 else steps
+        return min(batches, steps / max(len(trainer.optimizers), step - self._step_before, 1))
