@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -98,23 +99,26 @@ def measure(statistics: Statistics) -> Measured:
 
 def _measure_rows(z: Tensor) -> Measured:
     rows = prepare(z, normalize=True)
-    mean, centred = rows.centred()
-    mask = rows.usable.double()
+    mask, count = rows.usable.double(), rows.count
+    mean = rows.values.sum(0) / count
     lengths = rows.norms / rows.norms.max().clamp_min(torch.finfo(torch.float64).tiny)
+    # One buffer holds the unit rows, then the centred ones, then the raw ones.
+    centred = rows.values.addr_(mask, mean, alpha=-1)
 
+    @cache
     def raw() -> Tensor:
-        return rows.values * lengths.unsqueeze(1)
+        return centred.addr_(mask, mean).mul_(lengths.unsqueeze(1))
 
-    scatter = _spectra.smaller_gram(centred)
+    covariance = _spectra.smaller_gram(centred).div_(count)
     if len(z) <= z.shape[1]:
         # One product serves all three matrices: uᵢ·uⱼ = cᵢ·cⱼ + cᵢ·μ + μ·cⱼ + μ·μ.
-        offsets = centred @ mean + mask * mean.square().sum() / 2
-        uncentred = scatter.addr(offsets, mask).addr_(mask, offsets)
-        raw_gram = uncentred * lengths.unsqueeze(1) * lengths
+        offsets = (centred @ mean + mask * mean.square().sum() / 2) / count
+        rho = covariance.addr(offsets, mask).addr_(mask, offsets)
+        raw_gram = (rho * lengths.unsqueeze(1)).mul_(lengths)
     else:
-        uncentred = scatter.addr(mean * rows.count, mean)
+        rho = covariance.addr(mean, mean)
         raw_gram = _spectra.smaller_gram(raw())
-    values = _shared_values(Tally.of(z, rows), mean, scatter / rows.count, uncentred / rows.count)
+    values = _shared_values(Tally.of(z, rows), mean, covariance, rho)
     values["singular_values"] = _spectra.eigenvalues(raw_gram).sqrt()
     values["uniformity"] = _pairs.kernel_sums(z, _T).uniformity
     return Measured(values, raw)

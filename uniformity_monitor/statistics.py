@@ -18,7 +18,7 @@ from uniformity_monitor.functional._spectra import gram
 EXACT_ROWS = 16_384
 """Up to this many rows are all kept, and uniformity is exact."""
 
-_BLOCK = 4096
+_BLOCK = 2048
 
 _Parts = TypeVar("_Parts", "Tally", "Moments")
 
@@ -34,13 +34,11 @@ class Tally:
 
     @staticmethod
     def of(z: Tensor, rows: Rows) -> Tally:
-        usable = rows.usable.unsqueeze(1)
-        return Tally(
-            usable=rows.usable.sum(),
-            non_finite=rows.finite.logical_not().sum(),
-            lowest=torch.where(usable, z, torch.inf).amin(0),
-            highest=torch.where(usable, z, -torch.inf).amax(0),
-        )
+        unusable = rows.usable.logical_not().unsqueeze(1)
+        masked = z.masked_fill(unusable, torch.inf)
+        lowest = masked.amin(0)
+        highest = masked.masked_fill_(unusable, -torch.inf).amax(0)
+        return Tally(rows.usable.sum(), rows.finite.logical_not().sum(), lowest, highest)
 
     def merge(self, other: Tally) -> Tally:
         return Tally(
@@ -89,8 +87,14 @@ class Sample:
     keys: Tensor
     """On the host, so that choosing rows never waits for the device."""
 
-    def lowest(self, size: int) -> Sample:
-        chosen = self.keys.argsort()[:size]
+    def up_to(self, key: Tensor) -> Sample:
+        return self._take((self.keys <= key).nonzero().flatten())
+
+    def shuffled(self) -> Sample:
+        """In the order of the keys, so that the first rows are a uniform sample too."""
+        return self._take(self.keys.argsort())
+
+    def _take(self, chosen: Tensor) -> Sample:
         return Sample(self.rows.index_select(0, chosen.to(self.rows.device)), self.keys[chosen])
 
 
@@ -161,7 +165,7 @@ class Statistics:
             batches = [batch.rows for batch in self._waiting]
             return batches[0] if len(batches) == 1 else torch.cat(batches)
         self._fold()
-        return self._folded
+        return *self._folded[:2], self._folded[2].shuffled()
 
     def sample(self) -> Tensor:
         """Every row, or a uniform sample of them once they have been folded."""
@@ -192,13 +196,16 @@ class Statistics:
         self._waiting, self._waiting_rows = [], 0
         blocks = batch.rows.split(max(_BLOCK, batch.rows.shape[1]))
         tally, moments = reduce(_merge_summaries, map(_summary, blocks))
-        self._absorb(tally, moments, batch.lowest(self.capacity))
+        self._absorb(tally, moments, batch)
 
     def _absorb(self, tally: Tally, moments: Moments, sample: Sample) -> None:
+        samples = [sample]
         if self._folded is not None:
             tally, moments = _merge_summaries(self._folded[:2], (tally, moments))
-            sample = _joined([self._folded[2], sample]).lowest(self.capacity)
-        self._folded = tally, moments, sample
+            samples.append(self._folded[2])
+        keys = torch.cat([part.keys for part in samples])
+        last = keys.kthvalue(min(self.capacity, len(keys))).values
+        self._folded = tally, moments, _joined([part.up_to(last) for part in samples])
 
 
 def _summary(z: Tensor) -> tuple[Tally, Moments]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import combinations_with_replacement
 
@@ -15,7 +16,12 @@ from uniformity_monitor.functional._spectra import safe_sqrt
 MAX_PLAIN_T = 4.0
 """Up to this t, the kernel of unit rows needs no log-sum-exp and is accurate in float32."""
 
-_CPU_TILE = 768
+Span = tuple[int, int]
+"""A start and a length."""
+
+_STRIPS = 4
+_CPU_TILE = 1024
+_FLOAT32_ABOVE_ROWS = 512
 _ACCELERATOR_TILE = 4096
 
 
@@ -43,29 +49,29 @@ def kernel_sums(z: Tensor, t: float) -> KernelSums:
     """
     z = where_float64_works(z.detach())
     dtype = _tile_dtype(z)
-    x, weights, usable, finite, centre = [], [], [], [], None
-    # Block by block, so that the float64 rows never leave the cache.
-    for block in z.split(_tile_side(z)):
+    side = _tile_side(z)
+    blocks, weights, usable, finite, centre = [], [], [], [], None
+    # Few rows at a time, so that their float64 copy never leaves the cache.
+    for block in z.split(max(side * side // 4 // z.shape[1], 16)):
         rows = prepare(block, normalize=True)
         centre = rows.values.sum(0) / rows.count if centre is None else centre
         centred = rows.values.sub_(centre)
-        x.append(centred.to(dtype))
+        blocks.append(centred.to(dtype))
         weights.append((-t * torch.linalg.vector_norm(centred, dim=1).square()).exp() * rows.usable)
         usable.append(rows.usable)
         finite.append(rows.finite)
-    w = [weight.to(dtype) for weight in weights]
-    sums = [torch.zeros_like(weight) for weight in weights]
-    scratch = x[0].new_empty(len(x[0]) ** 2)
+    x, w = torch.cat(blocks), torch.cat(weights)
+    sums, tile_w = torch.zeros_like(w), w.to(dtype)
+    scratch = x.new_empty(min(side, len(x)) ** 2)
     with torch.autocast(z.device.type, enabled=False):
-        for i, j in combinations_with_replacement(range(len(x)), 2):
-            tile = scratch.narrow(0, 0, len(x[i]) * len(x[j])).view(len(x[i]), len(x[j]))
-            tile.addmm_(x[i], x[j].T, beta=0, alpha=2 * t).exp_()
-            if i == j:
-                tile.diagonal().zero_()
-            else:
-                sums[j].add_(w[i] @ tile)
-            sums[i].add_(tile @ w[j])
-    return KernelSums(torch.cat(sums) * torch.cat(weights), torch.cat(usable), torch.cat(finite))
+        for i, j in _lower_tiles(len(x), side):
+            tile = scratch.narrow(0, 0, i[1] * j[1]).view(i[1], j[1])
+            tile.addmm_(x.narrow(0, *i), x.narrow(0, *j).T, beta=0, alpha=2 * t).exp_()
+            if sum(i) == sum(j):
+                tile.tril_(i[0] - j[0] - 1)
+            sums.narrow(0, *i).add_(tile @ tile_w.narrow(0, *j))
+            sums.narrow(0, *j).add_(tile_w.narrow(0, *i) @ tile)
+    return KernelSums(sums * w, torch.cat(usable), torch.cat(finite))
 
 
 def log_mean_kernel(rows: Rows, t: float) -> Tensor:
@@ -103,13 +109,27 @@ def _log_tile(a: Tensor, b: Tensor, use_a: Tensor, use_b: Tensor, t: float, same
     return exponents.logsumexp((0, 1))
 
 
+def _lower_tiles(size: int, side: int) -> Iterator[tuple[Span, Span]]:
+    """The rows and columns of tiles that cover the pairs below the diagonal.
+
+    Those on the diagonal are thin strips, so that little is computed above it.
+    """
+    for start in range(0, size, side):
+        stop = min(start + side, size)
+        for column in range(0, start, side):
+            yield (start, stop - start), (column, side)
+        for row in range(start, stop, side // _STRIPS):
+            end = min(row + side // _STRIPS, stop)
+            yield (row, end - row), (start, end - start)
+
+
 def _tile_side(x: Tensor) -> int:
     return _CPU_TILE if x.device.type == "cpu" else _ACCELERATOR_TILE
 
 
 def _tile_dtype(x: Tensor) -> torch.dtype:
     """float32 only where it pays and is known to be IEEE: TF32 and bf16 products are too coarse."""
-    if x.dtype == torch.float64 or x.device.type != "cpu" or len(x) <= _CPU_TILE:
+    if x.dtype == torch.float64 or x.device.type != "cpu" or len(x) <= _FLOAT32_ABOVE_ROWS:
         return torch.float64
     if hasattr(torch.backends.mkldnn, "matmul"):
         exact = torch.backends.mkldnn.matmul.fp32_precision in ("none", "ieee")

@@ -56,7 +56,8 @@ def smaller_gram(x: Tensor) -> Tensor:
 
 def eigenvalues(symmetric: Tensor, floor: Tensor | float = 0.0) -> Tensor:
     """The descending eigenvalues of a positive semi-definite matrix, with noise set to zero."""
-    values: Tensor = torch.linalg.eigvalsh(symmetric).flip(0)
+    # The transpose is the same matrix, in the column order that LAPACK wants.
+    values: Tensor = torch.linalg.eigvalsh(symmetric.T).flip(0)
     return torch.where(values > NOISE * values.detach().amax() + floor, values, 0.0)
 
 
