@@ -9,6 +9,7 @@ from typing import TypeVar
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from uniformity_monitor.functional._pairs import paired_distances
@@ -84,18 +85,19 @@ class Sample:
     """Rows with pseudo-random keys. Those with the lowest keys are a uniform sample."""
 
     rows: Tensor
-    keys: Tensor
+    keys: NDArray[np.uint64]
     """On the host, so that choosing rows never waits for the device."""
 
-    def up_to(self, key: Tensor) -> Sample:
-        return self._take((self.keys <= key).nonzero().flatten())
+    def up_to(self, key: np.uint64) -> Sample:
+        return self._take(np.flatnonzero(self.keys <= key))
 
     def shuffled(self) -> Sample:
         """In the order of the keys, so that the first rows are a uniform sample too."""
         return self._take(self.keys.argsort())
 
-    def _take(self, chosen: Tensor) -> Sample:
-        return Sample(self.rows.index_select(0, chosen.to(self.rows.device)), self.keys[chosen])
+    def _take(self, chosen: NDArray[np.intp]) -> Sample:
+        index = torch.from_numpy(chosen).to(self.rows.device)
+        return Sample(self.rows.index_select(0, index), self.keys[chosen])
 
 
 class Statistics:
@@ -203,8 +205,8 @@ class Statistics:
         if self._folded is not None:
             tally, moments = _merge_summaries(self._folded[:2], (tally, moments))
             samples.append(self._folded[2])
-        keys = torch.cat([part.keys for part in samples])
-        last = keys.kthvalue(min(self.capacity, len(keys))).values
+        keys = np.concatenate([part.keys for part in samples])
+        last = np.sort(keys)[: self.capacity][-1]
         self._folded = tally, moments, _joined([part.up_to(last) for part in samples])
 
 
@@ -218,7 +220,7 @@ def _merge_summaries(a: tuple[Tally, Moments], b: tuple[Tally, Moments]) -> tupl
 
 
 def _joined(batches: list[Sample]) -> Sample:
-    return Sample(torch.cat([b.rows for b in batches]), torch.cat([b.keys for b in batches]))
+    return Sample(torch.cat([b.rows for b in batches]), np.concatenate([b.keys for b in batches]))
 
 
 def _mapped(parts: _Parts, function: Callable[[Tensor], Tensor]) -> _Parts:
@@ -230,9 +232,9 @@ def _factor(x: Tensor) -> Tensor:
     return factor
 
 
-def _keys(first: int, count: int) -> Tensor:
+def _keys(first: int, count: int) -> NDArray[np.uint64]:
     """SplitMix64 of the rows' positions: the same for any batch size, and no RNG is drawn on."""
     x = np.arange(first + 1, first + count + 1, dtype=np.uint64) * np.uint64(0x9E3779B97F4A7C15)
     x = (x ^ (x >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
     x = (x ^ (x >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
-    return torch.from_numpy((x ^ (x >> np.uint64(31))).view(np.int64))
+    return np.asarray(x ^ (x >> np.uint64(31)), np.uint64)
