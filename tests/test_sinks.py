@@ -21,6 +21,7 @@ from tensorboard.plugin_util import markdown_to_safe_html
 from torch.utils.tensorboard import SummaryWriter
 
 from uniformity_monitor import Alert, analyze
+from uniformity_monitor.sinks._random import private_random
 from uniformity_monitor.sinks.base import Update
 from uniformity_monitor.sinks.jsonl import read_log
 from uniformity_monitor.sinks.mlflow import REPORTS_FOLDER, MLflowSink
@@ -165,6 +166,17 @@ def client(tmp_path_factory):
 @pytest.fixture
 def run(client, tmp_path):
     return Run(client, tmp_path)
+
+
+def test_no_part_of_mlflow_draws_on_the_users_random_stream_during_an_upload():
+    from mlflow.utils import name_utils
+
+    before = random_states()
+    with private_random():
+        name_utils._generate_random_name()
+    assert random_states() == before
+    name_utils._generate_random_name()
+    assert random_states() != before
 
 
 def test_mlflow_gets_a_collapsing_run(run):

@@ -10,8 +10,8 @@ from functools import partial
 from typing import TYPE_CHECKING
 
 from uniformity_monitor.report import Alert, moment
-from uniformity_monitor.sinks._jitter import private_jitter
 from uniformity_monitor.sinks._names import safe_key, safe_name
+from uniformity_monitor.sinks._random import private_random
 from uniformity_monitor.sinks.base import Update
 from uniformity_monitor.sinks.jsonl import log_lines
 from uniformity_monitor.status import BEST_TO_WORST, layer_status, status_of
@@ -45,7 +45,7 @@ class MLflowSink:
         self._stop_reason: str | None = None
         self._last_stamp: int | None = None
 
-    @private_jitter()
+    @private_random()
     def write(self, update: Update) -> None:
         self._stop_reason = update.stop_reason or (self._stop_reason if update.stopped else None)
         if update.settings is not None:
@@ -93,13 +93,24 @@ class MLflowSink:
         if not text:
             return
         if self._last_stamp is None:
-            # A run may resume on a machine whose clock is behind.
-            files = self._client.list_artifacts(self._run_id, REPORTS_FOLDER)
-            stamps = [file.path.rpartition("/")[2].partition("-")[0] for file in files]
-            self._last_stamp = max((int(stamp) for stamp in stamps if stamp.isdigit()), default=0)
+            self._last_stamp = self._latest_stored_stamp()
         self._last_stamp = max(self._last_stamp + 1, time.time_ns() // 1000)
         path = f"{REPORTS_FOLDER}/{self._last_stamp:017d}-{monitor}.jsonl"
         self._client.log_text(self._run_id, text, path)
+
+    def _latest_stored_stamp(self) -> int:
+        """A run may resume on a machine whose clock is behind."""
+        from mlflow.exceptions import MlflowException
+
+        try:
+            files = self._client.list_artifacts(self._run_id, REPORTS_FOLDER)
+        except MlflowException as error:
+            # MLflow 3.1 looks for the run in the default store, though it writes to the right one.
+            if error.error_code != "RESOURCE_DOES_NOT_EXIST":
+                raise
+            return 0
+        stamps = [file.path.rpartition("/")[2].partition("-")[0] for file in files]
+        return max((int(stamp) for stamp in stamps if stamp.isdigit()), default=0)
 
     def _write_texts(self, update: Update, monitor: str) -> None:
         texts = {f"alerts/{monitor}.txt": _alert_log(update.alerts, self._stop_reason)}
