@@ -141,6 +141,25 @@ def test_misalignment(distances, expected):
     assert events(reports) == [("misalignment", *event) for event in expected]
 
 
+@pytest.mark.parametrize(("dim", "warned"), [(128, True), (6, False)])
+def test_a_rank_that_stalls_just_above_the_floor_warns_unless_the_layer_is_narrow(dim, warned):
+    reports = history(Script("stall", ramp(3.8, 2.6, 5)), 1024, dim, length=30)
+    assert events(reports) == [("dimensional_collapse", "warning", 9)] * warned
+
+
+def test_a_slow_fall_with_close_views_warns_although_the_views_get_closer():
+    reports = history(Script("slide", [13] * 10 + ramp(13, 4.5, 20)), 1024, 128, length=30)
+    ((rule, severity, epoch),) = events(paired(reports, [0.25] * 10 + ramp(0.25, 0.1, 20)))
+    assert (rule, severity) == ("dimensional_collapse", "warning")
+    assert epoch == 10 + next(i for i, rank in enumerate(ramp(13, 4.5, 20)) if rank < 0.49 * 13)
+
+
+@pytest.mark.parametrize(("spread", "warned"), [(0.55, True), (0.75, False)])
+def test_a_mean_that_appears_in_a_healthy_run_warns(spread, warned):
+    reports = history(Script("mean", [8], [1.0] * 10 + [spread]), 1024, 128, length=30)
+    assert events(reports) == [("complete_collapse", "warning", 10)] * warned
+
+
 def test_an_early_level_is_remembered_through_a_long_run():
     reports = history(Script("long", [300] * 12 + [30]), length=600)
     assert [severity for _, severity, _ in events(reports)] == ["warning", "critical"]

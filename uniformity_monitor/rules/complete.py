@@ -38,6 +38,7 @@ _RANK_FALL = 1 / 3
 # An untrained network's spread can dip threefold as it starts to learn.
 _UNTRAINED_FALL = 0.2
 _FAR_BELOW = 0.1
+_WARNING_MARGIN = 4 / 3
 _SINKING = 0.98
 _EVEN_FALL = -0.9
 _ROUNDING_SPREAD = 1e-13
@@ -71,7 +72,8 @@ class CompleteCollapse:
 
     Attributes:
         floor: A spread below this is collapsed, if it does not rise.
-        fall: The share of a healthy spread below which the run has collapsed.
+        fall: The share of a healthy spread below which the run has collapsed. A warning comes at
+            4/3 of this share.
         patience: The bad checks in a row that make an alert critical. A run that was healthy
             and is rising again gets twice as many.
         warmup: The check from which a run that never was healthy can be critical. A run that
@@ -100,7 +102,12 @@ class CompleteCollapse:
         found = [self._point(history)]
         if is_measurable(now):
             line = Timeline.of(history, is_measurable, self._long_patience)
-            found += [self._fallen(line), self._sinking(line), self._stuck(line)]
+            found += [
+                self._fallen(line),
+                self._sinking(line),
+                self._stuck(line),
+                self._slipped(line),
+            ]
         # Of the worst findings, the first is the most telling.
         worst = max(filter(None, found), key=lambda f: f.severity == "critical", default=None)
         if worst is None:
@@ -176,6 +183,15 @@ class CompleteCollapse:
             what = "a shared mean still dominates, as in a network that has not begun to learn"
             return _finding(False, what, line.checks(bad))
         return None
+
+    def _slipped(self, line: Timeline) -> Finding | None:
+        spread = line.values("spread")
+        peak = max(held(spread)[max(self.warmup - 1, 0) :], default=0.0)
+        limit = peak * min(_WARNING_MARGIN * self.fall, max(self.fall, 0.9))
+        bad = streak([value < limit for value in spread])
+        if peak < _HALF or not bad:
+            return None
+        return _finding(False, f"the spread has fallen from {peak:.2g}", line.checks(bad))
 
 
 def _keeps_falling(values: Sequence[float]) -> bool:

@@ -36,6 +36,7 @@ _ABOVE_UNTRAINED = 100.0
 _NEARLY_ISOTROPIC = 0.75
 _DOUBTFUL_FALL = 0.6
 _WARNING_MARGIN = 1.5
+_ALIGNED = 0.35
 
 
 def describe(report: Report) -> str:
@@ -52,6 +53,7 @@ class DimensionalCollapse:
 
     Attributes:
         floor: A rank below this is collapsed, if it does not rise. It is lower for d under 6.
+            After twice the warm-up, a warning comes at 1.5 times this.
         fall: The share of a level below which the run has collapsed. A warning comes at 1.5
             times this share.
         patience: The bad checks in a row that make an alert critical. A run that was healthy
@@ -88,7 +90,10 @@ class DimensionalCollapse:
         high = doubtful if _is_high(doubtful, now) else 0.0
         deep = self.fall * _DOUBTFUL_FALL
         early = min(_WARNING_MARGIN * self.fall, max(self.fall, 0.9))
-        warn_at = max(floor, early * max(trained, high), deep * doubtful)
+        aligned = self._aligned_level(line)
+        started = line.age() >= 2 * self.warmup
+        low = scaled_floor(now, _WARNING_MARGIN * self.floor) if started else floor
+        warn_at = max(low, early * max(trained, high, aligned), deep * doubtful)
         stop_at = max(floor, self.fall * trained, deep * high)
         bad = streak([value < warn_at for value in rank])
         if not bad:
@@ -99,10 +104,24 @@ class DimensionalCollapse:
         else:
             critical = lasted >= self.patience and not self._may_be_starting(line, bad)
         title = "Dimensional collapse" if critical else "Possible dimensional collapse"
-        peak = max(trained, doubtful)
+        peak = max(trained, doubtful, aligned)
         fallen = f", down from {peak:.3g}" if peak > _CLIMB * rank[-1] else ""
         message = f"{title}: {describe(now)}{fallen}. {ADVICE}"
         return Finding("critical" if critical else "warning", message, line.checks(bad))
+
+    def _aligned_level(self, line: Timeline) -> float:
+        """The highest rank held with close views, and not in passing. A fall from it warns."""
+        rank = line.values(RANK)
+        return max(
+            (
+                level
+                for entry, level in enumerate(held(rank))
+                if line.age(entry) >= self.warmup
+                and rank[entry] >= rank[max(entry - 2, 0)]
+                and _is_aligned(line.reports[entry])
+            ),
+            default=0.0,
+        )
 
     def _may_be_starting(self, line: Timeline, bad: int) -> bool:
         """Whether a run that has held no trained level may yet be on its way to one."""
@@ -147,6 +166,11 @@ class DimensionalCollapse:
 def _is_high(rank: float, report: Report) -> bool:
     """Whether a rank is above what an untrained network has been seen to give."""
     return rank >= min(_ABOVE_UNTRAINED, _NEARLY_ISOTROPIC * isotropic_rank(report))
+
+
+def _is_aligned(report: Report) -> bool:
+    spread_out = report.metrics["spread"] >= _LEVEL_SPREAD
+    return spread_out and is_paired(report) and view_distance(report) < _ALIGNED
 
 
 def _may_be_settling(reports: Sequence[Report]) -> bool:
