@@ -252,3 +252,17 @@ def test_help_and_refusals_load_no_heavy_library(arguments, code):
     assert result.returncode == code
     assert "click" in loaded
     assert not loaded & {"torch", "lightning", "matplotlib", "mlflow"}
+
+
+def test_a_broken_second_view_is_not_passed_over():
+    np.savez("views.npz", z=Z, some=np.where(LABELS[:, None] > 0, Z2, np.nan), none=0 * Z2)
+    arguments = "views.npz", "--key", "z", "--second-key"
+    assert "16 of 64 samples, which alignment leaves out" in inspect(*arguments, "some").stderr
+    assert_refused("64 of 64 samples", *arguments, "none")
+    with pytest.warns(RuntimeWarning, match="leaves out 64 of 64 samples"):
+        assert "alignment" not in analyze(Z, 0 * Z2).metrics
+
+
+def test_the_arrays_beside_the_only_matrix_are_named():
+    np.savez("both.npz", tokens=np.ones((64, 4, 8)), y=np.eye(4)[LABELS])
+    assert "'tokens' (float64, shape (64, 4, 8))" in inspect("both.npz").stderr

@@ -234,3 +234,33 @@ def test_a_table_past_the_limit_is_not_read(tmp_path):
         file.truncate(2**30 + 1)
     with pytest.raises(BadInput, match="limit is 1 GiB"):
         read_matrix(tmp_path / "z.csv")
+
+
+@pytest.mark.parametrize("first", [True, False])
+def test_rows_of_empty_cells_are_named_and_refused_when_they_outnumber_the_samples(read, first):
+    def table(count, **options):
+        parts = [np.full((count, 5), np.nan), Z]
+        return pd.DataFrame(np.vstack(parts if first else parts[::-1])).to_csv(
+            index=False, **options
+        )
+
+    values, notes = read(table(3))
+    np.testing.assert_array_equal(values, Z)
+    assert "every cell empty" in notes
+    with pytest.raises(BadInput, match=r"150 rows of empty cells.*na_rep"):
+        read(table(150))
+    assert np.isnan(read(table(150, na_rep="nan"))[0]).all(1).sum() == 150
+
+
+def test_columns_that_are_numbered_apart_are_not_merged_in_silence(read):
+    def table(stem, count):
+        other = pd.DataFrame(30 * Z[:, :count]).add_prefix(stem)
+        return pd.DataFrame(Z).add_prefix("e").join(other).to_csv(index=False)
+
+    values, notes = read(table("umap_", 2))
+    np.testing.assert_array_equal(values, Z)
+    assert "umap_0" in notes
+    with pytest.raises(BadInput, match=r"ambiguous.*such as 6-10"):
+        read(table("p", 5))
+    np.testing.assert_array_equal(read(table("p", 5), drop=["6-10"])[0], Z)
+    assert read(table("p", 5), keep=["6-10"])[0].shape == (20, 10)

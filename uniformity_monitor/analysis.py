@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache
@@ -40,7 +41,20 @@ def analyze(z: Any, z2: Any = None) -> Report:
         statistics.add_pairs(z, z2.to(z.device))
     for block in z.split(EXACT_ROWS):
         statistics.add(block)
-    return summarise(statistics)
+    report = summarise(statistics)
+    if lost := unpaired_rows(statistics, report):
+        warnings.warn(
+            f"Alignment leaves out {lost:,} of {report.n_samples:,} samples, whose rows in `z2` "
+            "are zero or not finite.",
+            RuntimeWarning,
+            stacklevel=2,
+        )
+    return report
+
+
+def unpaired_rows(statistics: Statistics, report: Report) -> int:
+    """The samples of the report that were given a second view, but no usable one."""
+    return 0 if statistics.alignment is None else report.n_samples - int(statistics.alignment[1])
 
 
 def summarise(statistics: Statistics, epoch: int | None = None, step: int | None = None) -> Report:

@@ -207,7 +207,7 @@ def _choose(entries: Mapping[str, _Entry], key: str | None) -> tuple[str, tuple[
             raise BadInput(f"The file holds no N×d matrix of numbers, only {contents}.")
         if len(matrices) > 1:
             raise BadInput(f"The file holds several matrices. Choose one with --key: {contents}.")
-        key, notes = matrices[0], (f"Took {matrices[0]!r}, the only matrix.",)
+        key, notes = matrices[0], (f"Took {matrices[0]!r}, the only matrix among {contents}.",)
     elif key not in entries:
         raise BadInput(f"The file has no key {key!r}. It holds {contents}.")
     _require_matrix(entries[key])

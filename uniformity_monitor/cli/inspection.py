@@ -87,7 +87,7 @@ def measure(first: Matrix, second: Matrix | None = None) -> Report:
     # Only now, so that bad input is refused without the wait for torch.
     from tqdm import tqdm
 
-    from uniformity_monitor.analysis import summarise
+    from uniformity_monitor.analysis import summarise, unpaired_rows
     from uniformity_monitor.statistics import Statistics
 
     statistics = Statistics()
@@ -99,7 +99,13 @@ def measure(first: Matrix, second: Matrix | None = None) -> Report:
         statistics.add(z)
         if second:
             statistics.add_pairs(z, _floats(second, block))
-    return summarise(statistics)
+    report = summarise(statistics)
+    if lost := unpaired_rows(statistics, report):
+        what = f"The second view is zero or not finite in {lost:,} of {report.n_samples:,} samples"
+        if lost == report.n_samples:
+            raise BadInput(f"{what}. Save it again, or leave it out.")
+        note(f"{what}, which alignment leaves out.")
+    return report
 
 
 def _views(

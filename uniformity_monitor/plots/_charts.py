@@ -31,7 +31,8 @@ _TOP, _HEIGHT = 56, 190
 
 def spectrum_figure(layer: str, reports: Sequence[Report]) -> Figure:
     """The latest spectrum on log axes, over earlier ones and that of isotropic data."""
-    figure, axes = _chart(layer, reports, "bold: now   faded: earlier   dashed: isotropic")
+    curves = "bold: now   faded: earlier" if len(reports) > 1 else "bold: measured"
+    figure, axes = _chart(layer, reports, f"{curves}   dashed: isotropic")
     panels.spectrum_panel(axes, reports)
     rank = reports[-1].metrics.get("effective_rank")
     if rank is not None and reports[-1].spectrum:

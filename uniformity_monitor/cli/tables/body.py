@@ -18,6 +18,7 @@ from uniformity_monitor.cli.tables.layout import Layout
 
 _SUMMARY_WORDS = re.compile(r"(?:grand )?(?:totals?|sum|mean|average|avg):?", re.IGNORECASE)
 _ENOUGH_ROWS = 8
+_IF_NAN = "pandas writes a row of NaN that way, unless it is given na_rep='nan'."
 
 
 @dataclass(frozen=True)
@@ -27,7 +28,8 @@ class Body:
     Attributes:
         columns: For each parsed column of the table, its place in `values`.
         gaps: For each column with missing cells, the line of the first and their count.
-        skipped: The lines between rows that are neither samples nor empty.
+        skipped: The lines between rows that are comments or repeated headers.
+        hollow: The lines with a whole row of empty cells.
         unended: Whether the file stops inside the last row's last number or right after it.
     """
 
@@ -35,6 +37,7 @@ class Body:
     columns: dict[int, int]
     gaps: dict[int, tuple[int, int]]
     skipped: Sequence[int]
+    hollow: Sequence[int]
     last_row: Row
     unended: bool
 
@@ -49,10 +52,9 @@ class Body:
     def notes(self, features: Sequence[int]) -> list[str]:
         notes = []
         if self.skipped:
-            notes.append(
-                "Skipped as a comment, a repeated header or a row with no values: "
-                f"line {listing(self.skipped)}."
-            )
+            notes.append(f"Skipped, since it is no sample: line {listing(self.skipped)}.")
+        if self.hollow:
+            notes.append(f"Skipped, with every cell empty: line {listing(self.hollow)}. {_IF_NAN}")
         if gaps := [self.gaps[column] for column in features if column in self.gaps]:
             notes.append(
                 f"Read missing cells as NaN, so their rows are left out: "
@@ -70,12 +72,15 @@ def read_body(table: Table, layout: Layout, columns: Sequence[int]) -> Body:
     """The values of `columns` in every row from the first sample on."""
     values = array("d")
     gaps: dict[int, tuple[int, int]] = {}
-    skipped = []
+    skipped, hollow = [], []
     count, last_row, last_line = 0, layout.sample[0], 0
     # Rows may differ in the separators that trail after the last filled column.
     needed = max((c + 1 for c in range(layout.width) if any(layout.written(c))), default=0)
     for row in table.rows():
         last_line = row.line
+        if row.is_blank and len(row.cells) == layout.width > 1:
+            hollow.append(row.line)
+            continue
         if row.line < layout.sample[0].line or (len(row.cells) < 2 and row.is_blank):
             continue
         # In a vocabulary, "#" is a word like any other.
@@ -95,13 +100,19 @@ def read_body(table: Table, layout: Layout, columns: Sequence[int]) -> Body:
         count, last_row = count + 1, row
         require_size(len(values) * values.itemsize, LOADED_LIMIT, "In memory, the table so far")
 
+    if len(hollow) > count + 1:
+        raise BadInput(
+            f"It is ambiguous whether the {len(hollow):,} rows of empty cells, from line "
+            f"{hollow[0]}, are samples. {_IF_NAN} Save it so, or remove those rows."
+        )
     final = len(last_row.cells) - 1
     unended = last_row.line == last_line and not table.ends_with_line_end()
     unended = unended and final in columns and final < needed
     if unended:
         _require_uncut(last_row, layout)
     matrix = np.frombuffer(values, np.float64).reshape(count, len(columns))
-    return Body(matrix, {c: i for i, c in enumerate(columns)}, gaps, skipped, last_row, unended)
+    places = {column: place for place, column in enumerate(columns)}
+    return Body(matrix, places, gaps, skipped, hollow, last_row, unended)
 
 
 def require_no_totals(values: NDArray[np.float64], last_row: Row) -> None:

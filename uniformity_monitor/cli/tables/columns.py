@@ -54,6 +54,7 @@ class Choice:
         unlike = [c for c in numeric if names[c] and c not in numbered and c not in labels]
         if len(numbered) > max(len(unlike), 1):
             reasons |= dict.fromkeys(unlike, "not named like the numbered columns")
+        reasons |= self._other_families(sorted(numbered - self.kept - self.dropped))
         reasons = {column: why for column, why in reasons.items() if column not in self.kept}
         return reasons | dict.fromkeys(self.dropped, "--drop")
 
@@ -104,6 +105,24 @@ class Choice:
                 + " ".join(left_out_notes(self.layout, left_out))
             )
         return features
+
+    def _other_families(self, numbered: Sequence[int]) -> dict[int, str]:
+        """Numbered columns under another stem, such as umap0 and umap1 beside e0 to e7."""
+        families = defaultdict(list)
+        for column in numbered:
+            families[re.sub(r"[\d\W_]", "", self.layout.name(column).lower())].append(column)
+        main = max(families.values(), key=len, default=[])
+        others = sorted(set(numbered) - set(main))
+        if len(main) >= 2 * len(others):
+            return dict.fromkeys(others, "not named like the numbered columns")
+        if len(main) == 1:
+            return {}
+        raise BadInput(
+            f"It is ambiguous whether {self.layout.describe(main[0])} and "
+            f"{self.layout.describe(others[0])} belong to one embedding: their names are numbered "
+            "apart. Pass --keep or --drop with a range of columns, such as "
+            f"{others[0] + 1}-{others[-1] + 1}."
+        )
 
     def _among_whole_numbers(
         self, values: Mapping[int, NDArray[np.float64]], reasons: dict[int, str]
@@ -156,8 +175,9 @@ def _find(text: str, layout: Layout) -> Sequence[int]:
             return range(first - 1, last)
     elif found := [c for c in range(layout.width) if layout.name(c).lower() == text.lower()]:
         return found
-    names = f", or one of {listing([repr(name) for name in layout.names])}" if layout.names else ""
-    raise BadInput(f"There is no column {text!r}. Give a number from 1 to {layout.width}{names}.")
+    words = [repr(name) for name in layout.names or () if name and not name.isdigit()]
+    names = f", or one of {listing(words)}" if words else ""
+    raise BadInput(f"There is no column {text!r}. Give its place from 1 to {layout.width}{names}.")
 
 
 def _finite(values: NDArray[np.float64]) -> NDArray[np.float64]:
