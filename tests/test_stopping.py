@@ -145,12 +145,48 @@ def test_a_resume_after_a_stop_trains_until_the_next_check(bad, options, last_ep
     assert (monitor.stop_reason is not None) == stops
 
 
+def test_a_resume_after_a_stop_is_judged_with_the_patience_given_now():
+    fit(monitor_with()).save_checkpoint("stopped.ckpt")
+    monitor = monitor_with(rules=[rules.Threshold("spread", below=1e-6, patience=6)])
+    fit(monitor, resume="stopped.ckpt")
+    assert monitor.stop_reason.startswith("Stopped at epoch 8")
+    assert "Since epoch 3" in monitor.stop_reason
+
+
+class LateToNotice:
+    name = "late"
+
+    def __call__(self, history):
+        if len(history) >= 4:
+            return rules.Finding("critical", f"Check {len(history)}.", checks=len(history) - 1)
+        return None
+
+
+def test_a_deferred_stop_quotes_the_latest_check():
+    monitor = monitor_with(rules=[LateToNotice()])
+    fit(monitor, min_epochs=7)
+    assert "Since epoch 1 (step 8): Check 7." in monitor.stop_reason
+
+
+def test_a_checkpoint_from_after_the_onset_is_called_so():
+    monitor = monitor_with(rules=[LateToNotice()], keep_healthy_checkpoint=True)
+    fit(monitor)
+    assert "checkpoint of epoch 2" in monitor.stop_reason
+    assert monitor.stop_reason.endswith("but after the onset.")
+
+
+def test_the_default_log_folder_cannot_be_imported_in_place_of_the_package():
+    fit(monitor_with(), max_epochs=1, logger=False)
+    assert [log.parent.name for log in Path().glob("*/*.jsonl")] == ["uniformity_monitor_logs"]
+
+
 @pytest.mark.parametrize("validation", [None, loader_of(X)])
 def test_the_last_healthy_checkpoint_is_kept_and_resumes(validation):
     monitor = monitor_with(keep_healthy_checkpoint=True)
     fit(monitor, validation=validation)
     path = Path("healthy.ckpt").absolute()
     assert f"epoch 2 (step 12) is kept at {path}" in monitor.stop_reason
+    assert "after the onset" not in monitor.stop_reason
     mended = monitor_with()
     fit(mended, model=Collapsing(bad=()), validation=validation, resume=path, max_epochs=5)
     assert (epochs(mended), mended.alerts) == ([0, 1, 2, 3, 4], [])

@@ -29,8 +29,8 @@ class Record:
     stop_reason: str | None = None
     reprieved: bool = False
     """A stopped run was started again, and trains until its next check whatever the alerts."""
-    healthy_checkpoint: str | None = None
-    """In words, the last healthy checkpoint that was saved."""
+    healthy_checkpoint: tuple[int, int, str] | None = None
+    """The epoch, step and path of the last checkpoint that was saved with no alert open."""
 
     def add(self, layer: str, report: Report) -> None:
         reports = self.history.setdefault(layer, [])
@@ -61,7 +61,10 @@ class Record:
         else:
             sentences.append("No check was healthy.")
         if self.healthy_checkpoint:
-            sentences.append(self.healthy_checkpoint)
+            epoch, step, path = self.healthy_checkpoint
+            sentences.append(f"The checkpoint of {moment(epoch, step)} is kept at {path}.")
+            if order(epoch, step) >= onset:
+                sentences.append("It is from before the first warning, but after the onset.")
         return " ".join(sentences)
 
     def state(self) -> dict[str, Any]:

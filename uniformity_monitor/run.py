@@ -15,7 +15,7 @@ from uniformity_monitor.probe import Measurement
 from uniformity_monitor.record import Record
 from uniformity_monitor.report import Alert, is_dated
 from uniformity_monitor.rules import TooFewSamples
-from uniformity_monitor.rules.engine import open_alerts, review
+from uniformity_monitor.rules.engine import open_alerts, restate, review
 from uniformity_monitor.settings import Settings
 from uniformity_monitor.sinks import jsonl
 from uniformity_monitor.sinks.base import Sink, Update
@@ -49,6 +49,7 @@ class Run:
         self._sinks_write_scalars = sinks_write_scalars
         self._log_step: int | None = None
         self._embeddings: Mapping[str, Any] = {}
+        self._causes: list[Alert] | None = None
 
     def say(self, message: str) -> None:
         if self._writes:
@@ -67,7 +68,7 @@ class Run:
         # Rank 0 alone judges, so that a rule with a fault cannot split the ranks.
         alerts = self._runtime.peers.from_rank_zero(self._judge)
         self.record.alerts += alerts
-        self.record.reprieved = False
+        self.record.reprieved, self._causes = False, None
         self._log_step = log_step
         self._append({layer: [report] for layer, report in reports.items()}, alerts)
         for alert in alerts:
@@ -97,10 +98,14 @@ class Run:
         return all(alert.rule == TooFewSamples().name for alert in self._open())
 
     def causes_to_stop(self) -> list[Alert]:
-        if self.record.reprieved:
-            return []
+        """The alerts that are critical now. A resumed or deferred stop may find a run mending."""
         may_stop = [self.keys[name] for name in self._settings.stop_on_collapse]
-        return [a for a in self._open() if a.severity == "critical" and a.layer in may_stop]
+        critical = [a for a in self._open() if a.severity == "critical" and a.layer in may_stop]
+        if self.record.reprieved or not critical:
+            return []
+        if self._causes is None:
+            self._causes = self._runtime.peers.from_rank_zero(lambda: self._confirmed(critical))
+        return self._causes
 
     def stop(self, causes: list[Alert], log_step: int) -> None:
         reason = self.record.stop_reason = self.record.explain_stop(causes)
@@ -134,6 +139,15 @@ class Run:
                 with self._faults.contained(f"The rule {rule.name}"):
                     alerts += review(layer, history, self.record.alerts, [rule])
         return alerts
+
+    def _confirmed(self, critical: list[Alert]) -> list[Alert]:
+        rules, confirmed = {rule.name: rule for rule in self._settings.rules}, []
+        for alert in critical:
+            history = list(filter(is_dated, self.record.history[alert.layer]))
+            with self._faults.contained(f"The rule {alert.rule}"):
+                now = restate(alert, history, rules[alert.rule])
+                confirmed += [now] if now and now.severity == "critical" else []
+        return confirmed
 
     def _append(self, history: Any, alerts: list[Alert], stop_reason: str | None = None) -> None:
         if self._log:

@@ -89,6 +89,13 @@ def review(
     return alerts
 
 
+def restate(episode: Alert, history: Sequence[Report], rule: Rule) -> Alert | None:
+    """An open alert as `rule` would word and grade it at the last report, if it sees trouble."""
+    history = comparable(history)
+    finding = rule(history)
+    return _alert(episode.layer, rule, history, finding, episode) if finding else None
+
+
 def comparable(history: Sequence[Report]) -> Sequence[Report]:
     """The reports that the last one can be set against, since a rank depends on N and d.
 

@@ -86,7 +86,7 @@ def log_path(trainer: Any, jsonl: bool | str | os.PathLike[str]) -> Path | None:
     root = "." if "://" in trainer.default_root_dir else trainer.default_root_dir
     run_ids = (logger.run_id for logger in trainer.loggers if _is_a(logger, "MLFlowLogger"))
     name = next(run_ids, None) or f"{time.strftime('%Y%m%d-%H%M%S')}-{time.time_ns() % 10**9}"
-    return Path(root, "uniformity_monitor", f"{name}.jsonl")
+    return Path(root, "uniformity_monitor_logs", f"{name}.jsonl")
 
 
 def logger_step(trainer: Any) -> int:

@@ -11,7 +11,6 @@ import torch
 
 from uniformity_monitor.console import Faults
 from uniformity_monitor.record import Record
-from uniformity_monitor.report import moment
 
 
 @dataclass(frozen=True)
@@ -54,9 +53,8 @@ def save_healthy(trainer: Any, record: Record, suffix: str) -> None:
     folder = getattr(trainer.checkpoint_callback, "dirpath", None) or trainer.log_dir
     # Without "last" in the name, which `ckpt_path="last"` would pick up.
     path = os.path.join(folder or trainer.default_root_dir, f"healthy{suffix}.ckpt")
-    when = moment(trainer.current_epoch, trainer.global_step)
     earlier = record.healthy_checkpoint
-    record.healthy_checkpoint = f"The checkpoint of {when} is kept at {path}."
+    record.healthy_checkpoint = trainer.current_epoch, trainer.global_step, path
     try:
         trainer.save_checkpoint(path)
     except Exception:
