@@ -48,6 +48,9 @@ def without_projector():
         (Validated, {"views": lambda batch: [batch[0], batch[1][:5]]}, "differ in length"),
         (Validated, {"pool": lambda z: z.sum()}, "pool="),
         (Validated, {"held_out": X, "extra_metrics": ["lidar"]}, "lidar needs two views"),
+        (Validated, {"rules": [rules.Threshold("rank", below=2)]}, "Choose from: uniformity"),
+        (Validated, {"rules": [rules.Threshold("lidar", below=2)]}, "Add it to extra_metrics="),
+        (Validated, {"held_out": X, "rules": [rules.Threshold("alignment", above=1)]}, "augment="),
     ],
 )
 def test_before_the_first_step(model, options, message):

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from uniformity_monitor import extras
-from uniformity_monitor.analysis import summarise
+from uniformity_monitor.analysis import analyze, summarise
 from uniformity_monitor.capture.collect import Captured, collect, embed_views
 from uniformity_monitor.capture.embedder import Embedder
 from uniformity_monitor.capture.isolation import isolated, running_statistics, without_autograd
@@ -23,6 +23,7 @@ from uniformity_monitor.capture.views import map_tensors, split_views
 from uniformity_monitor.console import Faults
 from uniformity_monitor.errors import SetupError
 from uniformity_monitor.report import Report
+from uniformity_monitor.rules import Threshold
 from uniformity_monitor.settings import Settings
 
 if TYPE_CHECKING:
@@ -84,6 +85,7 @@ class Probe:
                 _, pair = embed_views(self.embedder, Inputs(0, views, slice(0)), augment, device)
             for width, _ in found.values():
                 self._require_extras(width, paired=bool(pair))
+            self._require_thresholds(paired=bool(pair))
             layers = "; ".join(f"{name} is {how}" for name, (_, how) in found.items())
             if augment is not None:
                 return f"{layers}; 1 view, and 2 augmented copies for alignment"
@@ -155,6 +157,21 @@ class Probe:
                 extras.extra_metric(name, torch.eye(min(width, 128) + 1, width) + 0.5, None)
             except ValueError as error:
                 raise SetupError(f"Remove {name} from extra_metrics=: {error}") from error
+
+    def _require_thresholds(self, *, paired: bool) -> None:
+        for rule in self.settings.rules:
+            if not isinstance(rule, Threshold) or rule.metric in self.settings.extra_metrics:
+                continue
+            z = torch.eye(2, device=_CPU)
+            known = [*analyze(z, z if paired else None).metrics, "uniformity_stderr"]
+            if rule.metric in known:
+                continue
+            remedy = f"Choose from: {', '.join(known)}."
+            if rule.metric == "alignment":
+                remedy = "It needs two views of each sample. Set views= or augment=."
+            elif rule.metric in extras.NAMES:
+                remedy = "Add it to extra_metrics=."
+            raise SetupError(f"Threshold's metric {rule.metric!r} is not measured. {remedy}")
 
     def _running_statistics_of_rank_zero(self) -> list[Tensor]:
         """Each rank has BatchNorm statistics of its own, and rank 0's are the model's."""

@@ -115,7 +115,8 @@ class Embedder:
                 try:
                     calls = self._run(route, [target, *others], view)
                 except Exception as error:
-                    cause = cause or error
+                    if cause is None or isinstance(cause, NotImplementedError):
+                        cause = error
                     reason = str(error).strip().partition("\n")[0][:160]
                     attempts.setdefault(route.text, f"raised {type(error).__name__}: {reason}")
                     continue
@@ -130,7 +131,9 @@ class Embedder:
                     if target in heard
                     else "did not run it",
                 )
-        tried = [f"  {text} {result}" for text, result in attempts.items()][:_ATTEMPTS_LISTED]
+        # A missing `forward` is usual, and must not crowd out what went wrong elsewhere.
+        by_use = sorted(attempts.items(), key=lambda item: "NotImplementedError" in item[1])
+        tried = [f"  {text} {result}" for text, result in by_use[:_ATTEMPTS_LISTED]]
         raise SetupError(
             f"Nothing was captured from {layer} on the view x = {outline(view)}:\n"
             + "\n".join(tried)
