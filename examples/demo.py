@@ -82,7 +82,9 @@ def train(name: str, stop_gradient: bool, folder: Path) -> UniformityMonitor:
 
 if __name__ == "__main__":
     os.environ.setdefault("MLFLOW_DISABLE_TELEMETRY", "true")
+    torch.set_num_threads(1)  # So small a model only loses by more, above all on a busy machine.
     logging.disable(logging.INFO)
+    logging.getLogger("lightning.pytorch.loggers.mlflow").setLevel(logging.ERROR)
     warnings.filterwarnings("ignore", module="lightning")
     folder = Path("runs").absolute()
     folder.mkdir(exist_ok=True)
