@@ -19,7 +19,7 @@ MAX_PLAIN_T = 4.0
 Span = tuple[int, int]
 """A start and a length."""
 
-_STRIPS = 4
+_STRIPS = 8
 _CPU_TILE = 1024
 _FLOAT32_ABOVE_ROWS = 512
 _ACCELERATOR_TILE = 4096
