@@ -159,12 +159,13 @@ class Probe:
                 raise SetupError(f"Remove {name} from extra_metrics=: {error}") from error
 
     def _require_thresholds(self, *, paired: bool) -> None:
-        for rule in self.settings.rules:
-            if not isinstance(rule, Threshold) or rule.metric in self.settings.extra_metrics:
-                continue
-            z = torch.eye(2, device=_CPU)
-            known = [*analyze(z, z if paired else None).metrics, "uniformity_stderr"]
-            if rule.metric in known:
+        thresholds = [rule for rule in self.settings.rules if isinstance(rule, Threshold)]
+        if not thresholds:
+            return
+        z = torch.eye(2, device=_CPU)
+        known = [*analyze(z, z if paired else None).metrics, "uniformity_stderr"]
+        for rule in thresholds:
+            if rule.metric in known or rule.metric in self.settings.extra_metrics:
                 continue
             remedy = f"Choose from: {', '.join(known)}."
             if rule.metric == "alignment":

@@ -58,6 +58,11 @@ def scaled_floor(report: Report, floor: float) -> float:
     return min(floor, 1 + _SHARE_OF_ISOTROPIC * (isotropic_rank(report) - 1))
 
 
+def warning_share(fall: float, margin: float) -> float:
+    """The share of a level at which a warning comes: above `fall`, but clear of the level."""
+    return min(margin * fall, max(fall, 0.9))
+
+
 def is_paired(report: Report) -> bool:
     """Whether the report has an alignment, and enough spread to compare it with."""
     return "alignment" in report.metrics and is_spread_out(report)

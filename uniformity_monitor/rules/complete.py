@@ -19,6 +19,7 @@ from uniformity_monitor.rules._readings import (
     is_zero,
     rows_seen,
     scaled_floor,
+    warning_share,
 )
 from uniformity_monitor.rules._settings import require_count, require_number
 from uniformity_monitor.rules._timeline import Timeline, held, is_rising, latest, streak
@@ -122,6 +123,10 @@ class CompleteCollapse:
     def _long_patience(self) -> int:
         return max(2 * self.warmup, 2 * self.patience, 3)
 
+    def _trained_level(self, spread: Sequence[float]) -> float:
+        """The highest spread held after the warm-up."""
+        return max(held(spread)[max(self.warmup - 1, 0) :], default=0.0)
+
     def _point(self, history: Sequence[Report]) -> Finding | None:
         checks = latest(history, is_point, self.patience)
         if not checks:
@@ -134,8 +139,7 @@ class CompleteCollapse:
 
     def _fallen(self, line: Timeline) -> Finding | None:
         spread, rank = line.values("spread"), line.values("effective_rank")
-        levels = held(spread)
-        peak, best_rank = max(levels), max(held(rank))
+        peak, best_rank = max(held(spread)), max(held(rank))
         limit = peak * (self.fall if peak >= _HALF else min(self.fall, _UNTRAINED_FALL))
         bad = streak(
             [
@@ -145,7 +149,7 @@ class CompleteCollapse:
         )
         if not bad:
             return None
-        was_healthy = any(level >= _HALF for level in levels[max(self.warmup - 1, 0) :])
+        was_healthy = self._trained_level(spread) >= _HALF
         # A network that starts with a small spread can lose most of it and still unfold.
         may_unfold = peak < SMALL_SPREAD and spread[-1] > _FAR_BELOW * self.floor
         old_enough = line.age() >= (self._long_patience if may_unfold else self.warmup)
@@ -186,8 +190,8 @@ class CompleteCollapse:
 
     def _slipped(self, line: Timeline) -> Finding | None:
         spread = line.values("spread")
-        peak = max(held(spread)[max(self.warmup - 1, 0) :], default=0.0)
-        limit = peak * min(_WARNING_MARGIN * self.fall, max(self.fall, 0.9))
+        peak = self._trained_level(spread)
+        limit = peak * warning_share(self.fall, _WARNING_MARGIN)
         bad = streak([value < limit for value in spread])
         if peak < _HALF or not bad:
             return None

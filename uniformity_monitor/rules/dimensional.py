@@ -16,6 +16,7 @@ from uniformity_monitor.rules._readings import (
     isotropic_rank,
     scaled_floor,
     view_distance,
+    warning_share,
 )
 from uniformity_monitor.rules._settings import require_count, require_number
 from uniformity_monitor.rules._timeline import Timeline, held, is_rising, streak
@@ -89,7 +90,7 @@ class DimensionalCollapse:
         # A doubtful level must fall further, and can stop a run only if it was high.
         high = doubtful if _is_high(doubtful, now) else 0.0
         deep = self.fall * _DOUBTFUL_FALL
-        early = min(_WARNING_MARGIN * self.fall, max(self.fall, 0.9))
+        early = warning_share(self.fall, _WARNING_MARGIN)
         aligned = self._aligned_level(line)
         started = line.age() >= 2 * self.warmup
         low = scaled_floor(now, _WARNING_MARGIN * self.floor) if started else floor
