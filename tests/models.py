@@ -123,3 +123,18 @@ def assert_measured(metrics, model, embed=None, x=X, x2=X2, prefix="", tolerance
     embed = embed or model.embed
     pair = None if x2 is None else (embed(x), embed(x2))
     assert_matches(metrics, embed(x), pair, prefix=prefix, tolerance=tolerance, relative=tolerance)
+
+
+class TwoOptimisers(Validated):
+    def __init__(self):
+        super().__init__()
+        self.automatic_optimization = False
+
+    def training_step(self, batch, batch_idx):
+        self.manual_backward(self.loss(batch))
+        for optimiser in self.optimizers():
+            optimiser.step()
+            optimiser.zero_grad()
+
+    def configure_optimizers(self):
+        return [torch.optim.SGD(part.parameters(), 0.1) for part in (self.backbone, self.projector)]

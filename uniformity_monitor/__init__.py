@@ -5,11 +5,13 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from uniformity_monitor import functional, losses, rules
-    from uniformity_monitor.analysis import analyze
+    from uniformity_monitor._measure.analysis import analyze
     from uniformity_monitor.callback import UniformityMonitor
     from uniformity_monitor.metric import RepresentationMetric
     from uniformity_monitor.monitor import RepresentationMonitor
     from uniformity_monitor.report import Alert, Report
+
+__version__ = "0.2.0"
 
 __all__ = [
     "Alert",
@@ -30,7 +32,7 @@ _HOMES = {
     "RepresentationMetric": "metric",
     "RepresentationMonitor": "monitor",
     "UniformityMonitor": "callback",
-    "analyze": "analysis",
+    "analyze": "_measure.analysis",
 }
 
 

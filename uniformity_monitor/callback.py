@@ -5,20 +5,24 @@ from __future__ import annotations
 import os
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import replace
 from typing import Any
 
-from uniformity_monitor.record import Record
-from uniformity_monitor.report import Alert, Report
+from uniformity_monitor._engine.engine import Engine
+from uniformity_monitor._engine.record import Findings, Record
+from uniformity_monitor._engine.settings import Settings
+from uniformity_monitor._frameworks.lightning.bases import Callback
+from uniformity_monitor._frameworks.lightning.cadence import Cadence
+from uniformity_monitor._frameworks.lightning.environment import runtime_of, sinks_of
+from uniformity_monitor._frameworks.lightning.handoff import Handoff
+from uniformity_monitor._frameworks.lightning.healthy import epoch_ends_after
+from uniformity_monitor._frameworks.lightning.stage import Stage
+from uniformity_monitor.report import Alert
 from uniformity_monitor.rules import Rule
-from uniformity_monitor.settings import Settings
-from uniformity_monitor.trainer.bases import Callback
-from uniformity_monitor.trainer.driver import Driver, Outputs
-from uniformity_monitor.trainer.handoff import Handoff
-from uniformity_monitor.trainer.schedule import Schedule
+
+__all__ = ["UniformityMonitor"]
 
 
-class UniformityMonitor(Callback):
+class UniformityMonitor(Findings, Callback):
     """Measures a model's embeddings in training, logs them, and can stop a collapsed run.
 
     Args:
@@ -66,38 +70,18 @@ class UniformityMonitor(Callback):
         strict: bool = False,
     ) -> None:
         self._settings = Settings.of(locals())
-        self._schedule = Schedule(every_n_epochs, every_n_steps)
-        self._outputs = Outputs(jsonl, keep_healthy_checkpoint)
+        self._cadence = Cadence(every_n_epochs, every_n_steps)
+        self._jsonl = jsonl
+        self._keeps_healthy = keep_healthy_checkpoint
         self._record = Record()
-        self._driver: Driver | None = None
+        self._stage: Stage | None = None
         self._handoff = Handoff()
 
     @property
-    def history(self) -> dict[str, list[Report]]:
-        """Each layer's reports, oldest first."""
-        return self._current_record().history
-
-    @property
-    def alerts(self) -> list[Alert]:
-        """Every alert so far."""
-        return self._current_record().alerts
-
-    @property
-    def stop_reason(self) -> str | None:
-        """Why the monitor stopped the fit, or None."""
-        return self._current_record().stop_reason
-
-    @property
     def state_key(self) -> str:
-        cadence = f"{self._schedule.every_n_epochs}, {self._schedule.every_n_steps}"
+        cadence = f"{self._cadence.every_n_epochs}, {self._cadence.every_n_steps}"
         source = "trainer" if self._settings.held_out is None else "held_out"
         return f"{self._state_key_stem()}, {source}, {cadence})"
-
-    def state_dict(self) -> dict[str, Any]:
-        return self._current_record().state()
-
-    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        self._record.load(state_dict)
 
     def on_load_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
         states = checkpoint["callbacks"]
@@ -112,6 +96,10 @@ class UniformityMonitor(Callback):
         if self.state_key not in states and len(keys) == 1:
             states[self.state_key] = states.pop(keys[0])
 
+    def on_save_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
+        if self._stage and self._stage.backdating:
+            checkpoint["epoch"], checkpoint["loops"]["fit_loop"] = self._stage.backdating
+
     def on_fit_start(self, trainer: Any, pl_module: Any) -> None:
         if trainer.ckpt_path is None and trainer.global_step == 0:
             self._record = Record()
@@ -119,38 +107,43 @@ class UniformityMonitor(Callback):
 
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
         # Not before: the model may still add modules in its own on_fit_start.
-        self._driver = self._driver or self._new_driver(trainer)
-        self._driver.training_start()
+        self._stage = self._stage or self._new_stage(trainer)
+        self._stage.training_start()
+
+    def on_train_epoch_start(self, trainer: Any, pl_module: Any) -> None:
+        if self._stage:
+            self._stage.save_if_healthy()
 
     def on_train_batch_start(
         self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int
     ) -> None:
-        if self._driver:
-            self._driver.training_batch_start(batch)
+        if self._stage:
+            self._stage.training_batch_start(batch)
 
     def on_train_batch_end(
         self, trainer: Any, pl_module: Any, outputs: Any, batch: Any, batch_idx: int
     ) -> None:
-        if self._driver:
-            self._driver.training_batch_end(batch, batch_idx)
+        if self._stage:
+            self._stage.training_batch_end(batch, batch_idx)
 
     def on_train_epoch_end(self, trainer: Any, pl_module: Any) -> None:
-        if self._driver:
-            self._driver.training_epoch_end()
+        if self._stage:
+            self._stage.training_epoch_end()
+            self._stage.save_if_healthy(defer=epoch_ends_after(trainer, self))
 
     def on_train_end(self, trainer: Any, pl_module: Any) -> None:
-        if self._driver:
-            self._driver.training_end()
+        if self._stage:
+            self._stage.training_end()
 
     def on_validation_start(self, trainer: Any, pl_module: Any) -> None:
-        self._driver = self._driver or self._new_driver(trainer)
-        self._driver.evaluation_start()
+        self._stage = self._stage or self._new_stage(trainer)
+        self._stage.evaluation_start()
 
     def on_validation_batch_start(
         self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int, dataloader_idx: int = 0
     ) -> None:
-        if self._driver and self._driver.feed and dataloader_idx == 0:
-            self._driver.feed.evaluation_batch_start(batch)
+        if self._stage and self._stage.engine.listener and dataloader_idx == 0:
+            self._stage.engine.listener.before_batch(batch)
 
     def on_validation_batch_end(
         self,
@@ -161,12 +154,16 @@ class UniformityMonitor(Callback):
         batch_idx: int,
         dataloader_idx: int = 0,
     ) -> None:
-        if self._driver and self._driver.feed and dataloader_idx == 0:
-            self._driver.feed.evaluation_batch_end()
+        if self._stage and self._stage.engine.listener and dataloader_idx == 0:
+            self._stage.engine.listener.after_batch()
 
     def on_validation_epoch_end(self, trainer: Any, pl_module: Any) -> None:
-        if self._driver:
-            self._driver.evaluation_epoch_end()
+        if self._stage:
+            self._stage.evaluation_epoch_end()
+
+    def on_validation_end(self, trainer: Any, pl_module: Any) -> None:
+        if self._stage and not trainer.is_last_batch:
+            self._stage.save_if_healthy()
 
     on_test_start = on_validation_start
     on_test_batch_start = on_validation_batch_start
@@ -180,7 +177,7 @@ class UniformityMonitor(Callback):
         self._finish(trainer)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_record": self._current_record(), "_driver": None}
+        return {**vars(self), "_record": self._current_record(), "_stage": None}
 
     def _state_key_stem(self) -> str:
         return f"UniformityMonitor({dict(sorted(self._settings.layers.items()))}"
@@ -190,18 +187,21 @@ class UniformityMonitor(Callback):
             self._record.load(state)
         return self._record
 
-    def _new_driver(self, trainer: Any) -> Driver:
+    def _new_stage(self, trainer: Any) -> Stage:
         monitors = [other for other in trainer.callbacks if isinstance(other, UniformityMonitor)]
         earlier = monitors[: monitors.index(self)]
         names = self._settings.layers.keys()
         rivals = sum(bool(names & other._settings.layers.keys()) for other in earlier)
-        outputs = replace(self._outputs, suffix=f"_{rivals + 1}" if rivals else "")
-        return Driver(trainer, self._settings, self._schedule, outputs, self._current_record())
+        suffix = f"_{rivals + 1}" if rivals else ""
+        runtime, sinks = runtime_of(trainer), sinks_of(trainer, names, self._jsonl)
+        model, record = trainer.lightning_module, self._current_record()
+        engine = Engine(model, self._settings, runtime, sinks, record, suffix)
+        return Stage(trainer, engine, self._cadence, suffix if self._keeps_healthy else None)
 
     def _finish(self, trainer: Any) -> None:
-        driver, self._driver = self._driver, None
-        if driver:
-            driver.close()
+        stage, self._stage = self._stage, None
+        if stage:
+            stage.engine.close()
             if trainer.is_global_zero:
                 with suppress(OSError):
                     self._handoff.leave(self._record.state)

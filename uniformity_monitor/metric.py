@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 from torchmetrics import Metric
 
-from uniformity_monitor.analysis import summarise
+from uniformity_monitor._base.peers import Peers
+from uniformity_monitor._measure.analysis import summarise
+from uniformity_monitor._measure.statistics import Statistics
 from uniformity_monitor.functional._rows import require_matrix, require_views
-from uniformity_monitor.peers import Peers
-from uniformity_monitor.statistics import Statistics
 
 
 class RepresentationMetric(Metric):
@@ -55,10 +55,7 @@ class RepresentationMetric(Metric):
         mine = self._statistics or Statistics()
 
         def combine(parts: list[Statistics]) -> dict[str, float]:
-            merged = Statistics()
-            for part in parts:
-                merged.merge(part.to(self.device))
-            return dict(summarise(merged).metrics)
+            return dict(summarise(Statistics.merged(parts, self.device)).metrics)
 
         exchanged = self.device if peers.size == 1 else torch.device("cpu")
         metrics = peers.combined(lambda: mine.to(exchanged), combine)

@@ -5,15 +5,14 @@ from __future__ import annotations
 import json
 import math
 from collections.abc import Iterator, Mapping
-from dataclasses import asdict, dataclass, field, fields, replace
+from dataclasses import asdict, dataclass, field, fields
 from typing import Any, Literal
 
-FORMAT_VERSION = 1
+from uniformity_monitor._base.versions import require_version
 
-Severity = Literal["warning", "critical", "recovered"]
+__all__ = ["Alert", "Report"]
 
-_THIN_ABOVE = 128
-_THIN_TO = 64
+_FORMAT_VERSION = 1
 
 
 class _Values(Mapping[str, float]):
@@ -76,7 +75,7 @@ class Report:
     def to_dict(self) -> dict[str, Any]:
         """The report as JSON types, with its format version."""
         data = {
-            "format_version": FORMAT_VERSION,
+            "format_version": _FORMAT_VERSION,
             "n_samples": self.n_samples,
             "dim": self.dim,
             "epoch": self.epoch,
@@ -93,7 +92,7 @@ class Report:
     @classmethod
     def from_dict(cls, data: Mapping[str, Any]) -> Report:
         """The inverse of `to_dict`."""
-        require_version(data, FORMAT_VERSION, "report")
+        require_version(data, _FORMAT_VERSION, "report")
         try:
             return cls(**{f.name: data[f.name] for f in fields(cls) if f.name in data})
         except (TypeError, ValueError, AttributeError) as error:
@@ -124,7 +123,7 @@ class Alert:
 
     layer: str
     rule: str
-    severity: Severity
+    severity: Literal["warning", "critical", "recovered"]
     message: str
     epoch: int | None = None
     step: int | None = None
@@ -137,49 +136,6 @@ class Alert:
     def to_dict(self) -> dict[str, Any]:
         """The alert as JSON types. `Alert(**data)` is the inverse."""
         return asdict(self)
-
-
-def require_version(data: object, newest: int, what: str) -> None:
-    """Refuse data that is not in a format this release can read."""
-    version = data.get("format_version") if isinstance(data, Mapping) else None
-    if not isinstance(version, int) or version < 1:
-        raise ValueError(f"This is not a uniformity_monitor {what}: it has no format_version.")
-    if version > newest:
-        raise ValueError(
-            f"This {what} has format version {version}, and this release reads up to {newest}. "
-            "Upgrade uniformity_monitor."
-        )
-
-
-def thinned(report: Report) -> Report:
-    """The report with long spectra cut to log-spaced ranks, which a log plot shows whole."""
-    length = len(report.spectrum)
-    if length <= _THIN_ABOVE:
-        return report
-    kept = sorted({round(length ** (i / (_THIN_TO - 1))) - 1 for i in range(_THIN_TO)})
-    return replace(
-        report,
-        spectrum=tuple(report.spectrum[i] for i in kept),
-        centred_spectrum=tuple(report.centred_spectrum[i] for i in kept),
-        spectrum_ranks=tuple(report.spectrum_ranks[i] for i in kept),
-    )
-
-
-def moment(epoch: int | None, step: int | None) -> str:
-    """A point in training, in words."""
-    if epoch is None:
-        return "this check" if step is None else f"step {step}"
-    return f"epoch {epoch}" if step is None else f"epoch {epoch} (step {step})"
-
-
-def is_dated(entry: Report | Alert) -> bool:
-    """Whether it comes from a point in training, and not from an evaluation outside it."""
-    return (entry.epoch, entry.step) != (None, None)
-
-
-def order(epoch: int | None, step: int | None) -> tuple[int, int]:
-    """A key that sorts points in training."""
-    return step or 0, epoch or 0
 
 
 def _strict_json(values: Mapping[str, float]) -> dict[str, float | str]:

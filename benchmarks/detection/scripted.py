@@ -10,7 +10,7 @@ from random import Random
 
 import numpy as np
 
-from uniformity_monitor.isotropic import isotropic_metrics
+from uniformity_monitor._measure.isotropic import isotropic_metrics
 from uniformity_monitor.report import Report
 
 Curve = Sequence[float]

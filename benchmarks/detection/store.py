@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from uniformity_monitor.isotropic import isotropic_metrics
+from uniformity_monitor._measure.isotropic import isotropic_metrics
 from uniformity_monitor.report import Report
 
 FIXTURE = Path(__file__).parents[2] / "tests" / "fixtures" / "detection.jsonl.gz"

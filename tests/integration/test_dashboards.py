@@ -25,7 +25,7 @@ from playwright.sync_api import expect, sync_playwright
 
 from tests.models import Collapsing, Model, held_out, train_loader, trainer_with
 from uniformity_monitor import UniformityMonitor
-from uniformity_monitor.sinks.jsonl import read_log
+from uniformity_monitor._sinks.jsonl import read_log
 
 ROOT = Path(__file__).parents[2]
 PATIENCE_SECONDS = 180
@@ -252,7 +252,7 @@ def test_a_killed_mlflow_server_costs_neither_the_fit_nor_its_reports(tmp_path, 
         # A single upload now blocks for four minutes, so a process that awaits one cannot pass.
         done = subprocess.run(
             [sys.executable, "-c", code],
-            env=os.environ | {"PYTHONPATH": str(ROOT)},
+            env=os.environ | {"PYTHONPATH": str(ROOT), "MLFLOW_HTTP_REQUEST_BACKOFF_JITTER": "0"},
             capture_output=True,
             text=True,
             timeout=PATIENCE_SECONDS,

@@ -1,13 +1,13 @@
 """The command line. Each command imports its work when it runs, so that `--help` is quick."""
 
-from __future__ import annotations
-
 from pathlib import Path
 from typing import Any
 
 import click
 
-from uniformity_monitor.cli.console import COLLAPSE, Commands
+from uniformity_monitor import __version__
+from uniformity_monitor._measure.table import HEADLINES
+from uniformity_monitor.cli._console import COLLAPSE, Commands
 
 __all__ = ["main"]
 
@@ -24,7 +24,7 @@ _tracking_uri = click.option(
 
 
 @click.group(cls=Commands, context_settings={"help_option_names": ["-h", "--help"]})
-@click.version_option(package_name="uniformity-monitor", prog_name="uniformity-monitor")
+@click.version_option(__version__, prog_name="uniformity-monitor")
 def main() -> None:
     """Measure saved embeddings, compare runs, and replay their alerts.
 
@@ -58,7 +58,7 @@ def inspect(**options: Any) -> None:
     FILE is a .npy, .npz, .pt, .safetensors, .csv or .tsv file with a row for each sample.
     The exit code is 0 if they are healthy, 1 if they have collapsed and 2 for bad input.
     """
-    from uniformity_monitor.cli.inspection import inspect_file
+    from uniformity_monitor.cli._inspection import inspect_file
 
     if inspect_file(**options) == "collapsed":
         raise click.exceptions.Exit(COLLAPSE)
@@ -72,7 +72,7 @@ def inspect(**options: Any) -> None:
 @click.option("--layer", metavar="NAME", help="The layer to compare; by default, a shared one.")
 @click.option(
     "--by",
-    type=click.Choice(["effective_rank", "rankme", "wasserstein", "uniformity"]),
+    type=click.Choice([name for name, info in HEADLINES.items() if info.ranks_runs]),
     default="effective_rank",
     show_default=True,
     help="The metric that ranks the runs.",
@@ -83,7 +83,7 @@ def report(**options: Any) -> None:
 
     Each RUN is a monitor's JSONL log or an MLflow run id.
     """
-    from uniformity_monitor.cli.page import write_page
+    from uniformity_monitor.cli._page import write_page
 
     write_page(**options)
 
@@ -113,6 +113,6 @@ def replay(**options: Any) -> None:
 
     RUN is a monitor's JSONL log or an MLflow run id.
     """
-    from uniformity_monitor.cli.replaying import replay_run
+    from uniformity_monitor.cli._replaying import replay_run
 
     replay_run(**options)

@@ -1,7 +1,5 @@
 """The metrics that every report holds."""
 
-from __future__ import annotations
-
 import math
 
 import torch

@@ -1,7 +1,5 @@
 """Log-determinant measures of the rows' Gaussian fit. Each is infinite for a singular Σ."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 
 import torch

@@ -1,7 +1,5 @@
 """Sums over pairs of rows, in tiles, so that no list of all pairs is ever held."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import combinations_with_replacement

@@ -1,7 +1,5 @@
 """Further measures of how many directions the raw rows use."""
 
-from __future__ import annotations
-
 import math
 
 import torch

@@ -1,7 +1,5 @@
 """Checked input, unit rows in float64, and the way back to the caller's type."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 from typing import Any
 

@@ -1,7 +1,5 @@
 """Eigenvalues of rows, and the metrics that are functions of eigenvalues."""
 
-from __future__ import annotations
-
 import math
 from typing import Any
 

@@ -1,7 +1,5 @@
 """Checked input for whatever takes several views of the same samples."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
 import torch

@@ -1,16 +1,14 @@
 """Rules read one layer's history of reports and say whether it has collapsed."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable
 
 from uniformity_monitor.report import Alert, Report
-from uniformity_monitor.rules.complete import CompleteCollapse
-from uniformity_monitor.rules.dimensional import DimensionalCollapse
-from uniformity_monitor.rules.engine import Finding, Rule, review
-from uniformity_monitor.rules.misalignment import Misalignment
-from uniformity_monitor.rules.rows import NonFinite, TooFewSamples
-from uniformity_monitor.rules.threshold import Threshold
+from uniformity_monitor.rules._complete import CompleteCollapse
+from uniformity_monitor.rules._dimensional import DimensionalCollapse
+from uniformity_monitor.rules._episodes import Finding, Rule, review
+from uniformity_monitor.rules._misalignment import Misalignment
+from uniformity_monitor.rules._rows import NonFinite, TooFewSamples
+from uniformity_monitor.rules._threshold import Threshold
 
 __all__ = [
     "CompleteCollapse",

@@ -1,7 +1,5 @@
 """What one report says, in the terms that the rules share."""
 
-from __future__ import annotations
-
 from uniformity_monitor.report import Report
 
 RANK = "centred_effective_rank"

@@ -1,7 +1,5 @@
 """Checks on a rule's fields, so that a bad setting fails when it is made and not mid-run."""
 
-from __future__ import annotations
-
 import math
 from numbers import Integral, Real
 

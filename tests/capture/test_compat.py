@@ -1,0 +1,68 @@
+"""Each private name of torch that the monitor uses."""
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
+from torch.distributed.fsdp import FullyShardedDataParallel
+
+from tests.models import head, held_out
+from uniformity_monitor._capture import _compat
+
+
+@pytest.fixture
+def one_rank(tmp_path):
+    dist.init_process_group("gloo", f"file://{tmp_path}/store", rank=0, world_size=1)
+    yield
+    dist.destroy_process_group()
+
+
+def sharded(module):
+    return FullyShardedDataParallel(module, device_id=torch.device("cpu"))
+
+
+def fabric(module):
+    from lightning import Fabric
+
+    return Fabric(accelerator="cpu").setup(module)
+
+
+@pytest.mark.filterwarnings("ignore:FSDP is switching")
+@pytest.mark.usefixtures("one_rank")
+@pytest.mark.parametrize(
+    "wrap", [torch.compile, nn.DataParallel, nn.parallel.DistributedDataParallel, sharded, fabric]
+)
+def test_the_model_is_found_inside_its_wrapper(wrap):
+    model = head()
+    assert _compat.unwrapped(wrap(model)) is model
+
+
+@pytest.mark.filterwarnings("ignore:FSDP is switching")
+@pytest.mark.usefixtures("one_rank")
+def test_the_names_that_wrappers_add_to_a_path():
+    wrappers = [wrap(head()) for wrap in (torch.compile, checkpoint_wrapper, sharded)]
+    assert {name for w in wrappers for name, _ in w.named_children()} == _compat.WRAPPED_NAMES
+
+
+def test_each_way_to_compile_is_seen():
+    in_place, by_method = head(), head()
+    in_place.compile()
+    by_method.forward = torch.compile(by_method.forward)
+    assert all(map(_compat.is_compiled, [torch.compile(head()), in_place, by_method]))
+    assert not _compat.is_compiled(head())
+    assert _compat.compiler_is_loaded()
+
+
+def test_a_buffer_is_written_through_its_table():
+    norm, other = nn.BatchNorm1d(3), torch.ones(3)
+    _compat.own_buffers(norm)["running_mean"] = other
+    assert norm.running_mean is other
+
+
+def test_a_copy_of_a_loader_has_workers_of_its_own():
+    loader = held_out(num_workers=1, persistent_workers=True)
+    users = iter(loader)
+    next(users)
+    assert len(list(_compat.without_shared_workers(loader))) == len(loader)
+    assert sum(1 for _ in iter(lambda: next(users, None), None)) == len(loader) - 1

@@ -1,0 +1,136 @@
+"""Two real gloo processes, against one process and against the model itself."""
+
+import os
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from torch.utils.data import DataLoader
+
+from tests.engine.two_ranks import Noisy
+from tests.models import (
+    X2,
+    Collapsing,
+    Model,
+    X,
+    assert_measured,
+    held_out,
+    train_loader,
+    trainer_with,
+)
+from tests.naive import assert_matches
+from uniformity_monitor import RepresentationMonitor, UniformityMonitor
+from uniformity_monitor._sinks.jsonl import read_log
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("ranks")
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    launch = ["--nproc-per-node=2", "--master-addr=127.0.0.1", f"--master-port={port}"]
+    subprocess.run(
+        [sys.executable, "-m", "torch.distributed.run", *launch, "-m", "tests.engine.two_ranks"],
+        cwd=folder,
+        env={**os.environ, "PYTHONPATH": str(Path(__file__).parents[2]), "OMP_NUM_THREADS": "1"},
+        check=True,
+        timeout=280,
+    )
+    return folder
+
+
+@pytest.fixture(scope="module")
+def ranks(folder):
+    return [torch.load(folder / f"rank{rank}.pt", weights_only=False) for rank in range(2)]
+
+
+def trained(result):
+    model = Model()
+    model.load_state_dict(result["weights"])
+    return model
+
+
+@pytest.mark.parametrize(
+    ("scenario", "x", "x2"),
+    [
+        *[
+            (scenario, X, X2)
+            for scenario in [
+                *("held out", "one batch", "a list", "uneven shards", "an empty shard", "by step"),
+                *("training", "a collective", "plain loop", "FSDP", "FSDP2"),
+            ]
+        ],
+        *[(name, X[:45], None) for name in ("padded, heard", "padded, run", "not distributed")],
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_each_sample_counts_once_and_all_ranks_agree(ranks, scenario, x, x2):
+    first, second = (rank[scenario] for rank in ranks)
+    assert first["history"] == second["history"]
+    ((*_, report),) = first["history"].values()
+    assert report.n_samples == len(x)
+    assert_measured(report.metrics, trained(first), x=x, x2=x2)
+
+
+def test_the_pass_is_shared(ranks):
+    start_up, checks, views, half_of_the_batches = 16 * 3, 2, 2, 3
+    expected = start_up + checks * views * half_of_the_batches * 16
+    assert [rank["held out"]["rows_run"] for rank in ranks] == [expected, expected]
+
+
+def test_two_processes_see_the_augmentations_that_one_sees(ranks):
+    result = ranks[0]["augmented"]
+    alone = RepresentationMonitor(trained(result), held_out=DataLoader(Noisy(), 16), max_samples=70)
+    expected = dict(alone.check()["projector"].metrics)
+    assert dict(result["history"]["projector"][-1].metrics) == pytest.approx(expected, abs=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("checked", "plain"), [("by step", "no monitor"), ("FSDP", "FSDP, no monitor")]
+)
+def test_the_weights_are_unharmed(ranks, checked, plain):
+    for rank in ranks:
+        torch.testing.assert_close(rank[checked]["weights"], rank[plain]["weights"], rtol=0, atol=0)
+
+
+def test_all_ranks_stop_on_the_same_step_and_one_writes(ranks, folder):
+    first, second = (rank["collapse"] for rank in ranks)
+    for key in ("history", "alerts", "stop_reason", "step", "logged"):
+        assert first[key] == second[key]
+    assert "complete_collapse" in first["stop_reason"]
+    assert first["step"] < 20
+    (log,) = folder.glob("**/*.jsonl")
+    assert log.read_text().count('"type": "report"') == len(first["history"]["projector"])
+    assert read_log(log).stop_reason == first["stop_reason"]
+    assert log.with_name("healthy.ckpt").exists()
+
+
+def test_a_fault_on_one_rank_skips_one_check_on_all(ranks):
+    for result in (rank["a fault"] for rank in ranks):
+        assert [report.step for report in result["history"]["projector"]] == [4]
+        (warning,) = result["warnings"]
+        assert "out of memory" in warning
+
+
+def test_a_mistake_on_one_rank_fails_all_at_the_start(ranks):
+    assert all("Nothing was captured" in rank["a mistake"] for rank in ranks)
+    assert ranks[0]["a mistake"].startswith("On rank 1")
+
+
+def test_the_metric_merges_ranks_of_which_one_is_empty(ranks):
+    for rank in ranks:
+        assert_matches(rank["metric"], X, (X, X2))
+
+
+@pytest.mark.parametrize("strategy", ["ddp_spawn", "ddp_fork"])
+def test_the_record_comes_back_to_the_parent(strategy, monkeypatch):
+    monkeypatch.setenv("OMP_NUM_THREADS", "1")
+    monitor = UniformityMonitor(held_out=held_out(), stop_on_collapse=True, strict=True)
+    trainer = trainer_with(monitor, devices=2, strategy=strategy, max_epochs=30)
+    trainer.fit(Collapsing(), train_loader())
+    assert "complete_collapse" in monitor.stop_reason
+    assert monitor.history["projector"][-1].n_samples == len(X)
+    assert trainer.callback_metrics["projector/collapsed"] == 1

@@ -1,0 +1,69 @@
+"""Files written with each format version open whole. The fixtures are never regenerated."""
+
+import dataclasses
+import json
+import pickle
+from pathlib import Path
+
+import pytest
+import torch
+
+from tests.models import Model, held_out, rows
+from uniformity_monitor import Report, RepresentationMonitor, UniformityMonitor, analyze
+from uniformity_monitor._sinks.jsonl import append, log_lines, read_log
+
+FIXTURES = Path(__file__).parents[1] / "fixtures" / "formats"
+
+
+def test_report_version_1():
+    text = (FIXTURES / "report-v1.json").read_text()
+    report = Report.from_json(text)
+    assert (report.n_samples, report.dim, report.epoch, report.step) == (90, 12, 0, 4)
+    assert report.to_dict() == json.loads(text)
+
+
+def test_log_and_state_version_1():
+    log = read_log(FIXTURES / "log-v1.jsonl")
+    assert [report.epoch for report in log.history["projector"]] == [0, 1, 2, 3, 4]
+    assert [alert.severity for alert in log.alerts] == ["warning", "critical"]
+    states = torch.load(FIXTURES / "callbacks-v1.pt", weights_only=True)
+    callback = UniformityMonitor(held_out=held_out())
+    for monitor in (callback, RepresentationMonitor(Model(), held_out=held_out())):
+        monitor.load_state_dict(states[callback.state_key])
+        assert (monitor.history, monitor.alerts) == (log.history, log.alerts)
+        assert monitor.stop_reason == log.stop_reason != None  # noqa: E711
+
+
+def test_a_report_is_frozen_and_round_trips():
+    report = analyze(rows(), rows(seed=1))
+    report = dataclasses.replace(report, metrics={**report.metrics, "gaussian_kl": float("inf")})
+    assert Report.from_json(report.to_json()) == report == pickle.loads(pickle.dumps(report))
+    with pytest.raises(dataclasses.FrozenInstanceError):
+        report.dim = 1
+    with pytest.raises(TypeError):
+        report.metrics["vne"] = 0
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ('{"format_version": 99}', "Upgrade"),
+        ("[]", "no format_version"),
+        ('{"format_version": 1}', "incomplete"),
+    ],
+)
+def test_what_is_not_a_readable_report_is_refused(text, message):
+    with pytest.raises(ValueError, match=message):
+        Report.from_json(text)
+
+
+def test_a_log_survives_a_write_that_was_cut_short():
+    path = Path("log.jsonl")
+    lines = [
+        log_lines({"z": [dataclasses.replace(analyze(rows()), epoch=epoch)]}, [], None)
+        for epoch in range(3)
+    ]
+    for text in (lines[0], lines[1][:50], lines[2]):
+        append(path, text)
+    with pytest.warns(UserWarning, match=r"damaged lines.*\[2\]"):
+        assert [report.epoch for report in read_log(path).history["z"]] == [0, 2]

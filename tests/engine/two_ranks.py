@@ -1,0 +1,187 @@
+"""Scenarios for test_distributed.py, which runs this file on two gloo processes."""
+
+import sys
+import traceback
+import warnings
+from datetime import timedelta
+
+import torch
+import torch.distributed as dist
+from lightning.pytorch.callbacks import EarlyStopping
+from lightning.pytorch.loggers import TensorBoardLogger
+from lightning.pytorch.strategies import DDPStrategy, FSDPStrategy, ModelParallelStrategy
+from torch import nn
+from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
+from torch.utils.data import DataLoader, Dataset
+
+from tests.models import (
+    X2,
+    Collapsing,
+    Model,
+    Stream,
+    Validated,
+    X,
+    held_out,
+    loader_of,
+    train_loader,
+    trainer_with,
+)
+from uniformity_monitor import RepresentationMetric, RepresentationMonitor, UniformityMonitor
+
+TIMEOUT = timedelta(seconds=60)
+
+
+class Noisy(Dataset):
+    def __len__(self):
+        return len(X)
+
+    def __getitem__(self, index):
+        return tuple(X[index] + 0.3 * torch.randn(16) for _ in range(2))
+
+
+def fit(monitor, *callbacks, model=None, data=None, validation=None, strategy=None, **options):
+    model = model or Model()
+    rows_run = []
+    model.backbone.register_forward_hook(
+        lambda module, _, output: None if module.training else rows_run.append(len(output))
+    )
+    strategy = strategy or DDPStrategy(timeout=TIMEOUT)
+    trainer = trainer_with(monitor, *callbacks, devices=2, strategy=strategy, **options)
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        trainer.fit(model, data or train_loader(), validation)
+    return {
+        "history": monitor.history,
+        "alerts": monitor.alerts,
+        "stop_reason": monitor.stop_reason,
+        "step": trainer.global_step,
+        "logged": dict(trainer.callback_metrics),
+        "weights": whole(trainer.strategy.lightning_module_state_dict()),
+        "rows_run": sum(rows_run),
+        "warnings": [str(w.message) for w in caught if "uniformity_monitor:" in str(w.message)],
+    }
+
+
+def whole(state):
+    return {k: v.full_tensor() if hasattr(v, "full_tensor") else v for k, v in state.items()}
+
+
+def strict(**options):
+    return UniformityMonitor(strict=True, jsonl=False, **options)
+
+
+def own_shard(rank, cut):
+    part = slice(cut) if rank == 0 else slice(cut, None)
+    return DataLoader(Stream(X[part], X2[part]), batch_size=16)
+
+
+def fails_on_rank_one(module, x):
+    if module.global_rank == 1 and module.global_step == 2:
+        raise torch.OutOfMemoryError("out of memory")
+    return module.embed(x)
+
+
+class SkipsProjector(Model):
+    def validation_step(self, batch, batch_idx):
+        pass
+
+
+class Gathering(Model):
+    def forward(self, x):
+        return self.all_gather(self.embed(x))
+
+
+class Sharded(Model):
+    def configure_model(self):
+        for part in (self.backbone, self.projector):
+            fully_shard(part, mesh=self.device_mesh["data_parallel"])
+
+
+class CpuFSDP(FSDPStrategy):
+    """Lightning offers FSDP on GPUs only, but FSDP itself runs on the CPU when told to."""
+
+    def _setup_model(self, model):
+        policy = torch.distributed.fsdp.wrap.ModuleWrapPolicy({nn.Sequential})
+        return FullyShardedDataParallel(
+            model, device_id=torch.device("cpu"), auto_wrap_policy=policy, use_orig_params=True
+        )
+
+    def lightning_module_state_dict(self):
+        with FullyShardedDataParallel.summon_full_params(self.model):
+            tensors = [*self.model.named_parameters(), *self.model.named_buffers()]
+            return {k.replace("_fsdp_wrapped_module.", ""): v.detach().clone() for k, v in tensors}
+
+
+def plain_loop(rank):
+    model = Model()
+    wrapped = nn.parallel.DistributedDataParallel(model)
+    monitor = RepresentationMonitor(wrapped, held_out=held_out(), strict=True)
+    monitor.check()
+    return {"history": monitor.history, "weights": model.state_dict()}
+
+
+def metric(rank):
+    measure = RepresentationMetric()
+    if rank == 1:
+        measure.update(X, X2)
+    return measure.compute()
+
+
+def wrong_on_rank_one(rank):
+    try:
+        fit(strict(held_out=loader_of(X[:, : 16 - rank]), views=lambda batch: batch[:1]))
+    except ValueError as error:
+        return str(error)
+
+
+SCENARIOS = {
+    "held out": lambda rank: fit(strict(held_out=held_out())),
+    "no monitor": lambda rank: fit(strict(held_out=held_out(), every_n_epochs=99)),
+    "one batch": lambda rank: fit(strict(held_out=held_out(batch_size=90))),
+    "a list": lambda rank: fit(strict(held_out=list(held_out()))),
+    "uneven shards": lambda rank: fit(strict(held_out=own_shard(rank, 70))),
+    "an empty shard": lambda rank: fit(strict(held_out=own_shard(rank, 0))),
+    "by step": lambda rank: fit(strict(held_out=held_out(), every_n_steps=1)),
+    "augmented": lambda rank: fit(strict(held_out=DataLoader(Noisy(), 16), max_samples=70)),
+    "padded, heard": lambda rank: fit(strict(), model=Validated(), validation=loader_of(X[:45])),
+    "padded, run": lambda rank: fit(strict(), model=SkipsProjector(), validation=loader_of(X[:45])),
+    "not distributed": lambda rank: fit(
+        strict(), model=Validated(), validation=loader_of(X[:45]), use_distributed_sampler=False
+    ),
+    "training": lambda rank: fit(strict(), data=held_out(batch_size=15)),
+    "collapse": lambda rank: fit(
+        UniformityMonitor(held_out=held_out(), stop_on_collapse=True, keep_healthy_checkpoint=True),
+        EarlyStopping("projector/vne", mode="max", patience=99),
+        model=Collapsing(),
+        max_epochs=30,
+        logger=TensorBoardLogger("logs", version=0),
+    ),
+    "a fault": lambda rank: fit(
+        UniformityMonitor(held_out=held_out(), forward=fails_on_rank_one, jsonl=False)
+    ),
+    "a collective": lambda rank: fit(strict(held_out=held_out(batch_size=40)), model=Gathering()),
+    "plain loop": plain_loop,
+    "metric": metric,
+    "FSDP": lambda rank: fit(strict(held_out=held_out(batch_size=30)), strategy=CpuFSDP()),
+    "FSDP, no monitor": lambda rank: fit(strict(every_n_epochs=99), strategy=CpuFSDP()),
+    "FSDP2": lambda rank: fit(
+        strict(held_out=held_out(batch_size=30)),
+        model=Sharded(),
+        strategy=ModelParallelStrategy(
+            data_parallel_size=2, tensor_parallel_size=1, save_distributed_checkpoint=True
+        ),
+    ),
+    "a mistake": wrong_on_rank_one,
+}
+
+if __name__ == "__main__":
+    dist.init_process_group("gloo", timeout=TIMEOUT)
+    results = {}
+    for name, scenario in SCENARIOS.items():
+        try:
+            results[name] = scenario(dist.get_rank())
+        except Exception:
+            results[name] = traceback.format_exc()
+            print(name, results[name], file=sys.stderr)
+    torch.save(results, f"rank{dist.get_rank()}.pt")
+    dist.destroy_process_group()

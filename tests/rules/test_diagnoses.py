@@ -1,0 +1,221 @@
+"""What the default rules, and the one-matrix verdict, make of known inputs."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import pytest
+import torch
+
+from benchmarks.detection.scripted import Script, history, ramp, report, stamped
+from uniformity_monitor import analyze
+from uniformity_monitor.rules import CompleteCollapse, DimensionalCollapse, default_rules, replay
+from uniformity_monitor.rules._episodes import review
+from uniformity_monitor.rules._snapshot import diagnose
+
+
+def gaussian(rows, dim, rank=None):
+    generator = torch.Generator().manual_seed(0)
+    z = torch.randn(rows, rank or dim, generator=generator)
+    return z @ torch.randn(rank, dim, generator=generator) if rank else z
+
+
+def events(reports):
+    return [(alert.rule, alert.severity, alert.epoch) for alert in replay(reports)]
+
+
+def stops(reports):
+    return [(rule, epoch) for rule, severity, epoch in events(reports) if severity == "critical"]
+
+
+def paired(reports, distances):
+    return [
+        replace(r, metrics={**r.metrics, "alignment": 2 * r.metrics["spread"] * distance})
+        for r, distance in zip(reports, distances, strict=True)
+    ]
+
+
+@pytest.mark.parametrize("checks_an_epoch", [1, 1000])
+@pytest.mark.parametrize(
+    ("z", "rule", "check"),
+    [
+        (torch.ones(64, 8), "complete_collapse", 2),
+        (torch.zeros(64, 8), "complete_collapse", 2),
+        (torch.zeros(4, 8), "complete_collapse", 2),
+        (1 + 1e-4 * gaussian(64, 128), "complete_collapse", 2),
+        (torch.full((64, 8), torch.nan), "non_finite", 1),
+        (torch.full((4, 8), torch.inf), "non_finite", 1),
+    ],
+)
+def test_degenerate_output_is_stopped_at_once_under_one_name(z, rule, check, checks_an_epoch):
+    alerts = replay(stamped([analyze(z)] * 12, steps=1, checks_an_epoch=checks_an_epoch))
+    assert [(a.rule, a.severity, a.step) for a in alerts] == [
+        (rule, "warning", 1),
+        (rule, "critical", check + 1),
+    ]
+
+
+def test_a_few_non_finite_rows_only_warn():
+    z = gaussian(64, 8)
+    z[:3] = torch.nan
+    (alert,) = replay(stamped([analyze(z)] * 10))
+    assert alert.severity == "warning"
+    assert "3 of 64 rows" in alert.message
+
+
+@pytest.mark.parametrize("z", [torch.ones(8, 16), gaussian(31, 16, rank=1), gaussian(2, 16)])
+def test_too_few_samples_is_said_once_and_never_stops(z):
+    assert events(stamped([analyze(z)] * 30)) == [("too_few_samples", "warning", 0)]
+
+
+@pytest.mark.parametrize(("rows", "dim"), [(256, 1), (256, 2), (256, 3), (256, 8), (32, 8192)])
+def test_isotropic_rows_raise_nothing(rows, dim):
+    healthy = analyze(gaussian(rows, dim))
+    assert events(stamped([healthy] * 30)) == []
+    assert diagnose(healthy) == []
+
+
+def test_a_collapse_alert_gives_numbers_start_causes_and_remedy():
+    warning, critical = replay(stamped([report(r, n_samples=10**9) for r in [300] * 10 + [30] * 5]))
+    assert (warning.epoch, critical.epoch, critical.since_epoch) == (10, 12, 10)
+    for words in ("Since epoch 10", "rank is 30", "down from 300", "stop-gradient", "VNELoss"):
+        assert words in critical.message
+
+
+def test_output_that_grows_out_of_a_point_is_not_stopped():
+    assert stops(history(Script("lag", [20], ramp(1e-12, 1, 30)))) == []
+
+
+def test_a_small_spread_may_dip_before_it_unfolds():
+    spread = [*ramp(0.002, 0.0003, 4), *[0.0003] * 4, *ramp(0.0003, 0.9, 12)]
+    assert stops(history(Script("unfolds", [8], spread))) == []
+
+
+def test_a_drifting_mean_is_not_a_collapse_while_the_rank_grows():
+    spread = ramp(0.3, 0.12, 20)
+    assert stops(history(Script("drifts", ramp(3.5, 5.9, 20), spread))) == []
+    ((rule, epoch),) = stops(history(Script("sinks", ramp(5.9, 3.5, 20), spread)))
+    assert rule == "complete_collapse"
+    assert CompleteCollapse.warmup <= epoch <= 2 * CompleteCollapse.warmup
+
+
+def test_a_feeble_rise_after_a_fall_only_delays_the_stop():
+    script = Script("crash", ramp(6, 22, 10) + ramp(1.8, 4.5, 10))
+    ((rule, epoch),) = stops(history(script))
+    assert rule == "dimensional_collapse"
+    assert DimensionalCollapse.patience <= epoch - 10 < 2 * DimensionalCollapse.patience
+
+
+def test_a_dip_over_a_few_steps_is_not_a_lasting_fall():
+    reports = [report(30)] * 200 + [report(1.5)] * 15 + [report(30)] * 5
+    by_step = stamped(reports, steps=1, checks_an_epoch=1000)
+    assert [severity for _, severity, _ in events(by_step)] == ["warning", "recovered"]
+    assert stops(stamped(reports)) == [("dimensional_collapse", 202)]
+
+
+def test_a_lasting_fall_is_stopped_within_one_long_epoch():
+    reports = stamped([report(300)] * 20 + [report(30)] * 10, steps=10, checks_an_epoch=1000)
+    (step,) = [a.step for a in replay(reports) if a.severity == "critical"]
+    assert 200 < step <= 250
+
+
+def test_hundreds_of_early_checks_by_step_count_as_warm_up():
+    script = Script("start", ramp(13, 2, 200) + ramp(2, 30, 50), [*ramp(0.04, 0.001, 200), 1])
+    reports = stamped(history(script, length=260), steps=2, checks_an_epoch=100)
+    assert stops(reports) == []
+
+
+def test_settling_is_told_from_collapse_by_the_views():
+    reports = history(Script("fall", [36] * 8 + ramp(36, 5, 6)), 1024, 128, length=30)
+    assert events(paired(reports, [0.7] * 8 + ramp(0.7, 0.15, 6) + [0.15] * 16)) == []
+    assert [rule for rule, _ in stops(paired(reports, [0.15] * 30))] == ["dimensional_collapse"]
+
+
+@pytest.mark.parametrize(
+    ("distances", "expected"),
+    [
+        ([0.2] * 10 + [1.0] * 10, [("warning", 10), ("critical", 12)]),
+        ([0.2] * 10 + [1.0] + [0.2] * 9, [("warning", 10), ("recovered", 11)]),
+        ([1.0] * 20, [("warning", 9)]),
+        ([0.0] * 20, []),
+        ([0.75] * 10 + [0.2] * 10, []),
+        (ramp(0.1, 0.4, 20), []),
+    ],
+)
+def test_misalignment(distances, expected):
+    reports = paired(stamped([report(30)] * 20), distances)
+    assert events(reports) == [("misalignment", *event) for event in expected]
+
+
+@pytest.mark.parametrize(("dim", "warned"), [(128, True), (6, False)])
+def test_a_rank_that_stalls_just_above_the_floor_warns_unless_the_layer_is_narrow(dim, warned):
+    reports = history(Script("stall", ramp(3.8, 2.6, 5)), 1024, dim, length=30)
+    assert [event[:2] for event in events(reports)] == [
+        ("dimensional_collapse", "warning")
+    ] * warned
+    assert all(epoch <= 2 * DimensionalCollapse.warmup for *_, epoch in events(reports))
+
+
+def test_a_slow_fall_with_close_views_warns_although_the_views_get_closer():
+    reports = history(Script("slide", [13] * 10 + ramp(13, 4.5, 20)), 1024, 128, length=30)
+    ((rule, severity, epoch),) = events(paired(reports, [0.25] * 10 + ramp(0.25, 0.1, 20)))
+    assert (rule, severity) == ("dimensional_collapse", "warning")
+    assert 0.4 < reports[epoch].metrics["centred_effective_rank"] / 13 < 0.6
+
+
+@pytest.mark.parametrize(("spread", "warned"), [(0.55, True), (0.75, False)])
+def test_a_mean_that_appears_in_a_healthy_run_warns(spread, warned):
+    reports = history(Script("mean", [8], [1.0] * 10 + [spread]), 1024, 128, length=30)
+    assert events(reports) == [("complete_collapse", "warning", 10)] * warned
+
+
+def test_an_early_level_is_remembered_through_a_long_run():
+    reports = history(Script("long", [300] * 12 + [30]), length=600)
+    assert [severity for _, severity, _ in events(reports)] == ["warning", "critical"]
+
+
+class Counted(Sequence):
+    def __init__(self, reports):
+        self.reports, self.reads = reports, 0
+
+    def __len__(self):
+        return len(self.reports)
+
+    def __getitem__(self, index):
+        self.reads += 1
+        return self.reports[index]
+
+
+def test_a_check_reads_little_more_of_a_history_ten_times_as_long():
+    short, long = (Counted(stamped([report(30)] * length)) for length in (1000, 10_000))
+    for reports in (short, long):
+        assert review("projector", reports, [], default_rules()) == []
+    assert long.reads < 1.5 * short.reads
+
+
+@pytest.mark.parametrize(
+    ("z", "expected"),
+    [
+        (torch.zeros(64, 8), [("complete_collapse", "critical")]),
+        (1 + 0.05 * gaussian(256, 128), [("complete_collapse", "critical")]),
+        (gaussian(256, 128, rank=1), [("dimensional_collapse", "critical")]),
+        (gaussian(256, 512, rank=4), [("dimensional_collapse", "critical")]),
+        (gaussian(256, 128) * (torch.arange(128) < 40), [("dimensional_collapse", "warning")]),
+        (torch.full((64, 8), torch.nan), [("non_finite", "critical")]),
+        (gaussian(8, 128, rank=1), [("too_few_samples", "warning")]),
+        (gaussian(256, 128).relu(), []),
+    ],
+)
+def test_the_verdict_on_one_matrix(z, expected):
+    assert [(name, finding.severity) for name, finding in diagnose(analyze(z))] == expected
+
+
+def test_the_verdict_on_wrongly_paired_views():
+    z = gaussian(256, 16)
+    assert [name for name, _ in diagnose(analyze(z, z.roll(1, 0)))] == ["misalignment"]
+    assert diagnose(analyze(z, z + 0.1)) == []
+
+
+def test_a_smaller_sample_after_a_resume_is_no_fall_in_rank():
+    z = gaussian(512, 512)
+    reports = [analyze(z)] * 25 + [analyze(z[:48])] * 10
+    assert replay(reports) == []

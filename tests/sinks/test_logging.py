@@ -1,0 +1,179 @@
+"""Real fits, read back from a real event file and a real MLflow store."""
+
+import io
+import re
+import threading
+from pathlib import Path
+
+import mlflow
+import numpy as np
+import pytest
+import torch
+from lightning.pytorch.loggers import CSVLogger, MLFlowLogger, TensorBoardLogger
+from mlflow import MlflowClient
+from PIL import Image
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+from tests.models import (
+    Collapsing,
+    Model,
+    TwoOptimisers,
+    X,
+    assert_measured,
+    held_out,
+    loader_of,
+    train_loader,
+    trainer_with,
+)
+from uniformity_monitor import RepresentationMonitor, UniformityMonitor
+from uniformity_monitor._capture import passes
+from uniformity_monitor._sinks import publisher
+from uniformity_monitor._sinks.jsonl import read_log
+
+pytestmark = pytest.mark.filterwarnings("ignore:You defined a `validation_step`")
+
+
+def events_in(folder):
+    return EventAccumulator(str(folder), size_guidance={"images": 0, "tensors": 0}).Reload()
+
+
+def is_a_picture(file):
+    return np.asarray(Image.open(file).convert("L")).std() > 10
+
+
+@pytest.fixture(scope="module")
+def store(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("mlflow")
+    uri = f"sqlite:///{folder / 'mlflow.db'}"
+    MlflowClient(uri).create_experiment("tests", (folder / "artifacts").as_uri())
+    return uri
+
+
+def test_a_stopped_run_in_both_dashboards(store):
+    model = Collapsing()
+    monitor = UniformityMonitor(held_out=held_out(), stop_on_collapse=True, strict=True)
+    board, flow = TensorBoardLogger("logs"), MLFlowLogger("tests", tracking_uri=store)
+    trainer_with(monitor, logger=[board, flow], max_epochs=30).fit(model, train_loader())
+    reports = monitor.history["projector"]
+    steps = [report.step - 1 for report in reports]
+    events, client = events_in(board.log_dir), MlflowClient(store)
+
+    for name in ("uniformity", "wasserstein", "alignment", "vne", "effective_rank"):
+        expected = pytest.approx([report.metrics[name] for report in reports], abs=1e-6)
+        for series in (
+            events.Scalars(f"projector/{name}"),
+            client.get_metric_history(flow.run_id, f"projector/{name}"),
+        ):
+            assert [point.value for point in series] == expected
+            assert [point.step for point in series] == steps
+    collapsed = [point.value for point in events.Scalars("projector/collapsed")]
+    assert collapsed == [0] * (len(steps) - 1) + [1]
+
+    pictures = events.Images("projector/spectrum")
+    assert [picture.step for picture in pictures] == steps
+    assert all(is_a_picture(io.BytesIO(picture.encoded_image_string)) for picture in pictures)
+    assert events.Images("projector/summary")[-1].step == steps[-1]
+    text = b"".join(
+        event.tensor_proto.string_val[0]
+        for tag in events.Tags()["tensors"]
+        for event in events.Tensors(tag)
+    )
+    assert b"last healthy check" in text
+
+    run = client.get_run(flow.run_id)
+    assert run.data.tags["uniformity_monitor.stop_reason"] == monitor.stop_reason
+    files = Path(client.download_artifacts(flow.run_id, "images", ".")).glob("*.png")
+    spectra = {
+        int(found[1]): file
+        for file in files
+        if (found := re.search(r"spectrum\Wstep\W(\d+)", file.name))
+    }
+    assert sorted(spectra) == steps
+    assert all(map(is_a_picture, spectra.values()))
+    assert read_log(Path(board.log_dir, "uniformity_monitor.jsonl")).history == monitor.history
+
+
+@pytest.mark.parametrize(
+    ("cadence", "validation", "expected_steps"),
+    [({}, None, [3, 7]), ({}, loader_of(X), [3, 7]), ({"every_n_steps": 6}, None, [2, 5])],
+)
+def test_pictures_land_on_the_scalars_step_with_two_optimisers(cadence, validation, expected_steps):
+    board = TensorBoardLogger("logs", prefix="ssl")
+    monitor = UniformityMonitor(held_out=held_out(), strict=True, **cadence)
+    trainer_with(monitor, logger=board).fit(TwoOptimisers(), train_loader(), validation)
+    events = events_in(board.log_dir)
+    assert [point.step for point in events.Scalars("ssl-projector/vne")] == expected_steps
+    assert [image.step for image in events.Images("ssl-projector/spectrum")] == expected_steps
+
+
+def test_any_logger_gets_the_scalars():
+    logger = CSVLogger("logs")
+    trainer_with(UniformityMonitor(held_out=X), logger=logger).fit(Model(), train_loader())
+    header, *lines = Path(logger.log_dir, "metrics.csv").read_text().splitlines()
+    assert "projector/vne" in header.split(",")
+    assert len(lines) == 2
+
+
+def test_a_name_that_mlflow_would_reject_fails_at_the_start(store):
+    monitor = UniformityMonitor({"投影": "projector"}, held_out=X)
+    trainer = trainer_with(monitor, logger=MLFlowLogger("tests", tracking_uri=store))
+    with pytest.raises(ValueError, match="MLflow cannot log"):
+        trainer.fit(Model(), train_loader())
+
+
+@pytest.mark.parametrize("shown", [True, False])
+def test_the_progress_bar_follows_the_trainer(shown, monkeypatch, capsys):
+    monkeypatch.setattr(passes, "_BAR_AFTER_SECONDS", 0)
+    trainer = trainer_with(UniformityMonitor(held_out=X), enable_progress_bar=shown)
+    trainer.fit(Model(), train_loader())
+    assert ("Measuring embeddings" in capsys.readouterr().err) == shown
+
+
+def test_a_plain_loop(store, monkeypatch):
+    monkeypatch.setenv("MLFLOW_TRACKING_URI", store)
+    client = MlflowClient(store)
+    run = client.create_run(client.get_experiment_by_name("tests").experiment_id)
+    model = Collapsing()
+    options = {"held_out": held_out(), "stop_on_collapse": True, "strict": True}
+    with RepresentationMonitor(model, tensorboard="logs", mlflow=run, **options) as monitor:
+        for epoch in np.arange(30):
+            model.projector[1].collapsed.fill_(epoch >= 3)
+            reports = monitor.check(epoch)
+            if epoch == 0:
+                assert model.training
+                assert_measured(reports["projector"].metrics, model)
+            if monitor.stop_reason:
+                break
+    steps = list(range(epoch + 1))
+    assert 3 < len(steps) < 10
+    assert [point.step for point in events_in("logs").Scalars("projector/vne")] == steps
+    assert [image.step for image in events_in("logs").Images("projector/spectrum")] == steps
+    assert len(client.get_metric_history(run.info.run_id, "projector/vne")) == len(steps)
+    assert "uniformity_monitor.stop_reason" in client.get_run(run.info.run_id).data.tags
+    assert mlflow.active_run() is None
+
+    torch.save(monitor.state_dict(), "state.pt")
+    resumed = RepresentationMonitor(model, **options)
+    resumed.load_state_dict(torch.load("state.pt", weights_only=True))
+    assert (resumed.history, resumed.alerts) == (monitor.history, monitor.alerts)
+
+
+def test_a_dashboard_that_hangs_holds_up_neither_checks_nor_the_exit(monkeypatch, tmp_path):
+    from torch.utils.tensorboard import SummaryWriter
+
+    monkeypatch.setattr(publisher, "_SINK_PATIENCE", 0.5)
+    released = threading.Event()
+
+    class Hanging(SummaryWriter):
+        def flush(self):
+            released.wait()
+
+    monitor = RepresentationMonitor(
+        Model(), held_out=X, tensorboard=Hanging(tmp_path), jsonl="log.jsonl"
+    )
+    for _ in range(3):
+        monitor.check()
+    with pytest.warns(RuntimeWarning, match="stopped answering"):
+        monitor.close()
+    released.set()
+    assert len(read_log(Path("log.jsonl")).history["projector"]) == 3

@@ -1,0 +1,1 @@
+"""What every other part may use. Nothing here imports from them."""

@@ -1,0 +1,97 @@
+"""The other processes of a run. Every exchange carries failures too, so that none waits alone."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, TypeVar, cast
+
+import torch
+import torch.distributed as dist
+
+from uniformity_monitor._base.errors import SetupError
+
+_T = TypeVar("_T")
+_U = TypeVar("_U")
+
+
+@dataclass(frozen=True)
+class _Failure:
+    """An exception in a form that always pickles."""
+
+    rank: int
+    text: str
+    in_setup: bool
+
+    def error(self) -> Exception:
+        return (SetupError if self.in_setup else RuntimeError)(f"On rank {self.rank}: {self.text}")
+
+
+@dataclass(frozen=True)
+class Peers:
+    rank: int = 0
+    size: int = 1
+
+    @staticmethod
+    def of_this_process() -> Peers:
+        if dist.is_available() and dist.is_initialized():
+            return Peers(dist.get_rank(), dist.get_world_size())
+        return Peers()
+
+    def share(self, total: int) -> int:
+        """This rank's part of `total` items."""
+        return len(range(self.rank, total, self.size))
+
+    def everyone(self, work: Callable[[], _T]) -> list[_T]:
+        """What `work` returns on each rank. If it raises on any, it raises on all."""
+        if self.size == 1:
+            return [work()]
+        mine, error = self._attempt(work)
+        results: list[Any] = [None] * self.size
+        with torch.inference_mode(False):
+            dist.all_gather_object(results, mine)
+        _raise_any(error, results)
+        return results
+
+    def each(self, work: Callable[[], _T]) -> _T:
+        """What `work` returns on this rank, where it stays. If it raises on any, it does on all."""
+        own: list[_T] = []
+        self.everyone(lambda: own.append(work()))
+        return own[0]
+
+    def combined(self, work: Callable[[], _T], combine: Callable[[list[_T]], _U]) -> _U:
+        """Rank 0 combines what `work` returns on each rank, and all get its one answer."""
+        if self.size == 1:
+            return combine([work()])
+        mine, error = self._attempt(work)
+        parts: list[Any] = [None] * self.size
+        answer: list[Any] = [None]
+        with torch.inference_mode(False):
+            dist.gather_object(mine, parts if self.rank == 0 else None, dst=0)
+            if self.rank == 0:
+                answer[0] = next((part for part in parts if isinstance(part, _Failure)), None)
+                if answer[0] is None:
+                    answer[0], error = self._attempt(lambda: combine(parts))
+            dist.broadcast_object_list(answer, src=0)
+        _raise_any(error, answer)
+        return cast("_U", answer[0])
+
+    def from_rank_zero(self, work: Callable[[], _T]) -> _T:
+        """What `work` returns on rank 0, which alone runs it."""
+        return self.combined(lambda: None, lambda _: work())
+
+    def _attempt(self, work: Callable[[], Any]) -> tuple[Any, Exception | None]:
+        try:
+            return work(), None
+        except Exception as error:
+            in_setup = isinstance(error, SetupError)
+            text = str(error) if in_setup else f"{type(error).__name__}: {error}"
+            return _Failure(self.rank, text, in_setup), error
+
+
+def _raise_any(own: Exception | None, results: list[Any]) -> None:
+    if own is not None:
+        raise own
+    for result in results:
+        if isinstance(result, _Failure):
+            raise result.error()

@@ -1,0 +1,71 @@
+"""What a module is for, as far as its name and its parameters tell."""
+
+import re
+
+from torch import nn
+
+from uniformity_monitor._capture._compat import WRAPPED_NAMES
+
+PROJECTOR = frozenset({"projector", "projection", "proj", "projhead", "expander"})
+BACKBONE = frozenset(
+    {"backbone", "encoder", "enc", "trunk", "body", "features", "extractor", "resnet", "vit"}
+    | {"convnet", "cnn", "net", "network", "base", "model"}
+)
+BRIDGE = frozenset({"neck", "pool", "pooler", "pooling", "avgpool", "gap", "flatten", "norm"})
+AFTER_PROJECTOR = frozenset({"predictor", "prediction", "pred", "prototypes"})
+ONLINE = frozenset({"online", "student", "anchor", "query", "q", "context"})
+TEACHER = frozenset({"teacher", "momentum", "target", "ema", "key", "k", "m", "averaged"})
+SUPERVISED = frozenset({"classifier", "classification", "probe", "linear", "eval", "decoder"})
+INSIDE_A_BACKBONE = frozenset(
+    {"attn", "attention", "embed", "embeddings", "patch", "block", "blocks", "layer", "layers"}
+    | {"backbone", "trunk"}
+)
+KNOWN = PROJECTOR | BACKBONE | AFTER_PROJECTOR | TEACHER | SUPERVISED | {"head"}
+
+
+def named_modules(model: nn.Module) -> dict[str, nn.Module]:
+    """Modules by the path their author gave them, whatever has wrapped them since."""
+    modules: dict[str, nn.Module] = {}
+    for path, module in model.named_modules(remove_duplicate=False):
+        modules.setdefault(plain_path(path), module)
+    return modules
+
+
+def plain_path(path: str) -> str:
+    return ".".join(part for part in path.split(".") if part not in WRAPPED_NAMES)
+
+
+def parent(path: str) -> str:
+    return path.rpartition(".")[0]
+
+
+def children(modules: dict[str, nn.Module], path: str) -> list[str]:
+    return [other for other in modules if other and parent(other) == path]
+
+
+def words(path: str) -> frozenset[str]:
+    """The lower-case words of a dotted, snake_case or camelCase name."""
+    return frozenset(word.lower() for word in re.findall(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])", path))
+
+
+def own_words(path: str) -> frozenset[str]:
+    return words(path.rpartition(".")[2])
+
+
+def head_likeness(path: str) -> int:
+    """3 for a projector's name, 2 for `head`, 1 for a bare `proj`, and 0 for anything else."""
+    own = own_words(path)
+    if own & (AFTER_PROJECTOR | SUPERVISED) or words(parent(path)) & AFTER_PROJECTOR:
+        return 0
+    if own & PROJECTOR and (own - {"proj"}) & (PROJECTOR | {"head"}):
+        return 3
+    return 2 if "head" in own else int("proj" in own)
+
+
+def has_parameters(module: nn.Module) -> bool:
+    return any(True for _ in module.parameters())
+
+
+def is_frozen(module: nn.Module) -> bool:
+    """Whether it has parameters and trains none. Under FSDP it may seem to have none."""
+    return has_parameters(module) and not any(p.requires_grad for p in module.parameters())

@@ -1,0 +1,32 @@
+"""What a training framework tells the monitor about running the model."""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import nn
+
+from uniformity_monitor._base.peers import Peers
+
+
+@dataclass(frozen=True, kw_only=True)
+class Runtime:
+    device: torch.device
+    peers: Peers
+    transfer: Callable[[Any], Any]
+    """Brings a batch to the device, as it would be brought for training."""
+    context: Callable[[], AbstractContextManager[Any]] = nullcontext
+    """Wraps each call of the model."""
+    sharded_root: nn.Module | None = None
+    """Under FSDP, the module that every call must go through, on all ranks together."""
+    own_sampler: Callable[[Any], Any] = lambda sampler: sampler
+    """The user's sampler, from one that the framework may have wrapped."""
+    progress_bar: bool = False
+
+
+def root_if_sharded(root: nn.Module) -> nn.Module | None:
+    """`root` if any part of it is under FSDP. By class name, which saves importing FSDP."""
+    classes = {base.__name__ for module in root.modules() for base in type(module).__mro__}
+    return root if classes & {"FullyShardedDataParallel", "FSDPModule"} else None

@@ -1,0 +1,1 @@
+"""One check, from batches to sinks, and what is remembered between checks."""

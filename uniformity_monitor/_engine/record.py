@@ -1,0 +1,134 @@
+"""What a monitor remembers of a run, and its form in a checkpoint."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from uniformity_monitor._base.moments import is_dated, moment, order
+from uniformity_monitor._base.versions import require_version
+from uniformity_monitor.report import Alert, Report
+
+FORMAT_VERSION = 1
+
+_WHOLE_EIGENVALUES = 16_384
+"""A layer's latest reports keep their whole spectra, up to this many eigenvalues."""
+_THIN_ABOVE = 128
+_THIN_TO = 64
+
+
+@dataclass
+class Record:
+    history: dict[str, list[Report]] = field(default_factory=dict)
+    alerts: list[Alert] = field(default_factory=list)
+    stop_reason: str | None = None
+    reprieved: bool = False
+    """A stopped run was started again, and trains until its next check whatever the alerts."""
+    healthy_checkpoint: tuple[int, int, str] | None = None
+    """The epoch, step and path of the last checkpoint that was saved with no alert open."""
+
+    def add(self, layer: str, report: Report) -> None:
+        reports = self.history.setdefault(layer, [])
+        reports.append(report)
+        room = _WHOLE_EIGENVALUES - len(report.spectrum)
+        for index in range(len(reports) - 2, -1, -1):
+            room -= len(reports[index].spectrum)
+            if room < 0:
+                reports[index] = thinned(reports[index])
+            if room < -_WHOLE_EIGENVALUES:
+                break
+
+    def restart(self) -> None:
+        """Training goes on after a stop."""
+        if self.stop_reason is not None:
+            self.stop_reason, self.reprieved = None, True
+
+    def explain_stop(self, causes: Sequence[Alert]) -> str:
+        """Why the run stops, and where it was last healthy."""
+        reports = list(filter(is_dated, self.history[causes[0].layer]))
+        onset = min(order(cause.since_epoch, cause.since_step) for cause in causes)
+        before = [report for report in reports if order(report.epoch, report.step) < onset]
+        sentences = [f"Stopped at {moment(reports[-1].epoch, reports[-1].step)}."]
+        sentences += [f"{cause.layer}, {cause.rule}. {cause.message}" for cause in causes]
+        if before:
+            last = before[-1]
+            sentences.append(f"The last healthy check was at {moment(last.epoch, last.step)}.")
+        else:
+            sentences.append("No check was healthy.")
+        if self.healthy_checkpoint:
+            epoch, step, path = self.healthy_checkpoint
+            sentences.append(f"The checkpoint of {moment(epoch, step)} is kept at {path}.")
+            if order(epoch, step) >= onset:
+                sentences.append("It is from before the first warning, but after the onset.")
+        return " ".join(sentences)
+
+    def state(self) -> dict[str, Any]:
+        """Primitives only: anything else makes the whole checkpoint fail `weights_only`."""
+        return {
+            "format_version": FORMAT_VERSION,
+            "history": {
+                layer: [report.to_dict() for report in reports]
+                for layer, reports in self.history.items()
+            },
+            "alerts": [alert.to_dict() for alert in self.alerts],
+            "stop_reason": self.stop_reason,
+            "reprieved": self.reprieved,
+            "healthy_checkpoint": self.healthy_checkpoint,
+        }
+
+    def load(self, state: Mapping[str, Any]) -> None:
+        """The inverse of `state`. It holds no settings, so the ones given now always win."""
+        require_version(state, FORMAT_VERSION, "state")
+        self.history = {
+            layer: [Report.from_dict(report) for report in reports]
+            for layer, reports in state["history"].items()
+        }
+        self.alerts = [Alert(**alert) for alert in state["alerts"]]
+        self.stop_reason = state["stop_reason"]
+        self.reprieved = state["reprieved"]
+        self.healthy_checkpoint = state["healthy_checkpoint"]
+
+
+class Findings:
+    """The attributes that all monitors share."""
+
+    _record: Record
+
+    @property
+    def history(self) -> dict[str, list[Report]]:
+        """Each layer's reports, oldest first."""
+        return self._current_record().history
+
+    @property
+    def alerts(self) -> list[Alert]:
+        """Every alert so far."""
+        return self._current_record().alerts
+
+    @property
+    def stop_reason(self) -> str | None:
+        """Why the run was stopped, or a plain loop should stop; or None."""
+        return self._current_record().stop_reason
+
+    def state_dict(self) -> dict[str, Any]:
+        """The history and alerts, for a checkpoint."""
+        return self._current_record().state()
+
+    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        """Go on from a checkpoint."""
+        self._record.load(state_dict)
+
+    def _current_record(self) -> Record:
+        return self._record
+
+
+def thinned(report: Report) -> Report:
+    """The report with long spectra cut to log-spaced ranks, which a log plot shows whole."""
+    length = len(report.spectrum)
+    if length <= _THIN_ABOVE:
+        return report
+    kept = sorted({round(length ** (i / (_THIN_TO - 1))) - 1 for i in range(_THIN_TO)})
+    return replace(
+        report,
+        spectrum=tuple(report.spectrum[i] for i in kept),
+        centred_spectrum=tuple(report.centred_spectrum[i] for i in kept),
+        spectrum_ranks=tuple(report.spectrum_ranks[i] for i in kept),
+    )

@@ -1,0 +1,145 @@
+"""The arguments that both monitors share, checked once."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, fields
+from typing import Any
+
+from uniformity_monitor._base.errors import SetupError
+from uniformity_monitor._capture.batch import Batch, to_batch
+from uniformity_monitor._capture.loaders import as_batches
+from uniformity_monitor._capture.outputs import POOLS, Pool
+from uniformity_monitor._measure.table import METRICS, ON_REQUEST
+from uniformity_monitor.report import Alert
+from uniformity_monitor.rules import Rule, default_rules
+from uniformity_monitor.rules._episodes import require_rules
+
+Layers = str | Sequence[str] | Mapping[str, str] | None
+
+_LONGEST_NAME = 200
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings:
+    layers: Mapping[str, str | None]
+    """Each logged name, and its module's path or None for the online projector."""
+    held_out: Iterable[Any] | None
+    views: Callable[[Any], Any] | None
+    augment: Callable[[Any], Any] | None
+    forward: Callable[[Any, Any], Any] | None
+    pool: Mapping[str, Pool]
+    max_samples: int
+    stop_on_collapse: tuple[str, ...]
+    """The layers that may stop the run."""
+    rules: tuple[Rule, ...]
+    on_alert: Callable[[Alert], object] | None
+    extra_metrics: tuple[str, ...]
+    embedding_projector: bool
+    strict: bool
+
+    @staticmethod
+    def of(arguments: Mapping[str, Any]) -> Settings:
+        """Settings from a monitor's arguments by name, or an error that says which is wrong."""
+        given = {field.name: arguments[field.name] for field in fields(Settings)}
+        layers = _named_layers(given["layers"])
+        require_count(given["max_samples"], "max_samples", least=2)
+        for name in ("views", "augment", "forward", "on_alert"):
+            if given[name] is not None and not callable(given[name]):
+                raise SetupError(f"{name}= must be a function, got {given[name]!r}.")
+        stoppers = given["stop_on_collapse"]
+        if isinstance(stoppers, bool):
+            stoppers = list(layers) if stoppers else []
+        given |= {
+            "layers": layers,
+            "held_out": None if given["held_out"] is None else as_batches(given["held_out"]),
+            "pool": _pools(given["pool"], layers),
+            "stop_on_collapse": _among(stoppers, layers, "stop_on_collapse"),
+            "rules": _rules(given["rules"]),
+            "extra_metrics": _among(given["extra_metrics"], ON_REQUEST, "extra_metrics"),
+        }
+        return Settings(**given)
+
+    @property
+    def keeps_pairs(self) -> bool:
+        return any(METRICS[name].needs == "two views" for name in self.extra_metrics)
+
+    def to_batch(self, raw: Any) -> Batch:
+        return to_batch(raw, self.views)
+
+    def as_json(self) -> dict[str, object]:
+        """For a dashboard. Data and functions appear by name only."""
+        shown = {field.name: _shown(getattr(self, field.name)) for field in fields(self)}
+        held_out = None if self.held_out is None else type(self.held_out).__name__
+        return {**shown, "held_out": held_out, "rules": [repr(rule) for rule in self.rules]}
+
+
+def require_count(value: object, name: str, least: int = 1) -> None:
+    if isinstance(value, bool) or not isinstance(value, int) or value < least:
+        raise SetupError(f"{name}= must be a whole number of at least {least}, got {value!r}.")
+
+
+def is_loggable(name: object) -> bool:
+    """Whether `{name}/vne` is a key that loggers accept. MLflow reads it as a relative path."""
+    return (
+        isinstance(name, str)
+        and len(name) <= _LONGEST_NAME
+        and not name.startswith("..")
+        and not {"", ".", ".."} & set(name.split("/"))
+    )
+
+
+def _named_layers(layers: Layers) -> dict[str, str | None]:
+    if layers is None:
+        return {"projector": None}
+    paths = list(layers.values()) if isinstance(layers, Mapping) else _listed(layers)
+    if not paths or not all(isinstance(path, str) for path in paths):
+        raise SetupError(
+            'layers= must be a dotted module path such as "projector", a list of them, or a '
+            f"mapping from names to them, got {layers!r:.200}."
+        )
+    if not isinstance(layers, Mapping):
+        layers = {re.sub(r"\[['\"]?(.+?)['\"]?\]", r".\1", path): path for path in paths}
+    for name in layers:
+        if not is_loggable(name):
+            raise SetupError(
+                f"{name!r} cannot begin a logged key. Name the layer with "
+                f'layers={{"projector": {layers[name]!r}}}.'
+            )
+    return dict(layers)
+
+
+def _pools(pool: Pool | Mapping[str, Pool], names: Iterable[str]) -> dict[str, Pool]:
+    given = dict(pool) if isinstance(pool, Mapping) else dict.fromkeys(names, pool)
+    _among(list(given), names, "pool")
+    for value in given.values():
+        if not callable(value) and value not in POOLS:
+            raise SetupError(f"pool= must be one of {POOLS} or a function, got {value!r}.")
+    return {name: given.get(name, "mean") for name in names}
+
+
+def _rules(rules: Iterable[Rule] | None) -> tuple[Rule, ...]:
+    try:
+        return tuple(require_rules(default_rules() if rules is None else _listed(rules)))
+    except (TypeError, ValueError) as error:
+        raise SetupError(f"rules= is not usable. {error}") from error
+
+
+def _among(given: object, allowed: Iterable[str], argument: str) -> tuple[str, ...]:
+    for name in _listed(given):
+        if name not in allowed:
+            raise SetupError(f"{argument}= names {name!r}, which is not one of {list(allowed)}.")
+    return tuple(_listed(given))
+
+
+def _listed(value: Any) -> list[Any]:
+    return list(value) if isinstance(value, Iterable) and not isinstance(value, str) else [value]
+
+
+def _shown(value: object) -> object:
+    if isinstance(value, Mapping):
+        return {key: _shown(entry) for key, entry in value.items()}
+    if callable(value):
+        return getattr(value, "__qualname__", type(value).__name__)
+    return list(value) if isinstance(value, tuple) else value

@@ -1,0 +1,63 @@
+"""When a check is due."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+from uniformity_monitor._engine.settings import require_count
+
+
+@dataclass(frozen=True)
+class Cadence:
+    every_n_epochs: int
+    every_n_steps: int | None
+    """If set, it replaces the checks by epoch."""
+
+    def __post_init__(self) -> None:
+        if self.every_n_steps is None:
+            require_count(self.every_n_epochs, "every_n_epochs")
+        else:
+            require_count(self.every_n_steps, "every_n_steps")
+
+    def due_in_epochs(self, first: int, last: int) -> bool:
+        """Whether one of these epochs, both included, ends in a check."""
+        n = self.every_n_epochs
+        return self.every_n_steps is None and (last + 1) // n > first // n
+
+
+class Pace:
+    """Follows the training batches, to tell how far off the next check is."""
+
+    def __init__(self, trainer: Any, every_n_steps: int | None) -> None:
+        self._trainer = trainer
+        self._every_n_steps = every_n_steps
+        self._step_before = 0
+        self._batches_done = 0
+        self._epoch_length = math.inf
+
+    def batch_start(self) -> None:
+        self._step_before = self._trainer.global_step
+
+    def batch_end(self, index: int) -> None:
+        self._batches_done = index + 1
+
+    def epoch_end(self) -> None:
+        self._epoch_length = self._batches_done or math.inf
+
+    def step_is_due(self) -> bool:
+        """Whether this batch passed a multiple: with two optimisers, steps come two at a time."""
+        n = self._every_n_steps
+        return n is not None and self._trainer.global_step // n > self._step_before // n
+
+    def batches_to_check(self, *, epoch_is_due: bool) -> float:
+        """The fewest batches that can still come before the next check."""
+        trainer, step = self._trainer, self._trainer.global_step
+        steps, batches = math.inf, math.inf
+        if self._every_n_steps:
+            steps = 0 if self.step_is_due() else -step % self._every_n_steps
+        if epoch_is_due:
+            length = trainer.num_training_batches
+            length = self._epoch_length if math.isinf(length) else length
+            batches = 0 if math.isinf(length) else length - self._batches_done
+            steps = min(steps, trainer.max_steps - step) if trainer.max_steps > 0 else steps
+        return min(batches, steps / max(len(trainer.optimizers), step - self._step_before, 1))

@@ -1,0 +1,97 @@
+"""What the monitor needs to know of a Trainer, from either of Lightning's two packages."""
+
+import os
+import re
+import time
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from uniformity_monitor._base.errors import SetupError
+from uniformity_monitor._base.peers import Peers
+from uniformity_monitor._capture.runtime import Runtime, root_if_sharded
+from uniformity_monitor._capture.taps import replaced_method
+from uniformity_monitor._engine.settings import is_loggable
+from uniformity_monitor._frameworks.lightning import _compat
+from uniformity_monitor._sinks.registry import DASHBOARDS, Sinks
+
+
+def runtime_of(trainer: Any) -> Runtime:
+    """The Trainer's own device, batch hooks and precision."""
+    module, precision = trainer.lightning_module, trainer.precision_plugin
+
+    def transfer(batch: Any) -> Any:
+        # Hooks often augment only `if self.trainer.training`, and every check must see the same.
+        stage = trainer.state.stage
+        if trainer.training:
+            trainer.validating = True
+        try:
+            batch = precision.convert_input(batch)
+            batch = _compat.before_batch_transfer(module, batch)
+            return trainer.strategy.batch_to_device(batch, dataloader_idx=0)
+        finally:
+            trainer.state.stage = stage
+
+    @contextmanager
+    def context() -> Iterator[None]:
+        # What `forward` logs is the user's own curve, which the monitor's pass must not feed.
+        with replaced_method(module, "log", lambda *_, **__: None), precision.forward_context():
+            yield
+
+    bar = trainer.progress_bar_callback
+    return Runtime(
+        device=trainer.strategy.root_device,
+        peers=Peers.of_this_process() if trainer.world_size > 1 else Peers(),
+        transfer=transfer,
+        context=context,
+        sharded_root=root_if_sharded(trainer.strategy.model),
+        own_sampler=_compat.own_sampler,
+        progress_bar=trainer.is_global_zero and getattr(bar, "is_enabled", bar is not None),
+    )
+
+
+def sinks_of(trainer: Any, names: Iterable[str], jsonl: bool | str | os.PathLike[str]) -> Sinks:
+    """The log, and a sink for each logger that can show pictures."""
+    if any(is_a(logger, "MLFlowLogger") for logger in trainer.loggers):
+        _require_mlflow_names(names)
+    if not trainer.is_global_zero:
+        return Sinks()
+    dashboards = {
+        f"{type(logger).__name__} (logger {index})": dashboard.from_logger(
+            logger, _compat.logger_prefix(logger)
+        )
+        for index, logger in enumerate(trainer.loggers)
+        for dashboard in DASHBOARDS.values()
+        if is_a(logger, dashboard.logger_class)
+    }
+    return Sinks(dashboards, _log_path(trainer, jsonl), take_scalars=False)
+
+
+def _log_path(trainer: Any, jsonl: bool | str | os.PathLike[str]) -> Path | None:
+    """By default beside a logger's own files, or else a file for this run under the root."""
+    if not isinstance(jsonl, bool):
+        return Path(jsonl)
+    if not jsonl or trainer.fast_dev_run:
+        return None
+    for logger in trainer.loggers:
+        if is_a(logger, "TensorBoardLogger", "CSVLogger") and "://" not in str(logger.log_dir):
+            return Path(logger.log_dir, "uniformity_monitor.jsonl")
+    root = "." if "://" in trainer.default_root_dir else trainer.default_root_dir
+    run_ids = (logger.run_id for logger in trainer.loggers if is_a(logger, "MLFlowLogger"))
+    name = next(run_ids, None) or f"{time.strftime('%Y%m%d-%H%M%S')}-{time.time_ns() % 10**9}"
+    return Path(root, "uniformity_monitor_logs", f"{name}.jsonl")
+
+
+def is_a(thing: object, *class_names: str) -> bool:
+    # By name, since the two packages have separate classes.
+    return any(base.__name__ in class_names for base in type(thing).__mro__)
+
+
+def _require_mlflow_names(names: Iterable[str]) -> None:
+    for name in names:
+        # Lightning removes these characters, and MLflow raises on what may be left.
+        if not is_loggable(re.sub(r"[^a-zA-Z0-9_/. -]", "", name)):
+            raise SetupError(
+                f"MLflow cannot log under the name {name!r}. Use ASCII letters in layers=."
+            )

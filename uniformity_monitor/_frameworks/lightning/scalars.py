@@ -1,0 +1,60 @@
+"""Hand a check's scalars to Lightning's loggers, and to the callbacks that read them."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import torch
+
+from uniformity_monitor._engine.engine import Engine
+
+_HUGE = 1e30
+
+
+def log(trainer: Any, engine: Engine, *, to_loggers: bool = True) -> None:
+    with engine.faults.contained("Logging"):
+        for key, value in engine.scalars().items():
+            # All ranks hold the same value, so `max` changes nothing, where a mean would round.
+            trainer.lightning_module.log(
+                key,
+                value,
+                logger=None if to_loggers else False,
+                sync_dist=trainer.world_size > 1,
+                reduce_fx="max",
+                batch_size=1,
+            )
+
+
+def log_directly(trainer: Any, engine: Engine, step: int) -> None:
+    """Between epochs, `self.log` would wait for a multiple of log_every_n_steps."""
+    for logger in trainer.loggers:
+        with engine.faults.contained(f"Logging to {type(logger).__name__}"):
+            logger.log_metrics(engine.scalars(), step=step)
+
+
+def supply(trainer: Any, scalars: Mapping[str, float]) -> None:
+    """Fill in keys that other callbacks would end the fit for, after a resume or a fault."""
+    metrics, device = trainer.callback_metrics, trainer.strategy.root_device
+    for key in scalars.keys() - metrics.keys():
+        metrics[key] = torch.tensor(scalars[key], device=device)
+
+
+def watched_keys(trainer: Any, names: Iterable[str], epoch: int | None = None) -> dict[str, float]:
+    """The layers' keys that a ModelCheckpoint, an EarlyStopping or a scheduler reads.
+
+    With `epoch`, only those read in it. Each comes with a value that its reader will
+    never take for an improvement.
+    """
+    prefixes = tuple(f"{name}/" for name in names)
+    return {
+        key: -_HUGE if getattr(getattr(reader, "scheduler", reader), "mode", "") == "max" else _HUGE
+        for reader in [*trainer.callbacks, *trainer.lr_scheduler_configs]
+        if isinstance(key := getattr(reader, "monitor", None), str)
+        and key.startswith(prefixes)
+        and (epoch is None or _reads_in(reader, epoch))
+    }
+
+
+def _reads_in(reader: Any, epoch: int) -> bool:
+    # It is 0 for a ModelCheckpoint that saves by step or by time.
+    every = getattr(reader, "every_n_epochs", 1)
+    return bool(every) and (epoch + 1) % every == 0

@@ -1,0 +1,208 @@
+"""One fit, validation or test under Lightning: when to check, to log and to stop."""
+
+from typing import Any
+
+from torch.nn.parameter import is_lazy
+
+from uniformity_monitor._capture.sources import TrainingSource
+from uniformity_monitor._engine.engine import Engine
+from uniformity_monitor._frameworks.lightning import batches, scalars
+from uniformity_monitor._frameworks.lightning._compat import logger_step, skipped_epoch_end
+from uniformity_monitor._frameworks.lightning.cadence import Cadence, Pace
+from uniformity_monitor._frameworks.lightning.healthy import save_healthy
+from uniformity_monitor.report import Report
+
+
+class Stage:
+    """A mistake in the set-up raises until the first training batch, and never later."""
+
+    def __init__(
+        self, trainer: Any, engine: Engine, cadence: Cadence, healthy_suffix: str | None
+    ) -> None:
+        """`healthy_suffix` ends the name of the healthy checkpoint. With None, none is kept."""
+        self.engine = engine
+        self._trainer = trainer
+        self._cadence = cadence
+        self._pace = Pace(trainer, cadence.every_n_steps)
+        self._fitting = trainer.state.fn == "fit"
+        self._healthy_suffix = None if trainer.fast_dev_run else healthy_suffix
+        self._unsaved: tuple[int, int] | None = None
+        """The epoch and step of a healthy check whose checkpoint is still to be saved."""
+        self._deferred_from: tuple[int, Any] | None = None
+        self.backdating: tuple[int, Any] | None = None
+        """While a deferred checkpoint is saved, the epoch and loop state that it must hold."""
+        self._started = False
+        self._attempted = False
+        self._checking = False
+        """Whether the evaluation now running ends in a check."""
+
+    def training_start(self) -> None:
+        """Make the check that Lightning skips when it resumes from an epoch's last batch."""
+        trainer, epoch = self._trainer, self._trainer.current_epoch - 1
+        held_out = self.engine.settings.held_out is not None
+        if skipped_epoch_end(trainer) and held_out and self._is_due(epoch) and self._is_new(epoch):
+            self._start(None)
+            if self._check(epoch, logger_step(trainer)):
+                scalars.log_directly(trainer, self.engine, logger_step(trainer))
+            self._stop_if_due(epoch + 1)
+
+    def training_batch_start(self, batch: Any) -> None:
+        self._pace.batch_start()
+        if not self._started and not self._has_lazy_tensors():
+            self._start(batch)
+
+    def training_batch_end(self, batch: Any, index: int) -> None:
+        trainer, epoch = self._trainer, self._trainer.current_epoch
+        if not self._started:
+            self._start(batch)
+        self._pace.batch_end(index)
+        if isinstance(source := self.engine.source, TrainingSource):
+            source.offer(batch, self._pace.batches_to_check(epoch_is_due=self._is_due(epoch)))
+        checked = self._pace.step_is_due() and self._check(epoch, logger_step(trainer))
+        if checked:
+            scalars.log(trainer, self.engine, to_loggers=False)
+            scalars.log_directly(trainer, self.engine, logger_step(trainer))
+        if checked or trainer.min_steps:
+            self._stop_if_due(epoch)
+        self.save_if_healthy()
+
+    def training_epoch_end(self) -> None:
+        trainer, epoch = self._trainer, self._trainer.current_epoch
+        self._pace.epoch_end()
+        if not self._started and self.engine.settings.held_out is not None:
+            # A run that resumes after an epoch's last batch comes here first.
+            self._start(None)
+        due = self._is_due(epoch) and self._is_new(epoch) and not self.engine.listener
+        # Lightning has counted the last batch by now, but logs at that batch's step.
+        if due and self._check(epoch, logger_step(trainer) - 1):
+            scalars.log(trainer, self.engine)
+        self._supply_watched_keys()
+        self._stop_if_due(epoch + 1)
+
+    def training_end(self) -> None:
+        self.save_if_healthy()
+        if self._started and not self._attempted and not self.engine.record.history:
+            self.engine.say(
+                "The fit ended before any check was completed. If none was due, lower "
+                "every_n_epochs= or every_n_steps=, or set held_out=."
+            )
+
+    def evaluation_start(self) -> None:
+        engine, sanity = self.engine, self._trainer.sanity_checking
+        if self._fitting:
+            self._follow_validation_loader()
+        else:
+            batches.choose_for_evaluation(engine, self._trainer)
+        self._checking = not sanity and (not self._fitting or self._checks_at_validation())
+        if engine.listener:
+            if self._checking or (sanity and engine.listener.unreachable):
+                engine.listener.start()
+        elif self._checking and not isinstance(engine.source, TrainingSource):
+            # Before validation, where another callback may swap in averaged weights.
+            engine.capture()
+
+    def evaluation_epoch_end(self) -> None:
+        trainer, epoch = self._trainer, self._trainer.current_epoch
+        if self.engine.listener and (trainer.sanity_checking or not self._fitting):
+            self.engine.listener.require_heard()
+        if self._checking and self._check(epoch, logger_step(trainer)):
+            scalars.log(trainer, self.engine)
+            self._stop_if_due(epoch + trainer.is_last_batch)
+        self.engine.forget()
+        if self._fitting and not trainer.sanity_checking:
+            self._supply_watched_keys()
+
+    def save_if_healthy(self, *, defer: bool = False) -> None:
+        trainer, suffix = self._trainer, self._healthy_suffix
+        if not self._unsaved or suffix is None or self._unsaved[1] != trainer.global_step:
+            return
+        if defer:
+            # Saved with the next epoch's counters, it would resume by skipping that epoch.
+            self._deferred_from = trainer.current_epoch, trainer.fit_loop.state_dict()
+            return
+        self.backdating = self._deferred_from
+        with self.engine.faults.contained("Saving the healthy checkpoint"):
+            save_healthy(trainer, self.engine.record, self._unsaved[0], suffix)
+        self._unsaved = self._deferred_from = self.backdating = None
+
+    def _start(self, batch: Any) -> None:
+        self._started = True
+        if self.engine.source is None:
+            by_step = self._cadence.every_n_steps is not None
+            batches.choose_for_fit(self.engine, self._trainer, batch, by_step=by_step)
+
+    def _follow_validation_loader(self) -> None:
+        """Take up the validation loader when it first appears, and whenever it is reloaded."""
+        engine, trainer = self.engine, self._trainer
+        if (
+            engine.settings.held_out is not None
+            or self._cadence.every_n_steps is not None
+            or isinstance(engine.source, TrainingSource)
+            or not batches.validates(trainer)
+            or getattr(engine.source, "loader", None) is batches.evaluation_loader(trainer)[0]
+        ):
+            return
+        if self._started:
+            with engine.faults.contained("Reading the validation loader"):
+                batches.choose_for_evaluation(engine, trainer)
+        elif not self._has_lazy_tensors():
+            batches.choose_for_evaluation(engine, trainer)
+
+    def _has_lazy_tensors(self) -> bool:
+        """Running such a model first would initialise it from the monitor's random stream."""
+        model = self._trainer.lightning_module
+        return any(map(is_lazy, [*model.parameters(), *model.buffers()]))
+
+    def _checks_at_validation(self) -> bool:
+        trainer, epoch = self._trainer, self._trainer.current_epoch
+        if not self._is_new(epoch):
+            return False
+        if self.engine.listener:
+            # An epoch that was due may have had no validation.
+            last = self._last_report()
+            first = min((last.epoch or 0) + 1, epoch) if last else 0
+            return self._is_due(epoch) or self._cadence.due_in_epochs(first, epoch)
+        ends_epoch = trainer.is_last_batch or trainer.should_stop
+        return self._is_read(epoch) or (ends_epoch and self._is_due(epoch))
+
+    def _is_due(self, epoch: int) -> bool:
+        return self._cadence.due_in_epochs(epoch, epoch) or self._is_read(epoch)
+
+    def _is_read(self, epoch: int) -> bool:
+        """Whether another callback acts on a key in this epoch, where a stale one would mislead."""
+        return bool(scalars.watched_keys(self._trainer, self.engine.keys.values(), epoch))
+
+    def _is_new(self, epoch: int) -> bool:
+        """Whether these weights have not been checked yet."""
+        last = self._last_report()
+        return last is None or (last.epoch, last.step) != (epoch, self._trainer.global_step)
+
+    def _last_report(self) -> Report | None:
+        reports = self.engine.record.history.get(next(iter(self.engine.keys.values())), [])
+        return next((report for report in reversed(reports) if report.step is not None), None)
+
+    def _check(self, epoch: int, log_step: int) -> bool:
+        """Measure and judge, and say whether that worked."""
+        source, step = self.engine.source, self._trainer.global_step
+        if source is None or (isinstance(source, TrainingSource) and source.is_empty()):
+            return False
+        self._attempted = True
+        when = (epoch, step) if self._fitting else (None, None)
+        if not self.engine.check(when[0], when[1], max(log_step, 0)):
+            return False
+        self._unsaved = (epoch, step) if self._fitting and self.engine.is_healthy() else None
+        return True
+
+    def _supply_watched_keys(self) -> None:
+        watched = scalars.watched_keys(self._trainer, self.engine.keys.values())
+        if watched and self.engine.source:
+            known = self.engine.scalars() or (watched if self._attempted else {})
+            scalars.supply(self._trainer, {key: known[key] for key in watched if key in known})
+
+    def _stop_if_due(self, epochs_done: int) -> None:
+        """A stop that min_epochs or min_steps defers is dropped if the run recovers first."""
+        trainer = self._trainer
+        min_epochs, min_steps = trainer.min_epochs or 0, trainer.min_steps or 0
+        may_stop = self._fitting and epochs_done >= min_epochs and trainer.global_step >= min_steps
+        if may_stop and self.engine.stop_if_collapsed(logger_step(trainer)):
+            trainer.should_stop = True

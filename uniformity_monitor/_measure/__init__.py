@@ -1,0 +1,1 @@
+"""From rows of embeddings to a Report."""

@@ -1,0 +1,205 @@
+"""Statistics in, Report out: the eigendecompositions on the device, then one transfer."""
+
+import math
+import warnings
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cache
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from uniformity_monitor._measure.isotropic import isotropic_metrics
+from uniformity_monitor._measure.statistics import EXACT_ROWS, Moments, Sample, Statistics, Tally
+from uniformity_monitor.functional import _pairs, _spectra
+from uniformity_monitor.functional._rows import prepare, require_matrix, require_views
+from uniformity_monitor.report import Report
+
+_T = 2.0
+_RANKME_TOLERANCE = 2e-6
+_ROWS_FOR_KERNEL_VARIANCE = 2048
+
+
+def analyze(z: Any, z2: Any = None) -> Report:
+    """Every default metric of the N×d tensor or NumPy array `z`, and alignment if `z2` is given.
+
+    Zero and non-finite rows are counted and left out. Above 16,384 rows, uniformity is
+    estimated from a sample and comes with `uniformity_stderr`; all else stays exact.
+
+    >>> round(analyze(torch.eye(4)).metrics["effective_rank"], 6)
+    4.0
+    """
+    z = require_matrix(_as_tensor(z))
+    statistics = Statistics()
+    if z2 is not None:
+        z2 = _as_tensor(z2)
+        require_views(z, z2)
+        statistics.add_pairs(z, z2.to(z.device))
+    for block in z.split(EXACT_ROWS):
+        statistics.add(block)
+    report = summarise(statistics)
+    if lost := unpaired_rows(statistics, report):
+        warnings.warn(
+            f"Alignment leaves out {lost:,} of {report.n_samples:,} samples, whose rows in `z2` "
+            "are zero or not finite.",
+            RuntimeWarning,
+            stacklevel=2,
+        )
+    return report
+
+
+def unpaired_rows(statistics: Statistics, report: Report) -> int:
+    """The samples of the report that were given a second view, but no usable one."""
+    return 0 if statistics.alignment is None else report.n_samples - int(statistics.alignment[1])
+
+
+def summarise(statistics: Statistics) -> Report:
+    """The report for all the rows that `statistics` has seen."""
+    if not statistics.seen or statistics.dim is None:
+        raise ValueError("There are no rows to report on. Add a batch of embeddings first.")
+    on_device = measure(statistics)
+    host = _to_host(on_device.values)
+    count, non_finite, dim = int(host["usable"]), int(host["non_finite"]), statistics.dim
+    spectrum, centred = host["spectrum"][:count], host["centred"][:count]
+    singular_values = host["singular_values"]
+    if on_device.raw is not None and _rankme_is_uncertain(singular_values[:count]):
+        singular_values = torch.linalg.svdvals(on_device.raw()).cpu()
+    # With no usable row, the report is that of a single point, which lies on the sphere.
+    mean_square = host["mean_square"] if count else torch.ones_like(host["mean_square"])
+
+    metrics = {"uniformity": float(host["uniformity"])}
+    if "kernel_moments" in host:
+        by_row, by_pair, sampled = host["kernel_moments"].tolist()
+        metrics["uniformity_stderr"] = _standard_error(by_row, by_pair, sampled, count)
+    if "alignment" in host and host["alignment"][1]:
+        metrics["alignment"] = float(host["alignment"][0] / host["alignment"][1])
+    metrics |= _spectra.spectral_metrics(spectrum, centred, singular_values, mean_square, dim)
+    metrics["dead_dims"] = float(host["dead_dims"])
+    metrics["zero_rows"] = statistics.seen - count - non_finite
+    metrics["non_finite_rows"] = non_finite
+    return Report(
+        metrics=metrics,
+        spectrum=tuple(spectrum.tolist()),
+        centred_spectrum=tuple(centred.tolist()),
+        n_samples=count,
+        dim=dim,
+        reference=isotropic_metrics(count, dim),
+    )
+
+
+@dataclass(frozen=True)
+class OnDevice:
+    """Results that are still on the device."""
+
+    values: dict[str, Tensor]
+    raw: Callable[[], Tensor] | None = None
+    """The rows, if the singular values came from their Gram matrix and may need an SVD."""
+
+
+def measure(statistics: Statistics) -> OnDevice:
+    """All the heavy work of a report, with no result read on the host."""
+    held = statistics.contents()
+    on_device = _measure_rows(held) if isinstance(held, Tensor) else _measure_moments(*held)
+    if statistics.alignment is not None:
+        on_device.values["alignment"] = statistics.alignment
+    return on_device
+
+
+def _measure_rows(z: Tensor) -> OnDevice:
+    rows = prepare(z, normalize=True)
+    mask, count = rows.usable.double(), rows.count
+    mean = rows.values.sum(0) / count
+    lengths = rows.norms / rows.norms.max().clamp_min(torch.finfo(torch.float64).tiny)
+    # One buffer holds the unit rows, then the centred ones, then the raw ones.
+    centred = rows.values.addr_(mask, mean, alpha=-1)
+
+    @cache
+    def raw() -> Tensor:
+        return centred.addr_(mask, mean).mul_(lengths.unsqueeze(1))
+
+    covariance = _spectra.smaller_gram(centred).div_(count)
+    if len(z) <= z.shape[1]:
+        # One product serves all three matrices: uᵢ·uⱼ = cᵢ·cⱼ + cᵢ·μ + μ·cⱼ + μ·μ.
+        offsets = (centred @ mean + mask * mean.square().sum() / 2) / count
+        rho = covariance.addr(offsets, mask).addr_(mask, offsets)
+        raw_gram = (rho * lengths.unsqueeze(1)).mul_(lengths)
+    else:
+        rho = covariance.addr(mean, mean)
+        raw_gram = _spectra.smaller_gram(raw())
+    values = _shared_values(Tally.of(z, rows), mean, covariance, rho)
+    values["singular_values"] = _spectra.eigenvalues(raw_gram).sqrt()
+    values["uniformity"] = _pairs.kernel_sums(z, _T).uniformity
+    return OnDevice(values, raw)
+
+
+def _measure_moments(tally: Tally, moments: Moments, sample: Sample) -> OnDevice:
+    covariance = moments.scatter / moments.count.clamp_min(1)
+    uncentred = covariance.addr(moments.mean, moments.mean)
+    values = _shared_values(tally, moments.mean, covariance, uncentred)
+    values["singular_values"] = torch.linalg.svdvals(moments.raw_factor)
+
+    kernel = _pairs.kernel_sums(sample.rows, _T)
+    values["uniformity"] = kernel.uniformity
+    count = kernel.usable.sum().clamp_min(1).double()
+    row_variance = (
+        (_spectra.shares(kernel.sums) * count - 1).square() * kernel.usable
+    ).sum() / count
+    # The squared kernel is the kernel at 2t, and a few rows give its variance well enough.
+    few = sample.rows.split(_ROWS_FOR_KERNEL_VARIANCE)[0]
+    first, second = (_pairs.kernel_sums(few, t).uniformity for t in (_T, 2 * _T))
+    values["kernel_moments"] = torch.stack([row_variance, (second - 2 * first).expm1(), count])
+    return OnDevice(values)
+
+
+def _shared_values(
+    tally: Tally, mean: Tensor, covariance: Tensor, rho: Tensor
+) -> dict[str, Tensor]:
+    return {
+        "usable": tally.usable,
+        "non_finite": tally.non_finite,
+        "dead_dims": (tally.highest <= tally.lowest).sum(),
+        "mean_square": mean.square().sum(),
+        "spectrum": _spectra.eigenvalues(rho),
+        "centred": _spectra.covariance_eigenvalues(covariance, mean),
+    }
+
+
+def _to_host(values: dict[str, Tensor]) -> dict[str, Tensor]:
+    packed = torch.cat([value.double().flatten() for value in values.values()]).cpu()
+    parts = packed.split([value.numel() for value in values.values()])
+    return {
+        name: part.view(value.shape)
+        for (name, value), part in zip(values.items(), parts, strict=True)
+    }
+
+
+def _rankme_is_uncertain(singular_values: Tensor) -> bool:
+    """Whether the Gram matrix's rounding, which hides σ below 1e-8·σ₁, could move RankMe."""
+    if not len(singular_values):
+        return False
+    squares = singular_values.square()
+    raised = (squares + _spectra.NOISE * squares[0]).sqrt()
+    return bool(
+        _spectra.perplexity(raised) - _spectra.perplexity(singular_values) > _RANKME_TOLERANCE
+    )
+
+
+def _standard_error(row_variance: float, pair_variance: float, n: float, total: int) -> float:
+    """The error of log Uₙ as an estimate of log U over all rows, by Hoeffding's decomposition.
+
+    Both variances are relative to the squared mean of the kernel. The second-order term matters:
+    on isotropic data every row has the same expected kernel, and the first-order term vanishes.
+    """
+    total = max(total, 1)
+    first = max(row_variance - pair_variance / n, 0.0)
+    second = max(pair_variance - 2 * first, 0.0)
+    return math.sqrt(max(4 * first * (1 / n - 1 / total) + 2 * second * (n**-2 - total**-2), 0.0))
+
+
+def _as_tensor(z: Any) -> Any:
+    if not isinstance(z, np.ndarray) or z.dtype.kind not in "biufc":
+        return z
+    # torch takes only native byte order, positive strides and writable memory.
+    return torch.from_numpy(np.require(z, z.dtype.newbyteorder("="), ["C", "W"]))

@@ -1,0 +1,26 @@
+"""The metrics that a report holds only on request."""
+
+import torch
+from torch import Tensor
+
+from uniformity_monitor import functional
+from uniformity_monitor._measure.statistics import Statistics
+from uniformity_monitor._measure.table import METRICS
+from uniformity_monitor.functional._rows import prepare
+
+
+def requested_metric(name: str, statistics: Statistics) -> dict[str, float]:
+    """The metric over the usable rows, or nothing if too few are."""
+    if METRICS[name].needs != "two views":
+        rows = statistics.sample()
+        rows = rows[_usable(rows)]
+    elif statistics.pairs:
+        rows = torch.cat(statistics.pairs, dim=1)
+        rows = rows[:, torch.logical_and(*map(_usable, rows))]
+    else:
+        return {}
+    return {name: float(getattr(functional, name)(rows))} if rows.shape[-2] > 1 else {}
+
+
+def _usable(rows: Tensor) -> Tensor:
+    return prepare(rows, normalize=True).usable.to(rows.device)

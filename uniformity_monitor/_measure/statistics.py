@@ -1,0 +1,252 @@
+"""Mergeable moments and a bounded sample of a stream of rows. Nothing here syncs with the host."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, fields, replace
+from functools import reduce
+from typing import TypeVar
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from uniformity_monitor.functional._pairs import paired_distances
+from uniformity_monitor.functional._rows import Rows, prepare, where_float64_works
+from uniformity_monitor.functional._spectra import gram
+
+EXACT_ROWS = 16_384
+"""Up to this many rows are all kept, and uniformity is exact."""
+
+_BLOCK = 2048
+
+_Parts = TypeVar("_Parts", "Tally", "Moments")
+
+
+@dataclass(frozen=True)
+class Tally:
+    """Counts of rows, and the range of each column."""
+
+    usable: Tensor
+    non_finite: Tensor
+    lowest: Tensor
+    highest: Tensor
+
+    @staticmethod
+    def of(z: Tensor, rows: Rows) -> Tally:
+        unusable = rows.usable.logical_not().unsqueeze(1)
+        masked = z.masked_fill(unusable, torch.inf)
+        lowest = masked.amin(0)
+        highest = masked.masked_fill_(unusable, -torch.inf).amax(0)
+        return Tally(rows.usable.sum(), rows.finite.logical_not().sum(), lowest, highest)
+
+    def merge(self, other: Tally) -> Tally:
+        return Tally(
+            usable=self.usable + other.usable,
+            non_finite=self.non_finite + other.non_finite,
+            lowest=torch.minimum(self.lowest, other.lowest),
+            highest=torch.maximum(self.highest, other.highest),
+        )
+
+
+@dataclass(frozen=True)
+class Moments:
+    """Float64 moments that give every spectral metric exactly, however many rows they hold."""
+
+    count: Tensor
+    mean: Tensor
+    scatter: Tensor
+    """The sum of (u − μ)(u − μ)ᵀ."""
+    raw_factor: Tensor
+    """R with RᵀR = ZᵀZ. The square itself would lose the small singular values RankMe needs."""
+
+    @staticmethod
+    def of(rows: Rows) -> Moments:
+        mean, centred = rows.centred()
+        raw = rows.values * rows.norms.unsqueeze(1)
+        return Moments(rows.usable.sum().double(), mean, gram(centred.T), _factor(raw))
+
+    def merge(self, other: Moments) -> Moments:
+        """The pairwise update of Chan, Golub and LeVeque (1979)."""
+        count = self.count + other.count
+        share = other.count / count.clamp_min(1)
+        shift = other.mean - self.mean
+        return Moments(
+            count=count,
+            mean=self.mean + share * shift,
+            scatter=torch.addr(self.scatter + other.scatter, shift * (self.count * share), shift),
+            raw_factor=_factor(torch.cat([self.raw_factor, other.raw_factor])),
+        )
+
+
+@dataclass(frozen=True)
+class Sample:
+    """Rows with pseudo-random keys. Those with the lowest keys are a uniform sample."""
+
+    rows: Tensor
+    keys: NDArray[np.uint64]
+    """On the host, so that choosing rows never waits for the device."""
+
+    def up_to(self, key: np.uint64) -> Sample:
+        return self._take(np.flatnonzero(self.keys <= key))
+
+    def shuffled(self) -> Sample:
+        """In the order of the keys, so that the first rows are a uniform sample too."""
+        return self._take(self.keys.argsort())
+
+    def _take(self, chosen: NDArray[np.intp]) -> Sample:
+        index = torch.from_numpy(chosen).to(self.rows.device)
+        return Sample(self.rows.index_select(0, index), self.keys[chosen])
+
+
+class Statistics:
+    """What a report needs from one layer's rows, in bounded memory.
+
+    Rows are kept as they come while they fit `capacity`, or number no more than their width,
+    because the N×N Gram matrix is then the smaller one. Beyond that they fold into moments,
+    and a uniform sample of `capacity` rows stays for uniformity.
+    """
+
+    def __init__(self, stream: int = 0, capacity: int = EXACT_ROWS) -> None:
+        """`stream` tells apart statistics that will be merged, such as those of several ranks."""
+        self.capacity = capacity
+        self.seen = 0
+        self.dim: int | None = None
+        self.alignment: Tensor | None = None
+        """The sum of the squared distances between views, and the number of pairs."""
+        self.pairs: list[Tensor] = []
+        """Batches of both views, each 2×N×d, if a metric needs more than their distances."""
+        self._folded: tuple[Tally, Moments, Sample] | None = None
+        self._stream = stream
+        self._waiting: list[Sample] = []
+        self._waiting_rows = 0
+
+    @staticmethod
+    def merged(parts: Iterable[Statistics], device: torch.device) -> Statistics:
+        whole = Statistics()
+        for part in parts:
+            whole.merge(part.to(device))
+        return whole
+
+    def add(self, z: Tensor) -> None:
+        """Take in a batch, which the caller must not change afterwards."""
+        self._require_width(z.shape[1])
+        keys = _keys((self._stream << 40) + self.seen, len(z))
+        self.seen += len(z)
+        self._hold(Sample(where_float64_works(z.detach()), keys))
+
+    def add_pairs(self, first: Tensor, second: Tensor, *, keep: bool = False) -> None:
+        """Take in two views of a batch for alignment, and with `keep` the rows themselves."""
+        self.pairs += [torch.stack([first, second])] if keep else []
+        for a, b in zip(first.detach().split(_BLOCK), second.detach().split(_BLOCK), strict=True):
+            views = prepare(a, normalize=True), prepare(b, normalize=True)
+            self._add_alignment(torch.stack(paired_distances(*views, alpha=2)))
+
+    def merge(self, other: Statistics) -> None:
+        """Take in everything that `other` has seen."""
+        if other.dim is not None:
+            self._require_width(other.dim)
+        self.seen += other.seen
+        self.pairs += other.pairs
+        if other.alignment is not None:
+            self._add_alignment(other.alignment)
+        if other._folded is not None:
+            self._absorb(*other._folded)
+        for batch in other._waiting:
+            self._hold(batch)
+
+    def to(self, device: torch.device) -> Statistics:
+        """A copy whose tensors are on `device`."""
+
+        def move(tensor: Tensor) -> Tensor:
+            return tensor.to("cpu" if device.type == "mps" else device)
+
+        moved = Statistics(self._stream, self.capacity)
+        moved.seen, moved.dim, moved._waiting_rows = self.seen, self.dim, self._waiting_rows
+        moved.alignment = None if self.alignment is None else move(self.alignment)
+        moved.pairs = list(map(move, self.pairs))
+        moved._waiting = [Sample(move(batch.rows), batch.keys) for batch in self._waiting]
+        if self._folded is not None:
+            tally, moments, sample = self._folded
+            sample = Sample(move(sample.rows), sample.keys)
+            moved._folded = _mapped(tally, move), _mapped(moments, move), sample
+        return moved
+
+    def contents(self) -> Tensor | tuple[Tally, Moments, Sample]:
+        """Every row if none has been folded, and otherwise the summary of all of them."""
+        if self._folded is None:
+            batches = [batch.rows for batch in self._waiting]
+            return batches[0] if len(batches) == 1 else torch.cat(batches)
+        self._fold()
+        return *self._folded[:2], self._folded[2].shuffled()
+
+    def sample(self) -> Tensor:
+        """Every row, or a uniform sample of them once they have been folded."""
+        contents = self.contents()
+        return contents if isinstance(contents, Tensor) else contents[2].rows
+
+    def _require_width(self, dim: int) -> None:
+        if self.dim not in (None, dim):
+            raise ValueError(
+                f"All batches must have the same width, got {dim} columns after {self.dim}."
+            )
+        self.dim = dim
+
+    def _add_alignment(self, sums: Tensor) -> None:
+        self.alignment = sums if self.alignment is None else self.alignment + sums
+
+    def _hold(self, batch: Sample) -> None:
+        if len(batch.keys):
+            self._waiting.append(batch)
+            self._waiting_rows += len(batch.keys)
+        if self._waiting_rows > max(self.capacity, batch.rows.shape[1]):
+            self._fold()
+
+    def _fold(self) -> None:
+        if not self._waiting:
+            return
+        batch = _joined(self._waiting)
+        self._waiting, self._waiting_rows = [], 0
+        blocks = batch.rows.split(max(_BLOCK, batch.rows.shape[1]))
+        tally, moments = reduce(_merge_summaries, map(_summary, blocks))
+        self._absorb(tally, moments, batch)
+
+    def _absorb(self, tally: Tally, moments: Moments, sample: Sample) -> None:
+        samples = [sample]
+        if self._folded is not None:
+            tally, moments = _merge_summaries(self._folded[:2], (tally, moments))
+            samples.append(self._folded[2])
+        keys = np.concatenate([part.keys for part in samples])
+        last = np.sort(keys)[: self.capacity][-1]
+        self._folded = tally, moments, _joined([part.up_to(last) for part in samples])
+
+
+def _summary(z: Tensor) -> tuple[Tally, Moments]:
+    rows = prepare(z, normalize=True)
+    return Tally.of(z, rows), Moments.of(rows)
+
+
+def _merge_summaries(a: tuple[Tally, Moments], b: tuple[Tally, Moments]) -> tuple[Tally, Moments]:
+    return a[0].merge(b[0]), a[1].merge(b[1])
+
+
+def _joined(batches: list[Sample]) -> Sample:
+    return Sample(torch.cat([b.rows for b in batches]), np.concatenate([b.keys for b in batches]))
+
+
+def _mapped(parts: _Parts, function: Callable[[Tensor], Tensor]) -> _Parts:
+    return replace(parts, **{f.name: function(getattr(parts, f.name)) for f in fields(parts)})
+
+
+def _factor(x: Tensor) -> Tensor:
+    factor: Tensor = torch.linalg.qr(x, mode="r").R
+    return factor
+
+
+def _keys(first: int, count: int) -> NDArray[np.uint64]:
+    """SplitMix64 of the rows' positions: the same for any batch size, and no RNG is drawn on."""
+    x = np.arange(first + 1, first + count + 1, dtype=np.uint64) * np.uint64(0x9E3779B97F4A7C15)
+    x = (x ^ (x >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
+    x = (x ^ (x >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
+    return np.asarray(x ^ (x >> np.uint64(31)), np.uint64)

@@ -1,0 +1,67 @@
+"""Every metric of a report: what it needs, which direction is better, and how it is worded."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+
+@dataclass(frozen=True)
+class MetricInfo:
+    label: str
+    better: Literal["higher", "lower"] | None
+    needs: Literal["rows", "two views", "a sample"] = "rows"
+    """A sample is taken only where there are too many rows to keep."""
+    on_request: bool = False
+    """Whether `extra_metrics=` must name it. It is then the function of `functional` so named."""
+    headline: int = 0
+    """Its place, from 1, among the few that a table of runs shows."""
+    reading: str = ""
+    """How to read its curve. A headline metric that has this gets a chart."""
+    ranks_runs: bool = False
+
+    @property
+    def title(self) -> str:
+        return self.label[0].upper() + self.label[1:]
+
+    @property
+    def chart_title(self) -> str:
+        return f"{self.title} ({self.reading})"
+
+
+_SPREAD_OUT = "lower is more spread out"
+
+METRICS = {
+    "uniformity": MetricInfo(
+        "uniformity", "lower", headline=3, reading=_SPREAD_OUT, ranks_runs=True
+    ),
+    "uniformity_stderr": MetricInfo("standard error of uniformity", None, "a sample"),
+    "alignment": MetricInfo(
+        "alignment", "lower", "two views", headline=5, reading="lower is closer views"
+    ),
+    "wasserstein": MetricInfo("W₂", "lower", headline=4, reading=_SPREAD_OUT, ranks_runs=True),
+    "vne": MetricInfo("von Neumann entropy", "higher"),
+    "effective_rank": MetricInfo(
+        "effective rank", "higher", headline=1, reading="1 is collapsed", ranks_runs=True
+    ),
+    "centred_effective_rank": MetricInfo("centred effective rank", "higher"),
+    "rankme": MetricInfo("RankMe", "higher", headline=2, ranks_runs=True),
+    "spread": MetricInfo("spread", "higher", headline=6, reading="0 is one point"),
+    "isoscore": MetricInfo("IsoScore", "higher"),
+    "dims_95": MetricInfo("dimensions for 95% of the variance", "higher"),
+    "dead_dims": MetricInfo("dead dimensions", "lower"),
+    "zero_rows": MetricInfo("zero rows", "lower"),
+    "non_finite_rows": MetricInfo("non-finite rows", "lower"),
+    "alpha_req": MetricInfo("α-ReQ", None, on_request=True),
+    "bhattacharyya": MetricInfo("Bhattacharyya distance", "lower", on_request=True),
+    "gaussian_kl": MetricInfo("KL divergence", "lower", on_request=True),
+    "lidar": MetricInfo("LiDAR", "higher", "two views", on_request=True),
+    "stable_rank": MetricInfo("stable rank", "higher", on_request=True),
+    "total_correlation": MetricInfo("total correlation", "lower", on_request=True),
+}
+
+ON_REQUEST = tuple(name for name, info in METRICS.items() if info.on_request)
+HEADLINES = {
+    name: info
+    for name, info in sorted(METRICS.items(), key=lambda item: item[1].headline)
+    if info.headline
+}
+CHARTED = {name: info for name, info in HEADLINES.items() if info.reading}

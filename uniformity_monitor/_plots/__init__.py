@@ -1,0 +1,15 @@
+"""Reports in, matplotlib Figures out. No pyplot and no global state, so any thread may draw."""
+
+from uniformity_monitor._plots.canvas import to_array
+from uniformity_monitor._plots.charts import heatmap_figure, path_figure, spectrum_figure
+from uniformity_monitor._plots.comparison import comparison_figure
+from uniformity_monitor._plots.summary import summary_figure
+
+__all__ = [
+    "comparison_figure",
+    "heatmap_figure",
+    "path_figure",
+    "spectrum_figure",
+    "summary_figure",
+    "to_array",
+]

@@ -1,0 +1,74 @@
+"""The three single charts. Their text is large, since dashboards show them at half size."""
+
+from collections.abc import Sequence
+
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+
+from uniformity_monitor._plots import panels
+from uniformity_monitor._plots.canvas import (
+    GREY,
+    INK,
+    mark,
+    new_axes,
+    new_figure,
+    note,
+    printable,
+    write,
+)
+from uniformity_monitor._plots.series import FLOOR, Clock, latest, rank_limit
+from uniformity_monitor.report import Alert, Report
+
+_TOP, _HEIGHT = 56, 190
+
+
+def spectrum_figure(layer: str, reports: Sequence[Report]) -> Figure:
+    """The latest spectrum on log axes, over earlier ones and that of isotropic data."""
+    curves = "bold: now   faded: earlier" if len(reports) > 1 else "bold: measured"
+    figure, axes = _chart(layer, reports, f"{curves}   dashed: isotropic")
+    panels.spectrum_panel(axes, reports)
+    rank = reports[-1].metrics.get("effective_rank")
+    if rank is not None and reports[-1].spectrum:
+        note(axes, 0.99, 0.9, f"effective rank {rank:.1f}", ha="right", color=INK)
+    return figure
+
+
+def heatmap_figure(layer: str, reports: Sequence[Report], alerts: Sequence[Alert]) -> Figure:
+    """The spectrum over time, with the effective rank and the layer's alerts."""
+    key = "— effective rank  ▼ warning  ✖ critical  ● recovered"
+    figure, axes = _chart(layer, reports, key, width=250)
+    panels.heat_panel(axes, reports, [alert for alert in alerts if alert.layer == layer])
+
+    bar = new_axes(figure, 380, _TOP, 12, _HEIGHT)
+    levels = np.linspace(np.log10(FLOOR), 0, 65)
+    bar.grid(False)
+    bar.pcolormesh([0, 1], levels, levels[1:, None], shading="flat", **panels.HEAT)
+    mark(bar.xaxis, "", {})
+    mark(bar.yaxis, "", {np.log10(value): text for value, text in panels.EIGENVALUE_TICKS.items()})
+    write(figure, 394, _TOP + _HEIGHT + 26, "eigenvalue", ha="right")
+    return figure
+
+
+def path_figure(layer: str, reports: Sequence[Report]) -> Figure:
+    """The run's path in the plane of uniformity and alignment, or effective rank without it."""
+    metric = panels.path_metric(reports)
+    paired = metric == "alignment"
+    key = "○ first check   ● now" + ("" if paired else "   (one view: no alignment)")
+    figure, axes = _chart(layer, reports, key)
+    panels.path_axes(axes, metric, rank_limit(reports[-1]))
+    panels.path(axes, reports, metric)
+    note(axes, 0.01, 0.015 if paired else 0.92, "ideal", size=9)
+    note(axes, 0.93, 0.015, "one point", ha="right", size=9)
+    return figure
+
+
+def _chart(
+    layer: str, reports: Sequence[Report], key: str, width: int = 310
+) -> tuple[Figure, Axes]:
+    now, unit = latest(reports), Clock.of(reports).unit
+    when = "" if unit == "check" else f" at {unit} {getattr(now, unit):,}"
+    figure = new_figure(400, 295, zoom=1.4)
+    write(figure, 10, 7, printable(layer, 35 - len(when)) + when, size=12, weight="bold")
+    write(figure, 10, 29, key, size=10, color=GREY)
+    return figure, new_axes(figure, 68, _TOP, width, _HEIGHT)

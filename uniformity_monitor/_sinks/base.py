@@ -1,0 +1,47 @@
+"""The one protocol between the monitor and whatever it writes to."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Protocol
+
+from uniformity_monitor.report import Alert, Report
+
+if TYPE_CHECKING:
+    import numpy as np
+    from numpy.typing import NDArray
+
+Embeddings = Mapping[str, "NDArray[np.float32]"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Update:
+    """What is new for the dashboards. After a stop or at the end of a run it has no reports."""
+
+    step: int
+    """The step of the scalars, which pictures and text must share."""
+    layers: Sequence[str]
+    """Every layer that this monitor logs."""
+    reports: Mapping[str, Report] = field(default_factory=dict)
+    new_alerts: Sequence[Alert] = ()
+    alerts: Sequence[Alert] = ()
+    """All the monitor's alerts so far, the new ones too."""
+    stop_reason: str | None = None
+    """Set in the one update that announces the stop."""
+    stopped: bool = False
+    """True from that update on."""
+    scalars: Mapping[str, float] = field(default_factory=dict)
+    """Finite values by key. Empty under Lightning, whose loggers write the scalars."""
+    pictures: Mapping[str, NDArray[np.uint8]] = field(default_factory=dict)
+    """Height × width × RGB, by key."""
+    embeddings: Embeddings = field(default_factory=dict)
+    """Rows by layer, if the user asked for the embedding projector."""
+    settings: Mapping[str, object] | None = None
+    """The monitor's settings as JSON types, in its first update."""
+
+
+class Sink(Protocol):
+    """It gets the updates in order, and may raise. A dashboard has a thread, and may block it."""
+
+    def write(self, update: Update) -> None: ...

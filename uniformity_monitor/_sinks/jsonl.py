@@ -1,0 +1,117 @@
+"""The run's log on the local disk: one JSON object a line, a report or an alert."""
+
+import json
+import os
+import warnings
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from itertools import islice
+from pathlib import Path
+
+from uniformity_monitor._base.moments import is_dated, order
+from uniformity_monitor._base.versions import require_version
+from uniformity_monitor._sinks.base import Update
+from uniformity_monitor.report import Alert, Report
+
+FORMAT_VERSION = 1
+
+
+@dataclass
+class RunLog:
+    """What a log holds."""
+
+    history: dict[str, list[Report]] = field(default_factory=dict)
+    alerts: list[Alert] = field(default_factory=list)
+    stop_reason: str | None = None
+
+
+def log_lines(
+    history: Mapping[str, Sequence[Report]], alerts: Iterable[Alert], stop_reason: str | None
+) -> str:
+    """Reports, alerts and a stop as JSONL text, which can be appended to earlier text."""
+    records: list[dict[str, object]] = [
+        {"type": "report", "layer": layer, "report": report.to_dict()}
+        for layer, reports in history.items()
+        for report in reports
+    ]
+    records += [{"type": "alert", "alert": alert.to_dict()} for alert in alerts]
+    if stop_reason:
+        records.append({"type": "stop", "reason": stop_reason})
+    return "".join(json.dumps({"format_version": FORMAT_VERSION, **r}) + "\n" for r in records)
+
+
+def update_lines(update: Update) -> str:
+    history = {layer: [report] for layer, report in update.reports.items()}
+    return log_lines(history, update.new_alerts, update.stop_reason)
+
+
+class JsonlSink:
+    def __init__(self, path: Path) -> None:
+        self._path = path.absolute()
+        self._is_new = not os.path.exists(path)
+
+    def begin_with(self, history: Mapping[str, Sequence[Report]], alerts: Iterable[Alert]) -> None:
+        """A resumed run often logs to a new folder, where its log should be whole too."""
+        if self._is_new and history:
+            append(self._path, log_lines(history, alerts, None))
+
+    def write(self, update: Update) -> None:
+        if text := update_lines(update):
+            append(self._path, text)
+
+
+def append(path: Path, text: str) -> None:
+    """Add `text` to the log, on a new line even if the last write was cut short."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with path.open("a+b") as file:
+        if file.tell():
+            file.seek(-1, 2)
+            text = text if file.read(1) == b"\n" else "\n" + text
+        file.write(text.encode())
+
+
+def read_log(path: Path) -> RunLog:
+    """The run in the log at `path`. A line that a crash cut short is skipped with a warning."""
+    log, damaged = RunLog(), []
+    with path.open(encoding="utf-8-sig", errors="replace") as file:
+        for number, line in enumerate(file, 1):
+            if not line.strip():
+                continue
+            try:
+                record = json.loads(line)
+            except json.JSONDecodeError:
+                damaged.append(number)
+                continue
+            require_version(record, FORMAT_VERSION, "log")
+            try:
+                if record["type"] == "report":
+                    _add_report(log, record["layer"], Report.from_dict(record["report"]))
+                elif record["type"] == "alert":
+                    log.alerts.append(Alert(**record["alert"]))
+                elif record["type"] == "stop":
+                    log.stop_reason = record["reason"]
+            except (KeyError, TypeError) as error:
+                raise ValueError(f"Line {number} of {path} is not a log record.") from error
+    if not log.history:
+        raise ValueError(f"{path} holds no reports. Give the .jsonl file that a monitor wrote.")
+    if damaged:
+        warnings.warn(f"Skipped damaged lines of {path}: {damaged}.", stacklevel=2)
+    return log
+
+
+def _add_report(log: RunLog, layer: str, report: Report) -> None:
+    """A run that resumed from an earlier checkpoint replaces what was logged after it."""
+
+    def superseded(entry: Report | Alert) -> bool:
+        return order(entry.epoch, entry.step) >= order(report.epoch, report.step)
+
+    reports = log.history.setdefault(layer, [])
+    if is_dated(report):
+        # Another monitor's report of the same weights does not undo a stop.
+        latest = [other[-1].step for other in log.history.values() if other]
+        if report.step is None or report.step not in latest:
+            log.stop_reason = None
+        if any(map(superseded, islice(filter(is_dated, reversed(reports)), 1))):
+            reports[:] = [old for old in reports if not superseded(old)]
+            log.alerts = [old for old in log.alerts if old.layer != layer or not superseded(old)]
+    reports.append(report)

@@ -1,0 +1,187 @@
+"""Tags, stepped images and artifacts in an MLflow run."""
+
+from __future__ import annotations
+
+import json
+import textwrap
+import time
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
+from typing import TYPE_CHECKING, Any
+
+from uniformity_monitor._base.moments import moment
+from uniformity_monitor._sinks._compat import log_stepped_image
+from uniformity_monitor._sinks.base import Update
+from uniformity_monitor._sinks.jsonl import update_lines
+from uniformity_monitor._sinks.names import safe_key, safe_name
+from uniformity_monitor.report import Alert
+from uniformity_monitor.rules._status import BEST_TO_WORST, layer_status, status_of
+
+if TYPE_CHECKING:
+    from mlflow import MlflowClient
+    from mlflow.entities import Run
+
+REPORTS_FOLDER = "uniformity_monitor/reports"
+"""Its files, joined in the order of their names, are the run's JSONL log."""
+
+_STATUS = "uniformity_monitor.status"
+_LAYER_STATUS = "uniformity_monitor.status_of."
+_FIRST_ALERT = "uniformity_monitor.first_alert"
+_STOP_REASON = "uniformity_monitor.stop_reason"
+_LONGEST_TAG = 5000
+_TRIES_TO_AGREE = 3
+
+
+class MLflowSink:
+    """Writes to one run, with `prefix` before every key. Several monitors may share the run."""
+
+    def __init__(self, client: MlflowClient, run_id: str, prefix: str = "") -> None:
+        self._client = client
+        self._run_id = run_id
+        self._prefix = prefix
+        # What has arrived. What a failed write left out goes with the next one.
+        self._sent_tags: dict[str, str] = {}
+        self._sent_texts: dict[str, str] = {}
+        self._settings: Mapping[str, object] | None = None
+        self._stop_reason: str | None = None
+        self._last_stamp: int | None = None
+
+    def write(self, update: Update) -> None:
+        self._stop_reason = update.stop_reason or (self._stop_reason if update.stopped else None)
+        if update.settings is not None:
+            self._settings = update.settings
+        monitor = safe_name(self._prefix + "-".join(update.layers))
+        # The most useful comes first, since the wait at the end of a run is short.
+        self._write_tags(update)
+        self._write_scalars(update)
+        self._write_log(update, monitor)
+        self._write_texts(update, monitor)
+        self._write_pictures(update)
+
+    def _write_tags(self, update: Update) -> None:
+        tags = _own_tags(update, self._prefix, self._stop_reason)
+        if tags == self._sent_tags:
+            return
+        # Another monitor may write between this one's read and its write, so read again.
+        for _ in range(_TRIES_TO_AGREE):
+            stored = self._client.get_run(self._run_id).data.tags
+            changes = _tag_changes(stored, tags)
+            if not changes:
+                break
+            for key, value in changes.items():
+                if value is None:
+                    self._client.delete_tag(self._run_id, key)
+                else:
+                    self._client.set_tag(self._run_id, key, value, synchronous=True)
+        self._sent_tags = tags
+
+    def _write_scalars(self, update: Update) -> None:
+        from mlflow.entities import Metric
+
+        now = time.time_ns() // 1_000_000
+        metrics = [
+            Metric(safe_key(self._prefix + key), value, now, update.step)
+            for key, value in update.scalars.items()
+        ]
+        if metrics:
+            self._client.log_batch(self._run_id, metrics, synchronous=True)
+
+    def _write_log(self, update: Update, monitor: str) -> None:
+        """Artifacts cannot be appended to, so each update is a file, named by its time."""
+        text = update_lines(update)
+        if not text:
+            return
+        if self._last_stamp is None:
+            self._last_stamp = self._latest_stored_stamp()
+        self._last_stamp = max(self._last_stamp + 1, time.time_ns() // 1000)
+        path = f"{REPORTS_FOLDER}/{self._last_stamp:017d}-{monitor}.jsonl"
+        self._client.log_text(self._run_id, text, path)
+
+    def _latest_stored_stamp(self) -> int:
+        """A run may resume on a machine whose clock is behind."""
+        from mlflow.exceptions import MlflowException
+
+        try:
+            files = self._client.list_artifacts(self._run_id, REPORTS_FOLDER)
+        except MlflowException as error:
+            # MLflow 3.1 looks for the run in the default store, though it writes to the right one.
+            if error.error_code != "RESOURCE_DOES_NOT_EXIST":
+                raise
+            return 0
+        stamps = [file.path.rpartition("/")[2].partition("-")[0] for file in files]
+        return max((int(stamp) for stamp in stamps if stamp.isdigit()), default=0)
+
+    def _write_texts(self, update: Update, monitor: str) -> None:
+        texts = {f"alerts/{monitor}.txt": _alert_log(update.alerts, self._stop_reason)}
+        if self._settings is not None:
+            texts[f"settings/{monitor}.json"] = json.dumps(dict(self._settings), indent=2)
+        for path, text in texts.items():
+            if text != self._sent_texts.get(path):
+                self._client.log_text(self._run_id, text + "\n", f"uniformity_monitor/{path}")
+                self._sent_texts[path] = text
+
+    def _write_pictures(self, update: Update) -> None:
+        client, run_id = self._client, self._run_id
+        for key, picture in update.pictures.items():
+            log_stepped_image(client, run_id, picture, safe_key(self._prefix + key), update.step)
+            layer, _, kind = (self._prefix + key).rpartition("/")
+            if kind == "summary":
+                # The image grid opens on step 0, so the latest verdict gets a place of its own.
+                client.log_image(
+                    run_id, picture, f"uniformity_monitor/verdict/{safe_name(layer)}.png"
+                )
+
+
+def from_argument(run: Run | str, _: ExitStack) -> MLflowSink:
+    """A sink for a run, or a run's id, on the current tracking server."""
+    from mlflow import MlflowClient
+
+    client = MlflowClient()
+    # Reading the run makes a wrong id fail now, and not at the first check.
+    run_id = client.get_run(run if isinstance(run, str) else run.info.run_id).info.run_id
+    return MLflowSink(client, run_id)
+
+
+def from_logger(logger: Any, prefix: str) -> MLflowSink:
+    return MLflowSink(logger.experiment, logger.run_id, prefix)
+
+
+def _alert_log(alerts: Sequence[Alert], stop_reason: str | None) -> str:
+    """In short lines, since MLflow's viewer does not wrap them."""
+    entries = [(f"[{alert.severity}] {_headline(alert)}", alert.message) for alert in alerts]
+    if stop_reason:
+        entries.append(("[stopped]", stop_reason))
+    return (
+        "\n\n".join(f"{head}\n{textwrap.fill(body, 80)}" for head, body in entries) or "No alerts."
+    )
+
+
+def _headline(alert: Alert) -> str:
+    return f"{alert.rule} in {alert.layer} at {moment(alert.epoch, alert.step)}"
+
+
+def _own_tags(update: Update, prefix: str, stop_reason: str | None) -> dict[str, str]:
+    """The tags as far as this monitor knows."""
+    tags: dict[str, str] = {
+        _LAYER_STATUS + safe_name(prefix + layer): layer_status(layer, update.alerts)
+        for layer in update.layers
+    }
+    first = next((a for a in update.alerts if status_of(a) in ("warning", "collapsed")), None)
+    if first:
+        tags[_FIRST_ALERT] = _headline(first)
+    if stop_reason:
+        tags[_STOP_REASON] = stop_reason
+    return {key: value[:_LONGEST_TAG] for key, value in tags.items()}
+
+
+def _tag_changes(stored: Mapping[str, str], own: Mapping[str, str]) -> dict[str, str | None]:
+    """What to set, or with None to delete, so that the run's tags speak for all its monitors."""
+    wanted: dict[str, str | None] = {**stored, **own}
+    statuses = {value for key, value in wanted.items() if key.startswith(_LAYER_STATUS)}
+    wanted[_STATUS] = next((s for s in reversed(BEST_TO_WORST) if s in statuses), "healthy")
+    if _FIRST_ALERT in stored:
+        wanted[_FIRST_ALERT] = stored[_FIRST_ALERT]
+    if _STOP_REASON not in own and wanted[_STATUS] != "collapsed":
+        # The run was resumed from before its collapse.
+        wanted[_STOP_REASON] = None
+    return {key: value for key, value in wanted.items() if value != stored.get(key)}

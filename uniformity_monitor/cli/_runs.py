@@ -1,0 +1,163 @@
+"""Finished or running runs, from JSONL logs or from MLflow."""
+
+import os
+import re
+import sqlite3
+import tempfile
+import warnings
+from collections import Counter
+from collections.abc import Sequence
+from contextlib import closing
+from dataclasses import dataclass, replace
+from pathlib import Path
+from urllib.parse import urlparse
+from urllib.request import url2pathname
+
+from uniformity_monitor._sinks.jsonl import RunLog, read_log
+from uniformity_monitor._sinks.mlflow import REPORTS_FOLDER
+from uniformity_monitor.cli._console import BadInput, listing, note
+from uniformity_monitor.cli._matrix import LOADED_LIMIT
+
+_RUN_ID = re.compile(r"[0-9a-f]{32}")
+
+# By default MLflow retries a server that is down for four minutes.
+_MLFLOW_DEFAULTS = {
+    "MLFLOW_HTTP_REQUEST_MAX_RETRIES": "1",
+    "MLFLOW_HTTP_REQUEST_TIMEOUT": "15",
+    "MLFLOW_ENABLE_ARTIFACTS_PROGRESS_BAR": "false",
+    "MLFLOW_DISABLE_TELEMETRY": "true",
+}
+
+
+@dataclass(frozen=True)
+class LoggedRun:
+    """A run's log, the argument that named it, and a short name for tables and legends."""
+
+    source: str
+    name: str
+    log: RunLog
+
+    def require_layer(self, layer: str) -> None:
+        if layer not in self.log.history:
+            layers = listing([repr(name) for name in self.log.history])
+            raise BadInput(f"{self.source} has no layer {layer!r}. It has {layers}.")
+
+
+def load_runs(sources: Sequence[str], tracking_uri: str | None) -> list[LoggedRun]:
+    """The runs, once each and under distinct names."""
+    sources = list(dict.fromkeys(sources))
+    paths = [source for source in sources if Path(source).is_file()]
+    for source in sources:
+        if source not in paths and not _RUN_ID.fullmatch(source):
+            raise BadInput(
+                f"{source} is neither a file nor an MLflow run id, which has 32 hexadecimal "
+                "digits. Give the .jsonl file that a monitor wrote."
+            )
+    names = dict(zip(paths, _short_names(paths), strict=True))
+    runs = [
+        LoggedRun(source, names[source], _read(Path(source), source))
+        if source in names
+        else _from_mlflow(source, tracking_uri)
+        for source in sources
+    ]
+    uses = Counter(run.name for run in runs)
+    return [
+        run if uses[run.name] == 1 else replace(run, name=f"{run.name} ({run.source})")
+        for run in runs
+    ]
+
+
+def _short_names(paths: Sequence[str]) -> list[str]:
+    """The parts in which the paths differ, since loggers give every log the same file name."""
+    parts = [list(Path(os.path.abspath(path)).with_suffix("").parts) for path in paths]
+    for end in (0, -1):
+        while all(len(p) > 1 for p in parts) and len({p[end] for p in parts}) == 1:
+            parts = [p[1:] if end == 0 else p[:-1] for p in parts]
+    return ["/".join(p) for p in parts]
+
+
+def _read(path: Path, source: str) -> RunLog:
+    if path.stat().st_size > LOADED_LIMIT:
+        raise BadInput(f"{source} is too large for a log: the limit is 1 GiB.")
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        try:
+            log = read_log(path)
+        except (ValueError, RecursionError) as error:
+            message = str(error).replace(str(path), source)
+            raise BadInput(message if source in message else f"{source}: {message}") from error
+    for warning in caught:
+        note(str(warning.message).replace(str(path), source))
+    return log
+
+
+def _from_mlflow(run_id: str, tracking_uri: str | None) -> LoggedRun:
+    if not tracking_uri:
+        raise BadInput(
+            f"{run_id} is not a file. If it is an MLflow run id, name its store with "
+            "--tracking-uri or MLFLOW_TRACKING_URI."
+        )
+    _require_store(tracking_uri, run_id)
+    for name, value in _MLFLOW_DEFAULTS.items():
+        os.environ.setdefault(name, value)
+    try:
+        from mlflow import MlflowClient
+    except ImportError as error:
+        raise BadInput(
+            "Reading a run id needs MLflow. Install uniformity-monitor[mlflow]."
+        ) from error
+
+    with tempfile.TemporaryDirectory() as scratch:
+        try:
+            client = MlflowClient(tracking_uri)
+            name = client.get_run(run_id).info.run_name or run_id
+            parts = []
+            if client.list_artifacts(run_id, REPORTS_FOLDER):
+                folder = client.download_artifacts(run_id, REPORTS_FOLDER, scratch)
+                parts = sorted(Path(folder).glob("*.jsonl"))
+        except Exception as error:  # Each store and artifact backend has its own exceptions.
+            raise BadInput(
+                f"MLflow could not give the run {run_id}: {_first_cause(error)}. "
+                "Check the id and --tracking-uri."
+            ) from error
+        if not parts:
+            raise BadInput(
+                f"The MLflow run {run_id} has no artifacts under {REPORTS_FOLDER}. Either no "
+                "monitor logged to it, or its artifacts are not reachable from here."
+            )
+        joined = Path(scratch, "joined.jsonl")
+        joined.write_bytes(b"\n".join(part.read_bytes() for part in parts))
+        return LoggedRun(run_id, name, _read(joined, run_id))
+
+
+def _first_cause(error: BaseException) -> str:
+    """Such as "Connection refused", which each layer above wraps in more words."""
+    while earlier := error.__cause__ or error.__context__:
+        error = earlier
+    return str(error).split("\n")[0][:300].rstrip(".")
+
+
+def _require_store(uri: str, run_id: str) -> None:
+    """MLflow creates any local store that it is pointed at, so look before it does."""
+    parsed = urlparse(uri)
+    if parsed.scheme.partition("+")[0] == "sqlite":
+        found = _is_mlflow_database(Path(uri.partition(":///")[2].partition("?")[0]))
+    elif parsed.scheme == "file" or len(parsed.scheme) < 2:  # One letter is a Windows drive.
+        folder = Path(url2pathname(parsed.path) if parsed.scheme == "file" else uri)
+        found = any(folder.glob(f"*/{run_id}"))
+    else:
+        return
+    if not found:
+        raise BadInput(
+            f"There is no MLflow store with this run at {uri}. Check --tracking-uri: it should "
+            "look like sqlite:///mlflow.db or http://127.0.0.1:5000."
+        )
+
+
+def _is_mlflow_database(path: Path) -> bool:
+    try:
+        with closing(sqlite3.connect(f"{path.absolute().as_uri()}?mode=ro", uri=True)) as database:
+            database.execute("SELECT run_uuid FROM runs LIMIT 1")
+    except sqlite3.Error:
+        return False
+    return True

@@ -1,0 +1,164 @@
+"""History in, Alerts out. Pure, so that a run can be replayed under other rules."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+from typing import Literal, Protocol, runtime_checkable
+
+from uniformity_monitor._base.moments import is_dated, moment
+from uniformity_monitor.report import Alert, Report
+from uniformity_monitor.rules._readings import rows_seen
+
+_ESCALATION = ("warning", "critical")
+_SPOTS = 32
+_FEWEST_ROWS = 2 / 3
+_MOST_CLEAR_CHECKS = 8
+_USUAL_METRICS = ("effective_rank", "spread")
+
+
+@dataclass(frozen=True)
+class Finding:
+    """What a rule sees at the latest check.
+
+    Attributes:
+        severity: "warning", or "critical" if the run may be stopped for it.
+        message: What happened, with the numbers and the usual causes.
+        checks: How many of the latest checks the trouble has lasted.
+    """
+
+    severity: Literal["warning", "critical"]
+    message: str
+    checks: int = 1
+
+    def __post_init__(self) -> None:
+        if self.severity not in _ESCALATION:
+            raise ValueError(f'severity must be "warning" or "critical", not {self.severity!r}.')
+
+
+@runtime_checkable
+class Rule(Protocol):
+    """A named, pure function from one layer's reports, oldest first, to a Finding or None.
+
+    A rule may also have `metrics`, the names of the metrics to quote when a run recovers, and
+    `can_judge(report)`, which keeps an episode open through the checks for which it is false.
+    """
+
+    @property
+    def name(self) -> str: ...
+
+    def __call__(self, history: Sequence[Report]) -> Finding | None: ...
+
+
+def open_alerts(alerts: Iterable[Alert]) -> list[Alert]:
+    """The latest alert of each episode that has not ended."""
+    latest = {(alert.layer, alert.rule): alert for alert in alerts}
+    return [alert for alert in latest.values() if alert.severity != "recovered"]
+
+
+def require_rules(rules: Iterable[Rule]) -> list[Rule]:
+    """The rules as a list, if each is a Rule with a name of its own."""
+    checked: dict[str, Rule] = {}
+    for rule in rules:
+        if isinstance(rule, type):
+            raise TypeError(f"rules holds the class {rule.__name__}. Pass {rule.__name__}().")
+        if not callable(rule) or not isinstance(getattr(rule, "name", None), str):
+            raise TypeError(f"{rule!r} is not a rule: it needs a name and __call__(history).")
+        if rule.name in checked:
+            raise ValueError(f"Two rules are named {rule.name!r}. Remove one, or set its name.")
+        checked[rule.name] = rule
+    return list(checked.values())
+
+
+def review(
+    layer: str, history: Sequence[Report], earlier: Iterable[Alert], rules: Iterable[Rule]
+) -> list[Alert]:
+    """The alerts that the last report of `history` adds to the `earlier` ones."""
+    history = comparable(history)
+    own = [alert for alert in earlier if alert.layer == layer]
+    ongoing = {alert.rule: alert for alert in open_alerts(own)}
+    alerts = []
+    for rule in require_rules(rules):
+        finding, episode = rule(history), ongoing.get(rule.name)
+        if finding is None:
+            if episode and _has_ended(rule, history, episode, own):
+                alerts.append(_recovery(rule, history, episode))
+        elif not isinstance(finding, Finding):
+            raise TypeError(f"Rule {rule.name!r} must return a Finding or None, not {finding!r}.")
+        elif not episode or (episode.severity, finding.severity) == _ESCALATION:
+            alerts.append(_alert(layer, rule, history, finding, episode))
+    return alerts
+
+
+def restate(episode: Alert, history: Sequence[Report], rule: Rule) -> Alert | None:
+    """An open alert as `rule` would word and grade it at the last report, if it sees trouble."""
+    history = comparable(history)
+    finding = rule(history)
+    return _alert(episode.layer, rule, history, finding, episode) if finding else None
+
+
+def comparable(history: Sequence[Report]) -> Sequence[Report]:
+    """The reports that the last one can be set against, since a rank depends on N and d.
+
+    A report with no epoch and no step comes from outside training, and so from other data.
+    """
+    now, rows = history[-1], rows_seen(history[-1])
+
+    def is_alike(report: Report) -> bool:
+        same_kind = report.dim == now.dim and is_dated(report) == is_dated(now)
+        return same_kind and _FEWEST_ROWS * rows <= rows_seen(report) <= rows / _FEWEST_ROWS
+
+    # Settings change for whole stretches of a run, which a spot check finds at a flat cost.
+    total = len(history)
+    spots = {*range(0, total, 1 + total // _SPOTS), *range(max(total - _SPOTS, 0), total)}
+    if all(is_alike(history[index]) for index in spots):
+        return history
+    return list(filter(is_alike, history))
+
+
+def _alert(
+    layer: str, rule: Rule, history: Sequence[Report], finding: Finding, episode: Alert | None
+) -> Alert:
+    now, first = history[-1], history[-min(max(finding.checks, 1), len(history))]
+    since = (episode.since_epoch, episode.since_step) if episode else (first.epoch, first.step)
+    when = "" if since == (None, None) else f"Since {moment(*since)}: "
+    return Alert(
+        layer=layer,
+        rule=rule.name,
+        severity=finding.severity,
+        message=when + finding.message,
+        epoch=now.epoch,
+        step=now.step,
+        since_epoch=since[0],
+        since_step=since[1],
+    )
+
+
+def _has_ended(rule: Rule, history: Sequence[Report], episode: Alert, own: list[Alert]) -> bool:
+    """After a relapse it takes more clear checks to end a warning, so that it cannot flap."""
+    if hasattr(rule, "can_judge") and not rule.can_judge(history[-1]):
+        return False
+    if episode.severity == "critical":
+        # An open critical alert stops a run, so it must not outlive its cause.
+        return True
+    relapses = sum(alert.rule == rule.name and alert.severity == "recovered" for alert in own)
+    needed = min(4**relapses, _MOST_CLEAR_CHECKS, len(history))
+    return all(rule(history[:-back]) is None for back in range(1, needed))
+
+
+def _recovery(rule: Rule, history: Sequence[Report], episode: Alert) -> Alert:
+    now, alerted = history[-1], (episode.epoch, episode.step)
+    then = next((old for old in reversed(history[:-1]) if (old.epoch, old.step) == alerted), None)
+    if alerted == (None, None):
+        then = None
+    figures = [
+        f"{name} is {now.metrics[name]:.4g}"
+        + (f" (was {then.metrics[name]:.4g})" if then and name in then.metrics else "")
+        for name in getattr(rule, "metrics", _USUAL_METRICS)
+        if name in now.metrics
+    ]
+    since = episode.since_epoch, episode.since_step
+    began = "" if since == (None, None) else f" that began at {moment(*since)}"
+    message = (
+        f"The {rule.name} episode{began} is over at {moment(now.epoch, now.step)}: "
+        f"{', '.join(figures) or f'{now.n_samples} rows were measured'}."
+    )
+    return replace(episode, severity="recovered", message=message, epoch=now.epoch, step=now.step)

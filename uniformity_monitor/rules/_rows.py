@@ -1,0 +1,73 @@
+"""Rules about the rows themselves: whether they are finite, and whether there are enough."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import ClassVar
+
+from uniformity_monitor.report import Report
+from uniformity_monitor.rules._episodes import Finding
+from uniformity_monitor.rules._readings import MIN_SAMPLES, count, is_zero, rows_seen
+from uniformity_monitor.rules._settings import require_count, require_number
+from uniformity_monitor.rules._timeline import latest
+
+
+@dataclass(frozen=True, kw_only=True)
+class NonFinite:
+    """Rows hold NaN or infinity. Any such row is a warning.
+
+    Attributes:
+        share: The share of the rows that must be non-finite for a critical alert.
+        patience: The checks in a row that must reach `share`.
+    """
+
+    name: ClassVar[str] = "non_finite"
+    metrics: ClassVar[tuple[str, ...]] = ("non_finite_rows",)
+
+    share: float = 0.5
+    patience: int = 2
+
+    def __post_init__(self) -> None:
+        require_number(self, "share", 0, 1)
+        require_count(self, "patience", 1)
+
+    def __call__(self, history: Sequence[Report]) -> Finding | None:
+        bad = count(history[-1], "non_finite_rows")
+        if not bad:
+            return None
+        lasting = latest(history, self._is_widespread, self.patience) == self.patience
+        return Finding(
+            "critical" if lasting else "warning",
+            f"Non-finite output: {bad} of {rows_seen(history[-1])} rows hold NaN or infinity. "
+            "Usual causes: too high a learning rate, float16 overflow, a division by a zero norm "
+            "or variance in the loss, or NaN in the inputs.",
+            self.patience if lasting else 1,
+        )
+
+    def _is_widespread(self, report: Report) -> bool:
+        return count(report, "non_finite_rows") >= max(self.share * rows_seen(report), 1)
+
+
+@dataclass(frozen=True, kw_only=True)
+class TooFewSamples:
+    """A notice, never critical, that a check had too few rows for the collapse rules to judge."""
+
+    name: ClassVar[str] = "too_few_samples"
+    metrics: ClassVar[tuple[str, ...]] = ()
+
+    def can_judge(self, report: Report) -> bool:
+        return report.n_samples >= MIN_SAMPLES
+
+    def __call__(self, history: Sequence[Report]) -> Finding | None:
+        now = history[-1]
+        # Zero and non-finite output leave few usable rows too, and have their own diagnoses.
+        if now.n_samples >= MIN_SAMPLES or is_zero(now) or _is_mostly_non_finite(now):
+            return None
+        return Finding(
+            "warning",
+            f"Too few samples to judge collapse: {now.n_samples} usable rows, and the rules need "
+            f"{MIN_SAMPLES}. Measure more rows; a few hundred are enough.",
+        )
+
+
+def _is_mostly_non_finite(report: Report) -> bool:
+    return 2 * count(report, "non_finite_rows") >= rows_seen(report)
