@@ -4,8 +4,11 @@ DEVICE ?= cpu
 # torchvision cannot sit beside the pinned torch, so what needs it has its own environment.
 BIN := .venv/bin
 VISION := .venv-integration/bin
+# stable-pretraining adds its callbacks to every Trainer, so it is moved where only its tests see it.
+APART := .venv-integration/apart
 
 export MLFLOW_DISABLE_TELEMETRY := true
+export HF_HUB_DISABLE_TELEMETRY := 1
 export LIGHTLY_DID_VERSION_CHECK := True
 
 .PHONY: demo test lint test-integration bench detection
@@ -22,7 +25,8 @@ lint: .venv/dev-installed
 	$(BIN)/mypy
 
 test-integration: .venv-integration/installed
-	$(VISION)/pytest tests/integration
+	$(VISION)/pytest tests/integration --ignore tests/integration/apart
+	PYTHONPATH=$(CURDIR)/$(APART) $(VISION)/pytest tests/integration/apart
 
 bench: .venv-integration/installed
 	$(VISION)/python -m benchmarks.speed --device $(DEVICE)
@@ -38,4 +42,6 @@ detection: .venv/dev-installed
 .venv-integration/installed: pyproject.toml requirements-integration.txt
 	test -x $(VISION)/pip || $(PYTHON) -m venv .venv-integration
 	$(VISION)/pip install --quiet -r requirements-integration.txt -e ".[demo]"
+	$(VISION)/pip uninstall --quiet --yes stable-pretraining
+	$(VISION)/pip install --quiet --upgrade --no-deps --target $(APART) -c requirements-integration.txt stable-pretraining
 	touch $@

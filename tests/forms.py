@@ -70,3 +70,10 @@ def fit(model, data=None, **options):
     trainer = trainer_with(monitor, max_epochs=1)
     trainer.fit(model, train_loader())
     return trainer.callback_metrics, monitor
+
+
+def is_untapped(model):
+    kinds = {type(value).__name__ for m in model.modules() for value in vars(m).values()}
+    return "_Tap" not in kinds and not any(
+        "forward" in vars(m) or m._forward_hooks for m in model.modules()
+    )

@@ -10,11 +10,11 @@ from typing import Any
 from uniformity_monitor._engine.engine import Engine
 from uniformity_monitor._engine.record import Findings, Record
 from uniformity_monitor._engine.settings import Settings
+from uniformity_monitor._engine.watch import Watch
 from uniformity_monitor._frameworks.lightning.bases import Callback
 from uniformity_monitor._frameworks.lightning.cadence import Cadence
 from uniformity_monitor._frameworks.lightning.environment import runtime_of, sinks_of
 from uniformity_monitor._frameworks.lightning.handoff import Handoff
-from uniformity_monitor._frameworks.lightning.healthy import epoch_ends_after
 from uniformity_monitor._frameworks.lightning.stage import Stage
 from uniformity_monitor.report import Alert
 from uniformity_monitor.rules import Rule
@@ -27,14 +27,16 @@ class UniformityMonitor(Findings, Callback):
 
     Args:
         layers: A dotted module path, several, or a mapping from logged names to paths.
-            `head[1]` picks from a tuple or dict. None finds the online projector.
+            `head[1]` picks from a tuple or dict. "output" is the model's own. None finds the
+            online projector, or else the encoder.
         held_out: A DataLoader, Dataset or re-iterable of batches. Without it, the validation
             batches are measured, or failing those the last training batches.
         views: From a batch to the list of its views, where that cannot be seen from its layout.
         augment: From a view (a whole batch of inputs) to a randomly augmented one, for alignment.
         forward: `forward(module, view)` runs the layers, where the monitor cannot find out how.
-        pool: How tokens and feature maps become rows: "mean", "max", "cls", "flatten" or a
-            function of the layer's output; or a mapping from layer names to those.
+        pool: How tokens, maps and nodes become rows: "mean", "max", "cls", "last", "flatten",
+            "each" or a function of the layer's output; or a mapping from layer names to those.
+            None pools as training does.
         max_samples: The most samples in a check, over all ranks.
         every_n_epochs: Check at the end of every n-th epoch.
         every_n_steps: Check every n optimiser steps instead.
@@ -56,7 +58,7 @@ class UniformityMonitor(Findings, Callback):
         views: Callable[[Any], Any] | None = None,
         augment: Callable[[Any], Any] | None = None,
         forward: Callable[[Any, Any], Any] | None = None,
-        pool: str | Callable[[Any], Any] | Mapping[str, str | Callable[[Any], Any]] = "mean",
+        pool: str | Callable[[Any], Any] | Mapping[str, str | Callable[[Any], Any]] | None = None,
         max_samples: int = 2048,
         every_n_epochs: int = 1,
         every_n_steps: int | None = None,
@@ -96,10 +98,6 @@ class UniformityMonitor(Findings, Callback):
         if self.state_key not in states and len(keys) == 1:
             states[self.state_key] = states.pop(keys[0])
 
-    def on_save_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
-        if self._stage and self._stage.backdating:
-            checkpoint["epoch"], checkpoint["loops"]["fit_loop"] = self._stage.backdating
-
     def on_fit_start(self, trainer: Any, pl_module: Any) -> None:
         if trainer.ckpt_path is None and trainer.global_step == 0:
             self._record = Record()
@@ -110,15 +108,19 @@ class UniformityMonitor(Findings, Callback):
         self._stage = self._stage or self._new_stage(trainer)
         self._stage.training_start()
 
-    def on_train_epoch_start(self, trainer: Any, pl_module: Any) -> None:
-        if self._stage:
-            self._stage.save_if_healthy()
-
     def on_train_batch_start(
         self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int
     ) -> None:
         if self._stage:
             self._stage.training_batch_start(batch)
+
+    def on_after_backward(self, trainer: Any, pl_module: Any) -> None:
+        if self._stage:
+            self._stage.backward_end()
+
+    def on_before_optimizer_step(self, trainer: Any, pl_module: Any, optimizer: Any) -> None:
+        if self._stage:
+            self._stage.watch.require_layers()
 
     def on_train_batch_end(
         self, trainer: Any, pl_module: Any, outputs: Any, batch: Any, batch_idx: int
@@ -129,7 +131,6 @@ class UniformityMonitor(Findings, Callback):
     def on_train_epoch_end(self, trainer: Any, pl_module: Any) -> None:
         if self._stage:
             self._stage.training_epoch_end()
-            self._stage.save_if_healthy(defer=epoch_ends_after(trainer, self))
 
     def on_train_end(self, trainer: Any, pl_module: Any) -> None:
         if self._stage:
@@ -142,8 +143,8 @@ class UniformityMonitor(Findings, Callback):
     def on_validation_batch_start(
         self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int, dataloader_idx: int = 0
     ) -> None:
-        if self._stage and self._stage.engine.listener and dataloader_idx == 0:
-            self._stage.engine.listener.before_batch(batch)
+        if self._stage and self._stage.watch.listener and dataloader_idx == 0:
+            self._stage.watch.listener.before_batch(batch)
 
     def on_validation_batch_end(
         self,
@@ -154,8 +155,8 @@ class UniformityMonitor(Findings, Callback):
         batch_idx: int,
         dataloader_idx: int = 0,
     ) -> None:
-        if self._stage and self._stage.engine.listener and dataloader_idx == 0:
-            self._stage.engine.listener.after_batch()
+        if self._stage and self._stage.watch.listener and dataloader_idx == 0:
+            self._stage.watch.listener.after_batch()
 
     def on_validation_epoch_end(self, trainer: Any, pl_module: Any) -> None:
         if self._stage:
@@ -183,8 +184,7 @@ class UniformityMonitor(Findings, Callback):
         return f"UniformityMonitor({dict(sorted(self._settings.layers.items()))}"
 
     def _current_record(self) -> Record:
-        if state := self._handoff.take():
-            self._record.load(state)
+        self._handoff.take(self._record)
         return self._record
 
     def _new_stage(self, trainer: Any) -> Stage:
@@ -195,13 +195,14 @@ class UniformityMonitor(Findings, Callback):
         suffix = f"_{rivals + 1}" if rivals else ""
         runtime, sinks = runtime_of(trainer), sinks_of(trainer, names, self._jsonl)
         model, record = trainer.lightning_module, self._current_record()
-        engine = Engine(model, self._settings, runtime, sinks, record, suffix)
+        known = None if trainer.state.fn == "fit" else record.verdicts
+        engine = Engine(Watch(model, self._settings, runtime, known), sinks, record, suffix)
         return Stage(trainer, engine, self._cadence, suffix if self._keeps_healthy else None)
 
     def _finish(self, trainer: Any) -> None:
         stage, self._stage = self._stage, None
         if stage:
-            stage.engine.close()
+            stage.close()
             if trainer.is_global_zero:
                 with suppress(OSError):
-                    self._handoff.leave(self._record.state)
+                    self._handoff.leave(self._record)

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import math
 import os
+import weakref
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from pathlib import Path
@@ -10,16 +12,18 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.nn.parameter import is_lazy
 
 from uniformity_monitor._base.errors import SetupError
 from uniformity_monitor._base.peers import Peers
-from uniformity_monitor._capture._compat import unwrapped
+from uniformity_monitor._capture._compat import is_compiled, is_ordinary, unwrapped, wrappers
 from uniformity_monitor._capture.containers import map_tensors
 from uniformity_monitor._capture.outputs import Pool
 from uniformity_monitor._capture.runtime import Runtime, root_if_sharded
 from uniformity_monitor._engine.engine import Engine
 from uniformity_monitor._engine.record import Findings, Record
 from uniformity_monitor._engine.settings import Layers, Settings
+from uniformity_monitor._engine.watch import Watch
 from uniformity_monitor._sinks.registry import Sinks, from_arguments
 from uniformity_monitor.report import Alert, Report
 from uniformity_monitor.rules import Rule
@@ -31,7 +35,8 @@ class RepresentationMonitor(Findings):
     """Measures a model's embeddings on held-out batches whenever `check` is called.
 
     Build it once the model is on its device: it tries one batch at once, so that a mistake in
-    the set-up shows here. With several processes, every rank builds it and calls `check`.
+    the set-up shows here, and it observes the next training step. With several processes, every
+    rank builds it and calls `check`.
 
     Args:
         model: The model, which may be wrapped in DDP or FSDP, or compiled.
@@ -51,7 +56,7 @@ class RepresentationMonitor(Findings):
         views: Callable[[Any], Any] | None = None,
         augment: Callable[[Any], Any] | None = None,
         forward: Callable[[Any, Any], Any] | None = None,
-        pool: Pool | Mapping[str, Pool] = "mean",
+        pool: Pool | Mapping[str, Pool] | None = None,
         max_samples: int = 2048,
         stop_on_collapse: bool | Sequence[str] = False,
         rules: Sequence[Rule] | None = None,
@@ -63,19 +68,25 @@ class RepresentationMonitor(Findings):
         mlflow: Any = None,
         jsonl: str | os.PathLike[str] | None = None,
     ) -> None:
-        settings = Settings.of(locals())
+        self._settings = settings = Settings.of(locals())
         if not isinstance(model, nn.Module):
             raise SetupError(f"The first argument must be the model, got {type(model).__name__}.")
         if settings.held_out is None:
             raise SetupError("Set held_out= to a DataLoader, a Dataset or a list of batches.")
         arguments = {"tensorboard": tensorboard, "mlflow": mlflow}
         runtime, self._record = _runtime_of(model), Record()
+        watch = Watch(unwrapped(model), settings, runtime)
+        watch.use_held_out()
+        watch.require_routes()
         with ExitStack() as resources:
             dashboards = from_arguments(arguments, resources) if runtime.peers.rank == 0 else {}
             sinks = Sinks(dashboards, None if jsonl is None else Path(jsonl))
-            self._engine = Engine(unwrapped(model), settings, runtime, sinks, self._record)
-            self._engine.use(self._engine.loader_source(settings.held_out, "held_out="))
+            self._engine = Engine(watch, sinks, self._record)
             self._resources = resources.pop_all()
+        self._untrained = _some_weight(model)
+        watch.announce()
+        watch.begin_step()
+        weakref.finalize(self, watch.release)
 
     def check(self, epoch: int | None = None, step: int | None = None) -> dict[str, Report]:
         """Measure, judge and log. Returns each layer's report, or nothing after a fault.
@@ -87,9 +98,14 @@ class RepresentationMonitor(Findings):
         # A NumPy integer would make the checkpoint unloadable.
         epoch, step = (None if count is None else int(count) for count in (epoch, step))
         log_step = (epoch if step is None else step) or 0
-        reports = self._engine.check(epoch, step, log_step, restart=True)
+        engine, watch = self._engine, self._engine.watch
+        watch.proof.pause()
+        engine.end_step(epoch, step)
+        reports = engine.check(epoch, step, log_step, restart=True)
         if reports:
-            self._engine.stop_if_collapsed(log_step)
+            engine.stop_if_collapsed(log_step)
+        with engine.faults.contained("Watching training"):
+            self._watch_training()
         return reports
 
     def close(self) -> None:
@@ -97,11 +113,26 @@ class RepresentationMonitor(Findings):
         with self._resources:
             self._engine.close()
 
+    def _watch_training(self) -> None:
+        watch = self._engine.watch
+        if watch.awaits_a_step:
+            # If the weights have moved unseen, the step is compiled, and waiting is of no use.
+            moved = _some_weight(watch.embedder.model) != self._untrained
+            watch.awaits_a_step = not any(watch.runtime.peers.everyone(lambda: moved))
+            watch.begin_step()
+        # Nothing tells when the next check will come.
+        watch.proof.listen(math.inf)
+
     def __enter__(self) -> RepresentationMonitor:
         return self
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+
+def _some_weight(model: nn.Module) -> float:
+    trainable = [p for p in model.parameters() if p.requires_grad and not is_lazy(p)]
+    return sum(float(p.detach().sum()) for p in trainable[-2:] if is_ordinary(p))
 
 
 def _runtime_of(model: nn.Module) -> Runtime:
@@ -113,4 +144,5 @@ def _runtime_of(model: nn.Module) -> Runtime:
         transfer=lambda batch: map_tensors(lambda tensor: tensor.to(device), batch),
         sharded_root=root_if_sharded(model),
         progress_bar=peers.rank == 0,
+        observable=not any(map(is_compiled, wrappers(model))),
     )

@@ -20,7 +20,7 @@ from tests.models import (
     trainer_with,
 )
 from uniformity_monitor import UniformityMonitor
-from uniformity_monitor._capture.batch import to_batch
+from uniformity_monitor._capture.batch import Reader
 
 Y = torch.arange(len(X))
 Pair = namedtuple("Pair", ["label", "view1", "view2"])
@@ -117,4 +117,4 @@ def test_a_dict_of_training_loaders_is_not_two_views():
     ],
 )
 def test_labels_travel_with_the_views(batch, expected):
-    torch.testing.assert_close(to_batch(batch).labels, expected)
+    torch.testing.assert_close(Reader()(batch).labels, expected)

@@ -1,13 +1,17 @@
 """Each private name of torch that the monitor uses."""
 
+import inspect
+from collections import deque
+
 import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 from torch.distributed.fsdp import FullyShardedDataParallel
+from torch.utils.data import DataLoader
 
-from tests.models import head, held_out
+from tests.models import head
 from uniformity_monitor._capture import _compat
 
 
@@ -61,8 +65,45 @@ def test_a_buffer_is_written_through_its_table():
 
 
 def test_a_copy_of_a_loader_has_workers_of_its_own():
-    loader = held_out(num_workers=1, persistent_workers=True)
+    loader = DataLoader(
+        range(9), 2, collate_fn=list, num_workers=1, persistent_workers=True, timeout=60
+    )
     users = iter(loader)
     next(users)
     assert len(list(_compat.without_shared_workers(loader))) == len(loader)
     assert sum(1 for _ in iter(lambda: next(users, None), None)) == len(loader) - 1
+
+
+def test_a_module_compiled_in_place_is_entered_outside_its_graph():
+    module, calls = head(), []
+    assert _compat.entry_point(module, "forward") == "forward"
+    module.compile()
+    setattr(module, _compat.entry_point(module, "forward"), calls.append)
+    module("input")
+    assert calls == ["input"]
+
+
+def test_a_backward_pass_is_told_from_a_forward_one():
+    seen, x = [_compat.in_backward_pass()], torch.ones(1, requires_grad=True)
+    x.register_hook(lambda _: seen.append(_compat.in_backward_pass()))
+    x.sum().backward()
+    assert seen == [False, True]
+
+
+def test_only_ordinary_tensors_are_kept():
+    x = torch.ones(2, 3)
+    seen = [x.to_sparse(), torch.nested.nested_tensor([x], layout=torch.jagged)]
+    seen = list(map(_compat.is_ordinary, [x, *seen]))
+    torch.vmap(lambda row: seen.append(_compat.is_ordinary(row)) or row)(x)
+    assert seen == [True, False, False, False]
+
+
+def test_data_parallel_copies_a_module_by_the_method_that_is_tapped():
+    assert f".{_compat.REPLICATE}()" in inspect.getsource(nn.parallel.replicate)
+
+
+def test_a_container_that_torch_knows_is_taken_apart_by_torch():
+    queue = deque([torch.ones(1)])
+    assert _compat.is_pytree(queue)
+    assert not _compat.is_pytree(object())
+    assert _compat.map_pytree(torch.neg, queue)[0] == -1

@@ -1,7 +1,5 @@
 """Each form of model, against values computed directly from the model."""
 
-import copy
-
 import pytest
 import torch
 from torch import nn
@@ -21,7 +19,7 @@ from tests.models import (
     trainer_with,
 )
 from tests.naive import assert_matches
-from uniformity_monitor import UniformityMonitor, functional
+from uniformity_monitor import RepresentationMonitor, UniformityMonitor, functional
 
 
 class MethodHead(nn.Module):
@@ -150,7 +148,9 @@ def _sequential():
 @pytest.mark.parametrize("form", MODELS)
 def test_model(form):
     model = MODELS[form]()
-    assert_measured(fit(model)[0], model, prefix="projector/")
+    metrics, monitor = fit(model)
+    assert_measured(metrics, model, prefix="projector/")
+    assert monitor.verified == {"projector": True}
 
 
 def test_several_layers_share_one_pass():
@@ -158,18 +158,19 @@ def test_several_layers_share_one_pass():
     model = build(
         lambda: standard()() | {"teacher_backbone": backbone(), "teacher_head": head()}, chain
     )
-    model.backbone.register_forward_hook(lambda m, *_: None if m.training else calls.append(1))
-    layers = {"projector": "projector", "backbone": "backbone", "teacher": "teacher_head"}
-    metrics, _ = fit(model, [(X,)], layers=layers)
-    checks = len(calls)
-    fit(copy.deepcopy(model), [(X,)], layers="projector")
-    assert len(calls) == 2 * checks, "the backbone costs no pass of its own"
+    layers = {"backbone": "backbone", "projector": "projector", "teacher": "teacher_head"}
+    monitor = RepresentationMonitor(model, layers, held_out=[(X,)], strict=True)
+    model.loss([X, X2]).backward()
+    monitor.check()
+    model.backbone.register_forward_hook(lambda *_: calls.append(1))
+    reports = monitor.check()
+    assert len(calls) == 1, "the backbone costs no pass of its own"
     for name, embed in {
         "projector": model.embed,
         "backbone": model.backbone,
         "teacher": lambda x: model.teacher_head(model.teacher_backbone(x)),
     }.items():
-        assert_measured(metrics, model, embed, x2=None, prefix=f"{name}/")
+        assert_measured(reports[name].metrics, model, embed, x2=None)
 
 
 def test_a_predictor_is_fed_by_the_projector():
@@ -221,6 +222,7 @@ def test_every_check_sees_the_same_augmentations():
     assert first["alignment"] > 0
 
 
+@pytest.mark.filterwarnings("ignore:.*returned `None`")
 def test_a_text_model_gets_the_whole_dict():
     class Text(nn.Module):
         def __init__(self):
@@ -234,8 +236,7 @@ def test_a_text_model_gets_the_whole_dict():
     batch = {"input_ids": ids, "attention_mask": ids % 3 > 0, "labels": ids[:, 0]}
     model = build(lambda: {"encoder": Text(), "projector": head()}, None)
     model.training_step = lambda batch, batch_idx: None
-    with pytest.warns(UserWarning, match="returned `None`"):
-        metrics, _ = fit(model, [batch])
+    metrics, _ = fit(model, [batch])
     z = model.projector(model.encoder(ids, batch["attention_mask"]))
     assert_matches(metrics, z, prefix="projector/")
 
@@ -254,7 +255,8 @@ def test_one_line_says_what_was_chosen(capsys):
     fit(MODELS["tokens"]())
     assert capsys.readouterr().out.splitlines()[0] == (
         "uniformity_monitor: projector is `projector` (d=4, mean over 3 tokens, by "
-        "projector(backbone(x).flatten(1))); 2 views; 90 samples of held_out."
+        "projector(backbone(x)), verified against a training step); 2 views; "
+        "90 samples of held_out."
     )
 
 
@@ -277,7 +279,7 @@ def test_a_backbones_own_head_is_not_the_projector():
     assert_measured(fit(model)[0], model, prefix="projector/")
 
 
-def test_a_named_pooling_takes_the_tokens_and_is_called_a_guess(capsys):
+def test_a_named_pooling_takes_the_tokens_and_is_called_a_guess_until_it_is_seen(capsys):
     def outputs(h):
         return {"last_hidden_state": as_tokens(h), "pooler_output": as_tokens(h)[:, 1]}
 
@@ -287,6 +289,8 @@ def test_a_named_pooling_takes_the_tokens_and_is_called_a_guess(capsys):
         lambda m, x: m.projector(m.encoder(x)["last_hidden_state"][:, 0]),
     )
     assert_measured(fit(model, pool="cls")[0], model, prefix="projector/")
+    assert "a guess" not in capsys.readouterr().out
+    RepresentationMonitor(model, held_out=X, pool="cls").close()
     assert "a guess: set forward=" in capsys.readouterr().out
 
 

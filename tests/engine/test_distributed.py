@@ -75,8 +75,23 @@ def test_each_sample_counts_once_and_all_ranks_agree(ranks, scenario, x, x2):
     assert_measured(report.metrics, trained(first), x=x, x2=x2)
 
 
+@pytest.mark.parametrize(
+    "scenario", ["held out", "an empty shard", "a collective", "FSDP", "FSDP2"]
+)
+def test_the_route_is_verified_on_all_ranks(ranks, scenario):
+    assert [rank[scenario]["verified"] for rank in ranks] == [{"projector": True}] * 2
+
+
+def test_trainings_own_rows_are_merged_where_it_is_not(ranks):
+    first, second = (rank["unverified"] for rank in ranks)
+    assert (first["history"], first["alerts"]) == (second["history"], second["alerts"])
+    assert first["history"]["projector_train"][-1].n_samples == 64
+    assert "projector_train, complete_collapse" in first["stop_reason"]
+
+
 def test_the_pass_is_shared(ranks):
-    start_up, checks, views, half_of_the_batches = 16 * 3, 2, 2, 3
+    # A route and two views, before the first step and after it; the replay; and the entry.
+    start_up, checks, views, half_of_the_batches = 2 * 3 * 16 + 2 + 16, 2, 2, 3
     expected = start_up + checks * views * half_of_the_batches * 16
     assert [rank["held out"]["rows_run"] for rank in ranks] == [expected, expected]
 
@@ -134,3 +149,4 @@ def test_the_record_comes_back_to_the_parent(strategy, monkeypatch):
     assert "complete_collapse" in monitor.stop_reason
     assert monitor.history["projector"][-1].n_samples == len(X)
     assert trainer.callback_metrics["projector/collapsed"] == 1
+    assert monitor.verified == {"projector": True}

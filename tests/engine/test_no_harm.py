@@ -13,7 +13,7 @@ from lightning.pytorch.loggers import TensorBoardLogger
 from torch import nn
 from torch.utils.data import DataLoader, Dataset
 
-from tests.forms import build, chain
+from tests.forms import build, chain, is_untapped
 from tests.models import (
     Collapsing,
     Model,
@@ -105,7 +105,7 @@ def test_the_run_is_bit_identical(make_monitor, loader_options, validation):
     assert outcome(make_monitor, loader_options, validation) == expected
 
 
-def test_steps_between_checks_run_no_tap_and_no_tensor_operation():
+def test_steps_after_the_first_run_no_tap_and_no_tensor_operation():
     operations = []
 
     class Recording(torch.overrides.TorchFunctionMode):
@@ -117,11 +117,12 @@ def test_steps_between_checks_run_no_tap_and_no_tensor_operation():
         def on_train_batch_start(self, trainer, model, *args):
             with Recording() if trainer.global_step else warnings.catch_warnings():
                 super().on_train_batch_start(trainer, model, *args)
-            assert not any("forward" in vars(m) or m._forward_hooks for m in model.modules())
+            assert is_untapped(model) or not trainer.global_step
 
-        def on_train_batch_end(self, *args):
-            with Recording():
-                super().on_train_batch_end(*args)
+        def on_train_batch_end(self, trainer, model, *args):
+            with Recording() if trainer.global_step > 1 else warnings.catch_warnings():
+                super().on_train_batch_end(trainer, model, *args)
+            assert is_untapped(model)
 
     monitor = Recorded(held_out=held_out())
     trainer_with(monitor).fit(Model(), train_loader())

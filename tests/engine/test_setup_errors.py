@@ -15,23 +15,21 @@ def with_modules(**modules):
     return model
 
 
-def without_projector():
-    model = with_modules(mlp=head())
-    del model.projector
+def with_two_projectors():
+    model = with_modules(text_projector=head())
+    model.embed = lambda x: sum(
+        h(model.backbone(x)) for h in (model.projector, model.text_projector)
+    )
     return model
 
 
 @pytest.mark.parametrize(
     ("model", "options", "message"),
     [
-        (Validated, {"layers": "projecter"}, 'Did you mean "projector".*layers=.*backbone, proj'),
+        (Validated, {"layers": "projecter"}, 'layers=.*Did you mean "projector"'),
+        (Validated, {"layers": "xyz"}, "layers=.*Candidates: backbone, projector.$"),
         (Validated, {"layers": "projector[z]"}, "has no item z.*layers="),
-        (without_projector, {}, "layers=.*Candidates: backbone, mlp"),
-        (
-            lambda: with_modules(text_projector=head()),
-            {},
-            'projector, text_projector. Choose with layers="projector"',
-        ),
+        (with_two_projectors, {}, 'projector, text_projector. Choose with layers=.*"projector"'),
         (
             lambda: with_modules(unused=nn.Linear(24, 4)),
             {"layers": "unused"},

@@ -53,6 +53,7 @@ def fit(monitor, *callbacks, model=None, data=None, validation=None, strategy=No
     return {
         "history": monitor.history,
         "alerts": monitor.alerts,
+        "verified": monitor.verified,
         "stop_reason": monitor.stop_reason,
         "step": trainer.global_step,
         "logged": dict(trainer.callback_metrics),
@@ -84,6 +85,11 @@ def fails_on_rank_one(module, x):
 class SkipsProjector(Model):
     def validation_step(self, batch, batch_idx):
         pass
+
+
+class Rescales(Collapsing):
+    def training_step(self, batch, batch_idx):
+        return self.loss([10 * view for view in batch])
 
 
 class Gathering(Model):
@@ -158,6 +164,9 @@ SCENARIOS = {
     ),
     "a fault": lambda rank: fit(
         UniformityMonitor(held_out=held_out(), forward=fails_on_rank_one, jsonl=False)
+    ),
+    "unverified": lambda rank: fit(
+        strict(held_out=held_out(), stop_on_collapse=True), model=Rescales(), max_epochs=30
     ),
     "a collective": lambda rank: fit(strict(held_out=held_out(batch_size=40)), model=Gathering()),
     "plain loop": plain_loop,

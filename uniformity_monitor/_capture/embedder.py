@@ -4,32 +4,42 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
+from itertools import chain
+from typing import Any, TypeVar
 
+import torch
 from torch import Tensor, nn
 
-from uniformity_monitor._base.errors import SetupError
+from uniformity_monitor._base.errors import LayerError, UnsettledError
 from uniformity_monitor._capture import roles
 from uniformity_monitor._capture._compat import is_compiled
-from uniformity_monitor._capture.batch import Batch, count_rows
+from uniformity_monitor._capture.batch import Batch
 from uniformity_monitor._capture.containers import map_tensors, outline
 from uniformity_monitor._capture.isolation import isolated, seed
-from uniformity_monitor._capture.layers import Layer, list_candidates
-from uniformity_monitor._capture.outputs import Pool, to_rows
-from uniformity_monitor._capture.routes import Route, candidate_routes
+from uniformity_monitor._capture.layers import Layer
+from uniformity_monitor._capture.outputs import EACH, Pool, RowCountError, to_rows
+from uniformity_monitor._capture.routes import Route, candidate_routes, written_route
 from uniformity_monitor._capture.runtime import Runtime
 from uniformity_monitor._capture.taps import call_within, tapped
+from uniformity_monitor._capture.views import count_rows, take_rows
 
 _ATTEMPTS_LISTED = 4
 _MODEL_SEED = 0x0DE1_0000
 
+_T = TypeVar("_T")
+
+Embedded = dict[str, Tensor]
+"""Each layer's rows."""
+
 
 @dataclass(frozen=True)
-class Leg:
-    """One call of the model, and the layers that it runs."""
+class Reached:
+    """A layer, the route that runs it, and what it gave."""
 
+    layer: Layer
     route: Route
-    layers: tuple[Layer, ...]
+    width: int
+    note: str
 
 
 class Embedder:
@@ -38,26 +48,24 @@ class Embedder:
     def __init__(
         self,
         model: nn.Module,
-        layers: Sequence[Layer],
-        pools: Mapping[str, Pool],
+        pools: Mapping[str, Pool | None],
         forward: Callable[[Any, Any], Any] | None,
         augment: Callable[[Any], Any] | None,
         runtime: Runtime,
     ) -> None:
-        self.layers = tuple(layers)
-        self.legs: list[Leg] = []
+        self.model, self.runtime, self.pools = model, runtime, pools
+        self.modules = roles.named_modules(model)
+        self.reached: dict[str, Reached] = {}
         self.spare = Batch([])
         """With several ranks, a batch to run for show when this rank has none left."""
-        self.model = model
-        self._modules = roles.named_modules(model)
-        self._pools = pools
         self._augment = augment
-        self._forward = forward
-        self.runtime = runtime
+        self._forward = forward and Route("forward=", partial(forward, model))
+        self.has_forward = forward is not None
+        self._most_rows: int | None = None
 
     def refresh(self) -> None:
         """Follow modules that were replaced. Routes look them up in this same dict."""
-        self._modules.update(roles.named_modules(self.model))
+        self.modules.update(roles.named_modules(self.model))
 
     def is_compiled(self) -> bool:
         return any(map(is_compiled, self.model.modules()))
@@ -70,49 +78,64 @@ class Embedder:
             self.refresh()
             yield
 
-    def plan(self, batch: Batch) -> dict[str, tuple[int, str]]:
-        """Find the routes. Returns each layer's width, and in words how it is reached."""
-        view = batch.views[0]
-        if self.runtime.peers.size > 1:
-            self.spare = batch.on_host()
-        legs: list[Leg] = []
-        found: dict[str, tuple[int, str]] = {}
-        for layer in self.layers:
-            if layer.name in found:
-                continue
-            later = [o for o in self.layers if o.name not in found and o.name != layer.name]
-            leg, embeddings = self._find_leg(layer, later, view)
-            legs.append(leg)
-            doubt = "a guess: set forward= if training differs" if leg.route.guessed else ""
-            for reached in leg.layers:
-                rows, note = embeddings[reached.name]
-                how = filter(None, [f"d={rows.shape[1]}", note, f"by {leg.route.text}", doubt])
-                found[reached.name] = rows.shape[1], f"{reached} ({', '.join(how)})"
-        self.legs = legs
-        return found
+    def reach(self, layer: Layer, view: Any, shared: Sequence[Route] = ()) -> Reached:
+        """The first route that gives the layer's rows. Those in `shared` cost no further pass."""
+        attempts: dict[str, str] = {}
+        cause: Exception | None = None
+        for target in self._with_last_part(layer):
+            for route in self.routes(layer, view, shared):
+                try:
+                    heard = self._within_memory(
+                        partial(self._first_rows, route, target, view), count_rows(view)
+                    )
+                except _RouteError as failure:
+                    error = failure.error
+                    if cause is None or isinstance(cause, NotImplementedError):
+                        cause = error
+                    reason = str(error).strip().partition("\n")[0][:160]
+                    attempts.setdefault(route.text, f"raised {type(error).__name__}: {reason}")
+                except RowCountError as error:
+                    attempts.setdefault(route.text, str(error))
+                else:
+                    if heard:
+                        return Reached(target, route, heard[0].shape[1], heard[1])
+                    attempts.setdefault(route.text, "did not run it")
+        # A missing `forward` is usual, and must not crowd out what went wrong elsewhere.
+        by_use = sorted(attempts.items(), key=lambda item: "NotImplementedError" in item[1])
+        tried = [f"  {text} {result}" for text, result in by_use[:_ATTEMPTS_LISTED]]
+        raise (LayerError if self._forward else UnsettledError)(
+            f"Nothing was captured from {layer} on the view x = {outline(view)}:\n"
+            + "\n".join(tried)
+            + "\nSet forward= to a function of the model and x that runs the layer, or views= if x "
+            "is not the model's input, or layers= to another module."
+        ) from cause
 
-    def embed(self, batch: Batch) -> tuple[dict[str, Tensor], list[dict[str, Tensor]]]:
-        """The first view's embeddings, and those of a pair of views if there is one."""
+    def routes(self, layer: Layer, view: Any, shared: Sequence[Route] = ()) -> Iterator[Route]:
+        if self._forward:
+            yield self._forward
+        elif layer.route:
+            route = written_route(self.model, layer.route)
+            yield next((other for other in shared if other.text == route.text), route)
+        else:
+            guesses = candidate_routes(self.modules, layer.path, view, self.pools.get(layer.name))
+            yield from (each for each in chain(shared, guesses) if layer.guess in (None, each.text))
+
+    def embed(self, batch: Batch) -> tuple[Embedded, list[Embedded]]:
+        """The kept samples' rows in the first view, and in a pair of views if there is one."""
         seed(_MODEL_SEED + batch.number, self.runtime.device)
         clean, *others = batch.views
         if self._augment is None:
-            first = self._embed(clean)
-            return first, [first, self._embed(others[0])] if others else []
+            first = self._embed(clean, batch.keep)
+            return first, [first, self._embed(others[0], batch.keep)] if others else []
         copies = [self._augment(map_tensors(Tensor.clone, clean)) for _ in range(2)]
-        return self._embed(clean), [self._embed(copy) for copy in copies]
+        return self._embed(clean, batch.keep), [self._embed(copy, batch.keep) for copy in copies]
 
-    def _embed(self, view: Any) -> dict[str, Tensor]:
-        embeddings = {}
-        for leg in self.legs:
-            calls = self._run(leg.route, leg.layers, view)
-            for layer in leg.layers:
-                if not calls[layer.name]:
-                    raise RuntimeError(f"{leg.route.text} no longer runs {layer}.")
-                embeddings[layer.name] = self.rows(layer, calls[layer.name][0])[0]
-        return embeddings
+    def has_a_row_a_sample(self, name: str) -> bool:
+        """Whether two views' rows correspond. Their tokens or nodes need not."""
+        return EACH not in self.reached[name].note
 
-    def rows(self, layer: Layer, output: Any) -> tuple[Tensor, str]:
-        return to_rows(output, layer, self._pools[layer.name])
+    def rows(self, layer: Layer, output: Any, view: Any, keep: Any) -> tuple[Tensor, str]:
+        return to_rows(output, layer, self.pools.get(layer.name), view, keep)
 
     @contextmanager
     def listening(self, layers: Sequence[Layer]) -> Iterator[dict[str, list[Any]]]:
@@ -120,66 +143,91 @@ class Embedder:
         with ExitStack() as stack:
             yield {
                 layer.name: stack.enter_context(
-                    tapped(self._modules[layer.path], read_input=layer.read_input)
+                    tapped(self.modules[layer.path], layer.method, read_input=layer.read_input)
                 )
                 for layer in layers
             }
 
-    def _run(self, route: Route, layers: Sequence[Layer], view: Any) -> dict[str, list[Any]]:
+    def run(self, route: Route, layers: Sequence[Layer], view: Any) -> dict[str, list[Any]]:
+        """The calls that each layer gets on the route."""
         # A copy, since the model may write to its input and the user may keep the batch.
-        run = partial(route.run, map_tensors(Tensor.clone, view))
+        own, returned = map_tensors(Tensor.clone, view), []
         with self.listening(layers) as calls, self.runtime.context():
             if self.runtime.sharded_root is None:
-                run()
+                returned.append(route.run(own))
             else:
-                call_within(self.runtime.sharded_root, self.model, run)
+                root = self.runtime.sharded_root
+                call_within(root, self.model, lambda: returned.append(route.run(own)))
+        if route is self._forward:
+            # The user's function says what the model's own output is.
+            calls |= {
+                layer.name: returned for layer in layers if not (layer.path or layer.read_input)
+            }
         return calls
 
-    def _find_leg(
-        self, layer: Layer, others: list[Layer], view: Any
-    ) -> tuple[Leg, dict[str, tuple[Tensor, str]]]:
-        attempts: dict[str, str] = {}
-        cause: Exception | None = None
-        for target in self._with_last_part(layer):
-            for route in self._routes(layer, view):
-                try:
-                    calls = self._run(route, [target, *others], view)
-                except Exception as error:
-                    if cause is None or isinstance(cause, NotImplementedError):
-                        cause = error
-                    reason = str(error).strip().partition("\n")[0][:160]
-                    attempts.setdefault(route.text, f"raised {type(error).__name__}: {reason}")
-                    continue
-                heard = [each for each in (target, *others) if calls[each.name]]
-                embeddings = {each.name: self.rows(each, calls[each.name][0]) for each in heard}
-                whole = [e for e in heard if len(embeddings[e.name][0]) == count_rows(view)]
-                if target in whole:
-                    return Leg(route, tuple(whole)), embeddings
-                attempts.setdefault(
-                    route.text,
-                    f"gave {len(embeddings[target.name][0])} rows for {count_rows(view)} samples"
-                    if target in heard
-                    else "did not run it",
+    def _embed(self, view: Any, keep: slice) -> Embedded:
+        def in_parts() -> Embedded:
+            total = count_rows(view)
+            size, kept = min(self._most_rows or total, total), range(total)[keep]
+            if size == total:
+                return self._embed_whole(view, keep)
+            parts = [
+                self._embed_whole(
+                    take_rows(view, slice(start, start + size)),
+                    slice(max(kept.start - start, 0), max(kept.stop - start, 0)),
                 )
-        # A missing `forward` is usual, and must not crowd out what went wrong elsewhere.
-        by_use = sorted(attempts.items(), key=lambda item: "NotImplementedError" in item[1])
-        tried = [f"  {text} {result}" for text, result in by_use[:_ATTEMPTS_LISTED]]
-        raise SetupError(
-            f"Nothing was captured from {layer} on the view x = {outline(view)}:\n"
-            + "\n".join(tried)
-            + "\nSet forward= to a function that runs the layer, such as `lambda module, x: "
-            "module.projector(module.backbone(x))`, or views= if x is not the model's input, "
-            f"or layers= to another module. {list_candidates(self._modules)}"
-        ) from cause
+                for start in range(0, total, size)
+            ]
+            return {name: torch.cat([part[name] for part in parts]) for name in parts[0]}
 
-    def _routes(self, layer: Layer, view: Any) -> Iterator[Route]:
-        if self._forward is not None:
-            return iter([Route("forward=", partial(self._forward, self.model))])
-        return candidate_routes(self._modules, layer.path, view, self._pools[layer.name])
+        return self._within_memory(lambda _: in_parts(), count_rows(view))
+
+    def _embed_whole(self, view: Any, keep: slice) -> Embedded:
+        embeddings = {}
+        for route in {id(each.route): each.route for each in self.reached.values()}.values():
+            layers = [each.layer for each in self.reached.values() if each.route is route]
+            calls = self.run(route, layers, view)
+            for layer in layers:
+                if not calls[layer.name]:
+                    raise RuntimeError(f"{route.text} no longer runs {layer}.")
+                embeddings[layer.name] = self.rows(layer, calls[layer.name][0], view, keep)[0]
+        return embeddings
+
+    def _first_rows(
+        self, route: Route, layer: Layer, view: Any, most: int | None
+    ) -> tuple[Tensor, str] | None:
+        view = view if most is None else take_rows(view, slice(most))
+        try:
+            calls = self.run(route, [layer], view)[layer.name]
+        except torch.OutOfMemoryError:
+            raise
+        except Exception as error:
+            raise _RouteError(error) from error
+        return self.rows(layer, calls[0], view, slice(None)) if calls else None
+
+    def _within_memory(self, work: Callable[[int | None], _T], rows: int) -> _T:
+        """Halve the batch until the work fits, unless other ranks would fall out of step."""
+        before = self._most_rows
+        while True:
+            try:
+                return work(self._most_rows)
+            except torch.OutOfMemoryError:
+                half = min(self._most_rows or rows, rows) // 2
+                if not half or self.runtime.peers.size > 1:
+                    self._most_rows = before
+                    raise
+                self._most_rows = half
 
     def _with_last_part(self, layer: Layer) -> Iterator[Layer]:
         """The layer, then its last part, for a head that is used through another method."""
         yield layer
-        parts = roles.children(self._modules, layer.path)
-        if parts and not layer.read_input:
+        parts = roles.children(self.modules, layer.path)
+        if parts and layer.path and not layer.read_input and not layer.route:
             yield replace(layer, path=parts[-1])
+
+
+class _RouteError(Exception):
+    """The route itself raised, as a wrong guess does."""
+
+    def __init__(self, error: Exception) -> None:
+        self.error = error

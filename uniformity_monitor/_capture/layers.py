@@ -2,16 +2,20 @@
 
 import difflib
 import re
-from collections.abc import Mapping
 from dataclasses import dataclass
 
 from torch import nn
 
-from uniformity_monitor._base.errors import SetupError
+from uniformity_monitor._base.errors import LayerError, UnsettledError
 from uniformity_monitor._capture import roles
 
+OWN_OUTPUT = "output"
+"""In `layers=`, what the model itself returns, unless it has a module of that name."""
+NO_PROJECTOR = "the encoder, as no projector was found"
+
 _WIDE_OUTPUT = 16_384
-_LISTED = 30
+
+Modules = dict[str, nn.Module]
 
 
 @dataclass(frozen=True)
@@ -24,85 +28,104 @@ class Layer:
     """The index or key that picks one tensor from a tuple or dict."""
     read_input: bool = False
     """Whether to measure what goes into the module instead of what comes out."""
+    method: str = "forward"
+    note: str = ""
+    """Why it was chosen, if the user would not expect it."""
+    pool: str | None = None
+    """How training was seen to pool it."""
+    route: str | None = None
+    """How training was seen to reach it, as Python in the model `m` and the view `x`."""
+    guess: str | None = None
+    """Or the text of a route from names, which was seen to match training."""
 
     def __str__(self) -> str:
-        place = self.path if self.item is None else f"{self.path}[{self.item}]"
+        place = self.path if self.method == "forward" else f"{self.path}.{self.method}"
+        place = (place or OWN_OUTPUT) + ("" if self.item is None else f"[{self.item}]")
         return f"the input of `{place}`" if self.read_input else f"`{place}`"
 
 
-def resolve_layers(model: nn.Module, paths: Mapping[str, str | None]) -> list[Layer]:
-    """A Layer for each name. A path of None stands for the online projector."""
-    modules = roles.named_modules(model)
-    return [
-        _useful_part(name, find_projector(modules), modules)
-        if path is None
-        else _named_layer(name, path, modules)
-        for name, path in paths.items()
-    ]
+def named_layer(name: str, given: str, modules: Modules) -> Layer:
+    picked = re.fullmatch(r"(.*)\[['\"]?(.+?)['\"]?\]", given)
+    path, item = (picked[1], picked[2]) if picked else (given, None)
+    path = roles.plain_path(path)
+    if path not in modules and path != OWN_OUTPUT:
+        raise LayerError(
+            f'The model has no module "{path}". Set layers= to a dotted path from '
+            "model.named_modules().",
+            difflib.get_close_matches(path, modules, n=1),
+        )
+    return Layer(name, online_part(modules, path) if path in modules else "", item)
 
 
-def find_projector(modules: dict[str, nn.Module]) -> str:
+def likely_layers(name: str, modules: Modules) -> list[Layer]:
+    """By names alone: the online projector, or failing that whatever could be the encoder."""
     found = projector_candidates(modules)
     if len(found) > 1:
-        raise SetupError(
+        raise UnsettledError(
             f"More than one module could be the online projector: {', '.join(found)}. "
-            f'Choose with layers="{found[0]}", or give several in a list.'
+            "Choose with layers=.",
+            found,
         )
-    if not found:
-        raise SetupError(
-            "No trainable module is named like a projector. Set layers= to the path of the "
-            f"module whose output you want measured. {list_candidates(modules)}"
-        )
-    return found[0]
+    if found:
+        return [bottleneck_or_whole(name, online_part(modules, found[0]), modules)]
+    trained = [p for p in roles.children(modules, "") if roles.is_trained(modules, p)]
+    named = [path for path in encoder_candidates(modules) if roles.is_trained(modules, path)]
+    paths = [*named, "", *trained]
+    return [Layer(name, online_part(modules, path), note=NO_PROJECTOR) for path in paths]
 
 
-def projector_candidates(modules: dict[str, nn.Module]) -> list[str]:
+def projector_candidates(modules: Modules) -> list[str]:
     """The modules that look most like the online projector."""
-    all_frozen = roles.is_frozen(modules[""])
     scores = {
-        path: _score(path)
-        for path, module in modules.items()
-        if roles.head_likeness(path)
-        and not roles.words(path) & roles.TEACHER
-        and not roles.words(roles.parent(path)) & roles.INSIDE_A_BACKBONE
-        and (all_frozen or not roles.is_frozen(module))
-        and not isinstance(module, nn.Identity)
+        path: head_score(path)
+        for path in heads(modules)
+        if roles.is_trained(modules, path) and not isinstance(modules[path], nn.Identity)
     }
-    # A projector's own parts, such as `head.proj`, are not rivals to it.
+    # A projector's own parts, such as `head.proj`, are not rivals to it, unless it only holds them.
+    holders = {roles.parent(p) for p in scores if not roles.has_forward(modules[roles.parent(p)])}
+    scores = {path: score for path, score in scores.items() if path not in holders}
     outer = {p: score for p, score in scores.items() if roles.parent(p) not in scores}
     best = [path for path, score in outer.items() if score == max(outer.values())]
     return list({id(modules[path]): path for path in reversed(best)}.values())[::-1]
 
 
-def list_candidates(modules: dict[str, nn.Module]) -> str:
-    """A sentence that lists module paths, the shallowest first."""
-    paths = sorted(filter(None, modules), key=lambda path: path.count("."))
-    more = f" and {len(paths) - _LISTED} more" if len(paths) > _LISTED else ""
-    return f"Candidates: {', '.join(paths[:_LISTED]) or 'none'}{more}."
+def heads(modules: Modules) -> list[str]:
+    """Every module with a name like a projector's, outside the backbone's blocks."""
+    return [
+        path
+        for path in modules
+        if roles.head_likeness(path)
+        and not roles.words(roles.parent(path)) & roles.INSIDE_A_BACKBONE
+    ]
 
 
-def _score(path: str) -> tuple[bool, int, bool, int]:
+def encoder_candidates(modules: Modules) -> list[str]:
+    """The modules that are named as an encoder, and are not part of one. The likeliest first."""
+    named = [p for p in modules if roles.own_words(p) & roles.ENCODER and p.count(".") < 3]
+    outer = [p for p in named if not roles.words(roles.parent(p)) & roles.ENCODER]
+    return sorted(
+        (p for p in outer if not roles.words(p) & (roles.AFTER_PROJECTOR | roles.SUPERVISED)),
+        key=lambda path: path.count("."),
+    )
+
+
+def head_score(path: str) -> tuple[bool, int, bool, int, int]:
     # An encoder's own `head` is a classifier, unless the model has no other.
-    likeness = roles.head_likeness(path)
+    likeness, words = roles.head_likeness(path), roles.words(path)
     outside = likeness == 3 or not roles.words(roles.parent(path)) & roles.BACKBONE
-    return outside, likeness, bool(roles.words(path) & roles.ONLINE), -path.count(".")
+    scope = bool(words & roles.WHOLE_SAMPLE) - bool(words & roles.PART_OF_A_SAMPLE)
+    return outside, likeness, bool(words & roles.ONLINE), scope, -path.count(".")
 
 
-def _named_layer(name: str, given: str, modules: dict[str, nn.Module]) -> Layer:
-    picked = re.fullmatch(r"(.*)\[['\"]?(.+?)['\"]?\]", given)
-    path, item = (picked[1], picked[2]) if picked else (given, None)
-    path = roles.plain_path(path)
-    if path not in modules:
-        close = difflib.get_close_matches(path, modules, n=1)
-        hint = f' Did you mean "{close[0]}"?' if close else ""
-        raise SetupError(
-            f'The model has no module "{path}".{hint} Set layers= to a dotted path from '
-            f"model.named_modules(). {list_candidates(modules)}"
-        )
-    return Layer(name, path, item)
+def online_part(modules: Modules, path: str) -> str:
+    """The student, if the module is nothing but a student and its teacher."""
+    parts = [p for p in roles.children(modules, path) if roles.has_parameters(modules[p])]
+    online = [part for part in parts if roles.own_words(part) & roles.ONLINE]
+    teachers = [part for part in parts if roles.own_words(part) & roles.TEACHER]
+    return online[0] if path and len(parts) == 2 and len(online) == len(teachers) == 1 else path
 
 
-def _useful_part(name: str, head: str, modules: dict[str, nn.Module]) -> Layer:
+def bottleneck_or_whole(name: str, head: str, modules: Modules) -> Layer:
     """The head, or its bottleneck if it ends in DINO's layer of prototype logits."""
     linears = [
         (path, module)

@@ -1,15 +1,22 @@
 """Take embeddings from a validation loop's own forward passes, at no extra cost."""
 
 from bisect import bisect_left
+from collections.abc import Sequence
 from contextlib import ExitStack
 from typing import Any
 
+from torch import Tensor
+
 from uniformity_monitor._base.errors import SetupError
 from uniformity_monitor._capture import loaders
-from uniformity_monitor._capture.embedder import Embedder
+from uniformity_monitor._capture.batch import Batch, is_empty
+from uniformity_monitor._capture.embedder import Embedded, Embedder
 from uniformity_monitor._capture.isolation import preserved_rng, without_autograd
+from uniformity_monitor._capture.layers import Layer
+from uniformity_monitor._capture.outputs import RowCountError
 from uniformity_monitor._capture.passes import Captured, nothing_yet, run_pass
 from uniformity_monitor._capture.sources import LoaderSource
+from uniformity_monitor._capture.step.likeness import distance
 
 
 class Listener:
@@ -23,6 +30,7 @@ class Listener:
     def __init__(
         self,
         embedder: Embedder,
+        layers: Sequence[Layer],
         source: LoaderSource,
         n_batches: float,
         *,
@@ -33,6 +41,9 @@ class Listener:
         self.listens = listens
         self.unreachable = unreachable
         """Why the monitor cannot run the layers itself, and so depends on listening."""
+        self.layers = layers
+        self.agrees: dict[str, bool | None] = {}
+        """For each layer, whether the loop's rows were those of its own route, if it has one."""
         self._embedder = embedder
         self._source = source
         self._keep_pairs = keep_pairs
@@ -47,21 +58,28 @@ class Listener:
         """Set while a loop runs that has given no reason to stop listening."""
         self._outcome: Captured | Exception | None = None
         self._seen = self._rows = 0
+        self._view: Any = None
         self._taps = ExitStack()
         self._calls: dict[str, list[Any]] | None = None
 
     def start(self) -> None:
         self._embedder.refresh()
-        self._heard, self._outcome, self._seen = nothing_yet(self._embedder), None, 0
+        self._heard, self._outcome, self._seen = self._nothing_yet(), None, 0
+        self._source.skipped = 0
 
     def before_batch(self, raw: Any) -> None:
-        if not self.listens or self._heard is None:
+        self._rows = 0
+        if not self.listens or self._heard is None or is_empty(raw):
+            self._source.skipped += is_empty(raw)
             return
         try:
             with preserved_rng(self._embedder.runtime.device):
-                self._rows = self._source.to_batch(raw).rows
+                batch = self._source.reader(raw)
+            # The user's step may write to the batch, which the first is still needed for.
+            self._view = batch.views[0] if self.agrees else batch.map(Tensor.clone).views[0]
+            self._rows = batch.rows
             if not self._seen or self._wanted():
-                taps = self._embedder.listening(self._embedder.layers)
+                taps = self._embedder.listening(self.layers)
                 self._calls = self._taps.enter_context(taps)
         except Exception as error:
             self._heard, self._outcome = None, error
@@ -71,31 +89,34 @@ class Listener:
             return
         try:
             if self.listens and self._keep_rows(self._heard):
-                self._ever_heard = True
+                self._ever_heard = self._ever_heard or self._rows > 0
                 self._seen += self._rows
             else:
                 self._heard, self._outcome = None, self._without_listening()
         except Exception as error:
             self._heard, self._outcome = None, error
 
-    def require_heard(self) -> None:
-        if self.unreachable and not any(self._peers.everyone(lambda: self._ever_heard)):
-            raise self.unreachable
+    def was_heard(self) -> bool:
+        """Whether the loop has run the layers on any rank."""
+        return any(self._peers.everyone(lambda: self._ever_heard))
 
     def result(self) -> Captured:
-        outcome = self._outcome or self._heard or nothing_yet(self._embedder)
+        outcome = self._outcome or self._heard or self._nothing_yet()
         if isinstance(outcome, Exception):
             raise outcome
         return outcome
 
     def forget(self) -> None:
         self._taps.close()
-        self._heard = self._outcome = None
+        self._heard = self._outcome = self._view = None
+
+    def _nothing_yet(self) -> Captured:
+        return nothing_yet((layer.name for layer in self.layers), self._embedder)
 
     def _without_listening(self) -> Captured | Exception:
         if self.unreachable:
             return self.unreachable
-        self.listens = False
+        self.listens, self.agrees = False, {}
         if self._seen and self._peers.size > 1:
             return RuntimeError("The layers ran on some batches but not on others.")
         # Now and not at the loop's end, where averaged weights may have been swapped out.
@@ -111,19 +132,41 @@ class Listener:
         if calls is None:
             return True
         # A second call may be another view, and the order of calls does not tell which.
-        repeated = self.unreachable is None and max(map(len, calls.values())) > 1
+        can_run = len(self._embedder.reached) == len(self.layers)
+        repeated = can_run and max(map(len, calls.values())) > 1
         if repeated or not all(calls.values()):
             return False
         with without_autograd():
-            embeddings = {
-                layer.name: self._embedder.rows(layer, calls[layer.name][0])[0]
-                for layer in self._embedder.layers
-            }
-            if any(len(rows) != self._rows for rows in embeddings.values()):
-                return False
+            try:
+                embeddings = self._embeddings(calls, self._wanted())
+            except (RowCountError, SetupError):
+                if self._rows > 1:
+                    return False
+                self._source.skipped += 1
+                return True
             for name, rows in embeddings.items():
-                heard[name].add(rows[self._wanted()])
+                heard[name].add(rows)
+            if not self.agrees:
+                self._compare(self._embeddings(calls, slice(None)))
         return True
+
+    def _embeddings(self, calls: dict[str, list[Any]], keep: Any) -> Embedded:
+        return {
+            layer.name: self._embedder.rows(layer, calls[layer.name][0], self._view, keep)[0]
+            for layer in self.layers
+        }
+
+    def _compare(self, heard: Embedded) -> None:
+        self.agrees = dict.fromkeys(heard)
+        if heard.keys() != self._embedder.reached.keys() or not self._source.on_every_rank:
+            return
+        with self._embedder.isolated():
+            # Twice, since a model that is random in eval mode cannot agree with itself either.
+            first, again = (self._embedder.embed(Batch([self._view], number=n))[0] for n in (0, 1))
+        self.agrees = {
+            name: distance(rows, first[name]) <= max(1, 2 * distance(again[name], first[name]))
+            for name, rows in heard.items()
+        }
 
     def _wanted(self) -> list[int]:
         start, stop = (bisect_left(self._chosen, self._seen + n) for n in (0, self._rows))

@@ -1,6 +1,7 @@
 """Private readers of the user's data. They never advance the user's loader or its samplers."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence, Sized
+import hashlib
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence, Sized
 from dataclasses import dataclass
 from itertools import count
 from typing import Any
@@ -10,21 +11,21 @@ import torch
 from torch.utils import data
 
 from uniformity_monitor._base.errors import SetupError
-from uniformity_monitor._capture._compat import without_shared_workers
+from uniformity_monitor._capture._compat import is_ordinary, without_shared_workers
+from uniformity_monitor._capture.containers import leaves, map_tensors
 from uniformity_monitor._capture.isolation import own_generators_restored, seed
 
 _BATCH_SIZE = 64
 _CPU = torch.device("cpu")
-_WHOLE_DATASET_SAMPLERS = (
-    data.SequentialSampler,
-    data.RandomSampler,
-    data.WeightedRandomSampler,
-    data.DistributedSampler,
-)
+HELD_BYTES = 2**28
+"""The most host memory that is spent on holding a stream's batches fixed."""
+_FINGERPRINT_VALUES = 256
 
 
 def as_batches(held_out: Any) -> Iterable[Any]:
-    """A re-iterable of batches for whatever `held_out=` accepts."""
+    """A re-iterable for whatever `held_out=` accepts. Only a stream may still need batching."""
+    if isinstance(held_out, data.IterableDataset):
+        return held_out
     if isinstance(held_out, torch.Tensor | np.ndarray):
         held_out = data.TensorDataset(torch.as_tensor(held_out))
     if isinstance(held_out, data.Dataset):
@@ -40,6 +41,10 @@ def as_batches(held_out: Any) -> Iterable[Any]:
             f"got {type(held_out).__name__}."
         )
     return held_out
+
+
+def batched(stream: Any, *, batches_itself: bool) -> Iterable[Any]:
+    return data.DataLoader(stream, batch_size=None if batches_itself else _BATCH_SIZE)
 
 
 def scattered(total: int, budget: int) -> list[int]:
@@ -63,8 +68,12 @@ def index_batches(
     indices: Sequence[int]
     if isinstance(sampler, data.SubsetRandomSampler | list | range):
         indices = sorted(map(int, getattr(sampler, "indices", sampler)))
-    elif type(sampler) in _WHOLE_DATASET_SAMPLERS:
-        indices = range(len(loader.dataset))  # type: ignore[arg-type]
+    elif type(sampler) is data.WeightedRandomSampler:
+        indices = sampler.weights.nonzero().flatten().tolist()
+    elif type(sampler) in (data.SequentialSampler, data.RandomSampler):
+        indices = range(len(sampler.data_source))
+    elif type(sampler) is data.DistributedSampler:
+        indices = range(len(sampler.dataset))  # type: ignore[arg-type]
     else:
         return None
     size = loader.batch_sampler.batch_size
@@ -112,7 +121,7 @@ def read_by_index(
         yield from zip(numbers, private, strict=True)
 
 
-def read_in_order(batches: Iterable[Any]) -> Iterator[tuple[int, Any]]:
+def read_in_order(batches: Iterable[Any]) -> Generator[tuple[int, Any], None, None]:
     """The numbered batches of any iterable, with the same random draws each time."""
     with own_generators_restored(batches):
         if isinstance(batches, data.DataLoader):
@@ -128,6 +137,49 @@ def read_in_order(batches: Iterable[Any]) -> Iterator[tuple[int, Any]]:
 
 
 _END = object()
+
+
+class SteadyStream:
+    """Keeps the batches of its first whole pass if they fit, since a stream may give others."""
+
+    def __init__(self, batches: Iterable[Any]) -> None:
+        self._batches = batches
+        self._held: list[Any] | None = None
+        self._may_hold = not isinstance(batches, list | tuple)
+        self._read: list[Any] = []
+        self._prints: list[str] = []
+        self._last_prints: list[str] | None = None
+
+    def read(self) -> Iterator[tuple[int, Any]]:
+        """Copies of the numbered batches, since transfer hooks may write to them."""
+        self._read, self._prints, size = [], [], 0
+        for number, batch in read_in_order(self._batches if self._held is None else self._held):
+            if self._held is None:
+                self._prints.append(fingerprint(batch))
+                size += sum(t.numel() * t.element_size() for t in leaves(batch))
+                self._may_hold = self._may_hold and size <= HELD_BYTES
+                self._read = [*self._read, map_tensors(_on_host, batch)] if self._may_hold else []
+            yield number, map_tensors(torch.Tensor.clone, batch)
+
+    def end_pass(self) -> bool:
+        """Whether this pass differed from the one before."""
+        if self._held is not None or not self._prints:
+            return False
+        self._held = self._read if self._may_hold else None
+        before, self._last_prints = self._last_prints, self._prints
+        return before not in (None, self._prints)
+
+
+def fingerprint(batch: Any) -> str:
+    """A digest of some values of each tensor, or of a batch of texts."""
+    tensors = [tensor for tensor in leaves(batch) if is_ordinary(tensor)]
+    texts = [text for text in batch if isinstance(text, str)] if isinstance(batch, Sequence) else []
+    some = [t.flatten()[:: 1 + t.numel() // _FINGERPRINT_VALUES].tolist() for t in tensors]
+    return hashlib.sha256(repr((some, texts)).encode()).hexdigest()
+
+
+def _on_host(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.detach().to("cpu", copy=True)
 
 
 @dataclass

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from uniformity_monitor._base.peers import Peers
 from uniformity_monitor._capture.batch import Batch
+from uniformity_monitor._capture.containers import leaves
 
 
 @contextmanager
@@ -57,6 +58,8 @@ def _resized(batch: Batch, rows: int) -> Batch:
     """The batch with its rows repeated up to `rows`, if it is made of tensors alone."""
     own = batch.rows
     if own == rows or not own or not all(isinstance(v, Tensor | dict) for v in batch.views):
+        return batch
+    if any(tensor.is_nested for tensor in leaves(batch.views)):
         return batch
 
     def resize(tensor: Tensor) -> Tensor:

@@ -1,5 +1,6 @@
 """The monitor's own pass: a source in, each layer's statistics out."""
 
+from collections.abc import Iterable
 from contextlib import ExitStack, closing
 
 from torch import Tensor
@@ -17,16 +18,17 @@ Captured = dict[str, Statistics]
 _BAR_AFTER_SECONDS = 2.0
 
 
-def nothing_yet(embedder: Embedder) -> Captured:
-    rank = embedder.runtime.peers.rank
-    return {layer.name: Statistics(rank) for layer in embedder.layers}
+def nothing_yet(names: Iterable[str], embedder: Embedder) -> Captured:
+    return {name: Statistics(embedder.runtime.peers.rank) for name in names}
 
 
 def run_pass(
     embedder: Embedder, source: Source, *, keep_pairs: bool = False, together: bool = True
 ) -> Captured:
     """This rank's share of a pass over `source`. Unless `together`, others need not join."""
-    runtime, captured = embedder.runtime, nothing_yet(embedder)
+    runtime, captured = embedder.runtime, nothing_yet(embedder.reached, embedder)
+    if not captured:
+        return captured
     together = together and runtime.peers.size > 1
     statistics = _running_statistics_of_rank_zero(embedder) if together else []
     bar = tqdm(
@@ -46,14 +48,19 @@ def run_pass(
         for own, shared in zip(running_statistics(embedder.model), statistics, strict=False):
             own.data.copy_(shared)
         for batch in stack.enter_context(closing(batches)):
-            first, pair = embedder.embed(batch)
+            try:
+                first, pair = embedder.embed(batch)
+            except Exception:
+                # Many models cannot take a single row, since `squeeze()` drops its batch axis.
+                if batch.rows > 1:
+                    raise
+                source.skipped += 1
+                continue
             for name, layer in captured.items():
-                rows = first[name][batch.keep]
-                layer.add(rows)
-                if pair:
-                    a, b = (view[name][batch.keep] for view in pair)
-                    layer.add_pairs(a, b, keep=keep_pairs)
-            bar.update(len(rows))
+                layer.add(first[name])
+                if pair and embedder.has_a_row_a_sample(name):
+                    layer.add_pairs(pair[0][name], pair[1][name], keep=keep_pairs)
+            bar.update(len(range(batch.rows)[batch.keep]))
     return captured
 
 

@@ -7,10 +7,13 @@ from torch import nn
 from uniformity_monitor._capture._compat import WRAPPED_NAMES
 
 PROJECTOR = frozenset({"projector", "projection", "proj", "projhead", "expander"})
-BACKBONE = frozenset(
-    {"backbone", "encoder", "enc", "trunk", "body", "features", "extractor", "resnet", "vit"}
-    | {"convnet", "cnn", "net", "network", "base", "model"}
+ENCODER = frozenset({"backbone", "encoder", "enc", "trunk", "body"})
+BACKBONE = ENCODER | frozenset(
+    {"features", "extractor", "resnet", "vit", "convnet", "cnn", "net", "network", "base", "model"}
 )
+TOWER = frozenset({"tower", "branch"})
+WHOLE_SAMPLE = frozenset({"global", "cls", "dino"})
+PART_OF_A_SAMPLE = frozenset({"local", "dense", "patch", "pixel", "token", "ibot"})
 BRIDGE = frozenset({"neck", "pool", "pooler", "pooling", "avgpool", "gap", "flatten", "norm"})
 AFTER_PROJECTOR = frozenset({"predictor", "prediction", "pred", "prototypes"})
 ONLINE = frozenset({"online", "student", "anchor", "query", "q", "context"})
@@ -55,7 +58,7 @@ def own_words(path: str) -> frozenset[str]:
 def head_likeness(path: str) -> int:
     """3 for a projector's name, 2 for `head`, 1 for a bare `proj`, and 0 for anything else."""
     own = own_words(path)
-    if own & (AFTER_PROJECTOR | SUPERVISED) or words(parent(path)) & AFTER_PROJECTOR:
+    if own & (SUPERVISED | {"input"}) or words(path) & (AFTER_PROJECTOR | {"decoder"}):
         return 0
     if own & PROJECTOR and (own - {"proj"}) & (PROJECTOR | {"head"}):
         return 3
@@ -69,3 +72,18 @@ def has_parameters(module: nn.Module) -> bool:
 def is_frozen(module: nn.Module) -> bool:
     """Whether it has parameters and trains none. Under FSDP it may seem to have none."""
     return has_parameters(module) and not any(p.requires_grad for p in module.parameters())
+
+
+def is_trained(modules: dict[str, nn.Module], path: str) -> bool:
+    """Whether it looks like a part that the optimiser moves. In a frozen model, any could be."""
+    frozen = is_frozen(modules[path]) and not is_frozen(modules[""])
+    return not frozen and not words(path) & TEACHER
+
+
+def has_forward(module: nn.Module) -> bool:
+    return type(module).forward is not nn.Module.forward
+
+
+def is_within(path: str, outer: str) -> bool:
+    """Whether `path` is `outer` or one of its parts."""
+    return not outer or f"{path}.".startswith(f"{outer}.")

@@ -1,21 +1,27 @@
-"""Ways to make a layer run on a view, most faithful first. `training_step` is never one."""
+"""Ways to make a layer run on a view, as names suggest them. `training_step` is never one."""
 
 from __future__ import annotations
 
+import re
+import sys
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import lru_cache, partial
+from inspect import signature
+from types import CodeType
 from typing import Any
 
-from torch import nn
+import torch
+from torch import Tensor, nn
 
 from uniformity_monitor._capture import roles
-from uniformity_monitor._capture.layers import Layer, projector_candidates
+from uniformity_monitor._capture._compat import unwrapped
+from uniformity_monitor._capture.containers import is_graph
+from uniformity_monitor._capture.layers import Layer, Modules, online_part, projector_candidates
 from uniformity_monitor._capture.outputs import Pool, pick, pool_rows
 from uniformity_monitor._capture.taps import tapped
-
-Modules = dict[str, nn.Module]
+from uniformity_monitor._capture.views import main_tensor
 
 
 @dataclass(frozen=True)
@@ -27,22 +33,40 @@ class Route:
     guessed: bool = False
     """Whether it chose a pooling, or passed over a module, where training may do otherwise."""
 
-    def then(self, text: str, function: Callable[[Any], Any]) -> Route:
+    def then(self, text: str, function: Callable[[Any, Any], Any]) -> Route:
+        """`function` takes this route's result, and the view."""
         text = text.replace("…", self.text)
-        return replace(self, text=text, run=lambda view: function(self.run(view)))
+        return replace(self, text=text, run=lambda view: function(self.run(view), view))
 
 
-def candidate_routes(modules: Modules, path: str, view: Any, pool: Pool) -> Iterator[Route]:
+def written_route(model: nn.Module, source: str) -> Route:
+    """The route that `source` spells out in the model `m` and the view `x`."""
+    text = re.sub(r"\bm\(", "model(", re.sub(r"(?<![\w.'])m\.", "", source))
+    return Route(text, lambda view: evaluate(source, m=model, x=view))
+
+
+def evaluate(source: str, **names: Any) -> Any:
+    """Run Python that this package wrote, so that what it shows the user is what it has tried."""
+    graphs = sys.modules.get("torch_geometric")
+    return eval(_compiled(source), {"torch": torch, "torch_geometric": graphs, **names})
+
+
+@lru_cache(maxsize=256)
+def _compiled(source: str) -> CodeType:
+    return compile(source, "<route>", "eval")
+
+
+def candidate_routes(modules: Modules, path: str, view: Any, pool: Pool | None) -> Iterator[Route]:
     """Every route worth trying to the module at `path`."""
     starts = [Route("x", lambda x: x)]
-    if getattr(view, "ndim", 0) > 2:
+    if isinstance(view, Tensor) and view.ndim > 2:
         starts.append(Route("x.flatten(1)", lambda x: x.flatten(1)))
     for start in starts:
         yield from _routes(modules, path, start, pool)
     yield Route("model(x, x)", lambda x: modules[""](x, x))
 
 
-def _routes(modules: Modules, path: str, start: Route, pool: Pool) -> Iterator[Route]:
+def _routes(modules: Modules, path: str, start: Route, pool: Pool | None) -> Iterator[Route]:
     parts = path.split(".")
     for depth in range(len(parts) + 1):
         owner = ".".join(parts[:depth])
@@ -50,7 +74,17 @@ def _routes(modules: Modules, path: str, start: Route, pool: Pool) -> Iterator[R
             yield _call(modules, owner, start)
         for features in _feeds(modules, owner, start, pool) if owner else ():
             for shaped in _reshapings(features, pool):
-                yield _call(modules, owner, shaped)
+                yield _call(modules, _runnable(modules, owner, path), shaped)
+
+
+def _runnable(modules: Modules, owner: str, target: str) -> str:
+    """The outermost module from `owner` down to `target` that is more than a holder of others."""
+    parts = target.split(".")
+    for depth in range(owner.count(".") + 1, len(parts)):
+        path = ".".join(parts[:depth])
+        if roles.has_forward(modules[path]) and online_part(modules, path) == path:
+            return path
+    return target
 
 
 def _takes_input(modules: Modules, owner: str, target: str) -> bool:
@@ -59,13 +93,15 @@ def _takes_input(modules: Modules, owner: str, target: str) -> bool:
         return True
     if owner != target and roles.head_likeness(target) and not roles.head_likeness(owner):
         return True
+    if roles.own_words(owner) & roles.TOWER or online_part(modules, roles.parent(owner)) == owner:
+        return not roles.head_likeness(roles.parent(owner))
     at_the_top = "." not in owner and not roles.own_words(owner) & roles.AFTER_PROJECTOR
-    if at_the_top and roles.own_words(owner) <= roles.TEACHER | roles.ONLINE | {"tower", "branch"}:
+    if at_the_top and roles.own_words(owner) <= roles.TEACHER | roles.ONLINE:
         return True
     return at_the_top and not _backbones(modules, owner)
 
 
-def _feeds(modules: Modules, head: str, start: Route, pool: Pool) -> Iterator[Route]:
+def _feeds(modules: Modules, head: str, start: Route, pool: Pool | None) -> Iterator[Route]:
     """Routes that end in what `head` is given in training."""
     projectors = projector_candidates(modules)
     if roles.own_words(head) & roles.AFTER_PROJECTOR:
@@ -73,7 +109,7 @@ def _feeds(modules: Modules, head: str, start: Route, pool: Pool) -> Iterator[Ro
             for route in _routes(modules, projector, start, pool):
                 yield replace(route, run=partial(_output_of, modules, projector, route))
         return
-    if projectors and not roles.head_likeness(head):
+    if roles.own_words(head) & roles.TOWER or (projectors and not roles.head_likeness(head)):
         return
     if roles.head_likeness(roles.parent(head)):
         return
@@ -89,7 +125,8 @@ def _feeds(modules: Modules, head: str, start: Route, pool: Pool) -> Iterator[Ro
         yield Route(
             whole.text, partial(_features_of, modules, [backbone, *past_the_features], whole)
         )
-        route = _call(modules, backbone, start)
+        route = _call(modules, online_part(modules, backbone), start)
+        route = replace(route, guessed=not roles.own_words(backbone) & roles.BACKBONE)
         for between in siblings[siblings.index(backbone) + 1 : siblings.index(head)]:
             own = roles.own_words(between)
             if own & roles.BRIDGE and _same_side(between, head):
@@ -126,26 +163,37 @@ def _same_side(a: str, b: str) -> bool:
     return bool(roles.own_words(a) & roles.TEACHER) == bool(roles.own_words(b) & roles.TEACHER)
 
 
-def _reshapings(features: Route, pool: Pool) -> Iterator[Route]:
-    how = pool if isinstance(pool, str) else "mean"
-    backbone = Layer("", "the backbone")
-    tensor = features.then("…", lambda output: pick(output, backbone, how)[0])
-    yield tensor.then("….flatten(1)", lambda h: h.flatten(1))
+def _reshapings(features: Route, pool: Pool | None) -> Iterator[Route]:
+    named = pool if isinstance(pool, str) and pool != "each" else None
+    how, backbone = named or "mean", Layer("", "the backbone")
+    tensor = features.then("…", lambda output, _: pick(output, backbone, named)[0])
+    yield tensor.then("….flatten(1)", lambda h, _: h.flatten(1))
     yield tensor
-    yield replace(tensor.then(f"{how}_pool(…)", lambda h: pool_rows(h, how)[0]), guessed=True)
+    pooled = tensor.then(f"{how}_pool(…)", lambda h, view: pool_rows(h, how, view)[0])
+    yield replace(pooled, guessed=True)
 
 
 def _call(modules: Modules, path: str, argument: Route) -> Route:
-    return argument.then(f"{path or 'model'}(…)", lambda value: _apply(modules[path], value))
+    return argument.then(f"{path or 'model'}(…)", lambda value, _: _apply(modules[path], value))
 
 
 def _apply(module: nn.Module, value: Any) -> Any:
-    if isinstance(value, Mapping):
-        try:
-            return module(**{key: entry for key, entry in value.items() if key != "labels"})
-        except TypeError:
-            pass
-    return module(value)
+    """Call the module on a value, which is spread over its arguments if they ask for that."""
+    if not isinstance(value, Mapping) and not is_graph(value):
+        return module(value)
+    parts = dict(value.to_dict() if is_graph(value) else value)
+    parts.pop("labels", None)
+    asked = signature(unwrapped(module).forward).parameters.values()
+    names = [each.name for each in asked if each.kind is not each.VAR_KEYWORD]
+    required = [each for each in asked if each.default is each.empty and each.name in names]
+    if names and not parts.keys() & set(names):
+        spread = len(required) > 1 and not is_graph(value)
+        return module(*parts.values()) if spread else module(value)
+    takes_any = len(names) < len(asked) and not is_graph(value)
+    given = {key: part for key, part in parts.items() if takes_any or key in names}
+    if required and required[0].name not in given:
+        return module(main_tensor(value), **{k: v for k, v in given.items() if k in names})
+    return module(**given)
 
 
 def _features_of(modules: Modules, paths: list[str], route: Route, view: Any) -> Any:

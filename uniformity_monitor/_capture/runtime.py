@@ -24,6 +24,8 @@ class Runtime:
     own_sampler: Callable[[Any], Any] = lambda sampler: sampler
     """The user's sampler, from one that the framework may have wrapped."""
     progress_bar: bool = False
+    observable: bool = True
+    """False if the whole training step is compiled, where a tap would see nothing."""
 
 
 def root_if_sharded(root: nn.Module) -> nn.Module | None:

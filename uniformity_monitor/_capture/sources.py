@@ -1,23 +1,21 @@
 """Where the batches of a check come from, and which rank takes which."""
 
-import hashlib
 import math
 from collections import deque
 from collections.abc import Generator, Iterable
 from contextlib import closing
 from dataclasses import replace
+from itertools import islice
 from typing import Any, Protocol
-
-import torch
 
 from uniformity_monitor._base.errors import SetupError
 from uniformity_monitor._capture import loaders
-from uniformity_monitor._capture.batch import Batch, ToBatch
-from uniformity_monitor._capture.containers import leaves, map_tensors
+from uniformity_monitor._capture.batch import Batch, Reader, is_empty
 from uniformity_monitor._capture.isolation import preserved_rng, seed
 from uniformity_monitor._capture.runtime import Runtime
 
 _TRANSFER_SEED = 0x7A11_0000
+_PEEKS = 4
 
 
 class Source(Protocol):
@@ -25,6 +23,11 @@ class Source(Protocol):
 
     suffix: str
     """What the layers' names end in when they are measured on these batches."""
+    reader: Reader
+    skipped: int
+    """The batches of the latest pass that this rank could not use."""
+    varies: bool
+    """Whether the latest pass gave other samples than the one before, though it should not."""
 
     @property
     def samples(self) -> int | None:
@@ -32,6 +35,9 @@ class Source(Protocol):
 
     def first(self) -> Batch | None:
         """A batch to try the model on, or None on an empty rank. All ranks call this together."""
+
+    def first_as_loaded(self) -> Any:
+        """That batch in the loader's own form."""
 
     def batches(self) -> Generator[Batch, None, None]:
         """This rank's share."""
@@ -43,19 +49,21 @@ class LoaderSource:
     suffix = ""
 
     def __init__(
-        self, loader: Iterable[Any], name: str, budget: int, to_batch: ToBatch, runtime: Runtime
+        self, loader: Iterable[Any], name: str, budget: int, reader: Reader, runtime: Runtime
     ) -> None:
         """`name` is what messages call the loader."""
         self.loader: Any = loader
         self.name = name
         self.budget = budget
-        self.to_batch = to_batch
+        self.reader = reader
+        self.skipped, self.varies = 0, False
         self.on_every_rank = True
         self.splits_itself = False
         """Whether the loader gives each rank other samples, as a sharded stream does."""
         self._runtime = runtime
         self._indices = loaders.index_batches(loader, budget, runtime.own_sampler)
         self._total = None if self._indices is None else sum(map(len, self._indices))
+        self._stream = loaders.SteadyStream(loader)
 
     def __str__(self) -> str:
         count = f"up to {self.budget}" if self._total is None else self._total
@@ -71,11 +79,14 @@ class LoaderSource:
 
         def peek() -> tuple[int, str]:
             nonlocal first
-            with closing(self._read(range(min(len(self._indices or ()), 1)))) as batches:
-                first = next(batches, None)
+            with closing(self._read(range(min(len(self._indices or ()), _PEEKS)))) as batches:
+                for batch in islice(batches, _PEEKS):
+                    first = batch
+                    if batch.rows > 1:
+                        break
             if first is None:
                 return 0, ""
-            return first.rows, _fingerprint(first) if peers.size > 1 else ""
+            return first.rows, loaders.fingerprint(first.views[0]) if peers.size > 1 else ""
 
         peeks = peers.everyone(peek)
         if not any(rows for rows, _ in peeks) or self._total == 1:
@@ -88,32 +99,43 @@ class LoaderSource:
         self.splits_itself = self._indices is None and len(set(peeks)) > 1
         return first
 
+    def first_as_loaded(self) -> Any:
+        with closing(self._load(range(min(len(self._indices or ()), _PEEKS)))) as loaded:
+            return next(loaded)[1]
+
     def batches(self) -> Generator[Batch, None, None]:
         peers = self._runtime.peers
         mine = range(peers.rank, len(self._indices or ()), peers.size)
         all_mine = self._indices is not None or self.splits_itself
         left = peers.share(self.budget) if self.splits_itself else self.budget
+        self.skipped = 0
         with closing(self._read(mine)) as batches:
             for batch in batches:
                 if all_mine or batch.number % peers.size == peers.rank:
                     yield replace(batch, keep=slice(left))
                 left -= batch.rows
                 if left <= 0 and self._indices is None:
-                    return
+                    break
+        self.varies = self._stream.end_pass()
 
     def _read(self, numbers: range) -> Generator[Batch, None, None]:
+        with closing(self._load(numbers)) as loaded:
+            for number, raw in loaded:
+                yield replace(self.reader(raw), number=number)
+
+    def _load(self, numbers: range) -> Generator[tuple[int, Any], None, None]:
         if self._indices is None:
-            loaded = loaders.read_in_order(self.loader)
+            loaded = self._stream.read()
         else:
             loaded = loaders.read_by_index(self.loader, self._indices, numbers)
         for number, raw in loaded:
-            if raw is None:
+            if is_empty(raw):
+                peers = self._runtime.peers
+                all_mine = self._indices is not None or self.splits_itself
+                self.skipped += all_mine or number % peers.size == peers.rank
                 continue
-            if self._indices is None:
-                # Transfer hooks may write to a batch that the user keeps in a list.
-                raw = map_tensors(torch.Tensor.clone, raw)
             seed(_TRANSFER_SEED + number, self._runtime.device)
-            yield replace(self.to_batch(self._runtime.transfer(raw)), number=number)
+            yield number, self._runtime.transfer(raw)
 
 
 class TrainingSource:
@@ -121,11 +143,12 @@ class TrainingSource:
 
     suffix = "_train"
 
-    def __init__(self, first: Any, budget: int, to_batch: ToBatch, runtime: Runtime) -> None:
+    def __init__(self, first: Any, budget: int, reader: Reader, runtime: Runtime) -> None:
         self._first = first
         self._budget = budget
         self._share = runtime.peers.share(budget)
-        self._to_batch = to_batch
+        self.reader = reader
+        self.skipped, self.varies = 0, False
         self._runtime = runtime
         self._batch_size = 1
         self._kept: deque[Batch] = deque()
@@ -143,19 +166,22 @@ class TrainingSource:
         return min(self._rows, self._share)
 
     def first(self) -> Batch:
-        raw, self._first = self._first, None
-        batch = self._runtime.peers.each(lambda: self._to_batch(raw))
+        batch = self._runtime.peers.each(lambda: self.reader(self._first))
         self._batch_size = max(batch.rows, 1)
         return batch
 
+    def first_as_loaded(self) -> Any:
+        return self._first
+
     def offer(self, raw: Any, batches_to_check: float) -> None:
         """Keep a training batch if the next check is near. A fault waits for that check."""
+        self._first = None
         # One more than the budget needs, since the last batch may be short.
-        if batches_to_check > math.ceil(self._share / self._batch_size):
+        if batches_to_check > math.ceil(self._share / self._batch_size) or is_empty(raw):
             return
         try:
             with preserved_rng(self._runtime.device):
-                self._kept.append(self._to_batch(raw).on_host())
+                self._kept.append(self.reader(raw).on_host())
         except Exception as error:
             self._fault = error
             return
@@ -170,18 +196,9 @@ class TrainingSource:
     def batches(self) -> Generator[Batch, None, None]:
         kept, fault, surplus = self._kept, self._fault, max(self._rows - self._share, 0)
         self._kept, self._fault, self._rows = deque(), None, 0
+        self.skipped = 0
         if fault:
             raise fault
         for number, batch in enumerate(kept):
             keep = slice(0 if number else surplus, None)
             yield replace(batch.to(self._runtime.device), number=number, keep=keep)
-
-
-def _fingerprint(batch: Batch) -> str:
-    digest = hashlib.sha256()
-    for leaf in leaves(batch.views[0], (torch.Tensor, str)):
-        if isinstance(leaf, str):
-            digest.update(leaf.encode())
-        else:
-            digest.update(leaf.cpu().float().contiguous().numpy().tobytes())
-    return digest.hexdigest()

@@ -1,13 +1,14 @@
 """Put a record before the rules. A rule that raises loses only its own verdict."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 
 from uniformity_monitor._base.console import Faults
 from uniformity_monitor._base.moments import is_dated
 from uniformity_monitor._engine.record import Record
 from uniformity_monitor.report import Alert
 from uniformity_monitor.rules import Rule
-from uniformity_monitor.rules._episodes import restate, review
+from uniformity_monitor.rules._episodes import open_alerts, restate, review
 
 
 def new_alerts(
@@ -37,3 +38,33 @@ def still_critical(
             now = restate(alert, history, by_name[alert.rule])
             confirmed += [now] if now and now.severity == "critical" else []
     return confirmed
+
+
+def notices(
+    rule: str,
+    troubles: Mapping[str, str],
+    settled: Iterable[str],
+    earlier: Iterable[Alert],
+    epoch: int | None,
+    step: int | None,
+) -> list[Alert]:
+    """Alerts about the monitor itself: one for each new trouble, and for each that has ended."""
+    ongoing = {alert.layer: alert for alert in open_alerts(earlier) if alert.rule == rule}
+    begun = [
+        Alert(
+            layer=layer,
+            rule=rule,
+            severity="warning",
+            message=text,
+            since_epoch=epoch,
+            since_step=step,
+        )
+        for layer, text in troubles.items()
+        if layer not in ongoing
+    ]
+    ended = [
+        replace(ongoing[layer], severity="recovered", message=f"It is no longer {rule}.")
+        for layer in settled
+        if layer in ongoing and layer not in troubles
+    ]
+    return [replace(alert, epoch=epoch, step=step) for alert in begun + ended]

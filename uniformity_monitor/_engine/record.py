@@ -6,6 +6,8 @@ from typing import Any
 
 from uniformity_monitor._base.moments import is_dated, moment, order
 from uniformity_monitor._base.versions import require_version
+from uniformity_monitor._engine.settings import Settings
+from uniformity_monitor._engine.verification import Verdict
 from uniformity_monitor.report import Alert, Report
 
 FORMAT_VERSION = 1
@@ -25,6 +27,9 @@ class Record:
     """A stopped run was started again, and trains until its next check whatever the alerts."""
     healthy_checkpoint: tuple[int, int, str] | None = None
     """The epoch, step and path of the last checkpoint that was saved with no alert open."""
+    verified: dict[str, bool | None] = field(default_factory=dict)
+    verdicts: dict[str, Verdict] = field(default_factory=dict)
+    """What this process saw of a training step. Routes are code, so no checkpoint holds them."""
 
     def add(self, layer: str, report: Report) -> None:
         reports = self.history.setdefault(layer, [])
@@ -92,6 +97,7 @@ class Findings:
     """The attributes that all monitors share."""
 
     _record: Record
+    _settings: Settings
 
     @property
     def history(self) -> dict[str, list[Report]]:
@@ -107,6 +113,14 @@ class Findings:
     def stop_reason(self) -> str | None:
         """Why the run was stopped, or a plain loop should stop; or None."""
         return self._current_record().stop_reason
+
+    @property
+    def verified(self) -> dict[str, bool | None]:
+        """For each layer, whether the monitor's pass matches a real training step.
+
+        It is None where the two could not be compared, or have not been yet.
+        """
+        return self._current_record().verified or dict.fromkeys(self._settings.layers)
 
     def state_dict(self) -> dict[str, Any]:
         """The history and alerts, for a checkpoint."""

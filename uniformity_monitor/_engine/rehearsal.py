@@ -1,31 +1,175 @@
 """Try everything on one batch, so that a mistake in the set-up shows before training."""
 
-import torch
+from collections.abc import Callable, Mapping
+from contextlib import closing, suppress
+from itertools import islice
+from typing import Any
 
-from uniformity_monitor._base.errors import SetupError
-from uniformity_monitor._capture.batch import Batch
-from uniformity_monitor._capture.embedder import Embedder
+import torch
+from torch.utils.data import DataLoader, IterableDataset
+
+from uniformity_monitor._base.errors import SetupError, UnsettledError
+from uniformity_monitor._capture import loaders
+from uniformity_monitor._capture.batch import Batch, is_empty
+from uniformity_monitor._capture.embedder import Embedder, Reached
+from uniformity_monitor._capture.layers import Layer, Modules, likely_layers, named_layer
+from uniformity_monitor._capture.routes import Route
+from uniformity_monitor._capture.sources import Source
+from uniformity_monitor._capture.views import main_tensor
 from uniformity_monitor._engine.settings import Settings
 from uniformity_monitor._measure.on_request import requested_metric
 from uniformity_monitor._measure.statistics import Statistics
 from uniformity_monitor._measure.table import METRICS
 from uniformity_monitor.rules import Threshold
 
+Choices = dict[str, list[Layer]]
+
 _GIVE_VIEWS = "needs two views of each sample. Set views= or augment=."
 
 
-def rehearse(embedder: Embedder, batch: Batch, settings: Settings) -> str:
-    """Find the routes, check the settings against what they give, and say what was chosen."""
+def held_out_loader(embedder: Embedder, settings: Settings, training_batch: Any) -> Any:
+    """`held_out=` as batches. A stream gives samples, or has batched them itself."""
+    stream = settings.held_out
+    if not isinstance(stream, IterableDataset):
+        return stream
+    as_it_is = loaders.batched(stream, batches_itself=True)
+
+    def gives_batches() -> bool:
+        with embedder.isolated(), closing(loaders.read_in_order(as_it_is)) as items:
+            item = next((raw for _, raw in islice(items, 4) if not is_empty(raw)), None)
+        with suppress(Exception):
+            batch = settings.reader()(item := embedder.runtime.transfer(item))
+            depth = _depth(batch)
+            with suppress(Exception):
+                return depth == _depth(settings.reader()(training_batch))
+            stages = getattr(stream, "pipeline", ())
+            declared = batch.labels is not None or any(isinstance(s, DataLoader) for s in stages)
+            return (
+                depth > 1 and batch.rows > 1 and (declared or _reaches(embedder, settings, batch))
+            )
+        return False
+
+    itself = any(embedder.runtime.peers.everyone(gives_batches))
+    return loaders.batched(stream, batches_itself=itself)
+
+
+def first_batch(source: Source, embedder: Embedder) -> Batch:
     with embedder.isolated():
-        found = embedder.plan(batch)
-        _, pair = embedder.embed(batch)
-    for width, _ in found.values():
-        _require_extras(settings, width, paired=bool(pair))
-    _require_thresholds(settings, paired=bool(pair))
-    layers = "; ".join(f"{name} is {how}" for name, (_, how) in found.items())
+        own = source.first()
+    peers = embedder.runtime.peers
+    if all(peers.everyone(lambda: own is not None)) and own:
+        return own
+    # A rank without data rehearses on another rank's batch.
+    lent = peers.combined(
+        lambda: [own.on_host()] if own else [], lambda firsts: next(filter(None, firsts))[0]
+    )
+    return own or lent.to(embedder.runtime.device)
+
+
+def choices(settings: Settings, modules: Modules, known: Mapping[str, Layer]) -> Choices:
+    """For each name, the layer that training showed, or else those that names suggest."""
+    return {
+        name: [known[name]]
+        if name in known and known[name].path in modules
+        else likely_layers(name, modules)
+        if path is None
+        else [named_layer(name, path, modules)]
+        for name, path in settings.layers.items()
+    }
+
+
+def plan(embedder: Embedder, choose: Callable[[], Choices], batch: Batch) -> SetupError | None:
+    """Give the embedder a route to each layer that has one. Returns why another has none."""
+    embedder.reached, errors = {}, []
+    if embedder.runtime.peers.size > 1:
+        embedder.spare = batch.on_host()
+    try:
+        wanted = choose()
+    except SetupError as error:
+        return error
+    for name, layers in wanted.items():
+        shared = list({id(each.route): each.route for each in embedder.reached.values()}.values())
+        try:
+            embedder.reached[name] = _first_reached(embedder, layers, batch.views[0], shared)
+        except SetupError as error:
+            errors.append(error)
+    return errors[0] if errors else None
+
+
+def agreed_error(embedder: Embedder, own: SetupError | None) -> SetupError | None:
+    """This rank's error, if all have one. Where only some do, their data is at fault."""
+    peers = embedder.runtime.peers
+    errors = peers.everyone(lambda: own and str(own))
+    if any(errors) and not all(errors):
+        rank = next(rank for rank, error in enumerate(errors) if error)
+        raise own or SetupError(f"On rank {rank}: {errors[rank]}")
+    return own
+
+
+def can_reach(embedder: Embedder, settings: Settings, raw: Any) -> bool:
+    """Whether names alone give routes that take this batch, on every rank."""
+
+    def attempt() -> bool:
+        with suppress(Exception), embedder.isolated():
+            return _reaches(embedder, settings, settings.reader()(raw))
+        return False
+
+    return all(embedder.runtime.peers.everyone(attempt))
+
+
+def _reaches(embedder: Embedder, settings: Settings, batch: Batch) -> bool:
+    with suppress(SetupError), embedder.isolated():
+        for layers in choices(settings, embedder.modules, {}).values():
+            _first_reached(embedder, layers, batch.views[0], [])
+        return True
+    return False
+
+
+def _first_reached(
+    embedder: Embedder, layers: list[Layer], view: Any, shared: list[Route]
+) -> Reached:
+    errors = []
+    for layer in layers:
+        try:
+            return embedder.reach(layer, view, shared)
+        except SetupError as error:
+            errors.append(error)
+    if len(errors) == 1:
+        raise errors[0]
+    raise UnsettledError(
+        f"No trainable module is named like a projector, and no encoder could be run. {errors[0]}"
+    ) from errors[0].__cause__
+
+
+def _depth(batch: Batch) -> int:
+    main = main_tensor(batch.views[0])
+    return 0 if main is None else main.ndim
+
+
+def rehearse(embedder: Embedder, batch: Batch, settings: Settings) -> str:
+    """Check the settings against what the routes give, and say what the views are."""
+    rows, pair = embedder.embed(batch)
+    paired = bool(pair) and all(map(embedder.has_a_row_a_sample, rows))
+    for name, z in rows.items():
+        _require_extras(settings, z.shape[1], paired=paired)
+        if settings.pool[name] == "cls":
+            _require_varied_first_tokens(z, batch.views[0])
+    _require_thresholds(settings, paired=paired)
+    if pair and not paired:
+        return "no alignment, since the rows of two views do not correspond"
     if settings.augment is not None:
-        return f"{layers}; 1 view, and 2 augmented copies for alignment"
-    return f"{layers}; " + ("2 views" if pair else "1 view, so no alignment")
+        return "1 view, and 2 augmented copies for alignment"
+    return "2 views" if pair else "1 view, so no alignment"
+
+
+def _require_varied_first_tokens(z: torch.Tensor, view: Any) -> None:
+    ids = view.get("input_ids") if isinstance(view, Mapping) else None
+    texts_differ = isinstance(ids, torch.Tensor) and bool((ids != ids[0]).any())
+    if texts_differ and torch.allclose(z, z[:1], rtol=1e-6, atol=1e-7):
+        raise SetupError(
+            'pool="cls" gives the same row for every text, as the first token of a causal model '
+            'does. Set pool="last" or pool="mean".'
+        )
 
 
 def _require_extras(settings: Settings, width: int, *, paired: bool) -> None:

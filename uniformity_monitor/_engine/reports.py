@@ -1,13 +1,17 @@
 """From what each rank captured to each layer's Report, the same on every rank."""
 
+from collections.abc import Callable, Container
 from dataclasses import replace
 
 import torch
 
 from uniformity_monitor._base.console import Faults
+from uniformity_monitor._base.peers import Peers
 from uniformity_monitor._capture.isolation import without_autograd
+from uniformity_monitor._capture.loaders import HELD_BYTES
 from uniformity_monitor._capture.passes import Captured
 from uniformity_monitor._capture.runtime import Runtime
+from uniformity_monitor._capture.sources import Source
 from uniformity_monitor._engine.settings import Settings
 from uniformity_monitor._measure.analysis import summarise
 from uniformity_monitor._measure.on_request import requested_metric
@@ -19,20 +23,27 @@ _PROJECTOR_ROWS = 2048
 
 
 def agreed_reports(
-    captured: Captured | Exception, settings: Settings, runtime: Runtime, faults: Faults
+    captured: Callable[[], Captured],
+    optional: Container[str],
+    settings: Settings,
+    runtime: Runtime,
+    faults: Faults,
 ) -> tuple[dict[str, Report], Embeddings]:
-    """The reports, and rows for the embedding projector. One rank's fault is raised on all."""
+    """The reports, and rows for the embedding projector. One rank's fault is raised on all.
+
+    The `optional` layers get no report if they have no rows.
+    """
     exchanged = runtime.device if runtime.peers.size == 1 else torch.device("cpu")
 
     def own() -> Captured:
-        if isinstance(captured, Exception):
-            raise captured
-        return {name: rows.to(exchanged) for name, rows in captured.items()}
+        return {name: rows.to(exchanged) for name, rows in captured().items()}
 
     def combine(parts: list[Captured]) -> tuple[dict[str, Report], Embeddings]:
         reports, embeddings = {}, {}
         for name in parts[0]:
             merged = Statistics.merged((part[name] for part in parts), runtime.device)
+            if name in optional and not merged.seen:
+                continue
             report = summarise(merged)
             metrics = dict(report.metrics)
             for extra in settings.extra_metrics:
@@ -45,3 +56,18 @@ def agreed_reports(
 
     with without_autograd():
         return runtime.peers.combined(own, combine)
+
+
+def source_metrics(source: Source, peers: Peers, say: Callable[[str, str], None]) -> dict[str, int]:
+    """What a report counts of its batches. `say` takes a topic and what the user should know."""
+    skipped, varies = zip(*peers.everyone(lambda: (source.skipped, source.varies)), strict=True)
+    if any(varies):
+        say(
+            "varies",
+            "The held-out samples vary between checks, and so will the curves. A stream is held "
+            f"fixed up to {HELD_BYTES // 2**20} MiB, so lower max_samples=, or give a Dataset.",
+        )
+    if not any(skipped):
+        return {}
+    say("skipped", f"Batches that were empty, or one row that failed, are skipped: {sum(skipped)}.")
+    return {"skipped_batches": sum(skipped)}

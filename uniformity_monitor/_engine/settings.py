@@ -8,7 +8,8 @@ from dataclasses import dataclass, fields
 from typing import Any
 
 from uniformity_monitor._base.errors import SetupError
-from uniformity_monitor._capture.batch import Batch, to_batch
+from uniformity_monitor._capture.batch import Reader
+from uniformity_monitor._capture.layers import OWN_OUTPUT
 from uniformity_monitor._capture.loaders import as_batches
 from uniformity_monitor._capture.outputs import POOLS, Pool
 from uniformity_monitor._measure.table import METRICS, ON_REQUEST
@@ -29,7 +30,7 @@ class Settings:
     views: Callable[[Any], Any] | None
     augment: Callable[[Any], Any] | None
     forward: Callable[[Any, Any], Any] | None
-    pool: Mapping[str, Pool]
+    pool: Mapping[str, Pool | None]
     max_samples: int
     stop_on_collapse: tuple[str, ...]
     """The layers that may stop the run."""
@@ -65,8 +66,8 @@ class Settings:
     def keeps_pairs(self) -> bool:
         return any(METRICS[name].needs == "two views" for name in self.extra_metrics)
 
-    def to_batch(self, raw: Any) -> Batch:
-        return to_batch(raw, self.views)
+    def reader(self) -> Reader:
+        return Reader(self.views, gathers=self.forward is None and self.augment is None)
 
     def as_json(self) -> dict[str, object]:
         """For a dashboard. Data and functions appear by name only."""
@@ -100,7 +101,9 @@ def _named_layers(layers: Layers) -> dict[str, str | None]:
             f"mapping from names to them, got {layers!r:.200}."
         )
     if not isinstance(layers, Mapping):
-        layers = {re.sub(r"\[['\"]?(.+?)['\"]?\]", r".\1", path): path for path in paths}
+        layers = {
+            re.sub(r"\[['\"]?(.+?)['\"]?\]", r".\1", path) or OWN_OUTPUT: path for path in paths
+        }
     for name in layers:
         if not is_loggable(name):
             raise SetupError(
@@ -110,13 +113,13 @@ def _named_layers(layers: Layers) -> dict[str, str | None]:
     return dict(layers)
 
 
-def _pools(pool: Pool | Mapping[str, Pool], names: Iterable[str]) -> dict[str, Pool]:
+def _pools(pool: Pool | Mapping[str, Pool] | None, names: Iterable[str]) -> dict[str, Pool | None]:
     given = dict(pool) if isinstance(pool, Mapping) else dict.fromkeys(names, pool)
     _among(list(given), names, "pool")
     for value in given.values():
-        if not callable(value) and value not in POOLS:
+        if not callable(value) and value not in (None, *POOLS):
             raise SetupError(f"pool= must be one of {POOLS} or a function, got {value!r}.")
-    return {name: given.get(name, "mean") for name in names}
+    return {name: given.get(name) for name in names}
 
 
 def _rules(rules: Iterable[Rule] | None) -> tuple[Rule, ...]:
@@ -127,6 +130,7 @@ def _rules(rules: Iterable[Rule] | None) -> tuple[Rule, ...]:
 
 
 def _among(given: object, allowed: Iterable[str], argument: str) -> tuple[str, ...]:
+    given = _listed(given)
     for name in _listed(given):
         if name not in allowed:
             raise SetupError(f"{argument}= names {name!r}, which is not one of {list(allowed)}.")

@@ -8,7 +8,7 @@ from typing import Literal
 class MetricInfo:
     label: str
     better: Literal["higher", "lower"] | None
-    needs: Literal["rows", "two views", "a sample"] = "rows"
+    needs: Literal["rows", "two views", "a sample", "odd batches"] = "rows"
     """A sample is taken only where there are too many rows to keep."""
     on_request: bool = False
     """Whether `extra_metrics=` must name it. It is then the function of `functional` so named."""
@@ -50,6 +50,7 @@ METRICS = {
     "dead_dims": MetricInfo("dead dimensions", "lower"),
     "zero_rows": MetricInfo("zero rows", "lower"),
     "non_finite_rows": MetricInfo("non-finite rows", "lower"),
+    "skipped_batches": MetricInfo("skipped batches", "lower", "odd batches"),
     "alpha_req": MetricInfo("α-ReQ", None, on_request=True),
     "bhattacharyya": MetricInfo("Bhattacharyya distance", "lower", on_request=True),
     "gaussian_kl": MetricInfo("KL divergence", "lower", on_request=True),

@@ -25,7 +25,7 @@ from uniformity_monitor.rules._status import Status, status_of, worst_open_alert
 _WIDTH, _HEIGHT, _BANNER = 900, 600, 84
 _HEADLINES: dict[Status, str] = {
     "healthy": "No collapse detected",
-    "cannot_judge": "Cannot judge: too few samples",
+    "cannot_judge": "Cannot judge",
     "warning": "Warning",
     "collapsed": "Collapsed",
 }
@@ -61,7 +61,9 @@ def _banner(figure: Figure, layer: str, now: Report, alert: Alert | None, stoppe
     status = status_of(alert) if alert else "healthy"
     headline = _HEADLINES[status]
     facts = [printable(layer, 28)]
-    if alert and status != "cannot_judge":
+    if alert and status == "cannot_judge":
+        headline += f": {alert.rule.replace('_', ' ')}"
+    elif alert:
         facts.append(printable(alert.rule.replace("_", " "), 24))
         if alert.since_epoch is not None or alert.since_step is not None:
             headline += f" since {moment(alert.since_epoch, alert.since_step)}"

@@ -11,9 +11,11 @@ import click
 
 from uniformity_monitor import rules
 from uniformity_monitor._base.moments import moment, order
-from uniformity_monitor.cli._console import BadInput, listing, print_table
+from uniformity_monitor.cli._console import BadInput, listing, note, print_table
 from uniformity_monitor.cli._runs import load_runs
 from uniformity_monitor.report import Alert, Report
+from uniformity_monitor.rules._episodes import open_alerts
+from uniformity_monitor.rules._status import UNVERIFIED
 
 History = Mapping[str, Sequence[Report]]
 
@@ -34,6 +36,11 @@ def replay_run(
     if layer is not None:
         loaded.require_layer(layer)
         history = {layer: history[layer]}
+    for alert in open_alerts(loaded.log.alerts):
+        # Training's own outputs stand in for such a layer, under a name that ends in _train.
+        if alert.rule == UNVERIFIED and not alert.layer.endswith("_train") and layer is None:
+            note(f"{alert.layer} was unverified, so it is left out, as it was in the run.")
+            history = {k: v for k, v in history.items() if k != alert.layer} or history
     for rule in chosen:
         if isinstance(rule, rules.Threshold):
             _require_metric(history, rule.metric)

@@ -8,6 +8,9 @@ from uniformity_monitor.rules._episodes import open_alerts
 
 Status = Literal["healthy", "cannot_judge", "warning", "collapsed"]
 
+UNVERIFIED = "unverified"
+"""The alert on a layer whose values may not be training's, and are not judged."""
+
 BEST_TO_WORST: tuple[Status, ...] = ("healthy", "cannot_judge", "warning", "collapsed")
 
 
@@ -15,7 +18,7 @@ def status_of(alert: Alert) -> Status:
     """What one alert says about its layer."""
     if alert.severity == "recovered":
         return "healthy"
-    if alert.rule == "too_few_samples":
+    if alert.rule in ("too_few_samples", UNVERIFIED):
         return "cannot_judge"
     return "collapsed" if alert.severity == "critical" else "warning"
 

@@ -1,42 +1,43 @@
 """Which batches a Trainer has for a check: held-out, validation or training ones."""
 
+from collections import OrderedDict
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 from uniformity_monitor._base.errors import SetupError
 from uniformity_monitor._capture.sources import TrainingSource
-from uniformity_monitor._engine.engine import Engine
+from uniformity_monitor._engine.watch import Watch
 
 
-def choose_for_fit(engine: Engine, trainer: Any, batch: Any, *, by_step: bool) -> None:
+def choose_for_fit(watch: Watch, trainer: Any, batch: Any, *, by_step: bool) -> None:
     """`batch` is the first training batch, which `held_out=` makes unnecessary."""
     loader, n_batches = evaluation_loader(trainer)
-    settings = engine.settings
-    training = TrainingSource(batch, settings.max_samples, settings.to_batch, engine.runtime)
+    settings = watch.settings
+    training = TrainingSource(batch, settings.max_samples, settings.reader(), watch.runtime)
     if settings.held_out is not None:
-        engine.use(engine.loader_source(settings.held_out, "held_out="))
+        watch.use_held_out(batch)
     elif by_step and _is_usable(loader, n_batches):
-        engine.use(engine.loader_source(loader, "the validation loader"))
+        watch.use(watch.loader_source(loader, "the validation loader"))
     elif by_step or not validates(trainer):
-        engine.use(training)
+        watch.use(training)
     elif loader is None:
         # Lightning has not built the validation loader yet.
-        engine.try_out(training)
+        watch.try_out(training)
     else:
-        choose_for_evaluation(engine, trainer)
-        if engine.listener:
-            engine.listener.require_heard()
+        choose_for_evaluation(watch, trainer)
+        if not watch.awaits_a_step:
+            watch.require_routes()
 
 
-def choose_for_evaluation(engine: Engine, trainer: Any) -> None:
-    if engine.settings.held_out is not None:
-        engine.use(engine.loader_source(engine.settings.held_out, "held_out="))
+def choose_for_evaluation(watch: Watch, trainer: Any) -> None:
+    if watch.settings.held_out is not None:
+        watch.use_held_out()
         return
     name = "the test loader" if trainer.testing else "the validation loader"
     loader, n_batches = evaluation_loader(trainer)
     if isinstance(loader, Iterator):
         raise SetupError(f"The monitor would use up {name}, an iterator. Set held_out=.")
-    engine.use_shared(engine.loader_source(loader, name), n_batches)
+    watch.use(watch.loader_source(loader, name), n_batches)
 
 
 def validates(trainer: Any) -> bool:
@@ -49,7 +50,7 @@ def evaluation_loader(trainer: Any) -> tuple[Any, float]:
     """The first validation or test loader, and how many of its batches are run."""
     loader = trainer.test_dataloaders if trainer.testing else trainer.val_dataloaders
     counts = trainer.num_test_batches if trainer.testing else trainer.num_val_batches
-    while isinstance(loader, list | tuple | Mapping) and loader:
+    while type(loader) in (list, tuple, dict, OrderedDict) and loader:
         loader = next(iter(loader.values() if isinstance(loader, Mapping) else loader))
     return (loader, counts[0]) if loader is not None and counts else (None, 0)
 

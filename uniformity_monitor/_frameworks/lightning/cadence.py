@@ -42,7 +42,7 @@ class Pace:
         self._batches_done = index + 1
 
     def epoch_end(self) -> None:
-        self._epoch_length = self._batches_done or math.inf
+        self._epoch_length, self._batches_done = self._batches_done or math.inf, 0
 
     def step_is_due(self) -> bool:
         """Whether this batch passed a multiple: with two optimisers, steps come two at a time."""

@@ -10,6 +10,7 @@ from typing import Any
 
 from uniformity_monitor._base.errors import SetupError
 from uniformity_monitor._base.peers import Peers
+from uniformity_monitor._capture._compat import is_compiled
 from uniformity_monitor._capture.runtime import Runtime, root_if_sharded
 from uniformity_monitor._capture.taps import replaced_method
 from uniformity_monitor._engine.settings import is_loggable
@@ -46,6 +47,7 @@ def runtime_of(trainer: Any) -> Runtime:
         transfer=transfer,
         context=context,
         sharded_root=root_if_sharded(trainer.strategy.model),
+        observable=not is_compiled(module),
         own_sampler=_compat.own_sampler,
         progress_bar=trainer.is_global_zero and getattr(bar, "is_enabled", bar is not None),
     )

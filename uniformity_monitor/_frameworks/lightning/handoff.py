@@ -6,9 +6,12 @@ import os
 import tempfile
 import uuid
 import weakref
-from collections.abc import Callable
+from dataclasses import asdict
 from pathlib import Path
-from typing import Any
+
+from uniformity_monitor._capture.layers import Layer
+from uniformity_monitor._engine.record import Record
+from uniformity_monitor._engine.verification import Verdict
 
 
 class Handoff:
@@ -19,16 +22,19 @@ class Handoff:
         self._parent = os.getpid()
         weakref.finalize(self, _remove, self._file, self._parent)
 
-    def leave(self, state: Callable[[], dict[str, Any]]) -> None:
+    def leave(self, record: Record) -> None:
         if getattr(multiprocessing.parent_process(), "pid", None) == self._parent:
-            self._file.write_text(json.dumps(state()))
+            layers = {name: asdict(verdict.layer) for name, verdict in record.verdicts.items()}
+            self._file.touch(0o600, exist_ok=False)
+            self._file.write_text(json.dumps([record.state(), record.verified, layers]))
 
-    def take(self) -> dict[str, Any] | None:
+    def take(self, record: Record) -> None:
         if os.getpid() != self._parent or not self._file.exists():
-            return None
-        state: dict[str, Any] = json.loads(self._file.read_text())
+            return
+        state, record.verified, layers = json.loads(self._file.read_text())
         self._file.unlink()
-        return state
+        record.load(state)
+        record.verdicts = {name: Verdict(Layer(**layer)) for name, layer in layers.items()}
 
 
 def _remove(file: Path, parent: int) -> None:

@@ -1,12 +1,11 @@
 """The checkpoint of the last check that left no alert open."""
 
 import os
+from collections.abc import Callable
 from typing import Any
 
-from lightning_utilities import is_overridden
-
+from uniformity_monitor._capture.taps import LastingTaps
 from uniformity_monitor._engine.record import Record
-from uniformity_monitor._frameworks.lightning.environment import is_a
 
 
 def save_healthy(trainer: Any, record: Record, epoch: int, suffix: str) -> None:
@@ -25,13 +24,14 @@ def save_healthy(trainer: Any, record: Record, epoch: int, suffix: str) -> None:
         raise
 
 
-def epoch_ends_after(trainer: Any, callback: Any) -> bool:
-    """Whether the model or a later callback has yet to end the epoch, and may change the model."""
-    later = trainer.callbacks[trainer.callbacks.index(callback) + 1 :]
-    return any(
-        is_overridden("on_train_epoch_end", owner, base)
-        for owner in [trainer.lightning_module, *later]
-        if not is_a(owner, "Checkpoint", "EarlyStopping", "ProgressBar")
-        for base in type(owner).__mro__
-        if base.__name__ in ("LightningModule", "Callback") and "lightning" in base.__module__
-    )
+def after_the_models_hook(module: Any, hook: str, then: Callable[[], None]) -> LastingTaps:
+    """Call `then` once, after the model's own hook, which Lightning runs after the callbacks'."""
+    taps = LastingTaps()
+
+    def around(method: Callable[..., Any], args: Any, kwargs: Any) -> None:
+        taps.remove()
+        method(*args, **kwargs)
+        then()
+
+    taps.add(module, hook, around)
+    return taps

@@ -4,13 +4,17 @@ from typing import Any
 
 from torch.nn.parameter import is_lazy
 
+from uniformity_monitor._capture.containers import leaves
 from uniformity_monitor._capture.sources import TrainingSource
+from uniformity_monitor._capture.taps import LastingTaps
 from uniformity_monitor._engine.engine import Engine
 from uniformity_monitor._frameworks.lightning import batches, scalars
 from uniformity_monitor._frameworks.lightning._compat import logger_step, skipped_epoch_end
 from uniformity_monitor._frameworks.lightning.cadence import Cadence, Pace
-from uniformity_monitor._frameworks.lightning.healthy import save_healthy
+from uniformity_monitor._frameworks.lightning.healthy import after_the_models_hook, save_healthy
 from uniformity_monitor.report import Report
+
+_MOST_OBSERVED_STEPS = 8
 
 
 class Stage:
@@ -20,7 +24,7 @@ class Stage:
         self, trainer: Any, engine: Engine, cadence: Cadence, healthy_suffix: str | None
     ) -> None:
         """`healthy_suffix` ends the name of the healthy checkpoint. With None, none is kept."""
-        self.engine = engine
+        self.engine, self.watch = engine, engine.watch
         self._trainer = trainer
         self._cadence = cadence
         self._pace = Pace(trainer, cadence.every_n_steps)
@@ -28,9 +32,9 @@ class Stage:
         self._healthy_suffix = None if trainer.fast_dev_run else healthy_suffix
         self._unsaved: tuple[int, int] | None = None
         """The epoch and step of a healthy check whose checkpoint is still to be saved."""
-        self._deferred_from: tuple[int, Any] | None = None
-        self.backdating: tuple[int, Any] | None = None
-        """While a deferred checkpoint is saved, the epoch and loop state that it must hold."""
+        self._saving = LastingTaps()
+        self._had_backward = False
+        self._steps_observed = 0
         self._started = False
         self._attempted = False
         self._checking = False
@@ -50,13 +54,22 @@ class Stage:
         self._pace.batch_start()
         if not self._started and not self._has_lazy_tensors():
             self._start(batch)
+        self.watch.begin_step(batch)
+        if self.watch.proof.unverified() and self._is_near_a_check(batch):
+            self.watch.proof.listen(calls=1)
+
+    def backward_end(self) -> None:
+        self._had_backward = True
 
     def training_batch_end(self, batch: Any, index: int) -> None:
         trainer, epoch = self._trainer, self._trainer.current_epoch
+        self.watch.proof.pause()
         if not self._started:
             self._start(batch)
+        if self.watch.awaits_a_step:
+            self._end_observed_step()
         self._pace.batch_end(index)
-        if isinstance(source := self.engine.source, TrainingSource):
+        if isinstance(source := self.watch.source, TrainingSource):
             source.offer(batch, self._pace.batches_to_check(epoch_is_due=self._is_due(epoch)))
         checked = self._pace.step_is_due() and self._check(epoch, logger_step(trainer))
         if checked:
@@ -72,15 +85,18 @@ class Stage:
         if not self._started and self.engine.settings.held_out is not None:
             # A run that resumes after an epoch's last batch comes here first.
             self._start(None)
-        due = self._is_due(epoch) and self._is_new(epoch) and not self.engine.listener
+        due = self._is_due(epoch) and self._is_new(epoch) and not self.watch.listener
         # Lightning has counted the last batch by now, but logs at that batch's step.
         if due and self._check(epoch, logger_step(trainer) - 1):
             scalars.log(trainer, self.engine)
         self._supply_watched_keys()
         self._stop_if_due(epoch + 1)
+        if self._unsaved and self._healthy_suffix is not None:
+            # The model may yet move its teacher, which a resumed run would otherwise miss.
+            module = trainer.lightning_module
+            self._saving = after_the_models_hook(module, "on_train_epoch_end", self.save_if_healthy)
 
     def training_end(self) -> None:
-        self.save_if_healthy()
         if self._started and not self._attempted and not self.engine.record.history:
             self.engine.say(
                 "The fit ended before any check was completed. If none was due, lower "
@@ -92,19 +108,19 @@ class Stage:
         if self._fitting:
             self._follow_validation_loader()
         else:
-            batches.choose_for_evaluation(engine, self._trainer)
+            batches.choose_for_evaluation(self.watch, self._trainer)
         self._checking = not sanity and (not self._fitting or self._checks_at_validation())
-        if engine.listener:
-            if self._checking or (sanity and engine.listener.unreachable):
-                engine.listener.start()
-        elif self._checking and not isinstance(engine.source, TrainingSource):
+        if self.watch.listener:
+            if self._checking or (sanity and self.watch.listener.unreachable):
+                self.watch.listener.start()
+        elif self._checking and not isinstance(self.watch.source, TrainingSource):
             # Before validation, where another callback may swap in averaged weights.
             engine.capture()
 
     def evaluation_epoch_end(self) -> None:
         trainer, epoch = self._trainer, self._trainer.current_epoch
-        if self.engine.listener and (trainer.sanity_checking or not self._fitting):
-            self.engine.listener.require_heard()
+        if not self._fitting or (trainer.sanity_checking and not self.watch.awaits_a_step):
+            self.watch.require_routes()
         if self._checking and self._check(epoch, logger_step(trainer)):
             scalars.log(trainer, self.engine)
             self._stop_if_due(epoch + trainer.is_last_batch)
@@ -112,24 +128,40 @@ class Stage:
         if self._fitting and not trainer.sanity_checking:
             self._supply_watched_keys()
 
-    def save_if_healthy(self, *, defer: bool = False) -> None:
-        trainer, suffix = self._trainer, self._healthy_suffix
-        if not self._unsaved or suffix is None or self._unsaved[1] != trainer.global_step:
-            return
-        if defer:
-            # Saved with the next epoch's counters, it would resume by skipping that epoch.
-            self._deferred_from = trainer.current_epoch, trainer.fit_loop.state_dict()
-            return
-        self.backdating = self._deferred_from
-        with self.engine.faults.contained("Saving the healthy checkpoint"):
-            save_healthy(trainer, self.engine.record, self._unsaved[0], suffix)
-        self._unsaved = self._deferred_from = self.backdating = None
+    def save_if_healthy(self) -> None:
+        unsaved, self._unsaved = self._unsaved, None
+        suffix = self._healthy_suffix
+        if unsaved and suffix is not None and unsaved[1] == self._trainer.global_step:
+            with self.engine.faults.contained("Saving the healthy checkpoint"):
+                save_healthy(self._trainer, self.engine.record, unsaved[0], suffix)
+
+    def close(self) -> None:
+        self._saving.remove()
+        self.engine.close()
 
     def _start(self, batch: Any) -> None:
         self._started = True
-        if self.engine.source is None:
+        if self.watch.source is None:
             by_step = self._cadence.every_n_steps is not None
-            batches.choose_for_fit(self.engine, self._trainer, batch, by_step=by_step)
+            batches.choose_for_fit(self.watch, self._trainer, batch, by_step=by_step)
+
+    def _end_observed_step(self) -> None:
+        """A step without a backward pass shows nothing, so a few more are observed."""
+        trainer, watch = self._trainer, self.watch
+        self.engine.end_step(trainer.current_epoch, trainer.global_step)
+        self._steps_observed += 1
+        if watch.awaits_a_step:
+            hidden = any(watch.runtime.peers.everyone(lambda: self._had_backward))
+            watch.awaits_a_step = not hidden and self._steps_observed < _MOST_OBSERVED_STEPS
+            if not watch.awaits_a_step:
+                watch.announce()
+
+    def _is_near_a_check(self, batch: Any) -> bool:
+        """Whether the next check may need this batch's rows."""
+        left = self._pace.batches_to_check(epoch_is_due=self._is_due(self._trainer.current_epoch))
+        share = self.watch.runtime.peers.share(self.watch.settings.max_samples)
+        rows = min((tensor.size(0) for tensor in leaves(batch) if tensor.ndim), default=1)
+        return self.watch.listener is not None or (left - 2) * max(rows, 1) <= share
 
     def _follow_validation_loader(self) -> None:
         """Take up the validation loader when it first appears, and whenever it is reloaded."""
@@ -137,16 +169,16 @@ class Stage:
         if (
             engine.settings.held_out is not None
             or self._cadence.every_n_steps is not None
-            or isinstance(engine.source, TrainingSource)
+            or isinstance(self.watch.source, TrainingSource)
             or not batches.validates(trainer)
-            or getattr(engine.source, "loader", None) is batches.evaluation_loader(trainer)[0]
+            or getattr(self.watch.source, "loader", None) is batches.evaluation_loader(trainer)[0]
         ):
             return
         if self._started:
             with engine.faults.contained("Reading the validation loader"):
-                batches.choose_for_evaluation(engine, trainer)
+                batches.choose_for_evaluation(self.watch, trainer)
         elif not self._has_lazy_tensors():
-            batches.choose_for_evaluation(engine, trainer)
+            batches.choose_for_evaluation(self.watch, trainer)
 
     def _has_lazy_tensors(self) -> bool:
         """Running such a model first would initialise it from the monitor's random stream."""
@@ -157,7 +189,7 @@ class Stage:
         trainer, epoch = self._trainer, self._trainer.current_epoch
         if not self._is_new(epoch):
             return False
-        if self.engine.listener:
+        if self.watch.listener:
             # An epoch that was due may have had no validation.
             last = self._last_report()
             first = min((last.epoch or 0) + 1, epoch) if last else 0
@@ -170,7 +202,7 @@ class Stage:
 
     def _is_read(self, epoch: int) -> bool:
         """Whether another callback acts on a key in this epoch, where a stale one would mislead."""
-        return bool(scalars.watched_keys(self._trainer, self.engine.keys.values(), epoch))
+        return bool(scalars.watched_keys(self._trainer, self.engine.keys, epoch))
 
     def _is_new(self, epoch: int) -> bool:
         """Whether these weights have not been checked yet."""
@@ -178,13 +210,17 @@ class Stage:
         return last is None or (last.epoch, last.step) != (epoch, self._trainer.global_step)
 
     def _last_report(self) -> Report | None:
-        reports = self.engine.record.history.get(next(iter(self.engine.keys.values())), [])
+        history = self.engine.record.history
+        reports = next((history[key] for key in self.engine.keys if key in history), [])
         return next((report for report in reversed(reports) if report.step is not None), None)
 
     def _check(self, epoch: int, log_step: int) -> bool:
         """Measure and judge, and say whether that worked."""
-        source, step = self.engine.source, self._trainer.global_step
+        source, step = self.watch.source, self._trainer.global_step
         if source is None or (isinstance(source, TrainingSource) and source.is_empty()):
+            return False
+        if self.watch.unreached and self.watch.awaits_a_step and not self.watch.listener:
+            # A resumed run has yet to show the route.
             return False
         self._attempted = True
         when = (epoch, step) if self._fitting else (None, None)
@@ -194,8 +230,8 @@ class Stage:
         return True
 
     def _supply_watched_keys(self) -> None:
-        watched = scalars.watched_keys(self._trainer, self.engine.keys.values())
-        if watched and self.engine.source:
+        watched = scalars.watched_keys(self._trainer, self.engine.keys)
+        if watched and self.watch.source:
             known = self.engine.scalars() or (watched if self._attempted else {})
             scalars.supply(self._trainer, {key: known[key] for key in watched if key in known})
 

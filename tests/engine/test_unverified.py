@@ -1,0 +1,171 @@
+"""Where the monitor's pass cannot be training's, it says so, and judges training's own outputs."""
+
+import re
+from pathlib import Path
+
+import pytest
+import torch
+from click.testing import CliRunner
+
+from tests.forms import is_untapped
+from tests.models import (
+    X2,
+    Collapsing,
+    Model,
+    Validated,
+    X,
+    assert_measured,
+    loader_of,
+    trainer_with,
+)
+from uniformity_monitor import RepresentationMonitor, UniformityMonitor, analyze
+from uniformity_monitor.cli import main
+
+pytestmark = pytest.mark.filterwarnings("ignore:You defined a `validation_step`", "ignore:.*exists")
+
+
+def pixels():
+    return loader_of(120 + 10 * X, 120 + 10 * X2)
+
+
+class Normalises:
+    def training_step(self, batch, batch_idx):
+        return self.loss([view.sub_(120).div_(10) for view in batch])
+
+
+class Healthy(Normalises, Model):
+    pass
+
+
+class Collapses(Normalises, Collapsing):
+    pass
+
+
+def fit(model, *validation, epochs=12, **options):
+    monitor = UniformityMonitor(strict=True, stop_on_collapse=True, **options)
+    trainer = trainer_with(monitor, max_epochs=epochs)
+    trainer.fit(model, pixels(), *validation)
+    return monitor, trainer
+
+
+def test_one_alert_gives_the_numbers_and_nothing_is_stopped():
+    monitor, trainer = fit(Healthy(), held_out=pixels(), jsonl="log.jsonl")
+    (alert,) = monitor.alerts
+    assert (alert.layer, alert.rule, alert.severity) == ("projector", "unverified", "warning")
+    assert re.search(r"input of `backbone` has mean 0.0 in training and 1\d\d here", alert.message)
+    assert (monitor.verified, monitor.stop_reason) == ({"projector": False}, None)
+    assert trainer.callback_metrics["projector/spread"] < 0.1
+    assert trainer.callback_metrics["projector_train/spread"] > 0.5
+    replayed = CliRunner().invoke(main, ["replay", "log.jsonl"]).output
+    assert "would not have stopped" in replayed
+    assert Path("log.jsonl").read_text().count('"unverified"') == 1
+
+
+def test_the_forward_that_it_suggests_works():
+    (alert,) = fit(Healthy(), held_out=pixels(), epochs=1)[0].alerts
+    model, forward = Healthy(), eval(alert.message.rpartition("forward=")[2])
+    monitor, trainer = fit(model, held_out=pixels(), forward=forward, epochs=1)
+    assert (monitor.verified, monitor.alerts) == ({"projector": True}, [])
+    assert_measured(trainer.callback_metrics, model, prefix="projector/", tolerance=1e-4)
+
+
+@pytest.mark.parametrize("options", [{"held_out": pixels()}, {}, {"every_n_steps": 6}])
+def test_a_real_collapse_is_stopped_whatever_the_step_does_to_its_input(options):
+    model = Collapses()
+    monitor, trainer = fit(model, **options)
+    assert "projector_train, complete_collapse" in monitor.stop_reason
+    assert 3 < trainer.current_epoch < 8
+    assert is_untapped(model)
+
+
+def test_the_buffer_holds_the_last_outputs_of_training():
+    model, outputs = Healthy(), []
+    model.projector.register_forward_hook(lambda m, _, z: outputs.append(z) if m.training else None)
+    monitor, _ = fit(model, held_out=pixels(), max_samples=40, epochs=2)
+    expected = analyze(torch.cat(outputs[::2])[-40:].detach())
+    assert monitor.history["projector_train"][-1].metrics == expected.metrics
+
+
+def test_a_layer_that_only_training_can_run_is_watched():
+    class Obscure(Collapsing):
+        def training_step(self, batch, batch_idx):
+            h = self.backbone(batch[0] - 120).roll(1, 1).cumsum(1)
+            return self.projector(h).square().mean()
+
+    monitor, _ = fit(Obscure(), held_out=pixels())
+    assert monitor.verified == {"projector": False}
+    assert "projector_train, complete_collapse" in monitor.stop_reason
+
+
+def test_a_slight_normalisation_is_noticed_too():
+    class Slight(Model):
+        def training_step(self, batch, batch_idx):
+            return self.loss([1.1 * view for view in batch])
+
+    (alert,) = fit(Slight(), held_out=pixels(), epochs=1)[0].alerts
+    assert alert.message.endswith("m.projector(m.backbone(x / 0.90909))")
+
+
+def test_normalisation_in_a_transfer_hook_for_training_only():
+    class Hooked(Model):
+        def on_after_batch_transfer(self, batch, dataloader_idx):
+            return [(view - 120) / 10 for view in batch] if self.trainer.training else batch
+
+    monitor, _ = fit(Hooked(), held_out=pixels())
+    assert [alert.rule for alert in monitor.alerts] == ["unverified"]
+    assert monitor.history["projector_train"][-1].metrics["spread"] > 0.5
+    monitor, _ = fit(Hooked(), held_out=pixels(), forward=lambda m, x: m.embed((x - 120) / 10))
+    assert monitor.alerts == []
+
+
+def test_the_users_forward_is_compared_but_stands(capsys):
+    monitor, _ = fit(Collapses(), held_out=pixels(), forward=lambda m, x: m.embed(x))
+    assert monitor.verified == {"projector": False}
+    assert "taken at your word, although the input of `backbone`" in capsys.readouterr().out
+    assert "unverified" not in {alert.rule for alert in monitor.alerts}
+    assert "projector, complete_collapse" in monitor.stop_reason
+
+
+@pytest.mark.parametrize(
+    ("training", "validation", "verified"),
+    [(False, False, True), (True, True, None), (True, False, False), (False, True, False)],
+)
+def test_rows_from_a_validation_step(training, validation, verified):
+    class Stepping(Validated):
+        def training_step(self, batch, batch_idx):
+            return self.loss([(view - 120 * training) / 10**training for view in batch])
+
+        def validation_step(self, batch, batch_idx):
+            self.embed((batch[0] - 120 * validation) / 10**validation)
+
+    monitor, _ = fit(Stepping(), loader_of(120 + 10 * X), epochs=2)
+    assert monitor.verified == {"projector": verified}
+    assert ("projector_train" in monitor.history) == (verified is False)
+
+
+def test_a_resume_does_not_repeat_the_alert_and_a_remedy_ends_it():
+    monitor, trainer = fit(Healthy(), held_out=pixels(), epochs=2)
+    trainer.save_checkpoint("run.ckpt")
+    for forward, expected in [
+        (None, ["warning"]),
+        (lambda m, x: m.embed((x - 120) / 10), ["warning", "recovered"]),
+    ]:
+        monitor = UniformityMonitor(held_out=pixels(), forward=forward, strict=True)
+        trainer_with(monitor, max_epochs=4).fit(Healthy(), pixels(), ckpt_path="run.ckpt")
+        assert [alert.severity for alert in monitor.alerts] == expected
+
+
+def test_a_plain_loop():
+    model = Collapses()
+    with RepresentationMonitor(
+        model, held_out=pixels(), stop_on_collapse=True, strict=True
+    ) as monitor:
+        for epoch in range(12):
+            model.projector[1].collapsed.fill_(epoch >= 3)
+            for batch in pixels():
+                model.training_step(batch, 0).backward()
+            monitor.check(epoch)
+    assert monitor.alerts[0].rule == "unverified"
+    assert {alert.layer for alert in monitor.alerts[1:]} == {"projector_train"}
+    assert monitor.stop_reason
+    assert is_untapped(model)

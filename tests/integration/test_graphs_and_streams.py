@@ -1,0 +1,84 @@
+"""torch_geometric's batches and webdataset's streams."""
+
+import pytest
+import torch
+import webdataset as wds
+from torch import nn
+from torch_geometric.data import Batch, Data
+from torch_geometric.nn import GCN, global_add_pool, global_mean_pool
+
+from tests.integration.libraries import Stepping, assert_verified, contrast, fitted
+from tests.models import Model, assert_measured, rows
+from tests.naive import assert_matches
+from uniformity_monitor import RepresentationMonitor
+
+
+def graph(seed):
+    nodes = 4 + seed % 7
+    edges = torch.randint(nodes, (2, 12), generator=torch.Generator().manual_seed(seed))
+    return Data(x=rows(nodes, seed), edge_index=edges, y=torch.tensor([seed % 3]))
+
+
+GRAPHS = [Batch.from_data_list([graph(16 * b + i) for i in range(16)]) for b in range(3)]
+
+
+def nodes_of(m, graphs):
+    return m.encoder(graphs.x, graphs.edge_index)
+
+
+@pytest.mark.parametrize(
+    "embed",
+    [
+        lambda m, g: m.projector(global_mean_pool(nodes_of(m, g), g.batch)),
+        lambda m, g: m.projector(global_add_pool(nodes_of(m, g), g.batch)),
+        lambda m, g: m.projector(nodes_of(m, g)),
+    ],
+    ids=["mean", "sum", "a row for each node"],
+)
+def test_graphs(embed):
+    def make():
+        modules = {"encoder": GCN(16, 24, 2, dropout=0.2), "projector": nn.Linear(24, 8)}
+        return Stepping(lambda m, g: contrast(embed(m, g), embed(m, g)), **modules)
+
+    model, monitor = fitted(make, GRAPHS)
+    assert_verified(monitor, lambda graphs: embed(model, graphs), GRAPHS)
+
+
+@pytest.mark.parametrize("pool", [None, "mean"])
+def test_the_budget_counts_graphs(pool):
+    model = nn.ModuleDict({"encoder": GCN(16, 24, 2)})
+    monitor = RepresentationMonitor(model, held_out=GRAPHS, max_samples=40, pool=pool, strict=True)
+    parts = [nodes_of(model, graph(seed)).detach() for seed in range(40)]
+    z = torch.stack([part.mean(0) for part in parts]) if pool else torch.cat(parts)
+    assert_matches(monitor.check()["projector"].metrics, z)
+
+
+@pytest.fixture
+def shards(tmp_path):
+    for index, part in enumerate(rows(400).split(100)):
+        with wds.TarWriter(f"{tmp_path}/{index}.tar") as shard:
+            for number, row in enumerate(part):
+                shard.write({"__key__": f"{index}_{number}", "x.npy": row.numpy()})
+    return f"{tmp_path}/{{0..3}}.tar"
+
+
+@pytest.mark.parametrize(
+    "finish",
+    [
+        lambda stream: stream,
+        lambda stream: stream.batched(32),
+        lambda stream: wds.WebLoader(stream.batched(32), batch_size=None),
+        lambda stream: wds.WebLoader(stream, batch_size=32),
+    ],
+)
+def test_a_web_dataset_is_batched_once(shards, finish):
+    model, stream = Model(), wds.WebDataset(shards, shardshuffle=False).decode().to_tuple("x.npy")
+    report = RepresentationMonitor(model, held_out=finish(stream), strict=True).check()["projector"]
+    assert_measured(report.metrics, model, x=rows(400), x2=None)
+
+
+def test_a_resampled_stream_is_held_fixed(shards):
+    stream = wds.WebDataset(shards, resampled=True, shardshuffle=False).shuffle(20).decode()
+    monitor = RepresentationMonitor(Model(), held_out=stream.to_tuple("x.npy"), max_samples=128)
+    first, *others = (monitor.check()["projector"].metrics for _ in range(3))
+    assert others == [first, first]

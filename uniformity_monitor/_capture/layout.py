@@ -1,0 +1,157 @@
+"""Where a loader's batches keep their views. It is settled on one batch, and holds for all."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from uniformity_monitor._base.errors import SetupError
+from uniformity_monitor._capture.containers import entries, is_graph, outline, plain
+from uniformity_monitor._capture.roles import words
+from uniformity_monitor._capture.views import INPUT_KEYS, MASK_KEY, is_mask
+
+CLASS_WORDS = {"label", "labels", "target", "targets", "y"}
+_INPUT_WORDS = {"image", "images", "img", "x", "input", "inputs", "pixel", "view", "views", "crops"}
+_LABEL_WORDS = CLASS_WORDS | {"mask", "masks", "index", "idx"}
+
+
+@dataclass(frozen=True)
+class Place:
+    """Where one view is."""
+
+    steps: tuple[str, ...] = ()
+    """The Python that reads each level, such as `[0]` or `.image`."""
+    gathered: tuple[tuple[str, str], ...] = ()
+    """If the view is a dict of several entries at that level, each key and its entry."""
+
+    def read(self, batch: Any) -> Any:
+        for step in self.steps:
+            batch = entries(batch)[step]
+        if self.gathered:
+            return {key: entries(batch)[step] for key, step in self.gathered}
+        return batch if isinstance(batch, Tensor) else plain(batch)
+
+    def __str__(self) -> str:
+        path = "batch" + "".join(self.steps)
+        items = ", ".join(f"{key!r}: {path}{step}" for key, step in self.gathered)
+        return f"{{{items}}}" if items else path
+
+
+Found = list[tuple[Place, Any]]
+
+
+def find_layout(batch: Any, *, gathers: bool) -> list[Place]:
+    """The first two views, or the only one. With `gathers`, tokens are kept with their mask."""
+    found = _find(batch, Place(), gathers)
+    if not found:
+        raise SetupError(
+            f"No input was found in a batch of the form {outline(batch)}. Set views= to a "
+            "function from a batch to the list of its views, or held_out= to a loader of tensors."
+        )
+    return [place for place, _ in found[:2]]
+
+
+def possible_inputs(batch: Any, place: Place | None = None) -> Iterator[Place]:
+    """Every part of the batch that a model could be given."""
+    place = place or Place()
+    if whole := _as_views(batch, place, gathers=True):
+        yield from (each for each, _ in whole)
+    elif isinstance(batch, Tensor):
+        yield from [place] if batch.ndim else []
+    if not is_graph(batch):
+        for step, part in entries(batch).items():
+            yield from possible_inputs(part, _inside(place, step))
+
+
+def _inside(place: Place, step: str) -> Place:
+    return Place((*place.steps, step))
+
+
+def _key(step: str) -> str:
+    return step.strip(".[]'\"")
+
+
+def _find(batch: Any, place: Place, gathers: bool) -> Found:
+    if whole := _as_views(batch, place, gathers):
+        return whole
+    parts = {
+        step: _find(part, _inside(place, step), gathers)
+        for step, part in entries(batch).items()
+        if not words(step) & _LABEL_WORDS
+    }
+    found = {step: views for step, views in parts.items() if views}
+    if not isinstance(plain(batch), dict):
+        return _views_among(list(found.values()))
+    named = {step: views for step, views in found.items() if words(step) & _INPUT_WORDS}
+    chosen = list((named or found).values())
+    # Entries that are lists of their own come from separate loaders.
+    unrelated = any(isinstance(entries(batch)[step], list | tuple) for step in found)
+    if not named and len(chosen) > 1 and (unrelated or len(_views_among(chosen)) == 1):
+        raise SetupError(
+            f"More than one entry of the batch could be the input: {', '.join(map(_key, found))}. "
+            "Choose with views=."
+        )
+    return _views_among(chosen)
+
+
+def _as_views(batch: Any, place: Place, gathers: bool) -> Found:
+    """The batch as a view in itself, or as the dicts of tokens that its entries make up."""
+    if isinstance(batch, Tensor) or is_graph(batch):
+        return [(place, batch)] if is_graph(batch) or batch.ndim > 1 else []
+    named = plain(batch)
+    if isinstance(named, dict) and "input_ids" in named:
+        return [(place, named)]
+    groups = _gatherings(entries(batch), by_name=isinstance(named, dict)) if gathers else []
+    here = [Place(gathered=tuple(group.items())) for group in groups]
+    return [(replace(each, steps=place.steps), each.read(batch)) for each in here]
+
+
+def _gatherings(parts: Mapping[str, Any], *, by_name: bool) -> list[dict[str, str]]:
+    """Entries that belong together: `anchor_input_ids` with `anchor_attention_mask`."""
+    if not by_name:
+        pairs = zip(parts.items(), list(parts.items())[1:], strict=False)
+        return [
+            {"input_ids": step, MASK_KEY: after}
+            for (step, ids), (after, mask) in pairs
+            if _is_integer(ids) and is_mask(mask) and not is_mask(ids) and ids.shape == mask.shape
+        ]
+    groups, steps = [], {_key(step): step for step in parts}
+    for key in steps:
+        for main in (name for name in INPUT_KEYS if name in key):
+            before, _, after = key.partition(main)
+            group = {
+                other.removeprefix(before).removesuffix(after): step
+                for other, step in steps.items()
+                if other.startswith(before) and other.endswith(after)
+            }
+            groups += [group] if MASK_KEY in group or main == "input_ids" else []
+    return groups
+
+
+def _views_among(parts: list[Found]) -> Found:
+    """Of the candidates in each part of a batch, those that are views of one another."""
+    # Integer matrices are labels or masks, unless there is nothing else.
+    parts = [part for part in parts if not _is_integer(part[0][1])] or parts
+    for part in parts:
+        if len(part) > 1:
+            return part
+    return [part[0] for part in parts if _alike(part[0][1], parts[0][0][1])]
+
+
+def _is_integer(view: Any) -> bool:
+    return isinstance(view, Tensor) and not view.is_floating_point() and view.dtype != torch.uint8
+
+
+def _alike(a: Any, b: Any) -> bool:
+    if not (isinstance(a, Tensor) and isinstance(b, Tensor)):
+        return type(a) is type(b)
+    if (a.dtype, a.ndim, a.size(0)) != (b.dtype, b.ndim, b.size(0)):
+        return False
+    if a.is_nested or b.is_nested:
+        return a.is_nested == b.is_nested
+    # Crops and texts may differ in length, and vectors may not.
+    return is_mask(a) == is_mask(b) if _is_integer(a) else a.size(1) == b.size(1)

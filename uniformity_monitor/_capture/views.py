@@ -1,0 +1,64 @@
+"""A view is what the model is given: a tensor, a dict of tokens and their mask, or a graph."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from uniformity_monitor._capture.containers import is_graph, leaves, map_tensors
+
+INPUT_KEYS = ("input_ids", "input_values", "input_features", "inputs_embeds", "pixel_values")
+MASK_KEY = "attention_mask"
+
+
+def count_rows(view: Any) -> int:
+    """The samples in a view. Those of a single graph are its nodes."""
+    if is_graph(view):
+        return int(view.num_graphs if hasattr(view, "num_graphs") else view.num_nodes)
+    main = main_tensor(view)
+    return len(view) if main is None else main.size(0)
+
+
+def main_tensor(view: Any) -> Tensor | None:
+    """The samples themselves, and not their mask or edges."""
+    if isinstance(view, Mapping):
+        view = [*(view.get(key) for key in INPUT_KEYS), view]
+    elif is_graph(view):
+        view = [getattr(view, "x", None), view]
+    return next((leaf for leaf in leaves(view) if leaf.ndim), None)
+
+
+def mask_of(view: Any) -> Tensor | None:
+    """Which tokens are real."""
+    mask = view.get(MASK_KEY) if isinstance(view, Mapping) else None
+    return mask if isinstance(mask, Tensor) and mask.ndim == 2 else None
+
+
+def owners_of(view: Any) -> Tensor | None:
+    """For a batch of graphs, the graph of each node."""
+    owners = getattr(view, "batch", None) if is_graph(view) else None
+    return owners if isinstance(owners, Tensor) else None
+
+
+def is_mask(tensor: Any) -> bool:
+    """Whether it is a matrix of zeros and ones."""
+    matrix = isinstance(tensor, Tensor) and tensor.ndim == 2 and not tensor.is_nested
+    return matrix and bool(((tensor == 0) | (tensor == 1)).all())
+
+
+def take_rows(view: Any, rows: slice) -> Any:
+    """Some of the samples. A single graph cannot be cut, and is returned whole."""
+    total = count_rows(view)
+    if is_graph(view):
+        whole = not hasattr(view, "num_graphs") or len(range(total)[rows]) == total
+        return view if whole else type(view).from_data_list(view[rows])
+    if isinstance(view, list | tuple) and not leaves(view):
+        return view[rows]
+
+    def take(tensor: Tensor) -> Tensor:
+        if tensor.is_nested:
+            return torch.nested.nested_tensor(list(tensor.unbind()[rows]), layout=tensor.layout)
+        return tensor[rows] if tensor.ndim and len(tensor) == total else tensor
+
+    return map_tensors(take, view)
