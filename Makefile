@@ -33,6 +33,7 @@ bench: .venv-integration/installed
 
 detection: .venv/dev-installed
 	$(BIN)/python -m benchmarks.detection score
+	$(BIN)/python -m benchmarks.finetune score
 
 .venv/%-installed: pyproject.toml constraints.txt
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv

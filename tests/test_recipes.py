@@ -155,7 +155,10 @@ def test_a_run_reports_and_logs_every_epoch(tmp_path):
     assert scores[-1]["top1"] > 50
     for tag in ("top1", "projector/uniformity", "projector/alignment"):
         reported = [epoch[tag.removeprefix("projector/")] for epoch in scores]
-        assert [event.value for event in events.Scalars(tag)] == pytest.approx(reported)
+        # The monitor's curves begin with the baseline.
+        assert [event.value for event in events.Scalars(tag)][tag != "top1" :] == pytest.approx(
+            reported
+        )
 
 
 def test_the_command_prints_a_row_for_each_recipe(fashion_folder):

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
-from typing import Any
+from typing import Any, Literal
 
 from uniformity_monitor._engine.engine import Engine
 from uniformity_monitor._engine.record import Findings, Record
@@ -32,6 +32,7 @@ class UniformityMonitor(Findings, Callback):
         held_out: A DataLoader, Dataset or re-iterable of batches. Without it, the validation
             batches are measured, or failing those the last training batches.
         views: From a batch to the list of its views, where that cannot be seen from its layout.
+        labels: From a batch to its labels, for kNN accuracy. None finds them; False ignores them.
         augment: From a view (a whole batch of inputs) to a randomly augmented one, for alignment.
         forward: `forward(module, view)` runs the layers, where the monitor cannot find out how.
         pool: How tokens, maps and nodes become rows: "mean", "max", "cls", "last", "flatten",
@@ -39,7 +40,7 @@ class UniformityMonitor(Findings, Callback):
             None pools as training does.
         max_samples: The most samples in a check, over all ranks.
         every_n_epochs: Check at the end of every n-th epoch.
-        every_n_steps: Check every n optimiser steps instead.
+        every_n_steps: Check every n optimiser steps instead. "auto" suits n to the run's length.
         stop_on_collapse: Whether a critical alert stops the fit, or the layers whose alerts do.
         rules: Replaces `rules.default_rules()`.
         on_alert: Called with each new Alert, on rank 0.
@@ -56,12 +57,13 @@ class UniformityMonitor(Findings, Callback):
         *,
         held_out: Any = None,
         views: Callable[[Any], Any] | None = None,
+        labels: Callable[[Any], Any] | bool | None = None,
         augment: Callable[[Any], Any] | None = None,
         forward: Callable[[Any, Any], Any] | None = None,
         pool: str | Callable[[Any], Any] | Mapping[str, str | Callable[[Any], Any]] | None = None,
         max_samples: int = 2048,
         every_n_epochs: int = 1,
-        every_n_steps: int | None = None,
+        every_n_steps: int | Literal["auto"] | None = None,
         stop_on_collapse: bool | Sequence[str] = False,
         rules: Sequence[Rule] | None = None,
         on_alert: Callable[[Alert], object] | None = None,

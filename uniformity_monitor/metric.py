@@ -11,6 +11,7 @@ from torchmetrics import Metric
 from uniformity_monitor._base.peers import Peers
 from uniformity_monitor._measure.analysis import summarise
 from uniformity_monitor._measure.statistics import Statistics
+from uniformity_monitor.functional._labels import as_labels
 from uniformity_monitor.functional._rows import require_matrix, require_views
 
 
@@ -36,16 +37,17 @@ class RepresentationMetric(Metric):
         self._merges_ranks = sync_on_compute
         self._statistics: Statistics | None = None
 
-    def update(self, z: Tensor, z2: Tensor | None = None) -> None:
-        """Add a batch of embeddings, and a second view of it for alignment."""
+    def update(self, z: Tensor, z2: Tensor | None = None, *, labels: Any = None) -> None:
+        """Add a batch of embeddings, with a second view of it and its labels if there are any."""
         require_matrix(z, min_rows=0)
         if z2 is not None:
             require_views(z, z2, min_rows=0)
         if self._statistics is None:
             self._statistics = Statistics(Peers.of_this_process().rank)
-        self._statistics.add(z.detach().clone())
+        z = z.detach().clone()
+        self._statistics.add(z, None if labels is None else as_labels(labels, len(z)).clone())
         if z2 is not None:
-            self._statistics.add_pairs(z, z2)
+            self._statistics.add_pairs(z, z2.detach().clone())
 
     def forward(self, *args: Any, **kwargs: Any) -> None:
         self.update(*args, **kwargs)

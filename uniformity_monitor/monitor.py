@@ -54,6 +54,7 @@ class RepresentationMonitor(Findings):
         *,
         held_out: Any,
         views: Callable[[Any], Any] | None = None,
+        labels: Callable[[Any], Any] | bool | None = None,
         augment: Callable[[Any], Any] | None = None,
         forward: Callable[[Any, Any], Any] | None = None,
         pool: Pool | Mapping[str, Pool] | None = None,
@@ -85,6 +86,9 @@ class RepresentationMonitor(Findings):
             self._resources = resources.pop_all()
         self._untrained = _some_weight(model)
         watch.announce()
+        if not any(map(is_lazy, model.parameters())):
+            self._engine.take_baseline()
+        self._resumed = False
         watch.begin_step()
         weakref.finalize(self, watch.release)
 
@@ -101,12 +105,19 @@ class RepresentationMonitor(Findings):
         engine, watch = self._engine, self._engine.watch
         watch.proof.pause()
         engine.end_step(epoch, step)
-        reports = engine.check(epoch, step, log_step, restart=True)
+        reports = engine.check(epoch, step, log_step, restart=self._resumed)
         if reports:
+            self._resumed = False
             engine.stop_if_collapsed(log_step)
         with engine.faults.contained("Watching training"):
             self._watch_training()
         return reports
+
+    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        """Go on from a checkpoint. A stopped run is judged afresh at its next check."""
+        super().load_state_dict(state_dict)
+        self._engine.forgo_baseline()
+        self._resumed = True
 
     def close(self) -> None:
         """Draw the final pictures and wait for pending uploads."""

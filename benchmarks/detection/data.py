@@ -17,18 +17,26 @@ BATCH_SIZE = {"fashion": 256, "digits": 128}
 
 
 @cache
-def load(dataset: str) -> tuple[Tensor, Tensor]:
-    """The training and held-out images, N×1×H×W with values from 0 to 1."""
+def load(dataset: str) -> tuple[Tensor, Tensor, Tensor]:
+    """The training and held-out images, N×1×H×W from 0 to 1, and the held-out labels."""
     if dataset == "digits":
-        images = torch.from_numpy(load_digits().images).float()[:, None] / 16
-        images = images[torch.randperm(len(images), generator=torch.Generator().manual_seed(0))]
-        return images[:1280], images[1280:1792]
+        digits = load_digits()
+        order = torch.randperm(len(digits.images), generator=torch.Generator().manual_seed(0))
+        images = torch.from_numpy(digits.images).float()[order, None] / 16
+        return images[:1280], images[1280:1792], torch.from_numpy(digits.target)[order[1280:1792]]
+    pixels, labels = fashion()
+    images = F.avg_pool2d(torch.tensor(pixels[:5120]).unsqueeze(1) / 255, 2)
+    return images[:4096], images[4096:], torch.tensor(labels[4096:5120])
+
+
+@cache
+def fashion() -> tuple[np.ndarray, list[int]]:
+    """Fashion-MNIST's training images as bytes, and their labels."""
     if not FASHION.exists():
         raise SystemExit(f"{FASHION} is missing. Install Debian's dataset-fashion-mnist.")
-    with gzip.open(FASHION) as file:
-        pixels = np.frombuffer(file.read(16 + 5120 * 28 * 28), np.uint8, offset=16)
-    images = F.avg_pool2d(torch.tensor(pixels).view(-1, 1, 28, 28) / 255, 2)
-    return images[:4096], images[4096:]
+    images = np.frombuffer(gzip.decompress(FASHION.read_bytes()), np.uint8, offset=16)
+    labels = gzip.decompress(FASHION.with_name("train-labels-idx1-ubyte.gz").read_bytes())
+    return images.reshape(-1, 28, 28), list(labels[8:])
 
 
 def augment(images: Tensor) -> Tensor:

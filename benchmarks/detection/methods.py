@@ -109,7 +109,30 @@ class Learner(nn.Module):
         return torch.stack([self.teacher(x1), self.teacher(x2)])
 
 
-def _backbone(run: Run, side: int) -> nn.Sequential:
+class Transformer(nn.Module):
+    """A ViT of two blocks on four patches. LayerScale starts it as nearly a constant function."""
+
+    def __init__(self, side: int, layer_scale: float, width: int = 32) -> None:
+        super().__init__()
+        self.patches = nn.Conv2d(1, width, side // 2, side // 2)
+        self.positions = nn.Parameter(0.02 * torch.randn(5, width))
+        self.blocks = nn.ModuleList(
+            nn.TransformerEncoderLayer(width, 2, 2 * width, 0, batch_first=True, norm_first=True)
+            for _ in range(2)
+        )
+        self.scales = nn.Parameter(torch.full((2, width), layer_scale))
+        self.out = nn.Sequential(nn.LayerNorm(width), nn.Linear(width, WIDTH))
+
+    def forward(self, images: Tensor) -> Tensor:
+        tokens = F.pad(self.patches(images).flatten(2).mT, (0, 0, 1, 0)) + self.positions
+        for block, scale in zip(self.blocks, self.scales, strict=True):
+            tokens = tokens + scale * (block(tokens) - tokens)
+        return self.out(tokens[:, 0])
+
+
+def _backbone(run: Run, side: int) -> nn.Module:
+    if run.encoder.startswith("vit"):
+        return Transformer(side, 1e-5 if run.encoder == "vit_layerscale" else 1.0)
     if run.encoder == "mlp":
         layers = [nn.Flatten(), *_dense(side * side, WIDTH, run), *_dense(WIDTH, WIDTH, run)]
         return nn.Sequential(*layers)

@@ -21,7 +21,8 @@ NEW_METHODS = tuple(method for method in GUARDS if method not in TUNING_METHODS)
 # These methods are known to depend on BatchNorm, so without it no outcome is certain.
 NEED_BATCHNORM = ("byol", "simsiam")
 # After a change to the rules, move TEST_SEED to SEEN_SEEDS and train a fresh round.
-SEEN_SEEDS, TEST_SEED = (100, 1000, 2000), 3000
+SEEN_SEEDS, TEST_SEED = (100, 1000, 2000, 3000), 4000
+_FIRST_ROUND_WITH_TRANSFORMERS = 3000
 
 
 @dataclass(frozen=True)
@@ -116,6 +117,15 @@ def _tuning_runs() -> list[Run]:
     ]
 
 
+def _transformer_runs() -> list[Run]:
+    runs = []
+    for method in ("simclr", "vicreg", "barlow", "byol"):
+        base = Run("digits", method, "vit", dim=64, epochs=30, warmup_epochs=8)
+        scaled = replace(base, encoder="vit_layerscale", batchnorm=method in NEED_BATCHNORM)
+        runs += [base, scaled, replace(base, fault=GUARDS[method][0], fault_epoch=14, epochs=40)]
+    return runs
+
+
 def _test_runs(first_seed: int) -> list[Run]:
     pairs = [("digits", method) for method in GUARDS] + [("fashion", m) for m in NEW_METHODS]
     hard = cycle(
@@ -158,6 +168,7 @@ def _test_runs(first_seed: int) -> list[Run]:
         Run("digits", "byol", fault="mild_learning_rate", epochs=30),
         Run("digits", "barlow", fault="mild_weight_decay", epochs=30),
     ]
+    runs += _transformer_runs() if first_seed >= _FIRST_ROUND_WITH_TRANSFORMERS else []
     return [replace(run, seed=seed) for seed, run in enumerate(runs, first_seed)]
 
 

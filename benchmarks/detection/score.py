@@ -67,10 +67,16 @@ class Rates:
         return f"| {title} | {len(self.false_stops)} | {warned} | {stopped} | {delay} |"
 
 
-def judge(name: str, history: Sequence[Report], onset: int | None) -> Outcome:
-    """What the default rules make of one history."""
+def checks_of(reports: Sequence[Report]) -> Sequence[Report]:
+    """The history, without the baseline that later rounds begin with."""
+    return reports[1:] if reports[0].step == 0 else reports
+
+
+def judge(name: str, reports: Sequence[Report], onset: int | None) -> Outcome:
+    """What the default rules make of one run."""
+    history = checks_of(reports)
     checks = {report.step: check for check, report in enumerate(history)}
-    alerts = replay(history)
+    alerts = replay(history, baseline=None if history is reports else reports[0])
     stops = [checks[alert.step] for alert in alerts if alert.severity == "critical"]
     return Outcome(
         name, onset, checks[alerts[0].step] if alerts else None, min(stops, default=None)
@@ -80,7 +86,7 @@ def judge(name: str, history: Sequence[Report], onset: int | None) -> Outcome:
 def outcomes(recorded: Recorded, runs: Sequence[Run], layer: str = "projector") -> list[Outcome]:
     """The default rules on one layer of each run."""
     histories = [(run, recorded[run.name][layer]) for run in runs]
-    return [judge(run.name, history, _onset(run, history)) for run, history in histories]
+    return [judge(run.name, history, _onset(run, checks_of(history))) for run, history in histories]
 
 
 def scripted_outcomes() -> list[Outcome]:
@@ -94,10 +100,12 @@ def labelled(split: str) -> list[Run]:
 
 
 def single_view(recorded: Recorded) -> Recorded:
-    """The projectors as a monitor with no paired views would see them."""
+    """The projectors as a monitor with neither paired views nor labels would see them."""
+
+    extras = ("alignment", "view_retrieval", "knn_accuracy")
 
     def unpaired(report: Report) -> Report:
-        metrics = {name: value for name, value in report.metrics.items() if name != "alignment"}
+        metrics = {name: value for name, value in report.metrics.items() if name not in extras}
         return replace(report, metrics=metrics)
 
     return {
@@ -109,7 +117,7 @@ def baseline(recorded: Recorded, runs: Sequence[Run], name: str) -> dict[float, 
     """A baseline's rates on `runs` at every threshold that makes a difference."""
     curves = []
     for run in runs:
-        history = recorded[run.name]["projector"]
+        history = checks_of(recorded[run.name]["projector"])
         values = [BASELINES[name](report) for report in history]
         ends = range(_WARMUP - 1, len(values))
         levels = {end: max(values[end + 1 - _PATIENCE : end + 1]) for end in ends}

@@ -21,7 +21,14 @@ METRICS = (
     "output_std",
     "zero_rows",
     "non_finite_rows",
+    # Earlier rounds end here, and have no baseline.
+    "view_retrieval",
+    "knn_accuracy",
+    "mean_norm",
+    "distinct_rows",
+    "row_perplexity",
 )
+_CHANCE = ("view_retrieval", "knn_accuracy")
 _FIELDS = ("n_samples", "dim", "epoch", "step")
 
 
@@ -46,17 +53,20 @@ def read(path: Path = FIXTURE) -> dict[str, dict[str, list[Report]]]:
 
 def _row(report: Report) -> list[float | None]:
     values = [report.metrics.get(metric) for metric in METRICS]
+    values += [report.reference.get(metric) for metric in _CHANCE]
     rounded = [None if value is None else float(f"{value:.5g}") for value in values]
     return [getattr(report, field) for field in _FIELDS] + rounded
 
 
 def _report(row: list[Any]) -> Report:
     fields = dict(zip(_FIELDS, row, strict=False))
-    values = zip(METRICS, row[len(_FIELDS) :], strict=True)
+    values = zip(METRICS, row[len(_FIELDS) :], strict=False)
+    chance = zip(_CHANCE, row[len(_FIELDS) + len(METRICS) :], strict=False)
     return Report(
         metrics={metric: value for metric, value in values if value is not None},
         spectrum=(),
         centred_spectrum=(),
-        reference=isotropic_metrics(fields["n_samples"], fields["dim"]),
+        reference=isotropic_metrics(fields["n_samples"], fields["dim"])
+        | {metric: value for metric, value in chance if value is not None},
         **fields,
     )

@@ -12,7 +12,9 @@ from torch import Tensor
 from benchmarks.detection.data import BATCH_SIZE, augment, load
 from benchmarks.detection.methods import Learner
 from benchmarks.detection.runs import Run
-from uniformity_monitor import Report, analyze
+from uniformity_monitor import Report
+from uniformity_monitor._measure.analysis import summarise
+from uniformity_monitor._measure.statistics import Statistics
 
 LEARNING_RATE = {"adam": 2e-3, "sgd": 0.1}
 RATE_FACTOR = {"mild_learning_rate": 30, "high_learning_rate": 300, "divergence": 1e6}
@@ -21,9 +23,9 @@ DECAY = {"mild_weight_decay": 0.005, "weight_decay": 0.3}
 
 
 def train(run: Run) -> dict[str, list[Report]]:
-    """The history of each layer."""
+    """The history of each layer, after its baseline at step 0."""
     torch.manual_seed(run.seed)
-    images, held_out = load(run.dataset)
+    images, held_out, labels = load(run.dataset)
     views = held_out, augment(held_out), augment(held_out)
     learner = Learner(run, side=images.shape[-1])
     weights = [weight for weight in learner.parameters() if weight.requires_grad]
@@ -32,7 +34,10 @@ def train(run: Run) -> dict[str, list[Report]]:
     else:
         optimiser = torch.optim.SGD(weights, momentum=0.9, fused=True)
 
-    history: dict[str, list[Report]] = {"projector": [], "backbone": []}
+    history: dict[str, list[Report]] = {
+        layer: [replace(report, epoch=0, step=0)]
+        for layer, report in _check(learner, views, labels).items()
+    }
     steps_per_epoch, step = len(images) // BATCH_SIZE[run.dataset], 0
     for epoch in range(run.epochs):
         fault = run.fault if epoch >= run.fault_epoch else ""
@@ -46,7 +51,7 @@ def train(run: Run) -> dict[str, list[Report]]:
             learner.loss(augment(batch), augment(other), fault).backward()
             optimiser.step()
             if step % (run.every_n_steps or steps_per_epoch) == 0:
-                for layer, report in _check(learner, views).items():
+                for layer, report in _check(learner, views, labels).items():
                     history[layer].append(replace(report, epoch=epoch, step=step))
     return history
 
@@ -62,21 +67,21 @@ def _rate(run: Run, epochs_done: float) -> float:
 
 
 @torch.no_grad()
-def _check(learner: Learner, views: tuple[Tensor, ...]) -> dict[str, Report]:
+def _check(learner: Learner, views: tuple[Tensor, ...], labels: Tensor) -> dict[str, Report]:
     learner.eval()
     features = [learner.backbone(view) for view in views]
     projections = [learner.projector(feature) for feature in features]
     learner.train()
-    return {"projector": _measure(*projections), "backbone": _measure(*features)}
+    return {"projector": _measure(*projections, labels), "backbone": _measure(*features, labels)}
 
 
-def _measure(clean: Tensor, first: Tensor, second: Tensor) -> Report:
+def _measure(clean: Tensor, first: Tensor, second: Tensor, labels: Tensor) -> Report:
     """As a monitor with `augment=` would, plus the output std that one baseline needs."""
-    report = analyze(clean)
-    clean, first, second = (F.normalize(z.double(), dim=1) for z in (clean, first, second))
-    extra = {
-        "alignment": float((first - second).square().sum(1).mean()),
-        "output_std": float(clean.std(0).mean()) * math.sqrt(report.dim),
-    }
-    finite = {name: value for name, value in extra.items() if math.isfinite(value)}
-    return replace(report, metrics={"output_std": 0.0, **report.metrics, **finite})
+    statistics = Statistics()
+    statistics.add(clean, labels)
+    statistics.add_pairs(first, second)
+    report = summarise(statistics)
+    deviation = float(F.normalize(clean.double()).std(0).mean().nan_to_num()) * math.sqrt(
+        report.dim
+    )
+    return replace(report, metrics={**report.metrics, "output_std": deviation})

@@ -22,7 +22,7 @@ from tests.models import (
     trainer_with,
 )
 from tests.naive import assert_matches
-from uniformity_monitor import RepresentationMonitor, UniformityMonitor
+from uniformity_monitor import RepresentationMonitor, UniformityMonitor, analyze
 from uniformity_monitor._sinks.jsonl import read_log
 
 
@@ -89,9 +89,22 @@ def test_trainings_own_rows_are_merged_where_it_is_not(ranks):
     assert "projector_train, complete_collapse" in first["stop_reason"]
 
 
+def test_quality_and_the_baseline_are_those_of_one_process(ranks):
+    first, second = (rank["labelled"] for rank in ranks)
+    assert first["baseline"] == second["baseline"]
+    for model, report in [
+        (Model(), first["baseline"]["projector"]),
+        (trained(first), first["history"]["projector"][-1]),
+    ]:
+        z, z2 = (model.eval().embed(x).detach() for x in (X, X2))
+        expected = analyze(z, z2, labels=X[:, :3].argmax(1)).metrics
+        assert dict(report.metrics) == pytest.approx(dict(expected), abs=1e-5)
+
+
 def test_the_pass_is_shared(ranks):
-    # A route and two views, before the first step and after it; the replay; and the entry.
-    start_up, checks, views, half_of_the_batches = 2 * 3 * 16 + 2 + 16, 2, 2, 3
+    # A route and two views, before the first step and after it; the replay; the entry; and the
+    # two routes' rows, to see that the baseline stands. That is one more check.
+    start_up, checks, views, half_of_the_batches = 2 * 3 * 16 + 2 + 16 + 2 * 16, 3, 2, 3
     expected = start_up + checks * views * half_of_the_batches * 16
     assert [rank["held out"]["rows_run"] for rank in ranks] == [expected, expected]
 

@@ -7,10 +7,12 @@ from pathlib import Path
 
 import pytest
 import torch
+from click.testing import CliRunner
 
 from tests.models import Model, held_out, rows
 from uniformity_monitor import Report, RepresentationMonitor, UniformityMonitor, analyze
 from uniformity_monitor._sinks.jsonl import append, log_lines, read_log
+from uniformity_monitor.cli import main
 
 FIXTURES = Path(__file__).parents[1] / "fixtures" / "formats"
 
@@ -32,6 +34,26 @@ def test_log_and_state_version_1():
         monitor.load_state_dict(states[callback.state_key])
         assert (monitor.history, monitor.alerts) == (log.history, log.alerts)
         assert monitor.stop_reason == log.stop_reason != None  # noqa: E711
+
+
+def test_log_and_state_version_2():
+    log = read_log(FIXTURES / "log-v2.jsonl")
+    assert (log.baseline["projector"].step, len(log.history["projector"])) == (0, 6)
+    monitor = UniformityMonitor(held_out=held_out())
+    monitor.load_state_dict(
+        torch.load(FIXTURES / "callbacks-v2.pt", weights_only=True)[monitor.state_key]
+    )
+    assert (monitor.baseline, monitor.history, monitor.alerts) == (
+        log.baseline,
+        log.history,
+        log.alerts,
+    )
+    assert monitor.stop_reason == log.stop_reason != None  # noqa: E711
+
+
+def test_a_log_of_version_1_replays():
+    result = CliRunner().invoke(main, ["replay", str(FIXTURES / "log-v1.jsonl")])
+    assert (result.exit_code, "complete collapse" in result.output.lower()) == (0, True)
 
 
 def test_a_report_is_frozen_and_round_trips():

@@ -52,6 +52,7 @@ def fit(monitor, *callbacks, model=None, data=None, validation=None, strategy=No
         trainer.fit(model, data or train_loader(), validation)
     return {
         "history": monitor.history,
+        "baseline": monitor.baseline,
         "alerts": monitor.alerts,
         "verified": monitor.verified,
         "stop_reason": monitor.stop_reason,
@@ -144,6 +145,7 @@ SCENARIOS = {
     "held out": lambda rank: fit(strict(held_out=held_out())),
     "no monitor": lambda rank: fit(strict(held_out=held_out(), every_n_epochs=99)),
     "one batch": lambda rank: fit(strict(held_out=held_out(batch_size=90))),
+    "labelled": lambda rank: fit(strict(held_out=loader_of(X, X2, X[:, :3].argmax(1)))),
     "a list": lambda rank: fit(strict(held_out=list(held_out()))),
     "uneven shards": lambda rank: fit(strict(held_out=own_shard(rank, 70))),
     "an empty shard": lambda rank: fit(strict(held_out=own_shard(rank, 0))),

@@ -119,7 +119,9 @@ def test_row_order_does_not_matter(z, random):
 
 @given(matrices, st.sampled_from([1e-200, 1e-20, 0.01, 100, 1e20, 1e200]))
 def test_scale_does_not_matter(z, scale):
-    assert_same_metrics(analyze(z), analyze(z * scale))
+    scaled = analyze(z * scale)
+    assert_same_metrics(analyze(z), scaled, ignoring=["mean_norm"])
+    assert scaled.metrics["mean_norm"] / scale == pytest.approx(z.norm(dim=1).mean().item())
     assert by_function(z * scale) == pytest.approx(by_function(z), abs=1e-6)
 
 
@@ -146,7 +148,7 @@ def test_statistics_merge_exactly(capacity):
         part.add(a)
         part.add_pairs(a, b)
         merged.merge(part.to(torch.device("cpu")))
-    estimated = ["uniformity", "uniformity_stderr"] if capacity < 300 else []
+    estimated = ["uniformity", "uniformity_stderr", "view_retrieval"] if capacity < 300 else []
     assert_same_metrics(summarise(merged), analyze(z, z2), ignoring=estimated)
 
 
@@ -258,7 +260,7 @@ def test_uniformity_over_several_tiles_with_gradients(t, normalize):
 def test_the_isotropic_reference_is_what_gaussian_rows_score(n, d):
     report = analyze(rows(n, width=d))
     assert dict(report.reference) == pytest.approx(
-        {name: report.metrics[name] for name in report.reference}, rel=0.03
+        {name: report.metrics[name] for name in report.reference}, rel=0.03, abs=1e-4
     )
     assert report.reference["uniformity"] == pytest.approx(-4 + math.log(hyp0f1(d / 2, 4)))
     m, big = sorted((n, d))

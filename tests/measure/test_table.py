@@ -13,6 +13,7 @@ def needing(*needs):
 def test_a_report_holds_the_metrics_whose_needs_are_met():
     assert analyze(rows()).metrics.keys() == needing("rows")
     assert analyze(rows(), rows(seed=1)).metrics.keys() == needing("rows", "two views")
+    assert analyze(rows(), labels=[0, 1] * 48).metrics.keys() == needing("rows", "labels")
     assert analyze(rows(EXACT_ROWS + 1, width=2)).metrics.keys() == needing("rows", "a sample")
 
 
@@ -25,4 +26,4 @@ def test_the_better_direction_is_away_from_a_collapse():
     good, bad = analyze(z, z), analyze(1 + z * (z[0] > 1), 1 + z.flip(0) * (z[0] > 1))
     for name, value in good.metrics.items():
         gain = value - bad.metrics[name]
-        assert gain >= 0 if METRICS[name].better == "higher" else gain <= 0, name
+        assert gain * {"higher": 1, "lower": -1, None: 0}[METRICS[name].better] >= 0, name

@@ -75,7 +75,7 @@ def test_a_stop_before_the_fault_is_a_false_stop():
 def test_each_method_trains_and_its_record_reads_back(method, tmp_path):
     history = train(Run("digits", method, dim=32, epochs=1))
     store.append(tmp_path / "runs.gz", method, history)
-    (before,), (after,) = (
+    (_, before), (_, after) = (
         history["projector"],
         store.read(tmp_path / "runs.gz")[method]["projector"],
     )

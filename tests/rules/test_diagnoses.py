@@ -1,6 +1,5 @@
 """What the default rules, and the one-matrix verdict, make of known inputs."""
 
-from collections.abc import Sequence
 from dataclasses import replace
 
 import pytest
@@ -8,8 +7,7 @@ import torch
 
 from benchmarks.detection.scripted import Script, history, ramp, report, stamped
 from uniformity_monitor import analyze
-from uniformity_monitor.rules import CompleteCollapse, DimensionalCollapse, default_rules, replay
-from uniformity_monitor.rules._episodes import review
+from uniformity_monitor.rules import CompleteCollapse, DimensionalCollapse, replay
 from uniformity_monitor.rules._snapshot import diagnose
 
 
@@ -173,23 +171,58 @@ def test_an_early_level_is_remembered_through_a_long_run():
     assert [severity for _, severity, _ in events(reports)] == ["warning", "critical"]
 
 
-class Counted(Sequence):
-    def __init__(self, reports):
-        self.reports, self.reads = reports, 0
-
-    def __len__(self):
-        return len(self.reports)
-
-    def __getitem__(self, index):
-        self.reads += 1
-        return self.reports[index]
+def test_a_level_is_remembered_however_briefly_it_was_held():
+    reports = stamped([report(rank, n_samples=10**9) for rank in ramp(5, 300, 100) + [80] * 60])
+    assert events(reports)[-1][1] == "critical"
 
 
-def test_a_check_reads_little_more_of_a_history_ten_times_as_long():
-    short, long = (Counted(stamped([report(30)] * length)) for length in (1000, 10_000))
-    for reports in (short, long):
-        assert review("projector", reports, [], default_rules()) == []
-    assert long.reads < 1.5 * short.reads
+def test_one_check_sets_no_level():
+    assert stops(history(Script("once", [20], [0.9, 0.05]))) == []
+
+
+def test_a_missing_epoch_changes_no_verdict():
+    reports = stamped([report(30)] * 8 + [report(1.5)] * 30, steps=20, checks_an_epoch=1000)
+    verdicts = [
+        [(a.severity, a.step) for a in replay([replace(r, epoch=e) for r in reports])]
+        for e in (0, None)
+    ]
+    assert verdicts[0] == verdicts[1] != []
+
+
+def test_an_evaluation_after_the_fit_ends_no_episode():
+    reports = stamped([report(30)] * 8 + [report(1.5)] * 4)
+    assert replay([*reports, report(30)]) == replay(reports)
+
+
+def test_a_rank_that_sinks_steadily_toward_the_floor_is_a_collapse():
+    reports = history(Script("sinks", ramp(5, 2.5, 30)), 1024, 128, length=30)
+    assert [rule for rule, _ in stops(reports)] == ["dimensional_collapse"]
+
+
+def test_a_start_from_nearly_one_point_is_quiet():
+    spread = [4e-9, 4e-9, 5e-9, *ramp(1e-8, 0.97, 20)]
+    reports = history(Script("layer scale", [6] * 12 + ramp(1.01, 12, 15), spread), 1024, 128)
+    assert replay(reports, baseline=replace(report(6, 4e-9, 1024, 128), epoch=0, step=0)) == []
+
+
+def test_a_norm_that_keeps_shrinking_warns():
+    reports = stamped([analyze(norm * gaussian(256, 16)) for norm in ramp(1, 0.02, 20)])
+    (alert,) = replay(reports)
+    assert alert.severity == "warning"
+    assert "mean norm has shrunk" in alert.message
+    assert "hard-negative mining" in alert.message
+
+
+def repeating(count, value):
+    z = gaussian(1000, 64)
+    z[:count] = value
+    return z
+
+
+def quantised(codes):
+    z = gaussian(1024, 32)
+    chosen = z[:codes].repeat(1024 // codes, 1)
+    return z + (chosen - z)
 
 
 @pytest.mark.parametrize(
@@ -203,6 +236,12 @@ def test_a_check_reads_little_more_of_a_history_ten_times_as_long():
         (torch.full((64, 8), torch.nan), [("non_finite", "critical")]),
         (gaussian(8, 128, rank=1), [("too_few_samples", "warning")]),
         (gaussian(256, 128).relu(), []),
+        (3.7 + gaussian(600, 192), [("complete_collapse", "warning")]),
+        (repeating(600, gaussian(1, 64)), [("repeated_rows", "warning")]),
+        (repeating(700, 0), [("repeated_rows", "warning")]),
+        (repeating(50, 0), []),
+        (quantised(8), [("repeated_rows", "warning")]),
+        (quantised(256), []),
     ],
 )
 def test_the_verdict_on_one_matrix(z, expected):

@@ -59,15 +59,17 @@ def test_a_stopped_run_in_both_dashboards(store):
     events, client = events_in(board.log_dir), MlflowClient(store)
 
     for name in ("uniformity", "wasserstein", "alignment", "vne", "effective_rank"):
-        expected = pytest.approx([report.metrics[name] for report in reports], abs=1e-6)
+        expected = pytest.approx(
+            [report.metrics[name] for report in [monitor.baseline["projector"], *reports]], abs=1e-6
+        )
         for series in (
             events.Scalars(f"projector/{name}"),
             client.get_metric_history(flow.run_id, f"projector/{name}"),
         ):
             assert [point.value for point in series] == expected
-            assert [point.step for point in series] == steps
+            assert [point.step for point in series] == [0, *steps]
     collapsed = [point.value for point in events.Scalars("projector/collapsed")]
-    assert collapsed == [0] * (len(steps) - 1) + [1]
+    assert collapsed == [0] * len(steps) + [1]
 
     pictures = events.Images("projector/spectrum")
     assert [picture.step for picture in pictures] == steps
@@ -102,7 +104,7 @@ def test_pictures_land_on_the_scalars_step_with_two_optimisers(cadence, validati
     monitor = UniformityMonitor(held_out=held_out(), strict=True, **cadence)
     trainer_with(monitor, logger=board).fit(TwoOptimisers(), train_loader(), validation)
     events = events_in(board.log_dir)
-    assert [point.step for point in events.Scalars("ssl-projector/vne")] == expected_steps
+    assert [point.step for point in events.Scalars("ssl-projector/vne")] == [0, *expected_steps]
     assert [image.step for image in events.Images("ssl-projector/spectrum")] == expected_steps
 
 
@@ -111,7 +113,7 @@ def test_any_logger_gets_the_scalars():
     trainer_with(UniformityMonitor(held_out=X), logger=logger).fit(Model(), train_loader())
     header, *lines = Path(logger.log_dir, "metrics.csv").read_text().splitlines()
     assert "projector/vne" in header.split(",")
-    assert len(lines) == 2
+    assert len(lines) == 3, "the baseline and two checks"
 
 
 def test_a_name_that_mlflow_would_reject_fails_at_the_start(store):
@@ -146,9 +148,9 @@ def test_a_plain_loop(store, monkeypatch):
                 break
     steps = list(range(epoch + 1))
     assert 3 < len(steps) < 10
-    assert [point.step for point in events_in("logs").Scalars("projector/vne")] == steps
+    assert [point.step for point in events_in("logs").Scalars("projector/vne")] == [0, *steps]
     assert [image.step for image in events_in("logs").Images("projector/spectrum")] == steps
-    assert len(client.get_metric_history(run.info.run_id, "projector/vne")) == len(steps)
+    assert len(client.get_metric_history(run.info.run_id, "projector/vne")) == 1 + len(steps)
     assert "uniformity_monitor.stop_reason" in client.get_run(run.info.run_id).data.tags
     assert mlflow.active_run() is None
 

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -21,6 +22,7 @@ from uniformity_monitor._capture.containers import (
 from uniformity_monitor._capture.layout import CLASS_WORDS, Place, find_layout
 from uniformity_monitor._capture.roles import words
 from uniformity_monitor._capture.views import count_rows, take_rows
+from uniformity_monitor.functional._labels import as_labels
 
 
 @dataclass(frozen=True)
@@ -41,9 +43,12 @@ class Batch:
         views, labels = map_tensors(function, [self.views, self.labels])
         return replace(self, views=views, labels=labels)
 
+    def labels_of(self, rows: slice | list[int]) -> Tensor | None:
+        return None if self.labels is None else self.labels[rows]
+
     def take(self, rows: slice) -> Batch:
         views = [take_rows(view, rows) for view in self.views]
-        return Batch(views, None if self.labels is None else self.labels[rows], self.number)
+        return Batch(views, self.labels_of(rows), self.number)
 
     def to(self, device: torch.device) -> Batch:
         return self.map(lambda tensor: tensor.to(device))
@@ -58,9 +63,11 @@ class Reader:
     """Turns one loader's batches into Batches, by the layout of the first."""
 
     views: Callable[[Any], Any] | None = None
+    labels: Callable[[Any], Any] | bool | None = None
     gathers: bool = True
     """Whether tokens may be gathered with their mask. The user's functions expect them bare."""
     layout: list[Place] | None = None
+    _label_places: list[Place | None] = field(default_factory=list)
 
     def __call__(self, raw: Any) -> Batch:
         views = self._views_of(raw)[:2]
@@ -69,7 +76,23 @@ class Reader:
                 f"Views must hold the same samples, but these differ in length: {outline(views)}. "
                 "Set views= to a function from a batch to the list of its views."
             )
-        return Batch(views, _find_labels(raw, count_rows(views[0])))
+        return Batch(views, self._labels_of(raw, count_rows(views[0])))
+
+    def _labels_of(self, raw: Any, rows: int) -> Tensor | None:
+        if callable(self.labels):
+            try:
+                return as_labels(self.labels(raw), rows).clone()
+            except Exception as error:
+                raise SetupError(
+                    f"labels= failed on a batch of the form {outline(raw)}: {error}"
+                ) from error
+        if self.labels is None:
+            self._label_places = self._label_places or [_find_labels(raw, rows)]
+            # Labels that were only found are not worth a check.
+            with suppress(KeyError, TypeError, ValueError):
+                if place := self._label_places[0]:
+                    return as_labels(place.read(raw), rows).clone()
+        return None
 
     def _views_of(self, raw: Any) -> list[Any]:
         if self.views is None:
@@ -97,11 +120,24 @@ def is_empty(raw: Any) -> bool:
     return raw is None
 
 
-def _find_labels(batch: Any, rows: int) -> Tensor | None:
-    """The last vector of whole numbers, one a sample. An index usually comes before it."""
-    named = is_graph(batch) or isinstance(plain(batch), dict)
-    parts = [
-        part for step, part in entries(batch).items() if not named or words(step) & CLASS_WORDS
+def _find_labels(batch: Any, rows: int) -> Place | None:
+    """The last vector of whole numbers, one a sample, that repeats. An index does not."""
+    found = [
+        (len(part.unique()) < rows, order, place)
+        for order, (place, part) in enumerate(_vectors(batch, Place()))
+        if len(part) == rows
     ]
-    vectors = [p for p in parts if isinstance(p, Tensor) and p.ndim == 1 and len(p) == rows]
-    return next((part for part in reversed(vectors) if not part.is_floating_point()), None)
+    return max(found)[2] if found else None
+
+
+def _vectors(data: Any, place: Place, *, allowed: bool = True) -> Iterator[tuple[Place, Tensor]]:
+    """Where entries have names, only those that are named as labels count."""
+    if isinstance(data, Tensor):
+        is_vector = not data.is_nested and data.shape[1:] in ((), (1,)) and data.ndim > 0
+        yield from [(place, data)] if allowed and is_vector and not data.is_floating_point() else []
+    named = is_graph(data) or isinstance(plain(data), dict)
+    for step, part in entries(data).items():
+        inner = Place((*place.steps, step))
+        yield from _vectors(
+            part, inner, allowed=bool(words(step) & CLASS_WORDS) if named else allowed
+        )

@@ -1,6 +1,8 @@
 """Run a model and leave no trace: not on its tensors, its modes or any random stream."""
 
 import random
+import tempfile
+import weakref
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
 from typing import Any
@@ -155,3 +157,31 @@ def _is_plain(tensor: Tensor) -> bool:
         and not (tensor.is_meta or tensor.is_inference() or tensor.is_quantized)
         and 0 not in tensor.stride()
     )
+
+
+class SavedWeights:
+    """The model's tensors in a temporary file, so that they take no memory while it trains."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self._model = model
+        self._file = tempfile.TemporaryFile()  # noqa: SIM115
+        weakref.finalize(self, self._file.close)
+        torch.save({name: tensor.data for name, tensor in _tensors(model).items()}, self._file)
+
+    @staticmethod
+    def can_hold(model: nn.Module) -> bool:
+        """Whether `isolated` would put back all that `load` overwrites."""
+        tensors = _tensors(model).values()
+        return all(map(_is_plain, tensors)) and sum(t.nbytes for t in tensors) <= _COPY_BUDGET_BYTES
+
+    def load(self) -> None:
+        """Write them into the model, which must be isolated."""
+        self._file.seek(0)
+        saved = torch.load(self._file, map_location="cpu", weights_only=True)
+        for name, tensor in _tensors(self._model).items():
+            if name in saved and saved[name].shape == tensor.shape:
+                tensor.data.copy_(saved[name])
+
+
+def _tensors(model: nn.Module) -> dict[str, Tensor]:
+    return dict([*model.named_parameters(), *model.named_buffers()])

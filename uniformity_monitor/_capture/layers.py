@@ -33,13 +33,15 @@ class Layer:
     """Why it was chosen, if the user would not expect it."""
     pool: str | None = None
     """How training was seen to pool it."""
+    feature_axis: int | None = None
+    """Where its features were seen to lie, if not last in tokens and first in maps."""
     route: str | None = None
     """How training was seen to reach it, as Python in the model `m` and the view `x`."""
     guess: str | None = None
     """Or the text of a route from names, which was seen to match training."""
 
     def __str__(self) -> str:
-        place = self.path if self.method == "forward" else f"{self.path}.{self.method}"
+        place = self.path if self.method == "forward" else f"{self.path}.{self.method}".lstrip(".")
         place = (place or OWN_OUTPUT) + ("" if self.item is None else f"[{self.item}]")
         return f"the input of `{place}`" if self.read_input else f"`{place}`"
 
@@ -96,6 +98,7 @@ def heads(modules: Modules) -> list[str]:
         for path in modules
         if roles.head_likeness(path)
         and not roles.words(roles.parent(path)) & roles.INSIDE_A_BACKBONE
+        and not (roles.head_likeness(path) == 1 and re.search(r"\.\d+\.", path))
     ]
 
 

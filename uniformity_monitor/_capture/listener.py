@@ -35,7 +35,6 @@ class Listener:
         n_batches: float,
         *,
         listens: bool,
-        keep_pairs: bool,
         unreachable: SetupError | None,
     ) -> None:
         self.listens = listens
@@ -46,7 +45,6 @@ class Listener:
         """For each layer, whether the loop's rows were those of its own route, if it has one."""
         self._embedder = embedder
         self._source = source
-        self._keep_pairs = keep_pairs
         self._peers = peers = embedder.runtime.peers
         total = loaders.samples_run(source.loader, n_batches, peers.size)
         positions = loaders.scattered(source.budget if total is None else total, source.budget)
@@ -58,7 +56,7 @@ class Listener:
         """Set while a loop runs that has given no reason to stop listening."""
         self._outcome: Captured | Exception | None = None
         self._seen = self._rows = 0
-        self._view: Any = None
+        self._batch = Batch([])
         self._taps = ExitStack()
         self._calls: dict[str, list[Any]] | None = None
 
@@ -76,7 +74,7 @@ class Listener:
             with preserved_rng(self._embedder.runtime.device):
                 batch = self._source.reader(raw)
             # The user's step may write to the batch, which the first is still needed for.
-            self._view = batch.views[0] if self.agrees else batch.map(Tensor.clone).views[0]
+            self._batch = batch if self.agrees else batch.map(Tensor.clone)
             self._rows = batch.rows
             if not self._seen or self._wanted():
                 taps = self._embedder.listening(self.layers)
@@ -108,7 +106,8 @@ class Listener:
 
     def forget(self) -> None:
         self._taps.close()
-        self._heard = self._outcome = self._view = None
+        self._heard = self._outcome = None
+        self._batch = Batch([])
 
     def _nothing_yet(self) -> Captured:
         return nothing_yet((layer.name for layer in self.layers), self._embedder)
@@ -121,9 +120,7 @@ class Listener:
             return RuntimeError("The layers ran on some batches but not on others.")
         # Now and not at the loop's end, where averaged weights may have been swapped out.
         together = self._source.on_every_rank
-        return run_pass(
-            self._embedder, self._source, keep_pairs=self._keep_pairs, together=together
-        )
+        return run_pass(self._embedder, self._source, together=together)
 
     def _keep_rows(self, heard: Captured) -> bool:
         """False if a layer did not give one row for each sample."""
@@ -145,14 +142,17 @@ class Listener:
                 self._source.skipped += 1
                 return True
             for name, rows in embeddings.items():
-                heard[name].add(rows)
+                by_sample = len(rows) == len(self._wanted())
+                heard[name].add(rows, self._batch.labels_of(self._wanted()) if by_sample else None)
             if not self.agrees:
                 self._compare(self._embeddings(calls, slice(None)))
         return True
 
     def _embeddings(self, calls: dict[str, list[Any]], keep: Any) -> Embedded:
         return {
-            layer.name: self._embedder.rows(layer, calls[layer.name][0], self._view, keep)[0]
+            layer.name: self._embedder.rows(
+                layer, calls[layer.name][0], self._batch.views[0], keep
+            )[0]
             for layer in self.layers
         }
 
@@ -162,7 +162,9 @@ class Listener:
             return
         with self._embedder.isolated():
             # Twice, since a model that is random in eval mode cannot agree with itself either.
-            first, again = (self._embedder.embed(Batch([self._view], number=n))[0] for n in (0, 1))
+            first, again = (
+                self._embedder.embed(Batch([self._batch.views[0]], number=n))[0] for n in (0, 1)
+            )
         self.agrees = {
             name: distance(rows, first[name]) <= max(1, 2 * distance(again[name], first[name]))
             for name, rows in heard.items()

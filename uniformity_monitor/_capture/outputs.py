@@ -36,6 +36,8 @@ def to_rows(
         rows, notes = pool(output if layer.item is None else pick(output, layer)[0]), ["pool="]
     else:
         tensor, picked = pick(output, layer, pool)
+        if layer.feature_axis and _is_float(tensor) and tensor.ndim > 2:
+            tensor = tensor.movedim(layer.feature_axis, -1).flatten(1, -2)
         how = pool or layer.pool or ("each" if _is_by_node(tensor, view) else "mean")
         if how == "each" and _is_float(tensor) and tensor.ndim > 1:
             rows, what = _each(tensor, view, keep)

@@ -22,9 +22,7 @@ def nothing_yet(names: Iterable[str], embedder: Embedder) -> Captured:
     return {name: Statistics(embedder.runtime.peers.rank) for name in names}
 
 
-def run_pass(
-    embedder: Embedder, source: Source, *, keep_pairs: bool = False, together: bool = True
-) -> Captured:
+def run_pass(embedder: Embedder, source: Source, *, together: bool = True) -> Captured:
     """This rank's share of a pass over `source`. Unless `together`, others need not join."""
     runtime, captured = embedder.runtime, nothing_yet(embedder.reached, embedder)
     if not captured:
@@ -57,9 +55,10 @@ def run_pass(
                 source.skipped += 1
                 continue
             for name, layer in captured.items():
-                layer.add(first[name])
-                if pair and embedder.has_a_row_a_sample(name):
-                    layer.add_pairs(pair[0][name], pair[1][name], keep=keep_pairs)
+                by_sample = embedder.has_a_row_a_sample(name)
+                layer.add(first[name], batch.labels_of(batch.keep) if by_sample else None)
+                if pair and by_sample:
+                    layer.add_pairs(pair[0][name], pair[1][name])
             bar.update(len(range(batch.rows)[batch.keep]))
     return captured
 

@@ -58,7 +58,7 @@ def own_words(path: str) -> frozenset[str]:
 def head_likeness(path: str) -> int:
     """3 for a projector's name, 2 for `head`, 1 for a bare `proj`, and 0 for anything else."""
     own = own_words(path)
-    if own & (SUPERVISED | {"input"}) or words(path) & (AFTER_PROJECTOR | {"decoder"}):
+    if own & (SUPERVISED | {"input", "lm", "mlm"}) or words(path) & (AFTER_PROJECTOR | {"decoder"}):
         return 0
     if own & PROJECTOR and (own - {"proj"}) & (PROJECTOR | {"head"}):
         return 3

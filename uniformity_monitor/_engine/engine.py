@@ -1,23 +1,31 @@
 """The Engine, which every front end drives. It knows no framework, and calls none back."""
 
-import math
+import copy
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
 from uniformity_monitor._base.console import Faults, say
 from uniformity_monitor._capture.isolation import preserved_rng
 from uniformity_monitor._capture.passes import Captured
-from uniformity_monitor._capture.sources import TrainingSource
+from uniformity_monitor._capture.sources import Source
 from uniformity_monitor._engine import judging
+from uniformity_monitor._engine.baseline import Baseline
+from uniformity_monitor._engine.keys import Keys, scalars_of
 from uniformity_monitor._engine.record import Record
 from uniformity_monitor._engine.reports import agreed_reports, source_metrics
 from uniformity_monitor._engine.watch import Watch
 from uniformity_monitor._sinks.base import Embeddings, Update
+from uniformity_monitor._sinks.jsonl import RunLog
 from uniformity_monitor._sinks.publisher import Publisher
 from uniformity_monitor._sinks.registry import Sinks
 from uniformity_monitor.report import Alert, Report
 from uniformity_monitor.rules._episodes import open_alerts
+from uniformity_monitor.rules._intact import is_intact
 from uniformity_monitor.rules._status import UNVERIFIED, status_of
+
+_CHECKING = "A check"
+_NO_BASELINE = "There is no baseline: the first weights could not be run as the checks are."
 
 
 class Engine:
@@ -27,11 +35,10 @@ class Engine:
     """
 
     def __init__(self, watch: Watch, sinks: Sinks, record: Record, suffix: str = "") -> None:
-        """`suffix` is added to the layers' names, where another monitor has taken them."""
         self.watch, self.record = watch, record
         self.settings, self.runtime = watch.settings, watch.runtime
         self.faults = Faults(strict=self.settings.strict)
-        self._suffix = suffix
+        self.keys = Keys(watch, suffix)
         self._writes = self.runtime.peers.rank == 0
         self._publisher = Publisher(sinks if self._writes else Sinks(), self.faults)
         self._captured: Captured | Exception | None = None
@@ -39,23 +46,36 @@ class Engine:
         self._embeddings: Embeddings = {}
         self._causes: list[Alert] | None = None
         self._unpublished: list[Alert] = []
+        self._baseline: Baseline | None = None
+        self._published_baseline: dict[str, Report] = {}
+        self.unlogged_baseline: dict[str, float] = {}
+        """Scalars for step 0, which a framework that has loggers of its own takes from here."""
         self._said: set[str] = set()
 
-    @property
-    def keys(self) -> list[str]:
-        """Every name that a layer is logged under."""
-        own = map(self._key, self.settings.layers)
-        return list(dict.fromkeys([*own, *map(self._training_key, self.watch.proof.unverified())]))
+    def take_baseline(self) -> None:
+        """Measure the model before its first step. A resumed run keeps what it had."""
+        if self.record.history or self.record.baseline:
+            return
+        with self.faults.contained(_CHECKING):
+            self._baseline = Baseline(self.keys, self.faults)
+            self.record.baseline = self._baseline.first()
+
+    def forgo_baseline(self) -> None:
+        self._baseline = None
 
     def end_step(self, epoch: int | None, step: int | None) -> None:
         """Draw the conclusions from an observed training step, if there has been one."""
-        with self.faults.contained("Comparing the monitor's pass with a training step"):
+        with self.faults.contained(_CHECKING):
             self.watch.end_step()
+        if self.watch.rerouted and self._baseline:
+            self.watch.rerouted, self.record.baseline = False, {}
         if not self.watch.awaits_a_step:
             self.watch.announce()
             # Where a validation loop gives the rows, it is they that count.
             if not (self.watch.listener and self.watch.listener.listens):
                 self._note_verdicts(epoch, step)
+                if self._baseline and self._baseline.is_ready():
+                    self._settle_baseline(self.watch.source)
 
     def capture(self) -> None:
         """Take the next check's embeddings now. A fault waits for that check."""
@@ -77,9 +97,12 @@ class Engine:
 
         With `restart`, a check that succeeds sets an earlier stop aside.
         """
-        with self.faults.contained("A check"):
+        with self.faults.contained(_CHECKING):
             self.watch.announce()
+            # A check uses up training's batches, which the baseline may need too.
+            batches = copy.copy(self.watch.source) if self._baseline else None
             reports = self._measure(epoch, step)
+            self._settle_baseline(batches)
             if restart:
                 self.record.restart()
             alerts = self._judge(reports)
@@ -91,7 +114,7 @@ class Engine:
 
     def stop_if_collapsed(self, log_step: int) -> bool:
         """Whether the run should stop now. If so, the reason is recorded and published."""
-        may_stop = [self._judged_key(name) for name in self.settings.stop_on_collapse]
+        may_stop = [self.keys.judged(name) for name in self.settings.stop_on_collapse]
         critical = [a for a in self._open() if a.severity == "critical" and a.layer in may_stop]
         if self.record.stop_reason or self.record.reprieved or not critical:
             return False
@@ -101,27 +124,25 @@ class Engine:
                 lambda: judging.still_critical(self.record, critical, rules, self.faults)
             )
         if self._causes:
-            reason = self.record.stop_reason = self.record.explain_stop(self._causes)
+            reason = self.record.stop_reason = self.record.explain_stop(self._causes, self._open())
             self.say(reason)
             last = log_step if self._log_step is None else self._log_step
             self._publish(last, stop_reason=reason)
         return bool(self._causes)
 
     def scalars(self) -> dict[str, float]:
-        """The latest check by logged key. Dashboards mangle what is not finite, so it stays out."""
+        """The latest check by logged key."""
         collapsed = {alert.layer for alert in self._open() if alert.severity == "critical"}
-        return {
-            f"{layer}/{name}": value
-            for layer in self.keys
-            for report in self.record.history.get(layer, [])[-1:]
-            for name, value in {**report.metrics, "collapsed": float(layer in collapsed)}.items()
-            if math.isfinite(value)
-        }
+        history = self.record.history
+        return scalars_of(
+            {key: history[key][-1] for key in self.keys.all() if key in history}, collapsed
+        )
 
     def is_healthy(self) -> bool:
-        """Whether something was judged, and nothing was found."""
-        judged = all(self._judged_key(name) in self.record.history for name in self.settings.layers)
-        return judged and all(status_of(alert) == "cannot_judge" for alert in self._open())
+        """Whether the judged layers have no alert, and show no sign of one to come."""
+        judged = [self.record.history_of(self.keys.judged(name)) for name in self.settings.layers]
+        quiet = all(status_of(alert) == "cannot_judge" for alert in self._open())
+        return quiet and all(map(is_intact, judged))
 
     def say(self, message: str) -> None:
         if self._writes:
@@ -135,25 +156,18 @@ class Engine:
             self._embeddings = {}
         self._publisher.close()
 
-    def _key(self, name: str) -> str:
-        return name + self._suffix + (self.watch.source.suffix if self.watch.source else "")
-
-    def _training_key(self, name: str) -> str:
-        return name + self._suffix + TrainingSource.suffix
-
-    def _judged_key(self, name: str) -> str:
-        return (self._training_key if name in self.watch.proof.unverified() else self._key)(name)
-
     def _note_verdicts(self, epoch: int | None, step: int | None) -> None:
         """Open or end each layer's `unverified` alert."""
         proof, record = self.watch.proof, self.record
         record.verdicts = {**record.verdicts, **proof.verdicts}
-        record.verified |= {self._key(name): proof.verified(name) for name in self.settings.layers}
+        record.verified |= {
+            self.keys.own(name): proof.verified(name) for name in self.settings.layers
+        }
         unverified = {
-            self._key(name): proof.explain(name, self._key(name), self._training_key(name))
+            self.keys.own(name): proof.explain(name, self.keys.own(name), self.keys.training(name))
             for name in proof.unverified()
         }
-        settled = [self._key(name) for name in self.settings.layers if name in proof.verdicts]
+        settled = [self.keys.own(name) for name in self.settings.layers if name in proof.verdicts]
         alerts = judging.notices(UNVERIFIED, unverified, settled, record.alerts, epoch, step)
         record.alerts += alerts
         self._unpublished += alerts
@@ -169,13 +183,13 @@ class Engine:
             watch.proof.hear(peers.from_rank_zero(lambda: listener.agrees))
         if (epoch, step) != (None, None):
             self._note_verdicts(epoch, step)
-        buffered = {self._training_key(name) for name in watch.proof.unverified()}
+        buffered = {self.keys.training(name) for name in watch.proof.unverified()}
 
         def by_key() -> Captured:
-            trained = {self._training_key(name): rows for name, rows in watch.proof.take().items()}
+            trained = {self.keys.training(name): rows for name, rows in watch.proof.take().items()}
             if isinstance(captured, Exception):
                 raise captured
-            return {self._key(name): rows for name, rows in captured.items()} | trained
+            return {self.keys.own(name): rows for name, rows in captured.items()} | trained
 
         reports, self._embeddings = agreed_reports(
             by_key, buffered, self.settings, self.runtime, self.faults
@@ -191,6 +205,22 @@ class Engine:
             for key, r in reports.items()
         }
 
+    def _settle_baseline(self, source: Source | None) -> None:
+        """Measure it again if the route has changed, and publish it."""
+        record, baseline = self.record, self._baseline
+        if baseline is None:
+            return
+        self._baseline = baseline if self.watch.awaits_a_step else None
+        with self.faults.contained(_CHECKING):
+            record.baseline = baseline.settled(record.baseline, source)
+        if not record.baseline:
+            self._say_once("baseline", _NO_BASELINE)
+        elif record.baseline != self._published_baseline:
+            self._published_baseline = record.baseline
+            scalars = self.unlogged_baseline = scalars_of(record.baseline)
+            news: Any = {"baseline": record.baseline, "scalars": scalars}
+            self._send(Update(step=0, layers=self.keys.all(), alerts=self._alerts(), **news), {})
+
     def _say_once(self, topic: str, message: str) -> None:
         if topic not in self._said:
             self._said.add(topic)
@@ -199,11 +229,13 @@ class Engine:
     def _judge(self, reports: dict[str, Report]) -> list[Alert]:
         if self._log_step is None:
             earlier = [alert for alert in self.record.alerts if alert not in self._unpublished]
-            self._publisher.begin_with(self.record.history, earlier)
+            self._publisher.begin_with(
+                RunLog(self.record.history, earlier, baseline=self.record.baseline)
+            )
         for layer, report in reports.items():
             self.record.add(layer, report)
         # Rank 0 alone judges, so that a rule with a fault cannot split the ranks.
-        judged = [key for key in map(self._judged_key, self.settings.layers) if key in reports]
+        judged = [key for key in map(self.keys.judged, self.settings.layers) if key in reports]
         alerts = self.runtime.peers.from_rank_zero(
             lambda: judging.new_alerts(self.record, judged, self.settings.rules, self.faults)
         )
@@ -215,7 +247,7 @@ class Engine:
         checked = "reports" in news
         update = Update(
             step=log_step,
-            layers=self.keys,
+            layers=self.keys.all(),
             alerts=self._alerts(),
             stopped=self.record.stop_reason is not None,
             scalars=self.scalars() if checked else {},
@@ -223,12 +255,17 @@ class Engine:
             **news,
         )
         self._log_step = log_step
+        self._send(update, self.record.history, last=last)
+
+    def _send(
+        self, update: Update, history: Mapping[str, list[Report]], last: bool = False
+    ) -> None:
         with self.faults.contained("Publishing"), preserved_rng(self.runtime.device):
-            self._publisher.publish(update, self.record.history, last=last)
+            self._publisher.publish(update, history, last=last)
 
     def _tell(self, alerts: list[Alert]) -> None:
         for alert in alerts:
-            self.say(str(alert))
+            self.say(judging.as_printed(alert, self.record.alerts))
             if self._writes and self.settings.on_alert:
                 with self.faults.contained("on_alert"), preserved_rng(self.runtime.device):
                     self.settings.on_alert(alert)
@@ -238,5 +275,5 @@ class Engine:
 
     def _alerts(self) -> list[Alert]:
         """The alerts, less those of layers and rules that a resumed run no longer has."""
-        layers, rules = self.keys, {UNVERIFIED, *(rule.name for rule in self.settings.rules)}
+        layers, rules = self.keys.all(), {UNVERIFIED, *(rule.name for rule in self.settings.rules)}
         return [a for a in self.record.alerts if a.layer in layers and a.rule in rules]

@@ -42,7 +42,7 @@ class FirstStep:
         self._parts: dict[Place, Any] = {}
         if raw is not None:
             with preserved_rng(embedder.runtime.device):
-                self._keep_rows(raw, settings.reader())
+                self._keep_rows(raw, replace(settings.reader(), labels=False))
         embedder.refresh()
         self._named = {
             name: named_layer(name, path, embedder.modules)

@@ -2,12 +2,14 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
+from itertools import takewhile
 
 from uniformity_monitor._base.console import Faults
 from uniformity_monitor._base.moments import is_dated
 from uniformity_monitor._engine.record import Record
 from uniformity_monitor.report import Alert
 from uniformity_monitor.rules import Rule
+from uniformity_monitor.rules._causes import without_causes
 from uniformity_monitor.rules._episodes import open_alerts, restate, review
 
 
@@ -17,7 +19,7 @@ def new_alerts(
     """What the latest report of each layer adds to the record's alerts."""
     alerts = []
     for layer in layers:
-        history = record.history[layer]
+        history = record.history_of(layer)
         if not is_dated(history[-1]) and any(map(is_dated, history)):
             # An evaluation after a fit does not reopen or end that fit's episodes.
             continue
@@ -33,7 +35,7 @@ def still_critical(
     """These alerts as of the latest check. A resumed or deferred stop may find a run mending."""
     by_name, confirmed = {rule.name: rule for rule in rules}, []
     for alert in critical:
-        history = list(filter(is_dated, record.history[alert.layer]))
+        history = record.history_of(alert.layer).only(is_dated)
         with faults.contained(f"The rule {alert.rule}"):
             now = restate(alert, history, by_name[alert.rule])
             confirmed += [now] if now and now.severity == "critical" else []
@@ -68,3 +70,11 @@ def notices(
         if layer in ongoing and layer not in troubles
     ]
     return [replace(alert, epoch=epoch, step=step) for alert in begun + ended]
+
+
+def as_printed(alert: Alert, alerts: Iterable[Alert]) -> str:
+    """The alert for the console, without causes that its layer's earlier alerts have given."""
+    causes = alert.message.removeprefix(without_causes(alert.message))
+    earlier = takewhile(lambda other: other is not alert, alerts)
+    told = any(other.layer == alert.layer and other.message.endswith(causes) for other in earlier)
+    return without_causes(str(alert)) if told else str(alert)

@@ -1,6 +1,5 @@
 """Whether each layer's values are training's, and training's own outputs where they are not."""
 
-from dataclasses import replace
 from typing import Any
 
 from uniformity_monitor._capture.embedder import Embedder
@@ -11,6 +10,7 @@ from uniformity_monitor._engine.settings import Settings
 from uniformity_monitor._engine.verification import Verdict, held_out_gap
 from uniformity_monitor._measure.statistics import Statistics
 
+_FEWEST_ROWS = 64
 _OTHER_LOOP = "the validation step gives it other rows than training's route does"
 
 
@@ -106,12 +106,10 @@ class Proof:
             if not verdict.can_be_tapped:
                 continue
             if name not in self._buffers:
-                layer, share = (
-                    replace(verdict.layer, route=None),
-                    embedder.runtime.peers.share(budget),
-                )
+                rows = range(*map(embedder.runtime.peers.share, (_FEWEST_ROWS, budget)))
+                pool = embedder.pools[name]
                 self._buffers[name] = TrainingBuffer(
-                    layer, embedder.pools[name], share, trains=verdict.trains
+                    verdict.layer, pool, rows, trains=verdict.trains
                 )
             self._buffers[name].listen(embedder.modules[verdict.layer.path], calls)
 

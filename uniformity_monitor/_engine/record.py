@@ -9,8 +9,11 @@ from uniformity_monitor._base.versions import require_version
 from uniformity_monitor._engine.settings import Settings
 from uniformity_monitor._engine.verification import Verdict
 from uniformity_monitor.report import Alert, Report
+from uniformity_monitor.rules._causes import without_causes
+from uniformity_monitor.rules._history import History
+from uniformity_monitor.rules._status import status_of
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 _WHOLE_EIGENVALUES = 16_384
 """A layer's latest reports keep their whole spectra, up to this many eigenvalues."""
@@ -22,6 +25,7 @@ _THIN_TO = 64
 class Record:
     history: dict[str, list[Report]] = field(default_factory=dict)
     alerts: list[Alert] = field(default_factory=list)
+    baseline: dict[str, Report] = field(default_factory=dict)
     stop_reason: str | None = None
     reprieved: bool = False
     """A stopped run was started again, and trains until its next check whatever the alerts."""
@@ -42,27 +46,35 @@ class Record:
             if room < -_WHOLE_EIGENVALUES:
                 break
 
+    def history_of(self, layer: str) -> History:
+        return History(self.history.get(layer, []), self.baseline.get(layer))
+
     def restart(self) -> None:
         """Training goes on after a stop."""
         if self.stop_reason is not None:
             self.stop_reason, self.reprieved = None, True
 
-    def explain_stop(self, causes: Sequence[Alert]) -> str:
+    def explain_stop(self, causes: Sequence[Alert], ongoing: Sequence[Alert]) -> str:
         """Why the run stops, and where it was last healthy."""
         reports = list(filter(is_dated, self.history[causes[0].layer]))
-        onset = min(order(cause.since_epoch, cause.since_step) for cause in causes)
+        troubles = [*causes, *(a for a in ongoing if status_of(a) != "cannot_judge")]
+        onset = min(order(alert.since_epoch, alert.since_step) for alert in troubles)
         before = [report for report in reports if order(report.epoch, report.step) < onset]
         sentences = [f"Stopped at {moment(reports[-1].epoch, reports[-1].step)}."]
-        sentences += [f"{cause.layer}, {cause.rule}. {cause.message}" for cause in causes]
+        sentences += [
+            f"{cause.layer}, {cause.rule}. {without_causes(cause.message)}" for cause in causes
+        ]
         if before:
             last = before[-1]
             sentences.append(f"The last healthy check was at {moment(last.epoch, last.step)}.")
+        elif causes[0].layer in self.baseline:
+            sentences.append("The trouble began before the first check, so go back to the start.")
         else:
             sentences.append("No check was healthy.")
         if self.healthy_checkpoint:
             epoch, step, path = self.healthy_checkpoint
             sentences.append(f"The checkpoint of {moment(epoch, step)} is kept at {path}.")
-            if order(epoch, step) >= onset:
+            if step and order(epoch, step) >= onset:
                 sentences.append("It is from before the first warning, but after the onset.")
         return " ".join(sentences)
 
@@ -74,6 +86,7 @@ class Record:
                 layer: [report.to_dict() for report in reports]
                 for layer, reports in self.history.items()
             },
+            "baseline": {layer: report.to_dict() for layer, report in self.baseline.items()},
             "alerts": [alert.to_dict() for alert in self.alerts],
             "stop_reason": self.stop_reason,
             "reprieved": self.reprieved,
@@ -87,6 +100,8 @@ class Record:
             layer: [Report.from_dict(report) for report in reports]
             for layer, reports in state["history"].items()
         }
+        # Version 1 had no baseline.
+        self.baseline = {k: Report.from_dict(r) for k, r in state.get("baseline", {}).items()}
         self.alerts = [Alert(**alert) for alert in state["alerts"]]
         self.stop_reason = state["stop_reason"]
         self.reprieved = state["reprieved"]
@@ -103,6 +118,11 @@ class Findings:
     def history(self) -> dict[str, list[Report]]:
         """Each layer's reports, oldest first."""
         return self._current_record().history
+
+    @property
+    def baseline(self) -> dict[str, Report]:
+        """Each layer's report from before the first optimiser step. It is not in `history`."""
+        return self._current_record().baseline
 
     @property
     def alerts(self) -> list[Alert]:

@@ -154,7 +154,7 @@ def rehearse(embedder: Embedder, batch: Batch, settings: Settings) -> str:
         _require_extras(settings, z.shape[1], paired=paired)
         if settings.pool[name] == "cls":
             _require_varied_first_tokens(z, batch.views[0])
-    _require_thresholds(settings, paired=paired)
+    _require_thresholds(settings, paired=paired, labelled=batch.labels is not None)
     if pair and not paired:
         return "no alignment, since the rows of two views do not correspond"
     if settings.augment is not None:
@@ -184,11 +184,11 @@ def _require_extras(settings: Settings, width: int, *, paired: bool) -> None:
             raise SetupError(f"Remove {name} from extra_metrics=: {error}") from error
 
 
-def _require_thresholds(settings: Settings, *, paired: bool) -> None:
+def _require_thresholds(settings: Settings, *, paired: bool, labelled: bool) -> None:
     measured = [
         name
         for name, info in METRICS.items()
-        if (paired or info.needs != "two views")
+        if {"two views": paired, "labels": labelled}.get(info.needs, True)
         and (name in settings.extra_metrics or not info.on_request)
     ]
     for rule in settings.rules:
@@ -196,5 +196,6 @@ def _require_thresholds(settings: Settings, *, paired: bool) -> None:
             continue
         remedy = f"Choose from: {', '.join(measured)}."
         if info := METRICS.get(rule.metric):
-            remedy = "Add it to extra_metrics=." if info.on_request else f"It {_GIVE_VIEWS}"
+            needs = "needs labels. Set labels=." if info.needs == "labels" else _GIVE_VIEWS
+            remedy = "Add it to extra_metrics=." if info.on_request else f"It {needs}"
         raise SetupError(f"Threshold's metric {rule.metric!r} is not measured. {remedy}")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, fields
@@ -12,7 +13,7 @@ from uniformity_monitor._capture.batch import Reader
 from uniformity_monitor._capture.layers import OWN_OUTPUT
 from uniformity_monitor._capture.loaders import as_batches
 from uniformity_monitor._capture.outputs import POOLS, Pool
-from uniformity_monitor._measure.table import METRICS, ON_REQUEST
+from uniformity_monitor._measure.table import ON_REQUEST
 from uniformity_monitor.report import Alert
 from uniformity_monitor.rules import Rule, default_rules
 from uniformity_monitor.rules._episodes import require_rules
@@ -20,6 +21,7 @@ from uniformity_monitor.rules._episodes import require_rules
 Layers = str | Sequence[str] | Mapping[str, str] | None
 
 _LONGEST_NAME = 200
+_USUAL_INTERVAL = 500
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -28,6 +30,7 @@ class Settings:
     """Each logged name, and its module's path or None for the online projector."""
     held_out: Iterable[Any] | None
     views: Callable[[Any], Any] | None
+    labels: Callable[[Any], Any] | bool | None
     augment: Callable[[Any], Any] | None
     forward: Callable[[Any, Any], Any] | None
     pool: Mapping[str, Pool | None]
@@ -49,6 +52,11 @@ class Settings:
         for name in ("views", "augment", "forward", "on_alert"):
             if given[name] is not None and not callable(given[name]):
                 raise SetupError(f"{name}= must be a function, got {given[name]!r}.")
+        if not (given["labels"] is None or given["labels"] is False or callable(given["labels"])):
+            raise SetupError(
+                "labels= must be a function from a batch to its labels, None to find them or False "
+                f"to ignore them, got {given['labels']!r:.100}."
+            )
         stoppers = given["stop_on_collapse"]
         if isinstance(stoppers, bool):
             stoppers = list(layers) if stoppers else []
@@ -62,12 +70,10 @@ class Settings:
         }
         return Settings(**given)
 
-    @property
-    def keeps_pairs(self) -> bool:
-        return any(METRICS[name].needs == "two views" for name in self.extra_metrics)
-
     def reader(self) -> Reader:
-        return Reader(self.views, gathers=self.forward is None and self.augment is None)
+        return Reader(
+            self.views, self.labels, gathers=self.forward is None and self.augment is None
+        )
 
     def as_json(self) -> dict[str, object]:
         """For a dashboard. Data and functions appear by name only."""
@@ -147,3 +153,10 @@ def _shown(value: object) -> object:
     if callable(value):
         return getattr(value, "__qualname__", type(value).__name__)
     return list(value) if isinstance(value, tuple) else value
+
+
+def automatic_interval(steps: float) -> int:
+    """The steps between checks: 20 checks in a short run, and up to 200 in a long one."""
+    if math.isinf(steps):
+        return _USUAL_INTERVAL
+    return int(max(1, min(steps // 20, max(_USUAL_INTERVAL, steps // 200))))

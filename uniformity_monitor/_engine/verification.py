@@ -48,7 +48,7 @@ def verify(
         return Verdict(layer)
     layer, anchor = located
     verdict = Verdict(
-        layer if embedder.pools[layer.name] else as_trained(layer, anchor),
+        layer if embedder.pools[layer.name] else as_trained(layer, anchor, trace),
         verified=False,
         trains=anchor.trains,
         can_be_tapped=any(call.site == (layer.path, layer.method) for call in trace.calls),

@@ -9,13 +9,14 @@ from uniformity_monitor._base.console import say
 from uniformity_monitor._base.errors import SetupError, UnsettledError
 from uniformity_monitor._capture.batch import Batch
 from uniformity_monitor._capture.containers import is_graph
-from uniformity_monitor._capture.embedder import Embedder
+from uniformity_monitor._capture.embedder import Embedded, Embedder
 from uniformity_monitor._capture.layers import Layer
 from uniformity_monitor._capture.layout import Place
 from uniformity_monitor._capture.listener import Listener
 from uniformity_monitor._capture.passes import Captured, run_pass
 from uniformity_monitor._capture.runtime import Runtime
 from uniformity_monitor._capture.sources import LoaderSource, Source
+from uniformity_monitor._capture.step.likeness import distance
 from uniformity_monitor._engine import rehearsal, remedies
 from uniformity_monitor._engine.first_step import FirstStep
 from uniformity_monitor._engine.proof import Proof
@@ -48,6 +49,8 @@ class Watch:
         self.awaits_a_step = known is None and runtime.observable
         self.unreached: SetupError | None = None
         """Why a layer has no route. Before the step it is raised, unless the step shows one."""
+        self.rerouted = False
+        """Whether the step has changed what is measured."""
         self._step: FirstStep | None = None
         self._tried: Source | None = None
         self._sample: Batch | None = None
@@ -124,10 +127,16 @@ class Watch:
             return
         self.awaits_a_step = False
         sample = self._sample.to(self.runtime.device)
+        before = self._rows_of(sample)
         lesson = step.conclude(self._layers(), sample.views[0])
         self.proof.verdicts = lesson.verdicts
         self._rehearse(self._with_layout(lesson.layout) if lesson.layout else sample)
         self._listen()
+        after = {} if lesson.layout else self._rows_of(sample)
+        same = after.keys() == before.keys() and all(
+            distance(after[n], before[n]) <= 1 for n in after
+        )
+        self.rerouted = not all(self.runtime.peers.everyone(lambda: same))
 
     def announce(self) -> None:
         """Say what is measured, if that has changed."""
@@ -152,7 +161,7 @@ class Watch:
             raise self.unreached
         if self.source is None:
             return {}
-        return run_pass(self.embedder, self.source, keep_pairs=self.settings.keeps_pairs)
+        return run_pass(self.embedder, self.source)
 
     def release(self) -> None:
         """Take every tap off the model."""
@@ -185,6 +194,10 @@ class Watch:
         self.unreached = rehearsal.agreed_error(embedder, peers.each(attempt))
         self.proof.agree()
 
+    def _rows_of(self, sample: Batch) -> Embedded:
+        with self.embedder.isolated():
+            return self.embedder.embed(Batch(sample.views[:1]))[0]
+
     def _may_listen(self) -> bool:
         settings, sample = self.settings, self._sample
         if self._shared_batches is None or sample is None or not self._layers():
@@ -204,7 +217,6 @@ class Watch:
                 self.source,
                 self._shared_batches,
                 listens=self._may_listen(),
-                keep_pairs=self.settings.keeps_pairs,
                 unreachable=None if self.proof.covers_the_rest() else self.unreached,
             )
 

@@ -12,8 +12,11 @@ import torch
 from torch import Tensor
 
 from uniformity_monitor._measure.isotropic import isotropic_metrics
-from uniformity_monitor._measure.statistics import EXACT_ROWS, Moments, Sample, Statistics, Tally
+from uniformity_monitor._measure.quality import measure_quality, quality_metrics
+from uniformity_monitor._measure.samples import Sample
+from uniformity_monitor._measure.statistics import EXACT_ROWS, Moments, Statistics, Tally
 from uniformity_monitor.functional import _pairs, _spectra
+from uniformity_monitor.functional._labels import as_labels
 from uniformity_monitor.functional._rows import prepare, require_matrix, require_views
 from uniformity_monitor.report import Report
 
@@ -22,11 +25,13 @@ _RANKME_TOLERANCE = 2e-6
 _ROWS_FOR_KERNEL_VARIANCE = 2048
 
 
-def analyze(z: Any, z2: Any = None) -> Report:
-    """Every default metric of the N×d tensor or NumPy array `z`, and alignment if `z2` is given.
+def analyze(z: Any, z2: Any = None, *, labels: Any = None) -> Report:
+    """Every default metric of the N×d tensor or NumPy array `z`.
 
-    Zero and non-finite rows are counted and left out. Above 16,384 rows, uniformity is
-    estimated from a sample and comes with `uniformity_stderr`; all else stays exact.
+    A second view `z2` adds alignment and view retrieval, and one label a row adds kNN accuracy.
+
+    Zero and non-finite rows are counted and left out. Above 16,384 rows, uniformity, retrieval
+    and kNN accuracy come from a sample, and `uniformity_stderr` is added; all else stays exact.
 
     >>> round(analyze(torch.eye(4)).metrics["effective_rank"], 6)
     4.0
@@ -37,8 +42,9 @@ def analyze(z: Any, z2: Any = None) -> Report:
         z2 = _as_tensor(z2)
         require_views(z, z2)
         statistics.add_pairs(z, z2.to(z.device))
-    for block in z.split(EXACT_ROWS):
-        statistics.add(block)
+    classes = None if labels is None else as_labels(labels, len(z)).split(EXACT_ROWS)
+    for index, block in enumerate(z.split(EXACT_ROWS)):
+        statistics.add(block, None if classes is None else classes[index])
     report = summarise(statistics)
     if lost := unpaired_rows(statistics, report):
         warnings.warn(
@@ -79,13 +85,14 @@ def summarise(statistics: Statistics) -> Report:
     metrics["dead_dims"] = float(host["dead_dims"])
     metrics["zero_rows"] = statistics.seen - count - non_finite
     metrics["non_finite_rows"] = non_finite
+    quality, chance = quality_metrics(host, count, float(mean_square))
     return Report(
-        metrics=metrics,
+        metrics=metrics | quality,
         spectrum=tuple(spectrum.tolist()),
         centred_spectrum=tuple(centred.tolist()),
         n_samples=count,
         dim=dim,
-        reference=isotropic_metrics(count, dim),
+        reference=isotropic_metrics(count, dim) | chance,
     )
 
 
@@ -102,6 +109,7 @@ def measure(statistics: Statistics) -> OnDevice:
     """All the heavy work of a report, with no result read on the host."""
     held = statistics.contents()
     on_device = _measure_rows(held) if isinstance(held, Tensor) else _measure_moments(*held)
+    on_device.values.update(measure_quality(statistics))
     if statistics.alignment is not None:
         on_device.values["alignment"] = statistics.alignment
     return on_device
@@ -159,6 +167,7 @@ def _shared_values(
     return {
         "usable": tally.usable,
         "non_finite": tally.non_finite,
+        "norms": tally.norms,
         "dead_dims": (tally.highest <= tally.lowest).sum(),
         "mean_square": mean.square().sum(),
         "spectrum": _spectra.eigenvalues(rho),

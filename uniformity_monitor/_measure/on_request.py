@@ -14,8 +14,8 @@ def requested_metric(name: str, statistics: Statistics) -> dict[str, float]:
     if METRICS[name].needs != "two views":
         rows = statistics.sample()
         rows = rows[_usable(rows)]
-    elif statistics.pairs:
-        rows = torch.cat(statistics.pairs, dim=1)
+    elif statistics.pairs.seen:
+        rows = torch.stack(statistics.pairs.whole(statistics.capacity))
         rows = rows[:, torch.logical_and(*map(_usable, rows))]
     else:
         return {}

@@ -9,9 +9,10 @@ from typing import TypeVar
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
+from uniformity_monitor._measure.samples import Matched, Sample, joined, row_keys
+from uniformity_monitor.functional._neighbours import row_hashes
 from uniformity_monitor.functional._pairs import paired_distances
 from uniformity_monitor.functional._rows import Rows, prepare, where_float64_works
 from uniformity_monitor.functional._spectra import gram
@@ -30,6 +31,8 @@ class Tally:
 
     usable: Tensor
     non_finite: Tensor
+    norms: Tensor
+    """The sum of the rows' lengths."""
     lowest: Tensor
     highest: Tensor
 
@@ -39,12 +42,15 @@ class Tally:
         masked = z.masked_fill(unusable, torch.inf)
         lowest = masked.amin(0)
         highest = masked.masked_fill_(unusable, -torch.inf).amax(0)
-        return Tally(rows.usable.sum(), rows.finite.logical_not().sum(), lowest, highest)
+        return Tally(
+            rows.usable.sum(), rows.finite.logical_not().sum(), rows.norms.sum(), lowest, highest
+        )
 
     def merge(self, other: Tally) -> Tally:
         return Tally(
             usable=self.usable + other.usable,
             non_finite=self.non_finite + other.non_finite,
+            norms=self.norms + other.norms,
             lowest=torch.minimum(self.lowest, other.lowest),
             highest=torch.maximum(self.highest, other.highest),
         )
@@ -80,26 +86,6 @@ class Moments:
         )
 
 
-@dataclass(frozen=True)
-class Sample:
-    """Rows with pseudo-random keys. Those with the lowest keys are a uniform sample."""
-
-    rows: Tensor
-    keys: NDArray[np.uint64]
-    """On the host, so that choosing rows never waits for the device."""
-
-    def up_to(self, key: np.uint64) -> Sample:
-        return self._take(np.flatnonzero(self.keys <= key))
-
-    def shuffled(self) -> Sample:
-        """In the order of the keys, so that the first rows are a uniform sample too."""
-        return self._take(self.keys.argsort())
-
-    def _take(self, chosen: NDArray[np.intp]) -> Sample:
-        index = torch.from_numpy(chosen).to(self.rows.device)
-        return Sample(self.rows.index_select(0, index), self.keys[chosen])
-
-
 class Statistics:
     """What a report needs from one layer's rows, in bounded memory.
 
@@ -115,8 +101,9 @@ class Statistics:
         self.dim: int | None = None
         self.alignment: Tensor | None = None
         """The sum of the squared distances between views, and the number of pairs."""
-        self.pairs: list[Tensor] = []
-        """Batches of both views, each 2×N×d, if a metric needs more than their distances."""
+        self.pairs = self.labelled = Matched()
+        self.hashes: list[Tensor] = []
+        """Of every row, so that repeats are counted exactly."""
         self._folded: tuple[Tally, Moments, Sample] | None = None
         self._stream = stream
         self._waiting: list[Sample] = []
@@ -129,17 +116,22 @@ class Statistics:
             whole.merge(part.to(device))
         return whole
 
-    def add(self, z: Tensor) -> None:
+    def add(self, z: Tensor, labels: Tensor | None = None) -> None:
         """Take in a batch, which the caller must not change afterwards."""
         self._require_width(z.shape[1])
-        keys = _keys((self._stream << 40) + self.seen, len(z))
+        keys = row_keys(self._stream, self.seen, len(z))
         self.seen += len(z)
-        self._hold(Sample(where_float64_works(z.detach()), keys))
+        z = where_float64_works(z.detach())
+        self.hashes += [row_hashes(z)] if len(z) else []
+        if labels is not None:
+            self.labelled = self.labelled.added(z, labels.to(z.device), self._stream, self.capacity)
+        self._hold(Sample(z, keys))
 
-    def add_pairs(self, first: Tensor, second: Tensor, *, keep: bool = False) -> None:
-        """Take in two views of a batch for alignment, and with `keep` the rows themselves."""
-        self.pairs += [torch.stack([first, second])] if keep else []
-        for a, b in zip(first.detach().split(_BLOCK), second.detach().split(_BLOCK), strict=True):
+    def add_pairs(self, first: Tensor, second: Tensor) -> None:
+        """Take in two views of a batch, which the caller must not change afterwards."""
+        first, second = (where_float64_works(view.detach()) for view in (first, second))
+        self.pairs = self.pairs.added(first, second, self._stream, self.capacity)
+        for a, b in zip(first.split(_BLOCK), second.split(_BLOCK), strict=True):
             views = prepare(a, normalize=True), prepare(b, normalize=True)
             self._add_alignment(torch.stack(paired_distances(*views, alpha=2)))
 
@@ -148,7 +140,9 @@ class Statistics:
         if other.dim is not None:
             self._require_width(other.dim)
         self.seen += other.seen
-        self.pairs += other.pairs
+        self.pairs = self.pairs.merged(other.pairs, self.capacity)
+        self.labelled = self.labelled.merged(other.labelled, self.capacity)
+        self.hashes += other.hashes
         if other.alignment is not None:
             self._add_alignment(other.alignment)
         if other._folded is not None:
@@ -165,7 +159,8 @@ class Statistics:
         moved = Statistics(self._stream, self.capacity)
         moved.seen, moved.dim, moved._waiting_rows = self.seen, self.dim, self._waiting_rows
         moved.alignment = None if self.alignment is None else move(self.alignment)
-        moved.pairs = list(map(move, self.pairs))
+        moved.pairs, moved.labelled = self.pairs.moved(move), self.labelled.moved(move)
+        moved.hashes = list(map(move, self.hashes))
         moved._waiting = [Sample(move(batch.rows), batch.keys) for batch in self._waiting]
         if self._folded is not None:
             tally, moments, sample = self._folded
@@ -206,7 +201,7 @@ class Statistics:
     def _fold(self) -> None:
         if not self._waiting:
             return
-        batch = _joined(self._waiting)
+        batch = joined(self._waiting)
         self._waiting, self._waiting_rows = [], 0
         blocks = batch.rows.split(max(_BLOCK, batch.rows.shape[1]))
         tally, moments = reduce(_merge_summaries, map(_summary, blocks))
@@ -219,7 +214,7 @@ class Statistics:
             samples.append(self._folded[2])
         keys = np.concatenate([part.keys for part in samples])
         last = np.sort(keys)[: self.capacity][-1]
-        self._folded = tally, moments, _joined([part.up_to(last) for part in samples])
+        self._folded = tally, moments, joined([part.up_to(last) for part in samples])
 
 
 def _summary(z: Tensor) -> tuple[Tally, Moments]:
@@ -231,10 +226,6 @@ def _merge_summaries(a: tuple[Tally, Moments], b: tuple[Tally, Moments]) -> tupl
     return a[0].merge(b[0]), a[1].merge(b[1])
 
 
-def _joined(batches: list[Sample]) -> Sample:
-    return Sample(torch.cat([b.rows for b in batches]), np.concatenate([b.keys for b in batches]))
-
-
 def _mapped(parts: _Parts, function: Callable[[Tensor], Tensor]) -> _Parts:
     return replace(parts, **{f.name: function(getattr(parts, f.name)) for f in fields(parts)})
 
@@ -242,11 +233,3 @@ def _mapped(parts: _Parts, function: Callable[[Tensor], Tensor]) -> _Parts:
 def _factor(x: Tensor) -> Tensor:
     factor: Tensor = torch.linalg.qr(x, mode="r").R
     return factor
-
-
-def _keys(first: int, count: int) -> NDArray[np.uint64]:
-    """SplitMix64 of the rows' positions: the same for any batch size, and no RNG is drawn on."""
-    x = np.arange(first + 1, first + count + 1, dtype=np.uint64) * np.uint64(0x9E3779B97F4A7C15)
-    x = (x ^ (x >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
-    x = (x ^ (x >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
-    return np.asarray(x ^ (x >> np.uint64(31)), np.uint64)

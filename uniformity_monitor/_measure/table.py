@@ -8,7 +8,7 @@ from typing import Literal
 class MetricInfo:
     label: str
     better: Literal["higher", "lower"] | None
-    needs: Literal["rows", "two views", "a sample", "odd batches"] = "rows"
+    needs: Literal["rows", "two views", "labels", "a sample", "odd batches"] = "rows"
     """A sample is taken only where there are too many rows to keep."""
     on_request: bool = False
     """Whether `extra_metrics=` must name it. It is then the function of `functional` so named."""
@@ -50,6 +50,12 @@ METRICS = {
     "dead_dims": MetricInfo("dead dimensions", "lower"),
     "zero_rows": MetricInfo("zero rows", "lower"),
     "non_finite_rows": MetricInfo("non-finite rows", "lower"),
+    "view_retrieval": MetricInfo("view retrieval", "higher", "two views"),
+    "knn_accuracy": MetricInfo("kNN accuracy", "higher", "labels"),
+    "mean_cosine": MetricInfo("mean cosine", "lower"),
+    "mean_norm": MetricInfo("mean norm", None),
+    "distinct_rows": MetricInfo("distinct rows", "higher"),
+    "row_perplexity": MetricInfo("row perplexity", "higher"),
     "skipped_batches": MetricInfo("skipped batches", "lower", "odd batches"),
     "alpha_req": MetricInfo("α-ReQ", None, on_request=True),
     "bhattacharyya": MetricInfo("Bhattacharyya distance", "lower", on_request=True),

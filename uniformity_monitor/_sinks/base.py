@@ -24,6 +24,8 @@ class Update:
     layers: Sequence[str]
     """Every layer that this monitor logs."""
     reports: Mapping[str, Report] = field(default_factory=dict)
+    baseline: Mapping[str, Report] = field(default_factory=dict)
+    """Set in an update of its own, at step 0."""
     new_alerts: Sequence[Alert] = ()
     alerts: Sequence[Alert] = ()
     """All the monitor's alerts so far, the new ones too."""

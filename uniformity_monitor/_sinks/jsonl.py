@@ -13,7 +13,7 @@ from uniformity_monitor._base.versions import require_version
 from uniformity_monitor._sinks.base import Update
 from uniformity_monitor.report import Alert, Report
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 
 @dataclass
@@ -23,13 +23,21 @@ class RunLog:
     history: dict[str, list[Report]] = field(default_factory=dict)
     alerts: list[Alert] = field(default_factory=list)
     stop_reason: str | None = None
+    baseline: dict[str, Report] = field(default_factory=dict)
 
 
 def log_lines(
-    history: Mapping[str, Sequence[Report]], alerts: Iterable[Alert], stop_reason: str | None
+    history: Mapping[str, Sequence[Report]],
+    alerts: Iterable[Alert],
+    stop_reason: str | None,
+    baseline: Mapping[str, Report] | None = None,
 ) -> str:
     """Reports, alerts and a stop as JSONL text, which can be appended to earlier text."""
     records: list[dict[str, object]] = [
+        {"type": "baseline", "layer": layer, "report": report.to_dict()}
+        for layer, report in (baseline or {}).items()
+    ]
+    records += [
         {"type": "report", "layer": layer, "report": report.to_dict()}
         for layer, reports in history.items()
         for report in reports
@@ -42,7 +50,7 @@ def log_lines(
 
 def update_lines(update: Update) -> str:
     history = {layer: [report] for layer, report in update.reports.items()}
-    return log_lines(history, update.new_alerts, update.stop_reason)
+    return log_lines(history, update.new_alerts, update.stop_reason, update.baseline)
 
 
 class JsonlSink:
@@ -50,10 +58,10 @@ class JsonlSink:
         self._path = path.absolute()
         self._is_new = not os.path.exists(path)
 
-    def begin_with(self, history: Mapping[str, Sequence[Report]], alerts: Iterable[Alert]) -> None:
+    def begin_with(self, earlier: RunLog) -> None:
         """A resumed run often logs to a new folder, where its log should be whole too."""
-        if self._is_new and history:
-            append(self._path, log_lines(history, alerts, None))
+        if self._is_new and earlier.history:
+            append(self._path, log_lines(earlier.history, earlier.alerts, None, earlier.baseline))
 
     def write(self, update: Update) -> None:
         if text := update_lines(update):
@@ -86,6 +94,8 @@ def read_log(path: Path) -> RunLog:
             try:
                 if record["type"] == "report":
                     _add_report(log, record["layer"], Report.from_dict(record["report"]))
+                elif record["type"] == "baseline":
+                    log.baseline[record["layer"]] = Report.from_dict(record["report"])
                 elif record["type"] == "alert":
                     log.alerts.append(Alert(**record["alert"]))
                 elif record["type"] == "stop":

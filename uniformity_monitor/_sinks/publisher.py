@@ -14,10 +14,10 @@ from typing import TYPE_CHECKING
 
 from uniformity_monitor._base.console import Faults
 from uniformity_monitor._sinks.base import Update
-from uniformity_monitor._sinks.jsonl import JsonlSink
+from uniformity_monitor._sinks.jsonl import JsonlSink, RunLog
 from uniformity_monitor._sinks.registry import Sinks
 from uniformity_monitor._sinks.worker import Worker
-from uniformity_monitor.report import Alert, Report
+from uniformity_monitor.report import Report
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -51,11 +51,11 @@ class Publisher:
         self._overview_step: int | None = None
         self._stop_reason: str | None = None
 
-    def begin_with(self, history: History, alerts: Sequence[Alert]) -> None:
+    def begin_with(self, earlier: RunLog) -> None:
         """Take what was recorded before this run's first check."""
         if self._log:
             with self._faults.contained(_WRITING_THE_LOG):
-                self._log.begin_with(history, alerts)
+                self._log.begin_with(earlier)
 
     def publish(self, update: Update, history: History, *, last: bool = False) -> None:
         if self._log:
@@ -71,13 +71,14 @@ class Publisher:
         self._stop_reason = update.stop_reason or self._stop_reason
         wanted = stale or last or bool(update.new_alerts)
         overview = bool(update.stop_reason) or (wanted and update.step != self._overview_step)
-        if overview:
+        if overview and history:
             self._overview_time, self._overview_step = now, update.step
         snapshot = {layer: tuple(history[layer]) for layer in update.layers if layer in history}
         figures = _figures(update, snapshot, self._stop_reason, overview)
         keeping_up = self._painter.wait(_UNDRAWN_CHECKS)
         self._painter.submit(partial(self._draw_and_send, update, figures if keeping_up else {}))
         if first:
+            atexit.unregister(self.close)
             atexit.register(self.close)
             # The first update runs the libraries' lazy imports. A loader worker that was forked
             # in the middle of one would inherit its lock.

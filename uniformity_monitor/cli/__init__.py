@@ -40,6 +40,7 @@ def main() -> None:
 @main.command()
 @click.argument("file", type=_INPUT)
 @click.option("--second-view", type=_INPUT, help="The same samples again, for alignment.")
+@click.option("--labels", type=_INPUT, help="A label for each row: .npy, or text with one a line.")
 @click.option("--json", "as_json", is_flag=True, help="Print only the Report, as JSON.")
 @click.option("--plot", type=_OUTPUT, metavar="PNG", help="Save a picture of the spectrum.")
 @click.option("--key", metavar="KEY", help="The matrix to take from a file that holds several.")

@@ -12,6 +12,7 @@ import numpy as np
 
 from uniformity_monitor.cli._console import BadInput, note, number, print_table, require_writable
 from uniformity_monitor.cli._files import is_container, is_table, read_matrix
+from uniformity_monitor.cli._labels import read_labels
 from uniformity_monitor.cli._matrix import Matrix
 from uniformity_monitor.report import Alert, Report
 from uniformity_monitor.rules._snapshot import diagnose
@@ -34,6 +35,7 @@ def inspect_file(
     file: Path,
     *,
     second_view: Path | None,
+    labels: Path | None,
     as_json: bool,
     plot: Path | None,
     key: str | None,
@@ -48,7 +50,7 @@ def inspect_file(
     if (header is not None or keep or drop) and not any(map(is_table, paths)):
         raise BadInput(f"--header, --keep and --drop are for tables, and {file} is not one.")
     if plot:
-        require_writable(plot, paths)
+        require_writable(plot, [*paths, *filter(None, [labels])])
         if plot.suffix.lower() not in _PICTURES:
             raise BadInput(f"--plot needs a name that ends in {' or '.join(_PICTURES)}: {plot}.")
     matrices = []
@@ -57,7 +59,11 @@ def inspect_file(
         for text in matrices[-1].notes:
             note(f"{path}: {text}")
 
-    report = measure(*matrices)
+    report = measure(
+        *matrices, labels=read_labels(labels, matrices[0].shape[0]) if labels else None
+    )
+    if labels and "knn_accuracy" not in report.metrics:
+        note(f"{labels} has fewer than two classes that repeat, so there is no kNN accuracy.")
     alerts = [
         Alert(layer=file.name, rule=rule, severity=finding.severity, message=finding.message)
         for rule, finding in diagnose(report)
@@ -77,7 +83,9 @@ def inspect_file(
     return status
 
 
-def measure(first: Matrix, second: Matrix | None = None) -> Report:
+def measure(
+    first: Matrix, second: Matrix | None = None, *, labels: Sequence[object] | None = None
+) -> Report:
     """What `analyze` gives for the matrices, with only a block of each in memory at a time."""
     if second and second.shape != first.shape:
         raise BadInput(
@@ -89,6 +97,7 @@ def measure(first: Matrix, second: Matrix | None = None) -> Report:
 
     from uniformity_monitor._measure.analysis import summarise, unpaired_rows
     from uniformity_monitor._measure.statistics import Statistics
+    from uniformity_monitor.functional._labels import as_labels
 
     statistics = Statistics()
     rows, width = first.shape
@@ -96,7 +105,7 @@ def measure(first: Matrix, second: Matrix | None = None) -> Report:
     for start in tqdm(range(0, rows, size), unit="block", delay=2, disable=None, leave=False):
         block = slice(start, start + size)
         z = _floats(first, block)
-        statistics.add(z)
+        statistics.add(z, None if labels is None else as_labels(labels[block], len(z)))
         if second:
             statistics.add_pairs(z, _floats(second, block))
     report = summarise(statistics)

@@ -46,7 +46,7 @@ def replay_run(
             _require_metric(history, rule.metric)
 
     changed = bool(settings or thresholds or without)
-    alerts = _alerts(history, chosen)
+    alerts = _alerts(history, loaded.log.baseline, chosen)
     click.echo(f"Alerts under {'these settings' if changed else 'the default rules'}:")
     for alert in alerts:
         text = f"{moment(alert.epoch, alert.step)}: {alert}"
@@ -57,7 +57,12 @@ def replay_run(
     ending = "stopped" if loaded.log.stop_reason else "not stopped; last checked"
     rows = [
         ("As logged:", f"{ending} at {moment(last.epoch, last.step)}"),
-        ("Default rules:", _stop(_alerts(history, rules.default_rules()) if changed else alerts)),
+        (
+            "Default rules:",
+            _stop(
+                _alerts(history, loaded.log.baseline, rules.default_rules()) if changed else alerts
+            ),
+        ),
     ]
     print_table([*rows, ("These settings:", _stop(alerts))] if changed else rows)
 
@@ -117,8 +122,13 @@ def _require_metric(history: History, metric: str) -> None:
         raise BadInput(f"The run has no metric {metric!r}. It has {', '.join(known)}.")
 
 
-def _alerts(history: History, chosen: Sequence[rules.Rule]) -> list[Alert]:
-    by_layer = (rules.replay(reports, chosen, layer) for layer, reports in history.items())
+def _alerts(
+    history: History, baseline: Mapping[str, Report], chosen: Sequence[rules.Rule]
+) -> list[Alert]:
+    by_layer = (
+        rules.replay(reports, chosen, layer, baseline=baseline.get(layer))
+        for layer, reports in history.items()
+    )
     return sorted((alert for alerts in by_layer for alert in alerts), key=_time)
 
 

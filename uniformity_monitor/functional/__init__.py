@@ -16,6 +16,15 @@ from uniformity_monitor.functional._core import (
     wasserstein_uniformity,
 )
 from uniformity_monitor.functional._gaussian import bhattacharyya, gaussian_kl, total_correlation
+from uniformity_monitor.functional._quality import (
+    distinct_rows,
+    knn_accuracy,
+    mean_cosine,
+    mean_norm,
+    modality_gap,
+    row_perplexity,
+    view_retrieval,
+)
 from uniformity_monitor.functional._ranks import alpha_req, lidar, stable_rank
 
 __all__ = [
@@ -23,15 +32,22 @@ __all__ = [
     "alpha_req",
     "bhattacharyya",
     "dims_95",
+    "distinct_rows",
     "effective_rank",
     "gaussian_kl",
     "isoscore",
+    "knn_accuracy",
     "lidar",
+    "mean_cosine",
+    "mean_norm",
+    "modality_gap",
     "rankme",
+    "row_perplexity",
     "spread",
     "stable_rank",
     "total_correlation",
     "uniformity",
+    "view_retrieval",
     "von_neumann_entropy",
     "wasserstein_uniformity",
 ]

@@ -2,20 +2,25 @@
 
 from collections.abc import Iterable
 
+from uniformity_monitor._base.moments import is_dated
 from uniformity_monitor.report import Alert, Report
 from uniformity_monitor.rules._complete import CompleteCollapse
+from uniformity_monitor.rules._degraded import Degraded
 from uniformity_monitor.rules._dimensional import DimensionalCollapse
 from uniformity_monitor.rules._episodes import Finding, Rule, review
+from uniformity_monitor.rules._history import History
 from uniformity_monitor.rules._misalignment import Misalignment
-from uniformity_monitor.rules._rows import NonFinite, TooFewSamples
+from uniformity_monitor.rules._rows import NonFinite, RepeatedRows, TooFewSamples
 from uniformity_monitor.rules._threshold import Threshold
 
 __all__ = [
     "CompleteCollapse",
+    "Degraded",
     "DimensionalCollapse",
     "Finding",
     "Misalignment",
     "NonFinite",
+    "RepeatedRows",
     "Rule",
     "Threshold",
     "TooFewSamples",
@@ -26,15 +31,27 @@ __all__ = [
 
 def default_rules() -> list[Rule]:
     """The rules that a monitor uses unless it is given others."""
-    return [NonFinite(), CompleteCollapse(), DimensionalCollapse(), Misalignment(), TooFewSamples()]
+    return [
+        NonFinite(),
+        Degraded(),
+        CompleteCollapse(),
+        DimensionalCollapse(),
+        Misalignment(),
+        RepeatedRows(),
+        TooFewSamples(),
+    ]
 
 
 def replay(
-    history: Iterable[Report], rules: Iterable[Rule] | None = None, layer: str = "projector"
+    history: Iterable[Report],
+    rules: Iterable[Rule] | None = None,
+    layer: str = "projector",
+    *,
+    baseline: Report | None = None,
 ) -> list[Alert]:
     """The alerts that `rules` raise on one layer's reports, oldest first, if nothing stops."""
     rules = default_rules() if rules is None else list(rules)
-    seen: list[Report] = []
+    seen = History(baseline=baseline)
     alerts: list[Alert] = []
     for report in history:
         if not isinstance(report, Report):
@@ -42,6 +59,9 @@ def replay(
                 f"history must hold one layer's Reports, not {report!r}. "
                 'Pass monitor.history["projector"], for example.'
             )
+        if not is_dated(report) and seen and is_dated(seen[-1]):
+            # As in the live run, an evaluation does not reopen or end a fit's episodes.
+            continue
         seen.append(report)
         alerts += review(layer, seen, alerts, rules)
     return alerts

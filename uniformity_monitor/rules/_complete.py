@@ -1,19 +1,22 @@
 """Complete collapse: every input maps to one point, or a shared mean swamps the differences."""
 
-import math
-from collections.abc import Sequence
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from itertools import pairwise
-from statistics import correlation
 from typing import ClassVar
 
 from uniformity_monitor.report import Report
-from uniformity_monitor.rules._episodes import Finding
+from uniformity_monitor.rules._conditions import NEVER, Condition, Conditional
+from uniformity_monitor.rules._course import Course
+from uniformity_monitor.rules._quality import GIVE_QUALITY, only_the_baseline_tells, quality_holds
 from uniformity_monitor.rules._readings import (
+    CENTRE,
     RANK,
     SMALL_SPREAD,
     count,
     is_measurable,
+    is_narrow_cone,
     is_point,
     is_zero,
     rows_seen,
@@ -21,26 +24,19 @@ from uniformity_monitor.rules._readings import (
     warning_share,
 )
 from uniformity_monitor.rules._settings import require_count, require_number
-from uniformity_monitor.rules._timeline import Timeline, held, is_rising, latest, streak
-
-ADVICE = (
-    "Usual causes: nothing keeps samples apart (negatives, a variance term, or stop-gradient with "
-    "a predictor), too much weight decay, or too high a learning rate. "
-    "WassersteinLoss or VNELoss from uniformity_monitor.losses can be added as a guard."
-)
 
 _HALF = 0.5
+_WIDE = 0.75
 _LOW_RANK = 3.0
 _LOW_RANK_IF_SINKING = 3.5
 _FEW_DIRECTIONS = 6.0
-_RANK_FALL = 1 / 3
 # An untrained network's spread can dip threefold as it starts to learn.
 _UNTRAINED_FALL = 0.2
 _FAR_BELOW = 0.1
 _WARNING_MARGIN = 4 / 3
-_SINKING = 0.98
-_EVEN_FALL = -0.9
 _ROUNDING_SPREAD = 1e-13
+_GROWTH = 1.5
+_SHRUNK = 0.2
 
 
 def mean_dominates(report: Report, rank: float = _LOW_RANK) -> bool:
@@ -65,8 +61,168 @@ def describe(report: Report) -> str:
     )
 
 
+def _level(course: Course) -> float:
+    start = course.trained_start
+    return max(course.spread.peak, start.metrics["spread"] if start else 0.0)
+
+
+def _was_healthy(course: Course) -> bool:
+    return course.trained_start is not None or course.levels.spread >= _HALF
+
+
+def _is_young(rule: CompleteCollapse, course: Course, warmups: int) -> bool:
+    """Whether a warning now would be more than a patience ahead of the earliest stop."""
+    return course.age <= warmups * rule.warmup - rule.patience
+
+
+def _is_unfolding(course: Course) -> bool:
+    """Far below its level, spread wavers by more than a feeble rise, and must really grow."""
+    spread = course.spread
+    if spread.now >= _FAR_BELOW * spread.peak:
+        return spread.is_rising()
+    last = spread.recent[-3:]
+    return last == tuple(sorted(last)) and spread.now > _GROWTH * last[0]
+
+
+def _may_be_starting(rule: CompleteCollapse, course: Course) -> bool:
+    return not _was_healthy(course) and (_is_young(rule, course, 2) or _is_unfolding(course))
+
+
+def _after(rule: CompleteCollapse, course: Course, warmups: int) -> float:
+    return 1 if _was_healthy(course) or course.age >= warmups * rule.warmup else NEVER
+
+
+def _is_growing(rule: CompleteCollapse, course: Course) -> bool:
+    """A deep network grows out of a point, as BatchNorm's statistics or LayerScale's weights do."""
+    earlier = course
+    for _ in range(rule.patience - 1):
+        earlier = (
+            earlier.previous if earlier.previous and is_point(earlier.previous.report) else earlier
+        )
+    now, then = (each.report.metrics["spread"] for each in (course, earlier))
+    return not is_zero(course.report) and now > max(_GROWTH * then, _ROUNDING_SPREAD)
+
+
+def _began_as_a_point(rule: CompleteCollapse, course: Course) -> bool:
+    start, now = course.baseline, course.report.metrics["spread"]
+    began_so = start is not None and is_point(start) and now > _ROUNDING_SPREAD
+    return (
+        began_so
+        and not _was_healthy(course)
+        and (_is_young(rule, course, 2) or _is_growing(rule, course))
+    )
+
+
+def _has_fallen(rule: CompleteCollapse, course: Course) -> bool:
+    level, now = _level(course), course.report
+    if not is_measurable(now) or (course.trained_start and quality_holds(course)):
+        return False
+    limit = level * (rule.fall if level >= _HALF else min(rule.fall, _UNTRAINED_FALL))
+    lost_rank = now.metrics["effective_rank"] < course.trends["effective_rank"].peak / 3
+    return course.spread.now < limit and (mean_dominates(now) or lost_rank or level >= _WIDE)
+
+
+def _patience_after_a_fall(rule: CompleteCollapse, course: Course) -> float:
+    if only_the_baseline_tells(course) or (is_narrow_cone(course.report) and quality_holds(course)):
+        return NEVER
+    spread, level = course.spread, _level(course)
+    if not _was_healthy(course):
+        # A network that starts with a small spread can lose most of it and still unfold.
+        return _after(
+            rule, course, 2 if level < SMALL_SPREAD and spread.now > _FAR_BELOW * rule.floor else 1
+        )
+    mending = spread.is_rising() and spread.now > _FAR_BELOW * level
+    return 2 if mending or spread.now > level / 3 else 1
+
+
+def _is_starting_after_a_dip(rule: CompleteCollapse, course: Course) -> bool:
+    warmups = (
+        2 if _level(course) < SMALL_SPREAD and course.spread.now > _FAR_BELOW * rule.floor else 1
+    )
+    return not _was_healthy(course) and (_is_young(rule, course, warmups) or _is_unfolding(course))
+
+
+def _is_sinking(rule: CompleteCollapse, course: Course) -> bool:
+    if not is_measurable(course.report) or course.trained_start or course.age < 2 * rule.warmup:
+        return False
+    # Under a small spread, the centred rank falls in a healthy start too.
+    trends = [course.spread] if course.spread.now < SMALL_SPREAD else [course.spread, course.rank]
+    # A loss that ignores the mean lets it drift while the rank grows.
+    falling = any(t.is_sinking() for t in trends) and not any(t.is_rising() for t in trends)
+    return falling and is_swamped(course.report, _LOW_RANK_IF_SINKING)
+
+
+def _has_slipped(rule: CompleteCollapse, course: Course) -> bool:
+    if not is_measurable(course.report) or (course.trained_start and quality_holds(course)):
+        return False
+    level = _level(course) if course.trained_start else course.levels.spread
+    share = warning_share(rule.fall, _WARNING_MARGIN)
+    return level >= _HALF and course.spread.now < share * level
+
+
+def _has_narrowed(rule: CompleteCollapse, course: Course) -> bool:
+    narrow = is_measurable(course.report) and course.spread.now < min(
+        SMALL_SPREAD, _level(course) / 4
+    )
+    return narrow and course.trained_start is not None
+
+
+def _is_shrinking(rule: CompleteCollapse, course: Course) -> bool:
+    norm = course.trends["mean_norm"]
+    if not is_measurable(course.report) or not norm.recent or quality_holds(course):
+        return False
+    return norm.now < _SHRUNK * norm.peak and not norm.is_rising()
+
+
+def _fall_in_words(rule: CompleteCollapse, course: Course) -> str:
+    words = f"{describe(course.report)}, after a spread of {_level(course):.2g}"
+    if only_the_baseline_tells(course):
+        return f"{words}. {GIVE_QUALITY}"
+    return (
+        f"{words}. {CENTRE}" if quality_holds(course) and is_narrow_cone(course.report) else words
+    )
+
+
+def _saying(what: str) -> Callable[[CompleteCollapse, Course], str]:
+    return lambda rule, course: f"{what}: {describe(course.report)}"
+
+
+_CONDITIONS = {
+    "one point": Condition(
+        lambda rule, course: is_point(course.report),
+        _saying("every input gives the same output"),
+        lambda rule, course: NEVER if _is_growing(rule, course) else 1,
+        _began_as_a_point,
+        every_check=True,
+    ),
+    "fallen": Condition(
+        _has_fallen, _fall_in_words, _patience_after_a_fall, _is_starting_after_a_dip
+    ),
+    "nearly one point": Condition(
+        lambda rule, course: is_measurable(course.report) and course.spread.now < rule.floor,
+        _saying("the output is nearly one point"),
+        lambda rule, course: _after(rule, course, 2),
+        _may_be_starting,
+        every_check=True,
+    ),
+    "sinking": Condition(
+        _is_sinking,
+        _saying("a shared mean dominates, and what varies beside it is shrinking"),
+        lambda rule, course: 1 / rule.patience,
+    ),
+    "slipped": Condition(_has_slipped, _fall_in_words),
+    "narrowed": Condition(_has_narrowed, _fall_in_words),
+    "shrinking": Condition(
+        _is_shrinking,
+        lambda rule, course: "the mean norm has shrunk from {0.peak:.3g} to {0.now:.3g}".format(
+            course.trends["mean_norm"]
+        ),
+    ),
+}
+
+
 @dataclass(frozen=True, kw_only=True)
-class CompleteCollapse:
+class CompleteCollapse(Conditional):
     """The output is one point, or its spread has sunk and is not coming back.
 
     Attributes:
@@ -80,6 +236,8 @@ class CompleteCollapse:
     """
 
     name: ClassVar[str] = "complete_collapse"
+    title: ClassVar[str] = "Complete collapse"
+    conditions: ClassVar[Mapping[str, Condition]] = _CONDITIONS
     metrics: ClassVar[tuple[str, ...]] = ("spread", "effective_rank")
 
     floor: float = 0.001
@@ -95,114 +253,3 @@ class CompleteCollapse:
 
     def can_judge(self, report: Report) -> bool:
         return is_measurable(report)
-
-    def __call__(self, history: Sequence[Report]) -> Finding | None:
-        now = history[-1]
-        found = [self._point(history)]
-        if is_measurable(now):
-            line = Timeline.of(history, is_measurable, self._long_patience)
-            found += [
-                self._fallen(line),
-                self._sinking(line),
-                self._stuck(line),
-                self._slipped(line),
-            ]
-        # Of the worst findings, the first is the most telling.
-        worst = max(filter(None, found), key=lambda f: f.severity == "critical", default=None)
-        if worst is None:
-            return None
-        title = (
-            "Complete collapse" if worst.severity == "critical" else "Possible complete collapse"
-        )
-        message = f"{title}: {worst.message}; {describe(now)}. {ADVICE}"
-        return Finding(worst.severity, message, worst.checks)
-
-    @property
-    def _long_patience(self) -> int:
-        return max(2 * self.warmup, 2 * self.patience, 3)
-
-    def _trained_level(self, spread: Sequence[float]) -> float:
-        """The highest spread held after the warm-up."""
-        return max(held(spread)[max(self.warmup - 1, 0) :], default=0.0)
-
-    def _point(self, history: Sequence[Report]) -> Finding | None:
-        checks = latest(history, is_point, self.patience)
-        if not checks:
-            return None
-        # A deep network's output grows out of a point as BatchNorm's running statistics catch up.
-        first, last = (history[i].metrics["spread"] for i in (-checks, -1))
-        growing = not is_zero(history[-1]) and last > max(1.5 * first, _ROUNDING_SPREAD)
-        critical = checks == self.patience and not growing
-        return _finding(critical, "every input gives the same output", checks)
-
-    def _fallen(self, line: Timeline) -> Finding | None:
-        spread, rank = line.values("spread"), line.values("effective_rank")
-        peak, best_rank = max(held(spread)), max(held(rank))
-        limit = peak * (self.fall if peak >= _HALF else min(self.fall, _UNTRAINED_FALL))
-        bad = streak(
-            [
-                spread[i] < limit and (mean_dominates(report) or rank[i] < _RANK_FALL * best_rank)
-                for i, report in enumerate(line.reports)
-            ]
-        )
-        if not bad:
-            return None
-        was_healthy = self._trained_level(spread) >= _HALF
-        # A network that starts with a small spread can lose most of it and still unfold.
-        may_unfold = peak < SMALL_SPREAD and spread[-1] > _FAR_BELOW * self.floor
-        old_enough = line.age() >= (self._long_patience if may_unfold else self.warmup)
-        lasting = bad >= self.patience and (was_healthy or old_enough)
-        recovering = is_rising(spread) and not (was_healthy and bad >= 2 * self.patience)
-        what = f"the spread has fallen from {peak:.2g}"
-        return _finding(lasting and not recovering, what, line.checks(bad))
-
-    def _sinking(self, line: Timeline) -> Finding | None:
-        bad = streak([is_swamped(report, _LOW_RANK_IF_SINKING) for report in line.reports])
-        if not bad or line.age() < self.warmup:
-            return None
-        spread, window = line.values("spread"), self._long_patience
-        # Under a small spread, the centred rank falls in a healthy start too.
-        curves = [spread] if spread[-1] < SMALL_SPREAD else [spread, line.values(RANK)]
-        sunk = any(curve[-1] < _SINKING**2 * max(held(curve)) for curve in curves)
-        if not sunk or (spread[-1] >= max(held(spread)) and is_rising(spread)):
-            return None
-        critical = (
-            min(bad, line.age()) >= window
-            and any(_keeps_falling(curve[-window:]) for curve in curves)
-            # A loss that ignores the mean lets it drift while the rank grows.
-            and not any(map(is_rising, curves))
-        )
-        what = "a shared mean dominates, and what varies beside it is shrinking"
-        return _finding(critical, what, line.checks(bad))
-
-    def _stuck(self, line: Timeline) -> Finding | None:
-        spread, overdue = line.values("spread"), line.age() >= self._long_patience
-        if bad := streak([value < self.floor for value in spread]):
-            critical = overdue and bad >= self.patience and not is_rising(spread)
-            return _finding(critical, "the output is nearly one point", line.checks(bad))
-        bad = streak([is_swamped(report) for report in line.reports])
-        if overdue and bad >= self._long_patience:
-            what = "a shared mean still dominates, as in a network that has not begun to learn"
-            return _finding(False, what, line.checks(bad))
-        return None
-
-    def _slipped(self, line: Timeline) -> Finding | None:
-        spread = line.values("spread")
-        peak = self._trained_level(spread)
-        limit = peak * warning_share(self.fall, _WARNING_MARGIN)
-        bad = streak([value < limit for value in spread])
-        if peak < _HALF or not bad:
-            return None
-        return _finding(False, f"the spread has fallen from {peak:.2g}", line.checks(bad))
-
-
-def _keeps_falling(values: Sequence[float]) -> bool:
-    """Whether the values fall in both halves, and too evenly for it to be noise."""
-    start, middle, end = values[0], values[len(values) // 2], values[-1]
-    falling = all(after < _SINKING * before for before, after in pairwise((start, middle, end)))
-    logs = [math.log(max(value, _ROUNDING_SPREAD)) for value in values]
-    return falling and logs[-1] < logs[0] and correlation(range(len(logs)), logs) < _EVEN_FALL
-
-
-def _finding(critical: bool, what: str, checks: int) -> Finding:
-    return Finding("critical" if critical else "warning", what, checks)

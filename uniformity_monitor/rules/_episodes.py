@@ -6,6 +6,7 @@ from typing import Literal, Protocol, runtime_checkable
 
 from uniformity_monitor._base.moments import is_dated, moment
 from uniformity_monitor.report import Alert, Report
+from uniformity_monitor.rules._history import History
 from uniformity_monitor.rules._readings import rows_seen
 
 _ESCALATION = ("warning", "critical")
@@ -95,11 +96,12 @@ def restate(episode: Alert, history: Sequence[Report], rule: Rule) -> Alert | No
     return _alert(episode.layer, rule, history, finding, episode) if finding else None
 
 
-def comparable(history: Sequence[Report]) -> Sequence[Report]:
+def comparable(reports: Sequence[Report]) -> History:
     """The reports that the last one can be set against, since a rank depends on N and d.
 
     A report with no epoch and no step comes from outside training, and so from other data.
     """
+    history = History.of(reports)
     now, rows = history[-1], rows_seen(history[-1])
 
     def is_alike(report: Report) -> bool:
@@ -109,9 +111,8 @@ def comparable(history: Sequence[Report]) -> Sequence[Report]:
     # Settings change for whole stretches of a run, which a spot check finds at a flat cost.
     total = len(history)
     spots = {*range(0, total, 1 + total // _SPOTS), *range(max(total - _SPOTS, 0), total)}
-    if all(is_alike(history[index]) for index in spots):
-        return history
-    return list(filter(is_alike, history))
+    checked = [*(history[index] for index in spots), *filter(None, [history.baseline])]
+    return history if all(map(is_alike, checked)) else history.only(is_alike)
 
 
 def _alert(
@@ -139,9 +140,11 @@ def _has_ended(rule: Rule, history: Sequence[Report], episode: Alert, own: list[
     if episode.severity == "critical":
         # An open critical alert stops a run, so it must not outlive its cause.
         return True
+    if hasattr(rule, "lingers") and rule.lingers(history):
+        return False
     relapses = sum(alert.rule == rule.name and alert.severity == "recovered" for alert in own)
     needed = min(4**relapses, _MOST_CLEAR_CHECKS, len(history))
-    return all(rule(history[:-back]) is None for back in range(1, needed))
+    return all(rule(History.of(history).up_to(-back)) is None for back in range(1, needed))
 
 
 def _recovery(rule: Rule, history: Sequence[Report], episode: Alert) -> Alert:

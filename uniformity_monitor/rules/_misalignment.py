@@ -1,19 +1,18 @@
 """Misalignment: two views of a sample are no longer closer than two different samples."""
 
-from collections.abc import Sequence
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import ClassVar
 
 from uniformity_monitor.report import Report
-from uniformity_monitor.rules._episodes import Finding
+from uniformity_monitor.rules._conditions import NEVER, Condition, Conditional
+from uniformity_monitor.rules._course import Course
+from uniformity_monitor.rules._quality import quality_holds
 from uniformity_monitor.rules._readings import is_paired, view_distance
 from uniformity_monitor.rules._settings import require_count, require_number
-from uniformity_monitor.rules._timeline import Timeline, held, is_rising, streak
 
-ADVICE = (
-    "Usual causes: views that are paired wrongly, augmentations that destroy the content, "
-    "a regulariser that outweighs the invariance term, or too high a learning rate."
-)
 UNRELATED = 0.9
 
 _WARNING_SHARE = 0.75
@@ -27,8 +26,41 @@ def describe(report: Report) -> str:
     )
 
 
+def _is_over(course: Course, distance: float) -> bool:
+    """In a fine-tune, quality decides. Views may part while the model learns its labels."""
+    harmless = course.trained_start is not None and quality_holds(course)
+    return is_paired(course.report) and view_distance(course.report) > distance and not harmless
+
+
+def _parted(share: float) -> Callable[[Misalignment, Course], bool]:
+    return lambda rule, course: _is_over(
+        course, max(share * rule.ceiling, rule.rise * course.levels.distance)
+    )
+
+
+def _parting(rule: Misalignment, course: Course) -> str:
+    return f"{describe(course.report)}, up from {course.levels.distance:.0%}"
+
+
+_CONDITIONS = {
+    "parting": Condition(_parted(_WARNING_SHARE), _parting),
+    "parted": Condition(
+        _parted(1),
+        _parting,
+        lambda rule, course: NEVER if course.trends["closeness"].is_rising(rule.patience) else 1,
+    ),
+    "never aligned": Condition(
+        lambda rule, course: _is_over(course, UNRELATED),
+        lambda rule, course: f"views are not aligning: {describe(course.report)}",
+        spared=lambda rule, course: (
+            course.age < 2 * rule.warmup or course.trends["closeness"].peak > 1 / UNRELATED
+        ),
+    ),
+}
+
+
 @dataclass(frozen=True, kw_only=True)
-class Misalignment:
+class Misalignment(Conditional):
     """Views that the run had aligned are nearly as far apart as unrelated samples.
 
     Views that never align raise a warning only, since the monitor's views may be at fault.
@@ -41,6 +73,8 @@ class Misalignment:
     """
 
     name: ClassVar[str] = "misalignment"
+    title: ClassVar[str] = "Misalignment"
+    conditions: ClassVar[Mapping[str, Condition]] = _CONDITIONS
     metrics: ClassVar[tuple[str, ...]] = ("alignment",)
 
     ceiling: float = 0.7
@@ -56,27 +90,3 @@ class Misalignment:
 
     def can_judge(self, report: Report) -> bool:
         return is_paired(report)
-
-    def __call__(self, history: Sequence[Report]) -> Finding | None:
-        now = history[-1]
-        if not is_paired(now):
-            return None
-        line = Timeline.of(history, is_paired, self.patience + self.warmup)
-        distance = [view_distance(report) for report in line.reports]
-        # The first checks set no level: BatchNorm's running statistics distort them.
-        levels = held([-value for value in distance])[max(self.warmup - 1, 0) :]
-        best = -max(levels, default=-float("inf"))
-        warn_at = max(_WARNING_SHARE * self.ceiling, self.rise * best)
-        if bad := streak([value > warn_at for value in distance]):
-            lasting = streak([value > max(self.ceiling, warn_at) for value in distance])
-            improving = is_rising([1 / value for value in distance[-bad:]], self.patience)
-            return Finding(
-                "critical" if lasting >= self.patience and not improving else "warning",
-                f"Views have stopped aligning: {describe(now)}, up from {best:.0%}. {ADVICE}",
-                line.checks(bad),
-            )
-        bad = streak([value > UNRELATED for value in distance])
-        if min(bad, line.age()) >= max(2 * self.warmup, self.patience):
-            message = f"Views are not aligning: {describe(now)}. {ADVICE}"
-            return Finding("warning", message, line.checks(bad))
-        return None

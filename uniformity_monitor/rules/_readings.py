@@ -1,5 +1,9 @@
 """What one report says, in the terms that the rules share."""
 
+import math
+from collections.abc import Callable, Sequence
+from itertools import islice, takewhile
+
 from uniformity_monitor.report import Report
 
 RANK = "centred_effective_rank"
@@ -10,6 +14,11 @@ MIN_SAMPLES = 32
 SMALL_SPREAD = 0.1
 """Below this, rows are mostly their mean, as an untrained network's are."""
 
+CENTRE = "Its rows are still told apart, so subtract their mean before you compare them by cosine"
+
+_WIDE_SPREAD, _NARROWEST = 0.5, 0.05
+_FEW, _MANY = 8.0, 25.0
+_WELL_RETRIEVED = 0.5
 _POINT_SPREAD = 1e-7
 _MOSTLY_ZERO = 0.9
 _SHARE_OF_ISOTROPIC = 0.25
@@ -69,3 +78,35 @@ def is_paired(report: Report) -> bool:
 def view_distance(report: Report) -> float:
     """Alignment as a share of the mean squared distance between samples, which is 2·spread."""
     return report.metrics["alignment"] / (2 * report.metrics["spread"])
+
+
+def sampling_noise(quality: float, report: Report) -> float:
+    """Two standard errors of a mean of values from 0 to 1."""
+    return 2 * math.sqrt(max(quality * (1 - quality), 0) / max(report.n_samples, 1))
+
+
+def looks_trained(report: Report) -> bool:
+    """Whether a baseline is a pretrained network's. A random one's rows are mostly their mean."""
+    if not is_spread_out(report):
+        return False
+    spread, rank = report.metrics["spread"], report.metrics[RANK]
+    scores = [
+        (report.metrics[m], report.reference[m])
+        for m in ("knn_accuracy", "view_retrieval")
+        if m in report.metrics and m in report.reference
+    ]
+    useless = bool(scores) and all(q - chance < sampling_noise(q, report) for q, chance in scores)
+    wide = spread >= _WIDE_SPREAD and rank >= min(_FEW, isotropic_rank(report) / 2)
+    return not useless and (wide or rank >= _MANY)
+
+
+def is_narrow_cone(report: Report) -> bool:
+    """Whether rows that share a large mean are still well told apart, as many encoders' are."""
+    spread, rank = report.metrics["spread"], report.metrics[RANK]
+    found = report.metrics.get("view_retrieval", 0) >= _WELL_RETRIEVED and spread >= _NARROWEST / 10
+    return rank >= min(_MANY, isotropic_rank(report) / 2) and (spread >= _NARROWEST or found)
+
+
+def latest(history: Sequence[Report], bad: Callable[[Report], bool], most: int) -> int:
+    """How many of the latest checks in a row are bad, counting no further than `most`."""
+    return sum(1 for _ in takewhile(bad, islice(reversed(history), most)))

@@ -5,10 +5,24 @@ from dataclasses import dataclass
 from typing import ClassVar
 
 from uniformity_monitor.report import Report
+from uniformity_monitor.rules._causes import advised
 from uniformity_monitor.rules._episodes import Finding
-from uniformity_monitor.rules._readings import MIN_SAMPLES, count, is_zero, rows_seen
+from uniformity_monitor.rules._history import History
+from uniformity_monitor.rules._readings import (
+    MIN_SAMPLES,
+    count,
+    is_measurable,
+    is_point,
+    is_zero,
+    latest,
+    rows_seen,
+)
 from uniformity_monitor.rules._settings import require_count, require_number
-from uniformity_monitor.rules._timeline import latest
+
+_FEW_CODES = 16
+_ROUNDED_TOGETHER = 1e-3
+"""Under this spread, half precision alone makes rows coincide."""
+_WARMUP = 5
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -67,6 +81,58 @@ class TooFewSamples:
             f"Too few samples to judge collapse: {now.n_samples} usable rows, and the rules need "
             f"{MIN_SAMPLES}. Measure more rows; a few hundred are enough.",
         )
+
+
+@dataclass(frozen=True, kw_only=True)
+class RepeatedRows:
+    """A warning, never critical, that many rows are zero or coincide, or that few codes are used.
+
+    Attributes:
+        share: The share of the rows that must be zero, or repeat another.
+    """
+
+    name: ClassVar[str] = "repeated_rows"
+    metrics: ClassVar[tuple[str, ...]] = ("distinct_rows", "row_perplexity", "zero_rows")
+
+    share: float = 0.2
+
+    def __post_init__(self) -> None:
+        require_number(self, "share", 0, 1)
+
+    def can_judge(self, report: Report) -> bool:
+        return rows_seen(report) >= MIN_SAMPLES and not is_point(report)
+
+    def __call__(self, history: Sequence[Report]) -> Finding | None:
+        now = history[-1]
+        rows, zero = rows_seen(now), count(now, "zero_rows")
+        if not self.can_judge(now) or _is_mostly_non_finite(now):
+            return None
+        if zero and zero >= self.share * rows:
+            facts = f"Repeated rows: {zero} of {rows} rows are zero."
+            return Finding(
+                "warning",
+                advised(facts, self.name, "a last ReLU whose units have died", "empty inputs"),
+            )
+        distinct, used = (
+            now.metrics.get("distinct_rows", rows),
+            now.metrics.get("row_perplexity", rows),
+        )
+        if (
+            not is_measurable(now)
+            or now.n_samples - distinct < max(self.share * rows, 1)
+            or now.metrics["spread"] < _ROUNDED_TOGETHER
+        ):
+            return None
+        # A quantiser repeats its rows by design, but a sound one uses many codes, and evenly.
+        best = History.of(history).course(_WARMUP).trends["row_perplexity"].peak
+        if used >= max(distinct / 2, best / 3, min(_FEW_CODES, rows / 4)):
+            return None
+        facts = (
+            f"Repeated rows: {now.n_samples - distinct:.0f} of {rows} rows repeat another. The "
+            f"{distinct:.0f} different ones count as {used:.3g} evenly used."
+        )
+        causes = "duplicate or empty inputs", "a quantiser that uses few of its codes"
+        return Finding("warning", advised(facts, self.name, *causes))
 
 
 def _is_mostly_non_finite(report: Report) -> bool:

@@ -7,13 +7,13 @@ from typing import Literal
 from uniformity_monitor._measure.table import METRICS
 from uniformity_monitor.report import Report
 from uniformity_monitor.rules._episodes import Finding
+from uniformity_monitor.rules._readings import latest
 from uniformity_monitor.rules._settings import (
     require_choice,
     require_count,
     require_number,
     require_text,
 )
-from uniformity_monitor.rules._timeline import latest
 
 _OPTIONAL_METRICS = [
     n for n, info in METRICS.items() if info.needs != "rows" and not info.on_request

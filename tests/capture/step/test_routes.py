@@ -149,6 +149,11 @@ PROJECTORS = {
     "a head that training never runs": lambda: build(
         lambda: standard()() | {"text_projector": head()}, chain
     ),
+    "a normalisation follows": lambda: with_loss(
+        lambda: standard()() | {"bn": nn.BatchNorm1d(12)},
+        chain,
+        lambda m, a, b: contrast(m.bn(chain(m, a)), m.bn(chain(m, b))),
+    ),
     "compiled in place": lambda: compiled_in_place(build(standard(), chain)),
 }
 
@@ -187,6 +192,32 @@ ENCODERS = {
         of(encoder=backbone, head=lambda: head(5)),
         encoded,
         lambda m, a, b: F.cross_entropy(m.head(m.encoder(a)), classes(a), label_smoothing=0.1),
+    ),
+    "a classifier with mixup": lambda: with_loss(
+        of(encoder=backbone, head=linear(24, 5)),
+        encoded,
+        lambda m, a, b: sum(
+            F.cross_entropy(z, classes(x)) for z in [m.head(m.encoder(a))] for x in (a, -a)
+        ),
+    ),
+    "a classifier of several labels": lambda: with_loss(
+        of(encoder=backbone, head=linear(24, 5)),
+        encoded,
+        lambda m, a, b: F.binary_cross_entropy_with_logits(
+            m.head(m.encoder(a)), (a[:, :5] > 0).float()
+        ),
+    ),
+    "a flat autoencoder": lambda: with_loss(
+        of(fc1=linear(16, 24), fc2=linear(24, 6), fc3=linear(6, 24), fc4=linear(24, 16)),
+        lambda m, x: m.fc2(m.fc1(x).relu()),
+        lambda m, a, b: F.mse_loss(m.fc4(m.fc3(m.embed(a))), b),
+    ),
+    "channels before time": lambda: build(
+        of(encoder=lambda: nn.Sequential(nn.Unflatten(1, (1, 16)), nn.Conv1d(1, 9, 3))),
+        lambda m, x: m.encoder(x).amax(2),
+    ),
+    "a pooling of its own": lambda: build(
+        of(encoder=tokens), lambda m, x: m.encoder(x).logsumexp(1)
     ),
     "a classifier inside": lambda: with_loss(
         of(net=lambda: nn.Sequential(deep(), nn.Linear(24, 5))),

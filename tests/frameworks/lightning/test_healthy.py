@@ -1,12 +1,16 @@
 """The healthy checkpoint is saved with the epoch ended, and the Trainer is left as it is."""
 
 import copy
+from pathlib import Path
 
 import pytest
 import torch
 from lightning.pytorch.callbacks import LambdaCallback
+from torch import nn
 
+from tests.forms import Lambda, build
 from tests.models import (
+    Collapsing,
     Model,
     X,
     train_loader,
@@ -64,3 +68,34 @@ def test_a_resume_from_it_equals_an_unbroken_run(deferred):
     with pytest.raises(InterruptedError):
         run(4, stop_at=9)
     assert run(4, ckpt_path="healthy.ckpt") == unbroken
+
+
+def narrowing(spreads):
+    """Gives the held-out rows about these spreads, one an epoch."""
+    model = build(
+        lambda: {"projector": Lambda(lambda z: z + model.shift, nn.Linear(16, 16))},
+        lambda m, x: m.projector(x),
+    )
+    nn.init.eye_(model.projector.inner.weight)
+    nn.init.zeros_(model.projector.inner.bias)
+    model.register_buffer("shift", torch.tensor(0.0))
+    model.configure_optimizers = lambda: torch.optim.SGD(model.parameters(), 0)
+    model.on_train_epoch_start = lambda: model.shift.fill_(
+        (1 / spreads[model.current_epoch] - 1) ** 0.5
+    )
+    return model
+
+
+def test_weights_that_have_begun_to_slip_are_not_kept():
+    monitor = UniformityMonitor(held_out=X, keep_healthy_checkpoint=True, strict=True)
+    trainer_with(monitor, max_epochs=3).fit(narrowing([0.96, 0.71, 0.27]), train_loader())
+    assert torch.load("healthy.ckpt")["epoch"] == 0
+    assert torch.load("healthy.ckpt")["global_step"] == 4
+
+
+def test_constant_output_is_not_kept_however_few_its_rows():
+    model = Collapsing(bad=range(9))
+    trainer_with(UniformityMonitor(held_out=X[:16], keep_healthy_checkpoint=True)).fit(
+        model, train_loader()
+    )
+    assert not Path("healthy.ckpt").exists()

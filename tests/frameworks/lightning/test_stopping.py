@@ -9,7 +9,7 @@ import torch
 from lightning.pytorch.callbacks import ModelCheckpoint
 
 from tests.models import Collapsing, X, held_out, loader_of, rows, train_loader, trainer_with
-from uniformity_monitor import UniformityMonitor, analyze, rules
+from uniformity_monitor import RepresentationMonitor, UniformityMonitor, analyze, rules
 from uniformity_monitor._engine.record import Record
 from uniformity_monitor._sinks.jsonl import read_log
 
@@ -234,3 +234,25 @@ def test_the_state_of_1000_wide_checks_is_small_and_whole():
     assert record.history["projector"][-1].spectrum == spectrum
     oldest = record.history["projector"][0]
     assert oldest.spectrum == tuple(spectrum[rank - 1] for rank in oldest.spectrum_ranks)
+
+
+def test_the_last_healthy_check_is_before_the_first_open_warning():
+    class Early:
+        name = "early"
+
+        def __call__(self, history):
+            return rules.Finding("warning", "Hm.") if len(history) > 1 else None
+
+    monitor = monitor_with(rules=[Early(), rules.Threshold("spread", below=1e-6, patience=2)])
+    fit(monitor)
+    assert "last healthy check was at epoch 0" in monitor.stop_reason
+
+
+def test_a_plain_loop_that_goes_on_is_stopped_once(capsys):
+    model = Collapsing()
+    model.projector[1].collapsed.fill_(True)
+    monitor = RepresentationMonitor(model, held_out=X, stop_on_collapse=(n for n in ["projector"]))
+    for epoch in range(6):
+        monitor.check(epoch)
+    assert monitor.stop_reason.startswith("Stopped at epoch 2")
+    assert capsys.readouterr().out.count("Stopped at") == 1

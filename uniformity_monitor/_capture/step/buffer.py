@@ -13,16 +13,17 @@ from uniformity_monitor._capture.outputs import Pool, to_rows
 from uniformity_monitor._capture.taps import LastingTaps
 from uniformity_monitor._capture.views import mask_of
 
-_FEWEST_ROWS = 64
-"""Checks that come faster than this many rows reuse some of the check before."""
-
 
 class TrainingBuffer:
     """The latest rows, on their device. A fault waits for the check."""
 
-    def __init__(self, layer: Layer, pool: Pool | None, budget: int, *, trains: bool) -> None:
-        """With `trains`, passes without gradients are left out."""
-        self._layer, self._pool, self._budget, self._trains = layer, pool, budget, trains
+    def __init__(self, layer: Layer, pool: Pool | None, rows: range, *, trains: bool) -> None:
+        """`rows` are the fewest and the most for a check, which may reuse some of the last one's.
+
+        With `trains`, passes without gradients are left out.
+        """
+        self._layer, self._pool, self._trains = layer, pool, trains
+        self._fewest, self._budget = max(rows.start, 1), rows.stop
         self._kept: deque[Tensor] = deque()
         self._new_rows = 0
         self._calls_left = 0.0
@@ -44,8 +45,8 @@ class TrainingBuffer:
             raise fault
         if not new:
             return None
-        rows = torch.cat(list(self._kept))[-min(max(new, _FEWEST_ROWS), self._budget) :]
-        self._kept = deque([rows[-_FEWEST_ROWS:].clone()])
+        rows = torch.cat(list(self._kept))[-min(max(new, self._fewest), self._budget) :]
+        self._kept = deque([rows[-self._fewest :].clone()])
         return rows
 
     def _around(self, module: nn.Module, method: Callable[..., Any], args: Any, kwargs: Any) -> Any:

@@ -23,7 +23,8 @@ def choose_layer(name: str, trace: Trace) -> Layer | None:
         )
     if heads:
         return _projection(name, heads[0], trace)
-    return _last_network(name, signs.stages_in(trace.calls, "", trace), trace)
+    layer = _beside_a_decoder(name, trace)
+    return layer or _last_network(name, signs.stages_in(trace.calls, "", trace), trace)
 
 
 def locate(layer: Layer, trace: Trace) -> tuple[Layer, Call] | None:
@@ -36,7 +37,7 @@ def locate(layer: Layer, trace: Trace) -> tuple[Layer, Call] | None:
         return (layer, min(sealed, key=lambda call: not call.trains)) if sealed else None
     own = [call for call in calls if call.path == layer.path and call.trains == calls[0].trains]
     if not layer.path:
-        every = (call for call in trace.calls if call.site == ("", "forward"))
+        every = (call for call in trace.calls if call.site == ("", layer.method))
         own = sorted(every, key=lambda call: not call.trains)
     if not own:
         if roles.has_forward(trace.modules[layer.path]) and not roles.head_likeness(layer.path):
@@ -49,7 +50,7 @@ def locate(layer: Layer, trace: Trace) -> tuple[Layer, Call] | None:
     return replace(layer, path=call.path, method=call.method), anchor
 
 
-def as_trained(layer: Layer, call: Call) -> Layer:
+def as_trained(layer: Layer, call: Call, trace: Trace) -> Layer:
     """The layer with the item and the pooling that training's gradients point to."""
     if call.site != (layer.path, layer.method) or layer.read_input:
         return layer
@@ -58,7 +59,10 @@ def as_trained(layer: Layer, call: Call) -> Layer:
     if probe is None or probe.gradient is None:
         return layer
     item = next(key for key, each in items.items() if each is probe)
-    return replace(layer, item=item or None, pool=signs.pooling_of(probe))
+    axis = signs.feature_axis(call, probe, trace)
+    if axis and probe.gradient.ndim == 3:
+        probe = replace(probe, gradient=probe.gradient.movedim(axis, -1))
+    return replace(layer, item=item or None, pool=signs.pooling_of(probe), feature_axis=axis)
 
 
 def _projectors(trace: Trace) -> list[Call]:
@@ -86,7 +90,19 @@ def _is_projection(path: str, call: Call, trace: Trace) -> bool:
         return False
     if after and signs.is_network_proper(after[0], trace):
         return False
-    return roles.head_likeness(path) == 3 or not signs.predicts(call, trace)
+    if roles.head_likeness(path) == 3:
+        return signs.depth_of(call.main_output) == 2 or not signs.reconstructs(call, trace)
+    return not signs.predicts(call, trace)
+
+
+def _beside_a_decoder(name: str, trace: Trace) -> Layer | None:
+    """The encoder of a model that names both."""
+    trained = [call.path for call in trace.calls if call.trains]
+    if any("decoder" in roles.words(path) for path in trained):
+        for path in layers.encoder_candidates(trace.modules):
+            if any(roles.is_within(other, path) for other in trained):
+                return Layer(name, layers.online_part(trace.modules, path), note=NO_PROJECTOR)
+    return None
 
 
 def _projection(name: str, call: Call, trace: Trace) -> Layer:
@@ -114,6 +130,9 @@ def _last_network(name: str, stages: list[Call], trace: Trace) -> Layer | None:
         end -= 1
     if not stages:
         return None
+    flat = all(signs.is_head_like(stage, trace) for stage in stages)
+    if flat and end > 1 and signs.reconstructs(stages[-1], trace):
+        return Layer(name, min(stages[:end], key=signs.width_of).path, note=NO_PROJECTOR)
     last = stages[end - 1]
     inner = signs.stages_in(list(last.descendants()), last.path, trace)
     if (
@@ -124,7 +143,7 @@ def _last_network(name: str, stages: list[Call], trace: Trace) -> Layer | None:
         return _last_network(name, [min(inner, key=signs.width_of)], trace)
     if inner and end == len(stages) and (signs.predicts(last, trace) or signs.has_a_decoder(inner)):
         if signs.is_classifier(last) and len(inner) > 1:
-            return Layer(name, inner[-1].path, read_input=True, note=NO_PROJECTOR)
+            return _features_of(name, inner[-1], trace)
         named = len(inner) == 1 or signs.has_a_decoder(inner) or inner[-1].detailed
         return _last_network(name, inner if named else [min(inner, key=signs.width_of)], trace)
     if (
@@ -132,9 +151,34 @@ def _last_network(name: str, stages: list[Call], trace: Trace) -> Layer | None:
         and signs.is_classifier(stages[end])
         and signs.depth_of(stages[end].main_input) == 2
     ):
-        return Layer(name, stages[end].path, read_input=True, note=NO_PROJECTOR)
+        return _features_of(name, stages[end], trace)
     if end > 1 and signs.is_head_like(last, trace) and not signs.words_of(last) & roles.BACKBONE:
         return replace(_projection(name, last, trace), note=_BY_POSITION)
+    if end == len(stages) and (outer := _pooler_of(last)):
+        return Layer(name, outer.path, method=outer.method, note=NO_PROJECTOR)
     whole = [p for p in layers.encoder_candidates(trace.modules) if roles.is_within(last.path, p)]
     path = layers.online_part(trace.modules, whole[0] if whole else last.path)
     return Layer(name, path, note=NO_PROJECTOR)
+
+
+def _pooler_of(call: Call) -> Call | None:
+    """The enclosing call that makes one vector of the tokens or the map, in a way of its own."""
+    if call.main_output is None or len(call.main_output.shape) < 3:
+        return None
+    for outer in call.ancestors():
+        pooled = outer.main_output
+        if pooled and pooled.gradient is not None and len(pooled.shape) == 2:
+            rows, width = pooled.shape
+            return (
+                outer
+                if rows == call.main_output.shape[0] and width in call.main_output.shape[1:]
+                else None
+            )
+    return None
+
+
+def _features_of(name: str, classifier: Call, trace: Trace) -> Layer:
+    """What a classifier is given, after any pooling or normalisation that it does itself."""
+    linears = [call for call in classifier.descendants() if signs.is_linear(call, trace)]
+    path = linears[0].path if len(linears) == 1 else classifier.path
+    return Layer(name, path, read_input=True, note=NO_PROJECTOR)

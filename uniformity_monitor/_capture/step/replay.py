@@ -159,6 +159,8 @@ class Replay:
         own = likeness.moments_of(ours)
         if own is None or probe.moments is None:
             return ""
+        if at_entry and ours.ndim > 3 and ours.shape[1:] != probe.shape[1:]:
+            return f"has size {list(probe.shape[1:])} in training and {list(ours.shape[1:])} here"
         if at_entry and likeness.is_function_of(ours, probe.rows):
             return likeness.describe(probe.moments[:, : len(ours)], own)
         if at_entry or same_code or not self._exact:

@@ -54,18 +54,38 @@ def scope_of(call: Call) -> str:
 
 def predicts(call: Call, trace: Trace) -> bool:
     """Whether its output is a guess at labels or at the input, and not an embedding."""
-    output, entry = call.main_output, _first_input(trace)
+    output = call.main_output
     if output is None or output.gradient is None:
         return False
     scores = len(output.shape) == 2 and output.shape[1] < 3
     vocabulary = len(output.shape) == 3 and output.shape[2] > _WIDEST_TOKEN
     if scores or vocabulary or is_classifier(call):
         return True
-    if entry is not None and width_of(call) == math.prod(entry.shape[1:]) and was_fed(call):
+    if reconstructs(call, trace):
         return _is_last(call, trace)
     if len(output.shape) > 2 and is_head_like(call, trace) and _is_last(call, trace):
         return was_fed(call) and not _is_pooled(output)
     return is_head_like(call, trace) and was_fed(call) and not is_by_sample(call, trace)
+
+
+def reconstructs(call: Call, trace: Trace) -> bool:
+    """Whether it gives as many values for a sample as went into the network."""
+    entry = _first_input(trace)
+    return entry is not None and width_of(call) == math.prod(entry.shape[1:]) and was_fed(call)
+
+
+def feature_axis(call: Call, probe: Probe, trace: Trace) -> int | None:
+    """The axis of the features that its last layer made, if that is not the usual one."""
+    parts = [c for c in (call, *call.descendants()) if not c.children and trace.has_weights(c)]
+    made = max(parts, key=lambda part: part.end, default=None)
+    if made is None or made.main_output is None or len(probe.shape) < 3:
+        return None
+    module = trace.modules[made.path]
+    features = getattr(module, "out_channels", None) or getattr(module, "num_features", None)
+    if isinstance(module, nn.Linear | nn.LayerNorm):
+        features = made.main_output.shape[-1]
+    usual, other = (-1, 1) if len(probe.shape) == 3 else (1, -1)
+    return other if probe.shape[other] == features != probe.shape[usual] else None
 
 
 def _is_pooled(probe: Probe) -> bool:
@@ -91,16 +111,27 @@ def feeds_a_softmax(call: Call) -> bool:
 
 
 def is_classifier(call: Call) -> bool:
-    """Under cross-entropy, one class takes most of a row's negative gradient.
+    """Under cross-entropy, one class takes most of a row's negative gradient, or two with mixup.
 
     A sharp teacher comes near to that, so a head that widens into prototypes must show all of it.
     """
     if (gradients := _logit_gradients(call)) is None:
-        return False
+        return _feeds_a_sigmoid(call)
     pulls = (-gradients).clamp_min(0)
     layered = sum(not part.children and part.trains for part in call.descendants()) > 1
-    widens = call.main_input is not None and pulls.shape[1] > 2 * call.main_input.shape[-1]
-    return bool((pulls.amax(1) >= (0.999 if layered and widens else 0.7) * pulls.sum(1)).all())
+    widens = depth_of(call.main_input) == 2 and pulls.shape[1] > 2 * _input_shape(call)[0]
+    classes, share = (1, 0.999) if layered and widens else (min(2, pulls.shape[1]), 0.8)
+    return bool((pulls.topk(classes).values.sum(1) >= share * pulls.sum(1)).all())
+
+
+def _feeds_a_sigmoid(call: Call) -> bool:
+    """Whether the gradient is a multiple of σ(z) − y, as under binary cross-entropy."""
+    probe = call.main_output
+    if probe is None or probe.rows is None or probe.gradient is None or probe.gradient.ndim != 2:
+        return False
+    gradient = probe.gradient.float()
+    ratios = gradient / (probe.rows.float().sigmoid() - (gradient < 0).float())
+    return bool(ratios.min() > 0.97 * ratios.max())
 
 
 def is_predictor(stages: list[Call], trace: Trace) -> bool:
@@ -126,7 +157,8 @@ def is_network_proper(call: Call, trace: Trace) -> bool:
     """Whether it is an encoder, so that what fed it only projected the input."""
     named = bool(words_of(call) & (roles.BACKBONE | roles.INSIDE_A_BACKBONE))
     past = words_of(call) & (PAST_THE_ENCODER | roles.SUPERVISED) or roles.head_likeness(call.path)
-    return not past and (named or not is_head_like(call, trace))
+    normalises = "Norm" in type(trace.modules[call.path]).__name__
+    return not (past or normalises) and (named or not is_head_like(call, trace))
 
 
 def is_head_like(call: Call, trace: Trace) -> bool:

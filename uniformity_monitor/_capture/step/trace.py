@@ -119,7 +119,9 @@ class Trace:
 
 def has_weights(module: torch.nn.Module) -> bool:
     # Under FSDP, a module's parameters may be plain attributes.
-    return roles.has_parameters(module) or any(hasattr(m, "weight") for m in module.modules())
+    return roles.has_parameters(module) or any(
+        getattr(m, "weight", None) is not None for m in module.modules()
+    )
 
 
 def main_name(names: list[str]) -> str | None:

@@ -4,19 +4,21 @@ import math
 from dataclasses import dataclass
 from typing import Any
 
-from uniformity_monitor._engine.settings import require_count
+from uniformity_monitor._engine.settings import automatic_interval, require_count
+
+AUTO = "auto"
 
 
 @dataclass(frozen=True)
 class Cadence:
     every_n_epochs: int
-    every_n_steps: int | None
+    every_n_steps: int | str | None
     """If set, it replaces the checks by epoch."""
 
     def __post_init__(self) -> None:
         if self.every_n_steps is None:
             require_count(self.every_n_epochs, "every_n_epochs")
-        else:
+        elif self.every_n_steps != AUTO:
             require_count(self.every_n_steps, "every_n_steps")
 
     def due_in_epochs(self, first: int, last: int) -> bool:
@@ -28,12 +30,30 @@ class Cadence:
 class Pace:
     """Follows the training batches, to tell how far off the next check is."""
 
-    def __init__(self, trainer: Any, every_n_steps: int | None) -> None:
-        self._trainer = trainer
-        self._every_n_steps = every_n_steps
+    def __init__(self, trainer: Any, cadence: Cadence) -> None:
+        self._trainer, self._cadence = trainer, cadence
+        self._every_n_steps: int | None = None
         self._step_before = 0
         self._batches_done = 0
         self._epoch_length = math.inf
+
+    def training_start(self, *, at_each_validation: bool) -> float:
+        """Settle the cadence, and return how many checks the run will have."""
+        trainer, given = self._trainer, self._cadence.every_n_steps
+        steps = trainer.estimated_stepping_batches
+        steps = math.inf if steps < 0 else steps
+        if given is not None:
+            self._every_n_steps = given if isinstance(given, int) else automatic_interval(steps)
+            return float(steps / self._every_n_steps)
+        batches, accumulated = trainer.num_training_batches, trainer.accumulate_grad_batches
+        if math.isinf(batches):
+            return (
+                trainer.max_epochs / self._cadence.every_n_epochs
+                if (trainer.max_epochs or 0) > 0
+                else math.inf
+            )
+        each = (trainer.val_check_batch if at_each_validation else batches) or 1
+        return float(steps * accumulated / each / self._cadence.every_n_epochs)
 
     def batch_start(self) -> None:
         self._step_before = self._trainer.global_step

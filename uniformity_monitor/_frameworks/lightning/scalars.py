@@ -24,11 +24,13 @@ def log(trainer: Any, engine: Engine, *, to_loggers: bool = True) -> None:
             )
 
 
-def log_directly(trainer: Any, engine: Engine, step: int) -> None:
+def log_directly(
+    trainer: Any, engine: Engine, step: int, values: Mapping[str, float] | None = None
+) -> None:
     """Between epochs, `self.log` would wait for a multiple of log_every_n_steps."""
     for logger in trainer.loggers:
         with engine.faults.contained(f"Logging to {type(logger).__name__}"):
-            logger.log_metrics(engine.scalars(), step=step)
+            logger.log_metrics(values or engine.scalars(), step=step)
 
 
 def supply(trainer: Any, scalars: Mapping[str, float]) -> None:

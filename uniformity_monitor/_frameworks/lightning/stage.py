@@ -1,5 +1,6 @@
 """One fit, validation or test under Lightning: when to check, to log and to stop."""
 
+import math
 from typing import Any
 
 from torch.nn.parameter import is_lazy
@@ -13,6 +14,7 @@ from uniformity_monitor._frameworks.lightning._compat import logger_step, skippe
 from uniformity_monitor._frameworks.lightning.cadence import Cadence, Pace
 from uniformity_monitor._frameworks.lightning.healthy import after_the_models_hook, save_healthy
 from uniformity_monitor.report import Report
+from uniformity_monitor.rules._intact import is_usable
 
 _MOST_OBSERVED_STEPS = 8
 
@@ -27,7 +29,7 @@ class Stage:
         self.engine, self.watch = engine, engine.watch
         self._trainer = trainer
         self._cadence = cadence
-        self._pace = Pace(trainer, cadence.every_n_steps)
+        self._pace = Pace(trainer, cadence)
         self._fitting = trainer.state.fn == "fit"
         self._healthy_suffix = None if trainer.fast_dev_run else healthy_suffix
         self._unsaved: tuple[int, int] | None = None
@@ -44,6 +46,8 @@ class Stage:
         """Make the check that Lightning skips when it resumes from an epoch's last batch."""
         trainer, epoch = self._trainer, self._trainer.current_epoch - 1
         held_out = self.engine.settings.held_out is not None
+        validated = not held_out and batches.validates(trainer)
+        self._note_a_short_run(self._pace.training_start(at_each_validation=validated))
         if skipped_epoch_end(trainer) and held_out and self._is_due(epoch) and self._is_new(epoch):
             self._start(None)
             if self._check(epoch, logger_step(trainer)):
@@ -54,6 +58,8 @@ class Stage:
         self._pace.batch_start()
         if not self._started and not self._has_lazy_tensors():
             self._start(batch)
+            if self._trainer.global_step == 0 and not self._trainer.fast_dev_run:
+                self._take_baseline()
         self.watch.begin_step(batch)
         if self.watch.proof.unverified() and self._is_near_a_check(batch):
             self.watch.proof.listen(calls=1)
@@ -145,10 +151,31 @@ class Stage:
             by_step = self._cadence.every_n_steps is not None
             batches.choose_for_fit(self.watch, self._trainer, batch, by_step=by_step)
 
+    def _take_baseline(self) -> None:
+        self.engine.take_baseline()
+        if all(map(is_usable, self.engine.record.baseline.values())):
+            self._unsaved = self._trainer.current_epoch, 0
+            self.save_if_healthy()
+
+    def _log_baseline(self) -> None:
+        values, self.engine.unlogged_baseline = self.engine.unlogged_baseline, {}
+        if values:
+            scalars.log_directly(self._trainer, self.engine, 0, values)
+
+    def _note_a_short_run(self, checks: float) -> None:
+        settings = self.engine.settings
+        needed = max((getattr(rule, "patience", 1) for rule in settings.rules), default=0)
+        if settings.stop_on_collapse and checks < needed + 1 and not self._trainer.fast_dev_run:
+            self.engine.say(
+                f"This run has too few checks to be stopped early: {math.floor(checks)}, and a "
+                f'stop takes {needed} bad ones in a row. Set every_n_steps="auto".'
+            )
+
     def _end_observed_step(self) -> None:
         """A step without a backward pass shows nothing, so a few more are observed."""
         trainer, watch = self._trainer, self.watch
         self.engine.end_step(trainer.current_epoch, trainer.global_step)
+        self._log_baseline()
         self._steps_observed += 1
         if watch.awaits_a_step:
             hidden = any(watch.runtime.peers.everyone(lambda: self._had_backward))
@@ -202,7 +229,7 @@ class Stage:
 
     def _is_read(self, epoch: int) -> bool:
         """Whether another callback acts on a key in this epoch, where a stale one would mislead."""
-        return bool(scalars.watched_keys(self._trainer, self.engine.keys, epoch))
+        return bool(scalars.watched_keys(self._trainer, self.engine.keys.all(), epoch))
 
     def _is_new(self, epoch: int) -> bool:
         """Whether these weights have not been checked yet."""
@@ -211,7 +238,7 @@ class Stage:
 
     def _last_report(self) -> Report | None:
         history = self.engine.record.history
-        reports = next((history[key] for key in self.engine.keys if key in history), [])
+        reports = next((history[key] for key in self.engine.keys.all() if key in history), [])
         return next((report for report in reversed(reports) if report.step is not None), None)
 
     def _check(self, epoch: int, log_step: int) -> bool:
@@ -226,11 +253,12 @@ class Stage:
         when = (epoch, step) if self._fitting else (None, None)
         if not self.engine.check(when[0], when[1], max(log_step, 0)):
             return False
+        self._log_baseline()
         self._unsaved = (epoch, step) if self._fitting and self.engine.is_healthy() else None
         return True
 
     def _supply_watched_keys(self) -> None:
-        watched = scalars.watched_keys(self._trainer, self.engine.keys)
+        watched = scalars.watched_keys(self._trainer, self.engine.keys.all())
         if watched and self.watch.source:
             known = self.engine.scalars() or (watched if self._attempted else {})
             scalars.supply(self._trainer, {key: known[key] for key in watched if key in known})

@@ -1,0 +1,58 @@
+"""python -m benchmarks.finetune train | score"""
+
+from dataclasses import replace
+from pathlib import Path
+
+import click
+import torch
+from tqdm import tqdm
+
+from benchmarks.finetune import released, store
+from benchmarks.finetune.runs import RUNS
+from benchmarks.finetune.score import Recording, summary
+from uniformity_monitor import analyze
+
+record_option = click.option(
+    "--record",
+    type=click.Path(dir_okay=False, path_type=Path),
+    default=store.FIXTURE,
+    help="The file of recorded runs. By default, the one that the tests replay.",
+)
+
+
+@click.group()
+def main() -> None:
+    """The fine-tuning benchmark."""
+
+
+@main.command("train")
+@record_option
+def train_command(record: Path) -> None:
+    """Train the runs that the record lacks, and add them to it. This downloads five encoders."""
+    from benchmarks.finetune.train import train
+
+    torch.set_num_threads(1)
+    torch.set_flush_denormal(True)
+    done = store.read(record) if record.exists() else {}
+    for run in tqdm([run for run in RUNS if run.name not in done], unit="run"):
+        checks = list(train(run))
+        reports = [
+            replace(analyze(c.z, c.z2, labels=c.labels), epoch=0, step=c.step) for c in checks
+        ]
+        outcomes = [check.outcome for check in checks]
+        store.append(record, run.name, Recording(reports, outcomes, released.verdict(reports[1:])))
+
+
+@main.command("score")
+@record_option
+def score_command(record: Path) -> None:
+    """Replay the default rules and two baselines on the record."""
+    recorded = store.read(record) if record.exists() else {}
+    if missing := sum(run.name not in recorded for run in RUNS):
+        raise click.ClickException(f"{record} lacks {missing} runs. Use the train command first.")
+    for line in summary(recorded):
+        click.echo(line)
+
+
+if __name__ == "__main__":
+    main()

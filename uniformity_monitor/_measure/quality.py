@@ -1,0 +1,42 @@
+"""A report's measures of quality and of repeats, and what chance would score."""
+
+from collections.abc import Mapping
+
+import torch
+from torch import Tensor
+
+from uniformity_monitor._measure.statistics import Statistics
+from uniformity_monitor.functional import _neighbours
+from uniformity_monitor.functional._rows import prepare
+
+
+def measure_quality(statistics: Statistics) -> dict[str, Tensor]:
+    """The work on the device."""
+    values = {"repeats": _neighbours.repeats(torch.cat(statistics.hashes))}
+    if statistics.pairs.seen > 1:
+        views = (
+            prepare(view, normalize=True) for view in statistics.pairs.whole(statistics.capacity)
+        )
+        values["retrieval"] = torch.stack(_neighbours.reciprocal_ranks(*views))
+    if statistics.labelled.seen > 1:
+        rows, labels = statistics.labelled.whole(statistics.capacity)
+        values["knn"] = _neighbours.knn_votes(prepare(rows, normalize=True), labels)
+    return values
+
+
+def quality_metrics(
+    host: Mapping[str, Tensor], count: int, mean_square: float
+) -> tuple[dict[str, float], dict[str, float]]:
+    """The metrics of `count` usable rows, and their references."""
+    metrics, chance = {}, {"mean_cosine": 0.0}
+    total, pairs = host["retrieval"].tolist() if "retrieval" in host else (0, 0)
+    if pairs > 1:
+        metrics["view_retrieval"] = total / pairs
+        chance["view_retrieval"] = sum(1 / rank for rank in range(1, int(pairs) + 1)) / pairs
+    right, rows, largest, repeating = host["knn"].tolist() if "knn" in host else (0, 0, 0, 0)
+    if repeating > 1:
+        metrics["knn_accuracy"], chance["knn_accuracy"] = right / rows, largest / rows
+    metrics["mean_cosine"] = (count * mean_square - 1) / (count - 1) if count > 1 else 1.0
+    metrics["mean_norm"] = float(host["norms"]) / max(count, 1)
+    metrics["distinct_rows"], metrics["row_perplexity"] = host["repeats"].tolist()
+    return metrics, chance

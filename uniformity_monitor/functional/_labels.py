@@ -1,0 +1,39 @@
+"""Labels of any kind as whole numbers that are the same in every batch and on every rank."""
+
+import hashlib
+from typing import Any
+
+import torch
+from torch import Tensor
+
+
+def as_labels(labels: Any, rows: int) -> Tensor:
+    """One int64 for each row, equal where the labels are."""
+    if not isinstance(labels, Tensor):
+        values = labels.tolist() if hasattr(labels, "tolist") else labels
+        if not isinstance(values, list | tuple | range):
+            raise TypeError(f"`labels` must hold one label a row, got {type(labels).__name__}.")
+        labels = torch.tensor([_number(value) for value in values], dtype=torch.int64)
+    if labels.shape not in ((rows,), (rows, 1)):
+        raise ValueError(
+            f"`labels` must hold one label for each of {rows} rows, got shape "
+            f"{tuple(labels.shape)}. For one-hot labels, give their argmax."
+        )
+    flat: Tensor = labels.detach().flatten()
+    if not flat.is_floating_point():
+        return flat.long()
+    exact = flat.cpu().double()
+    return torch.where(exact == exact.round(), exact.long(), exact.view(torch.int64))
+
+
+def _number(value: Any) -> int:
+    value = value.tolist() if hasattr(value, "tolist") else value
+    if isinstance(value, list):
+        if len(value) != 1:
+            raise ValueError(
+                "`labels` must hold one label a row. For one-hot labels, give their argmax."
+            )
+        return _number(value[0])
+    if isinstance(value, int | float) and abs(value) < 2**63 and value == int(value):
+        return int(value)
+    return int.from_bytes(hashlib.blake2b(repr(value).encode(), digest_size=7).digest(), "big")
