@@ -11,6 +11,8 @@ from benchmarks.finetune import released, store
 from benchmarks.finetune.runs import RUNS
 from benchmarks.finetune.score import Recording, summary
 from uniformity_monitor import analyze
+from uniformity_monitor._measure.table import WEIGHT_SPIKE
+from uniformity_monitor._measure.weights import weight_spike
 
 record_option = click.option(
     "--record",
@@ -29,6 +31,7 @@ def main() -> None:
 @record_option
 def train_command(record: Path) -> None:
     """Train the runs that the record lacks, and add them to it. This downloads five encoders."""
+    from benchmarks.finetune.encoders import load
     from benchmarks.finetune.train import train
 
     torch.set_num_threads(1)
@@ -39,6 +42,8 @@ def train_command(record: Path) -> None:
         reports = [
             replace(analyze(c.z, c.z2, labels=c.labels), epoch=0, step=c.step) for c in checks
         ]
+        spike = {WEIGHT_SPIKE: weight_spike(load(run.encoder))}
+        reports[0] = replace(reports[0], reference={**reports[0].reference, **spike})
         outcomes = [check.outcome for check in checks]
         store.append(record, run.name, Recording(reports, outcomes, released.verdict(reports[1:])))
 

@@ -11,6 +11,7 @@ from tests.forms import Lambda, as_tokens, build
 from tests.models import (
     X2,
     Model,
+    Stream,
     Validated,
     X,
     assert_measured,
@@ -24,6 +25,7 @@ from tests.models import (
 from uniformity_monitor import RepresentationMonitor, UniformityMonitor, analyze
 from uniformity_monitor._sinks.jsonl import read_log
 from uniformity_monitor.cli import main
+from uniformity_monitor.rules._readings import looks_trained
 
 pytestmark = pytest.mark.filterwarnings("ignore:You defined a `validation_step`", "ignore:.*exists")
 
@@ -91,6 +93,8 @@ def test_it_is_kept_through_a_resume_and_a_run_without_one_goes_on():
         ((X, Y, torch.arange(len(X))), None, True),
         ({"views": [{"image": X, "label": Y}]}, None, True),
         ({"image": X, "kind": list(map(str, Y))}, lambda batch: batch["kind"], True),
+        ((X, Y.float()), None, True),
+        ((X, X[:, 0]), None, False),
         ((X, Y), False, False),
         ((X, torch.arange(len(X))), None, False),
     ],
@@ -162,3 +166,37 @@ def test_a_cadence_that_could_never_stop_the_run_is_said_at_the_start(
     monitor = UniformityMonitor(held_out=X, every_n_steps=cadence, stop_on_collapse=True)
     trainer_with(monitor, max_epochs=epochs).fit(Model(), train_loader())
     assert ("too few checks" in capsys.readouterr().out) == said
+
+
+def test_a_random_network_on_standardised_features_is_no_trained_start():
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Linear(30, 256), nn.ReLU(), nn.Linear(256, 64))
+    x = rows(256, width=30)
+
+    def looks_trained_now():
+        with RepresentationMonitor(
+            model, "output", held_out=[(x, x + 0.3 * x.roll(1, 0))]
+        ) as monitor:
+            baseline = monitor.baseline["output"]
+        assert 0.5 < baseline.metrics["spread"] < 0.85
+        return looks_trained(baseline)
+
+    assert not looks_trained_now()
+    model[0].weight.data += 0.04 * rows(256, 1, width=1) @ rows(1, 2, width=30)
+    assert looks_trained_now()
+
+
+def test_a_resume_from_step_0_has_the_baseline_of_trainings_route():
+    first, resumed = (
+        UniformityMonitor(held_out=X, keep_healthy_checkpoint=True, every_n_epochs=9) for _ in "ab"
+    )
+    trainer_with(first).fit(misleading(), train_loader())
+    trainer_with(resumed).fit(misleading(), train_loader(), ckpt_path="healthy.ckpt")
+    assert resumed.baseline == first.baseline
+
+
+def test_auto_makes_checks_in_a_short_run_of_unknown_length():
+    monitor = UniformityMonitor(held_out=X, every_n_steps="auto", strict=True)
+    stream = torch.utils.data.DataLoader(Stream(rows(640), rows(640)), batch_size=4)
+    trainer_with(monitor, max_epochs=1).fit(Model(), stream)
+    assert [report.step for report in monitor.history["projector"]] == [*range(8, 129, 8), 144, 160]

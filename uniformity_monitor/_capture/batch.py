@@ -134,7 +134,8 @@ def _vectors(data: Any, place: Place, *, allowed: bool = True) -> Iterator[tuple
     """Where entries have names, only those that are named as labels count."""
     if isinstance(data, Tensor):
         is_vector = not data.is_nested and data.shape[1:] in ((), (1,)) and data.ndim > 0
-        yield from [(place, data)] if allowed and is_vector and not data.is_floating_point() else []
+        is_whole = is_vector and (not data.is_floating_point() or bool((data % 1 == 0).all()))
+        yield from [(place, data)] if allowed and is_whole else []
     named = is_graph(data) or isinstance(plain(data), dict)
     for step, part in entries(data).items():
         inner = Place((*place.steps, step))

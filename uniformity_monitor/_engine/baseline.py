@@ -9,6 +9,8 @@ from uniformity_monitor._capture.passes import Captured, run_pass
 from uniformity_monitor._capture.sources import LoaderSource, Source, TrainingSource
 from uniformity_monitor._engine.keys import Keys
 from uniformity_monitor._engine.reports import agreed_reports
+from uniformity_monitor._measure.table import WEIGHT_SPIKE
+from uniformity_monitor._measure.weights import weight_spike
 from uniformity_monitor.report import Report
 
 
@@ -23,7 +25,10 @@ class Baseline:
         self._watch = watch = keys.watch
         self._weights: SavedWeights | None = None
         model, peers = watch.embedder.model, watch.runtime.peers
-        possible = watch.runtime.sharded_root is None and SavedWeights.can_hold(model)
+        sharded = watch.runtime.sharded_root is not None
+        spike = peers.from_rank_zero(lambda: None if sharded else weight_spike(model))
+        self._spike = {} if spike is None else {WEIGHT_SPIKE: spike}
+        possible = not sharded and SavedWeights.can_hold(model)
         if (watch.awaits_a_step or not self.is_ready()) and all(peers.everyone(lambda: possible)):
             self._weights = peers.each(lambda: SavedWeights(model))
 
@@ -59,4 +64,7 @@ class Baseline:
             return {self._keys.own(name): rows for name, rows in captured.items()}
 
         reports, _ = agreed_reports(capture, (), watch.settings, watch.runtime, self._faults)
-        return {key: replace(report, epoch=0, step=0) for key, report in reports.items()}
+        return {
+            key: replace(report, epoch=0, step=0, reference={**report.reference, **self._spike})
+            for key, report in reports.items()
+        }

@@ -54,7 +54,7 @@ class Engine:
 
     def take_baseline(self) -> None:
         """Measure the model before its first step. A resumed run keeps what it had."""
-        if self.record.history or self.record.baseline:
+        if self.record.history:
             return
         with self.faults.contained(_CHECKING):
             self._baseline = Baseline(self.keys, self.faults)
@@ -140,7 +140,10 @@ class Engine:
 
     def is_healthy(self) -> bool:
         """Whether the judged layers have no alert, and show no sign of one to come."""
-        judged = [self.record.history_of(self.keys.judged(name)) for name in self.settings.layers]
+        # Unverified values stop nothing, but a fall in them is reason enough to keep older weights.
+        names, history = self.settings.layers, self.record.history
+        keys = {*map(self.keys.judged, names), *history.keys() & self.keys.all()}
+        judged = map(self.record.history_of, keys)
         quiet = all(status_of(alert) == "cannot_judge" for alert in self._open())
         return quiet and all(map(is_intact, judged))
 

@@ -85,7 +85,8 @@ class Proof:
         if key != training_key and name in self._embedder.reached:
             sentences.append(f"Its values are logged under {key}, but are not judged.")
         sentences.append(
-            f"Training's own outputs are logged under {training_key}, and are judged."
+            f"Training's own outputs are logged under {training_key}, and are judged, "
+            "with no baseline."
             if verdict.can_be_tapped
             else "It cannot be read inside a compiled module, so nothing is judged."
         )

@@ -157,9 +157,10 @@ def rehearse(embedder: Embedder, batch: Batch, settings: Settings) -> str:
     _require_thresholds(settings, paired=paired, labelled=batch.labels is not None)
     if pair and not paired:
         return "no alignment, since the rows of two views do not correspond"
+    labels = "" if batch.labels is None else "; labels"
     if settings.augment is not None:
-        return "1 view, and 2 augmented copies for alignment"
-    return "2 views" if pair else "1 view, so no alignment"
+        return f"1 view, and 2 augmented copies for alignment{labels}"
+    return ("2 views" if pair else "1 view, so no alignment") + labels
 
 
 def _require_varied_first_tokens(z: torch.Tensor, view: Any) -> None:

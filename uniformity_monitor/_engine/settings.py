@@ -155,8 +155,11 @@ def _shown(value: object) -> object:
     return list(value) if isinstance(value, tuple) else value
 
 
-def automatic_interval(steps: float) -> int:
-    """The steps between checks: 20 checks in a short run, and up to 200 in a long one."""
+def automatic_interval(steps: float, done: int) -> int:
+    """The steps between checks: 20 checks in a short run, and up to 200 in a long one.
+
+    If the run's length is unknown, the interval doubles as the steps that are `done` do.
+    """
     if math.isinf(steps):
-        return _USUAL_INTERVAL
+        return min(1 << (max(done // 8, 8).bit_length() - 1), 512)
     return int(max(1, min(steps // 20, max(_USUAL_INTERVAL, steps // 200))))

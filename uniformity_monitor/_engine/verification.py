@@ -121,6 +121,8 @@ def _candidates(
     """What the trace suggests, and then what names do. The user's own route stands alone."""
     if not embedder.has_forward:
         derived = embedder.runtime.peers.from_rank_zero(wiring.routes)
+        # Where training calls the model itself, so does the monitor.
+        derived.sort(key=lambda source: source != "m(x)")
         for source in dict.fromkeys([*tried_first, *derived]):
             yield source, written_route(embedder.model, source)
     guesses = embedder.routes(replace(layer, route=None, guess=None), wiring.view)

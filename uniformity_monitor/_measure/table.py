@@ -65,6 +65,9 @@ METRICS = {
     "total_correlation": MetricInfo("total correlation", "lower", on_request=True),
 }
 
+WEIGHT_SPIKE = "weight_spike"
+"""In a baseline's `reference`: about 1 if the weights are as they were drawn."""
+
 ON_REQUEST = tuple(name for name, info in METRICS.items() if info.on_request)
 HEADLINES = {
     name: info

@@ -1,7 +1,7 @@
 """The likely causes that fit what a run shows, and the page to read."""
 
 from uniformity_monitor.rules._course import Course
-from uniformity_monitor.rules._readings import RANK, SMALL_SPREAD, is_paired, view_distance
+from uniformity_monitor.rules._readings import CENTRE, RANK, SMALL_SPREAD, is_paired, view_distance
 
 _LEAD = " Likely causes: "
 HIGH_RATE = "too high a learning rate"
@@ -14,6 +14,8 @@ _MOST = 3
 
 
 def with_causes(facts: str, rule: str, course: Course) -> str:
+    if course.trained_start and CENTRE in facts:
+        return facts
     return advised(facts, rule, *(UNPAIRED if rule == "misalignment" else _causes(course)[:_MOST]))
 
 

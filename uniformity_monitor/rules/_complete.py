@@ -164,7 +164,10 @@ def _has_narrowed(rule: CompleteCollapse, course: Course) -> bool:
     narrow = is_measurable(course.report) and course.spread.now < min(
         SMALL_SPREAD, _level(course) / 4
     )
-    return narrow and course.trained_start is not None
+    if not narrow or course.trained_start is None:
+        return False
+    # Where a few classes take what little spread there is, centring has nothing to add.
+    return is_narrow_cone(course.report) or not quality_holds(course)
 
 
 def _is_shrinking(rule: CompleteCollapse, course: Course) -> bool:

@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Sequence
 from itertools import islice, takewhile
 
+from uniformity_monitor._measure.table import WEIGHT_SPIKE
 from uniformity_monitor.report import Report
 
 RANK = "centred_effective_rank"
@@ -17,6 +18,7 @@ SMALL_SPREAD = 0.1
 CENTRE = "Its rows are still told apart, so subtract their mean before you compare them by cosine"
 
 _WIDE_SPREAD, _NARROWEST = 0.5, 0.05
+_BEYOND_RANDOM, _STRUCTURED = 0.85, 1.15
 _FEW, _MANY = 8.0, 25.0
 _WELL_RETRIEVED = 0.5
 _POINT_SPREAD = 1e-7
@@ -96,6 +98,9 @@ def looks_trained(report: Report) -> bool:
         if m in report.metrics and m in report.reference
     ]
     useless = bool(scores) and all(q - chance < sampling_noise(q, report) for q, chance in scores)
+    # On standardised features a random network is well spread too, and only its weights tell.
+    if spread < _BEYOND_RANDOM and report.reference.get(WEIGHT_SPIKE, math.inf) < _STRUCTURED:
+        return False
     wide = spread >= _WIDE_SPREAD and rank >= min(_FEW, isotropic_rank(report) / 2)
     return not useless and (wide or rank >= _MANY)
 

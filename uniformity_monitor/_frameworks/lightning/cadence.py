@@ -32,18 +32,24 @@ class Pace:
 
     def __init__(self, trainer: Any, cadence: Cadence) -> None:
         self._trainer, self._cadence = trainer, cadence
-        self._every_n_steps: int | None = None
+        self._steps = math.inf
         self._step_before = 0
         self._batches_done = 0
         self._epoch_length = math.inf
 
+    @property
+    def _every_n_steps(self) -> int | None:
+        given = self._cadence.every_n_steps
+        return (
+            automatic_interval(self._steps, self._step_before) if isinstance(given, str) else given
+        )
+
     def training_start(self, *, at_each_validation: bool) -> float:
         """Settle the cadence, and return how many checks the run will have."""
-        trainer, given = self._trainer, self._cadence.every_n_steps
+        trainer = self._trainer
         steps = trainer.estimated_stepping_batches
-        steps = math.inf if steps < 0 else steps
-        if given is not None:
-            self._every_n_steps = given if isinstance(given, int) else automatic_interval(steps)
+        self._steps = steps = math.inf if steps < 0 else steps
+        if self._every_n_steps:
             return float(steps / self._every_n_steps)
         batches, accumulated = trainer.num_training_batches, trainer.accumulate_grad_batches
         if math.isinf(batches):

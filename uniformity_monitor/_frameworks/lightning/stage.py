@@ -167,8 +167,8 @@ class Stage:
         needed = max((getattr(rule, "patience", 1) for rule in settings.rules), default=0)
         if settings.stop_on_collapse and checks < needed + 1 and not self._trainer.fast_dev_run:
             self.engine.say(
-                f"This run has too few checks to be stopped early: {math.floor(checks)}, and a "
-                f'stop takes {needed} bad ones in a row. Set every_n_steps="auto".'
+                f"This run has too few checks to be stopped before its end: {math.floor(checks)}, "
+                f'and a stop comes after {needed} bad ones. Set every_n_steps="auto".'
             )
 
     def _end_observed_step(self) -> None:

@@ -1,0 +1,29 @@
+"""Whether weights still look as they were drawn."""
+
+import math
+
+import torch
+from torch import nn
+
+_MATRICES = 12
+_SIDE = 256
+_SMALLEST = 16
+
+
+def weight_spike(model: nn.Module) -> float | None:
+    """The largest singular value in some of its matrices, over what independent entries give.
+
+    That is σ(√m + √n), by the Marchenko–Pastur law. So it is near 1 until training adds structure.
+    """
+    weights = [
+        getattr(m, "weight", None) for m in model.modules() if not isinstance(m, nn.Embedding)
+    ]
+    matrices = [w.detach().flatten(1) for w in weights if type(w) is nn.Parameter and w.ndim > 1]
+    usable = [w for w in matrices if min(w.shape) >= _SMALLEST and w.is_floating_point()]
+    ratios = []
+    for matrix in usable[:: max(len(usable) // _MATRICES, 1)]:
+        block = matrix[:_SIDE, :_SIDE].cpu().double()
+        if block.isfinite().all() and (deviation := float(block.std())):
+            edge = deviation * sum(map(math.sqrt, block.shape))
+            ratios.append(float(torch.linalg.matrix_norm(block, 2)) / edge)
+    return max(ratios, default=None)
