@@ -1,5 +1,4 @@
 PYTHON ?= python3
-DEVICE ?= cpu
 
 # torchvision cannot sit beside the pinned torch, so what needs it has its own environment.
 BIN := .venv/bin
@@ -11,7 +10,7 @@ export MLFLOW_DISABLE_TELEMETRY := true
 export HF_HUB_DISABLE_TELEMETRY := 1
 export LIGHTLY_DID_VERSION_CHECK := True
 
-.PHONY: demo test lint test-integration bench detection
+.PHONY: demo test lint test-integration bench detection gpu-check
 
 demo: .venv/demo-installed
 	$(BIN)/python examples/demo.py
@@ -29,7 +28,11 @@ test-integration: .venv-integration/installed
 	PYTHONPATH=$(CURDIR)/$(APART) $(VISION)/pytest tests/integration/apart
 
 bench: .venv-integration/installed
-	$(VISION)/python -m benchmarks.speed --device $(DEVICE)
+	$(VISION)/python -m benchmarks.speed --device $(or $(DEVICE),cpu)
+
+# On the machine's own torch, with nothing installed or downloaded.
+gpu-check:
+	$(PYTHON) -m benchmarks.gpu --device $(or $(DEVICE),cuda)
 
 detection: .venv/dev-installed
 	$(BIN)/python -m benchmarks.detection score

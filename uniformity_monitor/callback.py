@@ -7,6 +7,8 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from typing import Any, Literal
 
+from uniformity_monitor._base.console import say
+from uniformity_monitor._capture.sharding import why_unserved
 from uniformity_monitor._engine.engine import Engine
 from uniformity_monitor._engine.record import Findings, Record
 from uniformity_monitor._engine.settings import Settings
@@ -108,7 +110,8 @@ class UniformityMonitor(Findings, Callback):
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
         # Not before: the model may still add modules in its own on_fit_start.
         self._stage = self._stage or self._new_stage(trainer)
-        self._stage.training_start()
+        if self._stage:
+            self._stage.training_start()
 
     def on_train_batch_start(
         self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int
@@ -140,7 +143,8 @@ class UniformityMonitor(Findings, Callback):
 
     def on_validation_start(self, trainer: Any, pl_module: Any) -> None:
         self._stage = self._stage or self._new_stage(trainer)
-        self._stage.evaluation_start()
+        if self._stage:
+            self._stage.evaluation_start()
 
     def on_validation_batch_start(
         self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int, dataloader_idx: int = 0
@@ -189,7 +193,13 @@ class UniformityMonitor(Findings, Callback):
         self._handoff.take(self._record)
         return self._record
 
-    def _new_stage(self, trainer: Any) -> Stage:
+    def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
+        if (why := why_unserved(trainer.strategy, *pl_module.modules())) and trainer.is_global_zero:
+            say(f"Nothing will be measured or stopped: the monitor does not serve {why}.")
+
+    def _new_stage(self, trainer: Any) -> Stage | None:
+        if why_unserved(trainer.strategy, *trainer.lightning_module.modules()):
+            return None
         monitors = [other for other in trainer.callbacks if isinstance(other, UniformityMonitor)]
         earlier = monitors[: monitors.index(self)]
         names = self._settings.layers.keys()

@@ -7,7 +7,7 @@ import os
 import weakref
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
-from pathlib import Path
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -19,7 +19,8 @@ from uniformity_monitor._base.peers import Peers
 from uniformity_monitor._capture._compat import is_compiled, is_ordinary, unwrapped, wrappers
 from uniformity_monitor._capture.containers import map_tensors
 from uniformity_monitor._capture.outputs import Pool
-from uniformity_monitor._capture.runtime import Runtime, root_if_sharded
+from uniformity_monitor._capture.runtime import Runtime
+from uniformity_monitor._capture.sharding import root_if_sharded, splits_samples_work, why_unserved
 from uniformity_monitor._engine.engine import Engine
 from uniformity_monitor._engine.record import Findings, Record
 from uniformity_monitor._engine.settings import Layers, Settings
@@ -76,16 +77,21 @@ class RepresentationMonitor(Findings):
             raise SetupError("Set held_out= to a DataLoader, a Dataset or a list of batches.")
         arguments = {"tensorboard": tensorboard, "mlflow": mlflow}
         runtime, self._record = _runtime_of(model), Record()
+        if why := why_unserved(*model.modules()):
+            raise SetupError(
+                f"The monitor does not serve {why}. Save embeddings and use `analyze`."
+            )
         watch = Watch(unwrapped(model), settings, runtime)
         watch.use_held_out()
         watch.require_routes()
         with ExitStack() as resources:
             dashboards = from_arguments(arguments, resources) if runtime.peers.rank == 0 else {}
-            sinks = Sinks(dashboards, None if jsonl is None else Path(jsonl))
+            sinks = Sinks(dashboards, None if jsonl is None else os.fspath(jsonl))
             self._engine = Engine(watch, sinks, self._record)
             self._resources = resources.pop_all()
         self._untrained = _some_weight(model)
         watch.announce()
+        self._engine.prepare()
         if not any(map(is_lazy, model.parameters())):
             self._engine.take_baseline()
         self._resumed = False
@@ -149,6 +155,9 @@ def _some_weight(model: nn.Module) -> float:
 def _runtime_of(model: nn.Module) -> Runtime:
     device = next((p.device for p in model.parameters()), torch.device("cpu"))
     peers = Peers.of_this_process()
+    if splits_samples_work(model):
+        # Nothing tells which ranks share their samples, so all do.
+        peers = replace(peers, groups=(0,) * peers.size)
     return Runtime(
         device=device,
         peers=peers,

@@ -1,6 +1,7 @@
 """Each private name of torch that the monitor uses."""
 
 import inspect
+import multiprocessing
 from collections import deque
 
 import pytest
@@ -58,10 +59,12 @@ def test_each_way_to_compile_is_seen():
     assert _compat.compiler_is_loaded()
 
 
-def test_a_buffer_is_written_through_its_table():
-    norm, other = nn.BatchNorm1d(3), torch.ones(3)
-    _compat.own_buffers(norm)["running_mean"] = other
-    assert norm.running_mean is other
+def test_workers_are_stopped_at_once():
+    before = set(multiprocessing.active_children())
+    iterator = iter(DataLoader(range(9), collate_fn=list, num_workers=1))
+    assert set(multiprocessing.active_children()) > before
+    _compat.stop_workers(iterator)
+    assert set(multiprocessing.active_children()) <= before
 
 
 def test_a_copy_of_a_loader_has_workers_of_its_own():
@@ -70,7 +73,7 @@ def test_a_copy_of_a_loader_has_workers_of_its_own():
     )
     users = iter(loader)
     next(users)
-    assert len(list(_compat.without_shared_workers(loader))) == len(loader)
+    assert len(list(_compat.without_shared_workers(loader, loader.dataset, 60))) == len(loader)
     assert sum(1 for _ in iter(lambda: next(users, None), None)) == len(loader) - 1
 
 

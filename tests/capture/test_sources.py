@@ -72,8 +72,7 @@ def test_a_stream_is_batched_once(stream, in_lightning):
 
 
 class Restless(data.IterableDataset):
-    def __init__(self):
-        self.passes = count()
+    passes = count()
 
     def __iter__(self):
         return iter(X + next(self.passes))

@@ -124,6 +124,25 @@ def test_the_weights_are_unharmed(ranks, checked, plain):
         torch.testing.assert_close(rank[checked]["weights"], rank[plain]["weights"], rtol=0, atol=0)
 
 
+@pytest.mark.parametrize(
+    ("scenario", "tolerance"),
+    [
+        ("FSDP2, a teacher", 2e-5),
+        ("tensor parallel", 2e-5),
+        ("FSDP2, mixed", 0.05),
+        ("FSDP, mixed", 0.05),
+    ],
+)
+def test_a_split_model_is_measured_and_left_as_it_was(ranks, scenario, tolerance):
+    for watched, alone in (rank[scenario] for rank in ranks):
+        torch.testing.assert_close(watched["weights"], alone["weights"], rtol=0, atol=0)
+    watched, model = ranks[0][scenario][0], Model()
+    model.load_state_dict(watched["weights"], strict=False)
+    report = watched["history"]["projector"][-1]
+    assert report.n_samples == len(X)
+    assert_measured({**report.metrics}, model, tolerance=tolerance)
+
+
 def test_all_ranks_stop_on_the_same_step_and_one_writes(ranks, folder):
     first, second = (rank["collapse"] for rank in ranks)
     for key in ("history", "alerts", "stop_reason", "step", "logged"):

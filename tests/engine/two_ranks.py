@@ -1,5 +1,6 @@
 """Scenarios for test_distributed.py, which runs this file on two gloo processes."""
 
+import copy
 import sys
 import traceback
 import warnings
@@ -11,7 +12,13 @@ from lightning.pytorch.callbacks import EarlyStopping
 from lightning.pytorch.loggers import TensorBoardLogger
 from lightning.pytorch.strategies import DDPStrategy, FSDPStrategy, ModelParallelStrategy
 from torch import nn
-from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
+from torch.distributed.fsdp import (
+    FullyShardedDataParallel,
+    MixedPrecision,
+    MixedPrecisionPolicy,
+    fully_shard,
+)
+from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 from torch.utils.data import DataLoader, Dataset
 
 from tests.models import (
@@ -46,10 +53,13 @@ def fit(monitor, *callbacks, model=None, data=None, validation=None, strategy=No
         lambda module, _, output: None if module.training else rows_run.append(len(output))
     )
     strategy = strategy or DDPStrategy(timeout=TIMEOUT)
-    trainer = trainer_with(monitor, *callbacks, devices=2, strategy=strategy, **options)
+    trainer = trainer_with(
+        *filter(None, [monitor]), *callbacks, devices=2, strategy=strategy, **options
+    )
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         trainer.fit(model, data or train_loader(), validation)
+    monitor = monitor or strict()
     return {
         "history": monitor.history,
         "baseline": monitor.baseline,
@@ -104,13 +114,54 @@ class Sharded(Model):
             fully_shard(part, mesh=self.device_mesh["data_parallel"])
 
 
+class ShardedWithTeacher(Sharded):
+    def configure_model(self):
+        self.teacher = copy.deepcopy(self.backbone).requires_grad_(False)
+        super().configure_model()
+        fully_shard(self.teacher, mesh=self.device_mesh["data_parallel"])
+
+    @torch.no_grad()
+    def on_train_batch_start(self, batch, batch_idx):
+        for slow, fast in zip(self.teacher.parameters(), self.backbone.parameters(), strict=True):
+            slow.lerp_(fast, 0.1)
+
+
+class ShardedInHalfPrecision(Model):
+    def configure_model(self):
+        policy = MixedPrecisionPolicy(param_dtype=torch.bfloat16)
+        for part in (self.backbone[0], self.projector):
+            fully_shard(part, mesh=self.device_mesh["data_parallel"], mp_policy=policy)
+
+
+class TensorParallel(Model):
+    def configure_model(self):
+        plan = {"0": ColwiseParallel(), "2": RowwiseParallel()}
+        parallelize_module(self.projector, self.device_mesh["tensor_parallel"], plan)
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), 0.1, foreach=False)
+
+
+def by_data():
+    return ModelParallelStrategy(data_parallel_size=2, tensor_parallel_size=1)
+
+
+def with_and_without(model, strategy, **options):
+    monitors = strict(held_out=held_out(batch_size=30)), None
+    return [fit(monitor, model=model(), strategy=strategy(), **options) for monitor in monitors]
+
+
 class CpuFSDP(FSDPStrategy):
     """Lightning offers FSDP on GPUs only, but FSDP itself runs on the CPU when told to."""
 
     def _setup_model(self, model):
         policy = torch.distributed.fsdp.wrap.ModuleWrapPolicy({nn.Sequential})
         return FullyShardedDataParallel(
-            model, device_id=torch.device("cpu"), auto_wrap_policy=policy, use_orig_params=True
+            model,
+            device_id=torch.device("cpu"),
+            auto_wrap_policy=policy,
+            use_orig_params=True,
+            mixed_precision=self.mixed_precision,
         )
 
     def lightning_module_state_dict(self):
@@ -182,6 +233,12 @@ SCENARIOS = {
             data_parallel_size=2, tensor_parallel_size=1, save_distributed_checkpoint=True
         ),
     ),
+    "FSDP2, a teacher": lambda rank: with_and_without(ShardedWithTeacher, by_data),
+    "FSDP2, mixed": lambda rank: with_and_without(ShardedInHalfPrecision, by_data),
+    "FSDP, mixed": lambda rank: with_and_without(
+        Model, lambda: CpuFSDP(mixed_precision=MixedPrecision(param_dtype=torch.bfloat16))
+    ),
+    "tensor parallel": lambda rank: with_and_without(TensorParallel, ModelParallelStrategy),
     "a mistake": wrong_on_rank_one,
 }
 

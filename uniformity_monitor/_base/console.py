@@ -7,6 +7,8 @@ from contextlib import contextmanager, suppress
 
 from tqdm import tqdm
 
+from uniformity_monitor._base.errors import without_frames
+
 
 def say(message: str) -> None:
     """Print a line without tearing a progress bar. A closed or narrow stream is no error."""
@@ -34,6 +36,7 @@ class Faults:
     def report(self, doing: str, error: Exception) -> None:
         if self._strict:
             raise error
+        without_frames(error)
         self.warn(
             doing,
             f"{doing} failed with {type(error).__name__}: {error}\n"

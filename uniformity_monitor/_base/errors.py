@@ -1,5 +1,6 @@
-"""The errors for a monitor that is set up wrongly."""
+"""The errors for a monitor that is set up wrongly, and errors that are kept for later."""
 
+import traceback
 from collections.abc import Sequence
 
 
@@ -17,3 +18,21 @@ class LayerError(SetupError):
 
 class UnsettledError(LayerError):
     """Names alone do not tell what to run. A training step may."""
+
+
+def without_frames(error: Exception) -> Exception:
+    """The error with its traceback, but none of the tensors that its frames held."""
+    chain: list[BaseException] = [error]
+    for each in chain:
+        traceback.clear_frames(each.__traceback__)
+        chain += [
+            e for e in (each.__cause__, each.__context__) if e and not any(e is c for c in chain)
+        ]
+    return error
+
+
+def is_out_of_memory(error: Exception) -> bool:
+    """Only CUDA's allocator has an error class of its own."""
+    words = "out of memory", "can't allocate memory", "ALLOC_FAILED"
+    by_class = type(error).__name__ == "OutOfMemoryError"
+    return by_class or (isinstance(error, RuntimeError) and any(w in str(error) for w in words))

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from typing import Any, TypeVar, cast
 
 import torch
 import torch.distributed as dist
 
-from uniformity_monitor._base.errors import SetupError
+from uniformity_monitor._base.errors import SetupError, without_frames
 
 _T = TypeVar("_T")
 _U = TypeVar("_U")
@@ -31,6 +31,8 @@ class _Failure:
 class Peers:
     rank: int = 0
     size: int = 1
+    groups: tuple[int, ...] = ()
+    """Under tensor parallelism, each rank's group. A group's ranks work on the same samples."""
 
     @staticmethod
     def of_this_process() -> Peers:
@@ -38,9 +40,25 @@ class Peers:
             return Peers(dist.get_rank(), dist.get_world_size())
         return Peers()
 
+    def grouped(self, group: int) -> Peers:
+        """These peers, with this rank in `group`. All ranks call this together."""
+        return replace(self, groups=tuple(self.everyone(lambda: group)))
+
+    @property
+    def shard(self) -> int:
+        """Which part of the samples this rank works on."""
+        return self.groups[self.rank] if self.groups else self.rank
+
+    @property
+    def shards(self) -> int:
+        return len(set(self.groups)) or self.size
+
+    def one_for_each_shard(self, by_rank: Sequence[_T]) -> list[_T]:
+        return list(dict(zip(self.groups or range(self.size), by_rank, strict=True)).values())
+
     def share(self, total: int) -> int:
         """This rank's part of `total` items."""
-        return len(range(self.rank, total, self.size))
+        return len(range(self.shard, total, self.shards))
 
     def everyone(self, work: Callable[[], _T]) -> list[_T]:
         """What `work` returns on each rank. If it raises on any, it raises on all."""
@@ -86,7 +104,7 @@ class Peers:
         except Exception as error:
             in_setup = isinstance(error, SetupError)
             text = str(error) if in_setup else f"{type(error).__name__}: {error}"
-            return _Failure(self.rank, text, in_setup), error
+            return _Failure(self.rank, text, in_setup), without_frames(error)
 
 
 def _raise_any(own: Exception | None, results: list[Any]) -> None:

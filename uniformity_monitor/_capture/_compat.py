@@ -3,7 +3,7 @@
 import copy
 import inspect
 import sys
-from collections.abc import Callable, MutableMapping
+from collections.abc import Callable, Generator
 from typing import Any
 
 import torch
@@ -19,6 +19,7 @@ REPLICATE = "_replicate_for_data_parallel"
 
 _WRAPPERS = {
     "DataParallel": "module",
+    "DeepSpeedEngine": "module",
     "DistributedDataParallel": "module",
     "FullyShardedDataParallel": "module",
     "OptimizedModule": "_orig_mod",
@@ -79,13 +80,18 @@ def compiler_is_loaded() -> bool:
     return "torch._dynamo" in sys.modules
 
 
-def own_buffers(module: nn.Module) -> MutableMapping[str, Tensor | None]:
-    """The module's table of buffers, which can be written to without running its hooks."""
-    return module._buffers
-
-
-def without_shared_workers(loader: DataLoader[Any]) -> DataLoader[Any]:
+def without_shared_workers(
+    loader: DataLoader[Any], dataset: Any, timeout: float
+) -> DataLoader[Any]:
     """A copy that starts workers of its own. The user's persistent ones would not be seeded."""
     loader = copy.copy(loader)
-    vars(loader).update(persistent_workers=False, _iterator=None)
+    vars(loader).update(persistent_workers=False, _iterator=None, dataset=dataset, timeout=timeout)
     return loader
+
+
+def stop_workers(iterator: Any) -> None:
+    """Now, and not when it is collected: a worker that died later would raise in training."""
+    if isinstance(iterator, Generator):
+        iterator.close()
+    elif hasattr(iterator, "_shutdown_workers"):
+        iterator._shutdown_workers()

@@ -10,14 +10,20 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 
-from uniformity_monitor._base.errors import LayerError, UnsettledError
+from uniformity_monitor._base.errors import (
+    LayerError,
+    UnsettledError,
+    is_out_of_memory,
+    without_frames,
+)
 from uniformity_monitor._capture import roles
 from uniformity_monitor._capture._compat import is_compiled
 from uniformity_monitor._capture.batch import Batch
 from uniformity_monitor._capture.containers import map_tensors, outline
-from uniformity_monitor._capture.isolation import isolated, seed
+from uniformity_monitor._capture.isolation import isolated
 from uniformity_monitor._capture.layers import Layer
 from uniformity_monitor._capture.outputs import EACH, Pool, RowCountError, to_rows
+from uniformity_monitor._capture.randomness import seed
 from uniformity_monitor._capture.routes import Route, candidate_routes, written_route
 from uniformity_monitor._capture.runtime import Runtime
 from uniformity_monitor._capture.taps import call_within, tapped
@@ -157,7 +163,7 @@ class Embedder:
                 returned.append(route.run(own))
             else:
                 root = self.runtime.sharded_root
-                call_within(root, self.model, lambda: returned.append(route.run(own)))
+                call_within(root, self.model, lambda x: returned.append(route.run(x)), own)
         if route is self._forward:
             # The user's function says what the model's own output is.
             calls |= {
@@ -199,10 +205,10 @@ class Embedder:
         view = view if most is None else take_rows(view, slice(most))
         try:
             calls = self.run(route, [layer], view)[layer.name]
-        except torch.OutOfMemoryError:
-            raise
         except Exception as error:
-            raise _RouteError(error) from error
+            if is_out_of_memory(error):
+                raise
+            raise _RouteError(without_frames(error)) from error
         return self.rows(layer, calls[0], view, slice(None)) if calls else None
 
     def _within_memory(self, work: Callable[[int | None], _T], rows: int) -> _T:
@@ -211,9 +217,9 @@ class Embedder:
         while True:
             try:
                 return work(self._most_rows)
-            except torch.OutOfMemoryError:
+            except RuntimeError as error:
                 half = min(self._most_rows or rows, rows) // 2
-                if not half or self.runtime.peers.size > 1:
+                if not (half and is_out_of_memory(error)) or self.runtime.peers.size > 1:
                     self._most_rows = before
                     raise
                 self._most_rows = half

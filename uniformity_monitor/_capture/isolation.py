@@ -1,75 +1,40 @@
 """Run a model and leave no trace: not on its tensors, its modes or any random stream."""
 
-import random
+import sys
 import tempfile
 import weakref
+from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
 
-from uniformity_monitor._capture._compat import compiler_is_loaded, own_buffers
+from uniformity_monitor._capture._compat import compiler_is_loaded
+from uniformity_monitor._capture.randomness import (
+    is_generator,
+    on_device,
+    preserved_rng,
+    seeded_for_now,
+)
+from uniformity_monitor._capture.reach import CONTAINERS, attributes_of, reachable
+from uniformity_monitor._capture.sharding import reshard
 
 _COPY_BUDGET_BYTES = 2**30
-
-
-def seed(value: int, device: torch.device) -> None:
-    """Seed Python, NumPy, torch's CPU stream and that of `device`, but no other device's."""
-    random.seed(value)
-    np.random.seed(value)
-    torch.default_generator.manual_seed(value)
-    if device.type != "cpu":
-        torch.get_device_module(device.type).manual_seed(value)
-
-
-@contextmanager
-def preserved_rng(device: torch.device) -> Iterator[None]:
-    """Put back every stream that `seed` touches."""
-    python, numpy, cpu = random.getstate(), np.random.get_state(), torch.get_rng_state()
-    backend = None if device.type == "cpu" else torch.get_device_module(device.type)
-    accelerator = backend.get_rng_state(device) if backend else None
-    try:
-        yield
-    finally:
-        random.setstate(python)
-        np.random.set_state(numpy)
-        torch.set_rng_state(cpu)
-        if backend:
-            backend.set_rng_state(accelerator, device)
-
-
-@contextmanager
-def own_generators_restored(loader: Any) -> Iterator[None]:
-    """Put back the generators that a loader, its samplers and its dataset hold for themselves."""
-    with ExitStack() as stack:
-        for generator in {id(g): g for g in _generators(loader, depth=4)}.values():
-            if isinstance(generator, torch.Generator):
-                stack.callback(generator.set_state, generator.get_state())
-                generator.manual_seed(0)
-            elif isinstance(generator, np.random.Generator):
-                bits = generator.bit_generator
-                stack.callback(setattr, bits, "state", bits.state)
-            elif isinstance(generator, np.random.RandomState):
-                stack.callback(generator.set_state, generator.get_state())
-            else:
-                stack.callback(generator.setstate, generator.getstate())
-        yield
-
-
-def _generators(owner: Any, depth: int) -> Iterator[Any]:
-    for name, value in getattr(owner, "__dict__", {}).items():
-        if type(value) in (
-            torch.Generator,
-            np.random.Generator,
-            np.random.RandomState,
-            random.Random,
-        ):
-            yield value
-        elif depth and name in ("dataset", "sampler", "batch_sampler", "transform", "collate_fn"):
-            yield from _generators(value, depth - 1)
+_NOT_STATE = {
+    *(
+        "lightning",
+        "pytorch_lightning",
+        "lightning_fabric",
+        "torch",
+        "uniformity_monitor",
+        "deepspeed",
+    ),
+    *sys.stdlib_module_names - {"types", "argparse", "abc", "typing"},
+    *("tqdm", "rich", "loguru", "wandb", "mlflow", "tensorboard", "tensorboardX", "accelerate"),
+}
 
 
 @contextmanager
@@ -81,18 +46,28 @@ def without_autograd() -> Iterator[None]:
 
 @contextmanager
 def isolated(model: nn.Module, device: torch.device, *, sharded: bool) -> Iterator[None]:
-    """Eval mode, eager, without gradients. Whatever the forward pass changes is put back."""
+    """Eval mode, eager, without gradients. Whatever the forward pass changes is put back.
+
+    A sharded model moves and frees its parameters itself, so its attributes are left to it.
+    """
+    modules = list(model.modules())
+    state = [] if sharded else _state_of(modules)
     with ExitStack() as stack:
-        stack.enter_context(without_autograd())
-        stack.enter_context(preserved_rng(device))
-        stack.enter_context(_eager())
-        for module in model.modules():
-            if not sharded:
-                stack.callback(_attribute_restorer(module))
+        for context in (without_autograd(), on_device(device), preserved_rng(device), _eager()):
+            stack.enter_context(context)
+        stack.enter_context(seeded_for_now(state))
+        stack.callback(reshard, modules)
+        # A weight that is cast without a gradient must not wait in the cache for training.
+        stack.callback(torch.set_autocast_cache_enabled, torch.is_autocast_cache_enabled())
+        torch.set_autocast_cache_enabled(False)
+        restorers = [_restorer(thing) for thing in state]
+        stack.callback(lambda: [restore() for restore in restorers])
+        for module in modules:
             # Flag by flag: an overridden train() may merge weights or unfreeze a BatchNorm.
             stack.callback(setattr, module, "training", module.training)
             module.training = False
-        stack.callback(_value_restorer(model, sharded))
+        tensors = list(model.buffers()) if sharded else [t for t in state if isinstance(t, Tensor)]
+        stack.callback(_value_restorer(tensors, sharded))
         yield
 
 
@@ -109,29 +84,67 @@ def _eager() -> Any:
     return torch.compiler.set_stance("force_eager") if compiler_is_loaded() else nullcontext()
 
 
-def _attribute_restorer(module: nn.Module) -> Callable[[], None]:
-    """Undo `self.buffer = new`, together with plain attributes that may describe the buffer."""
-    buffers, attributes = dict(own_buffers(module).items()), dict(vars(module))
+def _state_of(modules: list[nn.Module]) -> list[Any]:
+    """The modules and what they hold, module by module so that no search limit leaves one out."""
+    state: dict[int, Any] = {id(module): module for module in modules}
+    for module in modules:
+        held = reachable(vars(module).values(), lambda t: id(t) not in state and _is_state(t))
+        state.update({id(thing): thing for thing in held})
+    return [t for t in state.values() if isinstance(t, Tensor) or _is_state(t) or is_generator(t)]
+
+
+def _is_state(thing: Any) -> bool:
+    """A Trainer, a logger or an optimiser that a model refers to is not part of it."""
+    kind = type(thing)
+    if issubclass(kind, (*CONTAINERS, nn.Module)):
+        return True
+    packages = {base.__module__.partition(".")[0] for base in kind.__mro__[:-1]}
+    return not packages & _NOT_STATE
+
+
+def _restorer(thing: Any) -> Callable[[], None]:
+    """Undo what is added to, taken from or rebound in a container or an object's attributes."""
+    kind, attributes = type(thing), attributes_of(thing)
+    before = dict(attributes)
+    entries = (
+        dict(thing)
+        if isinstance(thing, dict)
+        else list(thing)
+        if isinstance(thing, list | set | deque)
+        else None
+    )
+    empty = thing.data if isinstance(thing, Tensor) and is_lazy(thing) else None
 
     def restore() -> None:
-        replaced = [name for name, old in buffers.items() if getattr(module, name, None) is not old]
-        for name in replaced:
-            own_buffers(module)[name] = buffers[name]
-        if replaced:
-            vars(module).update(attributes)
+        if empty is not None:
+            thing.data = empty
+        if type(thing) is not kind:
+            # A lazy module or parameter changes its class when it first runs.
+            thing.__class__ = kind
+        _refill(attributes, before)
+        if entries is not None:
+            _refill(thing, entries)
 
     return restore
 
 
-def _value_restorer(model: nn.Module, sharded: bool) -> Callable[[], None]:
+def _refill(container: Any, entries: Any) -> None:
+    """It is left alone if nothing has changed, since a compiled graph may be guarding it."""
+
+    def identities(of: Any) -> list[int]:
+        return list(map(id, [*of, *of.values()] if isinstance(of, dict) else of))
+
+    if identities(container) != identities(entries):
+        container.clear()
+        (container.update if isinstance(container, dict | set) else container.extend)(entries)
+
+
+def _value_restorer(tensors: list[Tensor], sharded: bool) -> Callable[[], None]:
     """Undo writes to queues, centres and teachers, which some forward passes make in eval mode.
 
     Copies go to the host and have a budget, spent first on what is most often written.
-    FSDP moves and frees its parameters itself, so they are left to it.
     """
-    parameters = filter(_is_plain, [] if sharded else model.parameters())
-    ranked = sorted(filter(_is_plain, model.buffers()), key=Tensor.numel)
-    ranked += sorted(parameters, key=lambda p: (p.requires_grad, p.numel()))
+    ranked = sorted(filter(_is_plain, tensors), key=lambda t: (t.requires_grad, t.numel()))
     saved: list[tuple[Tensor, Tensor, Tensor | None]] = []
     budget = _COPY_BUDGET_BYTES
     for tensor in ranked:
@@ -172,7 +185,10 @@ class SavedWeights:
     def can_hold(model: nn.Module) -> bool:
         """Whether `isolated` would put back all that `load` overwrites."""
         tensors = _tensors(model).values()
-        return all(map(_is_plain, tensors)) and sum(t.nbytes for t in tensors) <= _COPY_BUDGET_BYTES
+        held = [
+            t for t in _state_of(list(model.modules())) if isinstance(t, Tensor) and _is_plain(t)
+        ]
+        return all(map(_is_plain, tensors)) and sum(t.nbytes for t in held) <= _COPY_BUDGET_BYTES
 
     def load(self) -> None:
         """Write them into the model, which must be isolated."""

@@ -7,14 +7,15 @@ from typing import Any
 
 from torch import Tensor
 
-from uniformity_monitor._base.errors import SetupError
+from uniformity_monitor._base.errors import SetupError, without_frames
 from uniformity_monitor._capture import loaders
 from uniformity_monitor._capture.batch import Batch, is_empty
 from uniformity_monitor._capture.embedder import Embedded, Embedder
-from uniformity_monitor._capture.isolation import preserved_rng, without_autograd
+from uniformity_monitor._capture.isolation import without_autograd
 from uniformity_monitor._capture.layers import Layer
 from uniformity_monitor._capture.outputs import RowCountError
 from uniformity_monitor._capture.passes import Captured, nothing_yet, run_pass
+from uniformity_monitor._capture.randomness import preserved_rng
 from uniformity_monitor._capture.sources import LoaderSource
 from uniformity_monitor._capture.step.likeness import distance
 
@@ -46,11 +47,11 @@ class Listener:
         self._embedder = embedder
         self._source = source
         self._peers = peers = embedder.runtime.peers
-        total = loaders.samples_run(source.loader, n_batches, peers.size)
+        total = loaders.samples_run(source.loader, n_batches, peers.shards)
         positions = loaders.scattered(source.budget if total is None else total, source.budget)
-        mine = [position for position in positions if position % peers.size == peers.rank]
+        mine = [position for position in positions if position % peers.shards == peers.shard]
         split = source.splits_itself or loaders.has_distributed_sampler(source.loader)
-        self._chosen = [position // peers.size for position in mine] if split else mine
+        self._chosen = [position // peers.shards for position in mine] if split else mine
         self._ever_heard = False
         self._heard: Captured | None = None
         """Set while a loop runs that has given no reason to stop listening."""
@@ -80,7 +81,7 @@ class Listener:
                 taps = self._embedder.listening(self.layers)
                 self._calls = self._taps.enter_context(taps)
         except Exception as error:
-            self._heard, self._outcome = None, error
+            self._heard, self._outcome = None, without_frames(error)
 
     def after_batch(self) -> None:
         if self._heard is None:
@@ -92,7 +93,7 @@ class Listener:
             else:
                 self._heard, self._outcome = None, self._without_listening()
         except Exception as error:
-            self._heard, self._outcome = None, error
+            self._heard, self._outcome = None, without_frames(error)
 
     def was_heard(self) -> bool:
         """Whether the loop has run the layers on any rank."""

@@ -2,6 +2,7 @@
 
 import hashlib
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence, Sized
+from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from itertools import count
 from typing import Any
@@ -11,25 +12,27 @@ import torch
 from torch.utils import data
 
 from uniformity_monitor._base.errors import SetupError
-from uniformity_monitor._capture._compat import is_ordinary, without_shared_workers
+from uniformity_monitor._capture._compat import is_ordinary, stop_workers, without_shared_workers
 from uniformity_monitor._capture.containers import leaves, map_tensors
-from uniformity_monitor._capture.isolation import own_generators_restored, seed
+from uniformity_monitor._capture.randomness import seed, seeded_for_now
+from uniformity_monitor._capture.reach import private_copy, reachable
+from uniformity_monitor._capture.sharding import class_names
 
-_BATCH_SIZE = 64
+BATCH_SIZE = 64
 _CPU = torch.device("cpu")
+PATIENCE_SECONDS = 300.0
+"""How long a worker may take over one batch before the check is given up."""
 HELD_BYTES = 2**28
 """The most host memory that is spent on holding a stream's batches fixed."""
 _FINGERPRINT_VALUES = 256
 
 
-def as_batches(held_out: Any) -> Iterable[Any]:
-    """A re-iterable for whatever `held_out=` accepts. Only a stream may still need batching."""
-    if isinstance(held_out, data.IterableDataset):
-        return held_out
+def as_batches(held_out: Any) -> Any:
+    """A re-iterable of batches, or a Dataset that is still to be batched."""
     if isinstance(held_out, torch.Tensor | np.ndarray):
         held_out = data.TensorDataset(torch.as_tensor(held_out))
     if isinstance(held_out, data.Dataset):
-        return data.DataLoader(held_out, batch_size=_BATCH_SIZE)
+        return held_out
     if isinstance(held_out, Iterator):
         raise SetupError(
             f"held_out= is a {type(held_out).__name__}, which can be read only once. "
@@ -43,8 +46,9 @@ def as_batches(held_out: Any) -> Iterable[Any]:
     return held_out
 
 
-def batched(stream: Any, *, batches_itself: bool) -> Iterable[Any]:
-    return data.DataLoader(stream, batch_size=None if batches_itself else _BATCH_SIZE)
+def batched(dataset: Any, rows: int | None) -> Iterable[Any]:
+    """In batches of at most `rows`, or with None as it comes."""
+    return data.DataLoader(dataset, batch_size=rows and min(rows, BATCH_SIZE))
 
 
 def scattered(total: int, budget: int) -> list[int]:
@@ -102,7 +106,7 @@ def samples_run(loader: Any, n_batches: float, ranks: int) -> int | None:
 
 def read_by_index(
     loader: data.DataLoader[Any], batches: list[list[int]], numbers: Sequence[int]
-) -> Iterator[tuple[int, Any]]:
+) -> Generator[tuple[int, Any], None, None]:
     """The numbered batches, through a loader like the user's."""
     # Even one batch is read in a worker: a file that the dataset opened in this process would be
     # shared by every worker forked later.
@@ -115,19 +119,16 @@ def read_by_index(
         num_workers=workers,
         worker_init_fn=loader.worker_init_fn,
         multiprocessing_context=loader.multiprocessing_context if workers else None,
-        timeout=loader.timeout if workers else 0,
+        timeout=_timeout(loader) if workers else 0,
     )
-    with own_generators_restored(loader):
-        yield from zip(numbers, private, strict=True)
+    with _iterating(private, loader) as iterator:
+        yield from zip(numbers, iterator, strict=True)
 
 
 def read_in_order(batches: Iterable[Any]) -> Generator[tuple[int, Any], None, None]:
     """The numbered batches of any iterable, with the same random draws each time."""
-    with own_generators_restored(batches):
-        if isinstance(batches, data.DataLoader):
-            batches = without_shared_workers(batches)
-        seed(0, _CPU)
-        iterator = iter(batches)
+    private = _with_its_own_position(batches)
+    with _iterating(private, [batches, private]) as iterator:
         for number in count():
             seed(_loading_seed(number), _CPU)
             batch = next(iterator, _END)
@@ -137,6 +138,43 @@ def read_in_order(batches: Iterable[Any]) -> Generator[tuple[int, Any], None, No
 
 
 _END = object()
+
+
+@contextmanager
+def _iterating(private: Iterable[Any], owner: Any) -> Iterator[Iterator[Any]]:
+    """However the loop ends, its workers are gone and the owner's generators are as they were."""
+    with seeded_for_now(reachable([owner], enters=_may_hold_a_generator)):
+        seed(0, _CPU)
+        iterator = iter(private)
+        try:
+            yield iterator
+        finally:
+            stop_workers(iterator)
+
+
+def _may_hold_a_generator(thing: Any) -> bool:
+    return not class_names([thing]) & {"Trainer", "_BaseDataLoaderIter"}
+
+
+def _with_its_own_position(batches: Iterable[Any]) -> Iterable[Any]:
+    """A stream may be its own iterator, which the user's loop may be half way through."""
+    if isinstance(batches, list | tuple):
+        return batches
+    if not isinstance(batches, data.DataLoader):
+        return private_copy(batches, _is_not_a_position)  # type: ignore[no-any-return]
+    dataset = batches.dataset
+    if isinstance(dataset, data.IterableDataset):
+        dataset = private_copy(dataset, _is_not_a_position)
+    return without_shared_workers(batches, dataset, _timeout(batches) if batches.num_workers else 0)
+
+
+def _is_not_a_position(thing: Any) -> bool:
+    is_table = isinstance(thing, data.Dataset) and not isinstance(thing, data.IterableDataset)
+    return is_table or not _may_hold_a_generator(thing)
+
+
+def _timeout(loader: data.DataLoader[Any]) -> float:
+    return loader.timeout or PATIENCE_SECONDS
 
 
 class SteadyStream:
@@ -150,16 +188,19 @@ class SteadyStream:
         self._prints: list[str] = []
         self._last_prints: list[str] | None = None
 
-    def read(self) -> Iterator[tuple[int, Any]]:
+    def read(self) -> Generator[tuple[int, Any], None, None]:
         """Copies of the numbered batches, since transfer hooks may write to them."""
         self._read, self._prints, size = [], [], 0
-        for number, batch in read_in_order(self._batches if self._held is None else self._held):
-            if self._held is None:
-                self._prints.append(fingerprint(batch))
-                size += sum(t.numel() * t.element_size() for t in leaves(batch))
-                self._may_hold = self._may_hold and size <= HELD_BYTES
-                self._read = [*self._read, map_tensors(_on_host, batch)] if self._may_hold else []
-            yield number, map_tensors(torch.Tensor.clone, batch)
+        with closing(read_in_order(self._batches if self._held is None else self._held)) as batches:
+            for number, batch in batches:
+                if self._held is None:
+                    self._prints.append(fingerprint(batch))
+                    size += sum(t.numel() * t.element_size() for t in leaves(batch))
+                    self._may_hold = self._may_hold and size <= HELD_BYTES
+                    self._read = (
+                        [*self._read, map_tensors(_on_host, batch)] if self._may_hold else []
+                    )
+                yield number, map_tensors(torch.Tensor.clone, batch)
 
     def end_pass(self) -> bool:
         """Whether this pass differed from the one before."""

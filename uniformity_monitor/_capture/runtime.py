@@ -26,9 +26,3 @@ class Runtime:
     progress_bar: bool = False
     observable: bool = True
     """False if the whole training step is compiled, where a tap would see nothing."""
-
-
-def root_if_sharded(root: nn.Module) -> nn.Module | None:
-    """`root` if any part of it is under FSDP. By class name, which saves importing FSDP."""
-    classes = {base.__name__ for module in root.modules() for base in type(module).__mro__}
-    return root if classes & {"FullyShardedDataParallel", "FSDPModule"} else None

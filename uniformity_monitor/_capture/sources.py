@@ -8,10 +8,10 @@ from dataclasses import replace
 from itertools import islice
 from typing import Any, Protocol
 
-from uniformity_monitor._base.errors import SetupError
+from uniformity_monitor._base.errors import SetupError, without_frames
 from uniformity_monitor._capture import loaders
 from uniformity_monitor._capture.batch import Batch, Reader, is_empty
-from uniformity_monitor._capture.isolation import preserved_rng, seed
+from uniformity_monitor._capture.randomness import preserved_rng, seed
 from uniformity_monitor._capture.runtime import Runtime
 
 _TRANSFER_SEED = 0x7A11_0000
@@ -105,13 +105,13 @@ class LoaderSource:
 
     def batches(self) -> Generator[Batch, None, None]:
         peers = self._runtime.peers
-        mine = range(peers.rank, len(self._indices or ()), peers.size)
+        mine = range(peers.shard, len(self._indices or ()), peers.shards)
         all_mine = self._indices is not None or self.splits_itself
         left = peers.share(self.budget) if self.splits_itself else self.budget
         self.skipped = 0
         with closing(self._read(mine)) as batches:
             for batch in batches:
-                if all_mine or batch.number % peers.size == peers.rank:
+                if all_mine or batch.number % peers.shards == peers.shard:
                     yield replace(batch, keep=slice(left))
                 left -= batch.rows
                 if left <= 0 and self._indices is None:
@@ -128,14 +128,15 @@ class LoaderSource:
             loaded = self._stream.read()
         else:
             loaded = loaders.read_by_index(self.loader, self._indices, numbers)
-        for number, raw in loaded:
-            if is_empty(raw):
-                peers = self._runtime.peers
-                all_mine = self._indices is not None or self.splits_itself
-                self.skipped += all_mine or number % peers.size == peers.rank
-                continue
-            seed(_TRANSFER_SEED + number, self._runtime.device)
-            yield number, self._runtime.transfer(raw)
+        peers = self._runtime.peers
+        all_mine = self._indices is not None or self.splits_itself
+        with closing(loaded):
+            for number, raw in loaded:
+                if is_empty(raw):
+                    self.skipped += all_mine or number % peers.shards == peers.shard
+                    continue
+                seed(_TRANSFER_SEED + number, self._runtime.device)
+                yield number, self._runtime.transfer(raw)
 
 
 class TrainingSource:
@@ -183,7 +184,7 @@ class TrainingSource:
             with preserved_rng(self._runtime.device):
                 self._kept.append(self.reader(raw).on_host())
         except Exception as error:
-            self._fault = error
+            self._fault = without_frames(error)
             return
         self._rows += self._kept[-1].rows
         while len(self._kept) > 1 and self._rows - self._kept[0].rows >= self._share:

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from uniformity_monitor._capture._compat import REPLICATE, entry_point
 from uniformity_monitor._capture.containers import map_tensors
+from uniformity_monitor._capture.sharding import whole
 
 
 @contextmanager
@@ -115,25 +116,27 @@ class _Tap:
                 self._attributes[self._name] = top._own
 
 
-def call_within(root: nn.Module, model: nn.Module, function: Callable[[], None]) -> None:
-    """Run `function` as if it were the model's forward pass, where FSDP has gathered weights."""
+def call_within(
+    root: nn.Module, model: nn.Module, function: Callable[[Any], None], view: Any
+) -> None:
+    """Run `function` as the model's forward pass, once FSDP has gathered and cast for it."""
     original = model.forward
     errors: list[Exception] = []
 
-    def forward() -> Tensor:
+    def forward(given: Any) -> Tensor:
         with replaced_method(model, "forward", original):
             try:
-                function()
+                function(given)
             except Exception as error:
                 # FSDP must finish its forward pass, or it refuses the next one.
                 errors.append(error)
         return torch.empty(0)
 
-    with replaced_method(model, "forward", lambda *_: forward()):
-        root(torch.empty(0))
+    with replaced_method(model, "forward", forward):
+        root(view)
     if errors:
         raise errors[0]
 
 
 def _copy(tensor: Tensor) -> Tensor:
-    return tensor.detach().clone()
+    return whole(tensor.detach()).clone()

@@ -1,17 +1,20 @@
 """The Engine, which every front end drives. It knows no framework, and calls none back."""
 
 import copy
+import traceback
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
 from uniformity_monitor._base.console import Faults, say
-from uniformity_monitor._capture.isolation import preserved_rng
+from uniformity_monitor._base.errors import without_frames
 from uniformity_monitor._capture.passes import Captured
+from uniformity_monitor._capture.randomness import preserved_rng
 from uniformity_monitor._capture.sources import Source
 from uniformity_monitor._engine import judging
 from uniformity_monitor._engine.baseline import Baseline
 from uniformity_monitor._engine.keys import Keys, scalars_of
+from uniformity_monitor._engine.readiness import prepare_device
 from uniformity_monitor._engine.record import Record
 from uniformity_monitor._engine.reports import agreed_reports, source_metrics
 from uniformity_monitor._engine.watch import Watch
@@ -22,7 +25,7 @@ from uniformity_monitor._sinks.registry import Sinks
 from uniformity_monitor.report import Alert, Report
 from uniformity_monitor.rules._episodes import open_alerts
 from uniformity_monitor.rules._intact import is_intact
-from uniformity_monitor.rules._status import UNVERIFIED, status_of
+from uniformity_monitor.rules._status import BLIND, UNVERIFIED, status_of
 
 _CHECKING = "A check"
 _NO_BASELINE = "There is no baseline: the first weights could not be run as the checks are."
@@ -43,6 +46,7 @@ class Engine:
         self._publisher = Publisher(sinks if self._writes else Sinks(), self.faults)
         self._captured: Captured | Exception | None = None
         self._log_step: int | None = None
+        self._has_checked = False
         self._embeddings: Embeddings = {}
         self._causes: list[Alert] | None = None
         self._unpublished: list[Alert] = []
@@ -51,6 +55,13 @@ class Engine:
         self.unlogged_baseline: dict[str, float] = {}
         """Scalars for step 0, which a framework that has loggers of its own takes from here."""
         self._said: set[str] = set()
+        self._latest: dict[str, Report] = {}
+        self.checks = self.lost_checks = 0
+
+    def prepare(self) -> None:
+        with self.faults.contained(_CHECKING):
+            if note := prepare_device(self.watch):
+                self.say(note)
 
     def take_baseline(self) -> None:
         """Measure the model before its first step. A resumed run keeps what it had."""
@@ -82,7 +93,7 @@ class Engine:
         try:
             self._captured = self.watch.capture()
         except Exception as error:
-            self._captured = error
+            self._captured = without_frames(error)
 
     def forget(self) -> None:
         """Drop what was gathered for a check."""
@@ -97,7 +108,8 @@ class Engine:
 
         With `restart`, a check that succeeds sets an earlier stop aside.
         """
-        with self.faults.contained(_CHECKING):
+        self.checks += 1
+        try:
             self.watch.announce()
             # A check uses up training's batches, which the baseline may need too.
             batches = copy.copy(self.watch.source) if self._baseline else None
@@ -106,11 +118,16 @@ class Engine:
             if restart:
                 self.record.restart()
             alerts = self._judge(reports)
-            earlier, self._unpublished = self._unpublished, []
-            self._publish(log_step, reports=reports, new_alerts=[*earlier, *alerts])
-            self._tell(alerts)
-            return reports
-        return {}
+        except Exception as error:
+            self.faults.report(_CHECKING, error)
+            self._go_blind(error, epoch, step, log_step)
+            return {}
+        self._latest = reports
+        self._notice(BLIND, {}, self.keys.all(), epoch, step)
+        earlier, self._unpublished = self._unpublished, []
+        self._publish(log_step, reports=reports, new_alerts=[*earlier, *alerts])
+        self._tell(alerts)
+        return reports
 
     def stop_if_collapsed(self, log_step: int) -> bool:
         """Whether the run should stop now. If so, the reason is recorded and published."""
@@ -133,10 +150,7 @@ class Engine:
     def scalars(self) -> dict[str, float]:
         """The latest check by logged key."""
         collapsed = {alert.layer for alert in self._open() if alert.severity == "critical"}
-        history = self.record.history
-        return scalars_of(
-            {key: history[key][-1] for key in self.keys.all() if key in history}, collapsed
-        )
+        return scalars_of(self._latest, collapsed)
 
     def is_healthy(self) -> bool:
         """Whether the judged layers have no alert, and show no sign of one to come."""
@@ -158,6 +172,9 @@ class Engine:
             self._publish(self._log_step, last=True, embeddings=self._embeddings)
             self._embeddings = {}
         self._publisher.close()
+        if self.lost_checks:
+            self.say(f"{self.lost_checks} of {self.checks} checks were lost to faults.")
+            self.lost_checks = 0
 
     def _note_verdicts(self, epoch: int | None, step: int | None) -> None:
         """Open or end each layer's `unverified` alert."""
@@ -171,10 +188,41 @@ class Engine:
             for name in proof.unverified()
         }
         settled = [self.keys.own(name) for name in self.settings.layers if name in proof.verdicts]
-        alerts = judging.notices(UNVERIFIED, unverified, settled, record.alerts, epoch, step)
-        record.alerts += alerts
+        self._notice(UNVERIFIED, unverified, settled, epoch, step)
+
+    def _notice(
+        self,
+        rule: str,
+        troubles: Mapping[str, str],
+        settled: list[str],
+        epoch: int | None,
+        step: int | None,
+    ) -> None:
+        alerts = judging.notices(rule, troubles, settled, self.record.alerts, epoch, step)
+        self.record.alerts += alerts
         self._unpublished += alerts
         self._tell(alerts)
+
+    def _go_blind(
+        self, error: Exception, epoch: int | None, step: int | None, log_step: int
+    ) -> None:
+        self.lost_checks, self._latest = self.lost_checks + 1, {}
+        self._begin_the_log()
+        cause = f"{type(error).__name__}: {error}".strip().partition("\n")[0][:300]
+        message = f"Checks are failing, so nothing is judged until one succeeds. {cause}"
+        self._notice(BLIND, dict.fromkeys(self.keys.all(), message), [], epoch, step)
+        alerts, self._unpublished = self._unpublished, []
+        if alerts:
+            self._publish(
+                log_step, new_alerts=alerts, fault="".join(traceback.format_exception(error))
+            )
+
+    def _begin_the_log(self) -> None:
+        if self._log_step is None:
+            earlier = [alert for alert in self.record.alerts if alert not in self._unpublished]
+            self._publisher.begin_with(
+                RunLog(self.record.history, earlier, baseline=self.record.baseline)
+            )
 
     def _measure(self, epoch: int | None, step: int | None) -> dict[str, Report]:
         watch, peers = self.watch, self.runtime.peers
@@ -230,11 +278,7 @@ class Engine:
             self.say(message)
 
     def _judge(self, reports: dict[str, Report]) -> list[Alert]:
-        if self._log_step is None:
-            earlier = [alert for alert in self.record.alerts if alert not in self._unpublished]
-            self._publisher.begin_with(
-                RunLog(self.record.history, earlier, baseline=self.record.baseline)
-            )
+        self._begin_the_log()
         for layer, report in reports.items():
             self.record.add(layer, report)
         # Rank 0 alone judges, so that a rule with a fault cannot split the ranks.
@@ -254,10 +298,10 @@ class Engine:
             alerts=self._alerts(),
             stopped=self.record.stop_reason is not None,
             scalars=self.scalars() if checked else {},
-            settings=self.settings.as_json() if checked and self._log_step is None else None,
+            settings=self.settings.as_json() if checked and not self._has_checked else None,
             **news,
         )
-        self._log_step = log_step
+        self._log_step, self._has_checked = log_step, self._has_checked or checked
         self._send(update, self.record.history, last=last)
 
     def _send(
@@ -278,5 +322,8 @@ class Engine:
 
     def _alerts(self) -> list[Alert]:
         """The alerts, less those of layers and rules that a resumed run no longer has."""
-        layers, rules = self.keys.all(), {UNVERIFIED, *(rule.name for rule in self.settings.rules)}
+        layers, rules = (
+            self.keys.all(),
+            {UNVERIFIED, BLIND, *(rule.name for rule in self.settings.rules)},
+        )
         return [a for a in self.record.alerts if a.layer in layers and a.rule in rules]

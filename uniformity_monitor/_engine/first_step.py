@@ -10,9 +10,9 @@ from uniformity_monitor._base.errors import UnsettledError
 from uniformity_monitor._capture.batch import Reader
 from uniformity_monitor._capture.containers import map_tensors
 from uniformity_monitor._capture.embedder import Embedder
-from uniformity_monitor._capture.isolation import preserved_rng
 from uniformity_monitor._capture.layers import Layer, named_layer
 from uniformity_monitor._capture.layout import Place, possible_inputs
+from uniformity_monitor._capture.randomness import preserved_rng
 from uniformity_monitor._capture.step.choice import choose_layer, locate
 from uniformity_monitor._capture.step.likeness import distance
 from uniformity_monitor._capture.step.observer import ROWS, Observer

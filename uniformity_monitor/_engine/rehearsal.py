@@ -6,13 +6,14 @@ from itertools import islice
 from typing import Any
 
 import torch
-from torch.utils.data import DataLoader, IterableDataset
+from torch.utils.data import DataLoader, Dataset, IterableDataset
 
 from uniformity_monitor._base.errors import SetupError, UnsettledError
 from uniformity_monitor._capture import loaders
 from uniformity_monitor._capture.batch import Batch, is_empty
 from uniformity_monitor._capture.embedder import Embedder, Reached
 from uniformity_monitor._capture.layers import Layer, Modules, likely_layers, named_layer
+from uniformity_monitor._capture.randomness import preserved_rng
 from uniformity_monitor._capture.routes import Route
 from uniformity_monitor._capture.sources import Source
 from uniformity_monitor._capture.views import main_tensor
@@ -29,10 +30,20 @@ _GIVE_VIEWS = "needs two views of each sample. Set views= or augment=."
 
 def held_out_loader(embedder: Embedder, settings: Settings, training_batch: Any) -> Any:
     """`held_out=` as batches. A stream gives samples, or has batched them itself."""
-    stream = settings.held_out
-    if not isinstance(stream, IterableDataset):
+    stream, peers = settings.held_out, embedder.runtime.peers
+    if not isinstance(stream, Dataset):
         return stream
-    as_it_is = loaders.batched(stream, batches_itself=True)
+
+    def training_rows() -> int:
+        with suppress(Exception), preserved_rng(embedder.runtime.device):
+            return settings.reader()(training_batch).rows
+        return 0
+
+    # What fits in training fits in a check.
+    rows = max(peers.everyone(training_rows)) or loaders.BATCH_SIZE
+    if not isinstance(stream, IterableDataset):
+        return loaders.batched(stream, rows)
+    as_it_is = loaders.batched(stream, None)
 
     def gives_batches() -> bool:
         with embedder.isolated(), closing(loaders.read_in_order(as_it_is)) as items:
@@ -49,8 +60,7 @@ def held_out_loader(embedder: Embedder, settings: Settings, training_batch: Any)
             )
         return False
 
-    itself = any(embedder.runtime.peers.everyone(gives_batches))
-    return loaders.batched(stream, batches_itself=itself)
+    return as_it_is if any(peers.everyone(gives_batches)) else loaders.batched(stream, rows)
 
 
 def first_batch(source: Source, embedder: Embedder) -> Batch:

@@ -10,6 +10,7 @@ from uniformity_monitor._base.peers import Peers
 from uniformity_monitor._capture.isolation import without_autograd
 from uniformity_monitor._capture.loaders import HELD_BYTES
 from uniformity_monitor._capture.passes import Captured
+from uniformity_monitor._capture.randomness import on_device
 from uniformity_monitor._capture.runtime import Runtime
 from uniformity_monitor._capture.sources import Source
 from uniformity_monitor._engine.settings import Settings
@@ -41,7 +42,9 @@ def agreed_reports(
     def combine(parts: list[Captured]) -> tuple[dict[str, Report], Embeddings]:
         reports, embeddings = {}, {}
         for name in parts[0]:
-            merged = Statistics.merged((part[name] for part in parts), runtime.device)
+            merged = Statistics.merged(
+                (part[name] for part in runtime.peers.one_for_each_shard(parts)), runtime.device
+            )
             if name in optional and not merged.seen:
                 continue
             report = summarise(merged)
@@ -54,13 +57,28 @@ def agreed_reports(
                 embeddings[name] = merged.sample()[:_PROJECTOR_ROWS].float().cpu().numpy()
         return reports, embeddings
 
-    with without_autograd():
-        return runtime.peers.combined(own, combine)
+    with without_autograd(), on_device(runtime.device):
+        if runtime.peers.size == 1:
+            return combine([own()])
+        mine = runtime.peers.each(own)
+        _require_room(sum(rows.nbytes for rows in mine.values()), runtime)
+        return runtime.peers.combined(lambda: mine, combine)
+
+
+def _require_room(nbytes: int, runtime: Runtime) -> None:
+    """NCCL stages a gather on rank 0's device. To run out inside it would strand the others."""
+    needed = (runtime.peers.size + 1) * max(runtime.peers.everyone(lambda: nbytes))
+    runtime.peers.from_rank_zero(
+        lambda: len(torch.empty(needed, dtype=torch.uint8, device=runtime.device))
+    )
 
 
 def source_metrics(source: Source, peers: Peers, say: Callable[[str, str], None]) -> dict[str, int]:
     """What a report counts of its batches. `say` takes a topic and what the user should know."""
-    skipped, varies = zip(*peers.everyone(lambda: (source.skipped, source.varies)), strict=True)
+    skipped, varies = zip(
+        *peers.one_for_each_shard(peers.everyone(lambda: (source.skipped, source.varies))),
+        strict=True,
+    )
     if any(varies):
         say(
             "varies",

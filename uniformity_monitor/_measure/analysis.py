@@ -1,4 +1,4 @@
-"""Statistics in, Report out: the eigendecompositions on the device, then one transfer."""
+"""Statistics in, Report out. The heavy work is done on the device."""
 
 import math
 import warnings
@@ -11,6 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from uniformity_monitor._base.errors import without_frames
 from uniformity_monitor._measure.isotropic import isotropic_metrics
 from uniformity_monitor._measure.quality import measure_quality, quality_metrics
 from uniformity_monitor._measure.samples import Sample
@@ -65,9 +66,33 @@ def summarise(statistics: Statistics) -> Report:
     """The report for all the rows that `statistics` has seen."""
     if not statistics.seen or statistics.dim is None:
         raise ValueError("There are no rows to report on. Add a batch of embeddings first.")
+    try:
+        return _summarise(statistics, statistics.dim)
+    except RuntimeError as error:
+        # Some cuSOLVER releases fail on low-rank input, and a full card has no room to work.
+        without_frames(error)
+    return _summarise(statistics.to(torch.device("cpu")), statistics.dim)
+
+
+def warm_up(device: torch.device) -> None:
+    """Have the solvers load and take their workspace, before training has filled the device."""
+    statistics = Statistics()
+    statistics.add(torch.eye(8, device=device).cumsum(0))
+    summarise(statistics)
+
+
+def working_bytes(rows: int, dim: int) -> int:
+    """About the most memory that a report on such rows takes."""
+    rows = min(rows, max(EXACT_ROWS, dim))
+    return 8 * (4 * rows * dim + 5 * min(rows, dim) ** 2)
+
+
+def _summarise(statistics: Statistics, dim: int) -> Report:
     on_device = measure(statistics)
     host = _to_host(on_device.values)
-    count, non_finite, dim = int(host["usable"]), int(host["non_finite"]), statistics.dim
+    if not all(host[name].isfinite().all() for name in ("spectrum", "centred")):
+        raise RuntimeError("The eigensolver gave values that are not finite.")
+    count, non_finite = int(host["usable"]), int(host["non_finite"])
     spectrum, centred = host["spectrum"][:count], host["centred"][:count]
     singular_values = host["singular_values"]
     if on_device.raw is not None and _rankme_is_uncertain(singular_values[:count]):

@@ -116,6 +116,15 @@ class Statistics:
             whole.merge(part.to(device))
         return whole
 
+    @property
+    def nbytes(self) -> int:
+        """About how much it holds."""
+        rows = min(self.seen, 2 * self.capacity) + 2 * min(self.pairs.seen, 2 * self.capacity)
+        rows += min(self.labelled.seen, 2 * self.capacity) + 4 * (self.dim or 0) * bool(
+            self._folded
+        )
+        return 4 * rows * (self.dim or 0) + 8 * self.seen
+
     def add(self, z: Tensor, labels: Tensor | None = None) -> None:
         """Take in a batch, which the caller must not change afterwards."""
         self._require_width(z.shape[1])

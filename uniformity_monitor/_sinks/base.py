@@ -31,6 +31,8 @@ class Update:
     """All the monitor's alerts so far, the new ones too."""
     stop_reason: str | None = None
     """Set in the one update that announces the stop."""
+    fault: str | None = None
+    """The traceback of a check that failed."""
     stopped: bool = False
     """True from that update on."""
     scalars: Mapping[str, float] = field(default_factory=dict)

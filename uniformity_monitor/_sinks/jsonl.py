@@ -1,4 +1,4 @@
-"""The run's log on the local disk: one JSON object a line, a report or an alert."""
+"""The run's log: one JSON object a line, a report or an alert."""
 
 import json
 import os
@@ -7,6 +7,9 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import islice
 from pathlib import Path
+
+import fsspec
+from fsspec.core import url_to_fs
 
 from uniformity_monitor._base.moments import is_dated, order
 from uniformity_monitor._base.versions import require_version
@@ -50,13 +53,17 @@ def log_lines(
 
 def update_lines(update: Update) -> str:
     history = {layer: [report] for layer, report in update.reports.items()}
-    return log_lines(history, update.new_alerts, update.stop_reason, update.baseline)
+    fault = {"format_version": FORMAT_VERSION, "type": "fault", "traceback": update.fault}
+    lines = log_lines(history, update.new_alerts, update.stop_reason, update.baseline)
+    return lines + (json.dumps(fault) + "\n" if update.fault else "")
 
 
 class JsonlSink:
-    def __init__(self, path: Path) -> None:
-        self._path = path.absolute()
-        self._is_new = not os.path.exists(path)
+    def __init__(self, path: str) -> None:
+        """`path` is local, or a URL of any store that fsspec knows."""
+        self._path = path if "://" in path else os.path.abspath(path)
+        store, name = url_to_fs(self._path)
+        self._is_new = not store.exists(name)
 
     def begin_with(self, earlier: RunLog) -> None:
         """A resumed run often logs to a new folder, where its log should be whole too."""
@@ -68,10 +75,14 @@ class JsonlSink:
             append(self._path, text)
 
 
-def append(path: Path, text: str) -> None:
+def append(path: Path | str, text: str) -> None:
     """Add `text` to the log, on a new line even if the last write was cut short."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with path.open("a+b") as file:
+    if "://" in str(path):
+        with fsspec.open(path, "ab") as remote:
+            remote.write(text.encode())
+        return
+    Path(path).parent.mkdir(parents=True, exist_ok=True)
+    with open(path, "a+b") as file:
         if file.tell():
             file.seek(-1, 2)
             text = text if file.read(1) == b"\n" else "\n" + text

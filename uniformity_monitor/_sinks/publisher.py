@@ -39,7 +39,7 @@ class Publisher:
 
     def __init__(self, sinks: Sinks, faults: Faults) -> None:
         self._faults = faults
-        self._log = sinks.log and JsonlSink(sinks.log)
+        self._log = JsonlSink(sinks.log) if sinks.log else None
         self._take_scalars = sinks.take_scalars
         self._failures: deque[tuple[str, Exception]] = deque(maxlen=16)
         self._painter = Worker("Drawing", self._failures, _PAINTER_PATIENCE)
@@ -70,7 +70,9 @@ class Publisher:
         stale = self._overview_time is None or now - self._overview_time > _OVERVIEW_EVERY_SECONDS
         self._stop_reason = update.stop_reason or self._stop_reason
         wanted = stale or last or bool(update.new_alerts)
-        overview = bool(update.stop_reason) or (wanted and update.step != self._overview_step)
+        overview = bool(update.stop_reason or update.fault) or (
+            wanted and update.step != self._overview_step
+        )
         if overview and history:
             self._overview_time, self._overview_step = now, update.step
         snapshot = {layer: tuple(history[layer]) for layer in update.layers if layer in history}

@@ -3,7 +3,6 @@
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any
 
 from uniformity_monitor._sinks import mlflow, tensorboard
@@ -35,7 +34,7 @@ class Sinks:
 
     dashboards: Mapping[str, Sink] = field(default_factory=dict)
     """By the name that a warning gives them."""
-    log: Path | None = None
+    log: str | None = None
     take_scalars: bool = True
     """False where the framework's own loggers write the scalars."""
 

@@ -11,6 +11,9 @@ Status = Literal["healthy", "cannot_judge", "warning", "collapsed"]
 UNVERIFIED = "unverified"
 """The alert on a layer whose values may not be training's, and are not judged."""
 
+BLIND = "blind"
+"""The alert that checks are failing."""
+
 BEST_TO_WORST: tuple[Status, ...] = ("healthy", "cannot_judge", "warning", "collapsed")
 
 
@@ -18,7 +21,7 @@ def status_of(alert: Alert) -> Status:
     """What one alert says about its layer."""
     if alert.severity == "recovered":
         return "healthy"
-    if alert.rule in ("too_few_samples", UNVERIFIED):
+    if alert.rule in ("too_few_samples", UNVERIFIED, BLIND):
         return "cannot_judge"
     return "collapsed" if alert.severity == "critical" else "warning"
 

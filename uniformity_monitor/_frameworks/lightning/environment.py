@@ -5,13 +5,14 @@ import re
 import time
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from pathlib import Path
 from typing import Any
 
 from uniformity_monitor._base.errors import SetupError
 from uniformity_monitor._base.peers import Peers
 from uniformity_monitor._capture._compat import is_compiled
-from uniformity_monitor._capture.runtime import Runtime, root_if_sharded
+from uniformity_monitor._capture.randomness import on_device
+from uniformity_monitor._capture.runtime import Runtime
+from uniformity_monitor._capture.sharding import root_if_sharded
 from uniformity_monitor._capture.taps import replaced_method
 from uniformity_monitor._engine.settings import is_loggable
 from uniformity_monitor._frameworks.lightning import _compat
@@ -43,7 +44,7 @@ def runtime_of(trainer: Any) -> Runtime:
     bar = trainer.progress_bar_callback
     return Runtime(
         device=trainer.strategy.root_device,
-        peers=Peers.of_this_process() if trainer.world_size > 1 else Peers(),
+        peers=_peers_of(trainer),
         transfer=transfer,
         context=context,
         sharded_root=root_if_sharded(trainer.strategy.model),
@@ -51,6 +52,18 @@ def runtime_of(trainer: Any) -> Runtime:
         own_sampler=_compat.own_sampler,
         progress_bar=trainer.is_global_zero and getattr(bar, "is_enabled", bar is not None),
     )
+
+
+def _peers_of(trainer: Any) -> Peers:
+    if trainer.world_size == 1:
+        return Peers()
+    peers, split = Peers.of_this_process(), trainer.distributed_sampler_kwargs or {}
+    with on_device(trainer.strategy.root_device):
+        return (
+            peers.grouped(split["rank"])
+            if split.get("num_replicas", peers.size) < peers.size
+            else peers
+        )
 
 
 def sinks_of(trainer: Any, names: Iterable[str], jsonl: bool | str | os.PathLike[str]) -> Sinks:
@@ -70,19 +83,18 @@ def sinks_of(trainer: Any, names: Iterable[str], jsonl: bool | str | os.PathLike
     return Sinks(dashboards, _log_path(trainer, jsonl), take_scalars=False)
 
 
-def _log_path(trainer: Any, jsonl: bool | str | os.PathLike[str]) -> Path | None:
+def _log_path(trainer: Any, jsonl: bool | str | os.PathLike[str]) -> str | None:
     """By default beside a logger's own files, or else a file for this run under the root."""
     if not isinstance(jsonl, bool):
-        return Path(jsonl)
+        return os.fspath(jsonl)
     if not jsonl or trainer.fast_dev_run:
         return None
     for logger in trainer.loggers:
-        if is_a(logger, "TensorBoardLogger", "CSVLogger") and "://" not in str(logger.log_dir):
-            return Path(logger.log_dir, "uniformity_monitor.jsonl")
-    root = "." if "://" in trainer.default_root_dir else trainer.default_root_dir
+        if is_a(logger, "TensorBoardLogger", "CSVLogger"):
+            return os.path.join(logger.log_dir, "uniformity_monitor.jsonl")
     run_ids = (logger.run_id for logger in trainer.loggers if is_a(logger, "MLFlowLogger"))
     name = next(run_ids, None) or f"{time.strftime('%Y%m%d-%H%M%S')}-{time.time_ns() % 10**9}"
-    return Path(root, "uniformity_monitor_logs", f"{name}.jsonl")
+    return os.path.join(trainer.default_root_dir, "uniformity_monitor_logs", f"{name}.jsonl")
 
 
 def is_a(thing: object, *class_names: str) -> bool:

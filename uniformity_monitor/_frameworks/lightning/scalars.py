@@ -1,11 +1,13 @@
 """Hand a check's scalars to Lightning's loggers, and to the callbacks that read them."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Container, Iterable, Mapping
 from typing import Any
 
 import torch
 
 from uniformity_monitor._engine.engine import Engine
+from uniformity_monitor._frameworks.lightning.environment import is_a
+from uniformity_monitor._measure.table import METRICS
 
 _HUGE = 1e30
 
@@ -46,14 +48,28 @@ def watched_keys(trainer: Any, names: Iterable[str], epoch: int | None = None) -
     With `epoch`, only those read in it. Each comes with a value that its reader will
     never take for an improvement.
     """
-    prefixes = tuple(f"{name}/" for name in names)
+    keys = {f"{name}/{metric}" for name in names for metric in (*METRICS, "collapsed")}
     return {
         key: -_HUGE if getattr(getattr(reader, "scheduler", reader), "mode", "") == "max" else _HUGE
         for reader in [*trainer.callbacks, *trainer.lr_scheduler_configs]
         if isinstance(key := getattr(reader, "monitor", None), str)
-        and key.startswith(prefixes)
+        and key in keys
         and (epoch is None or _reads_in(reader, epoch))
     }
+
+
+def hold_patience(trainer: Any, keys: Container[str], held: dict[int, int], *, blind: bool) -> None:
+    """Keep an EarlyStopping from counting a lost check as one without improvement.
+
+    It cannot skip a reading, so its count is set one back before each. `held` keeps the counts.
+    """
+    for reader in trainer.callbacks:
+        if not is_a(reader, "EarlyStopping") or reader.monitor not in keys:
+            continue
+        if blind:
+            reader.wait_count = held.setdefault(id(reader), reader.wait_count) - 1
+        else:
+            reader.wait_count = held.pop(id(reader), reader.wait_count)
 
 
 def _reads_in(reader: Any, epoch: int) -> bool:

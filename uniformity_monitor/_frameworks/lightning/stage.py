@@ -9,6 +9,7 @@ from uniformity_monitor._capture.containers import leaves
 from uniformity_monitor._capture.sources import TrainingSource
 from uniformity_monitor._capture.taps import LastingTaps
 from uniformity_monitor._engine.engine import Engine
+from uniformity_monitor._engine.keys import scalars_of
 from uniformity_monitor._frameworks.lightning import batches, scalars
 from uniformity_monitor._frameworks.lightning._compat import logger_step, skipped_epoch_end
 from uniformity_monitor._frameworks.lightning.cadence import Cadence, Pace
@@ -35,7 +36,8 @@ class Stage:
         self._unsaved: tuple[int, int] | None = None
         """The epoch and step of a healthy check whose checkpoint is still to be saved."""
         self._saving = LastingTaps()
-        self._had_backward = False
+        self._had_backward = self._blind = False
+        self._held_patience: dict[int, int] = {}
         self._steps_observed = 0
         self._started = False
         self._attempted = False
@@ -150,6 +152,7 @@ class Stage:
         if self.watch.source is None:
             by_step = self._cadence.every_n_steps is not None
             batches.choose_for_fit(self.watch, self._trainer, batch, by_step=by_step)
+        self.engine.prepare()
 
     def _take_baseline(self) -> None:
         self.engine.take_baseline()
@@ -251,7 +254,8 @@ class Stage:
             return False
         self._attempted = True
         when = (epoch, step) if self._fitting else (None, None)
-        if not self.engine.check(when[0], when[1], max(log_step, 0)):
+        self._blind = not self.engine.check(when[0], when[1], max(log_step, 0))
+        if self._blind:
             return False
         self._log_baseline()
         self._unsaved = (epoch, step) if self._fitting and self.engine.is_healthy() else None
@@ -260,7 +264,10 @@ class Stage:
     def _supply_watched_keys(self) -> None:
         watched = scalars.watched_keys(self._trainer, self.engine.keys.all())
         if watched and self.watch.source:
-            known = self.engine.scalars() or (watched if self._attempted else {})
+            history = self.engine.record.history
+            known = scalars_of({key: reports[-1] for key, reports in history.items()})
+            known = (known | self.engine.scalars()) or (watched if self._attempted else {})
+            scalars.hold_patience(self._trainer, watched, self._held_patience, blind=self._blind)
             scalars.supply(self._trainer, {key: known[key] for key in watched if key in known})
 
     def _stop_if_due(self, epochs_done: int) -> None:

@@ -1,0 +1,54 @@
+"""Models whose weights are split over ranks. Classes are told by name, which saves imports."""
+
+from collections.abc import Iterable
+from typing import Any
+
+from torch import Tensor, nn
+
+_UNSERVED = {
+    "XLAStrategy": "XLA, which would compile a graph for every shape in a check",
+    "XLAFSDPStrategy": "XLA, which would compile a graph for every shape in a check",
+    "MegatronStrategy": "Megatron, whose ranks may each hold only part of the pipeline",
+    "PipelineModule": "pipeline parallelism, where no rank holds the whole model",
+}
+
+
+def class_names(things: Iterable[Any]) -> set[str]:
+    return {base.__name__ for thing in things for base in type(thing).__mro__}
+
+
+def is_sharded(root: nn.Module) -> bool:
+    """Whether any weight is gathered on demand: by FSDP, or by DeepSpeed's ZeRO-3."""
+    by_fsdp = class_names(root.modules()) & {"FullyShardedDataParallel", "FSDPModule"}
+    return bool(by_fsdp) or any(hasattr(parameter, "ds_id") for parameter in root.parameters())
+
+
+def root_if_sharded(root: nn.Module) -> nn.Module | None:
+    return root if is_sharded(root) else None
+
+
+def reshard(modules: Iterable[Any]) -> None:
+    """FSDP2 leaves a root gathered for a backward pass, and an optimiser would train the copies."""
+    for module in modules:
+        if "FSDPModule" in class_names([module]):
+            module.reshard()
+
+
+def splits_samples_work(model: nn.Module) -> bool:
+    """Whether it is tensor-parallel, so that ranks must be given the same samples."""
+    meshes = [p.device_mesh for p in model.parameters() if hasattr(p, "device_mesh")]
+    by_fsdp2 = "FSDPModule" in class_names(model.modules())
+    return any(
+        not by_fsdp2 or {"tp", "tensor_parallel"} & set(mesh.mesh_dim_names or ())
+        for mesh in meshes
+    )
+
+
+def whole(tensor: Tensor) -> Tensor:
+    """A tensor-parallel layer's output with all its parts."""
+    return tensor.full_tensor() if hasattr(tensor, "full_tensor") else tensor
+
+
+def why_unserved(*things: Any) -> str:
+    """In words, a strategy or model that the monitor cannot be sure to leave unharmed."""
+    return next((why for name, why in _UNSERVED.items() if name in class_names(things)), "")
