@@ -12,13 +12,7 @@ from benchmarks.detection import store
 from benchmarks.detection.runs import RUNS
 from benchmarks.detection.score import summary
 from benchmarks.detection.train import train
-
-record_option = click.option(
-    "--record",
-    type=click.Path(dir_okay=False, path_type=Path),
-    default=store.FIXTURE,
-    help="The file of recorded runs. By default, the one that the tests replay.",
-)
+from benchmarks.records import record_option, require_all
 
 
 @click.group()
@@ -27,7 +21,7 @@ def main() -> None:
 
 
 @main.command("train")
-@record_option
+@record_option(store.FIXTURE)
 def train_command(record: Path) -> None:
     """Train the runs that the record lacks, and add them to it."""
     torch.set_num_threads(1)
@@ -39,12 +33,11 @@ def train_command(record: Path) -> None:
 
 
 @main.command("score")
-@record_option
+@record_option(store.FIXTURE)
 def score_command(record: Path) -> None:
     """Replay the default rules and the baselines on the record."""
     recorded = store.read(record) if record.exists() else {}
-    if missing := sum(run.name not in recorded for run in RUNS):
-        raise click.ClickException(f"{record} lacks {missing} runs. Use the train command first.")
+    require_all(RUNS, recorded, record)
     for line in summary(recorded):
         click.echo(line)
 

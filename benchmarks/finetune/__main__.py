@@ -10,16 +10,10 @@ from tqdm import tqdm
 from benchmarks.finetune import released, store
 from benchmarks.finetune.runs import RUNS
 from benchmarks.finetune.score import Recording, summary
+from benchmarks.records import record_option, require_all
 from uniformity_monitor import analyze
 from uniformity_monitor._measure.table import WEIGHT_SPIKE
 from uniformity_monitor._measure.weights import weight_spike
-
-record_option = click.option(
-    "--record",
-    type=click.Path(dir_okay=False, path_type=Path),
-    default=store.FIXTURE,
-    help="The file of recorded runs. By default, the one that the tests replay.",
-)
 
 
 @click.group()
@@ -28,7 +22,7 @@ def main() -> None:
 
 
 @main.command("train")
-@record_option
+@record_option(store.FIXTURE)
 def train_command(record: Path) -> None:
     """Train the runs that the record lacks, and add them to it. This downloads five encoders."""
     from benchmarks.finetune.encoders import load
@@ -49,12 +43,11 @@ def train_command(record: Path) -> None:
 
 
 @main.command("score")
-@record_option
+@record_option(store.FIXTURE)
 def score_command(record: Path) -> None:
     """Replay the default rules and two baselines on the record."""
     recorded = store.read(record) if record.exists() else {}
-    if missing := sum(run.name not in recorded for run in RUNS):
-        raise click.ClickException(f"{record} lacks {missing} runs. Use the train command first.")
+    require_all(RUNS, recorded, record)
     for line in summary(recorded):
         click.echo(line)
 

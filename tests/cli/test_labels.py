@@ -28,7 +28,7 @@ def inspect(name, content):
     [
         ("y.npy", LABELS),
         ("y.npy", LABELS.astype(str)[:, None]),
-        ("y.txt", b"a cat\r\na dog\r\n" * 45),
+        ("y.txt", b"a cat\r\na dog\r\n" * 45 + b" \n"),
     ],
 )
 def test_two_classes_in_one_direction_are_no_collapse(name, content):

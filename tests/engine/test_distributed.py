@@ -1,16 +1,11 @@
 """Two real gloo processes, against one process and against the model itself."""
 
-import os
-import socket
-import subprocess
-import sys
-from pathlib import Path
-
 import pytest
 import torch
 from torch.utils.data import DataLoader
 
 from tests.engine.two_ranks import Noisy
+from tests.launch import on_two_ranks
 from tests.models import (
     X2,
     Collapsing,
@@ -29,16 +24,7 @@ from uniformity_monitor._sinks.jsonl import read_log
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
     folder = tmp_path_factory.mktemp("ranks")
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
-    launch = ["--nproc-per-node=2", "--master-addr=127.0.0.1", f"--master-port={port}"]
-    subprocess.run(
-        [sys.executable, "-m", "torch.distributed.run", *launch, "-m", "tests.engine.two_ranks"],
-        cwd=folder,
-        env={**os.environ, "PYTHONPATH": str(Path(__file__).parents[2]), "OMP_NUM_THREADS": "1"},
-        check=True,
-        timeout=280,
-    )
+    on_two_ranks("tests.engine.two_ranks", folder, timeout=280)
     return folder
 
 

@@ -1,14 +1,9 @@
 """DeepSpeed's ZeRO on two CPU ranks, and LitData's streaming loader."""
 
-import os
-import socket
-import subprocess
-import sys
-from pathlib import Path
-
 import pytest
 import torch
 
+from tests.launch import on_two_ranks
 from tests.models import Model, X, assert_measured, train_loader, trainer_with
 from tests.naive import assert_matches
 from uniformity_monitor import UniformityMonitor
@@ -17,23 +12,7 @@ from uniformity_monitor import UniformityMonitor
 @pytest.fixture(scope="module")
 def ranks(tmp_path_factory):
     folder = tmp_path_factory.mktemp("deepspeed")
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
-    launch = ["--nproc-per-node=2", "--master-addr=127.0.0.1", f"--master-port={port}"]
-    settings = {
-        "PYTHONPATH": str(Path(__file__).parents[2]),
-        "DS_ACCELERATOR": "cpu",
-        "OMP_NUM_THREADS": "1",
-    }
-    command = [
-        sys.executable,
-        "-m",
-        "torch.distributed.run",
-        *launch,
-        "-m",
-        "tests.integration.deepspeed_ranks",
-    ]
-    subprocess.run(command, cwd=folder, env=os.environ | settings, check=True, timeout=600)
+    on_two_ranks("tests.integration.deepspeed_ranks", folder, timeout=600, DS_ACCELERATOR="cpu")
     return [torch.load(folder / f"rank{rank}.pt", weights_only=False) for rank in range(2)]
 
 

@@ -36,4 +36,4 @@ def _from_text(path: Path) -> list[object]:
         text = path.read_text(encoding="utf-8-sig")
     except UnicodeDecodeError as error:
         raise BadInput(f"{path} is not UTF-8 text. {_REMEDY}") from error
-    return [line.strip() for line in text.rstrip("\n").split("\n")]
+    return [label for line in text.split("\n") if (label := line.strip())]
