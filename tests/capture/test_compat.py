@@ -73,7 +73,7 @@ def test_a_copy_of_a_loader_has_workers_of_its_own():
     )
     users = iter(loader)
     next(users)
-    assert len(list(_compat.without_shared_workers(loader, loader.dataset, 60))) == len(loader)
+    assert len(list(_compat.without_shared_workers(loader))) == len(loader)
     assert sum(1 for _ in iter(lambda: next(users, None), None)) == len(loader) - 1
 
 

@@ -123,3 +123,11 @@ def test_a_remote_log_is_written_through_fsspec(jsonl, root):
         "report",
     ]
     assert list(Path().iterdir()) == []
+
+
+@pytest.mark.parametrize("mode", ["min", "max"])
+def test_a_lost_first_check_does_not_read_as_divergence(mode):
+    stopper = EarlyStopping("projector/vne", mode=mode, divergence_threshold=0.1)
+    trainer = trainer_with(failing_in(range(9)), stopper, max_epochs=5)
+    trainer.fit(Model(), train_loader())
+    assert trainer.current_epoch == 5

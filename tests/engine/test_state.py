@@ -3,6 +3,7 @@
 import gc
 import multiprocessing
 import random
+import threading
 import time
 import weakref
 from types import SimpleNamespace
@@ -11,7 +12,14 @@ import numpy as np
 import pytest
 import torch
 from torch import nn
-from torch.utils.data import ConcatDataset, DataLoader, Dataset, IterableDataset, TensorDataset
+from torch.utils.data import (
+    ConcatDataset,
+    DataLoader,
+    Dataset,
+    IterableDataset,
+    Sampler,
+    TensorDataset,
+)
 from torchmetrics import MeanMetric
 
 from tests.models import Model, Validated, X, held_out, loader_of, train_loader, trainer_with
@@ -228,3 +236,81 @@ def test_a_dataset_is_batched_no_larger_than_training():
     model.backbone.register_forward_hook(lambda _, inputs, z: sizes.add(len(z)))
     trainer_with(UniformityMonitor(held_out=TensorDataset(X))).fit(model, train_loader())
     assert max(sizes) == 16
+
+
+@pytest.mark.filterwarnings(
+    "ignore:The given NumPy array is not writable", "ignore:The PyTorch API of nested"
+)
+def test_a_model_may_hold_what_cannot_be_written_to():
+    np.save("table.npy", X.numpy())
+    model = Model()
+    model.table = torch.from_numpy(np.load("table.npy", mmap_mode="r"))
+    model.ragged = torch.nested.nested_tensor([X[:2], X[:3]])
+    model.rng = np.random.RandomState(np.random.PCG64(0))
+    assert RepresentationMonitor(model, held_out=X, strict=True).check()
+
+
+def test_spectral_norm_takes_no_extra_iteration():
+    def run(watched):
+        model = Model()
+        nn.utils.parametrizations.spectral_norm(model.projector[0])
+        trainer_with(*[UniformityMonitor(held_out=X, strict=True)] * watched).fit(
+            model, train_loader()
+        )
+        return model.state_dict()
+
+    assert_unharmed(run)
+
+
+def test_what_another_thread_writes_during_a_check_stays():
+    model, asked, written = Model(), threading.Event(), threading.Event()
+    model.results = []
+
+    def work():
+        asked.wait()
+        model.results.append("done")
+        written.set()
+
+    monitor = RepresentationMonitor(model, held_out=X, strict=True)
+    threading.Thread(target=work).start()
+
+    def hand_over(*_):
+        asked.set()
+        written.wait()
+
+    model.backbone.register_forward_hook(hand_over)
+    monitor.check()
+    assert model.results == ["done"]
+
+
+def test_a_copy_of_a_stream_neither_finalises_nor_reorders_the_users():
+    closed = []
+
+    class Shuffling(IterableDataset):
+        def __init__(self):
+            self.order = list(range(2000))
+
+        def __iter__(self):
+            random.shuffle(self.order)
+            return (X[index % len(X)] for index in self.order)
+
+        def __del__(self):
+            closed.append(True)
+
+    stream = Shuffling()
+    assert RepresentationMonitor(Model(), held_out=DataLoader(stream, 16), max_samples=64).check()
+    gc.collect()
+    assert (closed, stream.order) == ([], list(range(2000)))
+
+
+def test_a_sampler_that_counts_epochs_is_not_advanced():
+    class Counting(Sampler):
+        epochs = 0
+
+        def __iter__(self):
+            self.epochs += 1
+            return iter(range(len(X)))
+
+    sampler = Counting()
+    assert RepresentationMonitor(Model(), held_out=loader_of(X, sampler=sampler)).check()
+    assert sampler.epochs == 0

@@ -80,12 +80,10 @@ def compiler_is_loaded() -> bool:
     return "torch._dynamo" in sys.modules
 
 
-def without_shared_workers(
-    loader: DataLoader[Any], dataset: Any, timeout: float
-) -> DataLoader[Any]:
-    """A copy that starts workers of its own. The user's persistent ones would not be seeded."""
+def without_shared_workers(loader: DataLoader[Any], **parts: Any) -> DataLoader[Any]:
+    """A copy with these parts, and workers of its own: persistent ones would not be seeded."""
     loader = copy.copy(loader)
-    vars(loader).update(persistent_workers=False, _iterator=None, dataset=dataset, timeout=timeout)
+    vars(loader).update(persistent_workers=False, _iterator=None, **parts)
     return loader
 
 

@@ -1,40 +1,24 @@
 """Run a model and leave no trace: not on its tensors, its modes or any random stream."""
 
-import sys
 import tempfile
 import weakref
-from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.parameter import is_lazy
 
 from uniformity_monitor._capture._compat import compiler_is_loaded
+from uniformity_monitor._capture.attributes import restorer, state_of
 from uniformity_monitor._capture.randomness import (
-    is_generator,
     on_device,
     preserved_rng,
     seeded_for_now,
 )
-from uniformity_monitor._capture.reach import CONTAINERS, attributes_of, reachable
 from uniformity_monitor._capture.sharding import reshard
 
 _COPY_BUDGET_BYTES = 2**30
-_NOT_STATE = {
-    *(
-        "lightning",
-        "pytorch_lightning",
-        "lightning_fabric",
-        "torch",
-        "uniformity_monitor",
-        "deepspeed",
-    ),
-    *sys.stdlib_module_names - {"types", "argparse", "abc", "typing"},
-    *("tqdm", "rich", "loguru", "wandb", "mlflow", "tensorboard", "tensorboardX", "accelerate"),
-}
 
 
 @contextmanager
@@ -51,7 +35,7 @@ def isolated(model: nn.Module, device: torch.device, *, sharded: bool) -> Iterat
     A sharded model moves and frees its parameters itself, so its attributes are left to it.
     """
     modules = list(model.modules())
-    state = [] if sharded else _state_of(modules)
+    state = [] if sharded else state_of(modules)
     with ExitStack() as stack:
         for context in (without_autograd(), on_device(device), preserved_rng(device), _eager()):
             stack.enter_context(context)
@@ -60,9 +44,9 @@ def isolated(model: nn.Module, device: torch.device, *, sharded: bool) -> Iterat
         # A weight that is cast without a gradient must not wait in the cache for training.
         stack.callback(torch.set_autocast_cache_enabled, torch.is_autocast_cache_enabled())
         torch.set_autocast_cache_enabled(False)
-        restorers = [_restorer(thing) for thing in state]
-        stack.callback(lambda: [restore() for restore in restorers])
-        for module in modules:
+        stack.callback(restorer(state))
+        # A frozen TorchScript module has no flag.
+        for module in (each for each in modules if hasattr(each, "training")):
             # Flag by flag: an overridden train() may merge weights or unfreeze a BatchNorm.
             stack.callback(setattr, module, "training", module.training)
             module.training = False
@@ -84,61 +68,6 @@ def _eager() -> Any:
     return torch.compiler.set_stance("force_eager") if compiler_is_loaded() else nullcontext()
 
 
-def _state_of(modules: list[nn.Module]) -> list[Any]:
-    """The modules and what they hold, module by module so that no search limit leaves one out."""
-    state: dict[int, Any] = {id(module): module for module in modules}
-    for module in modules:
-        held = reachable(vars(module).values(), lambda t: id(t) not in state and _is_state(t))
-        state.update({id(thing): thing for thing in held})
-    return [t for t in state.values() if isinstance(t, Tensor) or _is_state(t) or is_generator(t)]
-
-
-def _is_state(thing: Any) -> bool:
-    """A Trainer, a logger or an optimiser that a model refers to is not part of it."""
-    kind = type(thing)
-    if issubclass(kind, (*CONTAINERS, nn.Module)):
-        return True
-    packages = {base.__module__.partition(".")[0] for base in kind.__mro__[:-1]}
-    return not packages & _NOT_STATE
-
-
-def _restorer(thing: Any) -> Callable[[], None]:
-    """Undo what is added to, taken from or rebound in a container or an object's attributes."""
-    kind, attributes = type(thing), attributes_of(thing)
-    before = dict(attributes)
-    entries = (
-        dict(thing)
-        if isinstance(thing, dict)
-        else list(thing)
-        if isinstance(thing, list | set | deque)
-        else None
-    )
-    empty = thing.data if isinstance(thing, Tensor) and is_lazy(thing) else None
-
-    def restore() -> None:
-        if empty is not None:
-            thing.data = empty
-        if type(thing) is not kind:
-            # A lazy module or parameter changes its class when it first runs.
-            thing.__class__ = kind
-        _refill(attributes, before)
-        if entries is not None:
-            _refill(thing, entries)
-
-    return restore
-
-
-def _refill(container: Any, entries: Any) -> None:
-    """It is left alone if nothing has changed, since a compiled graph may be guarding it."""
-
-    def identities(of: Any) -> list[int]:
-        return list(map(id, [*of, *of.values()] if isinstance(of, dict) else of))
-
-    if identities(container) != identities(entries):
-        container.clear()
-        (container.update if isinstance(container, dict | set) else container.extend)(entries)
-
-
 def _value_restorer(tensors: list[Tensor], sharded: bool) -> Callable[[], None]:
     """Undo writes to queues, centres and teachers, which some forward passes make in eval mode.
 
@@ -158,16 +87,23 @@ def _value_restorer(tensors: list[Tensor], sharded: bool) -> Callable[[], None]:
             if not sharded and not tensor.is_set_to(data):
                 tensor.data = data
             if values is not None:
-                data.copy_(values)
+                _overwrite(data, values)
 
     return restore
+
+
+def _overwrite(tensor: Tensor, values: Tensor) -> None:
+    """Only if it has changed, since it may be a file that is mapped read-only."""
+    ours, theirs = (t.cpu().contiguous().flatten().view(torch.uint8) for t in (tensor, values))
+    if not torch.equal(ours, theirs):
+        tensor.copy_(values)
 
 
 def _is_plain(tensor: Tensor) -> bool:
     return (
         type(tensor) in (Tensor, nn.Parameter)
         and tensor.layout == torch.strided
-        and not (tensor.is_meta or tensor.is_inference() or tensor.is_quantized)
+        and not (tensor.is_nested or tensor.is_meta or tensor.is_inference() or tensor.is_quantized)
         and 0 not in tensor.stride()
     )
 
@@ -186,7 +122,7 @@ class SavedWeights:
         """Whether `isolated` would put back all that `load` overwrites."""
         tensors = _tensors(model).values()
         held = [
-            t for t in _state_of(list(model.modules())) if isinstance(t, Tensor) and _is_plain(t)
+            t for t in state_of(list(model.modules())) if isinstance(t, Tensor) and _is_plain(t)
         ]
         return all(map(_is_plain, tensors)) and sum(t.nbytes for t in held) <= _COPY_BUDGET_BYTES
 
@@ -196,7 +132,7 @@ class SavedWeights:
         saved = torch.load(self._file, map_location="cpu", weights_only=True)
         for name, tensor in _tensors(self._model).items():
             if name in saved and saved[name].shape == tensor.shape:
-                tensor.data.copy_(saved[name])
+                _overwrite(tensor.data, saved[name])
 
 
 def _tensors(model: nn.Module) -> dict[str, Tensor]:

@@ -162,10 +162,14 @@ def _with_its_own_position(batches: Iterable[Any]) -> Iterable[Any]:
         return batches
     if not isinstance(batches, data.DataLoader):
         return private_copy(batches, _is_not_a_position)  # type: ignore[no-any-return]
-    dataset = batches.dataset
-    if isinstance(dataset, data.IterableDataset):
-        dataset = private_copy(dataset, _is_not_a_position)
-    return without_shared_workers(batches, dataset, _timeout(batches) if batches.num_workers else 0)
+    parts = {name: getattr(batches, name) for name in ("dataset", "sampler", "batch_sampler")}
+    own = {
+        name: private_copy(part, _is_not_a_position)
+        for name, part in parts.items()
+        if not _is_not_a_position(part)
+    }
+    timeout = _timeout(batches) if batches.num_workers else 0
+    return without_shared_workers(batches, timeout=timeout, **own)
 
 
 def _is_not_a_position(thing: Any) -> bool:

@@ -2,7 +2,7 @@
 
 import random
 from collections.abc import Iterable, Iterator
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from typing import Any
 
 import numpy as np
@@ -56,7 +56,9 @@ def seeded_for_now(things: Iterable[Any]) -> Iterator[None]:
                 bits.state = type(bits)(number).state
             elif isinstance(generator, np.random.RandomState):
                 stack.callback(generator.set_state, generator.get_state(legacy=False))
-                generator.seed(number)
+                # Only its default bit generator can be seeded again.
+                with suppress(TypeError):
+                    generator.seed(number)
             else:
                 stack.callback(generator.setstate, generator.getstate())
                 generator.seed(number)

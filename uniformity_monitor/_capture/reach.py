@@ -53,11 +53,24 @@ def private_copy(thing: Any, shared: Callable[[Any], bool]) -> Any:
     """A copy with its own position, which shares the data itself and whatever `shared` names."""
 
     def is_shared(part: Any) -> bool:
-        return issubclass(type(part), (*_ARRAYS, nn.Module)) or is_large(part) or shared(part)
+        # A copy's finaliser would close or delete what the original still needs.
+        finalises = part is not thing and hasattr(type(part), "__del__")
+        return issubclass(type(part), (*_ARRAYS, nn.Module)) or finalises or shared(part)
 
-    parts = reachable([thing], enters=lambda part: not is_shared(part))
+    parts = list(reachable([thing], lambda part: not (is_shared(part) or is_large(part))))
+    memo = {id(part): part for part in parts if is_shared(part)}
+    memo |= {id(part): copy.copy(part) for part in parts if is_large(part)}
+    if not hasattr(type(thing), "__del__"):
+        return _copied(thing, memo)
+    kind = type(type(thing).__name__, (type(thing),), {"__del__": lambda _: None})
+    twin: Any = object.__new__(kind)
+    vars(twin).update(_copied(attributes_of(thing), memo | {id(thing): twin}))
+    return twin
+
+
+def _copied(thing: Any, memo: dict[int, Any]) -> Any:
     try:
-        return copy.deepcopy(thing, {id(part): part for part in parts if is_shared(part)})
+        return copy.deepcopy(thing, memo)
     except Exception:
         # It holds something open, such as a file. Its own attributes can still be kept apart.
         return copy.copy(thing)

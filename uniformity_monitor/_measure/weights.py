@@ -15,9 +15,9 @@ def weight_spike(model: nn.Module) -> float | None:
 
     That is σ(√m + √n), by the Marchenko–Pastur law. So it is near 1 until training adds structure.
     """
-    weights = [
-        getattr(m, "weight", None) for m in model.modules() if not isinstance(m, nn.Embedding)
-    ]
+    # Not `module.weight`, which may compute, and under spectral norm moves a buffer.
+    layers = [module for module in model.modules() if not isinstance(module, nn.Embedding)]
+    weights = [weight for layer in layers for weight in layer.parameters(recurse=False)]
     matrices = [w.detach().flatten(1) for w in weights if type(w) is nn.Parameter and w.ndim > 1]
     usable = [w for w in matrices if min(w.shape) >= _SMALLEST and w.is_floating_point()]
     ratios = []

@@ -120,7 +120,7 @@ class Trace:
 def has_weights(module: torch.nn.Module) -> bool:
     # Under FSDP, a module's parameters may be plain attributes.
     return roles.has_parameters(module) or any(
-        getattr(m, "weight", None) is not None for m in module.modules()
+        vars(m).get("weight") is not None for m in module.modules()
     )
 
 

@@ -1,5 +1,6 @@
 """Hand a check's scalars to Lightning's loggers, and to the callbacks that read them."""
 
+import math
 from collections.abc import Container, Iterable, Mapping
 from typing import Any
 
@@ -50,7 +51,7 @@ def watched_keys(trainer: Any, names: Iterable[str], epoch: int | None = None) -
     """
     keys = {f"{name}/{metric}" for name in names for metric in (*METRICS, "collapsed")}
     return {
-        key: -_HUGE if getattr(getattr(reader, "scheduler", reader), "mode", "") == "max" else _HUGE
+        key: _worst_for(reader)
         for reader in [*trainer.callbacks, *trainer.lr_scheduler_configs]
         if isinstance(key := getattr(reader, "monitor", None), str)
         and key in keys
@@ -70,6 +71,14 @@ def hold_patience(trainer: Any, keys: Container[str], held: dict[int, int], *, b
             reader.wait_count = held.setdefault(id(reader), reader.wait_count) - 1
         else:
             reader.wait_count = held.pop(id(reader), reader.wait_count)
+
+
+def _worst_for(reader: Any) -> float:
+    """The worst value that does not make it end the fit at once."""
+    if (limit := getattr(reader, "divergence_threshold", None)) is not None:
+        # Just inside, since the value is rounded to float32.
+        return float(limit + math.copysign(1e-6 * abs(limit), 1 if reader.mode == "max" else -1))
+    return -_HUGE if getattr(getattr(reader, "scheduler", reader), "mode", "") == "max" else _HUGE
 
 
 def _reads_in(reader: Any, epoch: int) -> bool:
