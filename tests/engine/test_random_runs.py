@@ -28,7 +28,7 @@ LOADERS = [
     lambda: DataLoader(Augmented(), 16, shuffle=True),
     lambda: DataLoader(Augmented(), 16, shuffle=True, generator=torch.Generator()),
     lambda: DataLoader(Transformed(np.random.default_rng(0)), 8, shuffle=True),
-    lambda: DataLoader(Stream(X[:48], X2[:48]), 16),
+    lambda: DataLoader(Stream(X[:48], X2[:48]), 6),
 ]
 CADENCES = [
     {},

@@ -169,3 +169,18 @@ def test_a_plain_loop():
     assert {alert.layer for alert in monitor.alerts[1:]} == {"projector_train"}
     assert monitor.stop_reason
     assert is_untapped(model)
+
+
+def test_training_is_judged_where_neither_the_monitor_nor_validation_can_run_the_layer():
+    class Obscure(Collapsing):
+        def training_step(self, batch, batch_idx):
+            return self.projector(self.backbone((batch[0] - 120).repeat(1, 2))).square().mean()
+
+        def validation_step(self, batch, batch_idx):
+            pass
+
+    monitor = UniformityMonitor(strict=True, stop_on_collapse=True)
+    narrow = loader_of(120 + 10 * X[:, :8])
+    trainer_with(monitor, max_epochs=12).fit(Obscure(), narrow, narrow)
+    assert list(monitor.history) == ["projector_train"]
+    assert "projector_train, complete_collapse" in monitor.stop_reason

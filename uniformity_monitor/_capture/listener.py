@@ -100,7 +100,7 @@ class Listener:
         return any(self._peers.everyone(lambda: self._ever_heard))
 
     def result(self) -> Captured:
-        outcome = self._outcome or self._heard or self._nothing_yet()
+        outcome = (self._heard or self._nothing_yet()) if self._outcome is None else self._outcome
         if isinstance(outcome, Exception):
             raise outcome
         return outcome

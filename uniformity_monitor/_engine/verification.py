@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from itertools import islice
 from typing import Any
@@ -136,7 +137,9 @@ def _replayed(embedder: Embedder, wiring: Wiring, route: Route, layer: Layer) ->
             heard = embedder.run(route, [layer], wiring.view)[layer.name]
     except Exception:
         # What fails after the layer may only have met the nonsense that the replay returns.
-        return replay.outcome
+        heard = []
+        with suppress(Exception):
+            heard = embedder.run(route, [layer], wiring.view)[layer.name]
     return replay.outcome if heard else replace(replay.outcome, matches=None)
 
 
