@@ -115,4 +115,4 @@ def test_normalisation_in_the_datasets_gpu_transform_is_noticed():
     monitor = fit(simclr(), data)
     assert monitor.verified == {"projector": False}
     assert [alert.rule for alert in monitor.alerts] == ["unverified"]
-    assert monitor.history["projector_train"][-1].n_samples == 48
+    assert [report.n_samples for report in monitor.history["projector_train"]] == [32, 64]
