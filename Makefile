@@ -10,10 +10,13 @@ export MLFLOW_DISABLE_TELEMETRY := true
 export HF_HUB_DISABLE_TELEMETRY := 1
 export LIGHTLY_DID_VERSION_CHECK := True
 
-.PHONY: demo test lint test-integration bench detection gpu-check
+.PHONY: demo-finetune demo test lint test-integration bench detection gpu-check
 
 demo: .venv/demo-installed
 	$(BIN)/python examples/demo.py
+
+demo-finetune: .venv/finetune-installed
+	$(BIN)/python examples/finetune.py
 
 test: .venv/dev-installed
 	OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist loadfile

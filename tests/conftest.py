@@ -6,6 +6,8 @@ import torch
 from hypothesis import settings
 
 os.environ["MLFLOW_DISABLE_TELEMETRY"] = "true"
+os.environ["WANDB_MODE"] = "offline"
+os.environ["WANDB_ERROR_REPORTING"] = "false"
 os.environ["LIGHTLY_DID_VERSION_CHECK"] = "True"
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)

@@ -39,3 +39,8 @@ def assert_matches(metrics, z, pair=None, *, prefix="", tolerance=1e-5, relative
     actual = {name: float(metrics[prefix + name]) for name in expected}
     assert actual == pytest.approx(expected, abs=tolerance, rel=relative)
     assert (prefix + "alignment" in metrics) == (pair is not None)
+
+
+def assert_matches_one_view(metrics, z, **options):
+    """For a report whose second view is random."""
+    assert_matches({k: v for k, v in metrics.items() if k != "alignment"}, z, **options)

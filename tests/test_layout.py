@@ -58,4 +58,4 @@ def test_every_imported_package_is_declared():
     names = {name.partition(".")[0] for module in FILES for name in imported(module)}
     providers = packages_distributions()
     for name in names - sys.stdlib_module_names - {PACKAGE}:
-        assert declared & set(map(canonicalize_name, providers[name])), name
+        assert declared & set(map(canonicalize_name, providers.get(name, [name]))), name

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from uniformity_monitor import functional, losses, rules
+    from uniformity_monitor._frameworks.transformers.callback import TransformersMonitor
     from uniformity_monitor._measure.analysis import analyze
     from uniformity_monitor.callback import UniformityMonitor
     from uniformity_monitor.metric import RepresentationMetric
@@ -18,6 +19,7 @@ __all__ = [
     "Report",
     "RepresentationMetric",
     "RepresentationMonitor",
+    "TransformersMonitor",
     "UniformityMonitor",
     "analyze",
     "functional",
@@ -31,6 +33,7 @@ _HOMES = {
     "Report": "report",
     "RepresentationMetric": "metric",
     "RepresentationMonitor": "monitor",
+    "TransformersMonitor": "_frameworks.transformers.callback",
     "UniformityMonitor": "callback",
     "analyze": "_measure.analysis",
 }

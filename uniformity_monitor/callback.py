@@ -9,12 +9,13 @@ from typing import Any, Literal
 
 from uniformity_monitor._base.console import say
 from uniformity_monitor._capture.sharding import why_unserved
+from uniformity_monitor._engine.cadence import Cadence
 from uniformity_monitor._engine.engine import Engine
+from uniformity_monitor._engine.keys import suffix_among
 from uniformity_monitor._engine.record import Findings, Record
 from uniformity_monitor._engine.settings import Settings
 from uniformity_monitor._engine.watch import Watch
 from uniformity_monitor._frameworks.lightning.bases import Callback
-from uniformity_monitor._frameworks.lightning.cadence import Cadence
 from uniformity_monitor._frameworks.lightning.environment import runtime_of, sinks_of
 from uniformity_monitor._frameworks.lightning.handoff import Handoff
 from uniformity_monitor._frameworks.lightning.stage import Stage
@@ -31,11 +32,14 @@ class UniformityMonitor(Findings, Callback):
         layers: A dotted module path, several, or a mapping from logged names to paths.
             `head[1]` picks from a tuple or dict. "output" is the model's own. None finds the
             online projector, or else the encoder.
+        pair: The names of two layers whose rows belong together, such as ("image", "text").
+            Their matching is logged as `image_text/…`.
         held_out: A DataLoader, Dataset or re-iterable of batches. Without it, the validation
             batches are measured, or failing those the last training batches.
         views: From a batch to the list of its views, where that cannot be seen from its layout.
         labels: From a batch to its labels, for kNN accuracy. None finds them; False ignores them.
         augment: From a view (a whole batch of inputs) to a randomly augmented one, for alignment.
+            With "dropout", the two views are two passes with dropout on.
         forward: `forward(module, view)` runs the layers, where the monitor cannot find out how.
         pool: How tokens, maps and nodes become rows: "mean", "max", "cls", "last", "flatten",
             "each" or a function of the layer's output; or a mapping from layer names to those.
@@ -57,10 +61,11 @@ class UniformityMonitor(Findings, Callback):
         self,
         layers: str | list[str] | dict[str, str] | Sequence[str] | Mapping[str, str] | None = None,
         *,
+        pair: tuple[str, str] | Sequence[str] | None = None,
         held_out: Any = None,
         views: Callable[[Any], Any] | None = None,
         labels: Callable[[Any], Any] | bool | None = None,
-        augment: Callable[[Any], Any] | None = None,
+        augment: Callable[[Any], Any] | Literal["dropout"] | None = None,
         forward: Callable[[Any, Any], Any] | None = None,
         pool: str | Callable[[Any], Any] | Mapping[str, str | Callable[[Any], Any]] | None = None,
         max_samples: int = 2048,
@@ -203,8 +208,7 @@ class UniformityMonitor(Findings, Callback):
         monitors = [other for other in trainer.callbacks if isinstance(other, UniformityMonitor)]
         earlier = monitors[: monitors.index(self)]
         names = self._settings.layers.keys()
-        rivals = sum(bool(names & other._settings.layers.keys()) for other in earlier)
-        suffix = f"_{rivals + 1}" if rivals else ""
+        suffix = suffix_among(self._settings, (other._settings for other in earlier))
         runtime, sinks = runtime_of(trainer), sinks_of(trainer, names, self._jsonl)
         model, record = trainer.lightning_module, self._current_record()
         known = None if trainer.state.fn == "fit" else record.verdicts

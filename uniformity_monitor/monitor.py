@@ -8,7 +8,7 @@ import weakref
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import nn
@@ -43,6 +43,7 @@ class RepresentationMonitor(Findings):
         model: The model, which may be wrapped in DDP or FSDP, or compiled.
         tensorboard: A log folder, or a SummaryWriter.
         mlflow: The id of a run on the current tracking server, or the run itself.
+        wandb: A Weights & Biases run, from `wandb.init()`.
         jsonl: A file to append the reports and alerts to.
 
     The other arguments are those of `UniformityMonitor`.
@@ -54,9 +55,10 @@ class RepresentationMonitor(Findings):
         layers: Layers = None,
         *,
         held_out: Any,
+        pair: tuple[str, str] | Sequence[str] | None = None,
         views: Callable[[Any], Any] | None = None,
         labels: Callable[[Any], Any] | bool | None = None,
-        augment: Callable[[Any], Any] | None = None,
+        augment: Callable[[Any], Any] | Literal["dropout"] | None = None,
         forward: Callable[[Any, Any], Any] | None = None,
         pool: Pool | Mapping[str, Pool] | None = None,
         max_samples: int = 2048,
@@ -68,6 +70,7 @@ class RepresentationMonitor(Findings):
         strict: bool = False,
         tensorboard: Any = None,
         mlflow: Any = None,
+        wandb: Any = None,
         jsonl: str | os.PathLike[str] | None = None,
     ) -> None:
         self._settings = settings = Settings.of(locals())
@@ -75,7 +78,7 @@ class RepresentationMonitor(Findings):
             raise SetupError(f"The first argument must be the model, got {type(model).__name__}.")
         if settings.held_out is None:
             raise SetupError("Set held_out= to a DataLoader, a Dataset or a list of batches.")
-        arguments = {"tensorboard": tensorboard, "mlflow": mlflow}
+        arguments = {"tensorboard": tensorboard, "mlflow": mlflow, "wandb": wandb}
         runtime, self._record = _runtime_of(model), Record()
         if why := why_unserved(*model.modules()):
             raise SetupError(

@@ -1,5 +1,6 @@
 """Installed outside the checkout, the package runs the README's snippet; and the demo works."""
 
+import re
 import shutil
 import site
 import subprocess
@@ -56,3 +57,11 @@ def test_the_demo_stops_only_the_run_without_stop_gradient():
     assert "dimensional_collapse" in broken
     assert "The monitor stopped this run." in broken
     assert "mlflow ui --backend-store-uri sqlite:///" in broken
+
+
+def test_the_fine_tune_with_too_high_a_rate_is_stopped():
+    output = run(sys.executable, ROOT / "examples" / "finetune.py")
+    good, ruined = output.split("learning rate 0.002")
+    assert "It ran to its end." in good
+    assert "[warning]" not in good
+    assert re.search("Stopped at .* view retrieval has fallen from", ruined)

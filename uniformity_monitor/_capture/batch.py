@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -24,6 +25,8 @@ from uniformity_monitor._capture.roles import words
 from uniformity_monitor._capture.views import count_rows, take_rows
 from uniformity_monitor.functional._labels import as_labels
 
+_SCORE_WORDS = CLASS_WORDS | {"click", "clicked", "score", "scores", "match", "relevant"}
+
 
 @dataclass(frozen=True)
 class Batch:
@@ -34,21 +37,28 @@ class Batch:
     """Its place in its source, which seeds whatever is drawn for it."""
     keep: slice = field(default_factory=lambda: slice(None))
     """The rows that count, since the budget may end inside a batch."""
+    matches: Tensor | None = None
+    """Where pairs have a score, which of them it says belong together."""
 
     @property
     def rows(self) -> int:
         return count_rows(self.views[0])
 
     def map(self, function: Callable[[Tensor], Tensor]) -> Batch:
-        views, labels = map_tensors(function, [self.views, self.labels])
-        return replace(self, views=views, labels=labels)
+        views, labels, matches = map_tensors(function, [self.views, self.labels, self.matches])
+        return replace(self, views=views, labels=labels, matches=matches)
+
+    def matching(self, rows: Tensor) -> Tensor:
+        """Of the kept samples' rows, those whose pairs belong together."""
+        return rows if self.matches is None else rows[self.matches[self.keep].to(rows.device)]
 
     def labels_of(self, rows: slice | list[int]) -> Tensor | None:
         return None if self.labels is None else self.labels[rows]
 
     def take(self, rows: slice) -> Batch:
         views = [take_rows(view, rows) for view in self.views]
-        return Batch(views, self.labels_of(rows), self.number)
+        matches = None if self.matches is None else self.matches[rows]
+        return Batch(views, self.labels_of(rows), self.number, matches=matches)
 
     def to(self, device: torch.device) -> Batch:
         return self.map(lambda tensor: tensor.to(device))
@@ -66,17 +76,26 @@ class Reader:
     labels: Callable[[Any], Any] | bool | None = None
     gathers: bool = True
     """Whether tokens may be gathered with their mask. The user's functions expect them bare."""
+    towers: bool = False
+    """Whether the whole batch is the one view, of which each tower takes a part."""
     layout: list[Place] | None = None
+    scores: Callable[[Any], Tensor | None] | None = None
+    """From a batch to `Batch.matches`, where the front end knows what its scores mean."""
     _label_places: list[Place | None] = field(default_factory=list)
 
     def __call__(self, raw: Any) -> Batch:
-        views = self._views_of(raw)[:2]
+        views = self._views_of(raw)
+        views = [tuple(views)] if self.towers and len(views) > 1 else views[:2]
         if len(set(map(count_rows, views))) > 1:
             raise SetupError(
                 f"Views must hold the same samples, but these differ in length: {outline(views)}. "
                 "Set views= to a function from a batch to the list of its views."
             )
-        return Batch(views, self._labels_of(raw, count_rows(views[0])))
+        rows = count_rows(views[0])
+        if self.towers and self.scores is None:
+            self.scores = _clicks(raw, rows)
+        matches = self.scores(raw) if self.scores else None
+        return Batch(views, self._labels_of(raw, rows), matches=matches)
 
     def _labels_of(self, raw: Any, rows: int) -> Tensor | None:
         if callable(self.labels):
@@ -86,7 +105,8 @@ class Reader:
                 raise SetupError(
                     f"labels= failed on a batch of the form {outline(raw)}: {error}"
                 ) from error
-        if self.labels is None:
+        # A tower's ids repeat as labels do.
+        if self.labels is None and not self.towers:
             self._label_places = self._label_places or [_find_labels(raw, rows)]
             # Labels that were only found are not worth a check.
             with suppress(KeyError, TypeError, ValueError):
@@ -95,6 +115,8 @@ class Reader:
         return None
 
     def _views_of(self, raw: Any) -> list[Any]:
+        if self.views is None and self.towers:
+            return [plain(raw)]
         if self.views is None:
             self.layout = self.layout or find_layout(raw, gathers=self.gathers)
             try:
@@ -128,6 +150,28 @@ def _find_labels(batch: Any, rows: int) -> Place | None:
         if len(part) == rows
     ]
     return max(found)[2] if found else None
+
+
+def _clicks(batch: Any, rows: int) -> Callable[[Any], Tensor | None]:
+    """Reads which pairs match from zeros and ones that are named as a label, or that come last."""
+    parts = entries(batch)
+    named = [step for step in parts if words(step) & _SCORE_WORDS]
+    unnamed = list(parts)[2:][-1:] if isinstance(plain(batch), list | tuple) else []
+    for step in named or unnamed:
+        part = parts[step]
+        is_vector = isinstance(part, Tensor) and part.shape in ((rows,), (rows, 1))
+        if is_vector and bool(((part == 0) | (part.float().abs() == 1)).all()):
+            return partial(_is_positive, step)
+    return _no_scores
+
+
+def _is_positive(step: str, batch: Any) -> Tensor:
+    positive: Tensor = entries(batch)[step].flatten() > 0
+    return positive
+
+
+def _no_scores(batch: Any) -> None:
+    return None
 
 
 def _vectors(data: Any, place: Place, *, allowed: bool = True) -> Iterator[tuple[Place, Tensor]]:

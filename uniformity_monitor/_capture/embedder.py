@@ -5,7 +5,7 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import chain
-from typing import Any, TypeVar
+from typing import Any, Literal, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -20,6 +20,7 @@ from uniformity_monitor._capture import roles
 from uniformity_monitor._capture._compat import is_compiled
 from uniformity_monitor._capture.batch import Batch
 from uniformity_monitor._capture.containers import map_tensors, outline
+from uniformity_monitor._capture.dropout import dropping
 from uniformity_monitor._capture.isolation import isolated
 from uniformity_monitor._capture.layers import Layer
 from uniformity_monitor._capture.outputs import EACH, Pool, RowCountError, to_rows
@@ -27,6 +28,7 @@ from uniformity_monitor._capture.randomness import seed
 from uniformity_monitor._capture.routes import Route, candidate_routes, written_route
 from uniformity_monitor._capture.runtime import Runtime
 from uniformity_monitor._capture.taps import call_within, tapped
+from uniformity_monitor._capture.towers import tower_routes
 from uniformity_monitor._capture.views import count_rows, take_rows
 
 _ATTEMPTS_LISTED = 4
@@ -58,14 +60,18 @@ class Embedder:
         forward: Callable[[Any, Any], Any] | None,
         augment: Callable[[Any], Any] | None,
         runtime: Runtime,
+        pair: tuple[str, str] | None = None,
     ) -> None:
-        self.model, self.runtime, self.pools = model, runtime, pools
+        self.model, self.runtime, self.pools, self.pair = model, runtime, pools, pair
+        self.second_view: Literal["given", "dropout", "none"] = "given"
         self.modules = roles.named_modules(model)
         self.reached: dict[str, Reached] = {}
         self.spare = Batch([])
         """With several ranks, a batch to run for show when this rank has none left."""
         self._augment = augment
-        self._forward = forward and Route("forward=", partial(forward, model))
+        self._forward = forward and Route(
+            getattr(forward, "route_text", "forward="), partial(forward, model)
+        )
         self.has_forward = forward is not None
         self._most_rows: int | None = None
 
@@ -123,7 +129,11 @@ class Embedder:
             route = written_route(self.model, layer.route)
             yield next((other for other in shared if other.text == route.text), route)
         else:
-            guesses = candidate_routes(self.modules, layer.path, view, self.pools.get(layer.name))
+            pool = self.pools.get(layer.name)
+            guesses = candidate_routes(self.modules, layer.path, view, pool)
+            if self.pair:
+                position = int(layer.name == self.pair[1])
+                guesses = tower_routes(self.modules, layer, position, view, pool)
             yield from (each for each in chain(shared, guesses) if layer.guess in (None, each.text))
 
     def embed(self, batch: Batch) -> tuple[Embedded, list[Embedded]]:
@@ -132,7 +142,11 @@ class Embedder:
         clean, *others = batch.views
         if self._augment is None:
             first = self._embed(clean, batch.keep)
-            return first, [first, self._embed(others[0], batch.keep)] if others else []
+            if self.second_view == "dropout":
+                with dropping(self.model):
+                    return first, [self._embed(clean, batch.keep) for _ in range(2)]
+            paired = others and self.second_view == "given"
+            return first, [first, self._embed(others[0], batch.keep)] if paired else []
         copies = [self._augment(map_tensors(Tensor.clone, clean)) for _ in range(2)]
         return self._embed(clean, batch.keep), [self._embed(copy, batch.keep) for copy in copies]
 

@@ -14,6 +14,7 @@ OWN_OUTPUT = "output"
 NO_PROJECTOR = "the encoder, as no projector was found"
 
 _WIDE_OUTPUT = 16_384
+_SYNONYMS = dict.fromkeys(("visual", "vision", "img", "pixel"), "image") | {"txt": "text"}
 
 Modules = dict[str, nn.Module]
 
@@ -46,7 +47,34 @@ class Layer:
         return f"the input of `{place}`" if self.read_input else f"`{place}`"
 
 
+class TowerName(str):
+    """A name from `pair=` with no `layers=`. It is a module's path, or a word for one."""
+
+
+def tower_words(name: str) -> frozenset[str]:
+    """The words that tell one tower from the other."""
+    own = (_SYNONYMS.get(word, word.removesuffix("s")) for word in roles.words(name))
+    return frozenset(own) - roles.KNOWN - roles.TOWER - {"id", "feature", "embedding", "emb"}
+
+
+def _tower_path(name: str, modules: Modules) -> str:
+    """The projector that is named for the tower, or else its one outermost module."""
+    wanted = tower_words(name)
+    own = [p for p in modules if wanted & tower_words(p) and roles.has_parameters(modules[p])]
+    outer = [path for path in own if roles.parent(path) not in own]
+    found = [path for path in outer if roles.head_likeness(path)] or outer
+    if len(found) != 1:
+        raise LayerError(
+            f'It is not clear which module is the tower "{name}". Set layers= to a mapping from '
+            "the names in pair= to dotted paths from model.named_modules().",
+            found,
+        )
+    return found[0]
+
+
 def named_layer(name: str, given: str, modules: Modules) -> Layer:
+    if isinstance(given, TowerName) and given not in modules and "[" not in given:
+        given = _tower_path(given, modules)
     picked = re.fullmatch(r"(.*)\[['\"]?(.+?)['\"]?\]", given)
     path, item = (picked[1], picked[2]) if picked else (given, None)
     path = roles.plain_path(path)

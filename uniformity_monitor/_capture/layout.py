@@ -10,9 +10,9 @@ import torch
 from torch import Tensor
 
 from uniformity_monitor._base.errors import SetupError
-from uniformity_monitor._capture.containers import entries, is_graph, outline, plain
+from uniformity_monitor._capture.containers import entries, is_graph, map_tensors, outline, plain
 from uniformity_monitor._capture.roles import words
-from uniformity_monitor._capture.views import INPUT_KEYS, MASK_KEY, is_mask
+from uniformity_monitor._capture.views import INPUT_KEYS, MASK_KEY, is_mask, texts_in_a_sample
 
 CLASS_WORDS = {"label", "labels", "target", "targets", "y"}
 _INPUT_WORDS = {"image", "images", "img", "x", "input", "inputs", "pixel", "view", "views", "crops"}
@@ -27,10 +27,14 @@ class Place:
     """The Python that reads each level, such as `[0]` or `.image`."""
     gathered: tuple[tuple[str, str], ...] = ()
     """If the view is a dict of several entries at that level, each key and its entry."""
+    rolled: bool = False
+    """If each sample has several texts, whether the second is moved to the front."""
 
     def read(self, batch: Any) -> Any:
         for step in self.steps:
             batch = entries(batch)[step]
+        if self.rolled:
+            return map_tensors(lambda t: t.roll(-1, 1) if t.ndim == 3 else t, plain(batch))
         if self.gathered:
             return {key: entries(batch)[step] for key, step in self.gathered}
         return batch if isinstance(batch, Tensor) else plain(batch)
@@ -59,7 +63,7 @@ def possible_inputs(batch: Any, place: Place | None = None) -> Iterator[Place]:
     """Every part of the batch that a model could be given."""
     place = place or Place()
     if whole := _as_views(batch, place, gathers=True):
-        yield from (each for each, _ in whole)
+        yield from (each for each, _ in whole if not each.rolled)
     elif isinstance(batch, Tensor):
         yield from [place] if batch.ndim else []
     if not is_graph(batch):
@@ -104,7 +108,8 @@ def _as_views(batch: Any, place: Place, gathers: bool) -> Found:
         return [(place, batch)] if is_graph(batch) or batch.ndim > 1 else []
     named = plain(batch)
     if isinstance(named, dict) and "input_ids" in named:
-        return [(place, named)]
+        second = [replace(place, rolled=True)] if texts_in_a_sample(named) else []
+        return [(place, named), *((each, replace(each, steps=()).read(named)) for each in second)]
     groups = _gatherings(entries(batch), by_name=isinstance(named, dict)) if gathers else []
     here = [Place(gathered=tuple(group.items())) for group in groups]
     return [(replace(each, steps=place.steps), each.read(batch)) for each in here]

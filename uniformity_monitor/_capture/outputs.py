@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 
 from uniformity_monitor._base.errors import SetupError, UnsettledError
-from uniformity_monitor._capture.containers import outline, plain
+from uniformity_monitor._capture.containers import map_tensors, outline, plain
 from uniformity_monitor._capture.layers import Layer
-from uniformity_monitor._capture.views import count_rows, mask_of, owners_of
+from uniformity_monitor._capture.views import count_rows, mask_of, owners_of, texts_in_a_sample
 
 Pool = str | Callable[[Any], Tensor]
 
@@ -36,6 +36,8 @@ def to_rows(
         rows, notes = pool(output if layer.item is None else pick(output, layer)[0]), ["pool="]
     else:
         tensor, picked = pick(output, layer, pool)
+        if texts_in_a_sample(view) and _is_float(tensor):
+            tensor, view = _of_first_texts(tensor, view)
         if layer.feature_axis and _is_float(tensor) and tensor.ndim > 2:
             tensor = tensor.movedim(layer.feature_axis, -1).flatten(1, -2)
         how = pool or layer.pool or ("each" if _is_by_node(tensor, view) else "mean")
@@ -52,6 +54,14 @@ def to_rows(
     if view is not None and len(rows) != count_rows(view):
         raise RowCountError(f"gave {len(rows)} rows for {count_rows(view)} samples")
     return rows[keep], ", ".join(filter(None, notes))
+
+
+def _of_first_texts(tensor: Tensor, view: Any) -> tuple[Tensor, Any]:
+    samples, texts = count_rows(view), texts_in_a_sample(view)
+    first = map_tensors(lambda part: part[:, 0] if part.ndim == 3 else part, view)
+    if len(tensor) == samples * texts:
+        return tensor[::texts], first
+    return (tensor[:, 0], first) if tensor.ndim > 2 and tensor.shape[1] == texts else (tensor, view)
 
 
 class RowCountError(RuntimeError):

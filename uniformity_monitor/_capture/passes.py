@@ -10,6 +10,7 @@ from uniformity_monitor._capture.embedder import Embedder
 from uniformity_monitor._capture.isolation import running_statistics
 from uniformity_monitor._capture.lockstep import in_lockstep
 from uniformity_monitor._capture.sources import Source
+from uniformity_monitor._capture.towers import joint_name
 from uniformity_monitor._measure.statistics import Statistics
 
 Captured = dict[str, Statistics]
@@ -27,6 +28,10 @@ def run_pass(embedder: Embedder, source: Source, *, together: bool = True) -> Ca
     runtime, captured = embedder.runtime, nothing_yet(embedder.reached, embedder)
     if not captured:
         return captured
+    layers, towers = dict(captured), embedder.pair
+    joint = Statistics(runtime.peers.rank)
+    if towers and set(towers) <= captured.keys():
+        captured[str(joint_name(towers))] = joint
     together = together and runtime.peers.size > 1
     statistics = _running_statistics_of_rank_zero(embedder) if together else []
     bar = tqdm(
@@ -54,11 +59,13 @@ def run_pass(embedder: Embedder, source: Source, *, together: bool = True) -> Ca
                     raise
                 source.skipped += 1
                 continue
-            for name, layer in captured.items():
+            for name, layer in layers.items():
                 by_sample = embedder.has_a_row_a_sample(name)
                 layer.add(first[name], batch.labels_of(batch.keep) if by_sample else None)
                 if pair and by_sample:
-                    layer.add_pairs(pair[0][name], pair[1][name])
+                    layer.add_pairs(*(batch.matching(view[name]) for view in pair))
+            if towers and len(captured) > len(layers):
+                joint.add_pairs(*(batch.matching(first[name]) for name in towers))
             bar.update(len(range(batch.rows)[batch.keep]))
     return captured
 

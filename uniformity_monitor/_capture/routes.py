@@ -62,19 +62,19 @@ def candidate_routes(modules: Modules, path: str, view: Any, pool: Pool | None) 
     if isinstance(view, Tensor) and view.ndim > 2:
         starts.append(Route("x.flatten(1)", lambda x: x.flatten(1)))
     for start in starts:
-        yield from _routes(modules, path, start, pool)
+        yield from routes_from(modules, path, start, pool)
     yield Route("model(x, x)", lambda x: modules[""](x, x))
 
 
-def _routes(modules: Modules, path: str, start: Route, pool: Pool | None) -> Iterator[Route]:
+def routes_from(modules: Modules, path: str, start: Route, pool: Pool | None) -> Iterator[Route]:
     parts = path.split(".")
     for depth in range(len(parts) + 1):
         owner = ".".join(parts[:depth])
         if _takes_input(modules, owner, path):
-            yield _call(modules, owner, start)
+            yield call(modules, owner, start)
         for features in _feeds(modules, owner, start, pool) if owner else ():
             for shaped in _reshapings(features, pool):
-                yield _call(modules, _runnable(modules, owner, path), shaped)
+                yield call(modules, _runnable(modules, owner, path), shaped)
 
 
 def _runnable(modules: Modules, owner: str, target: str) -> str:
@@ -106,7 +106,7 @@ def _feeds(modules: Modules, head: str, start: Route, pool: Pool | None) -> Iter
     projectors = projector_candidates(modules)
     if roles.own_words(head) & roles.AFTER_PROJECTOR:
         for projector in projectors:
-            for route in _routes(modules, projector, start, pool):
+            for route in routes_from(modules, projector, start, pool):
                 yield replace(route, run=partial(_output_of, modules, projector, route))
         return
     if roles.own_words(head) & roles.TOWER or (projectors and not roles.head_likeness(head)):
@@ -119,18 +119,18 @@ def _feeds(modules: Modules, head: str, start: Route, pool: Pool | None) -> Iter
         for path in siblings
         if roles.head_likeness(path) or roles.own_words(path) & roles.SUPERVISED
     ]
-    whole = _call(modules, roles.parent(head), start)
+    whole = call(modules, roles.parent(head), start)
     for backbone in _backbones(modules, head):
         # `forward` may add preprocessing or pooling, but it may also be the teacher's.
         yield Route(
             whole.text, partial(_features_of, modules, [backbone, *past_the_features], whole)
         )
-        route = _call(modules, online_part(modules, backbone), start)
+        route = call(modules, online_part(modules, backbone), start)
         route = replace(route, guessed=not roles.own_words(backbone) & roles.BACKBONE)
         for between in siblings[siblings.index(backbone) + 1 : siblings.index(head)]:
             own = roles.own_words(between)
             if own & roles.BRIDGE and _same_side(between, head):
-                route = _call(modules, between, route)
+                route = call(modules, between, route)
             elif roles.has_parameters(modules[between]) and not own & roles.KNOWN:
                 route = replace(route, guessed=True)
         yield route
@@ -173,7 +173,7 @@ def _reshapings(features: Route, pool: Pool | None) -> Iterator[Route]:
     yield replace(pooled, guessed=True)
 
 
-def _call(modules: Modules, path: str, argument: Route) -> Route:
+def call(modules: Modules, path: str, argument: Route) -> Route:
     return argument.then(f"{path or 'model'}(…)", lambda value, _: _apply(modules[path], value))
 
 

@@ -17,6 +17,10 @@ def class_names(things: Iterable[Any]) -> set[str]:
     return {base.__name__ for thing in things for base in type(thing).__mro__}
 
 
+def is_a(thing: object, *names: str) -> bool:
+    return bool(class_names([thing]) & set(names))
+
+
 def is_sharded(root: nn.Module) -> bool:
     """Whether any weight is gathered on demand: by FSDP, or by DeepSpeed's ZeRO-3."""
     by_fsdp = class_names(root.modules()) & {"FullyShardedDataParallel", "FSDPModule"}

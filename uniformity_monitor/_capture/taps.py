@@ -14,7 +14,7 @@ from uniformity_monitor._capture.sharding import whole
 
 
 @contextmanager
-def replaced_method(module: nn.Module, name: str, method: Callable[..., Any]) -> Iterator[None]:
+def replaced_method(module: object, name: str, method: Callable[..., Any]) -> Iterator[None]:
     """Give this one instance another method, and leave nothing on it afterwards."""
     attributes = vars(module)
     own = attributes.get(name)

@@ -16,8 +16,18 @@ def count_rows(view: Any) -> int:
     """The samples in a view. Those of a single graph are its nodes."""
     if is_graph(view):
         return int(view.num_graphs if hasattr(view, "num_graphs") else view.num_nodes)
+    if (packed := _packed_samples(view)) is not None:
+        return packed
     main = main_tensor(view)
     return len(view) if main is None else main.size(0)
+
+
+def _packed_samples(view: Any) -> int | None:
+    """How many texts there are, if their tokens lie end to end with no padding."""
+    for key, extra in (("offsets", 0), ("cu_seq_lens_q", 1)):
+        if isinstance(view, Mapping) and "input_ids" in view and isinstance(view.get(key), Tensor):
+            return len(view[key]) - extra if view[key].ndim == 1 else None
+    return None
 
 
 def main_tensor(view: Any) -> Tensor | None:
@@ -47,14 +57,42 @@ def is_mask(tensor: Any) -> bool:
     return matrix and bool(((tensor == 0) | (tensor == 1)).all())
 
 
+def texts_in_a_sample(view: Any) -> int:
+    """2 or 3 if tokens are N×k×T, with a text, its positive and maybe a negative; otherwise 0."""
+    ids = view.get("input_ids") if isinstance(view, Mapping) else None
+    stacked = isinstance(ids, Tensor) and not ids.is_nested and ids.ndim == 3
+    return ids.shape[1] if ids is not None and stacked and ids.shape[1] in (2, 3) else 0
+
+
+def are_equal(first: Any, second: Any) -> bool:
+    """Whether two views hold the same tensors, or the same texts."""
+    ours, theirs = leaves(first), leaves(second)
+    if not ours:
+        return isinstance(first, list | tuple) and bool(first == second)
+    return len(ours) == len(theirs) and all(
+        not (a.is_nested or a.is_sparse) and a.dtype == b.dtype and torch.equal(a, b)
+        for a, b in zip(ours, theirs, strict=True)
+    )
+
+
 def take_rows(view: Any, rows: slice) -> Any:
-    """Some of the samples. A single graph cannot be cut, and is returned whole."""
+    """Some of the samples. A single graph and packed texts cannot be cut, so they stay whole."""
     total = count_rows(view)
+    if _packed_samples(view) is not None:
+        return view
     if is_graph(view):
         whole = not hasattr(view, "num_graphs") or len(range(total)[rows]) == total
         return view if whole else type(view).from_data_list(view[rows])
     if isinstance(view, list | tuple) and not leaves(view):
         return view[rows]
+    if type(view) in (dict, list, tuple):
+        # Texts may lie beside tensors, for a tower that tokenises them itself.
+        def cut(part: Any) -> Any:
+            texts = isinstance(part, list | tuple) and all(isinstance(t, str) for t in part)
+            return part[rows] if texts and len(part) == total else part
+
+        by_key = isinstance(view, dict)
+        view = {k: cut(v) for k, v in view.items()} if by_key else type(view)(map(cut, view))
 
     def take(tensor: Tensor) -> Tensor:
         if tensor.is_nested:

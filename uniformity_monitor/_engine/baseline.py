@@ -6,7 +6,7 @@ from dataclasses import replace
 from uniformity_monitor._base.console import Faults
 from uniformity_monitor._capture.isolation import SavedWeights
 from uniformity_monitor._capture.passes import Captured, run_pass
-from uniformity_monitor._capture.sources import LoaderSource, Source, TrainingSource
+from uniformity_monitor._capture.sources import LoaderSource, Source
 from uniformity_monitor._engine.keys import Keys
 from uniformity_monitor._engine.reports import agreed_reports
 from uniformity_monitor._measure.table import WEIGHT_SPIKE
@@ -49,7 +49,7 @@ class Baseline:
         # Rows that the monitor's route does not give cannot be set against ones that it does.
         heard = watch.listener.agrees if watch.listener else {}
         foreign = watch.runtime.peers.from_rank_zero(lambda: [n for n in heard if not heard[n]])
-        foreign += watch.proof.unverified() if isinstance(source, TrainingSource) else []
+        foreign += watch.proof.unverified() if source and source.suffix else []
         return {key: r for key, r in reports.items() if key not in map(self._keys.own, foreign)}
 
     def _measure(self, source: Source, weights: SavedWeights | None) -> dict[str, Report]:
@@ -63,7 +63,7 @@ class Baseline:
                 captured = run_pass(watch.embedder, source)
             return {self._keys.own(name): rows for name, rows in captured.items()}
 
-        reports, _ = agreed_reports(capture, (), watch.settings, watch.runtime, self._faults)
+        reports, _ = agreed_reports(capture, (), self._keys, self._faults)
         return {
             key: replace(report, epoch=0, step=0, reference={**report.reference, **self._spike})
             for key, report in reports.items()

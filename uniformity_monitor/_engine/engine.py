@@ -155,8 +155,7 @@ class Engine:
     def is_healthy(self) -> bool:
         """Whether the judged layers have no alert, and show no sign of one to come."""
         # Unverified values stop nothing, but a fall in them is reason enough to keep older weights.
-        names, history = self.settings.layers, self.record.history
-        keys = {*map(self.keys.judged, names), *history.keys() & self.keys.all()}
+        keys = {*self.keys.all_judged(), *self.record.history.keys() & self.keys.all()}
         judged = map(self.record.history_of, keys)
         quiet = all(status_of(alert) == "cannot_judge" for alert in self._open())
         return quiet and all(map(is_intact, judged))
@@ -242,9 +241,7 @@ class Engine:
                 raise captured
             return {self.keys.own(name): rows for name, rows in captured.items()} | trained
 
-        reports, self._embeddings = agreed_reports(
-            by_key, buffered, self.settings, self.runtime, self.faults
-        )
+        reports, self._embeddings = agreed_reports(by_key, buffered, self.keys, self.faults)
         extra = source_metrics(source, peers, self._say_once) if source else {}
         return {
             key: replace(
@@ -282,7 +279,7 @@ class Engine:
         for layer, report in reports.items():
             self.record.add(layer, report)
         # Rank 0 alone judges, so that a rule with a fault cannot split the ranks.
-        judged = [key for key in map(self.keys.judged, self.settings.layers) if key in reports]
+        judged = [key for key in self.keys.all_judged() if key in reports]
         alerts = self.runtime.peers.from_rank_zero(
             lambda: judging.new_alerts(self.record, judged, self.settings.rules, self.faults)
         )

@@ -18,7 +18,7 @@ from uniformity_monitor._capture.step.likeness import distance
 from uniformity_monitor._capture.step.observer import ROWS, Observer
 from uniformity_monitor._capture.step.trace import Call, Trace
 from uniformity_monitor._capture.step.wiring import Wiring
-from uniformity_monitor._capture.views import main_tensor, take_rows
+from uniformity_monitor._capture.views import are_equal, main_tensor, take_rows
 from uniformity_monitor._engine.settings import Settings
 from uniformity_monitor._engine.verification import Verdict, rebuilt_view, verify
 
@@ -30,6 +30,8 @@ class Lesson:
     verdicts: dict[str, Verdict]
     layout: list[Place] | None = None
     """Where training took the first layer's input from, if that is not the first view."""
+    twice: bool = False
+    """Whether training ran each sample twice as it was, so that only dropout makes its views."""
 
 
 class FirstStep:
@@ -40,6 +42,7 @@ class FirstStep:
         self._embedder, self._settings = embedder, settings
         self._views: list[Any] = []
         self._parts: dict[Place, Any] = {}
+        self._samples = 0
         if raw is not None:
             with preserved_rng(embedder.runtime.device):
                 self._keep_rows(raw, replace(settings.reader(), labels=False))
@@ -79,7 +82,8 @@ class FirstStep:
         views = [self._parts[place]] if place in self._parts else self._views
         usable = peers.everyone(lambda: len(views) * self._is_like(held_out_view))
         if not min(usable) or len(set(usable)) > 1:
-            views = [rebuilt_view(_first_rows(held_out_view), trace)]
+            view = _first_rows(held_out_view)
+            views = [view if embedder.pair else rebuilt_view(view, trace)]
         verdicts: dict[str, Verdict] = {}
         # The last layer first, since its route may serve the others.
         order = peers.from_rank_zero(lambda: sorted(anchors, key=lambda name: -anchors[name].end))
@@ -88,7 +92,21 @@ class FirstStep:
             with embedder.isolated():
                 own = verify(embedder, trace, layers[name], views, shared)
             verdicts[name] = peers.from_rank_zero(partial(_on_host, own))
-        return Lesson(verdicts, [place] if place else None)
+        twice = peers.from_rank_zero(
+            lambda: any(self._runs_twice(trace, call, views[0]) for call in anchors.values())
+        )
+        return Lesson(verdicts, [place] if place else None, twice and not embedder.pair)
+
+    def _runs_twice(self, trace: Trace, anchor: Call, view: Any) -> bool:
+        entry = Wiring(trace, anchor, view).first_of_chain()
+        inputs = [c.main_input for c in trace.calls if c.site == entry.site and c.trains]
+        first, *others = inputs or [None]
+        if first is None or first.rows is None or first.computed:
+            return False
+        if others:
+            return others[0] is not None and are_equal(first.rows, others[0].rows)
+        # Tokens that were stacked for one pass have seldom been augmented on the way.
+        return not first.dtype.is_floating_point and first.shape[0] == 2 * self._samples
 
     def _is_like(self, held_out_view: Any) -> bool:
         """Whether a route that takes the step's view would take the held-out one."""
@@ -110,7 +128,8 @@ class FirstStep:
 
     def _keep_rows(self, raw: Any, reader: Reader) -> None:
         try:
-            self._views = [_first_rows(view) for view in reader(raw).views]
+            batch = reader(raw)
+            self._views, self._samples = [_first_rows(view) for view in batch.views], batch.rows
         except Exception:
             # views= was written for the held-out batches, and training's may have another form.
             return

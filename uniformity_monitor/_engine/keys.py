@@ -1,10 +1,12 @@
 """The names that layers are logged under."""
 
-from collections.abc import Container, Mapping
+from collections.abc import Container, Iterable, Mapping
 from dataclasses import dataclass
 from math import isfinite
 
 from uniformity_monitor._capture.sources import TrainingSource
+from uniformity_monitor._capture.towers import joint_name
+from uniformity_monitor._engine.settings import Settings
 from uniformity_monitor._engine.watch import Watch
 from uniformity_monitor.report import Report
 
@@ -25,8 +27,21 @@ class Keys:
     def judged(self, name: str) -> str:
         return self.training(name) if name in self.watch.proof.unverified() else self.own(name)
 
+    def joint(self) -> list[str]:
+        """The name of the pair of towers, if both are measured as training runs them."""
+        pair, unverified = self.watch.settings.pair, self.watch.proof.unverified()
+        return [str(joint_name(pair))] if pair and not set(pair) & set(unverified) else []
+
+    def all_judged(self) -> list[str]:
+        return [self.judged(name) for name in [*self.watch.settings.layers, *self.joint()]]
+
+    def towers(self) -> tuple[str, ...]:
+        """The keys of the two towers and of their pair, or none."""
+        pair = self.watch.settings.pair
+        return tuple(map(self.own, [*pair, str(joint_name(pair))])) if pair else ()
+
     def all(self) -> list[str]:
-        own = map(self.own, self.watch.settings.layers)
+        own = [*map(self.own, self.watch.settings.layers), *self.towers()]
         return list(dict.fromkeys([*own, *map(self.training, self.watch.proof.unverified())]))
 
 
@@ -38,3 +53,9 @@ def scalars_of(reports: Mapping[str, Report], collapsed: Container[str] = ()) ->
         for name, value in {**report.metrics, "collapsed": float(layer in collapsed)}.items()
         if isfinite(value)
     }
+
+
+def suffix_among(own: Settings, earlier: Iterable[Settings]) -> str:
+    """What a monitor adds to its layers' names, if earlier ones of the run have taken them."""
+    rivals = sum(bool(own.layers.keys() & other.layers.keys()) for other in earlier)
+    return f"_{rivals + 1}" if rivals else ""

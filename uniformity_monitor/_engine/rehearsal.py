@@ -11,12 +11,15 @@ from torch.utils.data import DataLoader, Dataset, IterableDataset
 from uniformity_monitor._base.errors import SetupError, UnsettledError
 from uniformity_monitor._capture import loaders
 from uniformity_monitor._capture.batch import Batch, is_empty
+from uniformity_monitor._capture.containers import map_tensors, outline
+from uniformity_monitor._capture.dropout import DROPOUT
 from uniformity_monitor._capture.embedder import Embedder, Reached
 from uniformity_monitor._capture.layers import Layer, Modules, likely_layers, named_layer
 from uniformity_monitor._capture.randomness import preserved_rng
 from uniformity_monitor._capture.routes import Route
 from uniformity_monitor._capture.sources import Source
-from uniformity_monitor._capture.views import main_tensor
+from uniformity_monitor._capture.towers import joint_name
+from uniformity_monitor._capture.views import are_equal, main_tensor
 from uniformity_monitor._engine.settings import Settings
 from uniformity_monitor._measure.on_request import requested_metric
 from uniformity_monitor._measure.statistics import Statistics
@@ -26,6 +29,8 @@ from uniformity_monitor.rules import Threshold
 Choices = dict[str, list[Layer]]
 
 _GIVE_VIEWS = "needs two views of each sample. Set views= or augment=."
+_GIVE = {"labels": "needs labels. Set labels=.", "a pair": "needs two towers. Set pair=."}
+_DRAWS = 64
 
 
 def held_out_loader(embedder: Embedder, settings: Settings, training_batch: Any) -> Any:
@@ -156,9 +161,25 @@ def _depth(batch: Batch) -> int:
     return 0 if main is None else main.ndim
 
 
-def rehearse(embedder: Embedder, batch: Batch, settings: Settings) -> str:
-    """Check the settings against what the routes give, and say what the views are."""
+def rehearse(embedder: Embedder, batch: Batch, settings: Settings, *, twins: bool) -> str:
+    """Check the settings against what the routes give, and say what the views are.
+
+    With `twins`, the two views are the same input.
+    """
+    if callable(settings.augment):
+        _require_a_change(settings.augment, batch.views[0])
+    by_dropout = settings.augment == DROPOUT or (twins and settings.augment is None)
+    embedder.second_view = "dropout" if by_dropout else "given"
     rows, pair = embedder.embed(batch)
+    if by_dropout and rows and are_equal(*pair):
+        if settings.augment:
+            raise SetupError(
+                'augment="dropout" changes nothing, since no dropout comes before the layer. '
+                "Remove it, or set augment= to a function."
+            )
+        embedder.second_view, pair = "none", []
+    if settings.pair and set(settings.pair) <= rows.keys():
+        _require_alike({name: rows[name] for name in settings.pair}, embedder)
     paired = bool(pair) and all(map(embedder.has_a_row_a_sample, rows))
     for name, z in rows.items():
         _require_extras(settings, z.shape[1], paired=paired)
@@ -168,9 +189,34 @@ def rehearse(embedder: Embedder, batch: Batch, settings: Settings) -> str:
     if pair and not paired:
         return "no alignment, since the rows of two views do not correspond"
     labels = "" if batch.labels is None else "; labels"
+    if embedder.second_view == "dropout":
+        return f"2 views that differ by dropout{labels}"
+    if settings.pair:
+        scored = ", where its score says that they match" * (batch.matches is not None)
+        return f"{joint_name(settings.pair)} pairs their rows{scored}{labels}"
     if settings.augment is not None:
         return f"1 view, and 2 augmented copies for alignment{labels}"
-    return ("2 views" if pair else "1 view, so no alignment") + labels
+    scored = ", paired where their score says that they match" * (batch.matches is not None)
+    return (f"2 views{scored}" if pair else "1 view, so no alignment") + labels
+
+
+def _require_a_change(augment: Callable[[Any], Any], view: Any) -> None:
+    # Many draws, since it may leave a whole batch as it is most of the time.
+    if all(are_equal(augment(map_tensors(torch.clone, view)), view) for _ in range(_DRAWS)):
+        raise SetupError(
+            "augment= changes nothing, so alignment would be 0 whatever the model does. Give a "
+            'function that returns a changed view, or augment="dropout" if the views differ by '
+            "dropout alone."
+        )
+
+
+def _require_alike(towers: Mapping[str, torch.Tensor], embedder: Embedder) -> None:
+    first, second = towers.values()
+    if first.shape != second.shape or not all(map(embedder.has_a_row_a_sample, towers)):
+        raise SetupError(
+            f"pair= needs layers that give one row a sample in a shared space, but they give "
+            f"{outline(towers)}. Set layers= to each tower's last projection."
+        )
 
 
 def _require_varied_first_tokens(z: torch.Tensor, view: Any) -> None:
@@ -196,17 +242,18 @@ def _require_extras(settings: Settings, width: int, *, paired: bool) -> None:
 
 
 def _require_thresholds(settings: Settings, *, paired: bool, labelled: bool) -> None:
+    towers = bool(settings.pair)
+    has = {"two views": paired or towers, "labels": labelled, "a pair": towers}
     measured = [
         name
         for name, info in METRICS.items()
-        if {"two views": paired, "labels": labelled}.get(info.needs, True)
-        and (name in settings.extra_metrics or not info.on_request)
+        if has.get(info.needs, True) and (name in settings.extra_metrics or not info.on_request)
     ]
     for rule in settings.rules:
         if not isinstance(rule, Threshold) or rule.metric in measured:
             continue
         remedy = f"Choose from: {', '.join(measured)}."
         if info := METRICS.get(rule.metric):
-            needs = "needs labels. Set labels=." if info.needs == "labels" else _GIVE_VIEWS
+            needs = _GIVE.get(info.needs, _GIVE_VIEWS)
             remedy = "Add it to extra_metrics=." if info.on_request else f"It {needs}"
         raise SetupError(f"Threshold's metric {rule.metric!r} is not measured. {remedy}")

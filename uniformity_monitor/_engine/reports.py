@@ -13,10 +13,11 @@ from uniformity_monitor._capture.passes import Captured
 from uniformity_monitor._capture.randomness import on_device
 from uniformity_monitor._capture.runtime import Runtime
 from uniformity_monitor._capture.sources import Source
-from uniformity_monitor._engine.settings import Settings
+from uniformity_monitor._engine.keys import Keys
 from uniformity_monitor._measure.analysis import summarise
 from uniformity_monitor._measure.on_request import requested_metric
 from uniformity_monitor._measure.statistics import Statistics
+from uniformity_monitor._measure.towers import with_joint
 from uniformity_monitor._sinks.base import Embeddings
 from uniformity_monitor.report import Report
 
@@ -26,26 +27,32 @@ _PROJECTOR_ROWS = 2048
 def agreed_reports(
     captured: Callable[[], Captured],
     optional: Container[str],
-    settings: Settings,
-    runtime: Runtime,
+    keys: Keys,
     faults: Faults,
 ) -> tuple[dict[str, Report], Embeddings]:
     """The reports, and rows for the embedding projector. One rank's fault is raised on all.
 
     The `optional` layers get no report if they have no rows.
     """
+    settings, runtime, towers = keys.watch.settings, keys.watch.runtime, keys.towers()
     exchanged = runtime.device if runtime.peers.size == 1 else torch.device("cpu")
 
     def own() -> Captured:
         return {name: rows.to(exchanged) for name, rows in captured().items()}
 
     def combine(parts: list[Captured]) -> tuple[dict[str, Report], Embeddings]:
-        reports, embeddings = {}, {}
+        reports: dict[str, Report] = {}
+        embeddings = {}
         for name in parts[0]:
             merged = Statistics.merged(
                 (part[name] for part in runtime.peers.one_for_each_shard(parts)), runtime.device
             )
             if name in optional and not merged.seen:
+                continue
+            if name in towers[2:]:
+                if reports.keys() >= set(towers[:2]):
+                    joined = with_joint(reports[towers[0]], reports[towers[1]], merged)
+                    reports |= zip(towers, joined, strict=True)
                 continue
             report = summarise(merged)
             metrics = dict(report.metrics)

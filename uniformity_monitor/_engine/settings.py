@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, fields
@@ -10,9 +9,11 @@ from typing import Any
 
 from uniformity_monitor._base.errors import SetupError
 from uniformity_monitor._capture.batch import Reader
-from uniformity_monitor._capture.layers import OWN_OUTPUT
+from uniformity_monitor._capture.dropout import DROPOUT
+from uniformity_monitor._capture.layers import OWN_OUTPUT, TowerName
 from uniformity_monitor._capture.loaders import as_batches
 from uniformity_monitor._capture.outputs import POOLS, Pool
+from uniformity_monitor._capture.towers import joint_name
 from uniformity_monitor._measure.table import ON_REQUEST
 from uniformity_monitor.report import Alert
 from uniformity_monitor.rules import Rule, default_rules
@@ -21,17 +22,17 @@ from uniformity_monitor.rules._episodes import require_rules
 Layers = str | Sequence[str] | Mapping[str, str] | None
 
 _LONGEST_NAME = 200
-_USUAL_INTERVAL = 500
 
 
 @dataclass(frozen=True, kw_only=True)
 class Settings:
     layers: Mapping[str, str | None]
     """Each logged name, and its module's path or None for the online projector."""
+    pair: tuple[str, str] | None
     held_out: Iterable[Any] | None
     views: Callable[[Any], Any] | None
     labels: Callable[[Any], Any] | bool | None
-    augment: Callable[[Any], Any] | None
+    augment: Callable[[Any], Any] | str | None
     forward: Callable[[Any, Any], Any] | None
     pool: Mapping[str, Pool | None]
     max_samples: int
@@ -47,10 +48,12 @@ class Settings:
     def of(arguments: Mapping[str, Any]) -> Settings:
         """Settings from a monitor's arguments by name, or an error that says which is wrong."""
         given = {field.name: arguments[field.name] for field in fields(Settings)}
-        layers = _named_layers(given["layers"])
+        layers, pair = _layers_and_pair(given["layers"], given["pair"])
+        names = [*layers, *filter(None, [joint_name(pair)])]
         require_count(given["max_samples"], "max_samples", least=2)
         for name in ("views", "augment", "forward", "on_alert"):
-            if given[name] is not None and not callable(given[name]):
+            by_dropout = name == "augment" and given[name] == DROPOUT
+            if given[name] is not None and not callable(given[name]) and not by_dropout:
                 raise SetupError(f"{name}= must be a function, got {given[name]!r}.")
         if not (given["labels"] is None or given["labels"] is False or callable(given["labels"])):
             raise SetupError(
@@ -59,21 +62,21 @@ class Settings:
             )
         stoppers = given["stop_on_collapse"]
         if isinstance(stoppers, bool):
-            stoppers = list(layers) if stoppers else []
+            stoppers = names if stoppers else []
         given |= {
             "layers": layers,
+            "pair": pair,
             "held_out": None if given["held_out"] is None else as_batches(given["held_out"]),
             "pool": _pools(given["pool"], layers),
-            "stop_on_collapse": _among(stoppers, layers, "stop_on_collapse"),
+            "stop_on_collapse": _among(stoppers, names, "stop_on_collapse"),
             "rules": _rules(given["rules"]),
             "extra_metrics": _among(given["extra_metrics"], ON_REQUEST, "extra_metrics"),
         }
         return Settings(**given)
 
     def reader(self) -> Reader:
-        return Reader(
-            self.views, self.labels, gathers=self.forward is None and self.augment is None
-        )
+        gathers = self.forward is None and not callable(self.augment)
+        return Reader(self.views, self.labels, gathers=gathers, towers=self.pair is not None)
 
     def as_json(self) -> dict[str, object]:
         """For a dashboard. Data and functions appear by name only."""
@@ -95,6 +98,25 @@ def is_loggable(name: object) -> bool:
         and not name.startswith("..")
         and not {"", ".", ".."} & set(name.split("/"))
     )
+
+
+def _layers_and_pair(
+    given: Layers, pair: Any
+) -> tuple[dict[str, str | None], tuple[str, str] | None]:
+    if pair is None:
+        return _named_layers(given), None
+    names = _listed(pair)
+    if len(names) != 2 or not all(isinstance(name, str) for name in names) or len(set(names)) < 2:
+        raise SetupError(f'pair= must be two names, such as ("image", "text"), got {pair!r:.100}.')
+    layers = _named_layers({name: TowerName(name) for name in names} if given is None else given)
+    first, second = _among(names, layers, "pair")
+    if layers[first] == layers[second]:
+        raise SetupError(
+            "pair= needs two different layers. For one network and two inputs, set views= instead."
+        )
+    if joint_name((first, second)) in layers:
+        raise SetupError(f"The pair is logged as {first}_{second}. Rename the layer of that name.")
+    return layers, (first, second)
 
 
 def _named_layers(layers: Layers) -> dict[str, str | None]:
@@ -153,13 +175,3 @@ def _shown(value: object) -> object:
     if callable(value):
         return getattr(value, "__qualname__", type(value).__name__)
     return list(value) if isinstance(value, tuple) else value
-
-
-def automatic_interval(steps: float, done: int) -> int:
-    """The steps between checks: 20 checks in a short run, and up to 200 in a long one.
-
-    If the run's length is unknown, the interval doubles as the steps that are `done` do.
-    """
-    if math.isinf(steps):
-        return min(1 << (max(done // 8, 8).bit_length() - 1), 512)
-    return int(max(1, min(steps // 20, max(_USUAL_INTERVAL, steps // 200))))

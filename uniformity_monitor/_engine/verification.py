@@ -56,10 +56,13 @@ def verify(
     )
     failures: list[tuple[Wiring, str | None, Outcome]] = []
     for view in views:
-        wiring = Wiring(trace, anchor, view)
+        wiring = Wiring(trace, anchor, view, towers=bool(embedder.pair))
         for source, route in _candidates(embedder, wiring, layer, tried_first):
             outcome = _replayed(embedder, wiring, route, layer)
             if peers.from_rank_zero(lambda outcome=outcome: outcome.matches):  # type: ignore[misc]
+                if embedder.pair and route.guessed:
+                    # The other tower's input may look just as this one's does.
+                    return replace(verdict, verified=None)
                 entry = outcome.entry if outcome.entry and wiring.is_entry(outcome.entry) else None
                 found = replace(verdict.layer, route=source, guess=None if source else route.text)
                 return replace(

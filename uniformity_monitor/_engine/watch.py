@@ -17,6 +17,7 @@ from uniformity_monitor._capture.passes import Captured, run_pass
 from uniformity_monitor._capture.runtime import Runtime
 from uniformity_monitor._capture.sources import LoaderSource, Source
 from uniformity_monitor._capture.step.likeness import distance
+from uniformity_monitor._capture.views import are_equal
 from uniformity_monitor._engine import rehearsal, remedies
 from uniformity_monitor._engine.first_step import FirstStep
 from uniformity_monitor._engine.proof import Proof
@@ -41,7 +42,10 @@ class Watch:
     ) -> None:
         """`known` is what an earlier fit showed. Without it, a training step is still to come."""
         self.settings, self.runtime = settings, runtime
-        self.embedder = Embedder(model, settings.pool, settings.forward, settings.augment, runtime)
+        augment = settings.augment if callable(settings.augment) else None
+        self.embedder = Embedder(
+            model, settings.pool, settings.forward, augment, runtime, settings.pair
+        )
         self.proof = Proof(self.embedder, settings, known or {})
         self.source: Source | None = None
         self.listener: Listener | None = None
@@ -56,6 +60,7 @@ class Watch:
         self._sample: Batch | None = None
         self._shared_batches: float | None = None
         self._views = self._announced = ""
+        self._trains_on_twins = False
 
     def loader_source(self, loader: Any, name: str) -> LoaderSource:
         settings = self.settings
@@ -127,15 +132,16 @@ class Watch:
             return
         self.awaits_a_step = False
         sample = self._sample.to(self.runtime.device)
-        before = self._rows_of(sample)
+        before, second_view = self._rows_of(sample), self.embedder.second_view
         lesson = step.conclude(self._layers(), sample.views[0])
-        self.proof.verdicts = lesson.verdicts
+        self.proof.verdicts, self._trains_on_twins = lesson.verdicts, lesson.twice
         self._rehearse(self._with_layout(lesson.layout) if lesson.layout else sample)
         self._listen()
         after = {} if lesson.layout else self._rows_of(sample)
         same = after.keys() == before.keys() and all(
             distance(after[n], before[n]) <= 1 for n in after
         )
+        same = same and second_view == self.embedder.second_view
         self.rerouted = not all(self.runtime.peers.everyone(lambda: same))
 
     def announce(self) -> None:
@@ -184,10 +190,15 @@ class Watch:
     def _rehearse(self, batch: Batch) -> None:
         embedder, peers = self.embedder, self.runtime.peers
 
+        def has_twins() -> bool:
+            return are_equal(*batch.views) if len(batch.views) > 1 else self._trains_on_twins
+
+        twins = all(peers.everyone(has_twins))
+
         def attempt() -> SetupError | None:
             with embedder.isolated():
                 error = rehearsal.plan(embedder, self._choices, batch)
-                self._views = rehearsal.rehearse(embedder, batch, self.settings)
+                self._views = rehearsal.rehearse(embedder, batch, self.settings, twins=twins)
                 self.proof.compare(batch.views[0])
             return error
 
@@ -204,9 +215,9 @@ class Watch:
             return False
         one_view = not any(self.runtime.peers.everyone(lambda: len(sample.views) > 1))
         # A tap would make a compiled model recompile.
-        return one_view and not (
-            settings.forward or settings.augment or self.embedder.is_compiled()
-        )
+        own_pass = settings.forward or settings.augment or settings.pair
+        by_dropout = self.embedder.second_view == "dropout"
+        return one_view and not (own_pass or by_dropout or self.embedder.is_compiled())
 
     def _listen(self) -> None:
         self.listener = None

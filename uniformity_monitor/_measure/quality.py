@@ -5,7 +5,8 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor
 
-from uniformity_monitor._measure.statistics import Statistics
+from uniformity_monitor._measure.statistics import EXACT_ROWS, Statistics
+from uniformity_monitor._measure.table import PAIRS
 from uniformity_monitor.functional import _neighbours
 from uniformity_monitor.functional._rows import prepare
 
@@ -32,7 +33,8 @@ def quality_metrics(
     total, pairs = host["retrieval"].tolist() if "retrieval" in host else (0, 0)
     if pairs > 1:
         metrics["view_retrieval"] = total / pairs
-        chance["view_retrieval"] = sum(1 / rank for rank in range(1, int(pairs) + 1)) / pairs
+        chance["view_retrieval"] = chance_retrieval(int(pairs))
+        chance |= {PAIRS: pairs} if pairs < min(count, EXACT_ROWS) else {}
     right, rows, largest, repeating = host["knn"].tolist() if "knn" in host else (0, 0, 0, 0)
     if repeating > 1:
         metrics["knn_accuracy"], chance["knn_accuracy"] = right / rows, largest / rows
@@ -40,3 +42,7 @@ def quality_metrics(
     metrics["mean_norm"] = float(host["norms"]) / max(count, 1)
     metrics["distinct_rows"], metrics["row_perplexity"] = host["repeats"].tolist()
     return metrics, chance
+
+
+def chance_retrieval(pairs: int) -> float:
+    return sum(1 / rank for rank in range(1, pairs + 1)) / pairs

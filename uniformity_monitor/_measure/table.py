@@ -3,12 +3,14 @@
 from dataclasses import dataclass
 from typing import Literal
 
+from uniformity_monitor.report import Report
+
 
 @dataclass(frozen=True)
 class MetricInfo:
     label: str
     better: Literal["higher", "lower"] | None
-    needs: Literal["rows", "two views", "labels", "a sample", "odd batches"] = "rows"
+    needs: Literal["rows", "two views", "labels", "a pair", "a sample", "odd batches"] = "rows"
     """A sample is taken only where there are too many rows to keep."""
     on_request: bool = False
     """Whether `extra_metrics=` must name it. It is then the function of `functional` so named."""
@@ -52,6 +54,8 @@ METRICS = {
     "non_finite_rows": MetricInfo("non-finite rows", "lower"),
     "view_retrieval": MetricInfo("view retrieval", "higher", "two views"),
     "knn_accuracy": MetricInfo("kNN accuracy", "higher", "labels"),
+    "pair_retrieval": MetricInfo("retrieval of the other tower's rows", "higher", "a pair"),
+    "modality_gap": MetricInfo("modality gap", None, "a pair"),
     "mean_cosine": MetricInfo("mean cosine", "lower"),
     "mean_norm": MetricInfo("mean norm", None),
     "distinct_rows": MetricInfo("distinct rows", "higher"),
@@ -68,6 +72,9 @@ METRICS = {
 WEIGHT_SPIKE = "weight_spike"
 """In a baseline's `reference`: about 1 if the weights are as they were drawn."""
 
+PAIRS = "pairs"
+"""In `reference`: how many samples retrieval was measured on, if only some had a partner."""
+
 ON_REQUEST = tuple(name for name, info in METRICS.items() if info.on_request)
 HEADLINES = {
     name: info
@@ -75,3 +82,8 @@ HEADLINES = {
     if info.headline
 }
 CHARTED = {name: info for name, info in HEADLINES.items() if info.reading}
+
+
+def is_joint(report: Report) -> bool:
+    """Whether it is of a pair of towers, and so has no spectrum and few metrics."""
+    return "modality_gap" in report.metrics

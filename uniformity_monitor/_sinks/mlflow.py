@@ -3,19 +3,17 @@
 from __future__ import annotations
 
 import json
-import textwrap
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from contextlib import ExitStack
 from typing import TYPE_CHECKING, Any
 
-from uniformity_monitor._base.moments import moment
+from uniformity_monitor._base.extras import require_extra
 from uniformity_monitor._sinks._compat import log_stepped_image
 from uniformity_monitor._sinks.base import Update
 from uniformity_monitor._sinks.jsonl import update_lines
 from uniformity_monitor._sinks.names import safe_key, safe_name
-from uniformity_monitor.report import Alert
-from uniformity_monitor.rules._status import BEST_TO_WORST, layer_status, status_of
+from uniformity_monitor._sinks.tags import alert_log, own_tags, tag_changes
 
 if TYPE_CHECKING:
     from mlflow import MlflowClient
@@ -24,11 +22,6 @@ if TYPE_CHECKING:
 REPORTS_FOLDER = "uniformity_monitor/reports"
 """Its files, joined in the order of their names, are the run's JSONL log."""
 
-_STATUS = "uniformity_monitor.status"
-_LAYER_STATUS = "uniformity_monitor.status_of."
-_FIRST_ALERT = "uniformity_monitor.first_alert"
-_STOP_REASON = "uniformity_monitor.stop_reason"
-_LONGEST_TAG = 5000
 _TRIES_TO_AGREE = 3
 
 
@@ -59,13 +52,13 @@ class MLflowSink:
         self._write_pictures(update)
 
     def _write_tags(self, update: Update) -> None:
-        tags = _own_tags(update, self._prefix, self._stop_reason)
+        tags = own_tags(update, self._prefix, self._stop_reason)
         if tags == self._sent_tags:
             return
         # Another monitor may write between this one's read and its write, so read again.
         for _ in range(_TRIES_TO_AGREE):
             stored = self._client.get_run(self._run_id).data.tags
-            changes = _tag_changes(stored, tags)
+            changes = tag_changes(stored, tags)
             if not changes:
                 break
             for key, value in changes.items():
@@ -112,7 +105,7 @@ class MLflowSink:
         return max((int(stamp) for stamp in stamps if stamp.isdigit()), default=0)
 
     def _write_texts(self, update: Update, monitor: str) -> None:
-        texts = {f"alerts/{monitor}.txt": _alert_log(update.alerts, self._stop_reason)}
+        texts = {f"alerts/{monitor}.txt": alert_log(update.alerts, self._stop_reason)}
         if self._settings is not None:
             texts[f"settings/{monitor}.json"] = json.dumps(dict(self._settings), indent=2)
         for path, text in texts.items():
@@ -134,6 +127,7 @@ class MLflowSink:
 
 def from_argument(run: Run | str, _: ExitStack) -> MLflowSink:
     """A sink for a run, or a run's id, on the current tracking server."""
+    require_extra("mlflow", "mlflow", "mlflow=")
     from mlflow import MlflowClient
 
     client = MlflowClient()
@@ -146,42 +140,9 @@ def from_logger(logger: Any, prefix: str) -> MLflowSink:
     return MLflowSink(logger.experiment, logger.run_id, prefix)
 
 
-def _alert_log(alerts: Sequence[Alert], stop_reason: str | None) -> str:
-    """In short lines, since MLflow's viewer does not wrap them."""
-    entries = [(f"[{alert.severity}] {_headline(alert)}", alert.message) for alert in alerts]
-    if stop_reason:
-        entries.append(("[stopped]", stop_reason))
-    return (
-        "\n\n".join(f"{head}\n{textwrap.fill(body, 80)}" for head, body in entries) or "No alerts."
-    )
+def from_trainer_callback(_: Any, resources: ExitStack) -> MLflowSink | None:
+    """The Hugging Face Trainer's callback has started the active run, if there is one."""
+    import mlflow
 
-
-def _headline(alert: Alert) -> str:
-    return f"{alert.rule} in {alert.layer} at {moment(alert.epoch, alert.step)}"
-
-
-def _own_tags(update: Update, prefix: str, stop_reason: str | None) -> dict[str, str]:
-    """The tags as far as this monitor knows."""
-    tags: dict[str, str] = {
-        _LAYER_STATUS + safe_name(prefix + layer): layer_status(layer, update.alerts)
-        for layer in update.layers
-    }
-    first = next((a for a in update.alerts if status_of(a) in ("warning", "collapsed")), None)
-    if first:
-        tags[_FIRST_ALERT] = _headline(first)
-    if stop_reason:
-        tags[_STOP_REASON] = stop_reason
-    return {key: value[:_LONGEST_TAG] for key, value in tags.items()}
-
-
-def _tag_changes(stored: Mapping[str, str], own: Mapping[str, str]) -> dict[str, str | None]:
-    """What to set, or with None to delete, so that the run's tags speak for all its monitors."""
-    wanted: dict[str, str | None] = {**stored, **own}
-    statuses = {value for key, value in wanted.items() if key.startswith(_LAYER_STATUS)}
-    wanted[_STATUS] = next((s for s in reversed(BEST_TO_WORST) if s in statuses), "healthy")
-    if _FIRST_ALERT in stored:
-        wanted[_FIRST_ALERT] = stored[_FIRST_ALERT]
-    if _STOP_REASON not in own and wanted[_STATUS] != "collapsed":
-        # The run was resumed from before its collapse.
-        wanted[_STOP_REASON] = None
-    return {key: value for key, value in wanted.items() if value != stored.get(key)}
+    run = mlflow.active_run()
+    return None if run is None else from_argument(run, resources)

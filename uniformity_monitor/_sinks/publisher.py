@@ -13,6 +13,7 @@ from functools import cache, partial
 from typing import TYPE_CHECKING
 
 from uniformity_monitor._base.console import Faults
+from uniformity_monitor._measure.table import is_joint
 from uniformity_monitor._sinks.base import Update
 from uniformity_monitor._sinks.jsonl import JsonlSink, RunLog
 from uniformity_monitor._sinks.registry import Sinks
@@ -141,6 +142,10 @@ def _figures(
     figures: dict[str, Callable[[], Figure]] = {}
     for layer, reports in history.items():
         alerts = [alert for alert in update.alerts if alert.layer == layer]
+        if is_joint(reports[-1]):
+            summary = partial(plots.summary_figure, layer, reports, alerts, stop_reason)
+            figures |= {f"{layer}/summary": summary} if overview else {}
+            continue
         if layer in update.reports:
             figures[f"{layer}/spectrum"] = partial(plots.spectrum_figure, layer, reports)
         if overview:

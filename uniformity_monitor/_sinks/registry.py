@@ -1,12 +1,22 @@
-"""The dashboards by name. A new one is a module with these two functions, and a line here."""
+"""The dashboards by name. A new one is a module with three functions, and a line here."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Protocol
 
-from uniformity_monitor._sinks import mlflow, tensorboard
+from uniformity_monitor._sinks import mlflow, tensorboard, wandb
 from uniformity_monitor._sinks.base import Sink
+
+
+class Integration(Protocol):
+    """A dashboard's module. `resources` takes whatever must be closed at the end."""
+
+    def from_argument(self, argument: Any, resources: ExitStack, /) -> Sink: ...
+
+    def from_logger(self, logger: Any, prefix: str, /) -> Sink: ...
+
+    def from_trainer_callback(self, callback: Any, resources: ExitStack, /) -> Sink | None: ...
 
 
 @dataclass(frozen=True)
@@ -14,17 +24,17 @@ class Dashboard:
     title: str
     logger_class: str
     """The name of Lightning's logger for it."""
-    from_argument: Callable[[Any, ExitStack], Sink]
-    """Takes the user's argument, and a stack for whatever must be closed at the end."""
-    from_logger: Callable[[Any, str], Sink]
-    """Takes that logger, and the prefix of its keys."""
+    callback_class: str
+    """The name of the Hugging Face Trainer's callback for it."""
+    module: Integration
 
 
 DASHBOARDS = {
     "tensorboard": Dashboard(
-        "TensorBoard", "TensorBoardLogger", tensorboard.from_argument, tensorboard.from_logger
+        "TensorBoard", "TensorBoardLogger", "TensorBoardCallback", tensorboard
     ),
-    "mlflow": Dashboard("MLflow", "MLFlowLogger", mlflow.from_argument, mlflow.from_logger),
+    "mlflow": Dashboard("MLflow", "MLFlowLogger", "MLflowCallback", mlflow),
+    "wandb": Dashboard("Weights & Biases", "WandbLogger", "WandbCallback", wandb),
 }
 
 
@@ -42,7 +52,7 @@ class Sinks:
 def from_arguments(arguments: Mapping[str, Any], resources: ExitStack) -> dict[str, Sink]:
     """A sink for each of a monitor's arguments that names a dashboard."""
     return {
-        dashboard.title: dashboard.from_argument(arguments[name], resources)
+        dashboard.title: dashboard.module.from_argument(arguments[name], resources)
         for name, dashboard in DASHBOARDS.items()
         if arguments.get(name) is not None
     }

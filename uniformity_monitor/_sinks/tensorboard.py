@@ -77,6 +77,10 @@ def from_logger(logger: Any, prefix: str) -> TensorBoardSink:
     return TensorBoardSink(logger.experiment, prefix)
 
 
+def from_trainer_callback(callback: Any, _: ExitStack) -> TensorBoardSink | None:
+    return callback.tb_writer and TensorBoardSink(callback.tb_writer)
+
+
 def _texts(update: Update) -> dict[str, str]:
     """Markdown by tag. TensorBoard keeps one text for a tag and step, so alerts are joined."""
     paragraphs: dict[str, list[str]] = {}

@@ -14,7 +14,7 @@ from uniformity_monitor.rules._readings import (
 )
 from uniformity_monitor.rules._trend import Trend
 
-QUALITIES = ("knn_accuracy", "view_retrieval")
+QUALITIES = ("knn_accuracy", "view_retrieval", "pair_retrieval")
 """In order of authority: where labels and views disagree, labels know the task."""
 CLIMB = 1.25
 

@@ -19,7 +19,9 @@ _MOST_OF_IT = 0.75
 
 
 def _exceeds(loss: Loss | None, share: float) -> bool:
-    return loss is not None and loss.is_beyond_noise and loss.share >= share
+    # Either tower may be at fault when they lose each other, so the pair's own report tells it.
+    own = loss is not None and loss.metric != "pair_retrieval"
+    return loss is not None and own and loss.is_beyond_noise and loss.share >= share
 
 
 def _is_adapting(course: Course) -> bool:
@@ -74,6 +76,7 @@ class Degraded(Conditional):
     name: ClassVar[str] = "degraded"
     title: ClassVar[str] = "Loss of quality"
     metrics: ClassVar[tuple[str, ...]] = QUALITIES
+    judges_pairs: ClassVar[bool] = True
     conditions: ClassVar[Mapping[str, Condition]] = {
         "slipped": Condition(
             lambda rule, course: _has_lost(_WARNING_SHARE * rule.loss, course),

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Literal, Protocol, runtime_checkable
 
 from uniformity_monitor._base.moments import is_dated, moment
+from uniformity_monitor._measure.table import is_joint
 from uniformity_monitor.report import Alert, Report
 from uniformity_monitor.rules._history import History
 from uniformity_monitor.rules._readings import rows_seen
@@ -41,6 +42,7 @@ class Rule(Protocol):
 
     A rule may also have `metrics`, the names of the metrics to quote when a run recovers, and
     `can_judge(report)`, which keeps an episode open through the checks for which it is false.
+    With `judges_pairs = True` it also gets the joint reports of two towers, which have few metrics.
     """
 
     @property
@@ -78,6 +80,8 @@ def review(
     ongoing = {alert.rule: alert for alert in open_alerts(own)}
     alerts = []
     for rule in require_rules(rules):
+        if is_joint(history[-1]) and not getattr(rule, "judges_pairs", False):
+            continue
         finding, episode = rule(history), ongoing.get(rule.name)
         if finding is None:
             if episode and _has_ended(rule, history, episode, own):

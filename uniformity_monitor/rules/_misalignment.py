@@ -76,6 +76,7 @@ class Misalignment(Conditional):
     title: ClassVar[str] = "Misalignment"
     conditions: ClassVar[Mapping[str, Condition]] = _CONDITIONS
     metrics: ClassVar[tuple[str, ...]] = ("alignment",)
+    judges_pairs: ClassVar[bool] = True
 
     ceiling: float = 0.7
     rise: float = 2.0

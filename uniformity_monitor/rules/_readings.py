@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Sequence
 from itertools import islice, takewhile
 
-from uniformity_monitor._measure.table import WEIGHT_SPIKE
+from uniformity_monitor._measure.table import PAIRS, WEIGHT_SPIKE
 from uniformity_monitor.report import Report
 
 RANK = "centred_effective_rank"
@@ -78,13 +78,18 @@ def is_paired(report: Report) -> bool:
 
 
 def view_distance(report: Report) -> float:
-    """Alignment as a share of the mean squared distance between samples, which is 2·spread."""
-    return report.metrics["alignment"] / (2 * report.metrics["spread"])
+    """Alignment as a share of the mean squared distance between samples, which is 2·spread.
+
+    The gap between two towers adds to both alike, and is left out.
+    """
+    gap = report.metrics.get("modality_gap", 0)
+    return (report.metrics["alignment"] - gap**2) / (2 * report.metrics["spread"])
 
 
 def sampling_noise(quality: float, report: Report) -> float:
     """Two standard errors of a mean of values from 0 to 1."""
-    return 2 * math.sqrt(max(quality * (1 - quality), 0) / max(report.n_samples, 1))
+    samples = report.reference.get(PAIRS, report.n_samples)
+    return 2 * math.sqrt(max(quality * (1 - quality), 0) / max(samples, 1))
 
 
 def looks_trained(report: Report) -> bool:

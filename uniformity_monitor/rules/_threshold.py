@@ -66,6 +66,10 @@ class Threshold:
     def metrics(self) -> tuple[str, ...]:
         return (self.metric,)
 
+    @property
+    def judges_pairs(self) -> bool:
+        return self.metric in ("alignment", "view_retrieval", "modality_gap")
+
     def can_judge(self, report: Report) -> bool:
         return self.metric in report.metrics
 

@@ -173,7 +173,9 @@ class Replay:
         mask = mask_of(self._wiring.view)
         for name, probe in call.inputs.items():
             is_ours = mask is not None and likeness.distance(mask, probe.rows) <= 1
-            if name not in inputs and (is_ours or roles.words(name) & _PADDING_WORDS):
+            # A decorator may know the same dict of features by another name.
+            given = name in inputs or ("[" in name and _inner(name) in map(_inner, inputs))
+            if not given and (is_ours or roles.words(name) & _PADDING_WORDS):
                 return name
         return ""
 
@@ -200,6 +202,10 @@ class Replay:
 
     def _part(self, where: str) -> None:
         self.outcome.parting = self.outcome.parting or where
+
+
+def _inner(name: str) -> str:
+    return name.partition("[")[2]
 
 
 def _spoilt(output: Any) -> Any:

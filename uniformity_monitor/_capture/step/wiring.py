@@ -43,10 +43,11 @@ _MOST_ROUTES = 4
 class Wiring:
     """Reads a trace with the view that was behind its first rows."""
 
-    def __init__(self, trace: Trace, anchor: Call, view: Any) -> None:
-        """`anchor` is the call that is to be reached."""
+    def __init__(self, trace: Trace, anchor: Call, view: Any, *, towers: bool = False) -> None:
+        """`anchor` is the call that is to be reached. With `towers`, the view feeds others too."""
+        self._towers = towers
         self.trace, self.anchor, self.view = trace, anchor, view
-        self._parts = named_tensors(view, "x", depth=1)
+        self._parts = named_tensors(view, "x", depth=1 + towers)
         self._sources: dict[Call, list[tuple[Call, str]]] = {}
 
     def routes(self) -> list[str]:
@@ -138,14 +139,30 @@ class Wiring:
         wanted, name = call.main_input, call.main_name or ""
         if not name.isidentifier():
             # The argument is a container, as the view is.
-            yield from [] if isinstance(self.view, Tensor) else ["x"]
-        elif wanted and (part := self._part(name, wanted) or main_name(list(self._parts))):
+            yield from [] if isinstance(self.view, Tensor) else [self._holder(name, wanted)]
+        elif wanted and (part := self._part(name, wanted) or self._likeliest(wanted)):
             tensor = self._parts[part]
             cast = ".float()" * (wanted.dtype.is_floating_point and not tensor.is_floating_point())
             shapes = {t: h for t in _ENTRIES if (h := self._tried(t, tensor)) is not None}
             same = [t for t, h in shapes.items() if h.shape[1:] == wanted.shape[1:]]
             as_deep = ["…"] if tensor.ndim == len(wanted.shape) else []
             yield from (template.replace("…", part) + cast for template in (same or as_deep)[:1])
+
+    def _holder(self, name: str, wanted: Probe | None) -> str:
+        """The view, or the part of it, that holds the tensor which the call knows by `name`."""
+        inner = name[len(name.replace(".", "[").partition("[")[0]) :]
+        for part, tensor in self._parts.items() if self._towers and wanted else ():
+            if wanted and part.endswith(inner) and distance(tensor, wanted.rows) <= 1:
+                return part.removesuffix(inner)
+        return "x"
+
+    def _likeliest(self, wanted: Probe) -> str | None:
+        """The entry that became an argument whose values are not the view's."""
+        if not self._towers:
+            return main_name(list(self._parts))
+        form = wanted.dtype, wanted.shape[1:]
+        alike = [part for part, t in self._parts.items() if (t.dtype, t.shape[1:]) == form]
+        return alike[0] if len(alike) == 1 else None
 
     def _spelled(self, call: Call, main: str) -> str:
         """The call with `main` for its samples, or nothing if an argument cannot be supplied."""

@@ -1,30 +1,9 @@
 """When a check is due."""
 
 import math
-from dataclasses import dataclass
 from typing import Any
 
-from uniformity_monitor._engine.settings import automatic_interval, require_count
-
-AUTO = "auto"
-
-
-@dataclass(frozen=True)
-class Cadence:
-    every_n_epochs: int
-    every_n_steps: int | str | None
-    """If set, it replaces the checks by epoch."""
-
-    def __post_init__(self) -> None:
-        if self.every_n_steps is None:
-            require_count(self.every_n_epochs, "every_n_epochs")
-        elif self.every_n_steps != AUTO:
-            require_count(self.every_n_steps, "every_n_steps")
-
-    def due_in_epochs(self, first: int, last: int) -> bool:
-        """Whether one of these epochs, both included, ends in a check."""
-        n = self.every_n_epochs
-        return self.every_n_steps is None and (last + 1) // n > first // n
+from uniformity_monitor._engine.cadence import Cadence, automatic_interval
 
 
 class Pace:

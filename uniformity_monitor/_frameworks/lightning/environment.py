@@ -12,7 +12,7 @@ from uniformity_monitor._base.peers import Peers
 from uniformity_monitor._capture._compat import is_compiled
 from uniformity_monitor._capture.randomness import on_device
 from uniformity_monitor._capture.runtime import Runtime
-from uniformity_monitor._capture.sharding import root_if_sharded
+from uniformity_monitor._capture.sharding import is_a, root_if_sharded
 from uniformity_monitor._capture.taps import replaced_method
 from uniformity_monitor._engine.settings import is_loggable
 from uniformity_monitor._frameworks.lightning import _compat
@@ -73,7 +73,7 @@ def sinks_of(trainer: Any, names: Iterable[str], jsonl: bool | str | os.PathLike
     if not trainer.is_global_zero:
         return Sinks()
     dashboards = {
-        f"{type(logger).__name__} (logger {index})": dashboard.from_logger(
+        f"{type(logger).__name__} (logger {index})": dashboard.module.from_logger(
             logger, _compat.logger_prefix(logger)
         )
         for index, logger in enumerate(trainer.loggers)
@@ -95,11 +95,6 @@ def _log_path(trainer: Any, jsonl: bool | str | os.PathLike[str]) -> str | None:
     run_ids = (logger.run_id for logger in trainer.loggers if is_a(logger, "MLFlowLogger"))
     name = next(run_ids, None) or f"{time.strftime('%Y%m%d-%H%M%S')}-{time.time_ns() % 10**9}"
     return os.path.join(trainer.default_root_dir, "uniformity_monitor_logs", f"{name}.jsonl")
-
-
-def is_a(thing: object, *class_names: str) -> bool:
-    # By name, since the two packages have separate classes.
-    return any(base.__name__ in class_names for base in type(thing).__mro__)
 
 
 def _require_mlflow_names(names: Iterable[str]) -> None:

@@ -6,8 +6,8 @@ from typing import Any
 
 import torch
 
+from uniformity_monitor._capture.sharding import is_a
 from uniformity_monitor._engine.engine import Engine
-from uniformity_monitor._frameworks.lightning.environment import is_a
 from uniformity_monitor._measure.table import METRICS
 
 _HUGE = 1e30

@@ -1,6 +1,5 @@
 """One fit, validation or test under Lightning: when to check, to log and to stop."""
 
-import math
 from typing import Any
 
 from torch.nn.parameter import is_lazy
@@ -8,11 +7,12 @@ from torch.nn.parameter import is_lazy
 from uniformity_monitor._capture.containers import leaves
 from uniformity_monitor._capture.sources import TrainingSource
 from uniformity_monitor._capture.taps import LastingTaps
+from uniformity_monitor._engine.cadence import Cadence, too_few_checks
 from uniformity_monitor._engine.engine import Engine
 from uniformity_monitor._engine.keys import scalars_of
 from uniformity_monitor._frameworks.lightning import batches, scalars
 from uniformity_monitor._frameworks.lightning._compat import logger_step, skipped_epoch_end
-from uniformity_monitor._frameworks.lightning.cadence import Cadence, Pace
+from uniformity_monitor._frameworks.lightning.cadence import Pace
 from uniformity_monitor._frameworks.lightning.healthy import after_the_models_hook, save_healthy
 from uniformity_monitor.report import Report
 from uniformity_monitor.rules._intact import is_usable
@@ -49,7 +49,9 @@ class Stage:
         trainer, epoch = self._trainer, self._trainer.current_epoch - 1
         held_out = self.engine.settings.held_out is not None
         validated = not held_out and batches.validates(trainer)
-        self._note_a_short_run(self._pace.training_start(at_each_validation=validated))
+        checks = self._pace.training_start(at_each_validation=validated)
+        if (note := too_few_checks(checks, self.engine.settings)) and not trainer.fast_dev_run:
+            self.engine.say(note)
         if skipped_epoch_end(trainer) and held_out and self._is_due(epoch) and self._is_new(epoch):
             self._start(None)
             if self._check(epoch, logger_step(trainer)):
@@ -164,15 +166,6 @@ class Stage:
         values, self.engine.unlogged_baseline = self.engine.unlogged_baseline, {}
         if values:
             scalars.log_directly(self._trainer, self.engine, 0, values)
-
-    def _note_a_short_run(self, checks: float) -> None:
-        settings = self.engine.settings
-        needed = max((getattr(rule, "patience", 1) for rule in settings.rules), default=0)
-        if settings.stop_on_collapse and checks < needed + 1 and not self._trainer.fast_dev_run:
-            self.engine.say(
-                f"This run has too few checks to be stopped before its end: {math.floor(checks)}, "
-                f'and a stop comes after {needed} bad ones. Set every_n_steps="auto".'
-            )
 
     def _end_observed_step(self) -> None:
         """A step without a backward pass shows nothing, so a few more are observed."""

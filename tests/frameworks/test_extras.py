@@ -1,0 +1,23 @@
+"""Without an extra's packages, nothing else changes, and asking for it names the extra."""
+
+import subprocess
+import sys
+
+PROGRAM = """
+import sys
+sys.modules.update(transformers=None, wandb=None)
+import pytest, torch
+from uniformity_monitor import *
+
+with pytest.raises(ImportError, match=r"uniformity-monitor\\[transformers\\]"):
+    TransformersMonitor()
+model, batches = torch.nn.Linear(4, 4), [torch.randn(40, 4)]
+with pytest.raises(ImportError, match=r"uniformity-monitor\\[wandb\\]"):
+    RepresentationMonitor(model, held_out=batches, wandb=object())
+print(RepresentationMonitor(model, held_out=batches).check()["projector"].n_samples)
+"""
+
+
+def test_missing_extras():
+    done = subprocess.run([sys.executable, "-c", PROGRAM], text=True, capture_output=True)
+    assert done.stdout.endswith("40\n"), done.stderr

@@ -1,0 +1,54 @@
+"""Each private name of the Trainer that the monitor uses."""
+
+import os
+
+import pytest
+import torch
+import transformers as hf
+from datasets import Dataset
+
+from tests.integration.hf import tiny
+from tests.integration.test_transformers import bert
+from uniformity_monitor._frameworks.transformers import _compat
+
+ROWS = [{"input_ids": [2, 7, 3], "label": 1, "note": 5}] * 4
+
+
+@pytest.fixture
+def trainer():
+    return hf.Trainer(
+        bert(hf.BertForSequenceClassification), tiny.arguments(max_steps=1), train_dataset=ROWS
+    )
+
+
+def test_the_calling_trainer_is_found(trainer):
+    found = []
+
+    class Asking(hf.TrainerCallback):
+        def on_train_begin(self, args, state, control, **_):
+            found.append(_compat.calling_trainer(state))
+
+    trainer.add_callback(Asking)
+    trainer.train()
+    assert found == [trainer]
+    with pytest.raises(ValueError, match="among the callbacks"):
+        _compat.calling_trainer(trainer.state)
+
+
+@pytest.mark.parametrize("data", [ROWS, Dataset.from_list(ROWS)], ids=["list", "dataset"])
+def test_unused_columns_go(trainer, data):
+    data, collator = _compat.without_unused_columns(trainer, data, hf.default_data_collator)
+    assert collator([data[0]]).keys() == {"input_ids", "labels"}
+
+
+def test_a_batch_is_moved(trainer, monkeypatch):
+    monkeypatch.setattr(type(trainer.args), "device", torch.device("meta"))
+    assert _compat.to_device(trainer, {"x": [torch.ones(2)]})["x"][0].is_meta
+
+
+def test_a_checkpoint_has_what_the_trainers_own_has(trainer):
+    trainer.args.save_strategy = "epoch"
+    trainer.train()
+    _compat.save_weights(trainer, "ours")
+    _compat.save_progress(trainer, "ours")
+    assert {*os.listdir("ours"), "trainer_state.json"} == set(os.listdir("out/checkpoint-1"))

@@ -1,0 +1,48 @@
+"""Every use of the Trainer's private names. tests/integration/hf/test_compat.py tests each."""
+
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+from uniformity_monitor._base.errors import SetupError
+from uniformity_monitor._capture.sharding import is_a
+
+
+def calling_trainer(state: Any) -> Any:
+    """The Trainer that is running a hook. It gives its callbacks neither itself nor its data."""
+    frame = inspect.currentframe()
+    while frame:
+        own = frame.f_locals.get("self") if "self" in frame.f_code.co_varnames[:1] else None
+        if is_a(own, "Trainer") and getattr(own, "state", None) is state:
+            return own
+        frame = frame.f_back
+    raise SetupError(
+        "TransformersMonitor must be among the callbacks of a transformers.Trainer. For a loop of "
+        "your own, use RepresentationMonitor."
+    )
+
+
+def without_unused_columns(
+    trainer: Any, dataset: Any, collator: Callable[..., Any]
+) -> tuple[Any, Callable[..., Any]]:
+    """As the Trainer's own loaders have them. To build one of those would register it for good."""
+    if is_a(dataset, "Dataset") and hasattr(dataset, "column_names"):
+        return trainer._remove_unused_columns(dataset), collator
+    return dataset, trainer._get_collator_with_removed_columns(collator)
+
+
+def to_device(trainer: Any, batch: Any) -> Any:
+    return trainer._prepare_input(batch)
+
+
+def save_weights(trainer: Any, folder: str) -> None:
+    """Without the push to the Hub that a user's own call may ask for."""
+    trainer.save_model(folder, _internal_call=True)
+
+
+def save_progress(trainer: Any, folder: str) -> None:
+    """What a resumed run needs beside the weights and the Trainer's state."""
+    trainer._save_optimizer_and_scheduler(folder)
+    if hasattr(trainer, "_save_scaler"):
+        trainer._save_scaler(folder)
+    trainer._save_rng_state(folder)

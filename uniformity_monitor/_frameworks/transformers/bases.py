@@ -1,0 +1,12 @@
+"""The Trainer's callback class, where transformers is installed."""
+
+from importlib.util import find_spec
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING or find_spec("transformers") is None:
+
+    class TrainerCallback:
+        """A stand-in, so that the error comes when the monitor is built, not when it is named."""
+
+else:
+    from transformers import TrainerCallback  # noqa: F401

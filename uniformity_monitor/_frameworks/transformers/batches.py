@@ -1,0 +1,190 @@
+"""Which batches a Trainer has for a check: held-out, evaluation or training samples."""
+
+import copy
+from collections.abc import Callable, Mapping, Sequence, Sized
+from dataclasses import dataclass
+from functools import partial
+from itertools import islice
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils.data import DataLoader, Dataset, IterableDataset
+
+from uniformity_monitor._base.errors import SetupError
+from uniformity_monitor._capture.containers import leaves
+from uniformity_monitor._capture.loaders import scattered
+from uniformity_monitor._capture.randomness import preserved_rng, seed
+from uniformity_monitor._capture.sharding import is_a
+from uniformity_monitor._capture.sources import LoaderSource, TrainingSource
+from uniformity_monitor._capture.views import main_tensor
+from uniformity_monitor._engine.watch import Watch
+from uniformity_monitor._frameworks.transformers import _compat
+from uniformity_monitor._frameworks.transformers.sentences import (
+    DATASET_NAME,
+    Row,
+    input_columns,
+    is_default_views,
+    label_column,
+    matching_scores,
+    trains_sentences,
+)
+from uniformity_monitor.functional._labels import as_labels
+
+_TRAINING = "the training set, logged under _train keys. Set eval_dataset for held-out values"
+_LONGEST_TEXT = 512
+_FEWEST_IN_A_BATCH = 2
+
+
+def source_for(watch: Watch, trainer: Any, evaluated: Any = None) -> LoaderSource:
+    """`evaluated` is the dataset of an evaluation outside training, which may be another."""
+    options = {
+        "held_out=": watch.settings.held_out,
+        "the evaluated dataset": evaluated,
+        "eval_dataset": trainer.eval_dataset,
+        _TRAINING: trainer.train_dataset,
+    }
+    name, data = next(((k, v) for k, v in options.items() if v is not None), ("", None))
+    if data is None:
+        raise SetupError("The Trainer has no dataset. Set held_out= to a DataLoader or a Dataset.")
+    if isinstance(data, Mapping):
+        key, data = next(iter(data.items()))
+        name = name if name == _TRAINING else f"{name.rstrip('=')}[{key!r}]"
+    with preserved_rng(watch.runtime.device):
+        seed(0, watch.runtime.device)
+        source = _source(watch, trainer, data, name)
+    source.suffix = TrainingSource.suffix if name == _TRAINING else ""
+    return source
+
+
+def _source(watch: Watch, trainer: Any, data: Any, name: str) -> LoaderSource:
+    given = name.startswith("held_out")
+    if isinstance(data, DataLoader) or (isinstance(data, Sized) and not len(data)):
+        return watch.loader_source(data, name)
+    # A collator may make its random generator at its first call.
+    collator = copy.copy(trainer.data_collator)
+    is_table = hasattr(data, "column_names") or isinstance(data, Sequence)
+    first = next(iter(copy.copy(data))) if is_table else None
+    if given and not isinstance(data, Dataset) and _is_a_batch(first, trainer):
+        return watch.loader_source(data, name)
+    if trains_sentences(trainer) or (given and _is_text(first)):
+        return _text_source(watch, trainer, data, name, collator)
+    data, collator = _compat.without_unused_columns(trainer, data, collator)
+    return watch.loader_source(_loader(trainer, data, collator), name)
+
+
+def _loader(trainer: Any, data: Any, collator: Callable[..., Any]) -> DataLoader[Any]:
+    args = trainer.args
+    size = max(args.per_device_eval_batch_size, args.per_device_train_batch_size)
+    workers = 0 if isinstance(data, list) else args.dataloader_num_workers
+    return DataLoader(data, max(size, _FEWEST_IN_A_BATCH), collate_fn=collator, num_workers=workers)
+
+
+def _is_a_batch(item: Any, trainer: Any) -> bool:
+    """Whether an item of `held_out=` has been collated already."""
+    main = main_tensor(item)
+    if item is None or main is None:
+        return item is None
+    if not isinstance(item, Mapping) or trains_sentences(trainer):
+        return True
+    sizes = {len(tensor) if tensor.ndim else 0 for tensor in leaves(item)}
+    return len(sizes) == 1 and main.ndim not in (1, 3 * ("pixel_values" in item))
+
+
+def _is_text(item: Any) -> bool:
+    """Whether it is a sample that the Trainer's collator, which expects tokens, cannot take."""
+    if isinstance(item, Mapping):
+        columns = input_columns(item)
+        tokenised = any(name.endswith("input_ids") for name in columns)
+        return not tokenised and any(isinstance(item[name], str) for name in columns)
+    return isinstance(item, str) or (isinstance(item, list | tuple) and isinstance(item[0], str))
+
+
+def _text_source(
+    watch: Watch, trainer: Any, data: Any, name: str, collator: Callable[..., Any]
+) -> LoaderSource:
+    chosen_by_user = not is_default_views(watch.settings.views)
+    budget, like = watch.settings.max_samples, _training_row(trainer)
+    if isinstance(data, IterableDataset) or not isinstance(data, Sized):
+        items = list(islice(copy.copy(data), budget))
+    else:
+        table: Any = data
+        items = [table[index] for index in scattered(len(data), budget)]
+    rows = [_as_row(item, like) for item in items]
+    if not trains_sentences(trainer):
+        collator = _Tokeniser(_tokenizer_of(trainer))
+        rows = [
+            {k: v for k, v in row.items() if isinstance(v, str) or k == label_column(row)}
+            for row in rows
+        ]
+    label, columns = label_column(rows[0]), input_columns(rows[0])
+    classes = getattr((getattr(data, "features", None) or {}).get(label), "names", None)
+    by_softmax = is_a(getattr(trainer, "loss", None), "SoftmaxLoss")
+    matches = len(columns) == 1 or matching_scores(rows, classes, by_softmax=by_softmax)
+    dropped = [] if chosen_by_user else columns[2 if matches else 1 :]
+    rows = [{key: value for key, value in row.items() if key not in dropped} for row in rows]
+    # Texts of like length need little padding, which is most of the cost of short ones.
+    rows.sort(key=lambda row: -sum(len(row[c]) for c in row if isinstance(row[c], str)))
+    source = watch.loader_source(_loader(trainer, rows, collator), name)
+    if len(columns) > 1 and source.reader.labels is None:
+        # The label is the pair's, and says nothing of either text alone.
+        source.reader.labels = False
+    if callable(matches):
+        source.reader.scores = partial(_scores, matches)
+    return source
+
+
+def _scores(matches: Callable[[Tensor], Tensor], batch: Any) -> Tensor:
+    return matches(batch["label"].flatten())
+
+
+def _training_row(trainer: Any) -> Row:
+    """A sample of the training set, whose columns decide the prompts."""
+    data = trainer.train_dataset
+    data = next(iter(data.values())) if isinstance(data, Mapping) else data
+    known = trains_sentences(trainer) and data is not None
+    return next(iter(copy.copy(data)), {}) if known else {}
+
+
+def _as_row(item: Any, like: Row) -> Row:
+    dataset = {DATASET_NAME: like[DATASET_NAME]} if DATASET_NAME in like else {}
+    if isinstance(item, Mapping):
+        return {**dataset, **item}
+    parts = list(item) if isinstance(item, list | tuple) else [item]
+    label = {"label": parts.pop()} if len(parts) > 1 and isinstance(parts[-1], int | float) else {}
+    names = [*input_columns(like), *(f"text_{index}" for index in range(len(parts)))]
+    return {**dict(zip(names, parts, strict=False)), **label, **dataset}
+
+
+def _tokenizer_of(trainer: Any) -> Any:
+    owners = trainer.processing_class, trainer.data_collator
+    found = [each for owner in owners for each in (getattr(owner, "tokenizer", None), owner)]
+    tokenizer = next((each for each in found if is_a(each, "PreTrainedTokenizerBase")), None)
+    if tokenizer is None:
+        raise SetupError(
+            "held_out= holds texts, but the Trainer has no tokenizer. Give it processing_class=, "
+            "or tokenise them as the training set is."
+        )
+    # A fast tokenizer keeps the padding and truncation of its last call, and saves them.
+    return copy.deepcopy(tokenizer)
+
+
+@dataclass(frozen=True)
+class _Tokeniser:
+    tokenizer: Any
+
+    def __call__(self, rows: Sequence[Row]) -> dict[str, Any]:
+        longest = min(self.tokenizer.model_max_length, _LONGEST_TEXT)
+        options = {"padding": True, "truncation": True, "max_length": longest}
+        views = [
+            dict(self.tokenizer([row[name] for row in rows], return_tensors="pt", **options))
+            for name in input_columns(rows[0])
+        ]
+        if (label := label_column(rows[0])) is None:
+            return {"views": views}
+        labels = [row[label] for row in rows]
+        named = isinstance(labels[0], str)
+        return {
+            "views": views,
+            "label": as_labels(labels, len(rows)) if named else torch.tensor(labels),
+        }

@@ -1,0 +1,180 @@
+"""The callback for Hugging Face Trainers: its arguments, its state and its hooks."""
+
+import json
+import os
+from collections.abc import Callable, Mapping, Sequence, Sized
+from contextlib import ExitStack
+from typing import Any, Literal
+
+from uniformity_monitor._base.console import say
+from uniformity_monitor._base.extras import require_extra
+from uniformity_monitor._capture._compat import unwrapped
+from uniformity_monitor._capture.outputs import Pool
+from uniformity_monitor._engine.cadence import AUTO, Cadence
+from uniformity_monitor._engine.engine import Engine
+from uniformity_monitor._engine.keys import suffix_among
+from uniformity_monitor._engine.record import Findings, Record
+from uniformity_monitor._engine.settings import Layers, Settings
+from uniformity_monitor._engine.verification import Verdict
+from uniformity_monitor._engine.watch import Watch
+from uniformity_monitor._frameworks.transformers import batches, environment
+from uniformity_monitor._frameworks.transformers._compat import calling_trainer
+from uniformity_monitor._frameworks.transformers.bases import TrainerCallback
+from uniformity_monitor._frameworks.transformers.sentences import for_sentences, trains_sentences
+from uniformity_monitor._frameworks.transformers.stage import Stage
+from uniformity_monitor._sinks.registry import Sinks
+from uniformity_monitor.report import Alert
+from uniformity_monitor.rules import Rule
+
+
+class TransformersMonitor(Findings, TrainerCallback):
+    """Measures embeddings under a Hugging Face Trainer, logs them, and can stop a ruined run.
+
+    Example::
+
+        monitor = TransformersMonitor(stop_on_collapse=True)
+        trainer = SentenceTransformerTrainer(model, args, train, test, loss, callbacks=[monitor])
+        trainer.train()
+        print(monitor.stop_reason or monitor.history["projector"][-1])
+
+    It watches the sentence embedding, or in a plain Trainer the projector or else the encoder. Its
+    values, pictures and alerts go to the dashboards that `report_to` names.
+
+    Args:
+        held_out: A datasets.Dataset, a list of strings or of pairs, or batches. Without it, the
+            Trainer's eval_dataset is measured, or failing that a sample of its training set.
+        every_n_steps: The optimiser steps between checks. "auto" suits them to the run's length.
+        every_n_epochs: Check at the end of every n-th epoch instead.
+        keep_healthy_checkpoint: Save `healthy` in `output_dir` after each check without an alert.
+
+    The other arguments, and the attributes, are those of `UniformityMonitor`.
+
+    Raises:
+        ImportError: transformers is not installed.
+        ValueError: An argument is wrong, or does not fit the model or the data. That shows before
+            the first optimiser step. A later fault is only a warning, unless `strict` is set.
+    """
+
+    def __init__(
+        self,
+        layers: Layers = None,
+        *,
+        pair: tuple[str, str] | Sequence[str] | None = None,
+        held_out: Any = None,
+        views: Callable[[Any], Any] | None = None,
+        labels: Callable[[Any], Any] | bool | None = None,
+        augment: Callable[[Any], Any] | Literal["dropout"] | None = None,
+        forward: Callable[[Any, Any], Any] | None = None,
+        pool: Pool | Mapping[str, Pool] | None = None,
+        max_samples: int = 2048,
+        every_n_epochs: int | None = None,
+        every_n_steps: int | Literal["auto"] | None = "auto",
+        stop_on_collapse: bool | Sequence[str] = False,
+        rules: Sequence[Rule] | None = None,
+        on_alert: Callable[[Alert], object] | None = None,
+        keep_healthy_checkpoint: bool = False,
+        extra_metrics: Sequence[str] = (),
+        embedding_projector: bool = False,
+        jsonl: bool | str | os.PathLike[str] = True,
+        strict: bool = False,
+    ) -> None:
+        require_extra("transformers", "transformers", "TransformersMonitor")
+        if isinstance(held_out, Mapping) and held_out and hasattr(held_out, "column_names"):
+            held_out = next(iter(held_out.values()))
+        self._settings = Settings.of(locals())
+        by_epoch = every_n_epochs is not None and every_n_steps == AUTO
+        epochs = 1 if every_n_epochs is None else every_n_epochs
+        self._cadence = Cadence(epochs, None if by_epoch else every_n_steps)
+        self._jsonl = jsonl
+        self._keeps_healthy = keep_healthy_checkpoint
+        self._record = Record()
+        self._stage: Stage | None = None
+        self._resources = ExitStack()
+
+    def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        # The Trainer tells no callback of an error, so the last run may still be open.
+        self._finish()
+        trainer = calling_trainer(state)
+        suffix = self._suffix(trainer)
+        key = f"uniformity_monitor: {', '.join(self._settings.layers)}{suffix}"
+        self._record = Record()
+        if state.global_step and key in state.stateful_callbacks:
+            self._record.load(json.loads(state.stateful_callbacks[key]))
+            self._record.restart()
+        if why := environment.why_it_stays_out(trainer):
+            if state.is_world_process_zero:
+                say(f"Nothing will be measured or stopped: the monitor does not serve {why}.")
+            return
+        watch = self._watch(trainer, None)
+        watch.use(batches.source_for(watch, trainer))
+        sinks = environment.sinks_of(trainer, self._jsonl, self._resources)
+        engine = Engine(watch, sinks, self._record, suffix)
+        healthy = f"healthy{suffix}" if self._keeps_healthy else None
+        self._stage = Stage(trainer, engine, self._cadence, key, healthy)
+        self._stage.training_start()
+
+    def on_step_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        if self._stage:
+            self._stage.step_start()
+
+    def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        if self._stage:
+            self._stage.step_end(control)
+
+    def on_epoch_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        if self._stage:
+            self._stage.epoch_end(control)
+
+    def on_evaluate(
+        self, args: Any, state: Any, control: Any, metrics: Any = None, **given: Any
+    ) -> None:
+        if self._stage:
+            values = self._stage.fresh_values()
+        else:
+            values = self._evaluate(calling_trainer(state), given.get("eval_dataloader"))
+        if metrics is not None:
+            metrics.update({f"eval_{key}": value for key, value in values.items()})
+
+    def on_log(self, args: Any, state: Any, control: Any, logs: Any = None, **_: Any) -> None:
+        # The run's last log. By on_train_end, the callbacks before this one have closed their runs.
+        if logs and "train_runtime" in logs:
+            self._finish()
+
+    def on_train_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        self._finish()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_stage": None, "_resources": ExitStack()}
+
+    def _watch(self, trainer: Any, known: dict[str, Verdict] | None) -> Watch:
+        settings = self._settings
+        settings = for_sentences(settings, trainer) if trains_sentences(trainer) else settings
+        return Watch(unwrapped(trainer.model), settings, environment.runtime_of(trainer), known)
+
+    def _suffix(self, trainer: Any) -> str:
+        callbacks = trainer.callback_handler.callbacks
+        earlier = callbacks[: callbacks.index(self)]
+        others = (each._settings for each in earlier if isinstance(each, TransformersMonitor))
+        return suffix_among(self._settings, others)
+
+    def _evaluate(self, trainer: Any, loader: Any) -> dict[str, float]:
+        """A check outside training, which has no epoch or step and stops nothing."""
+        if environment.why_it_stays_out(trainer):
+            return {}
+        dataset = getattr(loader, "dataset", None)
+        watch = self._watch(trainer, self._record.verdicts)
+        usable = isinstance(dataset, Sized) and len(dataset) > 1
+        watch.use(batches.source_for(watch, trainer, dataset if usable else None))
+        sinks = Sinks(log=environment.log_path(trainer, self._jsonl))
+        engine = Engine(watch, sinks, self._record, self._suffix(trainer))
+        try:
+            engine.check(None, None, trainer.state.global_step)
+            return engine.scalars()
+        finally:
+            engine.close()
+
+    def _finish(self) -> None:
+        stage, self._stage = self._stage, None
+        with self._resources:
+            if stage:
+                stage.close()

@@ -1,0 +1,54 @@
+"""What the monitor needs to know of a Hugging Face Trainer."""
+
+import os
+from contextlib import ExitStack
+from functools import partial
+from typing import Any
+
+from uniformity_monitor._base.peers import Peers
+from uniformity_monitor._capture.runtime import Runtime
+from uniformity_monitor._capture.sharding import is_a, is_sharded, splits_samples_work, why_unserved
+from uniformity_monitor._frameworks.transformers import _compat
+from uniformity_monitor._sinks.registry import DASHBOARDS, Sinks
+
+
+def why_it_stays_out(trainer: Any) -> str:
+    """In words, a set-up that the monitor cannot be sure to leave unharmed."""
+    layout = getattr(trainer.accelerator, "parallelism_config", None)
+    by_sequence = max(getattr(layout, name, 1) for name in ("cp_size", "sp_size")) > 1
+    if trainer.args.device.type == "xla":
+        return "XLA, which would compile a graph for every shape in a check"
+    if is_sharded(trainer.model_wrapped) or splits_samples_work(trainer.model) or by_sequence:
+        return "a Trainer that shards its model or its sequences"
+    return why_unserved(*trainer.model.modules())
+
+
+def runtime_of(trainer: Any) -> Runtime:
+    peers = Peers.of_this_process() if trainer.args.world_size > 1 else Peers()
+    return Runtime(
+        device=trainer.args.device,
+        peers=peers,
+        transfer=partial(_compat.to_device, trainer),
+        context=trainer.accelerator.autocast,
+        progress_bar=peers.rank == 0 and not trainer.args.disable_tqdm,
+        observable=not trainer.args.torch_compile,
+    )
+
+
+def sinks_of(trainer: Any, jsonl: bool | str | os.PathLike[str], resources: ExitStack) -> Sinks:
+    """The log, and a sink beside each of the callbacks that `report_to` has added."""
+    if not trainer.is_world_process_zero():
+        return Sinks()
+    found = {
+        dashboard.title: dashboard.module.from_trainer_callback(callback, resources)
+        for callback in trainer.callback_handler.callbacks
+        for dashboard in DASHBOARDS.values()
+        if is_a(callback, dashboard.callback_class)
+    }
+    return Sinks({title: sink for title, sink in found.items() if sink}, log_path(trainer, jsonl))
+
+
+def log_path(trainer: Any, jsonl: bool | str | os.PathLike[str]) -> str | None:
+    if not isinstance(jsonl, bool):
+        return os.fspath(jsonl)
+    return os.path.join(trainer.args.output_dir, "uniformity_monitor.jsonl") if jsonl else None

@@ -1,0 +1,95 @@
+"""What is known of sentence-transformers: its embedding, its columns and its scores."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from functools import partial
+from numbers import Real
+from typing import Any
+
+from torch import Tensor
+
+from uniformity_monitor._base.errors import SetupError
+from uniformity_monitor._capture.sharding import is_a
+from uniformity_monitor._engine.settings import Settings
+
+LABEL_COLUMNS = ("label", "labels", "score", "scores")
+DATASET_NAME = "dataset_name"
+
+_EMBEDDING = "sentence_embedding"
+_TOP_OF_THE_SCALE = 0.75
+_MATCHING_CLASSES = ("entailment", "duplicate", "paraphrase", "equivalent", "similar", "match")
+
+Row = Mapping[str, Any]
+
+
+def trains_sentences(trainer: Any) -> bool:
+    if is_a(trainer.model, "CrossEncoder"):
+        raise SetupError(
+            "A CrossEncoder scores pairs, and has no embedding to watch. Remove the monitor."
+        )
+    return hasattr(trainer, "collect_features") and hasattr(trainer.model, "encode")
+
+
+def for_sentences(settings: Settings, trainer: Any) -> Settings:
+    """The settings, with what `encode` returns as the default layer."""
+    layers = {name: path or f"output[{_EMBEDDING}]" for name, path in settings.layers.items()}
+    return replace(
+        settings,
+        layers=layers,
+        views=settings.views or partial(_columns, trainer),
+        forward=settings.forward or _Encode(),
+    )
+
+
+class _Encode:
+    route_text = "model(x)"
+
+    def __call__(self, model: Any, features: Any) -> dict[str, Any]:
+        output = dict(model(dict(features)))
+        if _EMBEDDING in output:
+            rows = output[_EMBEDDING][..., : getattr(model, "truncate_dim", None)]
+            output[_EMBEDDING] = rows.to_dense()
+        return output
+
+
+def _columns(trainer: Any, batch: Any) -> Any:
+    return trainer.collect_features(batch)[0][:2]
+
+
+def is_default_views(views: Callable[[Any], Any] | None) -> bool:
+    return views is None or getattr(views, "func", None) is _columns
+
+
+def label_column(row: Row) -> str | None:
+    return next((name for name in LABEL_COLUMNS if name in row), None)
+
+
+def input_columns(row: Row) -> list[str]:
+    return [name for name in row if name not in (label_column(row), DATASET_NAME)]
+
+
+def matching_scores(
+    rows: Sequence[Row], classes: Sequence[str] | None, *, by_softmax: bool
+) -> Callable[[Tensor], Tensor] | bool:
+    """From the scores of pairs to whether each matches. True if all do, and False if none is known.
+
+    `classes` are the names of the scores, if the dataset gives them any.
+    """
+    column = label_column(rows[0])
+    scores = [_number(row[column]) for row in rows] if column else []
+    if not scores or not all(isinstance(score, Real) for score in scores) or len(set(scores)) < 2:
+        return True
+    if len(input_columns(rows[0])) > 2:
+        # The margin of a positive over a negative.
+        return partial(Tensor.gt, other=0)
+    named = [index for index, name in enumerate(classes or ()) if name.lower() in _MATCHING_CLASSES]
+    if named:
+        return partial(Tensor.eq, other=named[0])
+    if len(set(scores)) > 2 and (by_softmax or classes):
+        return False
+    lowest = min(0, *scores)
+    return partial(Tensor.ge, other=lowest + _TOP_OF_THE_SCALE * (max(scores) - lowest))
+
+
+def _number(value: Any) -> Any:
+    return value.tolist() if hasattr(value, "tolist") else value
