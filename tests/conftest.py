@@ -26,3 +26,12 @@ def _quiet_and_contained(tmp_path, monkeypatch):
 def pytest_runtest_setup(item):
     if item.get_closest_marker("cuda") and not torch.cuda.is_available():
         pytest.skip("needs a CUDA device")
+
+
+@pytest.fixture(autouse=True, scope="session")
+def _one_studio():
+    """Each fit would otherwise wait a second for a drawing process of its own."""
+    from uniformity_monitor._sinks.painter import studio_of
+
+    with studio_of(os.getpid()).session():
+        yield

@@ -18,6 +18,7 @@ TOP_TO_BOTTOM = [
     {"_engine"},
     {"_capture", "_sinks"},
     {"_plots"},
+    {"_text"},
     {"rules"},
     {"_measure"},
     {"functional", "report"},

@@ -207,18 +207,20 @@ class UniformityMonitor(Findings, Callback):
             return None
         monitors = [other for other in trainer.callbacks if isinstance(other, UniformityMonitor)]
         earlier = monitors[: monitors.index(self)]
-        names = self._settings.layers.keys()
+        others = [other for other in monitors if other is not self]
+        names = {name for monitor in monitors for name in monitor._settings.layers}
         suffix = suffix_among(self._settings, (other._settings for other in earlier))
         runtime, sinks = runtime_of(trainer), sinks_of(trainer, names, self._jsonl)
         model, record = trainer.lightning_module, self._current_record()
         known = None if trainer.state.fn == "fit" else record.verdicts
-        engine = Engine(Watch(model, self._settings, runtime, known), sinks, record, suffix)
+        engine = Engine(Watch(model, self._settings, runtime, known), sinks, record, suffix, others)
         return Stage(trainer, engine, self._cadence, suffix if self._keeps_healthy else None)
 
     def _finish(self, trainer: Any) -> None:
         stage, self._stage = self._stage, None
         if stage:
-            stage.close()
+            last = [each for each in trainer.callbacks if isinstance(each, UniformityMonitor)][-1:]
+            stage.close(concludes=last == [self])
             if trainer.is_global_zero:
                 with suppress(OSError):
                     self._handoff.leave(self._record)

@@ -6,6 +6,7 @@ import json
 import math
 from collections.abc import Iterator, Mapping
 from dataclasses import asdict, dataclass, field, fields
+from importlib import import_module
 from typing import Any, Literal
 
 from uniformity_monitor._base.versions import require_version
@@ -39,7 +40,7 @@ class _Values(Mapping[str, float]):
 
 @dataclass(frozen=True, kw_only=True)
 class Report:
-    """Everything that one check measured on one layer.
+    """Everything that one check measured on one layer. It prints as a table, with a verdict.
 
     Attributes:
         metrics: Each metric's name and value.
@@ -71,6 +72,15 @@ class Report:
         object.__setattr__(self, "spectrum", tuple(map(float, self.spectrum)))
         object.__setattr__(self, "centred_spectrum", tuple(map(float, self.centred_spectrum)))
         object.__setattr__(self, "spectrum_ranks", tuple(map(int, ranks)))
+
+    def __str__(self) -> str:
+        return _worded("report_text", self)
+
+    def _repr_html_(self) -> str:
+        return _worded("report_html", self)
+
+    def _repr_pretty_(self, printer: Any, cycle: bool) -> None:
+        printer.text(str(self))
 
     def to_dict(self) -> dict[str, Any]:
         """The report as JSON types, with its format version."""
@@ -136,6 +146,11 @@ class Alert:
     def to_dict(self) -> dict[str, Any]:
         """The alert as JSON types. `Alert(**data)` is the inverse."""
         return asdict(self)
+
+
+def _worded(form: str, report: Report) -> str:
+    # On first use, as the package's root loads its names: the verdict needs rules, which read this.
+    return str(getattr(import_module("uniformity_monitor._text.tables"), form)(report))
 
 
 def _strict_json(values: Mapping[str, float]) -> dict[str, float | str]:

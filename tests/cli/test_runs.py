@@ -69,7 +69,8 @@ class Page(HTMLParser):
 
 def test_the_page_ranks_stands_alone_and_keeps_user_text_as_text():
     markup = "<script>alert(1)</script>$x^$"
-    alert = Alert(layer=markup, rule=markup, severity="critical", message=markup, since_epoch=1)
+    when = {"epoch": 1, "since_epoch": 1}
+    alert = Alert(layer=markup, rule=markup, severity="critical", message=markup, **when)
     bad = write_log("a&b <i>.jsonl", history([16, 12]), [alert], markup, layer=markup)
     output = run("report", bad, write_log("good.jsonl", history([4, 8]), layer=markup))
     assert output.index("good") < output.index("a&b <i>")
@@ -80,7 +81,7 @@ def test_the_page_ranks_stands_alone_and_keeps_user_text_as_text():
         assert words in page.text
     assert not page.tags & {"script", "i", "link"}
     pictures = [link for link in page.links if not link.startswith("#")]
-    assert len(pictures) == 7
+    assert len(pictures) == 4 + 2 * 3
     for picture in pictures:
         assert base64.b64decode(picture.removeprefix("data:image/png;base64,"))[:4] == b"\x89PNG"
 

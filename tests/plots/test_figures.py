@@ -118,7 +118,7 @@ def test_axes_hold_still_through_a_collapse_and_bad_rows(draw):
         (ALERTS, "Collapsed since epoch 1 (step 20)", "#D55E00"),
         ([*ALERTS, alert("recovered", 4)], "No collapse detected", "#009E73"),
         ([alert("warning", 0, rule="too_few_samples")], "Cannot judge", "#666666"),
-        ([alert("critical", 4, layer="backbone")], "No collapse detected", "#009E73"),
+        ([alert("critical", 4, layer="backbone")], "Collapsed since", "#D55E00"),
     ],
 )
 def test_the_summary_leads_with_the_verdict(alerts, headline, colour):
@@ -135,7 +135,8 @@ def test_the_summary_says_when_the_run_was_stopped():
 def test_a_comparison_tells_every_run_apart():
     runs = {f"_run {i}": [power_law(1 + i / 10, 0)] for i in range(9)}
     figure = plots.comparison_figure(runs)
-    curves = figure.axes[0].lines
+    curves = figure.axes[0].lines[:9]
+    assert sorted(text.get_text() for text in figure.axes[0].texts) == list("123456789")
     assert len({(curve.get_color(), curve.get_linestyle()) for curve in curves}) == 9
     assert [c.get_ydata()[0] for c in curves] == [
         reports[0].metrics["effective_rank"] for reports in runs.values()

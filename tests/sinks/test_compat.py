@@ -16,7 +16,7 @@ PICTURE = np.arange(6 * 8 * 3, dtype=np.uint8).reshape(6, 8, 3)
 @pytest.mark.parametrize(
     ("release", "name"),
     [
-        ("2.22.0", r"a#b%step%7%timestamp%\d+%[g-z][\w-]+\.png"),
+        ("2.22.0", r"a-b%step%7%timestamp%\d+%[g-z][\w-]+\.png"),
         (mlflow.__version__, r"a.b.step.7.timestamp.\d+.+\.png"),
     ],
 )

@@ -90,7 +90,7 @@ def test_a_stopped_run_in_both_dashboards(store):
         for file in files
         if (found := re.search(r"spectrum\Wstep\W(\d+)", file.name))
     }
-    assert sorted(spectra) == steps
+    assert sorted(spectra) == [0, *steps], "MLflow opens on step 0"
     assert all(map(is_a_picture, spectra.values()))
     assert read_log(Path(board.log_dir, "uniformity_monitor.jsonl")).history == monitor.history
 

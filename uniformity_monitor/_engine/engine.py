@@ -2,12 +2,13 @@
 
 import copy
 import traceback
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
 from uniformity_monitor._base.console import Faults, say
 from uniformity_monitor._base.errors import without_frames
+from uniformity_monitor._base.moments import is_dated
 from uniformity_monitor._capture.passes import Captured
 from uniformity_monitor._capture.randomness import preserved_rng
 from uniformity_monitor._capture.sources import Source
@@ -15,17 +16,19 @@ from uniformity_monitor._engine import judging
 from uniformity_monitor._engine.baseline import Baseline
 from uniformity_monitor._engine.keys import Keys, scalars_of
 from uniformity_monitor._engine.readiness import prepare_device
-from uniformity_monitor._engine.record import Record
+from uniformity_monitor._engine.record import Findings, Record
 from uniformity_monitor._engine.reports import agreed_reports, source_metrics
 from uniformity_monitor._engine.watch import Watch
 from uniformity_monitor._sinks.base import Embeddings, Update
 from uniformity_monitor._sinks.jsonl import RunLog
 from uniformity_monitor._sinks.publisher import Publisher
 from uniformity_monitor._sinks.registry import Sinks
+from uniformity_monitor._sinks.scenes import Scene
 from uniformity_monitor.report import Alert, Report
 from uniformity_monitor.rules._episodes import open_alerts
 from uniformity_monitor.rules._intact import is_intact
 from uniformity_monitor.rules._status import BLIND, UNVERIFIED, status_of
+from uniformity_monitor.rules._verdict import Quality, run_verdict
 
 _CHECKING = "A check"
 _NO_BASELINE = "There is no baseline: the first weights could not be run as the checks are."
@@ -37,7 +40,16 @@ class Engine:
     Every rank makes the same calls in the same order and keeps the same record. Rank 0 writes.
     """
 
-    def __init__(self, watch: Watch, sinks: Sinks, record: Record, suffix: str = "") -> None:
+    def __init__(
+        self,
+        watch: Watch,
+        sinks: Sinks,
+        record: Record,
+        suffix: str = "",
+        others: Sequence[Findings] = (),
+    ) -> None:
+        """`others` are the run's other monitors, whose alerts count in its verdict."""
+        self._others, self._evaluates = others, False
         self.watch, self.record = watch, record
         self.settings, self.runtime = watch.settings, watch.runtime
         self.faults = Faults(strict=self.settings.strict)
@@ -109,6 +121,7 @@ class Engine:
         With `restart`, a check that succeeds sets an earlier stop aside.
         """
         self.checks += 1
+        self._evaluates = (epoch, step) == (None, None)
         try:
             self.watch.announce()
             # A check uses up training's batches, which the baseline may need too.
@@ -164,16 +177,19 @@ class Engine:
         if self._writes:
             say(message)
 
-    def close(self) -> None:
+    def close(self, *, concludes: bool = True) -> None:
+        """Of a run's monitors, only the one that `concludes` prints the verdict."""
         self.forget()
         self.watch.release()
         if self._log_step is not None:
             self._publish(self._log_step, last=True, embeddings=self._embeddings)
             self._embeddings = {}
         self._publisher.close()
+        if concludes and self.checks and not self._evaluates:
+            self.say(self._conclusion())
         if self.lost_checks:
             self.say(f"{self.lost_checks} of {self.checks} checks were lost to faults.")
-            self.lost_checks = 0
+        self.checks = self.lost_checks = 0
 
     def _note_verdicts(self, epoch: int | None, step: int | None) -> None:
         """Open or end each layer's `unverified` alert."""
@@ -267,7 +283,9 @@ class Engine:
             self._published_baseline = record.baseline
             scalars = self.unlogged_baseline = scalars_of(record.baseline)
             news: Any = {"baseline": record.baseline, "scalars": scalars}
-            self._send(Update(step=0, layers=self.keys.all(), alerts=self._alerts(), **news), {})
+            self._send(
+                Update(step=0, layers=self.keys.all(), alerts=self._alerts(), **news), Scene()
+            )
 
     def _say_once(self, topic: str, message: str) -> None:
         if topic not in self._said:
@@ -294,18 +312,36 @@ class Engine:
             layers=self.keys.all(),
             alerts=self._alerts(),
             stopped=self.record.stop_reason is not None,
+            evaluation=self._evaluates,
             scalars=self.scalars() if checked else {},
             settings=self.settings.as_json() if checked and not self._has_checked else None,
             **news,
         )
         self._log_step, self._has_checked = log_step, self._has_checked or checked
-        self._send(update, self.record.history, last=last)
+        self._send(update, self._scene(), last=last)
 
-    def _send(
-        self, update: Update, history: Mapping[str, list[Report]], last: bool = False
-    ) -> None:
+    def _scene(self) -> Scene:
+        alerts = [*self._alerts(), *(alert for other in self._others for alert in other.alerts)]
+        stops = [self.record.stop_reason, *(other.stop_reason for other in self._others)]
+        dated = [alert for alert in alerts if is_dated(alert) or self._evaluates]
+        return Scene(
+            self.record.history, self.record.baseline, dated, next(filter(None, stops), None)
+        )
+
+    def _conclusion(self) -> str:
+        scene = self._scene()
+        measured = [key for key in reversed(self.keys.all_judged()) if scene.history.get(key)]
+        found = {
+            key: Quality.of(scene.history[key][-1], scene.baseline.get(key)) for key in measured
+        }
+        changes = [
+            f" {key}: {q.label} {q.change.replace('→', 'to')}." for key, q in found.items() if q
+        ]
+        return f"Verdict: {run_verdict(scene.alerts, scene.stop_reason)}{''.join(changes[:1])}"
+
+    def _send(self, update: Update, scene: Scene, last: bool = False) -> None:
         with self.faults.contained("Publishing"), preserved_rng(self.runtime.device):
-            self._publisher.publish(update, history, last=last)
+            self._publisher.publish(update, scene, last=last)
 
     def _tell(self, alerts: list[Alert]) -> None:
         for alert in alerts:

@@ -2,8 +2,9 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
+from uniformity_monitor._base.extras import require_extra
 from uniformity_monitor._base.moments import is_dated, moment, order
 from uniformity_monitor._base.versions import require_version
 from uniformity_monitor._engine.settings import Settings
@@ -12,6 +13,10 @@ from uniformity_monitor.report import Alert, Report
 from uniformity_monitor.rules._causes import without_causes
 from uniformity_monitor.rules._history import History
 from uniformity_monitor.rules._status import status_of
+from uniformity_monitor.rules._verdict import of_the_fit
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
 
 FORMAT_VERSION = 2
 
@@ -141,6 +146,32 @@ class Findings:
         It is None where the two could not be compared, or have not been yet.
         """
         return self._current_record().verified or dict.fromkeys(self._settings.layers)
+
+    def to_dataframe(self) -> Any:
+        """The history as a pandas DataFrame: a row for each layer and check, and its metrics."""
+        require_extra("pandas", "pandas", "to_dataframe()")
+        import pandas
+
+        columns = ["layer", "epoch", "step", "n_samples", "dim"]
+        rows = [
+            {"layer": layer, **{name: getattr(r, name) for name in columns[1:]}, **r.metrics}
+            for layer, reports in self.history.items()
+            for r in reports
+        ]
+        table = pandas.DataFrame(rows, columns=None if rows else columns)
+        return table.astype({"epoch": "Int64", "step": "Int64"})
+
+    def plot(self) -> "Figure":
+        """The history as a matplotlib Figure: quality, effective rank, uniformity and spectrum.
+
+        Raises:
+            ValueError: There has been no check yet.
+        """
+        from uniformity_monitor._plots import comparison_figure
+
+        if not self.history:
+            raise ValueError("There is nothing to plot before the first check.")
+        return comparison_figure({k: of_the_fit(v) for k, v in self.history.items()}, self.baseline)
 
     def state_dict(self) -> dict[str, Any]:
         """The history and alerts, for a checkpoint."""

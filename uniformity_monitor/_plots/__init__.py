@@ -2,14 +2,22 @@
 
 from uniformity_monitor._plots.canvas import to_array
 from uniformity_monitor._plots.charts import heatmap_figure, path_figure, spectrum_figure
-from uniformity_monitor._plots.comparison import comparison_figure
+from uniformity_monitor._plots.comparison import (
+    comparison_charts,
+    comparison_figure,
+    from_the_start,
+    style_of,
+)
 from uniformity_monitor._plots.summary import summary_figure
 
 __all__ = [
+    "comparison_charts",
     "comparison_figure",
+    "from_the_start",
     "heatmap_figure",
     "path_figure",
     "spectrum_figure",
+    "style_of",
     "summary_figure",
     "to_array",
 ]

@@ -4,6 +4,7 @@ rcParams belong to the user and to every thread, so they are neither changed nor
 colour, size and font is given here. Margins are fixed, since a layout engine draws twice.
 """
 
+import io
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -35,9 +36,18 @@ _DPI = 100
 _FONT: dict[str, Any] = {"family": "DejaVu Sans", "usetex": False, "parse_math": False}
 
 
+class _Picture(Figure):
+    """It shows in a notebook, where a Figure that pyplot did not make may not."""
+
+    def _repr_png_(self) -> bytes:
+        buffer = io.BytesIO()
+        self.savefig(buffer, format="png", dpi=self.dpi)
+        return buffer.getvalue()
+
+
 def new_figure(width: int, height: int, zoom: float = 1) -> Figure:
     """A white figure. All lengths are in pixels before `zoom`, which enlarges the text too."""
-    figure = Figure((width / _DPI, height / _DPI), _DPI * zoom, facecolor="white", frameon=True)
+    figure = _Picture((width / _DPI, height / _DPI), _DPI * zoom, facecolor="white", frameon=True)
     figure.set_layout_engine("none")
     return figure
 

@@ -1,61 +1,131 @@
-"""Several runs on shared axes."""
+"""Several runs, or several layers, on shared axes. Each curve ends in its number."""
 
 import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 
 from uniformity_monitor._measure.table import METRICS
 from uniformity_monitor._plots import panels
-from uniformity_monitor._plots.canvas import PALETTE, new_axes, new_figure, printable, write
+from uniformity_monitor._plots.canvas import PALETTE, new_axes, new_figure, note, printable, write
 from uniformity_monitor._plots.series import Clock, eigenvalues, latest, rank_limit
 from uniformity_monitor.report import Report
+from uniformity_monitor.rules._verdict import Quality
 
-_WIDTH, _ROW, _KEY_ROW = 900, 335, 22
-_DASHES = ("-", "--", ":", "-.")
+Histories = Sequence[Sequence[Report]]
+
+NUMBERED = 14
+"""So many curves have a style and a number of their own. The rest are grey."""
+
+_WIDTH, _ROW, _KEY_ROW = 440, 330, 22
+_DASHES = ("-", "--")
+_GREY = "#BBBBBB"
+_LABEL_HEIGHT = 0.062
 
 
-def comparison_figure(runs: Mapping[str, Sequence[Report]]) -> Figure:
-    """Effective rank, uniformity, latest spectrum and path of each run's history of one layer."""
+def style_of(index: int) -> dict[str, Any]:
+    lap, colour = divmod(index, len(PALETTE))
+    if index >= NUMBERED:
+        return {"color": _GREY, "linestyle": "-", "zorder": 1}
+    return {"color": PALETTE[colour], "linestyle": _DASHES[lap]}
+
+
+def comparison_figure(
+    runs: Mapping[str, Sequence[Report]], baselines: Mapping[str, Report] | None = None
+) -> Figure:
+    """The four charts of `comparison_charts` on one sheet, under a key."""
     if not runs:
         raise ValueError("There are no runs to compare. Pass {run name: reports}.")
-    histories = list(runs.values())
-    limit = max(rank_limit(latest(reports)) for reports in histories)
-    clock, metric = Clock.of(*histories), panels.path_metric(*histories)
-    key_height = 20 + _KEY_ROW * math.ceil(len(runs) / 2)
-    figure = new_figure(_WIDTH, key_height + 2 * _ROW)
-
-    def panel(row: int, column: int, title: str) -> Axes:
-        left, top = 70 + 450 * column, key_height + _ROW * row
-        write(figure, left, top + 6, title, weight="bold")
-        return new_axes(figure, left, top + 30, 350, 250)
-
-    charted = enumerate(("effective_rank", "uniformity"))
-    curves = {name: panel(0, column, METRICS[name].chart_title) for column, name in charted}
-    spectra, paths = panel(1, 0, "Latest spectrum"), panel(1, 1, "Path (○ first check  ● latest)")
-    for name, axes in curves.items():
-        panels.metric_axes(axes, name, limit)
-        panels.padded_time_axis(axes, clock, *histories)
-    panels.spectrum_axes(spectra, limit)
-    panels.path_axes(paths, metric, limit)
-
-    for index, (run, reports) in enumerate(runs.items()):
-        lap, colour = divmod(index, len(PALETTE))
-        style = {"color": PALETTE[colour], "linestyle": _DASHES[lap % len(_DASHES)]}
-        _key_entry(figure, index, run, style)
-        for name, axes in curves.items():
-            panels.curve(axes, clock, reports, name, **style)
-        panels.line(spectra, reports[-1].spectrum_ranks, eigenvalues(reports[-1]), **style)
-        panels.path(paths, reports, metric, **style)
+    histories = from_the_start(list(runs.values()), [(baselines or {}).get(run) for run in runs])
+    key_height = 14 + _KEY_ROW * math.ceil(len(runs) / 2)
+    figure = new_figure(2 * _WIDTH, key_height + 2 * _ROW)
+    for index, run in enumerate(runs):
+        _key_entry(figure, index, run)
+    for index, kind in enumerate(_kinds(histories)):
+        row, column = divmod(index, 2)
+        _chart(figure, _WIDTH * column, key_height + _ROW * row, kind, histories)
     return figure
 
 
-def _key_entry(figure: Figure, index: int, run: str, style: dict[str, Any]) -> None:
+def comparison_charts(histories: Histories) -> dict[str, Figure]:
+    """By title: quality if it was measured, effective rank, uniformity and the latest spectrum."""
+    charts = {}
+    for kind in _kinds(histories):
+        figure = new_figure(_WIDTH, _ROW, zoom=1.5)
+        charts[_chart(figure, 0, 0, kind, histories)] = figure
+    return charts
+
+
+def from_the_start(histories: Histories, baselines: Sequence[Report | None]) -> Histories:
+    """Each history after its baseline, where steps can tell them apart."""
+    if not any(baselines) or not all(report.step for each in histories for report in each):
+        return histories
+    return [
+        [*filter(None, [start]), *each] for start, each in zip(baselines, histories, strict=True)
+    ]
+
+
+def _kinds(histories: Histories) -> list[str]:
+    found = [Quality.of(latest(reports), None) for reports in histories]
+    quality = [each.metric for each in found if each][:1]
+    return [*quality, "effective_rank", "uniformity", "spectrum", "path"][:4]
+
+
+def _chart(figure: Figure, left: int, top: int, kind: str, histories: Histories) -> str:
+    titles = {"spectrum": "Latest spectrum", "path": "Path (○ first check  ● latest)"}
+    title = titles.get(kind) or (
+        METRICS[kind].chart_title if METRICS[kind].reading else METRICS[kind].title
+    )
+    write(figure, left + 66, top + 8, title, weight="bold")
+    axes = new_axes(figure, left + 66, top + 32, 335, 250)
+    limit = max(rank_limit(reports[-1]) for reports in histories)
+    clock, against = Clock.of(*histories), panels.path_metric(*histories)
+    if kind == "spectrum":
+        panels.spectrum_axes(axes, limit)
+    elif kind == "path":
+        panels.path_axes(axes, against, limit)
+    else:
+        panels.metric_axes(axes, kind, limit)
+        panels.padded_time_axis(axes, clock, *histories)
+    for index, reports in enumerate(histories):
+        style, now = style_of(index), reports[-1]
+        if kind == "spectrum":
+            panels.line(axes, now.spectrum_ranks, eigenvalues(now), **style)
+        elif kind == "path":
+            panels.path(axes, reports, against, **style)
+        else:
+            panels.curve(axes, clock, reports, kind, **style)
+    if kind != "path" and len(histories) > 1:
+        _number_the_ends(axes)
+    return title
+
+
+def _number_the_ends(axes: Axes) -> None:
+    """In the right margin, in the order of the curves' ends and never on top of one another."""
+    to_share = axes.transData + axes.transAxes.inverted()
+    points = {
+        i: np.asarray(line.get_xydata()) for i, line in enumerate(list(axes.lines)[:NUMBERED])
+    }
+    known = {i: xy[np.isfinite(xy).all(1)] for i, xy in points.items()}
+    ends = {i: to_share.transform(xy[-1]) for i, xy in known.items() if len(xy)}
+    order = sorted(ends, key=lambda index: (ends[index][1], -index))
+    steps = _LABEL_HEIGHT * np.arange(len(order))
+    heights = np.array([ends[index][1] for index in order]) - steps
+    heights = np.minimum(np.maximum.accumulate(heights), 1 - steps.max(initial=0)) + steps
+    for index, height in zip(order, heights, strict=True):
+        colour, (x, y) = style_of(index)["color"], ends[index]
+        thread: Any = {"transform": axes.transAxes, "clip_on": False, "color": colour}
+        axes.add_artist(Line2D([x, 1, 1.035], [y, y, height], lw=0.7, ls=":", **thread))
+        note(axes, 1.04, height, str(index + 1), color=colour, weight="bold", va="center")
+
+
+def _key_entry(figure: Figure, index: int, run: str) -> None:
     row, column = divmod(index, 2)
-    left, top = 70 + 450 * column, 20 + _KEY_ROW * row
-    y = 1 - top / figure.bbox.height
-    figure.add_artist(Line2D([(left - 45) / _WIDTH, (left - 8) / _WIDTH], [y, y], lw=3, **style))
-    write(figure, left, top, printable(run, 44), va="center")
+    left, top = 66 + _WIDTH * column, 18 + _KEY_ROW * row
+    x, y = np.array([left - 45, left - 8]) / (2 * _WIDTH), 1 - top / figure.bbox.height
+    figure.add_artist(Line2D(x, [y, y], lw=3, **style_of(index)))
+    write(figure, left, top, f"{index + 1}  {printable(run, 38)}", va="center")

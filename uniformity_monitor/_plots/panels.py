@@ -22,6 +22,7 @@ from uniformity_monitor._plots.series import (
     values,
 )
 from uniformity_monitor.report import Alert, Report
+from uniformity_monitor.rules._course import QUALITIES
 from uniformity_monitor.rules._status import Status, status_of
 
 EIGENVALUE_TICKS = {FLOOR: "≤1e-8", 1e-6: "1e-6", 1e-4: "1e-4", 1e-2: "0.01", 1.0: "1"}
@@ -45,7 +46,7 @@ def line(axes: Axes, x: Any, y: Any, **style: Any) -> None:
 
 def spectrum_axes(axes: Axes, limit: int) -> None:
     axes.set(xscale="log", yscale="log")
-    mark(axes.xaxis, "rank", _rank_ticks(limit))
+    mark(axes.xaxis, "eigenvalue number", _rank_ticks(limit))
     mark(axes.yaxis, "eigenvalue", EIGENVALUE_TICKS)
     axes.set(xlim=(1 / 1.05, limit * 1.05), ylim=(FLOOR / 2, 2))
 
@@ -82,12 +83,15 @@ def padded_time_axis(axes: Axes, clock: Clock, *histories: Sequence[Report]) -> 
 
 
 def metric_axes(axes: Axes, metric: str, limit: int) -> None:
-    """The vertical axis for "effective_rank", "uniformity" or "alignment"."""
+    """The vertical axis for a quality, "effective_rank", "uniformity" or "alignment"."""
     label = METRICS[metric].label
     if metric == "effective_rank":
         axes.set_yscale("log")
         mark(axes.yaxis, label, _rank_ticks(limit))
         axes.set_ylim(1 / 1.2, limit * 1.2)
+    elif metric in QUALITIES:
+        mark(axes.yaxis, label, {y: f"{y:g}" for y in (0, 0.5, 1)})
+        axes.set_ylim(-0.03, 1.03)
     elif metric == "uniformity":
         mark(axes.yaxis, label, _UNIFORMITY_TICKS)
         axes.set_ylim(*_UNIFORMITY_LIMITS)
@@ -138,7 +142,7 @@ def heat_panel(axes: Axes, reports: Sequence[Report], alerts: Sequence[Alert]) -
     axes.pcolormesh(time_edges, rank_edges, np.transpose(columns), shading="flat", **HEAT)
     curve(axes, clock, reports, "effective_rank", color="black", linewidth=3.5, markersize=6)
     curve(axes, clock, reports, "effective_rank", color="white", linewidth=1.5, markersize=4)
-    mark(axes.yaxis, "rank", _rank_ticks(limit))
+    mark(axes.yaxis, "eigenvalue number", _rank_ticks(limit))
     axes.set_ylim(rank_edges[0], rank_edges[-1])
     time_axis(axes, clock, time_edges[0], time_edges[-1])
     mark_alerts(axes, clock, reports, alerts)

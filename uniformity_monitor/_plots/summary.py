@@ -1,13 +1,14 @@
-"""One sheet that says whether a layer is collapsing, and since when."""
+"""One card with the run's verdict and a layer's course. It stays readable at 325 pixels."""
 
 import textwrap
 from collections.abc import Sequence
+from dataclasses import replace
 
 from matplotlib.figure import Figure
 from matplotlib.patches import Rectangle
 
-from uniformity_monitor._base.moments import moment
-from uniformity_monitor._measure.table import CHARTED
+from uniformity_monitor._base.moments import is_dated, moment
+from uniformity_monitor._measure.table import METRICS
 from uniformity_monitor._plots import panels
 from uniformity_monitor._plots.canvas import (
     GREY,
@@ -15,20 +16,17 @@ from uniformity_monitor._plots.canvas import (
     STATUS_COLOURS,
     new_axes,
     new_figure,
+    note,
     printable,
     write,
 )
 from uniformity_monitor._plots.series import Clock, latest, rank_limit
+from uniformity_monitor._text.tables import shown
 from uniformity_monitor.report import Alert, Report
-from uniformity_monitor.rules._status import Status, status_of, worst_open_alert
+from uniformity_monitor.rules._verdict import Quality, RunVerdict, run_verdict
 
-_WIDTH, _HEIGHT, _BANNER = 900, 600, 84
-_HEADLINES: dict[Status, str] = {
-    "healthy": "No collapse detected",
-    "cannot_judge": "Cannot judge",
-    "warning": "Warning",
-    "collapsed": "Collapsed",
-}
+_WIDTH, _HEIGHT, _BANNER, _MARGIN = 420, 370, 52, 10
+_SHAPE = ("effective_rank", "spread", "uniformity", "modality_gap", "alignment")
 
 
 def summary_figure(
@@ -36,63 +34,67 @@ def summary_figure(
     reports: Sequence[Report],
     alerts: Sequence[Alert],
     stop_reason: str | None = None,
+    baseline: Report | None = None,
+    *,
+    caption: str = "",
 ) -> Figure:
-    """The verdict and its reason, the latest numbers, the spectrum and the effective rank."""
-    now, figure = latest(reports), new_figure(_WIDTH, _HEIGHT)
-    alert = worst_open_alert(layer, alerts)
-    _banner(figure, layer, now, alert, stopped=bool(stop_reason))
-    reason = alert.message if alert else stop_reason or f"No alert is open at check {len(reports)}."
-    lines = textwrap.wrap(printable(reason, 1000), 108, max_lines=3, placeholder=" …")
-    write(figure, 20, _BANNER + 12, "\n".join(lines), size=10, linespacing=1.35)
-    _numbers(figure, now)
+    """`alerts` are the whole run's. A `caption` marks a picture that is not of the fit's course."""
+    now, figure = latest(reports), new_figure(_WIDTH, _HEIGHT, zoom=2)
+    verdict = run_verdict(alerts, stop_reason)
+    _banner(figure, layer, now, verdict, caption)
+    elsewhere = verdict.alert is not None and verdict.alert.layer != layer
+    reason = verdict.reason.removeprefix(f"Since {verdict.since}: ") or "No alert is open."
+    text = printable(f"{verdict.cause}. {reason}" if elsewhere else reason, 1000)
+    lines = textwrap.wrap(text, 52, max_lines=4, placeholder=" …")
+    write(figure, _MARGIN, _BANNER + 7, "\n".join(lines), size=10, linespacing=1.2)
+    quality = Quality.of(now, baseline)
+    _numbers(figure, now, baseline, quality)
 
-    write(figure, 70, 262, "Spectrum (dashed: isotropic)", weight="bold")
-    panels.spectrum_panel(new_axes(figure, 70, 290, 350, 255), reports)
-    write(figure, 520, 262, "Effective rank (▼ warning  ✖ critical)", weight="bold")
-    axes, clock = new_axes(figure, 520, 290, 350, 255), Clock.of(reports)
-    panels.metric_axes(axes, "effective_rank", rank_limit(now))
+    metric = quality.metric if quality else "effective_rank"
+    axes, clock = new_axes(figure, 66, 205, 340, 118), Clock.of(reports)
+    panels.metric_axes(axes, metric, rank_limit(now))
     panels.padded_time_axis(axes, clock, reports)
-    panels.curve(axes, clock, reports, "effective_rank")
+    if baseline and metric in baseline.metrics and baseline.n_samples:
+        axes.axhline(baseline.metrics[metric], **panels.DASHED)
+        note(axes, 1, 1.04, "dashed: before training", ha="right")
+    panels.curve(axes, clock, reports, metric)
     panels.mark_alerts(axes, clock, reports, [a for a in alerts if a.layer == layer])
     return figure
 
 
-def _banner(figure: Figure, layer: str, now: Report, alert: Alert | None, stopped: bool) -> None:
-    status = status_of(alert) if alert else "healthy"
-    headline = _HEADLINES[status]
-    facts = [printable(layer, 28)]
-    if alert and status == "cannot_judge":
-        headline += f": {alert.rule.replace('_', ' ')}"
-    elif alert:
-        facts.append(printable(alert.rule.replace("_", " "), 24))
-        if alert.since_epoch is not None or alert.since_step is not None:
-            headline += f" since {moment(alert.since_epoch, alert.since_step)}"
-    if now.epoch is not None or now.step is not None:
-        facts.append(f"{'run stopped' if stopped else 'checked'} at {moment(now.epoch, now.step)}")
-    elif stopped:
-        facts.append("run stopped")
-
-    share = _BANNER / _HEIGHT
-    fill, ink = STATUS_COLOURS[status], INK if status == "warning" else "white"
+def _banner(figure: Figure, layer: str, now: Report, verdict: RunVerdict, caption: str) -> None:
+    headline, fill = verdict.headline, STATUS_COLOURS[verdict.status]
+    if verdict.alert and verdict.status == "cannot_judge":
+        headline += f": {verdict.alert.rule.replace('_', ' ')}"
+    if caption:
+        headline, fill = caption, GREY
+    when = f" at {moment(now.epoch, now.step)}" if is_dated(now) else ""
+    fact = f"run stopped{when}" if verdict.stop_reason else f"checked{when}" if when else ""
+    facts = [printable(layer, max(50 - len(fact), 14)), fact]
+    share, ink = _BANNER / _HEIGHT, INK if fill == STATUS_COLOURS["warning"] else "white"
     figure.add_artist(Rectangle((0, 1 - share), 1, share, facecolor=fill, linewidth=0))
-    write(figure, 20, 13, headline, size=22, weight="bold", color=ink)
-    write(figure, 20, 56, "  ·  ".join(facts), size=12, color=ink)
+    size = min(15, 470 / len(headline))
+    write(figure, _MARGIN, 7, headline, size=size, weight="bold", color=ink)
+    write(figure, _MARGIN, 32, " · ".join(filter(None, facts)), size=10, color=ink)
 
 
-def _numbers(figure: Figure, now: Report) -> None:
-    cells = [("rows × width", f"{now.n_samples}×{now.dim}", "")]
-    for metric, info in CHARTED.items():
-        if metric in now.metrics and now.n_samples:
-            reference = now.reference.get(metric)
-            isotropic = "" if reference is None else f"isotropic {_number(reference)}"
-            cells.append((info.label, _number(now.metrics[metric]), isotropic))
-    for column, (label, value, isotropic) in enumerate([*cells[1:], cells[0]]):
-        left = 20 + 140 * column
-        write(figure, left, 184, label, size=10, color=GREY, va="baseline")
-        write(figure, left, 212, value, size=17, va="baseline")
-        write(figure, left, 232, isotropic, size=9, color=GREY, va="baseline")
+def _numbers(figure: Figure, now: Report, baseline: Report | None, quality: Quality | None) -> None:
+    wanted = [quality.metric, *_SHAPE] if quality else _SHAPE
+    for column, metric in enumerate([name for name in wanted if name in now.metrics][:3]):
+        left = _MARGIN + 138 * column
+        if baseline and metric in baseline.metrics:
+            beside = f"from {_number(baseline, metric)}"
+        elif metric in now.reference and now.n_samples:
+            beside = f"isotropic {_number(replace(now, metrics=now.reference), metric)}"
+        else:
+            beside = ""
+        write(figure, left, 145, METRICS[metric].label, size=10, color=GREY, va="baseline")
+        write(figure, left, 167, _number(now, metric), size=15, weight="bold", va="baseline")
+        write(figure, left, 184, beside, size=10, color=GREY, va="baseline")
 
 
-def _number(value: float) -> str:
-    text = f"{value:.0f}" if abs(value) >= 1000 else f"{value:.3g}"
-    return text.replace("-", "−")
+def _number(report: Report, metric: str) -> str:
+    value = report.metrics[metric]
+    if not report.n_samples:
+        return shown(report, metric)
+    return (f"{value:.0f}" if abs(value) >= 1000 else f"{value:.3g}").replace("-", "−")

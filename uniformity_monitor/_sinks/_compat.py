@@ -24,9 +24,10 @@ def log_stepped_image(client: MlflowClient, run_id: str, picture: Any, key: str,
     if tuple(map(int, mlflow.__version__.split(".")[:2])) >= (3, 11):
         client.log_image(run_id, picture, key=key, step=step, synchronous=True)
         return
+    # Their own stand-in for a slash is a #, at which their page cuts the picture's URL.
     # A name that went on with two hexadecimal digits would be read as an escape in a URL.
     when = f"step%{step}%timestamp%{time.time_ns() // 1_000_000}%z{uuid.uuid4()}"
-    stem, image = f"images/{key.replace('/', '#')}%{when}", Image.fromarray(picture)
+    stem, image = f"images/{key.replace('/', '-')}%{when}", Image.fromarray(picture)
     client.log_image(run_id, image, f"{stem}.png")
     image.thumbnail(_THUMBNAIL)
     client.log_image(run_id, image, f"{stem}%compressed.webp")

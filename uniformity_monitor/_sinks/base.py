@@ -35,6 +35,8 @@ class Update:
     """The traceback of a check that failed."""
     stopped: bool = False
     """True from that update on."""
+    evaluation: bool = False
+    """Whether it comes from outside training, and so must leave a fit's verdict as it is."""
     scalars: Mapping[str, float] = field(default_factory=dict)
     """Finite values by key. Empty under Lightning, whose loggers write the scalars."""
     pictures: Mapping[str, NDArray[np.uint8]] = field(default_factory=dict)

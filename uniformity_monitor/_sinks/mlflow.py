@@ -13,7 +13,8 @@ from uniformity_monitor._sinks._compat import log_stepped_image
 from uniformity_monitor._sinks.base import Update
 from uniformity_monitor._sinks.jsonl import update_lines
 from uniformity_monitor._sinks.names import safe_key, safe_name
-from uniformity_monitor._sinks.tags import alert_log, own_tags, tag_changes
+from uniformity_monitor._sinks.tags import alert_log, described, holds_a_fit, own_tags, tag_changes
+from uniformity_monitor.rules._verdict import RunVerdict, run_verdict
 
 if TYPE_CHECKING:
     from mlflow import MlflowClient
@@ -22,22 +23,27 @@ if TYPE_CHECKING:
 REPORTS_FOLDER = "uniformity_monitor/reports"
 """Its files, joined in the order of their names, are the run's JSONL log."""
 
+_NOTE = "mlflow.note.content"
 _TRIES_TO_AGREE = 3
 
 
 class MLflowSink:
     """Writes to one run, with `prefix` before every key. Several monitors may share the run."""
 
+    opens_at_step_zero = True
+
     def __init__(self, client: MlflowClient, run_id: str, prefix: str = "") -> None:
         self._client = client
         self._run_id = run_id
         self._prefix = prefix
         # What has arrived. What a failed write left out goes with the next one.
-        self._sent_tags: dict[str, str] = {}
+        self._sent_tags: tuple[dict[str, str], RunVerdict] | None = None
         self._sent_texts: dict[str, str] = {}
         self._settings: Mapping[str, object] | None = None
         self._stop_reason: str | None = None
         self._last_stamp: int | None = None
+        self._after_a_fit = False
+        """Whether this is an evaluation in a run whose fit has left its verdict."""
 
     def write(self, update: Update) -> None:
         self._stop_reason = update.stop_reason or (self._stop_reason if update.stopped else None)
@@ -48,17 +54,26 @@ class MLflowSink:
         self._write_tags(update)
         self._write_scalars(update)
         self._write_log(update, monitor)
-        self._write_texts(update, monitor)
+        if not self._after_a_fit:
+            self._write_texts(update, monitor)
         self._write_pictures(update)
 
     def _write_tags(self, update: Update) -> None:
         tags = own_tags(update, self._prefix, self._stop_reason)
-        if tags == self._sent_tags:
+        verdict = run_verdict(update.alerts, self._stop_reason)
+        if (tags, verdict) == self._sent_tags:
             return
         # Another monitor may write between this one's read and its write, so read again.
         for _ in range(_TRIES_TO_AGREE):
             stored = self._client.get_run(self._run_id).data.tags
-            changes = tag_changes(stored, tags)
+            changes = tag_changes(stored, tags, update)
+            self._after_a_fit = update.evaluation and holds_a_fit(stored)
+            note = stored.get(_NOTE, "")
+            if not self._after_a_fit and (
+                changes or not self._sent_tags or verdict != self._sent_tags[1]
+            ):
+                text = described(note, stored | changes, verdict)
+                changes |= {} if text == note else {_NOTE: text}
             if not changes:
                 break
             for key, value in changes.items():
@@ -66,7 +81,7 @@ class MLflowSink:
                     self._client.delete_tag(self._run_id, key)
                 else:
                     self._client.set_tag(self._run_id, key, value, synchronous=True)
-        self._sent_tags = tags
+        self._sent_tags = tags, verdict
 
     def _write_scalars(self, update: Update) -> None:
         from mlflow.entities import Metric
@@ -116,8 +131,12 @@ class MLflowSink:
     def _write_pictures(self, update: Update) -> None:
         client, run_id = self._client, self._run_id
         for key, picture in update.pictures.items():
-            log_stepped_image(client, run_id, picture, safe_key(self._prefix + key), update.step)
             layer, _, kind = (self._prefix + key).rpartition("/")
+            if self._after_a_fit and kind != "evaluation":
+                if kind != "summary":
+                    continue
+                kind = "evaluation"
+            log_stepped_image(client, run_id, picture, safe_key(f"{layer}/{kind}"), update.step)
             if kind == "summary":
                 # The image grid opens on step 0, so the latest verdict gets a place of its own.
                 client.log_image(

@@ -4,26 +4,22 @@ from __future__ import annotations
 
 import atexit
 import os
-import threading
 import time
 from collections import deque
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping
+from contextlib import ExitStack
 from dataclasses import replace
-from functools import cache, partial
-from typing import TYPE_CHECKING
+from functools import partial
+from typing import Any
 
 from uniformity_monitor._base.console import Faults
-from uniformity_monitor._measure.table import is_joint
-from uniformity_monitor._sinks.base import Update
+from uniformity_monitor._sinks.base import Sink, Update
 from uniformity_monitor._sinks.jsonl import JsonlSink, RunLog
+from uniformity_monitor._sinks.painter import Job, studio_of
 from uniformity_monitor._sinks.registry import Sinks
+from uniformity_monitor._sinks.scenes import Scene, jobs_for
 from uniformity_monitor._sinks.worker import Worker
-from uniformity_monitor.report import Report
-
-if TYPE_CHECKING:
-    from matplotlib.figure import Figure
-
-History = Mapping[str, Sequence[Report]]
+from uniformity_monitor.rules._verdict import RunVerdict, run_verdict
 
 _WRITING_THE_LOG = "Writing the JSONL log"
 _OVERVIEW_EVERY_SECONDS = 120.0
@@ -36,7 +32,7 @@ _CLOSING_SECONDS = 20.0
 
 
 class Publisher:
-    """One thread draws, and each sink has its own, so a dead server holds up nothing else."""
+    """One thread sees to the drawing, and each sink has its own, so a dead one holds up none."""
 
     def __init__(self, sinks: Sinks, faults: Faults) -> None:
         self._faults = faults
@@ -50,7 +46,9 @@ class Publisher:
         ]
         self._overview_time: float | None = None
         self._overview_step: int | None = None
-        self._stop_reason: str | None = None
+        self._drawn_verdict: RunVerdict | None = None
+        self._has_begun = self._has_drawn = False
+        self._studio, self._session = studio_of(os.getpid()), ExitStack()
 
     def begin_with(self, earlier: RunLog) -> None:
         """Take what was recorded before this run's first check."""
@@ -58,7 +56,7 @@ class Publisher:
             with self._faults.contained(_WRITING_THE_LOG):
                 self._log.begin_with(earlier)
 
-    def publish(self, update: Update, history: History, *, last: bool = False) -> None:
+    def publish(self, update: Update, scene: Scene, *, last: bool = False) -> None:
         if self._log:
             # At once, so that a crash loses nothing.
             with self._faults.contained(_WRITING_THE_LOG):
@@ -66,20 +64,19 @@ class Publisher:
         if not self._sinks:
             return
         update = update if self._take_scalars else replace(update, scalars={})
-        first = self._overview_time is None
-        now = time.monotonic()
-        stale = self._overview_time is None or now - self._overview_time > _OVERVIEW_EVERY_SECONDS
-        self._stop_reason = update.stop_reason or self._stop_reason
-        wanted = stale or last or bool(update.new_alerts)
-        overview = bool(update.stop_reason or update.fault) or (
-            wanted and update.step != self._overview_step
-        )
-        if overview and history:
-            self._overview_time, self._overview_step = now, update.step
-        snapshot = {layer: tuple(history[layer]) for layer in update.layers if layer in history}
-        figures = _figures(update, snapshot, self._stop_reason, overview)
+        first, self._has_begun = not self._has_begun, True
+        if update.baseline and not any(map(_opens_at_step_zero, (s for s, _ in self._sinks))):
+            jobs = {}
+        else:
+            jobs = jobs_for(update, scene, overview=self._is_overview_due(update, scene, last))
+        if first:
+            self._session.enter_context(self._studio.session())
+        if jobs:
+            self._studio.expect(len(jobs))
         keeping_up = self._painter.wait(_UNDRAWN_CHECKS)
-        self._painter.submit(partial(self._draw_and_send, update, figures if keeping_up else {}))
+        self._painter.submit(partial(self._draw_and_send, update, jobs if keeping_up else {}))
+        first = first or (bool(jobs) and not self._has_drawn)
+        self._has_drawn = self._has_drawn or bool(jobs)
         if first:
             atexit.unregister(self.close)
             atexit.register(self.close)
@@ -93,6 +90,8 @@ class Publisher:
         """Wait for what is pending, but only seconds for a dashboard that has stopped answering."""
         atexit.unregister(self.close)
         self._painter.wait()
+        self._session.close()
+        self._has_begun = False
         deadline = time.monotonic() + _CLOSING_SECONDS
         for worker in self._workers():
             while worker.backlog and worker.wait(worker.backlog - 1):
@@ -111,19 +110,31 @@ class Publisher:
         while self._failures:
             self._faults.report(*self._failures.popleft())
 
-    def _draw_and_send(self, update: Update, figures: Mapping[str, Callable[[], Figure]]) -> None:
-        from uniformity_monitor._plots import to_array
+    def _is_overview_due(self, update: Update, scene: Scene, last: bool) -> bool:
+        if not scene.history:
+            return False
+        now, verdict = time.monotonic(), run_verdict(scene.alerts, scene.stop_reason)
+        stale = self._overview_time is None or now - self._overview_time > _OVERVIEW_EVERY_SECONDS
+        wanted = (stale or last or bool(update.new_alerts)) and update.step != self._overview_step
+        if due := wanted or verdict != self._drawn_verdict:
+            self._overview_time, self._overview_step = now, update.step
+            self._drawn_verdict = verdict
+        return due
 
-        pictures = {}
+    def _draw_and_send(self, update: Update, jobs: Mapping[str, Job]) -> None:
+        drawn: dict[str, Any] = {}
         try:
-            for key, figure in figures.items():
-                with _no_fork():
-                    pictures[key] = to_array(figure())
+            drawn = self._studio.draw(jobs)
         finally:
-            self._send(replace(update, pictures=pictures))
+            errors = {key: each for key, each in drawn.items() if isinstance(each, Exception)}
+            self._send(replace(update, pictures={k: drawn[k] for k in drawn if k not in errors}))
+        for error in errors.values():
+            raise error
 
-    def _send(self, update: Update) -> None:
+    def _send(self, drawn: Update) -> None:
         for sink, worker in self._sinks:
+            unwanted = drawn.baseline and not _opens_at_step_zero(sink)
+            update = replace(drawn, pictures={}) if unwanted else drawn
             if worker.backlog < _UNSENT_WITH_PICTURES:
                 worker.submit(partial(sink.write, update))
                 continue
@@ -133,38 +144,6 @@ class Publisher:
                 worker.submit(partial(sink.write, replace(update, pictures={}, embeddings={})))
 
 
-def _figures(
-    update: Update, history: History, stop_reason: str | None, overview: bool
-) -> dict[str, Callable[[], Figure]]:
-    """The spectrum at every check. The slower pictures of the whole run, only now and then."""
-    from uniformity_monitor import _plots as plots
-
-    figures: dict[str, Callable[[], Figure]] = {}
-    for layer, reports in history.items():
-        alerts = [alert for alert in update.alerts if alert.layer == layer]
-        if is_joint(reports[-1]):
-            summary = partial(plots.summary_figure, layer, reports, alerts, stop_reason)
-            figures |= {f"{layer}/summary": summary} if overview else {}
-            continue
-        if layer in update.reports:
-            figures[f"{layer}/spectrum"] = partial(plots.spectrum_figure, layer, reports)
-        if overview:
-            figures |= {
-                f"{layer}/spectrum_history": partial(plots.heatmap_figure, layer, reports, alerts),
-                f"{layer}/path": partial(plots.path_figure, layer, reports),
-                f"{layer}/summary": partial(
-                    plots.summary_figure, layer, reports, alerts, stop_reason
-                ),
-            }
-    return figures
-
-
-@cache
-def _no_fork() -> threading.Lock:
-    """Held while drawing: a forked loader worker must not inherit matplotlib's own lock."""
-    lock = threading.Lock()
-    if hasattr(os, "register_at_fork"):
-        os.register_at_fork(
-            before=lock.acquire, after_in_parent=lock.release, after_in_child=lock.release
-        )
-    return lock
+def _opens_at_step_zero(sink: Sink) -> bool:
+    """Whether its pictures would seem to be missing without the baseline's."""
+    return getattr(sink, "opens_at_step_zero", False)

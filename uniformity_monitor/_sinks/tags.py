@@ -1,18 +1,25 @@
 """A run's verdict as a few keys, which MLflow keeps as tags and Weights & Biases in its summary."""
 
+import re
 import textwrap
 from collections.abc import Mapping, Sequence
 
-from uniformity_monitor._base.moments import moment
+from uniformity_monitor._base.moments import is_dated, moment
 from uniformity_monitor._sinks.base import Update
 from uniformity_monitor._sinks.names import safe_name
+from uniformity_monitor._text.tables import status_alone
 from uniformity_monitor.report import Alert
-from uniformity_monitor.rules._status import BEST_TO_WORST, layer_status, status_of
+from uniformity_monitor.rules._status import status_of
+from uniformity_monitor.rules._verdict import RunVerdict, layer_status, worst
 
 _STATUS = "uniformity_monitor.status"
 _LAYER_STATUS = "uniformity_monitor.status_of."
 _FIRST_ALERT = "uniformity_monitor.first_alert"
 _STOP_REASON = "uniformity_monitor.stop_reason"
+_EVALUATION = "uniformity_monitor.evaluation_of."
+_ONLY_EVALUATED = "uniformity_monitor.only_evaluated"
+_LEAD = "**Embeddings: "
+_LONGEST_REASON = 1200
 _LONGEST_TAG = 5000
 
 
@@ -32,11 +39,15 @@ def headline(alert: Alert) -> str:
 
 def own_tags(update: Update, prefix: str, stop_reason: str | None) -> dict[str, str]:
     """The tags as far as this monitor knows."""
+    fitted = any(map(is_dated, update.alerts))
+    alerts = [alert for alert in update.alerts if is_dated(alert) or not fitted]
     tags: dict[str, str] = {
-        _LAYER_STATUS + safe_name(prefix + layer): layer_status(layer, update.alerts)
+        _LAYER_STATUS + safe_name(prefix + layer): layer_status(layer, alerts)
         for layer in update.layers
     }
-    first = next((a for a in update.alerts if status_of(a) in ("warning", "collapsed")), None)
+    for layer, report in update.reports.items() if update.evaluation else ():
+        tags[_EVALUATION + safe_name(prefix + layer)] = status_alone(report)
+    first = next((a for a in alerts if status_of(a) in ("warning", "collapsed")), None)
     if first:
         tags[_FIRST_ALERT] = headline(first)
     if stop_reason:
@@ -44,14 +55,44 @@ def own_tags(update: Update, prefix: str, stop_reason: str | None) -> dict[str, 
     return {key: value[:_LONGEST_TAG] for key, value in tags.items()}
 
 
-def tag_changes(stored: Mapping[str, str], own: Mapping[str, str]) -> dict[str, str | None]:
+def holds_a_fit(stored: Mapping[str, str]) -> bool:
+    return _STATUS in stored and _ONLY_EVALUATED not in stored
+
+
+def tag_changes(
+    stored: Mapping[str, str], own: Mapping[str, str], update: Update
+) -> dict[str, str | None]:
     """What to set, or with None to delete, so that the run's tags speak for all its monitors."""
+    if update.evaluation and holds_a_fit(stored):
+        return {k: v for k, v in own.items() if k.startswith(_EVALUATION) and v != stored.get(k)}
     wanted: dict[str, str | None] = {**stored, **own}
-    statuses = {value for key, value in wanted.items() if key.startswith(_LAYER_STATUS)}
-    wanted[_STATUS] = next((s for s in reversed(BEST_TO_WORST) if s in statuses), "healthy")
+    wanted[_ONLY_EVALUATED] = "true" if update.evaluation else None
     if _FIRST_ALERT in stored:
         wanted[_FIRST_ALERT] = stored[_FIRST_ALERT]
-    if _STOP_REASON not in own and wanted[_STATUS] != "collapsed":
-        # The run was resumed from before its collapse.
+    statuses = [value or "" for key, value in wanted.items() if key.startswith(_LAYER_STATUS)]
+    # A stop that this monitor made, and no longer knows of, was set aside by a resume.
+    ours = any(f". {layer}, " in stored.get(_STOP_REASON, "") for layer in update.layers)
+    if _STOP_REASON not in own and (ours or "collapsed" not in statuses):
         wanted[_STOP_REASON] = None
+    wanted[_STATUS] = worst(statuses, stopped=bool(wanted.get(_STOP_REASON)))
     return {key: value for key, value in wanted.items() if value != stored.get(key)}
+
+
+def described(note: str, tags: Mapping[str, str | None], verdict: RunVerdict) -> str:
+    """A run's description in Markdown: the user's own text, and a paragraph with the verdict."""
+    status = str(tags[_STATUS])
+    elsewhere = [
+        k.removeprefix(_LAYER_STATUS)
+        for k in tags
+        if k.startswith(_LAYER_STATUS) and tags[k] == status
+    ]
+    why = (
+        f"{verdict.cause}. {verdict.reason}"
+        if verdict.status == status
+        else f"See {', '.join(elsewhere)}."
+    )
+    reason = tags.get(_STOP_REASON) or ("No alert is open." if status == "healthy" else why)
+    plain = re.sub(r"([\\`*_\[\]<>#|~])", r"\\\1", " ".join(reason.split())[:_LONGEST_REASON])
+    ours = f"{_LEAD}{status.replace('_', ' ')}.** {plain}"
+    theirs = re.sub(rf"(\n\n)?{re.escape(_LEAD)}.*", "", note)
+    return "\n\n".join(filter(None, [theirs, ours])) if len(theirs + ours) < _LONGEST_TAG else note

@@ -66,7 +66,9 @@ class WandbSink:
         if tags == self._sent_tags:
             return
         names = [key for key in summary.keys() if key.startswith("uniformity_monitor.")]  # noqa: SIM118
-        for key, value in tag_changes({name: summary[name] for name in names}, tags).items():
+        for key, value in tag_changes(
+            {name: summary[name] for name in names}, tags, update
+        ).items():
             if value is None:
                 del summary[key]
             else:

@@ -6,7 +6,7 @@ from typing import Any
 import click
 
 from uniformity_monitor import __version__
-from uniformity_monitor._measure.table import HEADLINES
+from uniformity_monitor._measure.table import METRICS
 from uniformity_monitor.cli._console import COLLAPSE, Commands
 
 __all__ = ["main"]
@@ -73,10 +73,8 @@ def inspect(**options: Any) -> None:
 @click.option("--layer", metavar="NAME", help="The layer to compare; by default, a shared one.")
 @click.option(
     "--by",
-    type=click.Choice([name for name, info in HEADLINES.items() if info.ranks_runs]),
-    default="effective_rank",
-    show_default=True,
-    help="The metric that ranks the runs.",
+    type=click.Choice([name for name, info in METRICS.items() if info.ranks_runs]),
+    help="The metric that ranks the runs; by default their quality, or else effective_rank.",
 )
 @_tracking_uri
 def report(**options: Any) -> None:

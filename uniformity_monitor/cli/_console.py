@@ -54,18 +54,10 @@ def listing(items: Sequence[object], most: int = 12) -> str:
     return ", ".join(map(str, items[:most])) + more
 
 
-def number(value: float | None) -> str:
-    """A metric, to the digits that matter."""
-    if value is None:
-        return ""
-    return f"{value:.0f}" if abs(value) >= 1000 else f"{value + 0.0:.4g}"
-
-
 def print_table(rows: Sequence[Sequence[str]]) -> None:
-    """Print `rows` in aligned columns."""
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    for row in rows:
-        click.echo("  ".join(map(str.ljust, row, widths)).rstrip())
+    from uniformity_monitor._text.tables import aligned
+
+    click.echo(aligned(rows))
 
 
 def require_writable(output: Path, inputs: Iterable[Path]) -> None:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import textwrap
 from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -10,25 +9,19 @@ from typing import TYPE_CHECKING
 import click
 import numpy as np
 
-from uniformity_monitor.cli._console import BadInput, note, number, print_table, require_writable
+from uniformity_monitor._text.tables import metrics_text, status_alone, verdict_text
+from uniformity_monitor.cli._console import BadInput, note, require_writable
 from uniformity_monitor.cli._files import is_container, is_table, read_matrix
 from uniformity_monitor.cli._labels import read_labels
 from uniformity_monitor.cli._matrix import Matrix
-from uniformity_monitor.report import Alert, Report
-from uniformity_monitor.rules._snapshot import diagnose
-from uniformity_monitor.rules._status import Status, layer_status
+from uniformity_monitor.report import Report
+from uniformity_monitor.rules._status import Status
 
 if TYPE_CHECKING:
     from torch import Tensor
 
 _BLOCK_VALUES = 2**22
 _PICTURES = (".png", ".pdf", ".svg")
-_VERDICTS: dict[Status, str] = {
-    "healthy": "healthy, no collapse detected",
-    "cannot_judge": "cannot judge",
-    "warning": "warning",
-    "collapsed": "collapsed",
-}
 
 
 def inspect_file(
@@ -64,23 +57,13 @@ def inspect_file(
     )
     if labels and "knn_accuracy" not in report.metrics:
         note(f"{labels} has fewer than two classes that repeat, so there is no kNN accuracy.")
-    alerts = [
-        Alert(layer=file.name, rule=rule, severity=finding.severity, message=finding.message)
-        for rule, finding in diagnose(report)
-    ]
-    status = layer_status(file.name, alerts)
     if plot:
         from uniformity_monitor._plots import spectrum_figure
 
         spectrum_figure(file.name, [report]).savefig(plot)
-    if as_json:
-        click.echo(report.to_json())
-    else:
-        _print_metrics(report)
-    click.echo(f"Verdict: {_VERDICTS[status]}", err=as_json)
-    for alert in alerts:
-        click.echo(textwrap.indent(textwrap.fill(alert.message, 78), "  "), err=as_json)
-    return status
+    click.echo(report.to_json() if as_json else metrics_text(report))
+    click.echo(verdict_text(report), err=as_json)
+    return status_alone(report)
 
 
 def measure(
@@ -144,13 +127,3 @@ def _floats(matrix: Matrix, block: slice) -> Tensor:
     narrow = values.element_size() < 4 or values.dtype == torch.float32
     z: Tensor = values.to(torch.float32 if narrow else torch.float64)
     return z
-
-
-def _print_metrics(report: Report) -> None:
-    click.echo(f"{report.n_samples:,} samples, {report.dim:,} dimensions\n")
-    rows = [
-        (name, number(value), number(report.reference.get(name)))
-        for name, value in report.metrics.items()
-    ]
-    print_table([("metric", "value", "if isotropic"), *rows])
-    click.echo()

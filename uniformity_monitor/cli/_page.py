@@ -11,28 +11,42 @@ from typing import TYPE_CHECKING
 import click
 import jinja2
 
-from uniformity_monitor._base.moments import moment
-from uniformity_monitor._measure.table import HEADLINES
-from uniformity_monitor.cli._console import note, number, print_table, require_writable
-from uniformity_monitor.cli._ranking import Standing, caveats, rank
+from uniformity_monitor._base.moments import is_dated, moment
+from uniformity_monitor._measure.table import HEADLINES, METRICS
+from uniformity_monitor._text.tables import shown, status_alone
+from uniformity_monitor.cli._console import note, print_table, require_writable
+from uniformity_monitor.cli._ranking import Standing, caveats, rank, usual_metric
 from uniformity_monitor.cli._runs import load_runs
+from uniformity_monitor.report import Report
+from uniformity_monitor.rules._course import QUALITIES
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
+_PICTURED = 10
+"""So many runs get pictures of their own, which take most of the time and of the page's size."""
+_SPARK_POINTS = 50
+
 
 def write_page(
-    runs: Sequence[str], *, output: Path, layer: str | None, by: str, tracking_uri: str | None
+    runs: Sequence[str],
+    *,
+    output: Path,
+    layer: str | None,
+    by: str | None,
+    tracking_uri: str | None,
 ) -> None:
     """Write the page, and print the ranking."""
     require_writable(output, map(Path, runs))
     standings = rank(load_runs(runs, tracking_uri), layer, by)
+    by = by or usual_metric(standings)
     output.write_text(_render(standings, by), encoding="utf-8", errors="backslashreplace")
     rows = [
-        (str(place), s.run.name, s.layer, s.status, number(s.latest.metrics.get(by)))
+        (str(place), s.run.name, s.layer, s.status, shown(s.latest, by), _start(s, by))
         for place, s in enumerate(standings, 1)
     ]
-    print_table([("#", "run", "layer", "status", by), *rows])
+    header = "#", "run", "layer", "status", by, "at the start" * any(row[-1] for row in rows)
+    print_table([header, *rows])
     for caveat in caveats(standings):
         note(caveat)
     click.echo(f"Wrote {output}")
@@ -48,21 +62,58 @@ def _render(standings: Sequence[Standing], by: str) -> str:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    environment.filters.update(number=number, png=_png)
+    environment.filters.update(shown=shown, png=_png, columns=_columns, spark=_spark)
+    environment.tests.update(dated=is_dated)
+    baselines = [s.run.log.baseline.get(s.layer) for s in standings]
+    # The best runs and the worst.
+    ends = [*standings[: _PICTURED // 2], *standings[-_PICTURED // 2 :]]
     return environment.get_template("page.html").render(
         standings=standings,
-        histories={s.run.name: s.reports for s in standings},
+        pictured={id(standing) for standing in ends},
+        charts=plots.comparison_charts(
+            plots.from_the_start([s.reports for s in standings], baselines)
+        ),
         layers=list(dict.fromkeys(s.layer for s in standings)),
         caveats=caveats(standings),
-        metrics={name: info.title for name, info in HEADLINES.items()},
+        metrics=list(dict.fromkeys([by, *_columns([s.latest for s in standings])])),
+        info=METRICS,
         by=by,
-        higher_is_better=HEADLINES[by].better == "higher",
-        moment=moment,
+        by_quality=by in QUALITIES,
         plots=plots,
+        **{f.__name__: f for f in (id, moment, status_alone)},
     )
 
 
+def _start(standing: Standing, metric: str) -> str:
+    baseline = standing.run.log.baseline.get(standing.layer)
+    return shown(baseline, metric) if baseline else ""
+
+
+def _columns(reports: Sequence[Report]) -> list[str]:
+    """The metrics that a table shows of these reports, with quality first."""
+    measured = {name for report in reports for name in report.metrics}
+    wanted = [*QUALITIES, *HEADLINES, "centred_effective_rank", "modality_gap"]
+    return [name for name in wanted if name in measured]
+
+
+def _spark(reports: Sequence[Report], metric: str) -> str:
+    """The points of a small SVG curve, from zero to the metric's furthest value."""
+    from uniformity_monitor._plots.series import spaced
+
+    some = [r for r in spaced(reports, _SPARK_POINTS) if r.n_samples and metric in r.metrics]
+    values = [report.metrics[metric] for report in some]
+    low, high = min([0, *values]), max([0, *values])
+    across, up = 80 / max(len(values) - 1, 1), 18 / (high - low or 1)
+    return " ".join(f"{i * across:.0f},{19 - up * (v - low):.0f}" for i, v in enumerate(values))
+
+
 def _png(figure: Figure) -> str:
+    from PIL import Image
+
+    from uniformity_monitor._plots import to_array
+
     buffer = io.BytesIO()
-    figure.savefig(buffer, format="png", dpi=figure.dpi)
+    # A palette takes a third of the space.
+    picture = Image.fromarray(to_array(figure)).quantize(256, Image.Quantize.FASTOCTREE)
+    picture.save(buffer, format="png")
     return "data:image/png;base64," + base64.b64encode(buffer.getvalue()).decode()

@@ -1,62 +1,80 @@
-"""The order of runs, with no labels: collapsed ones last, and then by one metric."""
+"""The order of runs: collapsed ones last, and then by quality or by another metric."""
 
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
-from uniformity_monitor._base.moments import moment
+from uniformity_monitor._base.moments import is_dated
 from uniformity_monitor._measure.table import METRICS
 from uniformity_monitor.cli._runs import LoggedRun
-from uniformity_monitor.report import Alert, Report
-from uniformity_monitor.rules._status import Status, layer_status, worst_open_alert
+from uniformity_monitor.report import Report
+from uniformity_monitor.rules._status import Status
+from uniformity_monitor.rules._verdict import Quality, of_the_fit
 
 
 @dataclass(frozen=True)
 class Standing:
-    """One layer of one run, at its latest check."""
+    """A run at its latest check, and the layer by which it is compared."""
 
     run: LoggedRun
     layer: str
 
+    @cached_property
+    def checks(self) -> dict[str, list[Report]]:
+        """Each layer's checks in the fit, with the compared layer first."""
+        history = self.run.log.history
+        return {name: of_the_fit(history[name]) for name in dict.fromkeys([self.layer, *history])}
+
+    @property
+    def evaluations(self) -> list[tuple[str, Report]]:
+        """Those that came beside a fit."""
+        return [
+            (name, report)
+            for name, reports in self.run.log.history.items()
+            for report in reports
+            if not is_dated(report) and self.run.fitted
+        ]
+
     @property
     def reports(self) -> list[Report]:
-        return self.run.log.history[self.layer]
+        return self.checks[self.layer]
 
     @property
     def latest(self) -> Report:
         return self.reports[-1]
 
     @property
-    def alerts(self) -> list[Alert]:
-        return [alert for alert in self.run.log.alerts if alert.layer == self.layer]
-
-    @property
     def status(self) -> Status:
-        """A run that was stopped has collapsed, even if that was in another layer."""
-        return "collapsed" if self.run.log.stop_reason else layer_status(self.layer, self.alerts)
+        return self.run.verdict.status
 
     @property
-    def since(self) -> str:
-        """When the open alert's episode began, or "" if there is none."""
-        alert = worst_open_alert(self.layer, self.alerts)
-        if alert is None or (alert.since_epoch is None and alert.since_step is None):
-            return ""
-        return moment(alert.since_epoch, alert.since_step)
+    def quality(self) -> Quality | None:
+        return Quality.of(self.latest, self.run.log.baseline.get(self.layer))
 
 
-def rank(runs: Sequence[LoggedRun], layer: str | None, metric: str) -> list[Standing]:
+def rank(runs: Sequence[LoggedRun], layer: str | None, metric: str | None) -> list[Standing]:
     """The runs from best to worst. Ties stay in the order given."""
+    standings = list(map(Standing, runs, _layers(runs, layer)))
+    by = metric or usual_metric(standings)
 
     def position(standing: Standing) -> tuple[bool, bool, float]:
-        value = standing.latest.metrics.get(metric, math.nan)
-        badness = -value if METRICS[metric].better == "higher" else value
+        value = standing.latest.metrics.get(by, math.nan)
+        badness = -value if METRICS[by].better == "higher" else value
         return (
             standing.status == "collapsed",
             standing.status == "cannot_judge",
             math.inf if math.isnan(badness) else badness,
         )
 
-    return sorted(map(Standing, runs, _layers(runs, layer)), key=position)
+    return sorted(standings, key=position)
+
+
+def usual_metric(standings: Sequence[Standing]) -> str:
+    """The quality that every run with usable rows has measured from its start, if there is one."""
+    found = [s.quality for s in standings if s.latest.n_samples]
+    names = {each.metric if each and each.start is not None else None for each in found}
+    return (len(names) == 1 and names.pop()) or "effective_rank"
 
 
 def caveats(standings: Sequence[Standing]) -> list[str]:
@@ -67,7 +85,7 @@ def caveats(standings: Sequence[Standing]) -> list[str]:
             s.latest.dim for s in standings
         },
         "measured on different numbers of samples, and fewer samples look more collapsed": {
-            s.latest.n_samples for s in standings
+            s.latest.n_samples for s in standings if s.latest.n_samples
         },
         "compared at different steps": {
             s.latest.step for s in standings if s.status != "collapsed"

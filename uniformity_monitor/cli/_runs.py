@@ -9,14 +9,17 @@ from collections import Counter
 from collections.abc import Sequence
 from contextlib import closing
 from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 from urllib.parse import urlparse
 from urllib.request import url2pathname
 
+from uniformity_monitor._base.moments import is_dated
 from uniformity_monitor._sinks.jsonl import RunLog, read_log
 from uniformity_monitor._sinks.mlflow import REPORTS_FOLDER
 from uniformity_monitor.cli._console import BadInput, listing, note
 from uniformity_monitor.cli._matrix import LOADED_LIMIT
+from uniformity_monitor.rules._verdict import RunVerdict, run_verdict
 
 _RUN_ID = re.compile(r"[0-9a-f]{32}")
 
@@ -36,6 +39,14 @@ class LoggedRun:
     source: str
     name: str
     log: RunLog
+
+    @cached_property
+    def fitted(self) -> bool:
+        return any(is_dated(report) for reports in self.log.history.values() for report in reports)
+
+    @cached_property
+    def verdict(self) -> RunVerdict:
+        return run_verdict(self.log.alerts, self.log.stop_reason, fitted=self.fitted)
 
     def require_layer(self, layer: str) -> None:
         if layer not in self.log.history:
@@ -70,6 +81,7 @@ def load_runs(sources: Sequence[str], tracking_uri: str | None) -> list[LoggedRu
 def _short_names(paths: Sequence[str]) -> list[str]:
     """The parts in which the paths differ, since loggers give every log the same file name."""
     parts = [list(Path(os.path.abspath(path)).with_suffix("").parts) for path in paths]
+    parts = [p[:-1] if p[-1] == "uniformity_monitor" and len(p) > 2 else p for p in parts]
     for end in (0, -1):
         while all(len(p) > 1 for p in parts) and len({p[end] for p in parts}) == 1:
             parts = [p[1:] if end == 0 else p[:-1] for p in parts]

@@ -1,6 +1,7 @@
 """The verdict on one matrix, with no history to say where it is heading."""
 
-from uniformity_monitor.report import Report
+from uniformity_monitor._measure.table import is_joint
+from uniformity_monitor.report import Alert, Report
 from uniformity_monitor.rules import _complete as complete
 from uniformity_monitor.rules import _dimensional as dimensional
 from uniformity_monitor.rules import _misalignment as misalignment
@@ -26,8 +27,18 @@ _COMPLETE = "complete_collapse", NO_REPULSION, HIGH_RATE
 _SHARE_OF_ISOTROPIC_RANKME = 0.1
 
 
+def snapshot_alerts(layer: str, report: Report) -> list[Alert]:
+    return [
+        Alert(layer=layer, rule=rule, severity=finding.severity, message=finding.message)
+        for rule, finding in diagnose(report)
+    ]
+
+
 def diagnose(report: Report) -> list[tuple[str, Finding]]:
     """Each diagnosis that applies, by its rule's name. A critical one means collapsed."""
+    if is_joint(report):
+        apart = _misaligned(report)
+        return [(misalignment.Misalignment.name, apart)] if apart else []
     found = {
         NonFinite.name: NonFinite(patience=1)([report]),
         complete.CompleteCollapse.name: _complete(report),

@@ -98,9 +98,10 @@ def _log_path(trainer: Any, jsonl: bool | str | os.PathLike[str]) -> str | None:
 
 
 def _require_mlflow_names(names: Iterable[str]) -> None:
-    for name in names:
-        # Lightning removes these characters, and MLflow raises on what may be left.
-        if not is_loggable(re.sub(r"[^a-zA-Z0-9_/. -]", "", name)):
+    # Lightning removes these characters. MLflow raises on what may be left, or joins two curves.
+    left = {name: re.sub(r"[^a-zA-Z0-9_/. -]", "", name) for name in sorted(names)}
+    for name, key in left.items():
+        if not is_loggable(key) or (key != name and list(left.values()).count(key) > 1):
             raise SetupError(
                 f"MLflow cannot log under the name {name!r}. Use ASCII letters in layers=."
             )

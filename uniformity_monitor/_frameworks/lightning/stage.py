@@ -145,9 +145,9 @@ class Stage:
             with self.engine.faults.contained("Saving the healthy checkpoint"):
                 save_healthy(self._trainer, self.engine.record, unsaved[0], suffix)
 
-    def close(self) -> None:
+    def close(self, *, concludes: bool) -> None:
         self._saving.remove()
-        self.engine.close()
+        self.engine.close(concludes=concludes)
 
     def _start(self, batch: Any) -> None:
         self._started = True

@@ -108,7 +108,8 @@ class TransformersMonitor(Findings, TrainerCallback):
         watch = self._watch(trainer, None)
         watch.use(batches.source_for(watch, trainer))
         sinks = environment.sinks_of(trainer, self._jsonl, self._resources)
-        engine = Engine(watch, sinks, self._record, suffix)
+        others = [monitor for monitor in _monitors(trainer) if monitor is not self]
+        engine = Engine(watch, sinks, self._record, suffix, others)
         healthy = f"healthy{suffix}" if self._keeps_healthy else None
         self._stage = Stage(trainer, engine, self._cadence, key, healthy)
         self._stage.training_start()
@@ -152,10 +153,9 @@ class TransformersMonitor(Findings, TrainerCallback):
         return Watch(unwrapped(trainer.model), settings, environment.runtime_of(trainer), known)
 
     def _suffix(self, trainer: Any) -> str:
-        callbacks = trainer.callback_handler.callbacks
-        earlier = callbacks[: callbacks.index(self)]
-        others = (each._settings for each in earlier if isinstance(each, TransformersMonitor))
-        return suffix_among(self._settings, others)
+        monitors = _monitors(trainer)
+        earlier = monitors[: monitors.index(self)]
+        return suffix_among(self._settings, (other._settings for other in earlier))
 
     def _evaluate(self, trainer: Any, loader: Any) -> dict[str, float]:
         """A check outside training, which has no epoch or step and stops nothing."""
@@ -177,4 +177,9 @@ class TransformersMonitor(Findings, TrainerCallback):
         stage, self._stage = self._stage, None
         with self._resources:
             if stage:
-                stage.close()
+                stage.close(concludes=_monitors(stage.trainer)[-1:] == [self])
+
+
+def _monitors(trainer: Any) -> list[TransformersMonitor]:
+    callbacks = trainer.callback_handler.callbacks
+    return [callback for callback in callbacks if isinstance(callback, TransformersMonitor)]

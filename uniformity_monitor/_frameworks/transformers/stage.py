@@ -86,10 +86,10 @@ class Stage:
         """Those of a check of the weights as they are now, if there has been one."""
         return self._values if self._checked_step == self.trainer.state.global_step else {}
 
-    def close(self) -> None:
+    def close(self, *, concludes: bool) -> None:
         self._observing.close()
         self._lasting.close()
-        self.engine.close()
+        self.engine.close(concludes=concludes)
 
     def _observe(
         self, training_step: Callable[..., Any], model: Any, inputs: Any, *rest: Any, **named: Any

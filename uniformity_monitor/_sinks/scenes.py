@@ -1,0 +1,72 @@
+"""Which pictures an update gets, and the few reports that each needs."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+
+from uniformity_monitor._base.moments import is_dated
+from uniformity_monitor._measure.table import is_joint
+from uniformity_monitor._sinks.base import Update
+from uniformity_monitor._sinks.painter import Job
+from uniformity_monitor.report import Alert, Report
+from uniformity_monitor.rules._snapshot import snapshot_alerts
+from uniformity_monitor.rules._verdict import of_the_fit, run_verdict
+
+_SPECTRA, _CHECKS = 11, 200
+
+
+@dataclass(frozen=True)
+class Scene:
+    """What the pictures are of. The alerts and the stop are those of all the run's monitors."""
+
+    history: Mapping[str, Sequence[Report]] = field(default_factory=dict)
+    baseline: Mapping[str, Report] = field(default_factory=dict)
+    alerts: Sequence[Alert] = ()
+    stop_reason: str | None = None
+
+
+def jobs_for(update: Update, scene: Scene, *, overview: bool) -> dict[str, Job]:
+    """The spectrum at every check. The slower pictures of the whole run, only now and then."""
+    jobs: dict[str, Job] = {}
+    for layer, report in update.baseline.items():
+        jobs |= _of_layer(layer, [report], Scene(), spectrum=True, caption="Before training")
+    for layer in (layer for layer in update.layers if scene.history.get(layer)):
+        reports = scene.history[layer]
+        if update.evaluation and is_dated(of_the_fit(reports)[-1]):
+            jobs |= _apart(layer, reports[-1], scene) if layer in update.reports else {}
+        elif overview:
+            jobs |= _of_layer(layer, of_the_fit(reports), scene, spectrum=layer in update.reports)
+        elif layer in update.reports and not is_joint(reports[-1]):
+            jobs[f"{layer}/spectrum"] = "spectrum_figure", (layer, _some(reports, _SPECTRA)), {}
+    return jobs
+
+
+def _of_layer(
+    layer: str, reports: Sequence[Report], scene: Scene, *, spectrum: bool, caption: str = ""
+) -> dict[str, Job]:
+    own = [alert for alert in scene.alerts if alert.layer == layer]
+    reports = _some(reports, _CHECKS, own)
+    card = layer, reports, scene.alerts, scene.stop_reason, scene.baseline.get(layer)
+    jobs: dict[str, Job] = {"summary": ("summary_figure", card, {"caption": caption})}
+    if not is_joint(reports[-1]):
+        jobs["spectrum_history"] = "heatmap_figure", (layer, reports, own), {}
+        jobs["path"] = "path_figure", (layer, reports), {}
+        jobs |= {"spectrum": ("spectrum_figure", (layer, reports), {})} if spectrum else {}
+    return {f"{layer}/{kind}": job for kind, job in jobs.items()}
+
+
+def _apart(layer: str, report: Report, scene: Scene) -> dict[str, Job]:
+    """An evaluation after a fit, under a key of its own."""
+    alerts = snapshot_alerts(layer, report)
+    caption = f"Evaluation: {run_verdict(alerts).headline.lower()}"
+    card = layer, [report], alerts, None, scene.baseline.get(layer)
+    return {f"{layer}/evaluation": ("summary_figure", card, {"caption": caption})}
+
+
+def _some(reports: Sequence[Report], most: int, alerts: Sequence[Alert] = ()) -> list[Report]:
+    """Evenly spaced checks, and those of the alerts."""
+    if len(reports) <= most or not is_dated(reports[-1]):
+        return list(reports)
+    chosen = {round(index * (len(reports) - 1) / (most - 1)) for index in range(most)}
+    if marked := {(alert.epoch, alert.step) for alert in alerts}:
+        chosen |= {i for i, report in enumerate(reports) if (report.epoch, report.step) in marked}
+    return of_the_fit(reports[index] for index in sorted(chosen))

@@ -1,0 +1,1 @@
+"""Reports in words and tables. It needs neither torch nor matplotlib."""

@@ -1,0 +1,109 @@
+"""A report as the table that `inspect`, `print` and a notebook show."""
+
+import textwrap
+from collections.abc import Mapping, Sequence
+from html import escape
+
+from uniformity_monitor._base.moments import is_dated, moment
+from uniformity_monitor.report import Report
+from uniformity_monitor.rules._course import QUALITIES
+from uniformity_monitor.rules._readings import count
+from uniformity_monitor.rules._snapshot import snapshot_alerts
+from uniformity_monitor.rules._status import Status
+from uniformity_monitor.rules._verdict import run_verdict
+
+Rows = Sequence[Sequence[str]]
+
+_VERDICTS: Mapping[Status, str] = {
+    "healthy": "healthy, no collapse detected",
+    "cannot_judge": "cannot judge",
+    "warning": "warning",
+    "collapsed": "collapsed",
+}
+_COUNTS = ("zero_rows", "non_finite_rows", "skipped_batches")
+
+
+def number(value: float | None) -> str:
+    """A metric, to the digits that matter."""
+    if value is None:
+        return ""
+    return f"{value:.0f}" if abs(value) >= 1000 else f"{value + 0.0:.4g}"
+
+
+def shown(report: Report, metric: str) -> str:
+    """With no usable row, a report holds a single point's values, which nobody measured."""
+    if metric in report.metrics and not report.n_samples and metric not in _COUNTS:
+        return "not finite" if count(report, "non_finite_rows") else "no rows"
+    return number(report.metrics.get(metric))
+
+
+def aligned(rows: Rows) -> str:
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
+
+
+def status_alone(report: Report) -> Status:
+    """As far as one report tells, with no history."""
+    return run_verdict(snapshot_alerts("", report)).status
+
+
+def metrics_text(report: Report) -> str:
+    return f"{_size(report)}\n\n{aligned(_rows(report))}\n"
+
+
+def verdict_text(report: Report, name: str = "") -> str:
+    headline, *reasons = _verdict(report, name)
+    return "\n".join([headline, *(textwrap.indent(textwrap.fill(r, 78), "  ") for r in reasons)])
+
+
+def side_by_side(reports: Mapping[str, Report]) -> str:
+    metrics = dict.fromkeys(name for report in reports.values() for name in report.metrics)
+    rows = [
+        ("metric", *reports),
+        ("samples", *(f"{report.n_samples:,}" for report in reports.values())),
+        ("dimensions", *(f"{report.dim:,}" for report in reports.values())),
+        *((name, *(shown(report, name) for report in reports.values())) for name in metrics),
+    ]
+    return aligned(rows) + "\n"
+
+
+def report_text(report: Report) -> str:
+    return "\n".join([metrics_text(report), verdict_text(report)]).rstrip()
+
+
+def report_html(report: Report) -> str:
+    header, *rows = [list(map(escape, row)) for row in _rows(report)]
+    headline, *reasons = map(escape, _verdict(report))
+    return "".join(
+        [
+            f"<div><p>{_size(report)}</p><table><tr><th>{'</th><th>'.join(header)}</th></tr>",
+            *(f"<tr><td>{'</td><td>'.join(row)}</td></tr>" for row in rows),
+            f"</table><p><strong>{headline}</strong></p>",
+            *(f"<p>{reason}</p>" for reason in reasons),
+            "</div>",
+        ]
+    )
+
+
+def _size(report: Report) -> str:
+    when = f", at {moment(report.epoch, report.step)}" if is_dated(report) else ""
+    return f"{report.n_samples:,} samples, {report.dim:,} dimensions{when}"
+
+
+def _rows(report: Report) -> Rows:
+    # Quality first, since it says most.
+    names = sorted(report.metrics, key=lambda name: name not in QUALITIES)
+    references = report.reference if report.n_samples else {}
+    rows = [(name, shown(report, name), number(references.get(name))) for name in names]
+    return [("metric", "value", "if isotropic"), *rows]
+
+
+def _verdict(report: Report, name: str = "") -> list[str]:
+    """A headline, and the reasons for it."""
+    try:
+        alerts = snapshot_alerts(name, report)
+    except KeyError as error:
+        return [f"No verdict, since the report lacks {error}."]
+    scope = f" on {name}" if name else " on this check alone" if is_dated(report) else ""
+    verdict = _VERDICTS[run_verdict(alerts).status]
+    return [f"Verdict{scope}: {verdict}", *(alert.message for alert in alerts)]
