@@ -234,7 +234,7 @@ def test_bad_paths():
 
 @pytest.mark.parametrize(("error", "code"), [(RuntimeError, 3), (KeyboardInterrupt, 130)])
 def test_a_crash_does_not_look_like_collapse(monkeypatch, error, code):
-    def fail(report):
+    def fail(*_, **__):
         raise error
 
     np.save("z.npy", Z)

@@ -29,6 +29,12 @@ def zeroed(n, d, share):
     return z
 
 
+def falling(n, d, dtype=torch.float32):
+    side = min(n, d)
+    sizes = torch.logspace(0, -12, side, dtype=dtype)
+    return (rows(n, width=side).to(dtype) * sizes) @ rows(side, 1, width=d).to(dtype)
+
+
 INPUTS = {
     "tall": lambda: rows(1700, width=24) + 0.3,
     "wide": lambda: rows(300, width=700) + 0.1,
@@ -38,6 +44,10 @@ INPUTS = {
     "90% dead columns": lambda: zeroed(1000, 512, 0.9),
     "rank 4 in 512": lambda: rows(1000, width=4) @ rows(4, 1, width=512),
     "rank 4, wide": lambda: rows(200, width=4) @ rows(4, 1, width=512),
+    "a few dead columns": lambda: zeroed(700, 200, 0.1),
+    "a smooth fall to nothing": lambda: falling(900, 256),
+    "a smooth fall, wide": lambda: falling(256, 900),
+    "a smooth fall in float64": lambda: falling(600, 128, torch.float64),
     "one point and noise": lambda: rows(1, width=128) + 1e-4 * rows(1000, 1, width=128),
     "two tight clusters": lambda: rows(2, width=600).repeat(450, 1) + 1e-3 * rows(900, 1, 600),
     "fp16": lambda: (300 * rows(900, width=32)).half(),

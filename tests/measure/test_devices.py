@@ -9,7 +9,7 @@ from tests.measure.inputs import FUNCTIONS, INPUTS, by_function, cuda_matmul_pre
 from tests.models import Model, assert_measured, held_out, rows, train_loader, trainer_with
 from tests.naive import assert_matches
 from uniformity_monitor import UniformityMonitor, analyze
-from uniformity_monitor._measure.analysis import measure
+from uniformity_monitor._measure.device import measure
 from uniformity_monitor._measure.statistics import Statistics
 
 
@@ -35,7 +35,7 @@ def test_a_check_stays_on_the_device_and_reads_no_value(n, d, capacity):
         statistics = Statistics(capacity=capacity)
         for _ in range(4):
             batch = torch.empty(n // 4, d, device="cuda", dtype=torch.float16)
-            statistics.add(batch)
+            statistics.add(batch, torch.zeros(n // 4, dtype=torch.long, device="cuda"))
             statistics.add_pairs(batch, batch)
         values = measure(statistics).values
     assert {value.device.type for value in values.values()} == {"cuda"}

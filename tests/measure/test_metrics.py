@@ -14,7 +14,7 @@ from scipy.special import hyp0f1
 from tests.measure.inputs import FUNCTIONS, INPUTS, by_function, cuda_matmul_precision, zeroed
 from tests.models import rows
 from tests.naive import assert_matches, naive_metrics, unit
-from uniformity_monitor import RepresentationMetric, analyze
+from uniformity_monitor import analyze
 from uniformity_monitor import functional as F
 from uniformity_monitor._measure.analysis import summarise
 from uniformity_monitor._measure.statistics import Statistics
@@ -294,14 +294,10 @@ def test_numpy_arrays_of_any_layout():
     assert analyze(z.numpy().astype(">f4")[::-1][::-1]) == analyze(z)
 
 
-def test_the_torchmetrics_metric():
-    z, z2, metric = rows(), rows(seed=1), RepresentationMetric()
-    metric.update(-z[:5])
-    metric.reset()
-    for a, b in zip(z.clone().split(7), z2.split(7), strict=True):
-        metric(a, b)
-        a.zero_()
-    assert_matches(metric.compute(), z, (z, z2))
+def test_float8():
+    z = rows().to(torch.float8_e4m3fn)
+    assert analyze(z, z) == analyze(z.float(), z.float())
+    assert by_function(z) == pytest.approx(by_function(z.float()))
 
 
 def test_the_mathematics_imports_no_framework():

@@ -111,3 +111,43 @@ def test_labels_of_any_kind_and_in_any_batches():
 def test_labels_that_do_not_fit_are_refused(labels):
     with pytest.raises((ValueError, TypeError), match="one label"):
         analyze(rows(10), labels=labels)
+
+
+def _with_bad_rows(z):
+    z[::7], z[3::50] = 0, torch.nan
+    return z
+
+
+HARD = {
+    "Gaussian": lambda: rows(2100, width=40),
+    "wide": lambda: rows(600, width=700),
+    "a narrow cone": lambda: rows(1, width=64) + 1e-3 * rows(1100, 1, width=64),
+    "a circle": lambda: rows(1100, width=2) @ rows(2, 1, width=32),
+    "tight clusters": lambda: rows(3, width=32).repeat(400, 1) + 1e-4 * rows(1200, 1, width=32),
+    "repeats": lambda: rows(150, width=16).repeat(8, 1),
+    "bad rows": lambda: _with_bad_rows(rows(1100, width=16)),
+    "four usable rows": lambda: rows(600, width=16) * (torch.arange(600) < 4)[:, None],
+}
+
+
+@pytest.mark.parametrize("kind", HARD)
+def test_float32_products_change_no_neighbour_and_no_rank(kind):
+    z = HARD[kind]()
+    z2, labels = z + z.nan_to_num().std(0) * rows(len(z), 5, z.shape[1]), torch.arange(len(z)) % 2
+    kept = z.isfinite().all(1) & z.any(1)
+    a, b, y = unit(z[kept]), unit(z2[kept]), labels[kept].numpy()
+    cosines = a @ b.T
+    retrieval = (1 / (cosines >= cosines.diagonal()[:, None] - 1e-14).sum(1)).mean()
+    same = y == y[:, None]
+    nearness = a @ a.T - 2.0**-44 * same - 9 * np.eye(len(a))
+    nearest = np.argsort(-nearness, 1)[:, : min(5, len(a) - 1)]
+    knn = (np.take_along_axis(same, nearest, 1).mean(1) > 0.5).mean()
+
+    metric = RepresentationMetric()
+    for batch in zip(z.split(100), z2.split(100), labels.split(100), strict=True):
+        metric.update(*batch[:2], labels=batch[2])
+    with torch.autocast("cpu"):
+        found = analyze(z, z2, labels=labels).metrics, metric.compute()
+    for metrics in found:
+        assert float(metrics["knn_accuracy"]) == pytest.approx(knn, abs=1e-7)
+        assert float(metrics["view_retrieval"]) == pytest.approx(retrieval, abs=1e-6)

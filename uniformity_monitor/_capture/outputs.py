@@ -53,7 +53,12 @@ def to_rows(
         )
     if view is not None and len(rows) != count_rows(view):
         raise RowCountError(f"gave {len(rows)} rows for {count_rows(view)} samples")
-    return rows[keep], ", ".join(filter(None, notes))
+    return _on_their_own(rows[keep]), ", ".join(filter(None, notes))
+
+
+def _on_their_own(rows: Tensor) -> Tensor:
+    """A view, such as that of the first tokens, would keep all of the output in memory."""
+    return rows.clone() if rows.untyped_storage().nbytes() > rows.nbytes else rows
 
 
 def _of_first_texts(tensor: Tensor, view: Any) -> tuple[Tensor, Any]:

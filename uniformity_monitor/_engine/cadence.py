@@ -37,6 +37,11 @@ def automatic_interval(steps: float, done: int) -> int:
     return int(max(1, min(steps // 20, max(_USUAL_INTERVAL, steps // 200))))
 
 
+def automatic_samples(trained: float) -> int:
+    """The samples in each of 20 checks, so that these cost a few percent of `trained` samples."""
+    return int(min(max(trained / 200, 512), 2048))
+
+
 def too_few_checks(checks: float, settings: Settings) -> str:
     """A sentence for the user, if a run with this many checks could never be stopped."""
     needed = max((getattr(rule, "patience", 1) for rule in settings.rules), default=0)

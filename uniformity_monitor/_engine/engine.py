@@ -15,7 +15,7 @@ from uniformity_monitor._capture.sources import Source
 from uniformity_monitor._engine import judging
 from uniformity_monitor._engine.baseline import Baseline
 from uniformity_monitor._engine.keys import Keys, scalars_of
-from uniformity_monitor._engine.readiness import prepare_device
+from uniformity_monitor._engine.readiness import prepare_device, require_room
 from uniformity_monitor._engine.record import Findings, Record
 from uniformity_monitor._engine.reports import agreed_reports, source_metrics
 from uniformity_monitor._engine.watch import Watch
@@ -71,6 +71,7 @@ class Engine:
         self.checks = self.lost_checks = 0
 
     def prepare(self) -> None:
+        require_room(self.watch)
         with self.faults.contained(_CHECKING):
             if note := prepare_device(self.watch):
                 self.say(note)

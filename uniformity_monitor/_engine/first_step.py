@@ -32,6 +32,8 @@ class Lesson:
     """Where training took the first layer's input from, if that is not the first view."""
     twice: bool = False
     """Whether training ran each sample twice as it was, so that only dropout makes its views."""
+    rows: int = 0
+    """The samples of the step's batch times their views, if it was seen."""
 
 
 class FirstStep:
@@ -95,7 +97,9 @@ class FirstStep:
         twice = peers.from_rank_zero(
             lambda: any(self._runs_twice(trace, call, views[0]) for call in anchors.values())
         )
-        return Lesson(verdicts, [place] if place else None, twice and not embedder.pair)
+        twice = twice and not embedder.pair
+        rows = self._samples * max(len(self._views), 1 + twice)
+        return Lesson(verdicts, [place] if place else None, twice, rows)
 
     def _runs_twice(self, trace: Trace, anchor: Call, view: Any) -> bool:
         entry = Wiring(trace, anchor, view).first_of_chain()

@@ -1,12 +1,22 @@
 """Whether the device is ready for a check, found out before training fills it."""
 
-import os
-from contextlib import suppress
-
 import torch
 
+from uniformity_monitor._base.errors import SetupError
 from uniformity_monitor._engine.watch import Watch
-from uniformity_monitor._measure.analysis import warm_up, working_bytes
+from uniformity_monitor._measure.analysis import warm_up
+from uniformity_monitor._measure.limits import host_bytes, most_rows, why_too_large, working_bytes
+
+
+def require_room(watch: Watch) -> None:
+    """Raise if a check fits neither on the device nor on the host. All ranks agree."""
+    rows, width, views = _size(watch)
+    memory = max(host_bytes() or 2**62, free_bytes(watch.runtime.device) or 0)
+    if why := watch.runtime.peers.from_rank_zero(lambda: why_too_large(rows, width, views, memory)):
+        raise SetupError(
+            f"A check cannot be made. {why} Set max_samples={most_rows(width, views)}, or set "
+            'pool= to one that gives narrower rows, such as "mean".'
+        )
 
 
 def prepare_device(watch: Watch) -> str:
@@ -14,23 +24,26 @@ def prepare_device(watch: Watch) -> str:
     device = watch.runtime.device
     if device.type != "cpu":
         warm_up(device)
-    widest = max((each.width for each in watch.embedder.reached.values()), default=0)
-    samples = watch.source and watch.source.samples
-    rows = samples * watch.runtime.peers.shards if samples else watch.settings.max_samples
-    needed, free = working_bytes(rows, widest), free_bytes(device)
+    rows, width, views = _size(watch)
+    needed, free = working_bytes(rows, width, views), free_bytes(device)
     if free is None or needed <= free:
         return ""
     return (
-        f"A check of {rows} rows of width {widest} needs about {needed / 2**30:.2g} GiB, and "
+        f"A check of {rows} rows of width {width} needs about {needed / 2**30:.2g} GiB, and "
         f"{free / 2**30:.2g} GiB is free on {device}. Lower max_samples=."
     )
 
 
 def free_bytes(device: torch.device) -> int | None:
-    if device.type == "cuda":
-        cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
-        return int(torch.cuda.mem_get_info(device)[0] + cached)
-    # The host's file cache gives way, so only its whole memory is a sure limit.
-    with suppress(AttributeError, ValueError, OSError):
-        return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-    return None
+    if device.type != "cuda":
+        return host_bytes()
+    cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+    return int(torch.cuda.mem_get_info(device)[0] + cached)
+
+
+def _size(watch: Watch) -> tuple[int, int, int]:
+    """The rows, the width and the views of the largest layer."""
+    widest = max((each.width for each in watch.embedder.reached.values()), default=1)
+    samples = watch.source and watch.source.samples
+    rows = samples * watch.runtime.peers.shards if samples else watch.settings.max_samples
+    return rows, widest, watch.passes

@@ -1,5 +1,6 @@
 """What a monitor remembers of a run, and its form in a checkpoint."""
 
+from bisect import bisect_left
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any
@@ -24,6 +25,9 @@ _WHOLE_EIGENVALUES = 16_384
 """A layer's latest reports keep their whole spectra, up to this many eigenvalues."""
 _THIN_ABOVE = 128
 _THIN_TO = 64
+_RECENT_CHECKS = 500
+"""Before these, all spectra are thinned further, so that a long run's checkpoints stay small."""
+_OLD_THIN_TO = 24
 
 
 @dataclass
@@ -50,6 +54,10 @@ class Record:
                 reports[index] = thinned(reports[index])
             if room < -_WHOLE_EIGENVALUES:
                 break
+        for index in range(len(reports) - _RECENT_CHECKS - 1, -1, -1):
+            if len(reports[index].spectrum) <= _OLD_THIN_TO:
+                break
+            reports[index] = thinned(reports[index], _OLD_THIN_TO, above=_OLD_THIN_TO)
 
     def history_of(self, layer: str) -> History:
         return History(self.history.get(layer, []), self.baseline.get(layer))
@@ -185,12 +193,13 @@ class Findings:
         return self._record
 
 
-def thinned(report: Report) -> Report:
+def thinned(report: Report, points: int = _THIN_TO, *, above: int = _THIN_ABOVE) -> Report:
     """The report with long spectra cut to log-spaced ranks, which a log plot shows whole."""
-    length = len(report.spectrum)
-    if length <= _THIN_ABOVE:
+    ranks = report.spectrum_ranks
+    if len(ranks) <= above:
         return report
-    kept = sorted({round(length ** (i / (_THIN_TO - 1))) - 1 for i in range(_THIN_TO)})
+    wanted = (round(ranks[-1] ** (i / (points - 1))) for i in range(points))
+    kept = sorted({bisect_left(ranks, rank) for rank in wanted})
     return replace(
         report,
         spectrum=tuple(report.spectrum[i] for i in kept),

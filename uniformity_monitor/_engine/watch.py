@@ -1,5 +1,6 @@
 """Which layers are measured, on which batches and by which route."""
 
+import math
 from contextlib import suppress
 from typing import Any, NoReturn
 
@@ -25,6 +26,8 @@ from uniformity_monitor._engine.settings import Settings
 from uniformity_monitor._engine.verification import Verdict
 
 _SAMPLE_ROWS = 16
+_FORWARDS_IN_A_STEP = 3
+"""A backward pass costs about two."""
 
 
 class Watch:
@@ -55,12 +58,23 @@ class Watch:
         """Why a layer has no route. Before the step it is raised, unless the step shows one."""
         self.rerouted = False
         """Whether the step has changed what is measured."""
+        self.batches_per_check = math.inf
+        """How many batches a rank trains on between checks, where the front end knows."""
+        self._trained_rows = 0
         self._step: FirstStep | None = None
         self._tried: Source | None = None
         self._sample: Batch | None = None
         self._shared_batches: float | None = None
         self._views = self._announced = ""
         self._trains_on_twins = False
+
+    @property
+    def passes(self) -> int:
+        """How often a check runs the model on each sample."""
+        views = len(self._sample.views) if self._sample else 1
+        if callable(self.settings.augment) or self.embedder.second_view == "dropout":
+            return 3
+        return views if self.embedder.second_view == "given" else 1
 
     def loader_source(self, loader: Any, name: str) -> LoaderSource:
         settings = self.settings
@@ -135,6 +149,7 @@ class Watch:
         before, second_view = self._rows_of(sample), self.embedder.second_view
         lesson = step.conclude(self._layers(), sample.views[0])
         self.proof.verdicts, self._trains_on_twins = lesson.verdicts, lesson.twice
+        self._trained_rows = lesson.rows
         self._rehearse(self._with_layout(lesson.layout) if lesson.layout else sample)
         self._listen()
         after = {} if lesson.layout else self._rows_of(sample)
@@ -154,7 +169,7 @@ class Watch:
             samples = f"up to {self.source.budget} samples of {self.source.name}"
             samples += how * self.listener.listens
         parts = [self.proof.describe(layer) for layer in layers.values()]
-        line = "; ".join([*parts, self._views, samples]) + "."
+        line = "; ".join([*parts, self._views, samples, *self._expected_share()]) + "."
         if line != self._announced and self.runtime.peers.rank == 0:
             say(line)
         self._announced = line
@@ -175,6 +190,14 @@ class Watch:
         if step:
             step.observer.stop()
         self.proof.pause()
+
+    def _expected_share(self) -> list[str]:
+        trained = self._trained_rows * self.batches_per_check
+        samples = self.source and (self.source.samples or self.settings.max_samples)
+        if not (samples and 0 < trained < math.inf) or (self.listener and self.listener.listens):
+            return []
+        share = 100 * samples * self.passes / (_FORWARDS_IN_A_STEP * trained)
+        return [f"its forward passes add about {float(f'{share:.2g}'):g}% to training"]
 
     def _choices(self) -> dict[str, list[Layer]]:
         known = {name: verdict.layer for name, verdict in self.proof.verdicts.items()}

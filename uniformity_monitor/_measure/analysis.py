@@ -1,10 +1,7 @@
-"""Statistics in, Report out. The heavy work is done on the device."""
+"""Statistics in, Report out."""
 
 import math
 import warnings
-from collections.abc import Callable
-from dataclasses import dataclass
-from functools import cache
 from typing import Any
 
 import numpy as np
@@ -12,18 +9,15 @@ import torch
 from torch import Tensor
 
 from uniformity_monitor._base.errors import without_frames
+from uniformity_monitor._measure.device import measure
 from uniformity_monitor._measure.isotropic import isotropic_metrics
-from uniformity_monitor._measure.quality import measure_quality, quality_metrics
-from uniformity_monitor._measure.samples import Sample
-from uniformity_monitor._measure.statistics import EXACT_ROWS, Moments, Statistics, Tally
-from uniformity_monitor.functional import _pairs, _spectra
+from uniformity_monitor._measure.quality import quality_metrics
+from uniformity_monitor._measure.statistics import Statistics
+from uniformity_monitor._measure.table import EXACT_ROWS
+from uniformity_monitor.functional import _spectra
 from uniformity_monitor.functional._labels import as_labels
-from uniformity_monitor.functional._rows import prepare, require_matrix, require_views
+from uniformity_monitor.functional._rows import require_matrix, require_views
 from uniformity_monitor.report import Report
-
-_T = 2.0
-_RANKME_TOLERANCE = 2e-6
-_ROWS_FOR_KERNEL_VARIANCE = 2048
 
 
 def analyze(z: Any, z2: Any = None, *, labels: Any = None) -> Report:
@@ -81,12 +75,6 @@ def warm_up(device: torch.device) -> None:
     summarise(statistics)
 
 
-def working_bytes(rows: int, dim: int) -> int:
-    """About the most memory that a report on such rows takes."""
-    rows = min(rows, max(EXACT_ROWS, dim))
-    return 8 * (4 * rows * dim + 5 * min(rows, dim) ** 2)
-
-
 def _summarise(statistics: Statistics, dim: int) -> Report:
     on_device = measure(statistics)
     host = _to_host(on_device.values)
@@ -94,9 +82,10 @@ def _summarise(statistics: Statistics, dim: int) -> Report:
         raise RuntimeError("The eigensolver gave values that are not finite.")
     count, non_finite = int(host["usable"]), int(host["non_finite"])
     spectrum, centred = host["spectrum"][:count], host["centred"][:count]
-    singular_values = host["singular_values"]
-    if on_device.raw is not None and _rankme_is_uncertain(singular_values[:count]):
-        singular_values = torch.linalg.svdvals(on_device.raw()).cpu()
+    raw = on_device.raw
+    singular_values = raw.singular_values(spectrum) if raw else host["singular_values"]
+    if not singular_values.isfinite().all():
+        raise RuntimeError("The eigensolver gave singular values that are not finite.")
     # With no usable row, the report is that of a single point, which lies on the sphere.
     mean_square = host["mean_square"] if count else torch.ones_like(host["mean_square"])
 
@@ -107,7 +96,7 @@ def _summarise(statistics: Statistics, dim: int) -> Report:
     if "alignment" in host and host["alignment"][1]:
         metrics["alignment"] = float(host["alignment"][0] / host["alignment"][1])
     metrics |= _spectra.spectral_metrics(spectrum, centred, singular_values, mean_square, dim)
-    metrics["dead_dims"] = float(host["dead_dims"])
+    metrics["dead_dims"] = float(host["dead"])
     metrics["zero_rows"] = statistics.seen - count - non_finite
     metrics["non_finite_rows"] = non_finite
     quality, chance = quality_metrics(host, count, float(mean_square))
@@ -121,85 +110,6 @@ def _summarise(statistics: Statistics, dim: int) -> Report:
     )
 
 
-@dataclass(frozen=True)
-class OnDevice:
-    """Results that are still on the device."""
-
-    values: dict[str, Tensor]
-    raw: Callable[[], Tensor] | None = None
-    """The rows, if the singular values came from their Gram matrix and may need an SVD."""
-
-
-def measure(statistics: Statistics) -> OnDevice:
-    """All the heavy work of a report, with no result read on the host."""
-    held = statistics.contents()
-    on_device = _measure_rows(held) if isinstance(held, Tensor) else _measure_moments(*held)
-    on_device.values.update(measure_quality(statistics))
-    if statistics.alignment is not None:
-        on_device.values["alignment"] = statistics.alignment
-    return on_device
-
-
-def _measure_rows(z: Tensor) -> OnDevice:
-    rows = prepare(z, normalize=True)
-    mask, count = rows.usable.double(), rows.count
-    mean = rows.values.sum(0) / count
-    lengths = rows.norms / rows.norms.max().clamp_min(torch.finfo(torch.float64).tiny)
-    # One buffer holds the unit rows, then the centred ones, then the raw ones.
-    centred = rows.values.addr_(mask, mean, alpha=-1)
-
-    @cache
-    def raw() -> Tensor:
-        return centred.addr_(mask, mean).mul_(lengths.unsqueeze(1))
-
-    covariance = _spectra.smaller_gram(centred).div_(count)
-    if len(z) <= z.shape[1]:
-        # One product serves all three matrices: uᵢ·uⱼ = cᵢ·cⱼ + cᵢ·μ + μ·cⱼ + μ·μ.
-        offsets = (centred @ mean + mask * mean.square().sum() / 2) / count
-        rho = covariance.addr(offsets, mask).addr_(mask, offsets)
-        raw_gram = (rho * lengths.unsqueeze(1)).mul_(lengths)
-    else:
-        rho = covariance.addr(mean, mean)
-        raw_gram = _spectra.smaller_gram(raw())
-    values = _shared_values(Tally.of(z, rows), mean, covariance, rho)
-    values["singular_values"] = _spectra.eigenvalues(raw_gram).sqrt()
-    values["uniformity"] = _pairs.kernel_sums(z, _T).uniformity
-    return OnDevice(values, raw)
-
-
-def _measure_moments(tally: Tally, moments: Moments, sample: Sample) -> OnDevice:
-    covariance = moments.scatter / moments.count.clamp_min(1)
-    uncentred = covariance.addr(moments.mean, moments.mean)
-    values = _shared_values(tally, moments.mean, covariance, uncentred)
-    values["singular_values"] = torch.linalg.svdvals(moments.raw_factor)
-
-    kernel = _pairs.kernel_sums(sample.rows, _T)
-    values["uniformity"] = kernel.uniformity
-    count = kernel.usable.sum().clamp_min(1).double()
-    row_variance = (
-        (_spectra.shares(kernel.sums) * count - 1).square() * kernel.usable
-    ).sum() / count
-    # The squared kernel is the kernel at 2t, and a few rows give its variance well enough.
-    few = sample.rows.split(_ROWS_FOR_KERNEL_VARIANCE)[0]
-    first, second = (_pairs.kernel_sums(few, t).uniformity for t in (_T, 2 * _T))
-    values["kernel_moments"] = torch.stack([row_variance, (second - 2 * first).expm1(), count])
-    return OnDevice(values)
-
-
-def _shared_values(
-    tally: Tally, mean: Tensor, covariance: Tensor, rho: Tensor
-) -> dict[str, Tensor]:
-    return {
-        "usable": tally.usable,
-        "non_finite": tally.non_finite,
-        "norms": tally.norms,
-        "dead_dims": (tally.highest <= tally.lowest).sum(),
-        "mean_square": mean.square().sum(),
-        "spectrum": _spectra.eigenvalues(rho),
-        "centred": _spectra.covariance_eigenvalues(covariance, mean),
-    }
-
-
 def _to_host(values: dict[str, Tensor]) -> dict[str, Tensor]:
     packed = torch.cat([value.double().flatten() for value in values.values()]).cpu()
     parts = packed.split([value.numel() for value in values.values()])
@@ -207,17 +117,6 @@ def _to_host(values: dict[str, Tensor]) -> dict[str, Tensor]:
         name: part.view(value.shape)
         for (name, value), part in zip(values.items(), parts, strict=True)
     }
-
-
-def _rankme_is_uncertain(singular_values: Tensor) -> bool:
-    """Whether the Gram matrix's rounding, which hides σ below 1e-8·σ₁, could move RankMe."""
-    if not len(singular_values):
-        return False
-    squares = singular_values.square()
-    raised = (squares + _spectra.NOISE * squares[0]).sqrt()
-    return bool(
-        _spectra.perplexity(raised) - _spectra.perplexity(singular_values) > _RANKME_TOLERANCE
-    )
 
 
 def _standard_error(row_variance: float, pair_variance: float, n: float, total: int) -> float:

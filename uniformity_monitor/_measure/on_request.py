@@ -6,7 +6,7 @@ from torch import Tensor
 from uniformity_monitor import functional
 from uniformity_monitor._measure.statistics import Statistics
 from uniformity_monitor._measure.table import METRICS
-from uniformity_monitor.functional._rows import prepare
+from uniformity_monitor.functional._stack import Stack
 
 
 def requested_metric(name: str, statistics: Statistics) -> dict[str, float]:
@@ -15,7 +15,7 @@ def requested_metric(name: str, statistics: Statistics) -> dict[str, float]:
         rows = statistics.sample()
         rows = rows[_usable(rows)]
     elif statistics.pairs.seen:
-        rows = torch.stack(statistics.pairs.whole(statistics.capacity))
+        rows = torch.stack(list(map(torch.cat, statistics.pairs.batches(statistics.capacity))))
         rows = rows[:, torch.logical_and(*map(_usable, rows))]
     else:
         return {}
@@ -23,4 +23,4 @@ def requested_metric(name: str, statistics: Statistics) -> dict[str, float]:
 
 
 def _usable(rows: Tensor) -> Tensor:
-    return prepare(rows, normalize=True).usable.to(rows.device)
+    return Stack.of(rows).usable.to(rows.device)

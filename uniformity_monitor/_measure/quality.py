@@ -5,23 +5,23 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor
 
-from uniformity_monitor._measure.statistics import EXACT_ROWS, Statistics
-from uniformity_monitor._measure.table import PAIRS
-from uniformity_monitor.functional import _neighbours
-from uniformity_monitor.functional._rows import prepare
+from uniformity_monitor._measure.statistics import Statistics
+from uniformity_monitor._measure.table import EXACT_ROWS, PAIRS
+from uniformity_monitor.functional import _neighbours, _repeats
+from uniformity_monitor.functional._stack import Stack
 
 
-def measure_quality(statistics: Statistics) -> dict[str, Tensor]:
-    """The work on the device."""
-    values = {"repeats": _neighbours.repeats(torch.cat(statistics.hashes))}
+def measure_quality(statistics: Statistics, *, knn: bool) -> dict[str, Tensor]:
+    """The work on the device. `knn` is false where the pass for uniformity sees to that."""
+    values = {"repeats": _repeats.repeats(torch.cat(statistics.hashes))}
+    if statistics.alignment is not None:
+        values["alignment"] = statistics.alignment
     if statistics.pairs.seen > 1:
-        views = (
-            prepare(view, normalize=True) for view in statistics.pairs.whole(statistics.capacity)
-        )
+        views = (Stack.of(*view) for view in statistics.pairs.batches(statistics.capacity))
         values["retrieval"] = torch.stack(_neighbours.reciprocal_ranks(*views))
-    if statistics.labelled.seen > 1:
-        rows, labels = statistics.labelled.whole(statistics.capacity)
-        values["knn"] = _neighbours.knn_votes(prepare(rows, normalize=True), labels)
+    if knn and statistics.labelled.seen > 1:
+        rows, labels = statistics.labelled.batches(statistics.capacity)
+        values["knn"] = _neighbours.knn_votes(Stack.of(*rows), torch.cat(labels))
     return values
 
 

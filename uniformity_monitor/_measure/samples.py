@@ -51,13 +51,11 @@ class Matched:
         parts = tuple((Sample(move(s.rows), s.keys), move(others)) for s, others in self.parts)
         return Matched(parts, self.seen)
 
-    def whole(self, capacity: int) -> tuple[Tensor, Tensor]:
-        ((sample, others),) = self._cut(capacity).parts
-        return sample.rows, others
+    def batches(self, capacity: int) -> tuple[list[Tensor], list[Tensor]]:
+        parts = (self if self.seen <= capacity else self._cut(capacity)).parts
+        return [sample.rows for sample, _ in parts], [others for _, others in parts]
 
     def _cut(self, capacity: int) -> Matched:
-        if len(self.parts) == 1 and len(self.parts[0][1]) <= capacity:
-            return self
         rows = joined([sample for sample, _ in self.parts])
         others = Sample(torch.cat([others for _, others in self.parts]), rows.keys)
         last = np.sort(rows.keys)[:capacity][-1]

@@ -12,13 +12,12 @@ import torch
 from torch import Tensor
 
 from uniformity_monitor._measure.samples import Matched, Sample, joined, row_keys
-from uniformity_monitor.functional._neighbours import row_hashes
+from uniformity_monitor._measure.table import EXACT_ROWS
 from uniformity_monitor.functional._pairs import paired_distances
+from uniformity_monitor.functional._repeats import row_hashes
 from uniformity_monitor.functional._rows import Rows, prepare, where_float64_works
 from uniformity_monitor.functional._spectra import gram
-
-EXACT_ROWS = 16_384
-"""Up to this many rows are all kept, and uniformity is exact."""
+from uniformity_monitor.functional._stack import Stack, lines_in_a_block
 
 _BLOCK = 2048
 
@@ -37,7 +36,7 @@ class Tally:
     highest: Tensor
 
     @staticmethod
-    def of(z: Tensor, rows: Rows) -> Tally:
+    def of(z: Tensor, rows: Rows | Stack) -> Tally:
         unusable = rows.usable.logical_not().unsqueeze(1)
         masked = z.masked_fill(unusable, torch.inf)
         lowest = masked.amin(0)
@@ -45,6 +44,11 @@ class Tally:
         return Tally(
             rows.usable.sum(), rows.finite.logical_not().sum(), rows.norms.sum(), lowest, highest
         )
+
+    @property
+    def dead(self) -> Tensor:
+        """How many columns are constant."""
+        return (self.highest <= self.lowest).sum()
 
     def merge(self, other: Tally) -> Tally:
         return Tally(
@@ -104,9 +108,9 @@ class Statistics:
         self.pairs = self.labelled = Matched()
         self.hashes: list[Tensor] = []
         """Of every row, so that repeats are counted exactly."""
-        self._folded: tuple[Tally, Moments, Sample] | None = None
+        self.folded: tuple[Tally, Moments, Sample] | None = None
         self._stream = stream
-        self._waiting: list[Sample] = []
+        self.waiting: list[Sample] = []
         self._waiting_rows = 0
 
     @staticmethod
@@ -120,9 +124,7 @@ class Statistics:
     def nbytes(self) -> int:
         """About how much it holds."""
         rows = min(self.seen, 2 * self.capacity) + 2 * min(self.pairs.seen, 2 * self.capacity)
-        rows += min(self.labelled.seen, 2 * self.capacity) + 4 * (self.dim or 0) * bool(
-            self._folded
-        )
+        rows += min(self.labelled.seen, 2 * self.capacity) + 4 * (self.dim or 0) * bool(self.folded)
         return 4 * rows * (self.dim or 0) + 8 * self.seen
 
     def add(self, z: Tensor, labels: Tensor | None = None) -> None:
@@ -140,7 +142,8 @@ class Statistics:
         """Take in two views of a batch, which the caller must not change afterwards."""
         first, second = (where_float64_works(view.detach()) for view in (first, second))
         self.pairs = self.pairs.added(first, second, self._stream, self.capacity)
-        for a, b in zip(first.split(_BLOCK), second.split(_BLOCK), strict=True):
+        height = lines_in_a_block(first, first.shape[1])
+        for a, b in zip(first.split(height), second.split(height), strict=True):
             views = prepare(a, normalize=True), prepare(b, normalize=True)
             self._add_alignment(torch.stack(paired_distances(*views, alpha=2)))
 
@@ -154,9 +157,9 @@ class Statistics:
         self.hashes += other.hashes
         if other.alignment is not None:
             self._add_alignment(other.alignment)
-        if other._folded is not None:
-            self._absorb(*other._folded)
-        for batch in other._waiting:
+        if other.folded is not None:
+            self._absorb(*other.folded)
+        for batch in other.waiting:
             self._hold(batch)
 
     def to(self, device: torch.device) -> Statistics:
@@ -170,25 +173,30 @@ class Statistics:
         moved.alignment = None if self.alignment is None else move(self.alignment)
         moved.pairs, moved.labelled = self.pairs.moved(move), self.labelled.moved(move)
         moved.hashes = list(map(move, self.hashes))
-        moved._waiting = [Sample(move(batch.rows), batch.keys) for batch in self._waiting]
-        if self._folded is not None:
-            tally, moments, sample = self._folded
+        moved.waiting = [Sample(move(batch.rows), batch.keys) for batch in self.waiting]
+        if self.folded is not None:
+            tally, moments, sample = self.folded
             sample = Sample(move(sample.rows), sample.keys)
-            moved._folded = _mapped(tally, move), _mapped(moments, move), sample
+            moved.folded = _mapped(tally, move), _mapped(moments, move), sample
         return moved
 
-    def contents(self) -> Tensor | tuple[Tally, Moments, Sample]:
+    def contents(self) -> Stack | tuple[Tally, Moments, Sample]:
         """Every row if none has been folded, and otherwise the summary of all of them."""
-        if self._folded is None:
-            batches = [batch.rows for batch in self._waiting]
-            return batches[0] if len(batches) == 1 else torch.cat(batches)
+        if self.folded is None:
+            return Stack.of(*(batch.rows for batch in self.waiting))
         self._fold()
-        return *self._folded[:2], self._folded[2].shuffled()
+        return *self.folded[:2], self.folded[2].shuffled()
 
     def sample(self) -> Tensor:
         """Every row, or a uniform sample of them once they have been folded."""
         contents = self.contents()
-        return contents if isinstance(contents, Tensor) else contents[2].rows
+        return torch.cat(contents.batches) if isinstance(contents, Stack) else contents[2].rows
+
+    def labels_of_all(self) -> Tensor | None:
+        """In the order of the rows, if every row is held and has one."""
+        if not 1 < self.seen == self.labelled.seen <= self.capacity:
+            return None
+        return torch.cat(self.labelled.batches(self.capacity)[1])
 
     def _require_width(self, dim: int) -> None:
         if self.dim not in (None, dim):
@@ -202,28 +210,28 @@ class Statistics:
 
     def _hold(self, batch: Sample) -> None:
         if len(batch.keys):
-            self._waiting.append(batch)
+            self.waiting.append(batch)
             self._waiting_rows += len(batch.keys)
         if self._waiting_rows > max(self.capacity, batch.rows.shape[1]):
             self._fold()
 
     def _fold(self) -> None:
-        if not self._waiting:
+        if not self.waiting:
             return
-        batch = joined(self._waiting)
-        self._waiting, self._waiting_rows = [], 0
+        batch = joined(self.waiting)
+        self.waiting, self._waiting_rows = [], 0
         blocks = batch.rows.split(max(_BLOCK, batch.rows.shape[1]))
         tally, moments = reduce(_merge_summaries, map(_summary, blocks))
         self._absorb(tally, moments, batch)
 
     def _absorb(self, tally: Tally, moments: Moments, sample: Sample) -> None:
         samples = [sample]
-        if self._folded is not None:
-            tally, moments = _merge_summaries(self._folded[:2], (tally, moments))
-            samples.append(self._folded[2])
+        if self.folded is not None:
+            tally, moments = _merge_summaries(self.folded[:2], (tally, moments))
+            samples.append(self.folded[2])
         keys = np.concatenate([part.keys for part in samples])
         last = np.sort(keys)[: self.capacity][-1]
-        self._folded = tally, moments, joined([part.up_to(last) for part in samples])
+        self.folded = tally, moments, joined([part.up_to(last) for part in samples])
 
 
 def _summary(z: Tensor) -> tuple[Tally, Moments]:

@@ -69,6 +69,9 @@ METRICS = {
     "total_correlation": MetricInfo("total correlation", "lower", on_request=True),
 }
 
+EXACT_ROWS = 16_384
+"""Up to this many rows are all kept, and uniformity is exact."""
+
 WEIGHT_SPIKE = "weight_spike"
 """In a baseline's `reference`: about 1 if the weights are as they were drawn."""
 

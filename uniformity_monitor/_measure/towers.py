@@ -7,7 +7,7 @@ import torch
 from uniformity_monitor._measure.quality import chance_retrieval
 from uniformity_monitor._measure.statistics import Statistics
 from uniformity_monitor.functional import _neighbours
-from uniformity_monitor.functional._rows import prepare
+from uniformity_monitor.functional._stack import Stack
 from uniformity_monitor.report import Report
 
 _SHARED = ("spread", "centred_effective_rank")
@@ -18,8 +18,8 @@ def with_joint(first: Report, second: Report, matched: Statistics) -> list[Repor
     """The towers' reports with their retrieval of each other, and then the pair's own."""
     values, pairs = [0.0] * 5, 0
     if matched.pairs.seen and matched.alignment is not None:
-        a, b = (prepare(z, normalize=True) for z in matched.pairs.whole(matched.capacity))
-        gap = torch.linalg.vector_norm(a.values.sum(0) / a.count - b.values.sum(0) / b.count)
+        a, b = (Stack.of(*rows) for rows in matched.pairs.batches(matched.capacity))
+        gap = torch.linalg.vector_norm(a.mean() - b.mean())
         forth, count = _neighbours.reciprocal_ranks(a, b)
         back, _ = _neighbours.reciprocal_ranks(b, a)
         *values, pairs = torch.stack([gap, forth, back, *matched.alignment, count]).tolist()

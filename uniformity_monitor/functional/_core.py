@@ -7,6 +7,7 @@ from torch import Tensor
 
 from uniformity_monitor.functional import _pairs, _spectra
 from uniformity_monitor.functional._rows import Rows, finish, prepare, require_matrix, require_views
+from uniformity_monitor.functional._stack import Stack
 
 
 def uniformity(z: Tensor, t: float = 2.0, *, normalize: bool = True) -> Tensor:
@@ -20,8 +21,8 @@ def uniformity(z: Tensor, t: float = 2.0, *, normalize: bool = True) -> Tensor:
     if differentiated or not normalize or t > _pairs.MAX_PLAIN_T:
         rows = prepare(z, normalize=normalize)
         return finish(_pairs.log_mean_kernel(rows, t), z, rows.finite)
-    kernel = _pairs.kernel_sums(z, t)
-    return finish(kernel.uniformity, z, kernel.finite)
+    stack = Stack.of(z)
+    return finish(_pairs.log_mean(_pairs.kernel_sums(stack, t), stack.count), z, stack.finite)
 
 
 def alignment(z: Tensor, z2: Tensor, alpha: float = 2.0, *, normalize: bool = True) -> Tensor:
@@ -72,7 +73,7 @@ def effective_rank(z: Tensor, *, normalize: bool = True) -> Tensor:
 def rankme(z: Tensor) -> Tensor:
     """exp H(σ/Σσ) over the singular values of raw, uncentred `z` (Garrido et al., 2023)."""
     rows = prepare(require_matrix(z), normalize=False)
-    singular_values = torch.linalg.svdvals(rows.values)
+    singular_values = torch.linalg.svdvals(rows.values if len(z) >= z.shape[1] else rows.values.T)
     return finish(_spectra.perplexity(singular_values), z, rows.finite)
 
 

@@ -1,96 +1,99 @@
-"""Retrieval, nearest neighbours and repeats, a strip of rows at a time and with no host sync."""
+"""Retrieval and nearest neighbours. Whatever float32 leaves in doubt, float64 decides."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 import torch
 from torch import Tensor
 
-from uniformity_monitor.functional._rows import Rows, where_float64_works
+from uniformity_monitor.functional._points import product_dtype, tile_side
+from uniformity_monitor.functional._repeats import group_sizes
+from uniformity_monitor.functional._screening import TIE, Screen, screened_ranks
+from uniformity_monitor.functional._stack import Stack
 
 NEIGHBOURS = 5
 
-_TIE = 2.0**-44
-"""Cosines this close are equal but for the rounding of a float64 product."""
-_STRIP_VALUES = {"cpu": 2**20}
-_ACCELERATOR_STRIP_VALUES = 2**24
-_GRID = 2.0**16
-_HASHED_VALUES = 2**18
-_ODD = -0x61C8864680B583EB
+_STRIP_VALUES = 2**21
+_FEWEST_SCREENED = 256
 
 
-def reciprocal_ranks(first: Rows, second: Rows) -> tuple[Tensor, Tensor]:
+def reciprocal_ranks(first: Stack, second: Stack) -> tuple[Tensor, Tensor]:
     """The sum of 1/rank of each sample's own second view, and the samples with both views."""
-    paired, total = first.usable & second.usable, first.values.new_zeros(())
-    for start, cosines in _strips(first.values, second.values):
-        own = cosines.diagonal(start).unsqueeze(1) - _TIE
-        ranks = (cosines >= own).logical_and_(paired).sum(1).clamp_min(1)
-        total = total + (paired.narrow(0, start, len(ranks)) / ranks.double()).sum()
+    paired, total = first.usable & second.usable, first.lengths.new_zeros(())
+    places = torch.arange(len(first), device=paired.device)
+    if can_screen(first) and can_screen(second):
+        ranks, sure = screened_ranks(first, second, paired)
+        total, doubtful = ((paired & sure) / ranks).sum(), paired & ~sure
+        first, places = first.where(doubtful), places[doubtful]
+    for own, cosines in _placed(_cosine_strips(first, second), places):
+        ranks = (cosines >= cosines.gather(1, own) - TIE).logical_and_(paired).sum(1).clamp_min(1)
+        total = total + (paired.take(own.squeeze(1)) / ranks.double()).sum()
     return total, paired.sum()
 
 
-def knn_votes(rows: Rows, labels: Tensor) -> Tensor:
-    """The rows whose neighbours vote for their label, all usable rows, the largest class's size,
-    and the number of classes that repeat."""
-    usable, right = rows.usable, rows.values.new_zeros(())
-    for start, cosines in _strips(rows.values, rows.values):
-        own = labels.narrow(0, start, len(cosines)).unsqueeze(1)
+def knn_votes(stack: Stack, labels: Tensor, screen: Screen | None = None) -> Tensor:
+    """As `votes_in`. A `screen` whose pass has been made saves making another."""
+    if screen is None and can_screen(stack):
+        screen = Screen(stack)
+        for _ in screen.tiles():
+            pass
+    if screen is None:
+        return votes_in(_cosine_strips(stack, stack), stack.usable, labels)
+    nearest, sure = screen.nearest(NEIGHBOURS)
+    usable, doubtful = stack.usable, stack.usable & ~sure
+    right = (_wins(labels[nearest], labels.unsqueeze(1), usable[nearest]) & usable & sure).sum()
+    strips = _placed(_cosine_strips(stack.where(doubtful), stack), doubtful.nonzero().squeeze(1))
+    return _with_classes(right + _right_in(strips, usable, labels), usable, labels)
+
+
+def votes_in(strips: Iterable[Tensor], usable: Tensor, labels: Tensor) -> Tensor:
+    """From strips of all the cosines, which it overwrites: the rows whose neighbours vote for their
+    label, all usable rows, the largest class's size, and the number of classes that repeat."""
+    placed = _placed(strips, torch.arange(len(labels), device=labels.device))
+    return _with_classes(_right_in(placed, usable, labels), usable, labels)
+
+
+def can_screen(stack: Stack) -> bool:
+    return len(stack) >= _FEWEST_SCREENED and product_dtype(stack) == torch.float32
+
+
+def _right_in(strips: Iterable[tuple[Tensor, Tensor]], usable: Tensor, labels: Tensor) -> Tensor:
+    right = usable.new_zeros((), dtype=torch.float64)
+    for places, cosines in strips:
+        own = labels.take(places)
         # Of equally near rows, those of another class come first.
-        cosines.add_(labels == own, alpha=-_TIE).masked_fill_(~usable, -torch.inf)
-        cosines.diagonal(start).fill_(-torch.inf)
-        nearest = cosines.topk(min(NEIGHBOURS, len(labels) - 1), dim=1)
-        theirs, counts = labels.take(nearest.indices), nearest.values.isfinite()
-        votes = ((theirs.unsqueeze(2) == theirs.unsqueeze(1)) & counts.unsqueeze(1)).sum(2)
-        wins = (votes * (theirs == own)).amax(1) > (votes * (theirs != own)).amax(1)
-        right = right + (wins & usable.narrow(0, start, len(wins))).sum()
+        cosines.add_(labels == own, alpha=-TIE).masked_fill_(usable.logical_not(), -torch.inf)
+        nearest = cosines.scatter_(1, places, -torch.inf).topk(min(NEIGHBOURS, len(labels) - 1))
+        wins = _wins(labels.take(nearest.indices), own, nearest.values.isfinite())
+        right = right + (wins & usable.take(places.squeeze(1))).sum()
+    return right
+
+
+def _wins(theirs: Tensor, own: Tensor, counted: Tensor) -> Tensor:
+    votes = ((theirs.unsqueeze(2) == theirs.unsqueeze(1)) & counted.unsqueeze(1)).sum(2)
+    return (votes * (theirs == own)).amax(1) > (votes * (theirs != own)).amax(1)
+
+
+def _with_classes(right: Tensor, usable: Tensor, labels: Tensor) -> Tensor:
     sizes = group_sizes(labels, usable)
     repeating = ((sizes > 1) / sizes.clamp_min(1)).sum().round()
     return torch.stack([right, usable.sum().double(), sizes.amax(), repeating])
 
 
-def row_hashes(z: Tensor) -> Tensor:
-    """Equal for rows that agree to 16 bits of their largest value, and 0 for an unusable row.
-
-    A straight-through quantiser's copies of one code differ in their last bits.
-    """
-    z = where_float64_works(z.detach())
-    weights = _mixed(torch.arange(1, z.shape[1] + 2, device=z.device)).bitwise_or(1)
-    hashes = []
-    for block in z.split(max(_HASHED_VALUES // z.shape[1], 1)):
-        x = block.to(torch.promote_types(z.dtype, torch.float32))
-        largest = x.abs().amax(1, keepdim=True)
-        # The offset keeps round values, such as 1, away from a change of scale.
-        exponent = (largest.log2() + 0.37).floor().nan_to_num(0, 0, 0)
-        cells = (x / exponent.exp2()).mul_(_GRID).round_().nan_to_num_(0, 0, 0)
-        sums = (torch.cat([cells, exponent], 1).long().mul_(weights)).sum(1)
-        hashes.append(sums.bitwise_or(1) * ((largest > 0) & largest.isfinite()).squeeze(1))
-    return torch.cat(hashes)
+def _placed(strips: Iterable[Tensor], places: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
+    """Each strip after a column of its rows' own places among the others."""
+    start = 0
+    for strip in strips:
+        yield places.narrow(0, start, len(strip)).unsqueeze(1), strip
+        start += len(strip)
 
 
-def repeats(hashes: Tensor) -> Tensor:
-    """The number of different rows, and exp H of their shares."""
-    usable = hashes != 0
-    sizes, count = group_sizes(hashes, usable).clamp_min(1), usable.sum().clamp_min(1)
-    distinct = (usable / sizes).sum().round()
-    return torch.stack([distinct, (count.double().log() - sizes.log().sum() / count).exp()])
-
-
-def group_sizes(values: Tensor, counted: Tensor) -> Tensor:
-    """For each counted value, how many counted ones equal it; and 0 for the others."""
-    ordered, order = values.sort()
-    before = torch.nn.functional.pad(counted.take(order).cumsum(0), (1, 0))
-    first, last = (torch.searchsorted(ordered, values, right=side) for side in (False, True))
-    return ((before.take(last) - before.take(first)) * counted).double()
-
-
-def _strips(queries: Tensor, others: Tensor) -> Iterator[tuple[int, Tensor]]:
-    values = _STRIP_VALUES.get(queries.device.type, _ACCELERATOR_STRIP_VALUES)
-    height = max(values // len(others), 32)
-    for start in range(0, len(queries), height):
-        yield start, queries.narrow(0, start, min(height, len(queries) - start)) @ others.T
-
-
-def _mixed(x: Tensor) -> Tensor:
-    for shift in (30, 27, 31):
-        x = x * _ODD
-        x = x.bitwise_xor(x.bitwise_right_shift(shift))
-    return x
+def _cosine_strips(queries: Stack, others: Stack) -> Iterator[Tensor]:
+    side = tile_side(others.lengths)
+    height = max(_STRIP_VALUES * (side // 1024) ** 2 // len(others), 128)
+    for strip in queries.runs(height):
+        cosines, start = others.lengths.new_zeros(len(strip), len(others)), 0
+        for part in others.runs(side):
+            for a, b in zip(strip.columns(side), part.columns(side), strict=True):
+                cosines.narrow(1, start, len(part)).addmm_(strip.unit(a), part.unit(b).T)
+            start += len(part)
+        yield cosines

@@ -5,9 +5,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from uniformity_monitor.functional import _neighbours
+from uniformity_monitor.functional import _neighbours, _repeats
 from uniformity_monitor.functional._labels import as_labels
 from uniformity_monitor.functional._rows import finish, prepare, require_matrix, require_views
+from uniformity_monitor.functional._stack import Stack
 
 
 def view_retrieval(z: Tensor, z2: Tensor) -> Tensor:
@@ -19,7 +20,7 @@ def view_retrieval(z: Tensor, z2: Tensor) -> Tensor:
     1.0
     """
     require_views(z, z2)
-    first, second = (prepare(view.detach(), normalize=True) for view in (z, z2))
+    first, second = Stack.of(z), Stack.of(z2)
     total, count = _neighbours.reciprocal_ranks(first, second)
     finite = first.finite & second.finite
     return finish(finish(total / count.clamp_min(1), z, finite), z2, finite)
@@ -33,8 +34,10 @@ def knn_accuracy(z: Tensor, labels: Any) -> Tensor:
     >>> knn_accuracy(torch.eye(2).repeat(4, 1), ["cat", "dog"] * 4).item()
     1.0
     """
-    rows = prepare(require_matrix(z).detach(), normalize=True)
-    right, count, *_ = _neighbours.knn_votes(rows, as_labels(labels, len(z)).to(rows.values.device))
+    rows = Stack.of(require_matrix(z))
+    right, count, *_ = _neighbours.knn_votes(
+        rows, as_labels(labels, len(z)).to(rows.lengths.device)
+    )
     return finish(right / count.clamp_min(1), z, rows.finite)
 
 
@@ -76,5 +79,5 @@ def modality_gap(z: Tensor, z2: Tensor) -> Tensor:
 
 
 def _of_repeats(z: Tensor, index: int) -> Tensor:
-    counts = _neighbours.repeats(_neighbours.row_hashes(require_matrix(z)))
-    return finish(counts.select(0, index), z, z.isfinite().all(1))
+    counts = _repeats.repeats(_repeats.row_hashes(require_matrix(z)))
+    return finish(counts.select(0, index), z, Stack.of(z).finite)

@@ -40,7 +40,17 @@ def require_views(z: object, z2: object, *, min_rows: int = 2) -> None:
 
 def where_float64_works(z: Tensor) -> Tensor:
     """`z` on its own device, or on the CPU for MPS, which has no float64 and no eigensolver."""
+    # float8 can be stored and converted, and little else.
+    z = z.float() if z.element_size() == 1 else z
     return z.cpu() if z.device.type == "mps" else z
+
+
+def lengths_of(z: Tensor) -> Tensor:
+    """Each row's length in float64."""
+    if z.dtype == torch.float64:
+        return _UnitRows.forward(z)[1]
+    lengths: Tensor = torch.linalg.vector_norm(z.double(), dim=1)
+    return lengths
 
 
 @dataclass(frozen=True)
@@ -108,7 +118,7 @@ def prepare(z: Tensor, *, normalize: bool) -> Rows:
 
 def finish(value: Tensor, z: Tensor, finite: Tensor) -> Tensor:
     """`value` on the device of `z`, in float32 or better, or NaN unless all rows are finite."""
-    dtype = torch.promote_types(z.dtype, torch.float32)
+    dtype = torch.float64 if z.dtype == torch.float64 else torch.float32
     poison = torch.where(finite.all(), 0.0, torch.nan).to(dtype).to(z.device)
     # Through z, so that the gradient is NaN too and a gradient scaler skips the step.
     return value.to(dtype).to(z.device) + (z.select(0, 0).to(dtype) * poison).sum()

@@ -1,6 +1,7 @@
 """Eigenvalues of rows, and the metrics that are functions of eigenvalues."""
 
 import math
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -21,15 +22,7 @@ class _Gram(torch.autograd.Function):
 
     @staticmethod
     def forward(x: Tensor) -> Tensor:
-        size = len(x)
-        product = x.new_zeros(size, size)
-        block = max(_LEAST_GRAM_BLOCK, size // _GRAM_BLOCKS)
-        for start in range(0, size, block):
-            length = min(block, size - start)
-            strip = product.narrow(0, start, length).narrow(1, 0, start + length)
-            strip.addmm_(x.narrow(0, start, length), x.narrow(0, 0, start + length).T)
-            product.narrow(0, 0, start).narrow(1, start, length).add_(strip.narrow(1, 0, start).T)
-        return product
+        return gram_of_blocks([x])
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Tensor], output: Tensor) -> None:
@@ -39,6 +32,26 @@ class _Gram(torch.autograd.Function):
     def backward(ctx: Any, gradient: Tensor) -> Tensor:
         (x,) = ctx.saved_tensors
         return (gradient + gradient.T).mm(x)
+
+
+def gram_of_blocks(blocks: Iterable[Tensor]) -> Tensor:
+    """x·xᵀ, from the columns of x in blocks. Only its lower strips are multiplied out."""
+    product = None
+    for x in blocks:
+        product = x.new_zeros(len(x), len(x)) if product is None else product
+        for start, length in _strips(len(x)):
+            strip = product.narrow(0, start, length).narrow(1, 0, start + length)
+            strip.addmm_(x.narrow(0, start, length), x.narrow(0, 0, start + length).T)
+    assert product is not None
+    for start, length in _strips(len(product)):
+        below = product.narrow(0, start, length).narrow(1, 0, start)
+        product.narrow(0, 0, start).narrow(1, start, length).add_(below.T)
+    return product
+
+
+def _strips(size: int) -> list[tuple[int, int]]:
+    height = max(_LEAST_GRAM_BLOCK, size // _GRAM_BLOCKS)
+    return [(start, min(height, size - start)) for start in range(0, size, height)]
 
 
 def gram(x: Tensor) -> Tensor:

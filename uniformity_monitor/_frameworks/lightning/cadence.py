@@ -40,6 +40,12 @@ class Pace:
         each = (trainer.val_check_batch if at_each_validation else batches) or 1
         return float(steps * accumulated / each / self._cadence.every_n_epochs)
 
+    def batches_per_check(self, checks: float) -> float:
+        """Infinite where that is not known."""
+        if math.isinf(self._steps) or not 1 <= checks < math.inf:
+            return math.inf
+        return float(self._steps * self._trainer.accumulate_grad_batches / checks)
+
     def batch_start(self) -> None:
         self._step_before = self._trainer.global_step
 

@@ -50,6 +50,7 @@ class Stage:
         held_out = self.engine.settings.held_out is not None
         validated = not held_out and batches.validates(trainer)
         checks = self._pace.training_start(at_each_validation=validated)
+        self.watch.batches_per_check = self._pace.batches_per_check(checks)
         if (note := too_few_checks(checks, self.engine.settings)) and not trainer.fast_dev_run:
             self.engine.say(note)
         if skipped_epoch_end(trainer) and held_out and self._is_due(epoch) and self._is_new(epoch):

@@ -1,0 +1,144 @@
+"""The heavy work of a report, on the rows' device and with no value read on the host."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from uniformity_monitor._measure.quality import measure_quality
+from uniformity_monitor._measure.samples import Sample
+from uniformity_monitor._measure.singular import RawRows
+from uniformity_monitor._measure.statistics import Moments, Statistics, Tally
+from uniformity_monitor.functional import _neighbours, _pairs, _spectra
+from uniformity_monitor.functional._points import product_dtype
+from uniformity_monitor.functional._screening import Screen
+from uniformity_monitor.functional._stack import Stack, lines_in_a_block
+
+_T = 2.0
+_ROWS_FOR_KERNEL_VARIANCE = 2048
+_FAST_PRODUCT = 512
+"""The fewest rows or columns in a block that is added to a Gram matrix."""
+
+Values = dict[str, Tensor]
+
+
+@dataclass(frozen=True)
+class OnDevice:
+    """Results that are still on the device."""
+
+    values: Values
+    raw: RawRows | None = None
+    """If the singular values are not among them, since how to find those depends on the rank."""
+
+
+def measure(statistics: Statistics) -> OnDevice:
+    held = statistics.contents()
+    if isinstance(held, Stack):
+        labels = statistics.labels_of_all()
+        values = _counts(held) | measure_quality(statistics, knn=labels is None)
+        rest = (_measure_wide if len(held) <= held.dim else _measure_tall)(held, labels)
+        return OnDevice(values | rest.values, rest.raw)
+    return OnDevice(_measure_moments(*held) | measure_quality(statistics, knn=True))
+
+
+def _measure_tall(stack: Stack, labels: Tensor | None) -> OnDevice:
+    """By the d×d matrices, and a pass over the pairs."""
+    values, mean = _over_pairs(stack, labels), stack.mean()
+
+    def centred(part: Stack) -> Tensor:
+        return part.unit().addr_(part.usable.double(), mean, alpha=-1).T
+
+    def raw() -> Iterator[Tensor]:
+        longest = _longest(stack)
+        for part in stack.parts(_FAST_PRODUCT):
+            yield part.unit().mul_(part.norms.unsqueeze(1) / longest).T
+
+    covariance = _spectra.gram_of_blocks(map(centred, stack.parts(_FAST_PRODUCT)))
+    values |= _spectra_of(covariance.div_(stack.count), mean)
+    rows = RawRows(lambda: _spectra.gram_of_blocks(raw()), raw, product_dtype(stack))
+    return OnDevice(values, rows)
+
+
+def _over_pairs(stack: Stack, labels: Tensor | None) -> Values:
+    screen = Screen(stack) if labels is not None and _neighbours.can_screen(stack) else None
+    sums = _pairs.kernel_sums(stack, _T, screen.tiles(2 * _T) if screen else None)
+    knn = {} if labels is None else {"knn": _neighbours.knn_votes(stack, labels, screen)}
+    return {"uniformity": _pairs.log_mean(sums, stack.count), **knn}
+
+
+def _measure_wide(stack: Stack, labels: Tensor | None) -> OnDevice:
+    """One N×N product serves everything: uᵢ·uⱼ = cᵢ·cⱼ + cᵢ·μ + μ·cⱼ + μ·μ."""
+    mask, count = stack.usable.double(), stack.count
+    width = max(lines_in_a_block(mask, len(stack)), _FAST_PRODUCT)
+    scales = stack.norms / _longest(stack)
+    means, along_the_mean = [], torch.zeros_like(mask)
+
+    def centred(columns: Tensor) -> Tensor:
+        unit = stack.unit(columns)
+        means.append(unit.sum(0) / count)
+        along_the_mean.addmv_(unit.addr_(mask, means[-1], alpha=-1), means[-1])
+        return unit
+
+    def raw() -> Iterator[Tensor]:
+        return (stack.unit(columns).mul_(scales.unsqueeze(1)) for columns in stack.columns(width))
+
+    gram, mean = _spectra.gram_of_blocks(map(centred, stack.columns(width))), torch.cat(means)
+    sums = torch.cat([strip.mul_(2 * _T).exp_().sum(1) for strip in _cosines_less_one(gram, mask)])
+    values = {"uniformity": _pairs.log_mean(sums, count), "mean_square": mean.square().sum()}
+    if labels is not None:
+        values["knn"] = _neighbours.votes_in(_cosines_less_one(gram, mask), stack.usable, labels)
+    values["centred"] = _spectra.covariance_eigenvalues(gram.div_(count), mean)
+    offsets = (along_the_mean + mask * values["mean_square"] / 2) / count
+    values["spectrum"] = _spectra.eigenvalues(gram.addr_(offsets, mask).addr_(mask, offsets))
+    held = [gram.mul_(scales.unsqueeze(1) * count).mul_(scales)]
+    return OnDevice(values, RawRows(held.pop, raw, product_dtype(stack)))
+
+
+def _cosines_less_one(centred_gram: Tensor, mask: Tensor) -> Iterator[Tensor]:
+    """In strips, with −inf for a row beside itself or an unusable one."""
+    bias = (centred_gram.diagonal() / -2).masked_fill(mask == 0, -torch.inf)
+    height = lines_in_a_block(mask, len(mask))
+    for index, rows in enumerate(centred_gram.split(height)):
+        strip = (rows + bias).add_(bias.narrow(0, index * height, len(rows)).unsqueeze(1))
+        strip.diagonal(index * height).fill_(-torch.inf)
+        yield strip
+
+
+def _measure_moments(tally: Tally, moments: Moments, sample: Sample) -> Values:
+    values = _spectra_of(moments.scatter / moments.count.clamp_min(1), moments.mean)
+    values |= {name: getattr(tally, name) for name in ("usable", "non_finite", "norms", "dead")}
+    values["singular_values"] = torch.linalg.svdvals(moments.raw_factor)
+
+    stack = Stack.of(sample.rows)
+    sums, count = _pairs.kernel_sums(stack, _T), stack.count
+    values["uniformity"] = _pairs.log_mean(sums, count)
+    row_variance = ((_spectra.shares(sums) * count - 1).square() * stack.usable).sum() / count
+    # The squared kernel is the kernel at 2t, and a few rows give its variance well enough.
+    few = next(stack.runs(_ROWS_FOR_KERNEL_VARIANCE))
+    first, second = (_pairs.log_mean(_pairs.kernel_sums(few, t), few.count) for t in (_T, 2 * _T))
+    values["kernel_moments"] = torch.stack([row_variance, (second - 2 * first).expm1(), count])
+    return values
+
+
+def _counts(stack: Stack) -> Values:
+    width = max(lines_in_a_block(stack.lengths, len(stack)), 128)
+    return {
+        "usable": stack.usable.sum(),
+        "non_finite": stack.finite.logical_not().sum(),
+        "norms": stack.norms.sum(),
+        "dead": torch.stack([Tally.of(z, stack).dead for z in stack.columns(width)]).sum(),
+    }
+
+
+def _spectra_of(covariance: Tensor, mean: Tensor) -> Values:
+    """It overwrites `covariance`."""
+    return {
+        "mean_square": mean.square().sum(),
+        "centred": _spectra.covariance_eigenvalues(covariance, mean),
+        "spectrum": _spectra.eigenvalues(covariance.addr_(mean, mean)),
+    }
+
+
+def _longest(stack: Stack) -> Tensor:
+    return stack.norms.max().clamp_min(torch.finfo(torch.float64).tiny)

@@ -1,0 +1,46 @@
+"""How much memory a report takes, and the size past which one is refused."""
+
+import os
+from contextlib import suppress
+from pathlib import Path
+
+from uniformity_monitor._measure.table import EXACT_ROWS
+
+_LARGEST_SIDE = 32_768
+"""The eigenvalues of a larger matrix take hours."""
+_CONTAINER_LIMIT = Path("/sys/fs/cgroup/memory.max")
+_GIB = 2**30
+
+
+def working_bytes(rows: int, dim: int, views: int = 1) -> int:
+    """About the most memory that a report on such float32 rows takes, the rows included."""
+    held, folds = min(rows, max(EXACT_ROWS, dim)), rows > max(EXACT_ROWS, dim)
+    # Beside a Gram matrix, the solver has a copy, and on collapsed rows twice as much to work in.
+    return 4 * (views + 1 + 3 * folds) * held * dim + 8 * (4 + 6 * folds) * min(rows, dim) ** 2
+
+
+def why_too_large(rows: int, dim: int, views: int = 1, memory: int | None = None) -> str:
+    """A sentence, if a report on such rows cannot be made. `memory` is the host's by default."""
+    size, memory = f"{rows:,} rows of width {dim:,}", memory or host_bytes()
+    needed = working_bytes(rows, dim, views)
+    if min(rows, dim) > _LARGEST_SIDE:
+        return f"{size} are too many: one of the two must be at most {_LARGEST_SIDE:,}."
+    if memory is not None and needed > memory:
+        return f"{size} need about {needed / _GIB:.3g} GiB, and there are {memory / _GIB:.3g} GiB."
+    return ""
+
+
+def most_rows(dim: int, views: int = 1) -> int:
+    """A power of two that leaves half the host's memory free."""
+    memory = (host_bytes() or 64 * _GIB) // 2
+    fitting = (2**n for n in range(14, 1, -1) if not why_too_large(2**n, dim, views, memory))
+    return next(fitting, 2)
+
+
+def host_bytes() -> int | None:
+    """The file cache gives way, so only the whole memory is a sure limit."""
+    limits = []
+    with suppress(AttributeError, ValueError, OSError):
+        limits.append(os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"))
+        limits.append(int(_CONTAINER_LIMIT.read_text()))
+    return min(limits, default=None)

@@ -1,0 +1,52 @@
+"""Which rows are repeats of one another, by a hash of each and with no host sync."""
+
+import torch
+from torch import Tensor
+
+from uniformity_monitor.functional._rows import where_float64_works
+
+_GRID = 2.0**16
+_HASHED_VALUES = 2**18
+_ODD = -0x61C8864680B583EB
+
+
+def row_hashes(z: Tensor) -> Tensor:
+    """Equal for rows that agree to 16 bits of their largest value, and 0 for an unusable row.
+
+    A straight-through quantiser's copies of one code differ in their last bits.
+    """
+    z = where_float64_works(z.detach())
+    weights = _mixed(torch.arange(1, z.shape[1] + 2, device=z.device)).bitwise_or(1)
+    hashes = []
+    for block in z.split(max(_HASHED_VALUES // z.shape[1], 1)):
+        x = block.to(torch.promote_types(z.dtype, torch.float32))
+        largest = x.abs().amax(1, keepdim=True)
+        # The offset keeps round values, such as 1, away from a change of scale.
+        exponent = (largest.log2() + 0.37).floor().nan_to_num(0, 0, 0)
+        cells = (x / exponent.exp2()).mul_(_GRID).round_().nan_to_num_(0, 0, 0)
+        sums = (torch.cat([cells, exponent], 1).long().mul_(weights)).sum(1)
+        hashes.append(sums.bitwise_or(1) * ((largest > 0) & largest.isfinite()).squeeze(1))
+    return torch.cat(hashes)
+
+
+def repeats(hashes: Tensor) -> Tensor:
+    """The number of different rows, and exp H of their shares."""
+    usable = hashes != 0
+    sizes, count = group_sizes(hashes, usable).clamp_min(1), usable.sum().clamp_min(1)
+    distinct = (usable / sizes).sum().round()
+    return torch.stack([distinct, (count.double().log() - sizes.log().sum() / count).exp()])
+
+
+def group_sizes(values: Tensor, counted: Tensor) -> Tensor:
+    """For each counted value, how many counted ones equal it; and 0 for the others."""
+    ordered, order = values.sort()
+    before = torch.nn.functional.pad(counted.take(order).cumsum(0), (1, 0))
+    first, last = (torch.searchsorted(ordered, values, right=side) for side in (False, True))
+    return ((before.take(last) - before.take(first)) * counted).double()
+
+
+def _mixed(x: Tensor) -> Tensor:
+    for shift in (30, 27, 31):
+        x = x * _ODD
+        x = x.bitwise_xor(x.bitwise_right_shift(shift))
+    return x

@@ -1,0 +1,110 @@
+"""Neighbours and ranks from float32 products on the CPU, and the rows that these cannot settle."""
+
+import math
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+
+from uniformity_monitor.functional._points import (
+    GROUPS,
+    Points,
+    Tile,
+    centre_of,
+    lower_tiles,
+    tile_side,
+)
+from uniformity_monitor.functional._stack import Stack
+
+TIE = 2.0**-44
+"""Cosines this close are equal but for the rounding of a float64 product."""
+
+_NEGLIGIBLE = 1e-7
+"""A doubt about a rank that moves its reciprocal by less than this is not worth settling."""
+
+
+class Screen:
+    """Finds each row's nearest others from tiles that are computed anyway.
+
+    A tile leaves only the best value in each group of columns. A row's k nearest lie in its k best
+    groups, so those alone are computed again.
+    """
+
+    def __init__(self, stack: Stack) -> None:
+        self._points, self._size = Points.around_their_mean(stack), len(stack)
+        x, self._scale = self._points.values, 1.0
+        self._side = tile_side(x)
+        self._best = x.new_full((len(x), math.ceil(len(x) / self._side), GROUPS), -torch.inf)
+
+    def tiles(self, scale: float = 1.0) -> Iterator[Tile]:
+        """The pass over all pairs, which must have ended before `nearest`."""
+        self._scale = scale
+        for tile in lower_tiles(self._points, scale):
+            across = tile.values.unflatten(1, (-1, GROUPS)).amax(1)
+            self._keep(tile.top, tile.left, across)
+            self._keep(tile.left, tile.top, tile.below.unflatten(0, (-1, GROUPS)).amax(0).T)
+            yield tile
+
+    def nearest(self, k: int) -> tuple[Tensor, Tensor]:
+        """The indices of each row's k nearest, and whether rounding could not have changed them."""
+        points, size = self._points, self._size
+        best, groups = self._best[:size].flatten(1).topk(k + 1)
+        members = torch.arange(self._best.shape[1] * self._side).view(
+            -1, self._side // GROUPS, GROUPS
+        )
+        members, groups = members.transpose(1, 2).flatten(0, 1), groups[:, :k]
+        values, places = self._within(groups, members).topk(k + 1)
+        values += points.bias[:size, None]
+        found = members[groups.gather(1, places // members.shape[1]), places % members.shape[1]]
+        lead = values[:, k - 1] - torch.maximum(values[:, k], best[:, k] / self._scale)
+        return found[:, :k].clamp_max(size - 1), lead > _doubt(points, points)[:size]
+
+    def _keep(self, row: int, column: int, values: Tensor) -> None:
+        kept = self._best[row : row + len(values), column // self._side]
+        torch.maximum(kept, values, out=kept)
+
+    def _within(self, groups: Tensor, members: Tensor) -> Tensor:
+        """cᵢ·cⱼ + bⱼ for each row i and the members j of its groups."""
+        x, (size, k), width = self._points.values, groups.shape, members.shape[1]
+        bias = x.new_full((members.numel(),), -torch.inf)
+        bias[: len(x)] = self._points.bias
+        ordered, order = groups.flatten().sort()
+        values, asking = bias[members].index_select(0, ordered), order // k
+        counts = ordered.bincount(minlength=len(members)).tolist()
+        each = members[:, 0].tolist(), asking.split(counts), values.split(counts)
+        for first, rows, out in zip(*each, strict=True):
+            group = x[first : first + width * GROUPS : GROUPS]
+            out[:, : len(group)].addmm_(x.index_select(0, rows), group.T)
+        place = asking % self._side // GROUPS
+        own = (members[ordered, place] == asking).nonzero().squeeze(1)
+        values[own, place[own]] = -torch.inf
+        return torch.empty_like(values).index_copy_(0, order, values).view(size, -1)
+
+
+def screened_ranks(first: Stack, second: Stack, paired: Tensor) -> tuple[Tensor, Tensor]:
+    """The rank of each row's own partner among the `paired`, and whether that is beyond doubt."""
+    centre = centre_of(second)
+    others, side, start = Points.of(second, centre, torch.float32), tile_side(centre), 0
+    bias = others.bias[: len(second)].masked_fill(~paired, -torch.inf)
+    counts, scratch = bias.new_zeros(2, len(first)), bias.new_empty(2, side * side)
+    for part in first.runs(side):
+        queries = Points.of(part, centre, torch.float32)
+        x, doubt = queries.values[: len(part)], _doubt(queries, others)[: len(part)]
+        rows, start = slice(start, start + len(x)), start + len(x)
+        with torch.autocast("cpu", enabled=False):
+            own = torch.einsum("ij,ij->i", x, others.values[rows]) + bias[rows]
+        bounds = torch.stack([own + doubt, own - doubt]).unsqueeze(2)
+        for y, b in zip(others.values[: len(bias)].split(side), bias.split(side), strict=True):
+            tile, flags = scratch[:, : len(x) * len(y)].unflatten(1, (len(x), len(y)))
+            tile.copy_(b).addmm_(x, y.T)
+            for count, bound in zip(counts, bounds, strict=True):
+                # Flags as floats, since booleans are several times as slow to make and add.
+                count[rows] += torch.ge(tile, bound, out=flags).sum(1)
+    best, worst = counts[0].double() + 1, counts[1].double().clamp_min(1)
+    return worst, (1 / best - 1 / worst).abs() <= _NEGLIGIBLE
+
+
+def _doubt(queries: Points, others: Points) -> Tensor:
+    """For each query, a difference between two of its products that rounding cannot explain."""
+    rounding = (16 + 2 * math.sqrt(queries.values.shape[1])) * torch.finfo(torch.float32).eps / 2
+    return rounding * (queries.reach + others.reach.max()) + 2 * TIE

@@ -1,0 +1,100 @@
+"""Batches of rows that are read as one matrix, a block at a time, and are never copied whole."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from uniformity_monitor.functional._rows import lengths_of, where_float64_works
+
+_CACHED_VALUES = 2**18
+_ACCELERATOR_VALUES = 2**23
+
+
+@dataclass(frozen=True)
+class Stack:
+    """Zero and non-finite rows keep their places, since dropping them would sync."""
+
+    batches: tuple[Tensor, ...]
+    lengths: Tensor
+    """In float64. Not finite where the row is not."""
+
+    @staticmethod
+    def of(*batches: Tensor) -> Stack:
+        own = tuple(where_float64_works(batch.detach()) for batch in batches)
+        blocks = (block for z in own for block in z.split(lines_in_a_block(z, z.shape[1])))
+        return Stack(own, torch.cat(list(map(lengths_of, blocks))))
+
+    def __len__(self) -> int:
+        return len(self.lengths)
+
+    @property
+    def dim(self) -> int:
+        return self.batches[0].shape[1]
+
+    @property
+    def finite(self) -> Tensor:
+        return self.lengths.isfinite()
+
+    @property
+    def usable(self) -> Tensor:
+        return self.norms > 0
+
+    @property
+    def norms(self) -> Tensor:
+        """The lengths, and 0 for an unusable row."""
+        return self.lengths.nan_to_num(0, 0, 0)
+
+    @property
+    def count(self) -> Tensor:
+        """The usable rows, but at least 1, so that it can divide."""
+        return self.usable.sum().clamp_min(1).double()
+
+    def parts(self, least: int = 1) -> Iterator[Stack]:
+        """Its rows in runs that fit the cache, or of the `least` that a fast product needs."""
+        return self.runs(max(lines_in_a_block(self.lengths, self.dim), least))
+
+    def runs(self, height: int) -> Iterator[Stack]:
+        pieces, start, stop = [], 0, 0
+        for batch in self.batches:
+            while len(batch):
+                size = min(start + height - stop, len(batch))
+                pieces.append(batch.narrow(0, 0, size))
+                batch, stop = batch.narrow(0, size, len(batch) - size), stop + size
+                if stop in (start + height, len(self)):
+                    yield Stack(tuple(pieces), self.lengths.narrow(0, start, stop - start))
+                    pieces, start = [], stop
+
+    def columns(self, width: int) -> Iterator[Tensor]:
+        for pieces in zip(*(batch.split(width, 1) for batch in self.batches), strict=True):
+            yield _joined(pieces)
+
+    def unit(self, columns: Tensor | None = None) -> Tensor:
+        """A float64 copy of the unit rows, or of these columns of them. Unusable rows are zero."""
+        values = _joined(self.batches) if columns is None else columns
+        return values.to(torch.float64, copy=True).div_(self.lengths.unsqueeze(1)).nan_to_num_(0)
+
+    def mean(self) -> Tensor:
+        """Of the usable unit rows."""
+        total = self.lengths.new_zeros(self.dim)
+        for part in self.parts():
+            total += part.unit().sum(0)
+        return total / self.count
+
+    def where(self, chosen: Tensor) -> Stack:
+        masks = chosen.split([len(batch) for batch in self.batches])
+        return Stack(tuple(map(Tensor.__getitem__, self.batches, masks)), self.lengths[chosen])
+
+
+def lines_in_a_block(beside: Tensor, length: int) -> int:
+    """How many rows or columns of this length to work on at once, on the device of `beside`."""
+    return max(
+        (_CACHED_VALUES if beside.device.type == "cpu" else _ACCELERATOR_VALUES) // length, 1
+    )
+
+
+def _joined(pieces: Sequence[Tensor]) -> Tensor:
+    return pieces[0] if len(pieces) == 1 else torch.cat(list(pieces))
