@@ -28,8 +28,8 @@ from uniformity_monitor._capture.randomness import seed
 from uniformity_monitor._capture.routes import Route, candidate_routes, written_route
 from uniformity_monitor._capture.runtime import Runtime
 from uniformity_monitor._capture.taps import call_within, tapped
-from uniformity_monitor._capture.towers import tower_routes
-from uniformity_monitor._capture.views import count_rows, take_rows
+from uniformity_monitor._capture.towers import own_masks, tower_routes
+from uniformity_monitor._capture.views import MASK_KEY, count_rows, take_rows
 
 _ATTEMPTS_LISTED = 4
 _MODEL_SEED = 0x0DE1_0000
@@ -74,6 +74,8 @@ class Embedder:
         )
         self.has_forward = forward is not None
         self._most_rows: int | None = None
+        self._masks: dict[str, list[Tensor]] = {}
+        """Each tower's own, in its latest run. The view holds both towers' inputs."""
 
     def refresh(self) -> None:
         """Follow modules that were replaced. Routes look them up in this same dict."""
@@ -94,6 +96,7 @@ class Embedder:
         """The first route that gives the layer's rows. Those in `shared` cost no further pass."""
         attempts: dict[str, str] = {}
         cause: Exception | None = None
+        uneven: RowCountError | None = None
         for target in self._with_last_part(layer):
             for route in self.routes(layer, view, shared):
                 try:
@@ -107,11 +110,17 @@ class Embedder:
                     reason = str(error).strip().partition("\n")[0][:160]
                     attempts.setdefault(route.text, f"raised {type(error).__name__}: {reason}")
                 except RowCountError as error:
+                    uneven = uneven or error
                     attempts.setdefault(route.text, str(error))
                 else:
                     if heard:
                         return Reached(target, route, heard[0].shape[1], heard[1])
                     attempts.setdefault(route.text, "did not run it")
+        if uneven and self.pair:
+            raise LayerError(
+                f"pair= needs one row a sample from each tower, but {layer} {uneven}. If the batch "
+                "holds negatives, set views= to a function that returns it without them."
+            )
         # A missing `forward` is usual, and must not crowd out what went wrong elsewhere.
         by_use = sorted(attempts.items(), key=lambda item: "NotImplementedError" in item[1])
         tried = [f"  {text} {result}" for text, result in by_use[:_ATTEMPTS_LISTED]]
@@ -155,6 +164,8 @@ class Embedder:
         return EACH not in self.reached[name].note
 
     def rows(self, layer: Layer, output: Any, view: Any, keep: Any) -> tuple[Tensor, str]:
+        masks = [m for m in self._masks.get(layer.name, ()) if len(m) == count_rows(view)]
+        view = {MASK_KEY: masks[-1]} if masks else view
         return to_rows(output, layer, self.pools.get(layer.name), view, keep)
 
     @contextmanager
@@ -172,7 +183,9 @@ class Embedder:
         """The calls that each layer gets on the route."""
         # A copy, since the model may write to its input and the user may keep the batch.
         own, returned = map_tensors(Tensor.clone, view), []
-        with self.listening(layers) as calls, self.runtime.context():
+        with self.listening(layers) as calls, self.runtime.context(), ExitStack() as stack:
+            for layer in layers if self.pair else ():
+                self._masks[layer.name] = stack.enter_context(own_masks(self.modules, layer.path))
             if self.runtime.sharded_root is None:
                 returned.append(route.run(own))
             else:

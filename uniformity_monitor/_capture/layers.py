@@ -61,7 +61,9 @@ def _tower_path(name: str, modules: Modules) -> str:
     """The projector that is named for the tower, or else its one outermost module."""
     wanted = tower_words(name)
     own = [p for p in modules if wanted & tower_words(p) and roles.has_parameters(modules[p])]
-    outer = [path for path in own if roles.parent(path) not in own]
+    # An attention block has a `query` too.
+    inner = [path for path in own if roles.words(roles.parent(path)) & roles.INSIDE_A_BACKBONE]
+    outer = [path for path in own if roles.parent(path) not in own and path not in inner]
     found = [path for path in outer if roles.head_likeness(path)] or outer
     if len(found) != 1:
         raise LayerError(
@@ -93,7 +95,7 @@ def likely_layers(name: str, modules: Modules) -> list[Layer]:
     if len(found) > 1:
         raise UnsettledError(
             f"More than one module could be the online projector: {', '.join(found)}. "
-            "Choose with layers=.",
+            "Choose with layers=, or set pair= if they are two towers.",
             found,
         )
     if found:
@@ -133,6 +135,7 @@ def heads(modules: Modules) -> list[str]:
 def encoder_candidates(modules: Modules) -> list[str]:
     """The modules that are named as an encoder, and are not part of one. The likeliest first."""
     named = [p for p in modules if roles.own_words(p) & roles.ENCODER and p.count(".") < 3]
+    named = [path for path in named if not roles.words(path) & roles.PROMPT]
     outer = [p for p in named if not roles.words(roles.parent(p)) & roles.ENCODER]
     return sorted(
         (p for p in outer if not roles.words(p) & (roles.AFTER_PROJECTOR | roles.SUPERVISED)),

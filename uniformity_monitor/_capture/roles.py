@@ -14,6 +14,8 @@ BACKBONE = ENCODER | frozenset(
 TOWER = frozenset({"tower", "branch"})
 WHOLE_SAMPLE = frozenset({"global", "cls", "dino"})
 PART_OF_A_SAMPLE = frozenset({"local", "dense", "patch", "pixel", "token", "ibot"})
+PROMPT = frozenset({"prompt", "prefix"})
+"""What is tuned in place of a network, and embeds no sample."""
 BRIDGE = frozenset({"neck", "pool", "pooler", "pooling", "avgpool", "gap", "flatten", "norm"})
 AFTER_PROJECTOR = frozenset({"predictor", "prediction", "pred", "prototypes"})
 ONLINE = frozenset({"online", "student", "anchor", "query", "q", "context"})

@@ -1,6 +1,8 @@
 """Two towers, which take different parts of one batch."""
 
 from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from functools import partial, update_wrapper
 from inspect import signature
 from itertools import islice
 from typing import Any
@@ -9,10 +11,11 @@ from torch import Tensor, nn
 
 from uniformity_monitor._capture import roles
 from uniformity_monitor._capture._compat import unwrapped
-from uniformity_monitor._capture.containers import entries, leaves
+from uniformity_monitor._capture.containers import entries, leaves, named_tensors
 from uniformity_monitor._capture.layers import Layer, Modules, tower_words
 from uniformity_monitor._capture.outputs import Pool
 from uniformity_monitor._capture.routes import Route, call, routes_from
+from uniformity_monitor._capture.taps import replaced_method
 
 
 def joint_name(pair: tuple[str, str] | None) -> str | None:
@@ -49,6 +52,25 @@ def tower_routes(
         yield from islice(routes_from(modules, layer.path, start, pool), 1, None)
         if len(steps) > 1 or isinstance(entries(view)[steps[0]], list | tuple):
             yield from (_spread(modules, owner, steps) for owner in _owners(layer.path))
+
+
+@contextmanager
+def own_masks(modules: Modules, path: str) -> Iterator[list[Tensor]]:
+    """The masks that a tower's modules are given on the way to `path`, the innermost last."""
+    masks: list[Tensor] = []
+
+    def forward(original: Any, /, *args: Any, **kwargs: Any) -> Any:
+        named = dict(zip(signature(original).parameters, args, strict=False)) | kwargs
+        for name, tensor in named_tensors(named, depth=2).items():
+            if "mask" in roles.words(name) and tensor.ndim == 2:
+                masks.append(tensor.logical_not() if "key_padding_mask" in name else tensor)
+        return original(*args, **kwargs)
+
+    with ExitStack() as stack:
+        for module in (modules[owner] for owner in _owners(path) if path):
+            tap = update_wrapper(partial(forward, module.forward), module.forward, updated=())
+            stack.enter_context(replaced_method(module, "forward", tap))
+        yield masks
 
 
 def _is_input(part: Any) -> bool:

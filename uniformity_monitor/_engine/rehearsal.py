@@ -212,6 +212,12 @@ def _require_a_change(augment: Callable[[Any], Any], view: Any) -> None:
 
 def _require_alike(towers: Mapping[str, torch.Tensor], embedder: Embedder) -> None:
     first, second = towers.values()
+    a, b = (embedder.reached[name].layer for name in towers)
+    if embedder.modules[a.path] is embedder.modules[b.path] and a.item == b.item:
+        raise SetupError(
+            f"pair= needs two different layers, but {a} and {b} are one module. For one network "
+            "and two inputs, set views= instead."
+        )
     if first.shape != second.shape or not all(map(embedder.has_a_row_a_sample, towers)):
         raise SetupError(
             f"pair= needs layers that give one row a sample in a shared space, but they give "

@@ -13,7 +13,7 @@ from sentence_transformers import (
 )
 
 from tests.integration.hf import tiny
-from tests.naive import assert_matches, assert_matches_one_view
+from tests.naive import assert_matches, assert_matches_one_view, naive_metrics
 from uniformity_monitor import TransformersMonitor
 
 A, B = tiny.texts(80, 1), tiny.reworded(tiny.texts(80, 1))
@@ -106,11 +106,13 @@ def test_losses_are_measured_and_left_alone(loss):
     [
         (pairs(negative=tiny.texts(80, 9)), B),
         (DatasetDict(one=pairs(), two=pairs(B, A)), B),
+        ({"one": pairs()}, B),
+        (Dataset.from_dict({"question": A, "answer": B}), B),
         (pairs().to_iterable_dataset(), B),
         (list(zip(A, B, strict=True)), B),
         (A, None),
     ],
-    ids=["triplets", "several", "stream", "pairs", "strings"],
+    ids=["triplets", "several", "a dict", "other names", "stream", "pairs", "strings"],
 )
 def test_forms_of_held_out_with_prompts(held_out, second):
     model, monitor = fit(held_out=held_out, prompts={"anchor": "w1 w2 ", "positive": "w3 "})
@@ -217,3 +219,55 @@ def test_the_best_model_is_chosen_by_a_value_of_the_monitor():
 def test_a_best_metric_that_is_not_measured_fails_at_the_start():
     with pytest.raises(ValueError, match="knn_accuracy, which is not measured"):
         fit(test=pairs(), metric_for_best_model="projector/knn_accuracy")
+    with pytest.raises(ValueError, match="Choose from: projector_train/"):
+        fit(metric_for_best_model="projector/uniformity", eval_strategy="no")
+
+
+def routed():
+    towers = [list(tiny.sentence_model()) for _ in range(2)]
+    towers[1].append(models.Dense(32, 32))
+    return SentenceTransformer(modules=[models.Router.for_query_document(*towers)], device="cpu")
+
+
+@pytest.mark.parametrize("pair", [None, ("question", "answer")])
+def test_both_towers_of_a_router_are_watched(pair):
+    monitor = TransformersMonitor(pair=pair, strict=True)
+    mapping = {"anchor": "query", "positive": "document"}
+    trainer = trainer_of(monitor, routed(), test=pairs(), router_mapping=mapping)
+    trainer.train()
+    a = trainer.model.encode_query(A, convert_to_tensor=True)
+    b = trainer.model.encode_document(B, convert_to_tensor=True)
+    names = pair or ("query", "document")
+    for name, z in zip(names, (a, b), strict=True):
+        assert_matches(monitor.history[name][-1].metrics, z, relative=1e-5)
+    expected = float((2 - 2 * torch.cosine_similarity(a, b)).mean())
+    assert monitor.history["_".join(names)][-1].metrics["alignment"] == pytest.approx(expected)
+    assert False not in monitor.verified.values()
+
+
+def test_classes_of_pairs_among_several_losses():
+    data = DatasetDict(nli=pairs(label=[0, 1, 2, 1] * 20), plain=pairs())
+
+    def both(model):
+        return {"nli": losses.SoftmaxLoss(model, 32, 3), "plain": LOSSES["in-batch"](model)}
+
+    model, monitor = fit(loss=both, train=data, test=data)
+    assert_encodes(monitor.history["projector"][-1], model, A, None)
+
+
+def test_an_evaluation_keeps_its_prefix_and_its_dataset():
+    trainer = trainer_of(TransformersMonitor(strict=True), test=pairs())
+    values = trainer.evaluate({"one": pairs(), "two": pairs(B, A)}, metric_key_prefix="test")
+    for name, texts in (("one", A), ("two", B)):
+        z = trainer.model.encode(texts, convert_to_tensor=True)
+        expected = naive_metrics(z)["uniformity"]
+        assert values[f"test_{name}_projector/uniformity"] == pytest.approx(expected, abs=1e-5)
+
+
+def test_a_short_run_takes_few_samples_and_says_what_they_cost(capsys):
+    many = tiny.texts(600, 5)
+    monitor = TransformersMonitor(strict=True)
+    trainer_of(monitor, test=pairs(many, tiny.reworded(many)), max_steps=2).train()
+    assert monitor.history["projector"][-1].n_samples == 512
+    # 512 pairs forward at each step, against 16 pairs forward and backward.
+    assert "add about 1100% to training" in capsys.readouterr().out

@@ -1,5 +1,7 @@
 """TransformersMonitor under a plain transformers.Trainer: text, images, audio, LoRA and CLIP."""
 
+from functools import partial
+
 import peft
 import pytest
 import torch
@@ -213,3 +215,94 @@ def test_an_error_in_the_first_step_leaves_no_tap():
     with pytest.raises(ZeroDivisionError):
         fit(model, tokenised(tokenizer), trainer=Failing, processing_class=tokenizer)
     assert not any("forward" in vars(module) for module in model.modules())
+
+
+PROMPTS = {
+    "prefix": peft.PrefixTuningConfig,
+    "prompt": peft.PromptTuningConfig,
+    "encoder": partial(peft.PromptEncoderConfig, encoder_hidden_size=16),
+}
+
+
+@pytest.mark.parametrize("kind", PROMPTS)
+@pytest.mark.parametrize("task", ["SEQ_CLS", "CAUSAL_LM"])
+def test_a_tuned_prompt_is_part_of_what_is_measured(kind, task):
+    tokenizer, parts = tiny.tokenizer(), {}
+    data, given = tokenised(tokenizer), tokens(tokenizer)
+    if task == "SEQ_CLS":
+        inner = bert(hf.BertForSequenceClassification, num_labels=3)
+        body = inner.bert
+    else:
+        inner = hf.LlamaForCausalLM(hf.LlamaConfig(vocab_size=200, pad_token_id=0, **SMALL))
+        body, data = inner.model, data.remove_columns(["label", "token_type_ids"])
+        parts = {"data_collator": hf.DataCollatorForLanguageModeling(tokenizer, mlm=False)}
+        del given["token_type_ids"]
+    model = peft.get_peft_model(inner, PROMPTS[kind](task_type=task, num_virtual_tokens=4))
+    monitor = fit(model, data, processing_class=tokenizer, **parts)
+    outputs = []
+    body.register_forward_hook(lambda module, inputs, output: outputs.append(output))
+    model(**given)
+    if task == "SEQ_CLS":
+        z = outputs[0].pooler_output
+    else:
+        h = outputs[0].last_hidden_state
+        real = F.pad(given["attention_mask"], (h.shape[1] - 12 - 2, 0), value=1)[..., None]
+        z = (h * real).sum(1) / real.sum(1)
+    assert_watches(monitor, z)
+
+
+class Dual(nn.Module):
+    """Two encoders whose tokens are pooled outside them."""
+
+    def __init__(self, tied=False):
+        super().__init__()
+        self.query_encoder = bert()
+        self.passage_encoder = self.query_encoder if tied else bert(hidden_act="relu")
+
+    def embed(self, query, passage):
+        for encoder, given in ((self.query_encoder, query), (self.passage_encoder, passage)):
+            mask = given["attention_mask"][..., None]
+            yield (encoder(**given).last_hidden_state * mask).sum(1) / mask.sum(1)
+
+    def forward(self, query, passage):
+        a, b = self.embed(query, passage)
+        return {"loss": F.cross_entropy(a @ b.T, torch.arange(len(a)))}
+
+
+class FlatDual(Dual):
+    def forward(self, query_ids, query_mask, passage_ids, passage_mask):
+        both = (query_ids, query_mask), (passage_ids, passage_mask)
+        return super().forward(*({"input_ids": i, "attention_mask": m} for i, m in both))
+
+
+def fit_dual(model, negatives=0):
+    tokenizer = tiny.tokenizer()
+
+    def nested(rows):
+        passages = [row[1] for row in rows] + [row[0] for row in rows] * negatives
+        queries = [row[0] for row in rows]
+        return {"query": {**tokens(tokenizer, queries)}, "passage": {**tokens(tokenizer, passages)}}
+
+    def flat(rows):
+        keys = {"ids": "input_ids", "mask": "attention_mask"}
+        return {f"{side}_{k}": v[keys[k]] for side, v in nested(rows).items() for k in keys}
+
+    data = list(zip(TEXTS, tiny.texts(80, 4), strict=True))
+    monitor = TransformersMonitor(pair=("query", "passage"), strict=True)
+    collator = flat if isinstance(model, FlatDual) else nested
+    fit(model, data, monitor, arguments={"remove_unused_columns": False}, data_collator=collator)
+    return monitor, nested(data)
+
+
+@pytest.mark.parametrize("kind", [Dual, FlatDual])
+def test_each_tower_is_pooled_under_its_own_mask(kind):
+    monitor, batch = fit_dual(model := kind())
+    for name, z in zip(("query", "passage"), model.embed(**batch), strict=True):
+        assert_watches(monitor, z, name)
+
+
+def test_towers_that_cannot_be_paired_fail_at_the_start():
+    with pytest.raises(ValueError, match="are one module"):
+        fit_dual(Dual(tied=True))
+    with pytest.raises(ValueError, match="holds negatives"):
+        fit_dual(Dual(), negatives=1)

@@ -18,7 +18,7 @@ def choose_layer(name: str, trace: Trace) -> Layer | None:
         paths = [call.path for call in heads]
         raise UnsettledError(
             f"More than one module could be the online projector: {', '.join(paths)}. "
-            "Choose with layers=.",
+            "Choose with layers=, or set pair= if they are two towers.",
             paths,
         )
     if heads:

@@ -5,7 +5,7 @@ import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
-from itertools import count
+from itertools import count, islice
 from typing import Any
 
 import torch
@@ -108,7 +108,8 @@ class Observer:
             return
         module = self._modules[call.path]
         for name, value, optional, by_keyword in named_arguments(module, call.method, args, kwargs):
-            call.arguments.append(Argument(name, by_keyword, optional, self._constant(value)))
+            constant, learnt = self._constant(value), _is_learnt(value, depth=4)
+            call.arguments.append(Argument(name, by_keyword, optional, constant, learnt))
             for key, tensor in named_tensors(value, name, depth=2).items():
                 call.inputs[key] = probe = self._probe(tensor, with_rows=True)
                 probe.moments = moments_of(tensor) if is_ordinary(tensor) else None
@@ -219,3 +220,13 @@ def _opened(modules: Modules, named: list[str]) -> set[str]:
 def _weighty_parts(modules: Modules, path: str) -> list[str]:
     parts = roles.children(modules, path)
     return [p for p in parts if roles.has_parameters(modules[p]) and roles.is_trained(modules, p)]
+
+
+def _is_learnt(value: Any, depth: int) -> bool:
+    if isinstance(value, Tensor):
+        return value.grad_fn is not None
+    if not depth or callable(value):
+        return False
+    own = value if isinstance(value, dict) else getattr(value, "__dict__", {})
+    parts = value if isinstance(value, list | tuple) else own.values()
+    return any(_is_learnt(part, depth - 1) for part in islice(parts, 8))

@@ -78,13 +78,9 @@ class Replay:
             finally:
                 self._callers.pop()
         module = self._trace.modules[site[0]]
-        inputs = {
-            key: tensor
-            for name, value, *_ in named_arguments(module, site[1], args, kwargs)
-            for key, tensor in named_tensors(value, name, depth=2).items()
-        }
+        given = {name: value for name, value, *_ in named_arguments(module, site[1], args, kwargs)}
         weighty = self._trace.has_weights(recorded[0]) if recorded else has_weights(module)
-        twin = self._twin(site, recorded, inputs, weighty=weighty)
+        twin = self._twin(site, recorded, given, weighty=weighty)
         self._ran = set()
         try:
             output = original(*args, **kwargs)
@@ -113,12 +109,13 @@ class Replay:
         self,
         site: tuple[str, str],
         recorded: list[Call],
-        inputs: dict[str, Tensor],
+        given: dict[str, Any],
         *,
         weighty: bool,
     ) -> Call | None:
         """Training's call of the same method on the same input."""
         wiring, anchor = self._wiring, self._anchor
+        inputs = {k: t for n, v in given.items() for k, t in named_tensors(v, n, depth=2).items()}
         calls = [call for call in recorded if call.main_input and not wiring.is_shadow(call)]
         if site == anchor.site:
             calls = [call for call in calls if call.trains == anchor.trains]
@@ -130,7 +127,7 @@ class Replay:
         twin = next((call for call in calls if self._is_equal(ours, call)), None)
         difference = "" if twin else self._difference(ours, calls[0])
         twin = twin or calls[0]
-        missing = self._missing_mask(twin, inputs)
+        missing = self._missing_mask(twin, inputs) or _missing_learnt(twin, given)
         if difference:
             if weighty and not self.outcome.parting and twin.main_input:
                 self.outcome.given, self.outcome.expected = ours.clone(), twin.main_input.rows
@@ -202,6 +199,13 @@ class Replay:
 
     def _part(self, where: str) -> None:
         self.outcome.parting = self.outcome.parting or where
+
+
+def _missing_learnt(call: Call, given: dict[str, Any]) -> str:
+    """A learnt argument beside the samples, without which the module computes something else."""
+    main = (call.main_name or "").replace(".", "[").partition("[")[0]
+    wanted = (a.name for a in call.arguments if a.learnt and a.optional and a.name != main)
+    return next((name for name in wanted if given.get(name) is None), "")
 
 
 def _inner(name: str) -> str:

@@ -38,6 +38,7 @@ def stages_in(calls: list[Call], scope: str, trace: Trace) -> list[Call]:
         if call.path != scope and roles.is_within(call.path, scope) and scope_of(call) == scope
         if trace.has_weights(call) and not words_of(call) & _NOT_A_NETWORK and call.main_output
     ]
+    outermost = [c for c in outermost if not roles.words(c.path) & roles.PROMPT] or outermost
     trained = list({c.path: c for c in reversed(outermost) if c.trains}.values())
     trained.sort(key=lambda call: call.start)
     if trained and not was_fed(trained[0]):

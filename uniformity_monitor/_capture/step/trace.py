@@ -36,6 +36,8 @@ class Argument:
     optional: bool
     constant: str | None
     """Its value as Python, if it is a flag, a word or one of the model's modules."""
+    learnt: bool = False
+    """Whether it holds something that training has computed, as a tuned prefix's cache does."""
 
 
 @dataclass(eq=False)

@@ -8,7 +8,7 @@ from itertools import islice
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.utils.data import DataLoader, Dataset, IterableDataset
 
 from uniformity_monitor._base.errors import SetupError
@@ -38,8 +38,26 @@ _FEWEST_IN_A_BATCH = 2
 
 def source_for(watch: Watch, trainer: Any, evaluated: Any = None) -> LoaderSource:
     """`evaluated` is the dataset of an evaluation outside training, which may be another."""
+    data, name = _chosen(watch.settings.held_out, trainer, evaluated)
+    with preserved_rng(watch.runtime.device):
+        seed(0, watch.runtime.device)
+        source = _source(watch, trainer, data, name)
+    source.suffix = TrainingSource.suffix if name == _TRAINING else ""
+    return source
+
+
+def holds_pairs(held_out: Any, trainer: Any) -> bool:
+    """Whether the samples that would be measured are two texts or more."""
+    data = _chosen(held_out, trainer, None)[0]
+    if not (hasattr(data, "column_names") or isinstance(data, Sequence)):
+        return False
+    first = next(iter(copy.copy(data)), None)
+    return _is_text(first) and len(input_columns(_as_row(first, {}))) > 1
+
+
+def _chosen(held_out: Any, trainer: Any, evaluated: Any) -> tuple[Any, str]:
     options = {
-        "held_out=": watch.settings.held_out,
+        "held_out=": held_out,
         "the evaluated dataset": evaluated,
         "eval_dataset": trainer.eval_dataset,
         _TRAINING: trainer.train_dataset,
@@ -50,11 +68,7 @@ def source_for(watch: Watch, trainer: Any, evaluated: Any = None) -> LoaderSourc
     if isinstance(data, Mapping):
         key, data = next(iter(data.items()))
         name = name if name == _TRAINING else f"{name.rstrip('=')}[{key!r}]"
-    with preserved_rng(watch.runtime.device):
-        seed(0, watch.runtime.device)
-        source = _source(watch, trainer, data, name)
-    source.suffix = TrainingSource.suffix if name == _TRAINING else ""
-    return source
+    return data, name
 
 
 def _source(watch: Watch, trainer: Any, data: Any, name: str) -> LoaderSource:
@@ -111,6 +125,8 @@ def _text_source(
         table: Any = data
         items = [table[index] for index in scattered(len(data), budget)]
     rows = [_as_row(item, like) for item in items]
+    if name.startswith("held_out") and not set(input_columns(rows[0])) & _mapped_columns(collator):
+        rows = [_renamed(row, like) for row in rows]
     if not trains_sentences(trainer):
         collator = _Tokeniser(_tokenizer_of(trainer))
         rows = [
@@ -119,9 +135,11 @@ def _text_source(
         ]
     label, columns = label_column(rows[0]), input_columns(rows[0])
     classes = getattr((getattr(data, "features", None) or {}).get(label), "names", None)
-    by_softmax = is_a(getattr(trainer, "loss", None), "SoftmaxLoss")
+    loss = getattr(trainer, "loss", None)
+    loss = loss.get(rows[0].get(DATASET_NAME)) if isinstance(loss, Mapping) else loss
+    by_softmax = isinstance(loss, nn.Module) and any(is_a(m, "SoftmaxLoss") for m in loss.modules())
     matches = len(columns) == 1 or matching_scores(rows, classes, by_softmax=by_softmax)
-    dropped = [] if chosen_by_user else columns[2 if matches else 1 :]
+    dropped = [] if chosen_by_user else columns[2 if matches or watch.settings.pair else 1 :]
     rows = [{key: value for key, value in row.items() if key not in dropped} for row in rows]
     # Texts of like length need little padding, which is most of the cost of short ones.
     rows.sort(key=lambda row: -sum(len(row[c]) for c in row if isinstance(row[c], str)))
@@ -129,6 +147,8 @@ def _text_source(
     if len(columns) > 1 and source.reader.labels is None:
         # The label is the pair's, and says nothing of either text alone.
         source.reader.labels = False
+    if not matches and watch.settings.pair:
+        matches = partial(torch.zeros_like, dtype=torch.bool)
     if callable(matches):
         source.reader.scores = partial(_scores, matches)
     return source
@@ -154,6 +174,20 @@ def _as_row(item: Any, like: Row) -> Row:
     label = {"label": parts.pop()} if len(parts) > 1 and isinstance(parts[-1], int | float) else {}
     names = [*input_columns(like), *(f"text_{index}" for index in range(len(parts)))]
     return {**dict(zip(names, parts, strict=False)), **label, **dataset}
+
+
+def _renamed(row: Row, like: Row) -> Row:
+    """With the training set's names, by position, since prompts and routes go by name."""
+    own, theirs = input_columns(row), input_columns(like)
+    names = {} if set(own) & set(theirs) else dict(zip(own, theirs, strict=False))
+    return {names.get(name, name): value for name, value in row.items()}
+
+
+def _mapped_columns(collator: Any) -> set[str]:
+    """The names that the user has given a prompt or a route."""
+    maps = [getattr(collator, name, None) for name in ("prompts", "router_mapping")]
+    maps += [inner for each in maps if isinstance(each, Mapping) for inner in each.values()]
+    return {name for each in maps if isinstance(each, Mapping) for name in each}
 
 
 def _tokenizer_of(trainer: Any) -> Any:

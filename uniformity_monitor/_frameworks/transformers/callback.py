@@ -1,16 +1,18 @@
 """The callback for Hugging Face Trainers: its arguments, its state and its hooks."""
 
 import json
+import math
 import os
 from collections.abc import Callable, Mapping, Sequence, Sized
 from contextlib import ExitStack
+from dataclasses import replace
 from typing import Any, Literal
 
 from uniformity_monitor._base.console import say
 from uniformity_monitor._base.extras import require_extra
 from uniformity_monitor._capture._compat import unwrapped
 from uniformity_monitor._capture.outputs import Pool
-from uniformity_monitor._engine.cadence import AUTO, Cadence
+from uniformity_monitor._engine.cadence import AUTO, Cadence, automatic_samples
 from uniformity_monitor._engine.engine import Engine
 from uniformity_monitor._engine.keys import suffix_among
 from uniformity_monitor._engine.record import Findings, Record
@@ -20,7 +22,12 @@ from uniformity_monitor._engine.watch import Watch
 from uniformity_monitor._frameworks.transformers import batches, environment
 from uniformity_monitor._frameworks.transformers._compat import calling_trainer
 from uniformity_monitor._frameworks.transformers.bases import TrainerCallback
-from uniformity_monitor._frameworks.transformers.sentences import for_sentences, trains_sentences
+from uniformity_monitor._frameworks.transformers.sentences import (
+    as_towers,
+    for_sentences,
+    has_towers,
+    trains_sentences,
+)
 from uniformity_monitor._frameworks.transformers.stage import Stage
 from uniformity_monitor._sinks.registry import Sinks
 from uniformity_monitor.report import Alert
@@ -43,6 +50,8 @@ class TransformersMonitor(Findings, TrainerCallback):
     Args:
         held_out: A datasets.Dataset, a list of strings or of pairs, or batches. Without it, the
             Trainer's eval_dataset is measured, or failing that a sample of its training set.
+        max_samples: The most samples in a check. With "auto", None takes one for each 200 that the
+            run trains on, from 512 to 2,048; and otherwise 2,048.
         every_n_steps: The optimiser steps between checks. "auto" suits them to the run's length.
         every_n_epochs: Check at the end of every n-th epoch instead.
         keep_healthy_checkpoint: Save `healthy` in `output_dir` after each check without an alert.
@@ -66,7 +75,7 @@ class TransformersMonitor(Findings, TrainerCallback):
         augment: Callable[[Any], Any] | Literal["dropout"] | None = None,
         forward: Callable[[Any, Any], Any] | None = None,
         pool: Pool | Mapping[str, Pool] | None = None,
-        max_samples: int = 2048,
+        max_samples: int | None = None,
         every_n_epochs: int | None = None,
         every_n_steps: int | Literal["auto"] | None = "auto",
         stop_on_collapse: bool | Sequence[str] = False,
@@ -79,8 +88,10 @@ class TransformersMonitor(Findings, TrainerCallback):
         strict: bool = False,
     ) -> None:
         require_extra("transformers", "transformers", "TransformersMonitor")
-        if isinstance(held_out, Mapping) and held_out and hasattr(held_out, "column_names"):
-            held_out = next(iter(held_out.values()))
+        first = next(iter(held_out.values()), None) if isinstance(held_out, Mapping) else None
+        held_out = first if hasattr(first, "column_names") else held_out
+        self._suits_samples = max_samples is None
+        max_samples = automatic_samples(math.inf) if max_samples is None else max_samples
         self._settings = Settings.of(locals())
         by_epoch = every_n_epochs is not None and every_n_steps == AUTO
         epochs = 1 if every_n_epochs is None else every_n_epochs
@@ -105,6 +116,10 @@ class TransformersMonitor(Findings, TrainerCallback):
             if state.is_world_process_zero:
                 say(f"Nothing will be measured or stopped: the monitor does not serve {why}.")
             return
+        if self._suits_samples and self._cadence.every_n_steps == AUTO:
+            batch = args.train_batch_size * args.gradient_accumulation_steps * args.world_size
+            samples = automatic_samples(state.max_steps * batch)
+            self._settings = replace(self._settings, max_samples=samples)
         watch = self._watch(trainer, None)
         watch.use(batches.source_for(watch, trainer))
         sinks = environment.sinks_of(trainer, self._jsonl, self._resources)
@@ -134,7 +149,11 @@ class TransformersMonitor(Findings, TrainerCallback):
         else:
             values = self._evaluate(calling_trainer(state), given.get("eval_dataloader"))
         if metrics is not None:
-            metrics.update({f"eval_{key}": value for key, value in values.items()})
+            # The Trainer tells callbacks its `metric_key_prefix` only by the keys that it has made.
+            timed = [key for key in metrics if key.endswith("_runtime")]
+            # In training, the values are of one dataset whichever is evaluated.
+            prefix = timed[-1].removesuffix("_runtime") if timed and not self._stage else "eval"
+            metrics.update({f"{prefix}_{key}": value for key, value in values.items()})
 
     def on_log(self, args: Any, state: Any, control: Any, logs: Any = None, **_: Any) -> None:
         # The run's last log. By on_train_end, the callbacks before this one have closed their runs.
@@ -149,7 +168,12 @@ class TransformersMonitor(Findings, TrainerCallback):
 
     def _watch(self, trainer: Any, known: dict[str, Verdict] | None) -> Watch:
         settings = self._settings
-        settings = for_sentences(settings, trainer) if trains_sentences(trainer) else settings
+        if trains_sentences(trainer):
+            chosen = settings.views or settings.forward or any(settings.layers.values())
+            unnamed = not chosen and has_towers(trainer.model)
+            if unnamed and batches.holds_pairs(settings.held_out, trainer):
+                settings = as_towers(settings)
+            settings = for_sentences(settings, trainer)
         return Watch(unwrapped(trainer.model), settings, environment.runtime_of(trainer), known)
 
     def _suffix(self, trainer: Any) -> str:

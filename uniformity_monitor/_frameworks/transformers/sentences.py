@@ -9,13 +9,15 @@ from typing import Any
 from torch import Tensor
 
 from uniformity_monitor._base.errors import SetupError
+from uniformity_monitor._capture.layers import TowerName
 from uniformity_monitor._capture.sharding import is_a
+from uniformity_monitor._capture.towers import joint_name
 from uniformity_monitor._engine.settings import Settings
 
 LABEL_COLUMNS = ("label", "labels", "score", "scores")
 DATASET_NAME = "dataset_name"
 
-_EMBEDDING = "sentence_embedding"
+_EMBEDDING, _TOKENS = "sentence_embedding", "token_embeddings"
 _TOP_OF_THE_SCALE = 0.75
 _MATCHING_CLASSES = ("entailment", "duplicate", "paraphrase", "equivalent", "similar", "match")
 
@@ -30,9 +32,31 @@ def trains_sentences(trainer: Any) -> bool:
     return hasattr(trainer, "collect_features") and hasattr(trainer.model, "encode")
 
 
+def has_towers(model: Any) -> bool:
+    """Whether queries and documents take different modules."""
+    return any(is_a(module, "Router") or is_a(module, "Asym") for module in model.children())
+
+
+def as_towers(settings: Settings) -> Settings:
+    """The settings for a model with towers, either of which can collapse alone."""
+    names = "query", "document"
+    stoppers = (*names, str(joint_name(names))) if settings.stop_on_collapse else ()
+    return replace(
+        settings,
+        pair=names,
+        layers={name: TowerName(name) for name in names},
+        pool=dict.fromkeys(names, *settings.pool.values()),
+        stop_on_collapse=stoppers,
+    )
+
+
 def for_sentences(settings: Settings, trainer: Any) -> Settings:
-    """The settings, with what `encode` returns as the default layer."""
-    layers = {name: path or f"output[{_EMBEDDING}]" for name, path in settings.layers.items()}
+    """The settings, with what `encode` returns as the default layer, or as each of a pair."""
+    by_column = settings.pair and all(isinstance(p, TowerName) for p in settings.layers.values())
+    layers = {
+        name: f"output[{index}]" if by_column else path or f"output[{_EMBEDDING}]"
+        for index, (name, path) in enumerate(settings.layers.items())
+    }
     return replace(
         settings,
         layers=layers,
@@ -44,11 +68,16 @@ def for_sentences(settings: Settings, trainer: Any) -> Settings:
 class _Encode:
     route_text = "model(x)"
 
-    def __call__(self, model: Any, features: Any) -> dict[str, Any]:
+    def __call__(self, model: Any, features: Any) -> Any:
+        if isinstance(features, tuple):
+            return [self(model, column).get(_EMBEDDING) for column in features]
         output = dict(model(dict(features)))
         if _EMBEDDING in output:
             rows = output[_EMBEDDING][..., : getattr(model, "truncate_dim", None)]
             output[_EMBEDDING] = rows.to_dense()
+        elif _TOKENS in output:
+            # A model with a vector for each token has no other embedding.
+            output[_EMBEDDING] = output[_TOKENS]
         return output
 
 

@@ -30,6 +30,8 @@ class Stage:
         """`key` holds the record in the Trainer's state. `healthy` names that checkpoint."""
         self.trainer, self.engine, self.watch = trainer, engine, engine.watch
         self._cadence, self._key = cadence, key
+        callbacks = trainer.callback_handler.callbacks
+        self._is_alone = sum(is_a(each, "TransformersMonitor") for each in callbacks) == 1
         self._healthy = healthy and os.path.join(trainer.args.output_dir, healthy)
         self._observing, self._lasting = ExitStack(), ExitStack()
         self._observed = 0
@@ -39,10 +41,11 @@ class Stage:
     def training_start(self) -> None:
         trainer, engine, state = self.trainer, self.engine, self.trainer.state
         interval, epochs = self._interval(), state.num_train_epochs // self._cadence.every_n_epochs
-        if note := too_few_checks(
-            state.max_steps / interval if interval else epochs, engine.settings
-        ):
+        checks = state.max_steps / interval if interval else epochs
+        if note := too_few_checks(checks, engine.settings):
             engine.say(note)
+        batches = state.max_steps * trainer.args.gradient_accumulation_steps
+        self.watch.batches_per_check = batches / checks if checks >= 1 else math.inf
         engine.prepare()
         if state.global_step == 0:
             engine.take_baseline()
@@ -160,7 +163,10 @@ class Stage:
     def _watched_key(self) -> str | None:
         """The monitor's key that the Trainer picks its best model by."""
         key = (self.trainer.args.metric_for_best_model or "").removeprefix("eval_")
-        return key if key.rpartition("/")[0] in self.engine.keys.all() else None
+        layer, own = key.rpartition("/")[0], self.engine.keys.all()
+        # A near miss, such as one that lacks `_train`, must fail at the start too.
+        near_miss = self._is_alone and layer in (*self.engine.settings.layers, "projector")
+        return key if layer in own or near_miss else None
 
     def _interval(self) -> int | None:
         given = self._cadence.every_n_steps
