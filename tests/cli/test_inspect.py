@@ -234,11 +234,11 @@ def test_bad_paths():
 
 @pytest.mark.parametrize(("error", "code"), [(RuntimeError, 3), (KeyboardInterrupt, 130)])
 def test_a_crash_does_not_look_like_collapse(monkeypatch, error, code):
-    def fail(*_, **__):
+    def fail(report):
         raise error
 
     np.save("z.npy", Z)
-    monkeypatch.setattr(inspection, "measure", fail)
+    monkeypatch.setattr(inspection, "status_alone", fail)
     assert inspect("z.npy").exit_code == code
 
 

@@ -11,6 +11,7 @@ import pytest
 
 from uniformity_monitor.cli._console import BadInput
 from uniformity_monitor.cli._files import read_matrix
+from uniformity_monitor.cli._matrix import Request
 
 RNG = np.random.default_rng(0)
 Z = RNG.normal(size=(20, 5))
@@ -26,7 +27,7 @@ def read(tmp_path):
     def read(content, name="z.csv", **options):
         path = tmp_path / name
         path.write_bytes(content if isinstance(content, bytes) else content.encode())
-        matrix = read_matrix(path, **options)
+        matrix = read_matrix(path, Request(**options))
         return matrix.source(slice(None)), " ".join(matrix.notes)
 
     return read
@@ -206,8 +207,7 @@ REFUSED = {
         "'1.234' is not a number with a decimal comma",
     ),
     "commas twice": ("a,b,c\n" + "0,5,1,25,3,75\n7,5,2,25,3,5\n" * 5, "decimal marks"),
-    "lists": ("".join(f"{row}\n" for row in Z.tolist()), r"column 1: '\[0.12"),
-    "a list in a cell": (pd.DataFrame({"z": Z.tolist()}).to_csv(), "cell of its own"),
+    "lists with no quotes": ("".join(f"a,{row}\n" for row in Z.tolist()), r"column 2: '\[0.12"),
     "totals": (saved(np.r_[Z, [Z.sum(0)]]), "Line 21 is a row of totals"),
     "means": (pd.DataFrame([*Z, Z.mean(0)], [*FILES, "Mean"]).to_csv(), "Line 22 is a row of"),
     "header alone": ("a,b,c\n", "no rows"),
@@ -233,7 +233,7 @@ def test_a_table_past_the_limit_is_not_read(tmp_path):
     with (tmp_path / "z.csv").open("wb") as file:
         file.truncate(2**30 + 1)
     with pytest.raises(BadInput, match="limit is 1 GiB"):
-        read_matrix(tmp_path / "z.csv")
+        read_matrix(tmp_path / "z.csv", Request())
 
 
 @pytest.mark.parametrize("first", [True, False])

@@ -38,12 +38,16 @@ def main() -> None:
 
 
 @main.command()
-@click.argument("file", type=_INPUT)
+@click.argument("files", metavar="FILE...", type=_INPUT, nargs=-1, required=True)
 @click.option("--second-view", type=_INPUT, help="The same samples again, for alignment.")
-@click.option("--labels", type=_INPUT, help="A label for each row: .npy, or text with one a line.")
+@click.option(
+    "--labels",
+    metavar="FILE|NAME",
+    help="A label for each row: a column, a key, or a file (.npy, or text with one a line).",
+)
 @click.option("--json", "as_json", is_flag=True, help="Print only the Report, as JSON.")
 @click.option("--plot", type=_OUTPUT, metavar="PNG", help="Save a picture of the spectrum.")
-@click.option("--key", metavar="KEY", help="The matrix to take from a file that holds several.")
+@click.option("--key", metavar="KEY", help="The array or column to take, if there are several.")
 @click.option("--second-key", metavar="KEY", help="The key of the second view.")
 @click.option("--header/--no-header", default=None, help="Whether a table has a header.")
 @click.option(
@@ -56,12 +60,14 @@ def main() -> None:
 def inspect(**options: Any) -> None:
     """Print a report and a verdict for saved embeddings.
 
-    FILE is a .npy, .npz, .pt, .safetensors, .csv or .tsv file with a row for each sample.
-    The exit code is 0 if they are healthy, 1 if they have collapsed and 2 for bad input.
+    Each FILE has a row for each sample: .npy, .npz, .pt, .safetensors, .parquet, .arrow,
+    .feather, .h5, .jsonl, .csv, .tsv, .fvecs, or word vectors in .txt or .vec. Several files
+    are shown side by side.
+    The exit code is 0 if they are healthy, 1 if any has collapsed and 2 for bad input.
     """
-    from uniformity_monitor.cli._inspection import inspect_file
+    from uniformity_monitor.cli._inspection import inspect_files
 
-    if inspect_file(**options) == "collapsed":
+    if "collapsed" in inspect_files(**options):
         raise click.exceptions.Exit(COLLAPSE)
 
 

@@ -6,7 +6,6 @@ import re
 import warnings
 import zipfile
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Any
@@ -14,11 +13,19 @@ from typing import IO, Any
 import numpy as np
 
 from uniformity_monitor.cli._console import BadInput, listing
-from uniformity_monitor.cli._matrix import LOADED_LIMIT, MAPPED_LIMIT, Matrix, require_size
+from uniformity_monitor.cli._labels import label_vector, require_label_key
+from uniformity_monitor.cli._matrix import (
+    LOADED_LIMIT,
+    MAPPED_LIMIT,
+    Matrix,
+    Request,
+    reading,
+    require_size,
+)
 
 
 @dataclass(frozen=True)
-class _Entry:
+class Entry:
     """An array as its header describes it."""
 
     shape: tuple[int, ...]
@@ -34,20 +41,20 @@ class _Entry:
         return f"{self.dtype}, shape {self.shape}"
 
 
-def read_npy(path: Path) -> Matrix:
+def read_npy(path: Path, request: Request) -> Matrix:
     """The array in a .npy file, memory-mapped."""
-    with _reading(".npy"):
+    with reading(".npy"):
         with path.open("rb") as file:
             entry, size = _npy_header(file)
             _require_matrix(entry)
             _require_whole(size, stored=path.stat().st_size - file.tell())
         require_size(size, MAPPED_LIMIT, "The array")
-        return _matrix(entry, np.load(path, mmap_mode="r", allow_pickle=False).__getitem__)
+        return as_matrix(entry, np.load(path, mmap_mode="r", allow_pickle=False).__getitem__)
 
 
-def read_npz(path: Path, key: str | None) -> Matrix:
+def read_npz(path: Path, request: Request) -> Matrix:
     """One array of a .npz archive. The others are never decompressed."""
-    with _reading(".npz"), zipfile.ZipFile(path) as archive:
+    with reading(".npz"), zipfile.ZipFile(path) as archive:
         members = {
             member.filename.removesuffix(".npy"): member
             for member in archive.infolist()
@@ -58,25 +65,30 @@ def read_npz(path: Path, key: str | None) -> Matrix:
             with archive.open(member) as file:
                 entries[name], size = _npy_header(file)
                 sizes[name] = size, member.file_size - file.tell()
-        key, notes = _choose(entries, key)
-        _require_whole(*sizes[key])
-        require_size(sizes[key][0], LOADED_LIMIT, f"Decompressed, the array {key!r}")
-        with archive.open(members[key]) as file:
-            array = np.lib.format.read_array(file, allow_pickle=False)
-        return _matrix(entries[key], array.__getitem__, notes)
+        key, notes = choose_entry(entries, request.key)
+
+        def load(name: str) -> Any:
+            _require_whole(*sizes[name])
+            require_size(sizes[name][0], LOADED_LIMIT, f"Decompressed, the array {name!r}")
+            with archive.open(members[name]) as file:
+                return np.lib.format.read_array(file, allow_pickle=False)
+
+        labels = labels_at(request.labels, entries, entries[key], load)
+        return as_matrix(entries[key], load(key).__getitem__, notes, labels)
 
 
-def read_torch(path: Path, key: str | None) -> Matrix:
+def read_torch(path: Path, request: Request) -> Matrix:
     """A tensor that torch.save wrote, alone or in nested dicts and lists."""
-    with _reading("PyTorch"):
+    with reading("PyTorch"):
         size, mappable = _torch_size(path)
         require_size(size, MAPPED_LIMIT if mappable else LOADED_LIMIT, "Its content")
-        tensors = dict(_named_tensors(_load_weights(path, mappable), (), set()))
+        parts = dict(_named_parts(_load_weights(path, mappable), (), set()))
+        tensors = {name: part for name, part in parts.items() if not isinstance(part, list)}
         entries = {
-            name: _Entry(tuple(t.shape), str(t.dtype).removeprefix("torch."), not t.is_complex())
+            name: Entry(tuple(t.shape), str(t.dtype).removeprefix("torch."), not t.is_complex())
             for name, t in tensors.items()
         }
-        key, notes = _choose(entries, key)
+        key, notes = choose_entry(entries, request.key)
         tensor = tensors[key].detach()
         if tensor.is_meta:
             raise BadInput("The tensor is on the meta device, so it has no values.")
@@ -84,44 +96,32 @@ def read_torch(path: Path, key: str | None) -> Matrix:
         if (dense := tensor.numel() * tensor.element_size()) > size:
             require_size(dense, LOADED_LIMIT, "Expanded, the tensor")
         tensor = tensor.dequantize() if tensor.is_quantized else tensor.to_dense()
-        return _matrix(entries[key], tensor.__getitem__, notes)
+        lists = {name: Entry((len(parts[name]),), "list", False) for name in parts.keys() - tensors}
+        labels = labels_at(request.labels, entries | lists, entries[key], parts.__getitem__)
+        return as_matrix(entries[key], tensor.__getitem__, notes, labels)
 
 
-def read_safetensors(path: Path, key: str | None) -> Matrix:
+def read_safetensors(path: Path, request: Request) -> Matrix:
     """One tensor of a .safetensors file, memory-mapped."""
     from safetensors import safe_open
 
     require_size(path.stat().st_size, MAPPED_LIMIT, "The file")
-    with _reading(".safetensors"):
+    with reading(".safetensors"):
         # NumPy checks the header without the wait for torch, but it has no bfloat16.
         with safe_open(path, framework="numpy") as file:
             names = file.keys()
             slices = {name: file.get_slice(name) for name in names}
         entries = {
-            name: _Entry(tuple(s.get_shape()), s.get_dtype(), not s.get_dtype().startswith("C"))
+            name: Entry(tuple(s.get_shape()), s.get_dtype(), not s.get_dtype().startswith("C"))
             for name, s in slices.items()
         }
-        key, notes = _choose(entries, key)
+        key, notes = choose_entry(entries, request.key)
         with safe_open(path, framework="pt") as file:
-            return _matrix(entries[key], file.get_tensor(key).__getitem__, notes)
+            labels = labels_at(request.labels, entries, entries[key], file.get_tensor)
+            return as_matrix(entries[key], file.get_tensor(key).__getitem__, notes, labels)
 
 
-@contextmanager
-def _reading(kind: str) -> Iterator[None]:
-    """Each library has its own exceptions for a damaged file, and no list of them."""
-    try:
-        yield
-    except (BadInput, ImportError, MemoryError):
-        raise
-    except Exception as error:
-        reason = str(error).split("\n")[0].split(". ")[0][:160] or type(error).__name__
-        raise BadInput(
-            f"The file is truncated, damaged or not a {kind} file ({reason}). "
-            "Save or copy it again."
-        ) from error
-
-
-def _npy_header(file: IO[bytes]) -> tuple[_Entry, int]:
+def _npy_header(file: IO[bytes]) -> tuple[Entry, int]:
     """The array that follows, and the bytes that it should take."""
     npy = np.lib.format
     first_version = npy.read_magic(file) == (1, 0)
@@ -133,7 +133,7 @@ def _npy_header(file: IO[bytes]) -> tuple[_Entry, int]:
         file.seek(-4, 1)
     read = npy.read_array_header_1_0 if first_version else npy.read_array_header_2_0
     shape, _, dtype = read(file)
-    return _Entry(shape, dtype.name, dtype.kind in "biuf"), math.prod(shape) * dtype.itemsize
+    return Entry(shape, dtype.name, dtype.kind in "biuf"), math.prod(shape) * dtype.itemsize
 
 
 def _require_whole(promised: int, stored: int) -> None:
@@ -175,9 +175,10 @@ def _load_weights(path: Path, mmap: bool) -> object:
         ) from error
 
 
-def _named_tensors(
+def _named_parts(
     value: object, path: tuple[object, ...], seen: set[int]
 ) -> Iterator[tuple[str, Any]]:
+    """Each tensor, and each list of words or numbers, which may be the labels."""
     from torch import Tensor
 
     if isinstance(value, Tensor):
@@ -185,11 +186,14 @@ def _named_tensors(
     # A pickle can refer to one list many times over, or to itself.
     elif isinstance(value, Mapping | list | tuple) and id(value) not in seen:
         seen.add(id(value))
+        if not isinstance(value, Mapping) and all(isinstance(v, str | int | float) for v in value):
+            yield ".".join(map(str, path)), list(value)
+            return
         for name, child in value.items() if isinstance(value, Mapping) else enumerate(value):
-            yield from _named_tensors(child, (*path, name), seen)
+            yield from _named_parts(child, (*path, name), seen)
 
 
-def _choose(entries: Mapping[str, _Entry], key: str | None) -> tuple[str, tuple[str, ...]]:
+def choose_entry(entries: Mapping[str, Entry], key: str | None) -> tuple[str, tuple[str, ...]]:
     """The key to read, and a note if that was a choice."""
     if not entries:
         raise BadInput("The file holds no arrays. Save the embeddings as an N×d matrix.")
@@ -212,7 +216,25 @@ def _choose(entries: Mapping[str, _Entry], key: str | None) -> tuple[str, tuple[
     return key, notes
 
 
-def _require_matrix(entry: _Entry) -> None:
+def labels_at(
+    key: str | None, entries: Mapping[str, Entry], matrix: Entry, load: Callable[[str], Any]
+) -> list[object] | None:
+    """The labels under `key`. Their shape is checked before they are loaded."""
+    if key is None:
+        return None
+    require_label_key(key, list(entries))
+    entry, rows = entries[key], matrix.shape[0]
+    if entry.shape not in ((rows,), (rows, 1)) or entry.dtype == "object":
+        raise BadInput(
+            f"{key!r} ({entry}) is not one number or word for each of {rows:,} rows. Save the "
+            "labels as a vector of numbers or strings; for one-hot labels, their argmax."
+        )
+    require_size(rows * 8, LOADED_LIMIT, f"In memory, {key!r}")
+    values = load(key)
+    return label_vector(key, values if isinstance(values, list) else values.reshape(-1).tolist())
+
+
+def _require_matrix(entry: Entry) -> None:
     if entry.dtype == "object":
         raise BadInput(
             "The array holds pickled Python objects, which are never loaded, since that can run "
@@ -227,6 +249,11 @@ def _require_matrix(entry: _Entry) -> None:
         )
 
 
-def _matrix(entry: _Entry, source: Callable[[slice], Any], notes: tuple[str, ...] = ()) -> Matrix:
+def as_matrix(
+    entry: Entry,
+    source: Callable[[slice], Any],
+    notes: tuple[str, ...] = (),
+    labels: list[object] | None = None,
+) -> Matrix:
     rows, width = entry.shape[:2]
-    return Matrix((rows, width), lambda block: source(block).reshape(-1, width), notes)
+    return Matrix((rows, width), lambda block: source(block).reshape(-1, width), notes, labels)

@@ -1,65 +1,65 @@
-"""A path in, a Matrix out: the choice of a reader."""
+"""A path in, a Matrix out: what holds for a file of any format."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
-from uniformity_monitor.cli import _arrays as arrays
+from uniformity_monitor._base.extras import MissingExtraError
 from uniformity_monitor.cli._console import BadInput, listing
-from uniformity_monitor.cli._matrix import Matrix
-from uniformity_monitor.cli._tables import read_table
-
-_CONTAINERS = {
-    ".npz": arrays.read_npz,
-    ".pt": arrays.read_torch,
-    ".pth": arrays.read_torch,
-    ".safetensors": arrays.read_safetensors,
-}
-_TABLES = (".csv", ".tsv", ".txt")
+from uniformity_monitor.cli._formats import FORMATS
+from uniformity_monitor.cli._labels import require_label_key
+from uniformity_monitor.cli._matrix import Matrix, Request
 
 # An eigendecomposition takes the cube of the shorter side, and its matrices the square.
 _SHORTER_SIDE_LIMIT = 16_384
 
 
-def read_matrix(
-    path: Path,
-    key: str | None = None,
-    *,
-    header: bool | None = None,
-    keep: Sequence[str] = (),
-    drop: Sequence[str] = (),
-) -> Matrix:
-    """The embeddings in `path`. `key` is for containers, and the other options for tables."""
+def read_matrix(path: Path, request: Request) -> Matrix:
+    """The embeddings in `path`."""
     suffix = path.suffix.lower()
-    try:
+    with _naming(path):
         if not path.is_file():
             raise BadInput("This is not a regular file. Save the embeddings to one first.")
         if not path.stat().st_size:
             raise BadInput("The file is empty. Save or copy it again.")
-        if suffix in _CONTAINERS:
-            matrix = _CONTAINERS[suffix](path, key)
-        elif suffix == ".npy":
-            matrix = arrays.read_npy(path)
-        elif suffix in _TABLES:
-            matrix = read_table(path, header=header, keep=keep, drop=drop)
-        else:
+        if suffix not in FORMATS:
             raise BadInput(
                 f"The extension {suffix!r} is not supported. "
-                f"Use one of {listing(['.npy', *_CONTAINERS, *_TABLES])}."
+                f"Use one of {listing(list(FORMATS), most=len(FORMATS))}."
             )
+        matrix = FORMATS[suffix].read(path, request)
         _require_measurable(*matrix.shape)
-    except BadInput as error:
-        raise BadInput(f"{path}: {error}") from error
-    return matrix
+        if request.labels is not None and matrix.labels is None:
+            require_label_key(request.labels, ())
+
+    def source(block: slice) -> Any:
+        with _naming(path):
+            return matrix.source(block)
+
+    return replace(matrix, source=source)
 
 
 def is_container(path: Path) -> bool:
-    """Whether the file's arrays have keys."""
-    return path.suffix.lower() in _CONTAINERS
+    """Whether the file's arrays or columns of vectors have keys."""
+    form = FORMATS.get(path.suffix.lower())
+    with _naming(path):
+        return form is not None and form.has_keys(path)
 
 
 def is_table(path: Path) -> bool:
-    """Whether the file is read as text."""
-    return path.suffix.lower() in _TABLES
+    """Whether the file has columns."""
+    form = FORMATS.get(path.suffix.lower())
+    return form is not None and form.has_columns
+
+
+@contextmanager
+def _naming(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except (BadInput, MissingExtraError) as error:
+        raise BadInput(f"{path}: {error}") from error
 
 
 def _require_measurable(rows: int, width: int) -> None:

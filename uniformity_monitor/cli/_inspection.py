@@ -2,33 +2,38 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import json
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 import click
 import numpy as np
 
-from uniformity_monitor._text.tables import metrics_text, status_alone, verdict_text
+from uniformity_monitor._text.tables import metrics_text, side_by_side, status_alone, verdict_text
 from uniformity_monitor.cli._console import BadInput, note, require_writable
 from uniformity_monitor.cli._files import is_container, is_table, read_matrix
 from uniformity_monitor.cli._labels import read_labels
-from uniformity_monitor.cli._matrix import Matrix
+from uniformity_monitor.cli._matrix import Matrix, Request
 from uniformity_monitor.report import Report
 from uniformity_monitor.rules._status import Status
 
 if TYPE_CHECKING:
     from torch import Tensor
 
+Views = list[tuple[Path, str | None]]
+
 _BLOCK_VALUES = 2**22
 _PICTURES = (".png", ".pdf", ".svg")
 
 
-def inspect_file(
-    file: Path,
+def inspect_files(
+    files: Sequence[Path],
     *,
     second_view: Path | None,
-    labels: Path | None,
+    labels: str | None,
     as_json: bool,
     plot: Path | None,
     key: str | None,
@@ -36,34 +41,91 @@ def inspect_file(
     header: bool | None,
     keep: Sequence[str],
     drop: Sequence[str],
-) -> Status:
-    """Print the report on `file`, and return its status."""
-    views = _views(file, key, second_view, second_key)
-    paths = [path for path, _ in views]
-    if (header is not None or keep or drop) and not any(map(is_table, paths)):
-        raise BadInput(f"--header, --keep and --drop are for tables, and {file} is not one.")
-    if plot:
-        require_writable(plot, [*paths, *filter(None, [labels])])
-        if plot.suffix.lower() not in _PICTURES:
-            raise BadInput(f"--plot needs a name that ends in {' or '.join(_PICTURES)}: {plot}.")
-    matrices = []
-    for path, name in views:
-        matrices.append(read_matrix(path, name, header=header, keep=keep, drop=drop))
-        for text in matrices[-1].notes:
-            note(f"{path}: {text}")
+) -> list[Status]:
+    """Print the report on each file, and return their statuses."""
+    if second_view and len(files) > 1:
+        raise BadInput(
+            "--second-view pairs with one FILE. Inspect each pair on its own, or keep both views "
+            "in each file and pass --second-key."
+        )
+    names = _names(files)
+    # In a mixed list, the key is for the files that have keys.
+    keyed = [file for file in files if key is not None and is_container(file)] or files
+    views = [_views(f, key if f in keyed else None, second_view, second_key) for f in files]
+    paths = [*files, *filter(None, [second_view])]
+    label_file = Path(labels) if labels and _is_file(labels) else None
+    request = Request(None, None if label_file else labels, header, keep, drop)
+    if request.shapes_a_table and not any(map(is_table, paths)):
+        raise BadInput(f"--header, --keep and --drop are for tables, and {files[0]} is not one.")
+    pictures = _pictures(plot, len(files), [*paths, *filter(None, [label_file])]) if plot else []
 
-    report = measure(
-        *matrices, labels=read_labels(labels, matrices[0].shape[0]) if labels else None
-    )
-    if labels and "knn_accuracy" not in report.metrics:
-        note(f"{labels} has fewer than two classes that repeat, so there is no kNN accuracy.")
-    if plot:
+    reports = {n: _report(v, request, label_file) for n, v in zip(names, views, strict=True)}
+    for picture, (name, report) in zip(pictures, reports.items(), strict=False):
         from uniformity_monitor._plots import spectrum_figure
 
-        spectrum_figure(file.name, [report]).savefig(plot)
-    click.echo(report.to_json() if as_json else metrics_text(report))
-    click.echo(verdict_text(report), err=as_json)
-    return status_alone(report)
+        spectrum_figure(name, [report]).savefig(picture)
+        if picture != plot:
+            note(f"Saved the spectrum of {name} as {picture}.")
+    _show(reports, as_json)
+    return [status_alone(report) for report in reports.values()]
+
+
+def _report(views: Views, request: Request, label_file: Path | None) -> Report:
+    matrices = []
+    for path, key in views:
+        matrices.append(
+            read_matrix(
+                path, replace(request, key=key, labels=None if matrices else request.labels)
+            )
+        )
+        for text in matrices[-1].notes:
+            note(f"{path}: {text}")
+    labels = read_labels(label_file, matrices[0].shape[0]) if label_file else matrices[0].labels
+    report = measure(*matrices, labels=labels)
+    if labels and "knn_accuracy" not in report.metrics:
+        where = label_file or f"{views[0][0]}: {request.labels!r}"
+        note(f"{where} has fewer than two classes that repeat, so there is no kNN accuracy.")
+    return report
+
+
+def _show(reports: Mapping[str, Report], as_json: bool) -> None:
+    if len(reports) == 1:
+        (report,) = reports.values()
+        click.echo(report.to_json() if as_json else metrics_text(report))
+        click.echo(verdict_text(report), err=as_json)
+        return
+    if as_json:
+        for name, report in reports.items():
+            click.echo(json.dumps({"file": name, **report.to_dict()}))
+    else:
+        click.echo(side_by_side(reports))
+    for name, report in reports.items():
+        click.echo(verdict_text(report, name), err=as_json)
+
+
+def _names(files: Sequence[Path]) -> list[str]:
+    """The shortest ends of the paths that tell the files apart."""
+    parts = [file.absolute().parts for file in files]
+    for depth in range(1, max(map(len, parts)) + 1):
+        names = [str(Path(*each[-depth:])) for each in parts]
+        if len(set(names)) == len(files):
+            return names
+    raise BadInput(f"{max(names, key=names.count)} is given twice. Name each file once.")
+
+
+def _is_file(name: str) -> bool:
+    """A pipe counts, and a folder that shares a column's name does not."""
+    return os.path.exists(name) and not os.path.isdir(name)
+
+
+def _pictures(plot: Path, count: int, inputs: Sequence[Path]) -> list[Path]:
+    if plot.suffix.lower() not in _PICTURES:
+        raise BadInput(f"--plot needs a name that ends in {' or '.join(_PICTURES)}: {plot}.")
+    numbered = [plot.with_stem(f"{plot.stem}-{place + 1}") for place in range(count)]
+    pictures = numbered if count > 1 else [plot]
+    for picture in pictures:
+        require_writable(picture, inputs)
+    return pictures
 
 
 def measure(
@@ -100,14 +162,12 @@ def measure(
     return report
 
 
-def _views(
-    file: Path, key: str | None, second_view: Path | None, second_key: str | None
-) -> list[tuple[Path, str | None]]:
+def _views(file: Path, key: str | None, second_view: Path | None, second_key: str | None) -> Views:
     views = [(file, key)]
     if second_key is not None:
         views.append((second_view or file, second_key))
     elif second_view:
-        if is_container(file) and second_view.samefile(file):
+        if second_view.samefile(file) and is_container(file):
             raise BadInput("Both views are in one file. Name them with --key and --second-key.")
         views.append((second_view, key if is_container(second_view) else None))
     for path, name in views:

@@ -1,10 +1,11 @@
-"""A file with one label for each row of the embeddings."""
+"""One label for each row of the embeddings: from a file of their own, a column or a key."""
 
+from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
 
-from uniformity_monitor.cli._console import BadInput
+from uniformity_monitor.cli._console import BadInput, listing
 from uniformity_monitor.cli._matrix import LOADED_LIMIT
 
 _REMEDY = "Give a .npy vector, or text with one label a line."
@@ -18,6 +19,27 @@ def read_labels(path: Path, rows: int) -> list[object]:
         header = " If its first line is a header, remove it." * (len(labels) == rows + 1)
         raise BadInput(f"{path} has {len(labels):,} labels for {rows:,} rows.{header}")
     return labels
+
+
+def require_label_key(key: str, names: Sequence[str]) -> None:
+    if key not in names:
+        known = f" It holds {listing([repr(name) for name in names], most=40)}." if names else ""
+        raise BadInput(
+            f"--labels {key!r} does not exist as a file, nor as a column or key of this one.{known}"
+        )
+
+
+def label_vector(key: str, values: Sequence[object]) -> list[object]:
+    """The values of a column or key as labels. Gaps would pass for a class of their own."""
+    for row, value in enumerate(values, 1):
+        if value is None or value == "" or value != value:
+            raise BadInput(f"{key!r} has no label in row {row:,}. Fill it in, or remove the row.")
+        if isinstance(value, list | tuple | dict):
+            raise BadInput(
+                f"{key!r} holds more than a number or a word in row {row:,}. Give one label a "
+                "row; for one-hot labels, their argmax."
+            )
+    return list(values)
 
 
 def _from_array(path: Path) -> list[object]:

@@ -1,6 +1,7 @@
-"""What every reader of saved embeddings returns, and the limits that they share."""
+"""What every reader of saved embeddings takes and returns, and the limits that they share."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,6 +17,21 @@ MAPPED_LIMIT = 32 * GIB
 
 
 @dataclass(frozen=True)
+class Request:
+    """What the options ask of a file. `key` and `labels` each name an array or a column."""
+
+    key: str | None = None
+    labels: str | None = None
+    header: bool | None = None
+    keep: Sequence[str] = ()
+    drop: Sequence[str] = ()
+
+    @property
+    def shapes_a_table(self) -> bool:
+        return self.header is not None or bool(self.keep or self.drop)
+
+
+@dataclass(frozen=True)
 class Matrix:
     """Saved embeddings, which may still be on the disk.
 
@@ -23,11 +39,13 @@ class Matrix:
         shape: The rows and the columns.
         source: Gives a NumPy array or a tensor for a slice of the rows.
         notes: Each choice that the reader made, such as a column that it left out.
+        labels: One for each row, if the request named a column or a key for them.
     """
 
     shape: tuple[int, int]
     source: Callable[[slice], Any]
     notes: tuple[str, ...] = ()
+    labels: Sequence[object] | None = None
 
 
 def require_size(size: int, limit: int, what: str) -> None:
@@ -40,3 +58,18 @@ def require_size(size: int, limit: int, what: str) -> None:
             f"{what} is too large: {size / GIB:,.2f} GiB, and the limit is {limit // GIB} GiB. "
             f"{remedy}."
         )
+
+
+@contextmanager
+def reading(kind: str) -> Iterator[None]:
+    """Each library has its own exceptions for a damaged file, and no list of them."""
+    try:
+        yield
+    except (BadInput, ImportError, MemoryError):
+        raise
+    except Exception as error:
+        reason = str(error).split("\n")[0].split(". ")[0][:160] or type(error).__name__
+        raise BadInput(
+            f"The file is truncated, damaged or not a {kind} file ({reason}). "
+            "Save or copy it again."
+        ) from error

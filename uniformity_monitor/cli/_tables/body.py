@@ -29,6 +29,7 @@ class Body:
         skipped: The lines between rows that are comments or repeated headers.
         hollow: The lines with a whole row of empty cells.
         unended: Whether the file stops inside the last row's last number or right after it.
+        labels: The cells of the column of labels, if one was named.
     """
 
     values: NDArray[np.float64]
@@ -38,6 +39,7 @@ class Body:
     hollow: Sequence[int]
     last_row: Row
     unended: bool
+    labels: Sequence[str]
 
     def of(self, columns: Sequence[int]) -> NDArray[np.float64]:
         if len(columns) == len(self.columns):
@@ -66,11 +68,11 @@ class Body:
         return notes
 
 
-def read_body(table: Table, layout: Layout, columns: Sequence[int]) -> Body:
+def read_body(table: Table, layout: Layout, columns: Sequence[int], label: int | None) -> Body:
     """The values of `columns` in every row from the first sample on."""
     values = array("d")
     gaps: dict[int, tuple[int, int]] = {}
-    skipped, hollow = [], []
+    skipped, hollow, labels = [], [], []
     count, last_row, last_line = 0, layout.sample[0], 0
     # Rows may differ in the separators that trail after the last filled column.
     needed = max((c + 1 for c in range(layout.width) if any(layout.written(c))), default=0)
@@ -95,6 +97,8 @@ def read_body(table: Table, layout: Layout, columns: Sequence[int]) -> Body:
                 line, missing = gaps.get(column, (row.line, 0))
                 gaps[column] = line, missing + 1
         values.extend(numbers)
+        if label is not None:
+            labels.append(cells[label].strip())
         count, last_row = count + 1, row
         require_size(len(values) * values.itemsize, LOADED_LIMIT, "In memory, the table so far")
 
@@ -107,10 +111,10 @@ def read_body(table: Table, layout: Layout, columns: Sequence[int]) -> Body:
     unended = last_row.line == last_line and not table.ends_with_line_end()
     unended = unended and final in columns and final < needed
     if unended:
-        _require_uncut(last_row, layout)
+        require_uncut(last_row, layout)
     matrix = np.frombuffer(values, np.float64).reshape(count, len(columns))
     places = {column: place for place, column in enumerate(columns)}
-    return Body(matrix, places, gaps, skipped, hollow, last_row, unended)
+    return Body(matrix, places, gaps, skipped, hollow, last_row, unended, labels)
 
 
 def require_no_totals(values: NDArray[np.float64], last_row: Row) -> None:
@@ -167,7 +171,7 @@ def _parse(cell: str, line: int, column: int, dialect: Dialect, layout: Layout) 
     return number
 
 
-def _require_uncut(last_row: Row, layout: Layout) -> None:
+def require_uncut(last_row: Row, layout: Layout) -> None:
     """With no line end, only the length of the last number can show that it was cut."""
 
     def decimals(cell: str) -> int:

@@ -94,7 +94,7 @@ class Table:
     """The first rows that are not blank."""
 
     def rows(self) -> Iterator[Row]:
-        return self.dialect.split(_lines(self.path, self.encoding), strict=True)
+        return self.dialect.split(read_lines(self.path, self.encoding), strict=True)
 
     def ends_with_line_end(self) -> bool:
         with self.path.open("rb") as file:
@@ -108,8 +108,8 @@ def is_missing(cell: str) -> bool:
 
 def open_table(path: Path) -> Table:
     """The table, under the dialect in which its first lines hold the most numbers."""
-    encoding = _encoding(path)
-    lines = _head_lines(_lines(path, encoding))
+    encoding = encoding_of(path)
+    lines = head_lines(read_lines(path, encoding))
     # csv.Sniffer is misled by decimal commas and title rows, since it ignores what cells hold.
     tables = []
     for separator in _SEPARATORS:
@@ -131,7 +131,7 @@ def _fit(table: Table) -> tuple[int, int]:
     return numbers, numbers + sum(map(is_missing, cells)) - len(cells)
 
 
-def _encoding(path: Path) -> str:
+def encoding_of(path: Path) -> str:
     with path.open("rb") as file:
         start = file.read(4096)
     for mark, encoding in _MARKS:
@@ -144,7 +144,7 @@ def _encoding(path: Path) -> str:
     return "utf-8-sig"
 
 
-def _lines(path: Path, encoding: str) -> Iterator[str]:
+def read_lines(path: Path, encoding: str) -> Iterator[str]:
     with path.open(encoding=encoding, errors="replace") as file:
         for number, line in enumerate(iter(lambda: file.readline(_LINE_LIMIT), ""), 1):
             if "\0" in line:
@@ -161,7 +161,7 @@ def _lines(path: Path, encoding: str) -> Iterator[str]:
             yield line.lstrip("\ufeff")
 
 
-def _head_lines(lines: Iterator[str]) -> list[str]:
+def head_lines(lines: Iterator[str]) -> list[str]:
     head: list[str] = []
     characters = filled = 0
     for line in islice(lines, 50 * _HEAD_LINES):

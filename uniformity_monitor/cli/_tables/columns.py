@@ -35,7 +35,7 @@ class Choice:
     @staticmethod
     def of(layout: Layout, keep: Sequence[str], drop: Sequence[str]) -> Choice:
         kept, dropped = (
-            frozenset(column for text in texts for column in _find(text, layout))
+            frozenset(column for text in texts for column in find_columns(text, layout))
             for texts in (keep, drop)
         )
         return Choice(layout, kept - dropped, dropped)
@@ -167,7 +167,7 @@ def left_out_notes(layout: Layout, reasons: Mapping[int, str]) -> list[str]:
     return [f"Left out {listing(columns)}: {reason}." for reason, columns in groups.items()]
 
 
-def _find(text: str, layout: Layout) -> Sequence[int]:
+def find_columns(text: str, layout: Layout) -> Sequence[int]:
     """The columns that an option names: by number from 1, by a range such as 3-10, or by name."""
     if span := re.fullmatch(r"(\d+)(?:-(\d+))?", text):
         first, last = int(span[1]), int(span[2] or span[1])

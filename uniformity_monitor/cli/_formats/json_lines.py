@@ -1,0 +1,57 @@
+"""JSON Lines: an object or a bare array on each line. Nested fields have names such as `a.b`."""
+
+import json
+from collections import defaultdict
+from collections.abc import Iterator
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+from uniformity_monitor.cli._console import BadInput
+from uniformity_monitor.cli._formats.columns import SAMPLE_ROWS, read_records, require_choice
+from uniformity_monitor.cli._matrix import LOADED_LIMIT, Matrix, Request, require_size
+from uniformity_monitor.cli._tables.cells import encoding_of, read_lines
+
+
+def read_json_lines(path: Path, request: Request) -> Matrix:
+    """The vectors in one field of each line, in memory."""
+    require_size(path.stat().st_size, LOADED_LIMIT, "The file")
+    sample = defaultdict(list)
+    for _, record in islice(_records(path), SAMPLE_ROWS):
+        for name, value in record.items():
+            sample[name].append(value)
+    return read_records(_records(path), *require_choice(sample, request), request.labels)
+
+
+def _records(path: Path) -> Iterator[tuple[int, dict[str, Any]]]:
+    for number, line in enumerate(read_lines(path, encoding_of(path)), 1):
+        if not line.strip():
+            continue
+        try:
+            record = dict(_fields(json.loads(line), ""))
+        except (ValueError, RecursionError) as error:
+            raise BadInput(
+                f"Line {number} is truncated or is not JSON ({getattr(error, 'msg', error)}). "
+                "Save one whole object or array on each line."
+            ) from error
+        yield number, record
+
+
+def _fields(value: Any, name: str) -> Iterator[tuple[str, Any]]:
+    if isinstance(value, dict):
+        for key, child in value.items():
+            yield from _fields(child, f"{name}.{key}" if name else key)
+    elif isinstance(value, list) and value and all(isinstance(item, dict) for item in value):
+        # An API's response lists its results. Several on one line stay together, as a matrix,
+        # so that they are refused and not cut down to the first.
+        results = defaultdict(list)
+        for item in value:
+            for key, child in _fields(item, name):
+                results[key].append(child)
+        for key, children in results.items():
+            if len(value) == 1:
+                yield key, children[0]
+            elif isinstance(children[0], list | str):
+                yield key, children
+    else:
+        yield name or "vector", value
