@@ -312,3 +312,9 @@ def test_labels_that_do_not_fit():
     assert_refused("no label in row 1", "z.parquet", "--labels", "gap")
     for name in ("z.npz", "z.parquet"):
         assert_refused("argmax", name, "--key", "z", "--labels", "hot")
+
+
+def test_blank_lines_and_a_title_around_a_column_of_vectors():
+    lines = pd.DataFrame({"y": LABELS, "z": ROWS}).to_csv(sep=";").splitlines()
+    save_lines("z.csv", ["Run 7", "", *lines[:9], "", ";;", *lines[9:], ""])
+    assert_reports(LABELLED, "z.csv", "--labels", "y")

@@ -170,7 +170,7 @@ def _read_lists(table: Table, request: Request) -> Matrix | None:
 
     def records() -> Iterator[tuple[int, dict[str, object]]]:
         for row in table.rows():
-            is_comment = row.is_comment and len(row.cells) != layout.width
+            is_comment = len(row.cells) not in (0, layout.width) and row.is_comment
             # With one column, pandas writes a missing vector as "", which is not a blank line.
             is_blank = row.is_blank and (layout.width > 1 or row.cells != [""])
             if row.line >= start and not (is_blank or is_comment or row.cells == layout.header):
