@@ -38,7 +38,7 @@ def main() -> None:
 
 
 @main.command()
-@click.argument("files", metavar="FILE...", type=_INPUT, nargs=-1, required=True)
+@click.argument("file", metavar="FILE...", type=_INPUT, nargs=-1, required=True)
 @click.option("--second-view", type=_INPUT, help="The same samples again, for alignment.")
 @click.option(
     "--labels",
@@ -57,7 +57,7 @@ def main() -> None:
     help="A column that is a dimension: its name, its number from 1, or a range such as 2-9.",
 )
 @click.option("--drop", multiple=True, metavar="COLUMN", help="A column to leave out.")
-def inspect(**options: Any) -> None:
+def inspect(file: tuple[Path, ...], **options: Any) -> None:
     """Print a report and a verdict for saved embeddings.
 
     Each FILE has a row for each sample: .npy, .npz, .pt, .safetensors, .parquet, .arrow,
@@ -67,7 +67,7 @@ def inspect(**options: Any) -> None:
     """
     from uniformity_monitor.cli._inspection import inspect_files
 
-    if "collapsed" in inspect_files(**options):
+    if "collapsed" in inspect_files(file, **options):
         raise click.exceptions.Exit(COLLAPSE)
 
 

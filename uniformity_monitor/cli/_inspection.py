@@ -71,7 +71,7 @@ def inspect_files(
 
 
 def _report(views: Views, request: Request, label_file: Path | None) -> Report:
-    matrices = []
+    matrices: list[Matrix] = []
     for path, key in views:
         matrices.append(
             read_matrix(
