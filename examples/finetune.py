@@ -18,6 +18,9 @@ from sentence_transformers.sentence_transformer.losses import MultipleNegativesR
 
 from uniformity_monitor import TransformersMonitor
 
+MODEL = "sentence-transformers/all-MiniLM-L6-v2"
+NOUNS = Path("/usr/share/wordnet/data.noun")
+
 
 def definitions(path: Path, count: int) -> Dataset:
     if not path.exists():
@@ -29,7 +32,7 @@ def definitions(path: Path, count: int) -> Dataset:
 
 
 def fine_tune(data: Dataset, learning_rate: float) -> TransformersMonitor:
-    model = SentenceTransformer("sentence-transformers/all-MiniLM-L6-v2")
+    model = SentenceTransformer(MODEL)
     model.max_seq_length = 32
     monitor = TransformersMonitor(stop_on_collapse=True)
     SentenceTransformerTrainer(
@@ -53,7 +56,7 @@ def fine_tune(data: Dataset, learning_rate: float) -> TransformersMonitor:
 
 
 if __name__ == "__main__":
-    pairs = definitions(Path(*sys.argv[1:2] or ["/usr/share/wordnet/data.noun"]), 256 + 1600)
+    pairs = definitions(Path(*sys.argv[1:2] or [NOUNS]), 256 + 1600)
     for rate in (2e-5, 2e-3):
         print(f"\n== MiniLM, learning rate {rate} ==")
         monitor = fine_tune(pairs, rate)

@@ -28,6 +28,14 @@ __all__ = ["UniformityMonitor"]
 class UniformityMonitor(Findings, Callback):
     """Measures a model's embeddings in training, logs them, and can stop a collapsed run.
 
+    Example::
+
+        monitor = UniformityMonitor(held_out=loader, stop_on_collapse=True)
+        Trainer(callbacks=[monitor]).fit(model, train_loader)
+        print(monitor.stop_reason or monitor.history["projector"][-1])
+
+    The model needs no edit. Values, pictures and alerts go to the Trainer's loggers.
+
     Args:
         layers: A dotted module path, several, or a mapping from logged names to paths.
             `head[1]` picks from a tuple or dict. "output" is the model's own. None finds the
@@ -55,6 +63,18 @@ class UniformityMonitor(Findings, Callback):
         embedding_projector: Write the last check's rows for TensorBoard's embedding projector.
         jsonl: The file for reports and alerts. True chooses one, and False writes none.
         strict: Raise on a fault in monitoring, instead of warning and going on.
+
+    Attributes:
+        history: Each layer's reports, oldest first. `to_dataframe()` and `plot()` show them.
+        baseline: Each layer's report from before the first optimiser step.
+        alerts: Every alert so far.
+        stop_reason: Why the run was stopped, or None.
+        verified: For each layer, whether the monitor's pass matches a real training step.
+
+    Raises:
+        ValueError: An argument is wrong, does not fit the model or the data, or asks for a check
+            that is too large. That shows before the first optimiser step. A later fault is only a
+            warning, unless `strict` is set.
     """
 
     def __init__(

@@ -35,18 +35,53 @@ __all__ = ["RepresentationMonitor"]
 class RepresentationMonitor(Findings):
     """Measures a model's embeddings on held-out batches whenever `check` is called.
 
-    Build it once the model is on its device: it tries one batch at once, so that a mistake in
-    the set-up shows here, and it observes the next training step. With several processes, every
-    rank builds it and calls `check`.
+    Example::
+
+        with RepresentationMonitor(model, held_out=loader, stop_on_collapse=True) as monitor:
+            for epoch in range(epochs):
+                train_one_epoch(model)
+                print(monitor.check(epoch)["projector"])
+                if monitor.stop_reason:
+                    break
+
+    Build it once the model is on its device: it tries one batch and takes the baseline at once, and
+    it observes the next training step. With several processes, every rank builds it and checks.
 
     Args:
         model: The model, which may be wrapped in DDP or FSDP, or compiled.
+        layers: A dotted module path, several, or a mapping from logged names to paths. None finds
+            the online projector, or else the encoder.
+        held_out: A DataLoader, Dataset or re-iterable of batches.
+        pair: Two layers whose rows belong together, such as ("image", "text").
+        views: From a batch to the list of its views, where its layout does not show them.
+        labels: From a batch to its labels. None finds them; False ignores them.
+        augment: From a view to a randomly augmented one, or "dropout", for alignment.
+        forward: `forward(model, view)` runs the layers, where the monitor cannot find out how.
+        pool: "mean", "max", "cls", "last", "flatten", "each", a function, or a mapping from layer
+            names to those. None pools tokens and maps as training does.
+        max_samples: The most samples in a check, over all ranks.
+        stop_on_collapse: Whether a critical alert sets `stop_reason`, or in which layers it does.
+        rules: Replaces `rules.default_rules()`.
+        on_alert: Called with each new Alert, on rank 0.
+        extra_metrics: Further functions of `functional` to log, by name.
+        embedding_projector: Write the last check's rows for TensorBoard's embedding projector.
+        strict: Raise on a fault in a check, instead of warning and going on.
         tensorboard: A log folder, or a SummaryWriter.
         mlflow: The id of a run on the current tracking server, or the run itself.
         wandb: A Weights & Biases run, from `wandb.init()`.
         jsonl: A file to append the reports and alerts to.
 
-    The other arguments are those of `UniformityMonitor`.
+    Attributes:
+        history: Each layer's reports, oldest first. `to_dataframe()` and `plot()` show them.
+        baseline: Each layer's report from when the monitor was built.
+        alerts: Every alert so far.
+        stop_reason: Why the loop should stop, or None.
+        verified: For each layer, whether the monitor's pass matches a real training step.
+
+    Raises:
+        ValueError: An argument is wrong, does not fit the model or the data, or asks for a check
+            that is too large. A fault in a later check is only a warning, unless `strict` is set.
+        ImportError: `mlflow=` or `wandb=` is given without its extra.
     """
 
     def __init__(

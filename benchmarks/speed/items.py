@@ -5,17 +5,23 @@ import warnings
 
 import torch
 
-from benchmarks.speed import metrics, training
+from benchmarks.speed import memory, metrics, outputs, quality, training
 
 ITEMS = {
     "report": metrics.report,
     "collapsed": metrics.collapsed,
     "uniformity": metrics.uniformity,
+    "quality": quality.added,
+    "searchers": quality.searchers,
+    "memory": memory.peaks,
     "peers": metrics.peers,
     "stream": metrics.stream,
     "losses": metrics.loss_steps,
     "epoch": training.epoch,
-    "checks": training.many_checks,
+    "finetune": training.finetune,
+    "drawing": outputs.drawing,
+    "checks": outputs.many_checks,
+    "stored": outputs.stored,
 }
 
 

@@ -9,18 +9,26 @@ import torch
 from torch import Tensor
 
 from benchmarks.speed import baselines
-from benchmarks.speed.tools import gaussian, now, peak_megabytes, seconds, table, used_megabytes
+from benchmarks.speed.tools import (
+    gaussian,
+    now,
+    peak_megabytes,
+    ratio,
+    seconds,
+    table,
+    used_megabytes,
+)
 from uniformity_monitor import RepresentationMetric, analyze, functional, losses
 
 Rows = Iterator[list[str]]
 
-SHAPES = {(10_000, 128): 5, (10_000, 512): 5, (4096, 2048): 4, (1024, 4096): 5}
+SHAPES = [(10_000, 128), (10_000, 512), (4096, 2048), (1024, 4096)]
 
 
 def report(device: torch.device) -> None:
     def rows() -> Rows:
         analyze(gaussian(64, 16, device))
-        for (n, d), target in SHAPES.items():
+        for n, d in SHAPES:
             z = gaussian(n, d, device)
             with peak_megabytes(device) as our_peak:
                 metrics = analyze(z).metrics
@@ -35,29 +43,34 @@ def report(device: torch.device) -> None:
                 f"{ours:.2f} s",
                 f"{theirs:.2f} s",
                 f"**{theirs / ours:.1f}×**",
-                f"{target}×",
                 f"{_error(metrics, z):.0e}",
                 f"{our_peak[0]:.0f} MB, {their_peak[0]:.0f} MB",
             ]
 
-    header = "N×d | `analyze` | Baseline | Ratio | Target | Largest error | Peak memory of each"
+    header = "N×d | `analyze` | Baseline | Ratio | Largest error | Peak memory of each"
     table("The default report", header, rows())
 
 
 def collapsed(device: torch.device) -> None:
-    def rows() -> Rows:
-        z = gaussian(4096, 512, device)
-        inputs = {
-            "Rank 4": z[:, :4] @ gaussian(4, 512, device, seed=1),
-            "90% dead columns": z * (torch.arange(512, device=device) < 51),
-            "One point plus 1e-4 noise": gaussian(1, 512, device, seed=1) + 1e-4 * z,
+    def inputs(n: int, d: int) -> dict[str, Tensor]:
+        z, side = gaussian(n, d, device), min(n, d)
+        falling = z[:, :side] * torch.logspace(0, -12, side, device=device)
+        return {
+            "Rank 4": z[:, :4] @ gaussian(4, d, device, seed=1),
+            "90% dead columns": z * (torch.arange(d, device=device) < d // 10),
+            "One point": gaussian(1, d, device).repeat(n, 1),
+            "One point plus 1e-4 noise": gaussian(1, d, device, seed=1) + 1e-4 * z,
+            "Singular values from 1 to 1e-12": falling @ gaussian(side, d, device, seed=1),
         }
-        for name, rows in inputs.items():
-            slowdown = seconds(partial(analyze, rows), 1) / seconds(partial(analyze, z), 1)
-            yield [name, f"{_error(analyze(rows).metrics, rows):.0e}", f"{slowdown:.1f}×"]
 
-    header = "4,096×512 | Largest error | Time, relative to Gaussian rows"
-    table("Collapsed inputs", header, rows())
+    def cells(z: Tensor) -> list[str]:
+        slowdown = ratio(partial(analyze, z), partial(analyze, gaussian(*z.shape, device)))
+        return [f"**{slowdown:.2f}×**", f"{_error(analyze(z).metrics, z):.0e}"]
+
+    tall, wide = inputs(4096, 512), inputs(512, 8192)
+    rows = ([name, *cells(tall[name]), *cells(wide[name])] for name in tall)
+    header = "Rows | 4,096×512 | Largest error | 512×8,192 | Largest error"
+    table("Collapsed rows, relative to Gaussian ones", header, rows)
 
 
 def uniformity(device: torch.device) -> None:
@@ -67,9 +80,9 @@ def uniformity(device: torch.device) -> None:
             machine = 2 * 4096**3 / seconds(partial(torch.mm, square, square), budget=3)
             ours = n * n * d / seconds(partial(functional.uniformity, gaussian(n, d, device)), 4)
             rates = f"{ours / 1e9:.0f}", f"{machine / 1e9:.0f}"
-            yield [f"{n:,}×{d:,}", *rates, f"**{ours / machine:.0%}**", "80%"]
+            yield [f"{n:,}×{d:,}", *rates, f"**{ours / machine:.0%}**"]
 
-    header = "N×d | N²d per ns | Float32 product, operations per ns | Share | Target"
+    header = "N×d | N²d per ns | Float32 product, operations per ns | Share"
     table("Exact uniformity", header, rows())
 
 
@@ -123,7 +136,7 @@ def stream(device: torch.device) -> None:
             ]
 
     header = "Rows of 512 | Time | A row | Peak memory | Error of `vne` | `uniformity_stderr`"
-    table("Streaming (target: under 500 MB, and linear time)", header, rows())
+    table("Streaming", header, rows())
 
 
 def loss_steps(device: torch.device) -> None:
@@ -147,12 +160,11 @@ def loss_steps(device: torch.device) -> None:
             f"{a * 1e3:.0f} ms",
             f"{b * 1e3:.0f} ms",
             f"**{b / a:.1f}×**",
-            "3×",
             f"{a / resnet:.2%}",
         ]
         for name, (a, b) in times.items()
     )
-    header = "256×2,048 | Ours | Paper's form | Ratio | Target | Share of a ResNet-18 step at 112²"
+    header = "256×2,048 | Ours | Paper's form | Ratio | Share of a ResNet-18 step at 112²"
     table("Losses, forward and backward", header, rows)
 
 

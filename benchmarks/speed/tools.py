@@ -33,6 +33,15 @@ def seconds(work: Callable[[], object], budget: float = 2.0, most: int = 30) -> 
     return best
 
 
+def ratio(work: Callable[[], object], baseline: Callable[[], object], budget: float = 5.0) -> float:
+    """Of their best times. They take turns, so that a drift in speed meets both."""
+    times, started = [], now()
+    while len(times) < 3 or now() - started < budget:
+        times.append([seconds(each, most=1) for each in (work, baseline)])
+    ours, theirs = map(min, zip(*times, strict=True))
+    return ours / theirs
+
+
 def used_megabytes(device: torch.device) -> float:
     if device.type == "cuda":
         return torch.cuda.memory_allocated(device) / _MB
@@ -59,6 +68,11 @@ def peak_megabytes(device: torch.device) -> Iterator[list[float]]:
         watcher.join()
     if device.type == "cuda":
         result[0] = torch.cuda.max_memory_allocated(device) / _MB - before
+
+
+def finish_background_work() -> None:
+    while threads := [t for t in threading.enumerate() if t.name == "uniformity_monitor"]:
+        threads[0].join()
 
 
 def gaussian(n: int, d: int, device: torch.device, seed: int = 0) -> Tensor:

@@ -1,133 +1,152 @@
-"""What the monitor costs in a run."""
-
-from __future__ import annotations
+"""What the monitor costs in a run. Its hooks are timed, since whole runs differ by more."""
 
 import statistics
 import tempfile
-import threading
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import contextmanager
+from itertools import pairwise
 from typing import Any
 
 import lightning as L
 import torch
 from lightning.pytorch.loggers import TensorBoardLogger
 from torch import Tensor, nn
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, TensorDataset
 
-from benchmarks.speed.tools import gaussian, now, table, used_megabytes
-from uniformity_monitor import RepresentationMonitor, UniformityMonitor
+from benchmarks.speed.tools import finish_background_work, gaussian, now, seconds, table
+from uniformity_monitor import UniformityMonitor
 from uniformity_monitor.losses import AlignmentUniformityLoss
 
+_BATCH, _EPOCH, _PAIRS = 256, 50_000, 100_000
 
-class ConvNet(L.LightningModule):
-    """Three convolutions on 32×32 images. A larger network makes the monitor's share smaller."""
 
+class Times(defaultdict[str, list[float]]):
+    @contextmanager
+    def of(self, name: str) -> Iterator[None]:
+        """It waits for the background work, so that drawing and writing count in full."""
+        start = now()
+        yield
+        finish_background_work()
+        self[name].append(now() - start)
+
+
+class ResNet(L.LightningModule):
     def __init__(self) -> None:
+        from torchvision.models import resnet18
+
         super().__init__()
-        blocks = [
-            nn.Sequential(nn.Conv2d(a, b, 3, stride, 1), nn.BatchNorm2d(b), nn.ReLU())
-            for a, b, stride in [(3, 32, 1), (32, 64, 2), (64, 128, 2)]
-        ]
-        self.backbone = nn.Sequential(*blocks, nn.AdaptiveAvgPool2d(1), nn.Flatten())
-        self.projector = nn.Sequential(nn.Linear(128, 512), nn.ReLU(), nn.Linear(512, 128))
+        self.backbone = resnet18()
+        self.backbone.fc = nn.Identity()
+        self.projector = nn.Sequential(nn.Linear(512, 512), nn.ReLU(), nn.Linear(512, 128))
         self.loss = AlignmentUniformityLoss()
 
-    def training_step(self, views: list[Tensor], batch_idx: int) -> Tensor:
-        return self.loss(*(self.projector(self.backbone(view)) for view in views))
+    def forward(self, x: Tensor) -> Tensor:
+        return self.projector(self.backbone(x))
+
+    def training_step(self, batch: list[Tensor], batch_idx: int) -> Tensor:
+        return self.loss(self(batch[0]), self(batch[1]))
 
     def configure_optimizers(self) -> torch.optim.Optimizer:
         return torch.optim.SGD(self.parameters(), lr=0.05, momentum=0.9)
 
 
-class TimedMonitor(UniformityMonitor):
-    """Times its own hooks, since two whole epochs differ by more than the monitor costs.
-
-    It also waits for the background threads, so that drawing and writing count in full.
-    """
-
-    def __init__(self, **options: Any) -> None:
-        super().__init__(**options)
-        self.checks: list[float] = []
-        self.epochs: list[float] = []
-        self.steps: list[float] = []
-
-    def on_train_epoch_start(self, *args: Any) -> None:
-        self.epochs.append(now())
-
-    def on_train_batch_start(self, *args: Any) -> None:
-        start = now()
-        super().on_train_batch_start(*args)
-        self.steps.append(now() - start)
-
-    def on_train_batch_end(self, *args: Any) -> None:
-        start = now()
-        super().on_train_batch_end(*args)
-        self.steps[-1] += now() - start
-
-    def on_train_epoch_end(self, *args: Any) -> None:
-        start = now()
-        self.epochs[-1] = start - self.epochs[-1]
-        super().on_train_epoch_end(*args)
-        _finish_background_work()
-        self.checks.append(now() - start)
-
-
 def epoch(device: torch.device) -> None:
-    def two_views(images: list[Tensor]) -> list[Tensor]:
-        x = torch.stack(images)
-        return [x + 0.1 * torch.randn_like(x), x.flip(3)]
+    times, model = Times(list), ResNet()
+    images = gaussian(2048, 3 * 32 * 32, torch.device("cpu")).view(-1, 3, 32, 32)
+    loader = DataLoader(TensorDataset(images, images.flip(3), torch.arange(2048) % 10), _BATCH)
 
-    images = gaussian(55_000, 3 * 32 * 32, torch.device("cpu")).view(-1, 3, 32, 32)
-    training, held_out = (DataLoader(x, 256, collate_fn=two_views) for x in images.split(50_000))
-    monitor = TimedMonitor(held_out=held_out, strict=True)
+    @torch.no_grad()
+    def forward_passes() -> None:
+        model.eval()
+        for *views, _ in loader:
+            for view in views:
+                model(view.to(device))
+        model.train()
+
+    class Timed(UniformityMonitor):
+        def on_train_batch_start(self, *args: Any) -> None:
+            with times.of("hooks"):
+                super().on_train_batch_start(*args)
+            self.started = now()
+
+        def on_train_batch_end(self, *args: Any) -> None:
+            times["step"].append(now() - self.started)
+            with times.of("hooks"):
+                super().on_train_batch_end(*args)
+
+        def on_train_epoch_end(self, *args: Any) -> None:
+            with times.of("check"):
+                super().on_train_epoch_end(*args)
+            times["floor"].append(seconds(forward_passes, most=1))
+
     with tempfile.TemporaryDirectory() as folder:
         L.Trainer(
-            max_epochs=2,
+            max_epochs=6,
+            limit_train_batches=4,
             accelerator=device.type,
             devices=1,
-            callbacks=[monitor],
+            callbacks=[Timed(held_out=loader, strict=True)],
             logger=TensorBoardLogger(folder),
             enable_checkpointing=False,
             enable_progress_bar=False,
             enable_model_summary=False,
-        ).fit(ConvNet(), training)
-    names = "First, with imports and all four pictures", "Later"
-    rows = [
-        [name, f"{check:.2f} s", f"{length:.0f} s", f"**{check / length:.2%}**", "2%"]
-        for name, check, length in zip(names, monitor.checks, monitor.epochs, strict=True)
-    ]
-    table("A 50,000-sample two-view epoch", "Check | Monitor | Epoch | Share | Target", rows)
-    print(
-        f"\nBetween checks, its hooks take {statistics.median(monitor.steps) * 1e6:.0f} µs a step."
-    )
-
-
-def many_checks(device: torch.device) -> None:
-    model = nn.Sequential()
-    model.backbone, model.projector = nn.Linear(64, 512), nn.Linear(512, 256)
-    held_out, times, memory = gaussian(512, 64, device), [], []
-    with (
-        tempfile.TemporaryDirectory() as folder,
-        RepresentationMonitor(
-            model.to(device), held_out=held_out, tensorboard=folder, jsonl=f"{folder}/log.jsonl"
-        ) as monitor,
-    ):
-        for _ in range(1000):
-            start = now()
-            monitor.check()
-            _finish_background_work()
-            times.append(now() - start)
-            memory.append(used_megabytes(torch.device("cpu")))
+        ).fit(model, loader)
+    step, floor = statistics.median(times["step"]), statistics.median(times["floor"])
+    costs = {
+        "Once: the baseline, and verifying the route": sum(times["hooks"][:2], times["step"][0])
+        - step,
+        "The first check, with all four pictures": times["check"][0],
+        "A later check, with the spectrum": statistics.median(times["check"][1:]),
+    }
+    length = step * _EPOCH / _BATCH
     rows = (
-        [
-            f"{start + 1} to {start + 100}",
-            f"{statistics.median(times[start : start + 100]) * 1e3:.0f} ms",
-            f"{statistics.median(memory[start : start + 100]):.0f} MB",
-        ]
-        for start in (100, 500, 900)
+        [name, f"{cost:.1f} s", f"**{cost / floor:.2f}×**", f"**{cost / length:.2%}**"]
+        for name, cost in costs.items()
     )
-    table("1,000 checks of 512×256 (target: flat)", "Checks | Median time | Process memory", rows)
+    header = f"What | Time | To the forward passes, {floor:.1f} s | Of an epoch, {length:.0f} s"
+    table("ResNet-18, with 50,000 samples in two views", header, rows)
+    print(f"\nBetween checks, a hook takes {statistics.median(times['hooks']) * 1e6:.0f} µs.")
 
 
-def _finish_background_work() -> None:
-    while threads := [t for t in threading.enumerate() if t.name == "uniformity_monitor"]:
-        threads[0].join()
+def finetune(device: torch.device) -> None:
+    import sentence_transformers as st
+
+    from examples.finetune import MODEL, NOUNS, definitions
+    from uniformity_monitor import TransformersMonitor
+
+    times, ends = Times(list), []
+
+    class Timed(TransformersMonitor):
+        def on_train_begin(self, *args: Any, **named: Any) -> None:
+            with times.of("start"):
+                super().on_train_begin(*args, **named)
+            ends.append(now())
+
+        def on_step_end(self, args: Any, state: Any, control: Any, **named: Any) -> None:
+            with times.of("end"):
+                super().on_step_end(args, state, control, **named)
+            ends.append(now())
+            control.should_training_stop |= len(self.history.get("projector", ())) == 3
+
+    pairs, batch = definitions(NOUNS, 20_000), 32
+    steps, model = _PAIRS // batch, st.SentenceTransformer(MODEL, device=str(device))
+    with tempfile.TemporaryDirectory() as folder:
+        options = {"report_to": "tensorboard", "save_strategy": "no", "disable_tqdm": True}
+        arguments = st.SentenceTransformerTrainingArguments(
+            folder, per_device_train_batch_size=batch, max_steps=steps, **options
+        )
+        data = pairs.train_test_split(2048, seed=0)
+        loss, monitor = st.losses.MultipleNegativesRankingLoss(model), Timed(strict=True)
+        st.SentenceTransformerTrainer(
+            model, arguments, data["train"], data["test"], loss, callbacks=[monitor]
+        ).train()
+    reports = monitor.history["projector"]
+    own = [b - a - hook for (a, b), hook in zip(pairwise(ends), times["end"], strict=True)]
+    step, count = statistics.mean(own[1:]), -(-steps // reports[0].step)
+    check = statistics.mean(times["end"][report.step - 1] for report in reports)
+    start = times["start"][0] + own[0] - step
+    row = [f"{steps:,} of {step:.2f} s", f"{count} of {check:.1f} s", f"{reports[0].n_samples}"]
+    row += [f"{start:.1f} s", f"**{(start + count * check) / (steps * step):.1%}**"]
+    header = "Steps | Checks | Pairs in a check | Baseline and verifying | Share of the run"
+    table("MiniLM on 100,000 pairs, with the defaults", header, [row])

@@ -1,12 +1,8 @@
-"""Real TensorBoard and MLflow servers on loopback, seen through Chromium, and one that dies.
-
-Set SCREENSHOTS to a folder to keep a picture of each page.
-"""
+"""Real TensorBoard and MLflow servers on loopback, seen through Chromium, and one that dies."""
 
 import os
 import random
 import re
-import shutil
 import signal
 import socket
 import subprocess
@@ -21,7 +17,7 @@ from lightning.pytorch.callbacks import LambdaCallback
 from lightning.pytorch.loggers import MLFlowLogger, TensorBoardLogger
 from mlflow import MlflowClient
 from mlflow.exceptions import MlflowException
-from playwright.sync_api import expect, sync_playwright
+from playwright.sync_api import expect
 
 from tests.models import Collapsing, Model, held_out, train_loader, trainer_with
 from uniformity_monitor import UniformityMonitor
@@ -29,8 +25,6 @@ from uniformity_monitor._sinks.jsonl import read_log
 
 ROOT = Path(__file__).parents[2]
 PATIENCE_SECONDS = 180
-PAGE_MILLISECONDS = 60_000
-expect.set_options(timeout=PAGE_MILLISECONDS)
 
 
 @contextmanager
@@ -87,6 +81,9 @@ def sweep(tmp_path_factory):
             trainer.fit(model, train_loader())
         assert monitor.stop_reason
         curve = logger.experiment.get_metric_history(logger.run_id, "projector/vne")
+        tested = MLFlowLogger("sweep", tracking_uri=mlflow.url, run_id=logger.run_id)
+        tester = trainer_with(UniformityMonitor(jsonl=False), logger=tested)
+        tester.test(Collapsing(), held_out(), verbose=False)
         with serving(folder, "tensorboard.main", "--logdir", "events") as tensorboard:
             yield SimpleNamespace(
                 tensorboard=tensorboard.url,
@@ -96,28 +93,6 @@ def sweep(tmp_path_factory):
                 monitor=monitor,
                 steps=sorted(point.step for point in curve),
             )
-
-
-@pytest.fixture(scope="module")
-def browser():
-    chromium = shutil.which("chromium")
-    assert chromium, "These tests need Debian's chromium package."
-    with sync_playwright() as playwright:
-        nothing_outside = "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"
-        yield playwright.chromium.launch(executable_path=chromium, args=[nothing_outside])
-
-
-@pytest.fixture
-def page(browser, request):
-    page = browser.new_page(viewport={"width": 1400, "height": 900})
-    page.set_default_timeout(PAGE_MILLISECONDS)
-    # MLflow's chat panel would open by itself, and these parts of it can talk to other servers.
-    page.add_init_script("localStorage['mlflow.assistant.fab.autoOpenedOnFirstLoad_v1'] = true")
-    page.route(re.compile("/mlflow/(assistant|gateway|ui-telemetry)"), lambda route: route.abort())
-    yield page
-    if folder := os.environ.get("SCREENSHOTS"):
-        page.screenshot(path=ROOT / folder / f"{request.node.name}.png")
-    page.close()
 
 
 def expect_picture(image):
@@ -195,8 +170,8 @@ def test_mlflow_shows_stepped_pictures_in_the_image_grid(page, sweep):
     page.goto(f"{sweep.runs}?compareRunsMode=CHART")
     page.get_by_placeholder("Search metric charts").fill("no curve, so only the image grids")
     cards = page.get_by_test_id("experiment-view-compare-runs-card")
-    expect(cards).to_have_count(4)
-    for card in cards.all():
+    expect(cards).to_have_count(5)
+    for card in cards.filter(has_not_text="evaluation").all():
         card.scroll_into_view_if_needed()
         step_box = card.locator("input[type=number]")
         step_box.fill(str(sweep.steps[-1]))
@@ -205,6 +180,12 @@ def test_mlflow_shows_stepped_pictures_in_the_image_grid(page, sweep):
     expect(
         cards.filter(has_text=re.compile("projector/spectrum(?!_)")).locator("img")
     ).to_have_count(2)
+
+
+def test_mlflow_gives_the_verdict_on_arrival_after_a_test(page, sweep):
+    page.goto(f"{sweep.runs}/{sweep.collapsed.run_id}")
+    expect(page.get_by_text("Embeddings: collapsed.")).to_be_in_viewport()
+    expect(page.locator("p", has_text="The last healthy check was at epoch 2")).to_be_visible()
 
 
 def test_mlflow_shows_the_alerts(page, sweep):

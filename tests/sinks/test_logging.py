@@ -9,6 +9,7 @@ import mlflow
 import numpy as np
 import pytest
 import torch
+from click.testing import CliRunner
 from lightning.pytorch.loggers import CSVLogger, MLFlowLogger, TensorBoardLogger
 from mlflow import MlflowClient
 from PIL import Image
@@ -29,6 +30,7 @@ from uniformity_monitor import RepresentationMonitor, UniformityMonitor
 from uniformity_monitor._capture import passes
 from uniformity_monitor._sinks import publisher
 from uniformity_monitor._sinks.jsonl import read_log
+from uniformity_monitor.cli import main
 
 pytestmark = pytest.mark.filterwarnings("ignore:You defined a `validation_step`")
 
@@ -93,6 +95,45 @@ def test_a_stopped_run_in_both_dashboards(store):
     assert sorted(spectra) == [0, *steps], "MLflow opens on step 0"
     assert all(map(is_a_picture, spectra.values()))
     assert read_log(Path(board.log_dir, "uniformity_monitor.jsonl")).history == monitor.history
+
+
+def test_one_verdict_through_a_stop_a_test_and_a_resume(store, capsys):
+    def run(monitor, run_id=None, **options):
+        logger = MLFlowLogger("tests", tracking_uri=store, run_id=run_id)
+        return trainer_with(monitor, logger=logger, **options), logger.run_id
+
+    def verdict():
+        tags = client.get_run(run_id).data.tags
+        page = CliRunner().invoke(main, ["report", run_id, "--tracking-uri", store]).stdout
+        assert tags["uniformity_monitor.status"] in page.splitlines()[1]
+        return tags["uniformity_monitor.status"], "uniformity_monitor.stop_reason" in tags, tags
+
+    options = {"layers": ["backbone", "projector"], "held_out": held_out(), "strict": True}
+    client = MlflowClient(store)
+    trainer, run_id = run(UniformityMonitor(stop_on_collapse=True, **options), max_epochs=30)
+    client.set_tag(run_id, "mlflow.note.content", "My own words.")
+    trainer.fit(Collapsing(), train_loader())
+    trainer.save_checkpoint("stopped.ckpt")
+    assert "Verdict: Collapsed since epoch 3" in capsys.readouterr().out
+
+    run(UniformityMonitor(**options), run_id)[0].test(Collapsing(), held_out(), verbose=False)
+    *standing, tags = verdict()
+    assert standing == ["collapsed", True]
+    assert tags["uniformity_monitor.evaluation_of.projector"] == "warning", "an untrained cone"
+    assert tags["mlflow.note.content"].startswith("My own words.\n\n**Embeddings: collapsed.**")
+
+    resumed = run(UniformityMonitor(**options), run_id, max_epochs=trainer.current_epoch + 6)[0]
+    resumed.fit(Collapsing(bad=()), train_loader(), ckpt_path="stopped.ckpt")
+    *standing, tags = verdict()
+    assert standing == ["healthy", False]
+    assert tags["mlflow.note.content"].count("**Embeddings") == 1
+
+
+def test_layers_whose_keys_mlflow_would_merge_fail_at_the_start(store):
+    monitor = UniformityMonitor({"слой 1": "backbone", "голова 1": "projector"}, held_out=X)
+    trainer = trainer_with(monitor, logger=MLFlowLogger("tests", tracking_uri=store))
+    with pytest.raises(ValueError, match="MLflow"):
+        trainer.fit(Model(), train_loader())
 
 
 @pytest.mark.parametrize(

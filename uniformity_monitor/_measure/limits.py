@@ -6,8 +6,8 @@ from pathlib import Path
 
 from uniformity_monitor._measure.table import EXACT_ROWS
 
-_LARGEST_SIDE = 32_768
-"""The eigenvalues of a larger matrix take hours."""
+LARGEST_SIDE = 16_384
+"""The eigenvalues of a larger matrix take too long to wait for."""
 _CONTAINER_LIMIT = Path("/sys/fs/cgroup/memory.max")
 _GIB = 2**30
 
@@ -23,8 +23,8 @@ def why_too_large(rows: int, dim: int, views: int = 1, memory: int | None = None
     """A sentence, if a report on such rows cannot be made. `memory` is the host's by default."""
     size, memory = f"{rows:,} rows of width {dim:,}", memory or host_bytes()
     needed = working_bytes(rows, dim, views)
-    if min(rows, dim) > _LARGEST_SIDE:
-        return f"{size} are too many: one of the two must be at most {_LARGEST_SIDE:,}."
+    if min(rows, dim) > LARGEST_SIDE:
+        return f"{size} are too many: one of the two must be at most {LARGEST_SIDE:,}."
     if memory is not None and needed > memory:
         return f"{size} need about {needed / _GIB:.3g} GiB, and there are {memory / _GIB:.3g} GiB."
     return ""

@@ -56,7 +56,7 @@ def summary_figure(
     panels.padded_time_axis(axes, clock, reports)
     if baseline and metric in baseline.metrics and baseline.n_samples:
         axes.axhline(baseline.metrics[metric], **panels.DASHED)
-        note(axes, 1, 1.04, "dashed: before training", ha="right")
+        note(axes, 1, -0.33, "dashed: the start", ha="right")
     panels.curve(axes, clock, reports, metric)
     panels.mark_alerts(axes, clock, reports, [a for a in alerts if a.layer == layer])
     return figure

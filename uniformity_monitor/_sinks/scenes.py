@@ -32,9 +32,13 @@ def jobs_for(update: Update, scene: Scene, *, overview: bool) -> dict[str, Job]:
     for layer in (layer for layer in update.layers if scene.history.get(layer)):
         reports = scene.history[layer]
         if update.evaluation and is_dated(of_the_fit(reports)[-1]):
-            jobs |= _apart(layer, reports[-1], scene) if layer in update.reports else {}
+            apart = {f"{layer}/evaluation": _evaluation(layer, reports[-1:], scene)}
+            jobs |= apart if layer in update.reports else {}
         elif overview:
             jobs |= _of_layer(layer, of_the_fit(reports), scene, spectrum=layer in update.reports)
+            if update.evaluation:
+                # The run may hold a fit that this monitor knows nothing of.
+                jobs[f"{layer}/summary"] = _evaluation(layer, reports, scene)
         elif layer in update.reports and not is_joint(reports[-1]):
             jobs[f"{layer}/spectrum"] = "spectrum_figure", (layer, _some(reports, _SPECTRA)), {}
     return jobs
@@ -54,12 +58,12 @@ def _of_layer(
     return {f"{layer}/{kind}": job for kind, job in jobs.items()}
 
 
-def _apart(layer: str, report: Report, scene: Scene) -> dict[str, Job]:
-    """An evaluation after a fit, under a key of its own."""
-    alerts = snapshot_alerts(layer, report)
+def _evaluation(layer: str, reports: Sequence[Report], scene: Scene) -> Job:
+    """A card that cannot be taken for a fit's."""
+    alerts = snapshot_alerts(layer, reports[-1])
     caption = f"Evaluation: {run_verdict(alerts).headline.lower()}"
-    card = layer, [report], alerts, None, scene.baseline.get(layer)
-    return {f"{layer}/evaluation": ("summary_figure", card, {"caption": caption})}
+    card = layer, reports[-_CHECKS:], alerts, None, scene.baseline.get(layer)
+    return "summary_figure", card, {"caption": caption}
 
 
 def _some(reports: Sequence[Report], most: int, alerts: Sequence[Alert] = ()) -> list[Report]:

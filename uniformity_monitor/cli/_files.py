@@ -7,13 +7,11 @@ from pathlib import Path
 from typing import Any
 
 from uniformity_monitor._base.extras import MissingExtraError
+from uniformity_monitor._measure.limits import LARGEST_SIDE
 from uniformity_monitor.cli._console import BadInput, listing
 from uniformity_monitor.cli._formats import FORMATS
 from uniformity_monitor.cli._labels import require_label_key
 from uniformity_monitor.cli._matrix import Matrix, Request
-
-# An eigendecomposition takes the cube of the shorter side, and its matrices the square.
-_SHORTER_SIDE_LIMIT = 16_384
 
 
 def read_matrix(path: Path, request: Request) -> Matrix:
@@ -68,8 +66,8 @@ def _require_measurable(rows: int, width: int) -> None:
             f"The matrix is {rows}×{width}. It needs a row for each sample: at least two rows "
             "and one column."
         )
-    if min(rows, width) > _SHORTER_SIDE_LIMIT:
+    if min(rows, width) > LARGEST_SIDE:
         raise BadInput(
             f"The matrix is too large: {rows:,}×{width:,}, and the limit for its shorter side is "
-            f"{_SHORTER_SIDE_LIMIT:,}. Save a sample of the rows."
+            f"{LARGEST_SIDE:,}. Save a sample of the rows."
         )

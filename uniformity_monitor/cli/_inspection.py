@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING
 import click
 import numpy as np
 
+from uniformity_monitor._measure.limits import most_rows, why_too_large
 from uniformity_monitor._text.tables import metrics_text, side_by_side, status_alone, verdict_text
 from uniformity_monitor.cli._console import BadInput, note, require_writable
 from uniformity_monitor.cli._files import is_container, is_table, read_matrix
@@ -137,6 +138,8 @@ def measure(
             "The two views must hold the same samples, row for row, but their shapes are "
             f"{first.shape} and {second.shape}."
         )
+    if why := why_too_large(*first.shape, views := 1 + bool(second)):
+        raise BadInput(f"{why} Save a sample of {most_rows(first.shape[1], views):,} rows instead.")
     # Only now, so that bad input is refused without the wait for torch.
     from tqdm import tqdm
 
