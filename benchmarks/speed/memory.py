@@ -3,6 +3,7 @@
 import ctypes
 import multiprocessing
 from collections.abc import Iterator
+from concurrent.futures import ProcessPoolExecutor
 from contextlib import suppress
 
 import torch
@@ -36,8 +37,8 @@ class Noise(nn.Module):
 def peaks(device: torch.device) -> None:
     def rows() -> Iterator[list[str]]:
         for n, shape, pool in _CASES:
-            with multiprocessing.get_context("spawn").Pool(1) as process:
-                peak, d = process.apply(_peak, (n, shape, pool, device))
+            with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+                peak, d = process.submit(_peak, n, shape, pool, device).result()
             own, gram = 4 * n * d / _MB, 8 * min(n, d) ** 2 / _MB
             batch = 4 * _BATCH * torch.Size(shape).numel() / _MB
             sizes = (f"{size:.0f} MB" for size in (own, 3 * own + batch + gram))

@@ -76,5 +76,5 @@ def _translation(first: Tensor, second: Tensor) -> Callable[[], object]:
 
     rows, count = torch.cat([first, second]), len(first)
     texts = [str(index) for index in range(2 * count)]
-    model = Mock(encode=lambda given, **_: rows[int(given[0]) : int(given[-1]) + 1])
+    model = Mock(encode=lambda given, **_: list(rows[int(given[0]) : int(given[-1]) + 1]))
     return partial(TranslationEvaluator(texts[:count], texts[count:], write_csv=False), model)

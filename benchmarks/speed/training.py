@@ -111,6 +111,7 @@ def epoch(device: torch.device) -> None:
 
 def finetune(device: torch.device) -> None:
     import sentence_transformers as st
+    from sentence_transformers.sentence_transformer.losses import MultipleNegativesRankingLoss
 
     from examples.finetune import MODEL, NOUNS, definitions
     from uniformity_monitor import TransformersMonitor
@@ -127,7 +128,7 @@ def finetune(device: torch.device) -> None:
             with times.of("end"):
                 super().on_step_end(args, state, control, **named)
             ends.append(now())
-            control.should_training_stop |= len(self.history.get("projector", ())) == 3
+            control.should_training_stop |= len(self.history.get("projector", ())) == 2
 
     pairs, batch = definitions(NOUNS, 20_000), 32
     steps, model = _PAIRS // batch, st.SentenceTransformer(MODEL, device=str(device))
@@ -137,7 +138,7 @@ def finetune(device: torch.device) -> None:
             folder, per_device_train_batch_size=batch, max_steps=steps, **options
         )
         data = pairs.train_test_split(2048, seed=0)
-        loss, monitor = st.losses.MultipleNegativesRankingLoss(model), Timed(strict=True)
+        loss, monitor = MultipleNegativesRankingLoss(model), Timed(strict=True)
         st.SentenceTransformerTrainer(
             model, arguments, data["train"], data["test"], loss, callbacks=[monitor]
         ).train()

@@ -14,6 +14,7 @@ from lightning.pytorch.loggers import CSVLogger, MLFlowLogger, TensorBoardLogger
 from mlflow import MlflowClient
 from PIL import Image
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+from torch import nn
 
 from tests.models import (
     Collapsing,
@@ -147,6 +148,19 @@ def test_pictures_land_on_the_scalars_step_with_two_optimisers(cadence, validati
     events = events_in(board.log_dir)
     assert [point.step for point in events.Scalars("ssl-projector/vne")] == [0, *expected_steps]
     assert [image.step for image in events.Images("ssl-projector/spectrum")] == expected_steps
+
+
+def test_of_many_layers_each_gets_its_verdict_and_those_with_alerts_their_history():
+    model = nn.Sequential(*(nn.Linear(16, 16) for _ in range(8)))
+    layers = [str(index) for index in range(8)]
+    with RepresentationMonitor(model, layers, held_out=X, tensorboard="logs") as monitor:
+        monitor.check()
+        nn.init.zeros_(model[7].weight)
+        monitor.check()
+    events = events_in("logs")
+    latest = {tag: events.Images(tag)[-1].step for tag in events.Tags()["images"]}
+    assert len(latest) == 4 * 8
+    assert {tag for tag, step in latest.items() if not step} == {"6/path", "6/spectrum_history"}
 
 
 def test_any_logger_gets_the_scalars():

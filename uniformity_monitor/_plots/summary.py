@@ -39,7 +39,7 @@ def summary_figure(
     caption: str = "",
 ) -> Figure:
     """`alerts` are the whole run's. A `caption` marks a picture that is not of the fit's course."""
-    now, figure = latest(reports), new_figure(_WIDTH, _HEIGHT, zoom=2)
+    now, figure = latest(reports), new_figure(_WIDTH, _HEIGHT, zoom=1.5)
     verdict = run_verdict(alerts, stop_reason)
     _banner(figure, layer, now, verdict, caption)
     elsewhere = verdict.alert is not None and verdict.alert.layer != layer

@@ -8,6 +8,7 @@ import threading
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from functools import cache
+from importlib import import_module
 from typing import Any
 
 Job = tuple[str, tuple[Any, ...], dict[str, Any]]
@@ -98,6 +99,7 @@ def _exchange(processes: list[Any], items: list[tuple[str, Job]]) -> dict[str, A
 def serve() -> None:
     """The other process: jobs from its input, until that ends."""
     answers, sys.stdout = sys.stdout.buffer, sys.stderr
+    import_module("uniformity_monitor._plots")
     with suppress(EOFError):
         while True:
             pickle.dump(_draw(pickle.load(sys.stdin.buffer)), answers)

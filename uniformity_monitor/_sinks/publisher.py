@@ -71,7 +71,8 @@ class Publisher:
             jobs = jobs_for(update, scene, overview=self._is_overview_due(update, scene, last))
         if first:
             self._session.enter_context(self._studio.session())
-        if jobs:
+        if jobs or update.baseline:
+            # Early, so that the first check need not wait for matplotlib's import.
             self._studio.expect(len(jobs))
         keeping_up = self._painter.wait(_UNDRAWN_CHECKS)
         self._painter.submit(partial(self._draw_and_send, update, jobs if keeping_up else {}))

@@ -12,6 +12,8 @@ from uniformity_monitor.rules._snapshot import snapshot_alerts
 from uniformity_monitor.rules._verdict import of_the_fit, run_verdict
 
 _SPECTRA, _CHECKS = 11, 200
+_FULLY_DRAWN = 6
+"""Layers after these get their slower pictures at the first check, and then only with an alert."""
 
 
 @dataclass(frozen=True)
@@ -29,13 +31,17 @@ def jobs_for(update: Update, scene: Scene, *, overview: bool) -> dict[str, Job]:
     jobs: dict[str, Job] = {}
     for layer, report in update.baseline.items():
         jobs |= _of_layer(layer, [report], Scene(), spectrum=True, caption="Before training")
-    for layer in (layer for layer in update.layers if scene.history.get(layer)):
+    for place, layer in enumerate(layer for layer in update.layers if scene.history.get(layer)):
         reports = scene.history[layer]
         if update.evaluation and is_dated(of_the_fit(reports)[-1]):
             apart = {f"{layer}/evaluation": _evaluation(layer, reports[-1:], scene)}
             jobs |= apart if layer in update.reports else {}
         elif overview:
             jobs |= _of_layer(layer, of_the_fit(reports), scene, spectrum=layer in update.reports)
+            alerted = any(alert.layer == layer for alert in scene.alerts)
+            if place >= _FULLY_DRAWN and len(reports) > 1 and not alerted:
+                for kind in ("spectrum_history", "path"):
+                    jobs.pop(f"{layer}/{kind}", None)
             if update.evaluation:
                 # The run may hold a fit that this monitor knows nothing of.
                 jobs[f"{layer}/summary"] = _evaluation(layer, reports, scene)

@@ -145,7 +145,7 @@ def _is_starting_after_a_dip(rule: CompleteCollapse, course: Course) -> bool:
 def _is_sinking(rule: CompleteCollapse, course: Course) -> bool:
     if not is_measurable(course.report) or course.trained_start or course.age < 2 * rule.warmup:
         return False
-    # Under a small spread, the centred rank falls in a healthy start too.
+    # Under a small spread, the centred effective rank falls in a healthy start too.
     trends = [course.spread] if course.spread.now < SMALL_SPREAD else [course.spread, course.rank]
     # A loss that ignores the mean lets it drift while the rank grows.
     falling = any(t.is_sinking() for t in trends) and not any(t.is_rising() for t in trends)

@@ -21,7 +21,7 @@ CLIMB = 1.25
 _STEPS_APART = 20
 _STEPS_FOR_AN_EPOCH = 200
 _WARMUPS_TO_SETTLE = 4
-# Under a larger mean, the centred rank is that of an untrained network's small differences.
+# Under a larger mean, RANK is that of an untrained network's small differences.
 _LEVEL_SPREAD = 0.3
 _ABRUPT = 0.4
 _FOLLOWED = ("spread", RANK, "effective_rank", "mean_norm", "row_perplexity", *QUALITIES)
