@@ -10,7 +10,7 @@ export MLFLOW_DISABLE_TELEMETRY := true
 export HF_HUB_DISABLE_TELEMETRY := 1
 export LIGHTLY_DID_VERSION_CHECK := True
 
-.PHONY: demo-finetune demo test lint test-integration bench detection gpu-check
+.PHONY: demo-finetune demo test test-slow lint test-integration bench detection pictures gpu-check
 
 demo: .venv/demo-installed
 	$(BIN)/python examples/demo.py
@@ -19,7 +19,10 @@ demo-finetune: .venv/finetune-installed
 	$(BIN)/python examples/finetune.py
 
 test: .venv/dev-installed
-	OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist loadfile
+	OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist loadfile -m "not slow"
+
+test-slow: .venv/dev-installed
+	OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist loadfile -m slow
 
 lint: .venv/dev-installed
 	$(BIN)/ruff check .
@@ -40,6 +43,9 @@ gpu-check:
 detection: .venv/dev-installed
 	$(BIN)/python -m benchmarks.detection score
 	$(BIN)/python -m benchmarks.finetune score
+
+pictures: .venv/dev-installed
+	$(BIN)/python -m benchmarks.pictures
 
 .venv/%-installed: pyproject.toml constraints.txt
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv

@@ -12,7 +12,8 @@ import pytest
 import torch
 
 import uniformity_monitor
-from tests.models import Validated, held_out, rows, train_loader
+from tests.engine.test_towers import FORMS, batches_of, loader
+from tests.models import Collapsing, Validated, held_out, rows, train_loader, trainer_with
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -22,29 +23,58 @@ def snippets(page):
     return re.findall(r"^```python\n(.*?)^```", page.read_text(encoding="utf-8"), re.S | re.M)
 
 
-@pytest.mark.filterwarnings("ignore:You defined a `validation_step`", "ignore:.*exists")
-@pytest.mark.parametrize("page", [p for p in PAGES if snippets(p)], ids=lambda page: page.name)
-def test_snippets(page, monkeypatch):
-    brief = partial(L.Trainer, max_epochs=2, accelerator="cpu", enable_progress_bar=False)
-    monkeypatch.setattr("lightning.Trainer", brief)
-    names = {
+def without_extras(page):
+    """The integration tests run the others."""
+    return [snippet for snippet in snippets(page) if "sentence_transformers" not in snippet]
+
+
+def names_for_snippets():
+    model = Validated()
+    torch.save({"state_dict": model.state_dict()}, "model.ckpt")
+    make, build = FORMS["tuple"]
+    return {
         "torch": torch,
-        "Trainer": brief,
+        "Trainer": partial(L.Trainer, max_epochs=2, accelerator="cpu", enable_progress_bar=False),
         "UniformityMonitor": uniformity_monitor.UniformityMonitor,
-        "model": Validated(),
+        "model": model,
         "train_loader": train_loader(),
         "loader": held_out(),
+        "checkpoints": ["model.ckpt"],
+        "recommender": build(),
+        "clicks": loader(batches_of(make)),
         "z": rows(256, 0, 32),
         "z2": rows(256, 1, 32),
     }
-    for snippet in snippets(page):
+
+
+@pytest.mark.filterwarnings("ignore:You defined a `validation_step`", "ignore:.*exists")
+@pytest.mark.parametrize("page", list(filter(without_extras, PAGES)), ids=lambda page: page.name)
+def test_snippets(page, monkeypatch):
+    names = names_for_snippets()
+    monkeypatch.setattr("lightning.Trainer", names["Trainer"])
+    for snippet in without_extras(page):
         exec(compile(snippet, str(page), "exec"), names)
+
+
+def test_the_recipe_finds_the_last_good_checkpoint():
+    keep_all = L.callbacks.ModelCheckpoint("saved", "{epoch}", save_top_k=-1)
+    trainer = trainer_with(keep_all, max_epochs=7, enable_checkpointing=True)
+    trainer.fit(Collapsing(bad=range(5, 7)), train_loader())
+    names = names_for_snippets() | {"model": Collapsing()}
+    names["checkpoints"] = sorted(Path("saved").iterdir())
+    exec(next(code for code in snippets(ROOT / "docs/notebook.md") if "last_good" in code), names)
+    assert names["last_good"].name == "epoch=4.ckpt"
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links(page):
-    targets = re.findall(r"\]\((?!http|#)([^)#]+)", page.read_text(encoding="utf-8"))
-    assert [target for target in targets if not (page.parent / target).exists()] == []
+    text = page.read_text(encoding="utf-8")
+    for name, anchor in re.findall(r'(?:\]\(|src=")(?!http)([^)#"]*)#?([^)"]*)', text):
+        target = page.parent / name if name else page
+        assert target.exists(), name
+        if anchor:
+            headings = re.findall("^#+ (.*)", target.read_text(encoding="utf-8"), re.M)
+            assert anchor in [re.sub(r"[^\w -]", "", h).lower().replace(" ", "-") for h in headings]
 
 
 def test_docstrings():

@@ -16,7 +16,7 @@ Recorded = Mapping[str, Mapping[str, Sequence[Report]]]
 BASELINES: dict[str, Callable[[Report], float]] = {
     "output std": lambda report: report.metrics["output_std"],
     "RankMe": lambda report: report.metrics["rankme"],
-    "rank/d": lambda report: report.metrics["effective_rank"] / report.dim,
+    "effective rank / d": lambda report: report.metrics["effective_rank"] / report.dim,
 }
 # The baselines get the rules' own patience and warm-up.
 _PATIENCE, _WARMUP = 3, 5

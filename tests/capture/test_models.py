@@ -256,7 +256,7 @@ def test_one_line_says_what_was_chosen(capsys):
     assert capsys.readouterr().out.splitlines()[0] == (
         "uniformity_monitor: projector is `projector` (d=4, mean over 3 tokens, by "
         "projector(backbone(x)), verified against a training step); 2 views; "
-        "90 samples of held_out."
+        "90 samples of held_out; its forward passes add about 47% to training."
     )
 
 

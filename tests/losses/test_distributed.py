@@ -12,6 +12,8 @@ from torch.nn.parallel import DistributedDataParallel
 from tests.losses.test_values import LOSSES, randn
 from uniformity_monitor.losses import WassersteinLoss
 
+pytestmark = pytest.mark.slow
+
 ROWS = 12
 FIRST_RANK_ROWS = [6, 9, 1, 0]
 

@@ -52,6 +52,7 @@ def test_the_error_rates_on_the_test_runs_stay_within_bounds(recorded, views):
     assert median(rates.delays) <= 9
 
 
+@pytest.mark.slow
 def test_the_score_command_prints_the_rules_beside_their_baselines():
     result = CliRunner().invoke(main, ["score"])
     assert result.exit_code == 0, result.output

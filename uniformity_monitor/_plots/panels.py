@@ -83,13 +83,13 @@ def padded_time_axis(axes: Axes, clock: Clock, *histories: Sequence[Report]) -> 
 
 
 def metric_axes(axes: Axes, metric: str, limit: int) -> None:
-    """The vertical axis for a quality, "effective_rank", "uniformity" or "alignment"."""
+    """The vertical axis for a quality, an effective rank, "spread", "uniformity" or "alignment"."""
     label = METRICS[metric].label
-    if metric == "effective_rank":
+    if metric.endswith("effective_rank"):
         axes.set_yscale("log")
         mark(axes.yaxis, label, _rank_ticks(limit))
         axes.set_ylim(1 / 1.2, limit * 1.2)
-    elif metric in QUALITIES:
+    elif metric in (*QUALITIES, "spread"):
         mark(axes.yaxis, label, {y: f"{y:g}" for y in (0, 0.5, 1)})
         axes.set_ylim(-0.03, 1.03)
     elif metric == "uniformity":

@@ -27,6 +27,8 @@ from uniformity_monitor.rules._verdict import Quality, RunVerdict, run_verdict
 
 _WIDTH, _HEIGHT, _BANNER, _MARGIN = 420, 370, 52, 10
 _SHAPE = ("effective_rank", "spread", "uniformity", "modality_gap", "alignment")
+_EVIDENCE = {"dimensional_collapse": "centred_effective_rank", "complete_collapse": "spread"}
+"""From scratch, quality may be as low before a collapse as after, so its curve shows nothing."""
 
 
 def summary_figure(
@@ -50,7 +52,9 @@ def summary_figure(
     quality = Quality.of(now, baseline)
     _numbers(figure, now, baseline, quality)
 
-    metric = quality.metric if quality else "effective_rank"
+    usual = quality.metric if quality else "effective_rank"
+    metric = _EVIDENCE.get(verdict.alert.rule, usual) if verdict.alert and not elsewhere else usual
+    metric = metric if metric in now.metrics else usual
     axes, clock = new_axes(figure, 66, 205, 340, 118), Clock.of(reports)
     panels.metric_axes(axes, metric, rank_limit(now))
     panels.padded_time_axis(axes, clock, reports)

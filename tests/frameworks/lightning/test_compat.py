@@ -59,6 +59,7 @@ def test_the_users_sampler_is_found_inside_lightnings():
     assert _compat.own_sampler(sampler) is sampler
 
 
+@pytest.mark.slow
 def test_a_package_that_is_imported_after_the_monitor_takes_it_too():
     program = (
         "import lightning; from uniformity_monitor import UniformityMonitor;"
@@ -68,6 +69,7 @@ def test_a_package_that_is_imported_after_the_monitor_takes_it_too():
     assert subprocess.run([sys.executable, "-c", program], check=False).returncode == 0
 
 
+@pytest.mark.slow
 def test_importing_the_callback_keeps_the_users_log_settings():
     program = (
         "import lightning; from lightning_utilities.core import rank_zero; before = rank_zero.log;"

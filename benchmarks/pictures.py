@@ -1,0 +1,75 @@
+"""Draw the manual's pictures: of the demo's stopped run, and of three recorded fine-tunes."""
+
+import tempfile
+from pathlib import Path
+
+import numpy as np
+import torch
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from PIL import Image
+
+from benchmarks.finetune.score import Recording, by_the_rules
+from benchmarks.finetune.store import read
+from examples.demo import train
+from uniformity_monitor import _plots as plots
+from uniformity_monitor._plots.canvas import BLUE, GREY, ORANGE, VERMILION
+from uniformity_monitor.rules._verdict import Quality
+
+IMAGES = Path(__file__).parents[1] / "docs" / "images"
+FINE_TUNES = {
+    "Learning three classes": "minilm classify rate=0.0001 classes=3 warmup_steps=24",
+    "Too high a temperature": "minilm contrastive rate=0.0003 temperature=1.0",
+    "The learning rate jumps": "minilm contrastive rate=3e-05 fault=rate_spike fault_step=40",
+}
+
+
+def demo() -> dict[str, list[Figure]]:
+    torch.set_num_threads(1)
+    with tempfile.TemporaryDirectory() as folder:
+        monitor = train("no-stop-gradient", False, Path(folder))
+    run = "projector", monitor.history["projector"]
+    card = plots.summary_figure(
+        *run, monitor.alerts, monitor.stop_reason, monitor.baseline["projector"]
+    )
+    heatmap = plots.heatmap_figure(*run, monitor.alerts)
+    return {
+        "demo": [card],
+        "dashboard-charts": [plots.spectrum_figure(*run), heatmap, plots.path_figure(*run)],
+    }
+
+
+def fine_tunes() -> Figure:
+    figure, runs = Figure((11, 5), layout="constrained"), read()
+    grid = figure.subplots(2, 3, sharex=True, sharey="row", height_ratios=(2, 1))
+    for (title, name), top, bottom in zip(FINE_TUNES.items(), *grid, strict=True):
+        reports = runs[name].reports
+        _quality(top, runs[name])
+        top.set_title(title, weight="bold")
+        ranks = [report.metrics["effective_rank"] for report in reports]
+        bottom.plot([report.step for report in reports], ranks, ".-", color=GREY)
+        bottom.set(xlabel="step", ylabel="effective rank", ylim=(0, 120))
+    return figure
+
+
+def _quality(axes: Axes, run: Recording) -> None:
+    start, steps = Quality.of(run.reports[0], None), [report.step for report in run.reports]
+    values = [report.metrics[start.metric] for report in run.reports]
+    axes.plot(steps, values, ".-", color=BLUE)
+    axes.set(ylabel=start.label, ylim=(0, 1))
+    above_chance = start.now - run.reports[0].reference[start.metric]
+    marks = ("warning", 0.15, ORANGE, "v", "bottom"), ("stop", 0.25, VERMILION, "X", "top")
+    for (word, loss, colour, shape, side), check in zip(marks, by_the_rules(run), strict=True):
+        line = start.now - loss * above_chance
+        axes.axhline(line, color=colour, linestyle="--", linewidth=1)
+        nudge = 0.01 if side == "bottom" else -0.01
+        axes.text(steps[-1], line + nudge, f"{word} line", color=colour, ha="right", va=side)
+        if check:
+            axes.plot(steps[check], values[check], shape, color=colour, markersize=11, label=word)
+            axes.legend(loc="upper right", frameon=False)
+
+
+if __name__ == "__main__":
+    for name, figures in (demo() | {"will-it-stop": [fine_tunes()]}).items():
+        sheet = Image.fromarray(np.hstack([plots.to_array(figure) for figure in figures]))
+        sheet.quantize(256, Image.Quantize.FASTOCTREE).save(IMAGES / f"{name}.png")
