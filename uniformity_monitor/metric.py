@@ -103,7 +103,9 @@ class RepresentationMetric(Metric):
         return self._statistics
 
     def _as_tensors(self, metrics: Mapping[str, float]) -> dict[str, Tensor]:
-        return {name: torch.tensor(value, device=self.device) for name, value in metrics.items()}
+        # A half-precision default type would round the values.
+        dtype = torch.promote_types(torch.get_default_dtype(), torch.float32)
+        return {k: torch.tensor(v, dtype=dtype, device=self.device) for k, v in metrics.items()}
 
 
 def _add(

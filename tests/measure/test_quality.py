@@ -1,5 +1,8 @@
 """Quality and the user's own units, against scikit-learn and closed forms."""
 
+from collections import Counter
+from itertools import combinations
+
 import numpy as np
 import pytest
 import torch
@@ -124,6 +127,7 @@ HARD = {
     "a narrow cone": lambda: rows(1, width=64) + 1e-3 * rows(1100, 1, width=64),
     "a circle": lambda: rows(1100, width=2) @ rows(2, 1, width=32),
     "tight clusters": lambda: rows(3, width=32).repeat(400, 1) + 1e-4 * rows(1200, 1, width=32),
+    "repeated columns": lambda: rows(600, width=2).repeat_interleave(512, 1),
     "repeats": lambda: rows(150, width=16).repeat(8, 1),
     "bad rows": lambda: _with_bad_rows(rows(1100, width=16)),
     "four usable rows": lambda: rows(600, width=16) * (torch.arange(600) < 4)[:, None],
@@ -151,3 +155,31 @@ def test_float32_products_change_no_neighbour_and_no_rank(kind):
     for metrics in found:
         assert float(metrics["knn_accuracy"]) == pytest.approx(knn, abs=1e-7)
         assert float(metrics["view_retrieval"]) == pytest.approx(retrieval, abs=1e-6)
+
+
+def test_near_views_of_repeated_columns_keep_their_ranks():
+    z = HARD["repeated columns"]()
+    z2 = z + 1e-3 * z.roll(1, 0)
+    cosines = unit(z) @ unit(z2).T
+    expected = (1 / (cosines >= cosines.diagonal()[:, None] - 2.0**-44).sum(1)).mean()
+    assert analyze(z, z2).metrics["view_retrieval"] == pytest.approx(expected, abs=1e-6)
+
+
+def wins_under_every_tie_break(nearness, labels, row):
+    others = np.delete(np.arange(len(labels)), row)
+    last = np.sort(nearness[others])[-5]
+    nearer, tied = (labels[others[side(nearness[others], last)]] for side in (np.greater, np.equal))
+    votes = [Counter([*nearer, *chosen]) for chosen in combinations(tied, 5 - len(nearer))]
+    return all(each.pop(labels[row], 0) > max(each.values(), default=0) for each in votes)
+
+
+@pytest.mark.parametrize(("n", "points"), [(60, 25), (600, 240)])
+def test_a_row_is_right_only_if_no_tie_could_outvote_it(n, points):
+    random = np.random.default_rng(0)
+    which, labels = random.integers(points, size=n), random.integers(4, size=n)
+    z = rows(points, width=8)
+    nearness = (unit(z) @ unit(z).T)[which][:, which]
+    expected = np.mean([wins_under_every_tie_break(nearness[i], labels, i) for i in range(n)])
+    for order in (random.permutation(n) for _ in range(4)):
+        found = analyze(z[which[order]], labels=labels[order]).metrics["knn_accuracy"]
+        assert found == pytest.approx(expected)

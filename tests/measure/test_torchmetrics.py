@@ -73,3 +73,24 @@ def test_more_rows_than_are_kept_survive_saving():
     torch.save(metric.state_dict(), "metric.pt")
     resumed.load_state_dict(torch.load("metric.pt", weights_only=True))
     assert resumed.compute() == metric.compute()
+
+
+@pytest.mark.parametrize("n", [96, pytest.param(34_000, marks=pytest.mark.slow)])
+def test_half_precision_rows_under_the_other_autocast(n):
+    z, z2 = rows(n, width=4).half(), rows(n, 1, 4).half()
+    found = []
+    for enabled in (False, True):
+        metric = RepresentationMetric()
+        with torch.autocast("cpu", torch.bfloat16, enabled):
+            for a, b in zip(z.chunk(5), z2.chunk(5), strict=True):
+                metric.update(a, b)
+            found.append(metric.compute())
+    assert found[0] == found[1]
+
+
+def test_a_half_precision_default_type_rounds_nothing():
+    torch.set_default_dtype(torch.bfloat16)
+    try:
+        assert_is_of_all(fed(slice(None)))
+    finally:
+        torch.set_default_dtype(torch.float32)

@@ -6,6 +6,7 @@ from torch import Tensor
 from uniformity_monitor import functional
 from uniformity_monitor._measure.statistics import Statistics
 from uniformity_monitor._measure.table import METRICS
+from uniformity_monitor.functional._rows import pooled
 from uniformity_monitor.functional._stack import Stack
 
 
@@ -15,7 +16,8 @@ def requested_metric(name: str, statistics: Statistics) -> dict[str, float]:
         rows = statistics.sample()
         rows = rows[_usable(rows)]
     elif statistics.pairs.seen:
-        rows = torch.stack(list(map(torch.cat, statistics.pairs.batches(statistics.capacity))))
+        first, second = statistics.pairs.batches(statistics.capacity)
+        rows = pooled([*first, *second]).unflatten(0, (2, -1))
         rows = rows[:, torch.logical_and(*map(_usable, rows))]
     else:
         return {}

@@ -10,6 +10,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from uniformity_monitor.functional._rows import pooled
+
 
 @dataclass(frozen=True)
 class Sample:
@@ -57,13 +59,13 @@ class Matched:
 
     def _cut(self, capacity: int) -> Matched:
         rows = joined([sample for sample, _ in self.parts])
-        others = Sample(torch.cat([others for _, others in self.parts]), rows.keys)
+        others = Sample(pooled([others for _, others in self.parts]), rows.keys)
         last = np.sort(rows.keys)[:capacity][-1]
         return Matched(((rows.up_to(last), others.up_to(last).rows),), self.seen)
 
 
 def joined(batches: list[Sample]) -> Sample:
-    return Sample(torch.cat([b.rows for b in batches]), np.concatenate([b.keys for b in batches]))
+    return Sample(pooled([b.rows for b in batches]), np.concatenate([b.keys for b in batches]))
 
 
 def row_keys(stream: int, first: int, count: int) -> NDArray[np.uint64]:

@@ -15,7 +15,7 @@ from uniformity_monitor._measure.samples import Matched, Sample, joined, row_key
 from uniformity_monitor._measure.table import EXACT_ROWS
 from uniformity_monitor.functional._pairs import paired_distances
 from uniformity_monitor.functional._repeats import row_hashes
-from uniformity_monitor.functional._rows import Rows, prepare, where_float64_works
+from uniformity_monitor.functional._rows import Rows, pooled, prepare, where_float64_works
 from uniformity_monitor.functional._spectra import gram
 from uniformity_monitor.functional._stack import Stack, lines_in_a_block
 
@@ -190,7 +190,7 @@ class Statistics:
     def sample(self) -> Tensor:
         """Every row, or a uniform sample of them once they have been folded."""
         contents = self.contents()
-        return torch.cat(contents.batches) if isinstance(contents, Stack) else contents[2].rows
+        return pooled(contents.batches) if isinstance(contents, Stack) else contents[2].rows
 
     def labels_of_all(self) -> Tensor | None:
         """In the order of the rows, if every row is held and has one."""

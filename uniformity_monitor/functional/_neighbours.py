@@ -58,14 +58,27 @@ def can_screen(stack: Stack) -> bool:
 
 def _right_in(strips: Iterable[tuple[Tensor, Tensor]], usable: Tensor, labels: Tensor) -> Tensor:
     right = usable.new_zeros((), dtype=torch.float64)
+    classes = torch.searchsorted(labels.sort().values, labels)
     for places, cosines in strips:
-        own = labels.take(places)
-        # Of equally near rows, those of another class come first.
-        cosines.add_(labels == own, alpha=-TIE).masked_fill_(usable.logical_not(), -torch.inf)
-        nearest = cosines.scatter_(1, places, -torch.inf).topk(min(NEIGHBOURS, len(labels) - 1))
-        wins = _wins(labels.take(nearest.indices), own, nearest.values.isfinite())
+        cosines.masked_fill_(usable.logical_not(), -torch.inf).scatter_(1, places, -torch.inf)
+        wins = _wins_despite_ties(cosines, classes, classes.take(places))
         right = right + (wins & usable.take(places.squeeze(1))).sum()
     return right
+
+
+def _wins_despite_ties(cosines: Tensor, classes: Tensor, own: Tensor) -> Tensor:
+    """Whether a row's class wins, however the last places are shared among equally near rows."""
+    # Of equally near rows, those of another class come first.
+    values, nearest = cosines.add_(classes == own, alpha=-TIE).topk(
+        min(NEIGHBOURS, len(classes) - 1)
+    )
+    theirs, last = classes.take(nearest), values.amin(1, keepdim=True)
+    ours, nearer = values.isfinite() & (theirs == own), values > last + TIE / 2
+    shared = (values.isfinite() & (theirs != own) & nearer.logical_not()).sum(1, keepdim=True)
+    tied = cosines.sub_(last).abs_().le_(TIE / 2)
+    votes = torch.zeros_like(tied).scatter_add_(1, classes.expand_as(tied), tied).clamp_max_(shared)
+    rivals = votes.scatter_add_(1, theirs, nearer.double()).scatter_(1, own, 0)
+    return ours.sum(1) > rivals.amax(1)
 
 
 def _wins(theirs: Tensor, own: Tensor, counted: Tensor) -> Tensor:

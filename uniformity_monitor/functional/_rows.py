@@ -1,5 +1,6 @@
 """Checked input, unit rows in float64, and the way back to the caller's type."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -43,6 +44,15 @@ def where_float64_works(z: Tensor) -> Tensor:
     # float8 can be stored and converted, and little else.
     z = z.float() if z.element_size() == 1 else z
     return z.cpu() if z.device.type == "mps" else z
+
+
+def pooled(parts: Sequence[Tensor]) -> Tensor:
+    """The rows of all the parts in one matrix, which is the part itself if there is only one."""
+    if len(parts) == 1:
+        return parts[0]
+    # Autocast's own cat refuses the half-precision type that it does not cast to.
+    with torch.autocast(parts[0].device.type, enabled=False):
+        return torch.cat(list(parts))
 
 
 def lengths_of(z: Tensor) -> Tensor:

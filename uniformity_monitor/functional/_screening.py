@@ -14,12 +14,12 @@ from uniformity_monitor.functional._points import (
     lower_tiles,
     tile_side,
 )
-from uniformity_monitor.functional._stack import Stack
+from uniformity_monitor.functional._stack import Stack, lines_in_a_block
 
 TIE = 2.0**-44
 """Cosines this close are equal but for the rounding of a float64 product."""
 
-_NEGLIGIBLE = 1e-7
+_NEGLIGIBLE = 1e-6
 """A doubt about a rank that moves its reciprocal by less than this is not worth settling."""
 
 
@@ -91,8 +91,7 @@ def screened_ranks(first: Stack, second: Stack, paired: Tensor) -> tuple[Tensor,
         queries = Points.of(part, centre, torch.float32)
         x, doubt = queries.values[: len(part)], _doubt(queries, others)[: len(part)]
         rows, start = slice(start, start + len(x)), start + len(x)
-        with torch.autocast("cpu", enabled=False):
-            own = torch.einsum("ij,ij->i", x, others.values[rows]) + bias[rows]
+        own = _row_products(x, others.values[rows]) + bias[rows]
         bounds = torch.stack([own + doubt, own - doubt]).unsqueeze(2)
         for y, b in zip(others.values[: len(bias)].split(side), bias.split(side), strict=True):
             tile, flags = scratch[:, : len(x) * len(y)].unflatten(1, (len(x), len(y)))
@@ -104,7 +103,15 @@ def screened_ranks(first: Stack, second: Stack, paired: Tensor) -> tuple[Tensor,
     return worst, (1 / best - 1 / worst).abs() <= _NEGLIGIBLE
 
 
+def _row_products(x: Tensor, y: Tensor) -> Tensor:
+    height = lines_in_a_block(x, x.shape[1])
+    blocks = zip(x.split(height), y.split(height), strict=True)
+    return torch.cat([(a * b).sum(1, dtype=torch.float64) for a, b in blocks]).float()
+
+
 def _doubt(queries: Points, others: Points) -> Tensor:
     """For each query, a difference between two of its products that rounding cannot explain."""
-    rounding = (16 + 2 * math.sqrt(queries.values.shape[1])) * torch.finfo(torch.float32).eps / 2
+    # Repeated columns round alike, so errors add up along each run that the BLAS sums in turn.
+    dim = queries.values.shape[1]
+    rounding = (16 + min(dim, 512) / 2 + dim / 128) * torch.finfo(torch.float32).eps / 2
     return rounding * (queries.reach + others.reach.max()) + 2 * TIE

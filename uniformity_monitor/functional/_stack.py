@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-from uniformity_monitor.functional._rows import lengths_of, where_float64_works
+from uniformity_monitor.functional._rows import lengths_of, pooled, where_float64_works
 
 _CACHED_VALUES = 2**18
 _ACCELERATOR_VALUES = 2**23
@@ -70,11 +70,11 @@ class Stack:
 
     def columns(self, width: int) -> Iterator[Tensor]:
         for pieces in zip(*(batch.split(width, 1) for batch in self.batches), strict=True):
-            yield _joined(pieces)
+            yield pooled(pieces)
 
     def unit(self, columns: Tensor | None = None) -> Tensor:
         """A float64 copy of the unit rows, or of these columns of them. Unusable rows are zero."""
-        values = _joined(self.batches) if columns is None else columns
+        values = pooled(self.batches) if columns is None else columns
         return values.to(torch.float64, copy=True).div_(self.lengths.unsqueeze(1)).nan_to_num_(0)
 
     def mean(self) -> Tensor:
@@ -94,7 +94,3 @@ def lines_in_a_block(beside: Tensor, length: int) -> int:
     return max(
         (_CACHED_VALUES if beside.device.type == "cpu" else _ACCELERATOR_VALUES) // length, 1
     )
-
-
-def _joined(pieces: Sequence[Tensor]) -> Tensor:
-    return pieces[0] if len(pieces) == 1 else torch.cat(list(pieces))

@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 
-import torch
 from torch import Tensor
 
 from uniformity_monitor.functional._rows import require_matrix
@@ -25,10 +24,3 @@ def require_view_list(views: object, *, min_rows: int = 2) -> list[Tensor]:
     if len(set(shapes)) > 1:
         raise ValueError(f"`views` must show the same samples, row for row, got shapes {shapes}.")
     return checked
-
-
-def pooled(views: Sequence[Tensor]) -> Tensor:
-    """The rows of all the views in one matrix."""
-    # Autocast's own cat refuses the half-precision type that it does not cast to.
-    with torch.autocast(views[0].device.type, enabled=False):
-        return torch.cat(list(views))
