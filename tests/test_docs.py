@@ -42,6 +42,7 @@ def names_for_snippets():
         "checkpoints": ["model.ckpt"],
         "recommender": build(),
         "clicks": loader(batches_of(make)),
+        "later_clicks": loader(batches_of(make)),
         "z": rows(256, 0, 32),
         "z2": rows(256, 1, 32),
     }

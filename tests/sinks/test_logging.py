@@ -130,6 +130,25 @@ def test_one_verdict_through_a_stop_a_test_and_a_resume(store, capsys):
     assert tags["mlflow.note.content"].count("**Embeddings") == 1
 
 
+def test_one_verdict_on_a_run_that_was_only_evaluated(store, capsys):
+    model, logger = Collapsing(bad=()), MLFlowLogger("tests", tracking_uri=store)
+    model.projector[1].collapsed.fill_(True)
+    trainer = trainer_with(UniformityMonitor(held_out=held_out(), strict=True), logger=logger)
+    trainer.validate(model, held_out(), verbose=False)
+    verdict = "Collapsed: complete_collapse in projector."
+    assert f"Evaluation: {verdict}" in capsys.readouterr().out
+    for command in ("report", "replay"):
+        shown = CliRunner().invoke(main, [command, logger.run_id, "--tracking-uri", store]).stdout
+        assert verdict in (Path("report.html").read_text() if command == "report" else shown)
+    tags = MlflowClient(store).get_run(logger.run_id).data.tags
+    assert tags["uniformity_monitor.status"] == "collapsed"
+
+    trainer.fit(model, train_loader())
+    tags = MlflowClient(store).get_run(logger.run_id).data.tags
+    assert tags["uniformity_monitor.status"] == "healthy"
+    assert "uniformity_monitor.first_alert" not in tags
+
+
 def test_layers_whose_keys_mlflow_would_merge_fail_at_the_start(store):
     monitor = UniformityMonitor({"слой 1": "backbone", "голова 1": "projector"}, held_out=X)
     trainer = trainer_with(monitor, logger=MLFlowLogger("tests", tracking_uri=store))

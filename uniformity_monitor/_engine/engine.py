@@ -28,7 +28,7 @@ from uniformity_monitor.report import Alert, Report
 from uniformity_monitor.rules._episodes import open_alerts
 from uniformity_monitor.rules._intact import is_intact
 from uniformity_monitor.rules._status import BLIND, UNVERIFIED, status_of
-from uniformity_monitor.rules._verdict import Quality, run_verdict
+from uniformity_monitor.rules._verdict import Quality, grounds, has_a_fit, run_verdict
 
 _CHECKING = "A check"
 _NO_BASELINE = "There is no baseline: the first weights could not be run as the checks are."
@@ -186,8 +186,9 @@ class Engine:
             self._publish(self._log_step, last=True, embeddings=self._embeddings)
             self._embeddings = {}
         self._publisher.close()
-        if concludes and self.checks and not self._evaluates:
-            self.say(self._conclusion())
+        with self.faults.contained("Publishing"):
+            if concludes and self.checks and (conclusion := self._conclusion()):
+                self.say(conclusion)
         if self.lost_checks:
             self.say(f"{self.lost_checks} of {self.checks} checks were lost to faults.")
         self.checks = self.lost_checks = 0
@@ -283,10 +284,9 @@ class Engine:
         elif record.baseline != self._published_baseline:
             self._published_baseline = record.baseline
             scalars = self.unlogged_baseline = scalars_of(record.baseline)
+            dated = list(filter(is_dated, self._alerts()))
             news: Any = {"baseline": record.baseline, "scalars": scalars}
-            self._send(
-                Update(step=0, layers=self.keys.all(), alerts=self._alerts(), **news), Scene()
-            )
+            self._send(Update(step=0, layers=self.keys.all(), alerts=dated, **news), Scene())
 
     def _say_once(self, topic: str, message: str) -> None:
         if topic not in self._said:
@@ -311,7 +311,7 @@ class Engine:
         update = Update(
             step=log_step,
             layers=self.keys.all(),
-            alerts=self._alerts(),
+            alerts=self._grounds(self._alerts(), self.record.history),
             stopped=self.record.stop_reason is not None,
             evaluation=self._evaluates,
             scalars=self.scalars() if checked else {},
@@ -322,23 +322,30 @@ class Engine:
         self._send(update, self._scene(), last=last)
 
     def _scene(self) -> Scene:
-        alerts = [*self._alerts(), *(alert for other in self._others for alert in other.alerts)]
+        alerts = self._grounds(self._alerts(), self.record.history)
+        alerts += [a for other in self._others for a in self._grounds(other.alerts, other.history)]
         stops = [self.record.stop_reason, *(other.stop_reason for other in self._others)]
-        dated = [alert for alert in alerts if is_dated(alert) or self._evaluates]
         return Scene(
-            self.record.history, self.record.baseline, dated, next(filter(None, stops), None)
+            self.record.history, self.record.baseline, alerts, next(filter(None, stops), None)
         )
+
+    def _grounds(self, alerts: list[Alert], history: Mapping[str, list[Report]]) -> list[Alert]:
+        return grounds(alerts, history) if self._evaluates else list(filter(is_dated, alerts))
 
     def _conclusion(self) -> str:
         scene = self._scene()
-        measured = [key for key in reversed(self.keys.all_judged()) if scene.history.get(key)]
+        verdict = run_verdict(scene.alerts, scene.stop_reason)
+        if self._evaluates:
+            return "" if has_a_fit(scene.history) else f"Evaluation: {verdict}"
+        layers = [verdict.alert.layer] if verdict.alert else self.keys.all_judged()[::-1]
+        measured = [key for key in layers if scene.history.get(key)]
         found = {
             key: Quality.of(scene.history[key][-1], scene.baseline.get(key)) for key in measured
         }
         changes = [
             f" {key}: {q.label} {q.change.replace('→', 'to')}." for key, q in found.items() if q
         ]
-        return f"Verdict: {run_verdict(scene.alerts, scene.stop_reason)}{''.join(changes[:1])}"
+        return f"Verdict: {verdict}{''.join(changes[:1])}"
 
     def _send(self, update: Update, scene: Scene, last: bool = False) -> None:
         with self.faults.contained("Publishing"), preserved_rng(self.runtime.device):

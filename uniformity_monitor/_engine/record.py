@@ -10,6 +10,7 @@ from uniformity_monitor._base.moments import is_dated, moment, order
 from uniformity_monitor._base.versions import require_version
 from uniformity_monitor._engine.settings import Settings
 from uniformity_monitor._engine.verification import Verdict
+from uniformity_monitor._measure.table import is_joint
 from uniformity_monitor.report import Alert, Report
 from uniformity_monitor.rules._causes import without_causes
 from uniformity_monitor.rules._history import History
@@ -179,7 +180,9 @@ class Findings:
 
         if not self.history:
             raise ValueError("There is nothing to plot before the first check.")
-        return comparison_figure({k: of_the_fit(v) for k, v in self.history.items()}, self.baseline)
+        # A pair has no spectrum, and its retrieval is its first tower's.
+        layers = {k: of_the_fit(v) for k, v in self.history.items() if not is_joint(v[-1])}
+        return comparison_figure(layers, self.baseline)
 
     def state_dict(self) -> dict[str, Any]:
         """The history and alerts, for a checkpoint."""

@@ -57,6 +57,8 @@ def summary_figure(
     metric = metric if metric in now.metrics else usual
     axes, clock = new_axes(figure, 66, 205, 340, 118), Clock.of(reports)
     panels.metric_axes(axes, metric, rank_limit(now))
+    # The longest label must stay below the numbers.
+    axes.yaxis.label.set(size=9.5, y=0.4 if len(METRICS[metric].label) > 16 else 0.5)
     panels.padded_time_axis(axes, clock, reports)
     if baseline and metric in baseline.metrics and baseline.n_samples:
         axes.axhline(baseline.metrics[metric], **panels.DASHED)

@@ -28,7 +28,7 @@ class Update:
     """Set in an update of its own, at step 0."""
     new_alerts: Sequence[Alert] = ()
     alerts: Sequence[Alert] = ()
-    """All the monitor's alerts so far, the new ones too."""
+    """The monitor's alerts that its verdict rests on, the new ones too."""
     stop_reason: str | None = None
     """Set in the one update that announces the stop."""
     fault: str | None = None

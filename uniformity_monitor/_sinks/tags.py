@@ -34,20 +34,19 @@ def alert_log(alerts: Sequence[Alert], stop_reason: str | None) -> str:
 
 
 def headline(alert: Alert) -> str:
-    return f"{alert.rule} in {alert.layer} at {moment(alert.epoch, alert.step)}"
+    when = moment(alert.epoch, alert.step) if is_dated(alert) else "an evaluation"
+    return f"{alert.rule} in {alert.layer} at {when}"
 
 
 def own_tags(update: Update, prefix: str, stop_reason: str | None) -> dict[str, str]:
     """The tags as far as this monitor knows."""
-    fitted = any(map(is_dated, update.alerts))
-    alerts = [alert for alert in update.alerts if is_dated(alert) or not fitted]
     tags: dict[str, str] = {
-        _LAYER_STATUS + safe_name(prefix + layer): layer_status(layer, alerts)
+        _LAYER_STATUS + safe_name(prefix + layer): layer_status(layer, update.alerts)
         for layer in update.layers
     }
     for layer, report in update.reports.items() if update.evaluation else ():
         tags[_EVALUATION + safe_name(prefix + layer)] = status_alone(report)
-    first = next((a for a in alerts if status_of(a) in ("warning", "collapsed")), None)
+    first = next((a for a in update.alerts if status_of(a) in ("warning", "collapsed")), None)
     if first:
         tags[_FIRST_ALERT] = headline(first)
     if stop_reason:
@@ -67,7 +66,9 @@ def tag_changes(
         return {k: v for k, v in own.items() if k.startswith(_EVALUATION) and v != stored.get(k)}
     wanted: dict[str, str | None] = {**stored, **own}
     wanted[_ONLY_EVALUATED] = "true" if update.evaluation else None
-    if _FIRST_ALERT in stored:
+    if _ONLY_EVALUATED in stored and not update.evaluation:
+        wanted[_FIRST_ALERT] = own.get(_FIRST_ALERT)
+    elif _FIRST_ALERT in stored:
         wanted[_FIRST_ALERT] = stored[_FIRST_ALERT]
     statuses = [value or "" for key, value in wanted.items() if key.startswith(_LAYER_STATUS)]
     # A stop that this monitor made, and no longer knows of, was set aside by a resume.

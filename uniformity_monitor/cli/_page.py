@@ -42,10 +42,10 @@ def write_page(
     by = by or usual_metric(standings)
     output.write_text(_render(standings, by), encoding="utf-8", errors="backslashreplace")
     rows = [
-        (str(place), s.run.name, s.layer, s.status, shown(s.latest, by), _start(s, by))
+        (str(place), s.run.name, s.status, s.layer, shown(s.latest, by), _start(s, by))
         for place, s in enumerate(standings, 1)
     ]
-    header = "#", "run", "layer", "status", by, "at the start" * any(row[-1] for row in rows)
+    header = "#", "run", "status", "compared at", by, "at the start" * any(row[-1] for row in rows)
     print_table([header, *rows])
     for caveat in caveats(standings):
         note(caveat)

@@ -56,9 +56,10 @@ def replay_run(
 
     last = max((of_the_fit(reports)[-1] for reports in history.values()), key=_time)
     ending = "stopped" if loaded.log.stop_reason else "not stopped; last checked"
+    logged = f"{ending} at {moment(last.epoch, last.step)}"
     rows = [
         ("Verdict:", str(loaded.verdict)),
-        ("As logged:", f"{ending} at {moment(last.epoch, last.step)}"),
+        ("As logged:", logged if loaded.fitted else "only evaluated"),
         (
             "Default rules:",
             _stop(

@@ -14,12 +14,12 @@ from pathlib import Path
 from urllib.parse import urlparse
 from urllib.request import url2pathname
 
-from uniformity_monitor._base.moments import is_dated
 from uniformity_monitor._sinks.jsonl import RunLog, read_log
 from uniformity_monitor._sinks.mlflow import REPORTS_FOLDER
 from uniformity_monitor.cli._console import BadInput, listing, note
 from uniformity_monitor.cli._matrix import LOADED_LIMIT
-from uniformity_monitor.rules._verdict import RunVerdict, run_verdict
+from uniformity_monitor.report import Alert
+from uniformity_monitor.rules._verdict import RunVerdict, grounds, has_a_fit, run_verdict
 
 _RUN_ID = re.compile(r"[0-9a-f]{32}")
 
@@ -42,11 +42,15 @@ class LoggedRun:
 
     @cached_property
     def fitted(self) -> bool:
-        return any(is_dated(report) for reports in self.log.history.values() for report in reports)
+        return has_a_fit(self.log.history)
+
+    @cached_property
+    def alerts(self) -> list[Alert]:
+        return grounds(self.log.alerts, self.log.history)
 
     @cached_property
     def verdict(self) -> RunVerdict:
-        return run_verdict(self.log.alerts, self.log.stop_reason, fitted=self.fitted)
+        return run_verdict(self.alerts, self.log.stop_reason)
 
     def require_layer(self, layer: str) -> None:
         if layer not in self.log.history:

@@ -1,6 +1,6 @@
 """The one verdict on a run, which the console, tags, pictures, page and `replay` all give."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 from uniformity_monitor._base.moments import is_dated, moment
@@ -9,6 +9,7 @@ from uniformity_monitor.report import Alert, Report
 from uniformity_monitor.rules._causes import without_causes
 from uniformity_monitor.rules._course import QUALITIES
 from uniformity_monitor.rules._episodes import open_alerts
+from uniformity_monitor.rules._snapshot import snapshot_alerts
 from uniformity_monitor.rules._status import BEST_TO_WORST, Status, status_of
 
 _HEADLINES: Mapping[Status, str] = {
@@ -50,11 +51,27 @@ class RunVerdict:
         return self.headline + (f": {self.cause}." if self.cause else ".") + stopped
 
 
-def run_verdict(
-    alerts: Iterable[Alert], stop_reason: str | None = None, *, fitted: bool = False
-) -> RunVerdict:
-    """From the alerts of all a run's layers and monitors. If `fitted`, evaluations are left out."""
-    ongoing = open_alerts(alert for alert in alerts if is_dated(alert) or not fitted)
+def grounds(alerts: Iterable[Alert], history: Mapping[str, Sequence[Report]]) -> list[Alert]:
+    """The alerts that a verdict rests on: a fit's, or with no fit those of the latest evaluation.
+
+    Rules wait for several checks, so one evaluation is judged alone, as `inspect` judges a file.
+    """
+    if has_a_fit(history):
+        return list(filter(is_dated, alerts))
+    raised = list(alerts)
+    critical = {(a.layer, a.rule) for a in open_alerts(raised) if a.severity == "critical"}
+    latest = {layer: reports[-1] for layer, reports in history.items() if reports}
+    alone = [alert for layer, report in latest.items() for alert in snapshot_alerts(layer, report)]
+    return raised + [alert for alert in alone if (alert.layer, alert.rule) not in critical]
+
+
+def has_a_fit(history: Mapping[str, Sequence[Report]]) -> bool:
+    return any(is_dated(report) for reports in history.values() for report in reports)
+
+
+def run_verdict(alerts: Iterable[Alert], stop_reason: str | None = None) -> RunVerdict:
+    """From the alerts of all a run's layers and monitors."""
+    ongoing = open_alerts(alerts)
     alert = max(ongoing, key=lambda each: BEST_TO_WORST.index(status_of(each)), default=None)
     status = worst(map(status_of, ongoing), stopped=bool(stop_reason))
     return RunVerdict(status, alert if alert and status_of(alert) == status else None, stop_reason)
