@@ -11,6 +11,7 @@ from torch import Tensor
 from benchmarks.speed import baselines
 from benchmarks.speed.tools import (
     gaussian,
+    in_turns,
     now,
     peak_megabytes,
     ratio,
@@ -26,18 +27,21 @@ SHAPES = [(10_000, 128), (10_000, 512), (4096, 2048), (1024, 4096)]
 
 
 def report(device: torch.device) -> None:
+    calls = [baselines.uniformity, baselines.wasserstein, baselines.rankme]
+    calls += [baselines.vne_by_eigh, baselines.vne_by_svd]
+
     def rows() -> Rows:
         analyze(gaussian(64, 16, device))
         for n, d in SHAPES:
             z = gaussian(n, d, device)
             with peak_megabytes(device) as our_peak:
                 metrics = analyze(z).metrics
-            ours = seconds(partial(analyze, z), budget=5)
             with peak_megabytes(device) as their_peak:
-                calls = baselines.uniformity, baselines.wasserstein, baselines.rankme
-                theirs = sum(seconds(partial(call, z)) for call in calls)
-                vnes = baselines.vne_by_eigh, baselines.vne_by_svd
-                theirs += min(seconds(partial(vne, z)) for vne in vnes)
+                for call in calls:
+                    call(z)
+            works = [partial(call, z) for call in (analyze, *calls)]
+            ours, *others, by_eigh, by_svd = in_turns(works, budget=30, least=1)
+            theirs = sum(others) + min(by_eigh, by_svd)
             yield [
                 f"{n:,}×{d:,}",
                 f"{ours:.2f} s",
@@ -77,8 +81,9 @@ def uniformity(device: torch.device) -> None:
     def rows() -> Rows:
         square = gaussian(4096, 4096, device)
         for n, d in [(10_000, 512), (16_384, 1024), (4096, 2048), (1024, 4096)]:
-            machine = 2 * 4096**3 / seconds(partial(torch.mm, square, square), budget=3)
-            ours = n * n * d / seconds(partial(functional.uniformity, gaussian(n, d, device)), 4)
+            work = partial(functional.uniformity, gaussian(n, d, device))
+            spent, product = in_turns([work, partial(torch.mm, square, square)], budget=10)
+            ours, machine = n * n * d / spent, 2 * 4096**3 / product
             rates = f"{ours / 1e9:.0f}", f"{machine / 1e9:.0f}"
             yield [f"{n:,}×{d:,}", *rates, f"**{ours / machine:.0%}**"]
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import threading
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 
 import psutil
@@ -34,12 +34,16 @@ def seconds(work: Callable[[], object], budget: float = 2.0, most: int = 30) -> 
 
 
 def ratio(work: Callable[[], object], baseline: Callable[[], object], budget: float = 5.0) -> float:
-    """Of their best times. They take turns, so that a drift in speed meets both."""
-    times, started = [], now()
-    while len(times) < 3 or now() - started < budget:
-        times.append([seconds(each, most=1) for each in (work, baseline)])
-    ours, theirs = map(min, zip(*times, strict=True))
+    ours, theirs = in_turns([work, baseline], budget)
     return ours / theirs
+
+
+def in_turns(works: Sequence[Callable[[], object]], budget: float, least: int = 3) -> list[float]:
+    """The best time of each. They take turns, so that a drift in speed meets them all."""
+    times, started = [], now()
+    while len(times) < least or now() - started < budget:
+        times.append([seconds(each, most=1) for each in works])
+    return list(map(min, zip(*times, strict=True)))
 
 
 def used_megabytes(device: torch.device) -> float:

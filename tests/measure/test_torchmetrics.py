@@ -94,3 +94,11 @@ def test_a_half_precision_default_type_rounds_nothing():
         assert_is_of_all(fed(slice(None)))
     finally:
         torch.set_default_dtype(torch.float32)
+
+
+def test_a_long_stream_leaves_few_small_tensors():
+    metric = RepresentationMetric()
+    for batch in rows(300).repeat(2, 1).split(2):
+        metric.update(batch)
+    assert len(metric.metric_state["statistics"]["hashes"]) <= 9
+    assert metric.compute()["distinct_rows"] == 300

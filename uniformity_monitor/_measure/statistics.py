@@ -133,7 +133,8 @@ class Statistics:
         keys = row_keys(self._stream, self.seen, len(z))
         self.seen += len(z)
         z = where_float64_works(z.detach())
-        self.hashes += [row_hashes(z)] if len(z) else []
+        if len(z):
+            self._keep_hashes(row_hashes(z))
         if labels is not None:
             self.labelled = self.labelled.added(z, labels.to(z.device), self._stream, self.capacity)
         self._hold(Sample(z, keys))
@@ -207,6 +208,12 @@ class Statistics:
 
     def _add_alignment(self, sums: Tensor) -> None:
         self.alignment = sums if self.alignment is None else self.alignment + sums
+
+    def _keep_hashes(self, hashes: Tensor) -> None:
+        # Few tensors, since each small one that lasts keeps a freed batch's memory from reuse.
+        while self.hashes and len(self.hashes[-1]) < 2 * len(hashes):
+            hashes = torch.cat([self.hashes.pop(), hashes])
+        self.hashes.append(hashes)
 
     def _hold(self, batch: Sample) -> None:
         if len(batch.keys):
