@@ -62,7 +62,8 @@ def _measure_tall(stack: Stack, labels: Tensor | None) -> OnDevice:
 
 def _over_pairs(stack: Stack, labels: Tensor | None) -> Values:
     screen = Screen(stack) if labels is not None and _neighbours.can_screen(stack) else None
-    sums = _pairs.kernel_sums(stack, _T, screen.tiles(2 * _T) if screen else None)
+    tiles = screen.tiles(_pairs.exponent_scale(_T)) if screen else None
+    sums = _pairs.kernel_sums(stack, _T, tiles)
     knn = {} if labels is None else {"knn": _neighbours.knn_votes(stack, labels, screen)}
     return {"uniformity": _pairs.log_mean(sums, stack.count), **knn}
 

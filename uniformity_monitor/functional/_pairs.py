@@ -1,5 +1,6 @@
 """Sums over pairs of rows, in tiles, so that no list of all pairs is ever held."""
 
+import math
 from collections.abc import Iterable
 from itertools import combinations_with_replacement
 
@@ -19,13 +20,18 @@ MAX_PLAIN_T = 4.0
 def kernel_sums(stack: Stack, t: float, tiles: Iterable[Tile] | None = None) -> Tensor:
     """For each unit row i, the sum over j ≠ i of exp(−t‖uᵢ−uⱼ‖²). The fast path: no gradients.
 
-    `tiles` hold the exponents, where another pass has need of them too.
+    `tiles` hold the exponents, by `exponent_scale`, where another pass has need of them too.
     """
     sums = stack.lengths.new_zeros(len(stack) + tile_side(stack.lengths))
-    for tile in lower_tiles(Points.around_their_mean(stack), 2 * t) if tiles is None else tiles:
-        sums.narrow(0, tile.top, len(tile.values)).add_(tile.values.exp_().sum(1))
+    for tile in tiles or lower_tiles(Points.around_their_mean(stack), exponent_scale(t)):
+        sums.narrow(0, tile.top, len(tile.values)).add_(tile.values.exp2_().sum(1))
         sums.narrow(0, tile.left, tile.below.shape[1]).add_(tile.below.sum(0))
     return sums.narrow(0, 0, len(stack))
+
+
+def exponent_scale(t: float) -> float:
+    """Times uᵢ·uⱼ − 1, the kernel's exponent in base 2. MKL's exp is slow on AMD processors."""
+    return 2 * t / math.log(2)
 
 
 def log_mean(sums: Tensor, count: Tensor) -> Tensor:
