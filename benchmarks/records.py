@@ -1,10 +1,12 @@
 """What the commands of the two recorded benchmarks share."""
 
-from collections.abc import Callable, Container, Sequence
+from collections.abc import Callable, Container, Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
 import click
+import torch
+from tqdm import tqdm
 
 
 def record_option(fixture: Path) -> Callable[..., Any]:
@@ -14,6 +16,14 @@ def record_option(fixture: Path) -> Callable[..., Any]:
         default=fixture,
         help="The file of recorded runs. By default, the one that the tests replay.",
     )
+
+
+def start_training(runs: Sequence[Any], recorded: Container[str]) -> Iterable[Any]:
+    """Set torch up for recording, and give the runs still to train, with a progress bar."""
+    torch.set_num_threads(1)
+    # Runs with heavy weight decay would otherwise crawl through denormal numbers.
+    torch.set_flush_denormal(True)
+    return tqdm([run for run in runs if run.name not in recorded], unit="run")
 
 
 def require_all(runs: Sequence[Any], recorded: Container[str], record: Path) -> None:

@@ -5,14 +5,12 @@ from __future__ import annotations
 from pathlib import Path
 
 import click
-import torch
-from tqdm import tqdm
 
 from benchmarks.detection import store
 from benchmarks.detection.runs import RUNS
 from benchmarks.detection.score import summary
 from benchmarks.detection.train import train
-from benchmarks.records import record_option, require_all
+from benchmarks.records import record_option, require_all, start_training
 
 
 @click.group()
@@ -24,11 +22,7 @@ def main() -> None:
 @record_option(store.FIXTURE)
 def train_command(record: Path) -> None:
     """Train the runs that the record lacks, and add them to it."""
-    torch.set_num_threads(1)
-    # Runs with heavy weight decay would otherwise crawl through denormal numbers.
-    torch.set_flush_denormal(True)
-    done = store.read(record) if record.exists() else {}
-    for run in tqdm([run for run in RUNS if run.name not in done], unit="run"):
+    for run in start_training(RUNS, store.read(record) if record.exists() else {}):
         store.append(record, run.name, train(run))
 
 

@@ -4,13 +4,11 @@ from dataclasses import replace
 from pathlib import Path
 
 import click
-import torch
-from tqdm import tqdm
 
 from benchmarks.finetune import released, store
 from benchmarks.finetune.runs import RUNS
 from benchmarks.finetune.score import Recording, summary
-from benchmarks.records import record_option, require_all
+from benchmarks.records import record_option, require_all, start_training
 from uniformity_monitor import analyze
 from uniformity_monitor._measure.table import WEIGHT_SPIKE
 from uniformity_monitor._measure.weights import weight_spike
@@ -28,10 +26,7 @@ def train_command(record: Path) -> None:
     from benchmarks.finetune.encoders import load
     from benchmarks.finetune.train import train
 
-    torch.set_num_threads(1)
-    torch.set_flush_denormal(True)
-    done = store.read(record) if record.exists() else {}
-    for run in tqdm([run for run in RUNS if run.name not in done], unit="run"):
+    for run in start_training(RUNS, store.read(record) if record.exists() else {}):
         checks = list(train(run))
         reports = [
             replace(analyze(c.z, c.z2, labels=c.labels), epoch=0, step=c.step) for c in checks
