@@ -12,7 +12,7 @@ from uniformity_monitor._base.moments import is_dated
 from uniformity_monitor._capture.passes import Captured
 from uniformity_monitor._capture.randomness import preserved_rng
 from uniformity_monitor._capture.sources import Source
-from uniformity_monitor._engine import judging
+from uniformity_monitor._engine import judging, printed
 from uniformity_monitor._engine.baseline import Baseline
 from uniformity_monitor._engine.keys import Keys, scalars_of
 from uniformity_monitor._engine.readiness import prepare_device, require_room
@@ -28,7 +28,7 @@ from uniformity_monitor.report import Alert, Report
 from uniformity_monitor.rules._episodes import open_alerts
 from uniformity_monitor.rules._intact import is_intact
 from uniformity_monitor.rules._status import BLIND, UNVERIFIED, status_of
-from uniformity_monitor.rules._verdict import Quality, grounds, has_a_fit, run_verdict
+from uniformity_monitor.rules._verdict import grounds
 
 _CHECKING = "A check"
 _NO_BASELINE = "There is no baseline: the first weights could not be run as the checks are."
@@ -333,19 +333,9 @@ class Engine:
         return grounds(alerts, history) if self._evaluates else list(filter(is_dated, alerts))
 
     def _conclusion(self) -> str:
-        scene = self._scene()
-        verdict = run_verdict(scene.alerts, scene.stop_reason)
         if self._evaluates:
-            return "" if has_a_fit(scene.history) else f"Evaluation: {verdict}"
-        layers = [verdict.alert.layer] if verdict.alert else self.keys.all_judged()[::-1]
-        measured = [key for key in layers if scene.history.get(key)]
-        found = {
-            key: Quality.of(scene.history[key][-1], scene.baseline.get(key)) for key in measured
-        }
-        changes = [
-            f" {key}: {q.label} {q.change.replace('→', 'to')}." for key, q in found.items() if q
-        ]
-        return f"Verdict: {verdict}{''.join(changes[:1])}"
+            return printed.after_an_evaluation(self._scene())
+        return printed.after_a_fit(self._scene(), self.keys.all_judged())
 
     def _send(self, update: Update, scene: Scene, last: bool = False) -> None:
         with self.faults.contained("Publishing"), preserved_rng(self.runtime.device):
@@ -353,7 +343,7 @@ class Engine:
 
     def _tell(self, alerts: list[Alert]) -> None:
         for alert in alerts:
-            self.say(judging.as_printed(alert, self.record.alerts))
+            self.say(printed.as_printed(alert, self.record.alerts))
             if self._writes and self.settings.on_alert:
                 with self.faults.contained("on_alert"), preserved_rng(self.runtime.device):
                     self.settings.on_alert(alert)

@@ -2,14 +2,12 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
-from itertools import takewhile
 
 from uniformity_monitor._base.console import Faults
 from uniformity_monitor._base.moments import is_dated
 from uniformity_monitor._engine.record import Record
 from uniformity_monitor.report import Alert
 from uniformity_monitor.rules import Rule
-from uniformity_monitor.rules._causes import without_causes
 from uniformity_monitor.rules._episodes import open_alerts, restate, review
 
 
@@ -70,11 +68,3 @@ def notices(
         if layer in ongoing and layer not in troubles
     ]
     return [replace(alert, epoch=epoch, step=step) for alert in begun + ended]
-
-
-def as_printed(alert: Alert, alerts: Iterable[Alert]) -> str:
-    """The alert for the console, without causes that its layer's earlier alerts have given."""
-    causes = alert.message.removeprefix(without_causes(alert.message))
-    earlier = takewhile(lambda other: other is not alert, alerts)
-    told = any(other.layer == alert.layer and other.message.endswith(causes) for other in earlier)
-    return without_causes(str(alert)) if told else str(alert)
