@@ -94,6 +94,19 @@ def test_every_metric_puts_the_fuller_space_first(metric):
     assert caveats(standings) == []
 
 
+@pytest.mark.parametrize("fallen", ["projector", "backbone"])
+def test_the_printed_ranking_keeps_its_columns_and_names_another_layer_at_fault(fallen):
+    reports = {"projector": history([8, 8]), "backbone": history([8, 8]), fallen: history([8, 1])}
+    when = {"epoch": 1, "step": 10}
+    alert = Alert(layer=fallen, rule="rank_drop", severity="critical", message="It fell.", **when)
+    append(Path("a.jsonl"), log_lines(reports, [alert], None))
+    printed = run("report", "a.jsonl", "-o", "page.html")
+    header, row = (line.split() for line in printed.splitlines()[:2])
+    assert header == ["#", "run", "layer", "status", "effective_rank"]
+    assert row[2:4] == ["projector", "collapsed"]
+    assert ("another layer: rank_drop in backbone" in printed) == (fallen == "backbone")
+
+
 def test_layers_and_caveats():
     for layer in ("backbone", "projector"):
         write_log("a.jsonl", history([4]), layer=layer)

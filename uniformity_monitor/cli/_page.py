@@ -42,11 +42,15 @@ def write_page(
     by = by or usual_metric(standings)
     output.write_text(_render(standings, by), encoding="utf-8", errors="backslashreplace")
     rows = [
-        (str(place), s.run.name, s.status, s.layer, shown(s.latest, by), _start(s, by))
+        (str(place), s.run.name, s.layer, s.status, shown(s.latest, by), _start(s, by))
         for place, s in enumerate(standings, 1)
     ]
-    header = "#", "run", "status", "compared at", by, "at the start" * any(row[-1] for row in rows)
+    header = "#", "run", "layer", "status", by, "at the start" * any(row[-1] for row in rows)
     print_table([header, *rows])
+    for s in standings:
+        # The status is the whole run's, which the table alone would pin on the compared layer.
+        if (verdict := s.run.verdict).alert and verdict.alert.layer != s.layer:
+            note(f"The status of {s.run.name} comes from another layer: {verdict.cause}.")
     for caveat in caveats(standings):
         note(caveat)
     click.echo(f"Wrote {output}")
