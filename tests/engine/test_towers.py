@@ -99,6 +99,8 @@ def test_under_lightning(form):
     assert monitor.baseline.keys() == {"user", "item", "user_item"}
     assert "user_item/modality_gap" in trainer.callback_metrics
     assert "knn_accuracy" not in monitor.history["item"][-1].metrics
+    drawn = {text.get_text().split()[-1] for text in monitor.plot().texts}
+    assert drawn & monitor.history.keys() == {"user", "item"}
 
 
 @pytest.mark.parametrize("form", FORMS)
