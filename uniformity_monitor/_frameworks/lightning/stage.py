@@ -252,7 +252,8 @@ class Stage:
         if self._blind:
             return False
         self._log_baseline()
-        self._unsaved = (epoch, step) if self._fitting and self.engine.is_healthy() else None
+        keeps_one = self._fitting and self._healthy_suffix is not None
+        self._unsaved = (epoch, step) if keeps_one and self.engine.is_healthy() else None
         return True
 
     def _supply_watched_keys(self) -> None:

@@ -135,7 +135,7 @@ class Stage:
             return
         self._checked_step = step
         if engine.check(self._epoch(), step, step):
-            if engine.is_healthy():
+            if self._healthy is not None and engine.is_healthy():
                 self._save_healthy()
             if engine.stop_if_collapsed(step):
                 control.should_training_stop = True
