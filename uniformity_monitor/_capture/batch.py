@@ -14,6 +14,7 @@ from torch import Tensor
 from uniformity_monitor._base.errors import SetupError
 from uniformity_monitor._capture.containers import (
     entries,
+    host_copy,
     is_graph,
     leaves,
     map_tensors,
@@ -65,7 +66,7 @@ class Batch:
 
     def on_host(self) -> Batch:
         """A copy that training cannot write to."""
-        return self.map(lambda tensor: tensor.detach().to("cpu", copy=True))
+        return self.map(host_copy)
 
 
 @dataclass
@@ -182,7 +183,5 @@ def _vectors(data: Any, place: Place, *, allowed: bool = True) -> Iterator[tuple
         yield from [(place, data)] if allowed and is_whole else []
     named = is_graph(data) or isinstance(plain(data), dict)
     for step, part in entries(data).items():
-        inner = Place((*place.steps, step))
-        yield from _vectors(
-            part, inner, allowed=bool(words(step) & CLASS_WORDS) if named else allowed
-        )
+        may_be_labels = bool(words(step) & CLASS_WORDS) if named else allowed
+        yield from _vectors(part, place.inside(step), allowed=may_be_labels)

@@ -39,6 +39,16 @@ def entries(data: Any) -> dict[str, Any]:
     return {f"[{i}]": part for i, part in enumerate(data)} if isinstance(data, list | tuple) else {}
 
 
+def key_of(step: str) -> str:
+    """The bare name of an entry: `image` for `['image']` or `.image`."""
+    return step.strip(".[]'\"")
+
+
+def root_of(name: str) -> str:
+    """What a tensor is read from: `batch` for `batch['image']` or `batch.image`."""
+    return name.replace(".", "[").partition("[")[0]
+
+
 def named_tensors(data: Any, name: str = "", depth: int = _DEEPEST) -> dict[str, Tensor]:
     """Each tensor, by the Python that reads it from `name`."""
     if isinstance(data, Tensor):
@@ -84,6 +94,10 @@ def _map_other(function: Callable[[Tensor], Tensor], data: Any) -> Any:
         for name, value in plain(data).items():
             object.__setattr__(twin, name, map_tensors(function, value))
     return twin
+
+
+def host_copy(tensor: Tensor) -> Tensor:
+    return tensor.detach().to("cpu", copy=True)
 
 
 def leaves(data: Any) -> list[Tensor]:

@@ -10,7 +10,14 @@ import torch
 from torch import Tensor
 
 from uniformity_monitor._base.errors import SetupError
-from uniformity_monitor._capture.containers import entries, is_graph, map_tensors, outline, plain
+from uniformity_monitor._capture.containers import (
+    entries,
+    is_graph,
+    key_of,
+    map_tensors,
+    outline,
+    plain,
+)
 from uniformity_monitor._capture.roles import words
 from uniformity_monitor._capture.views import INPUT_KEYS, MASK_KEY, is_mask, texts_in_a_sample
 
@@ -29,6 +36,9 @@ class Place:
     """If the view is a dict of several entries at that level, each key and its entry."""
     rolled: bool = False
     """If each sample has several texts, whether the second is moved to the front."""
+
+    def inside(self, step: str) -> Place:
+        return Place((*self.steps, step))
 
     def read(self, batch: Any) -> Any:
         for step in self.steps:
@@ -68,22 +78,14 @@ def possible_inputs(batch: Any, place: Place | None = None) -> Iterator[Place]:
         yield from [place] if batch.ndim else []
     if not is_graph(batch):
         for step, part in entries(batch).items():
-            yield from possible_inputs(part, _inside(place, step))
-
-
-def _inside(place: Place, step: str) -> Place:
-    return Place((*place.steps, step))
-
-
-def _key(step: str) -> str:
-    return step.strip(".[]'\"")
+            yield from possible_inputs(part, place.inside(step))
 
 
 def _find(batch: Any, place: Place, gathers: bool) -> Found:
     if whole := _as_views(batch, place, gathers):
         return whole
     parts = {
-        step: _find(part, _inside(place, step), gathers)
+        step: _find(part, place.inside(step), gathers)
         for step, part in entries(batch).items()
         if not words(step) & _LABEL_WORDS
     }
@@ -96,8 +98,8 @@ def _find(batch: Any, place: Place, gathers: bool) -> Found:
     unrelated = any(isinstance(entries(batch)[step], list | tuple) for step in found)
     if not named and len(chosen) > 1 and (unrelated or len(_views_among(chosen)) == 1):
         raise SetupError(
-            f"More than one entry of the batch could be the input: {', '.join(map(_key, found))}. "
-            "Choose with views=."
+            "More than one entry of the batch could be the input: "
+            f"{', '.join(map(key_of, found))}. Choose with views=."
         )
     return _views_among(chosen)
 
@@ -124,7 +126,7 @@ def _gatherings(parts: Mapping[str, Any], *, by_name: bool) -> list[dict[str, st
             for (step, ids), (after, mask) in pairs
             if _is_integer(ids) and is_mask(mask) and not is_mask(ids) and ids.shape == mask.shape
         ]
-    groups, steps = [], {_key(step): step for step in parts}
+    groups, steps = [], {key_of(step): step for step in parts}
     for key in steps:
         for main in (name for name in INPUT_KEYS if name in key):
             before, _, after = key.partition(main)

@@ -13,10 +13,10 @@ from torch.utils import data
 
 from uniformity_monitor._base.errors import SetupError
 from uniformity_monitor._capture._compat import is_ordinary, stop_workers, without_shared_workers
-from uniformity_monitor._capture.containers import leaves, map_tensors
+from uniformity_monitor._capture.containers import host_copy, leaves, map_tensors
 from uniformity_monitor._capture.randomness import seed, seeded_for_now
 from uniformity_monitor._capture.reach import private_copy, reachable
-from uniformity_monitor._capture.sharding import class_names
+from uniformity_monitor._capture.sharding import is_a
 
 BATCH_SIZE = 64
 _CPU = torch.device("cpu")
@@ -153,7 +153,7 @@ def _iterating(private: Iterable[Any], owner: Any) -> Iterator[Iterator[Any]]:
 
 
 def _may_hold_a_generator(thing: Any) -> bool:
-    return not class_names([thing]) & {"Trainer", "_BaseDataLoaderIter"}
+    return not is_a(thing, "Trainer", "_BaseDataLoaderIter")
 
 
 def _with_its_own_position(batches: Iterable[Any]) -> Iterable[Any]:
@@ -202,7 +202,7 @@ class SteadyStream:
                     size += sum(t.numel() * t.element_size() for t in leaves(batch))
                     self._may_hold = self._may_hold and size <= HELD_BYTES
                     self._read = (
-                        [*self._read, map_tensors(_on_host, batch)] if self._may_hold else []
+                        [*self._read, map_tensors(host_copy, batch)] if self._may_hold else []
                     )
                 yield number, map_tensors(torch.Tensor.clone, batch)
 
@@ -221,10 +221,6 @@ def fingerprint(batch: Any) -> str:
     texts = [text for text in batch if isinstance(text, str)] if isinstance(batch, Sequence) else []
     some = [t.flatten()[:: 1 + t.numel() // _FINGERPRINT_VALUES].tolist() for t in tensors]
     return hashlib.sha256(repr((some, texts)).encode()).hexdigest()
-
-
-def _on_host(tensor: torch.Tensor) -> torch.Tensor:
-    return tensor.detach().to("cpu", copy=True)
 
 
 @dataclass

@@ -5,9 +5,10 @@ from typing import Any
 
 from torch import Tensor, nn
 
+XLA = "XLA, which would compile a graph for every shape in a check"
 _UNSERVED = {
-    "XLAStrategy": "XLA, which would compile a graph for every shape in a check",
-    "XLAFSDPStrategy": "XLA, which would compile a graph for every shape in a check",
+    "XLAStrategy": XLA,
+    "XLAFSDPStrategy": XLA,
     "MegatronStrategy": "Megatron, whose ranks may each hold only part of the pipeline",
     "PipelineModule": "pipeline parallelism, where no rank holds the whole model",
 }
@@ -34,7 +35,7 @@ def root_if_sharded(root: nn.Module) -> nn.Module | None:
 def reshard(modules: Iterable[Any]) -> None:
     """FSDP2 leaves a root gathered for a backward pass, and an optimiser would train the copies."""
     for module in modules:
-        if "FSDPModule" in class_names([module]):
+        if is_a(module, "FSDPModule"):
             module.reshard()
 
 

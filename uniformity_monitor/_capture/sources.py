@@ -106,17 +106,22 @@ class LoaderSource:
     def batches(self) -> Generator[Batch, None, None]:
         peers = self._runtime.peers
         mine = range(peers.shard, len(self._indices or ()), peers.shards)
-        all_mine = self._indices is not None or self.splits_itself
         left = peers.share(self.budget) if self.splits_itself else self.budget
         self.skipped = 0
         with closing(self._read(mine)) as batches:
             for batch in batches:
-                if all_mine or batch.number % peers.shards == peers.shard:
+                if self._is_mine(batch.number):
                     yield replace(batch, keep=slice(left))
                 left -= batch.rows
                 if left <= 0 and self._indices is None:
                     break
         self.varies = self._stream.end_pass()
+
+    def _is_mine(self, number: int) -> bool:
+        """Of a stream that every rank reads whole, each takes its turn."""
+        peers = self._runtime.peers
+        reads_only_its_own = self._indices is not None or self.splits_itself
+        return reads_only_its_own or number % peers.shards == peers.shard
 
     def _read(self, numbers: range) -> Generator[Batch, None, None]:
         with closing(self._load(numbers)) as loaded:
@@ -128,12 +133,10 @@ class LoaderSource:
             loaded = self._stream.read()
         else:
             loaded = loaders.read_by_index(self.loader, self._indices, numbers)
-        peers = self._runtime.peers
-        all_mine = self._indices is not None or self.splits_itself
         with closing(loaded):
             for number, raw in loaded:
                 if is_empty(raw):
-                    self.skipped += all_mine or number % peers.shards == peers.shard
+                    self.skipped += self._is_mine(number)
                     continue
                 seed(_TRANSFER_SEED + number, self._runtime.device)
                 yield number, self._runtime.transfer(raw)

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from uniformity_monitor._capture import roles
 from uniformity_monitor._capture._compat import unwrapped
-from uniformity_monitor._capture.containers import entries, leaves, named_tensors
+from uniformity_monitor._capture.containers import entries, key_of, leaves, named_tensors
 from uniformity_monitor._capture.layers import Layer, Modules, tower_words
 from uniformity_monitor._capture.outputs import Pool
 from uniformity_monitor._capture.routes import Route, call, routes_from
@@ -92,7 +92,7 @@ def _required(module: nn.Module) -> list[str]:
 def _part(steps: list[str], *, guessed: bool) -> Route:
     if len(steps) == 1:
         return Route(f"x{steps[0]}", lambda x: entries(x)[steps[0]], guessed)
-    keys = {step.strip(".[]'\""): step for step in steps}
+    keys = {key_of(step): step for step in steps}
     text = "{" + ", ".join(f"{key!r}: x{step}" for key, step in keys.items()) + "}"
     return Route(text, lambda x: {key: entries(x)[step] for key, step in keys.items()})
 

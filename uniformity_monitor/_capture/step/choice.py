@@ -2,8 +2,8 @@
 
 from dataclasses import replace
 
-from uniformity_monitor._base.errors import UnsettledError
 from uniformity_monitor._capture import layers, roles
+from uniformity_monitor._capture.containers import key_of
 from uniformity_monitor._capture.layers import NO_PROJECTOR, Layer
 from uniformity_monitor._capture.step import signs
 from uniformity_monitor._capture.step.trace import Call, Trace
@@ -14,13 +14,7 @@ _BY_POSITION = "the last network before the loss, as none is named like a projec
 def choose_layer(name: str, trace: Trace) -> Layer | None:
     """The trained projector, or else the encoder; or nothing, if no gradient was seen."""
     heads = _projectors(trace)
-    if len(heads) > 1:
-        paths = [call.path for call in heads]
-        raise UnsettledError(
-            f"More than one module could be the online projector: {', '.join(paths)}. "
-            "Choose with layers=, or set pair= if they are two towers.",
-            paths,
-        )
+    layers.refuse_rival_projectors([call.path for call in heads])
     if heads:
         return _projection(name, heads[0], trace)
     layer = _beside_a_decoder(name, trace)
@@ -54,7 +48,7 @@ def as_trained(layer: Layer, call: Call, trace: Trace) -> Layer:
     """The layer with the item and the pooling that training's gradients point to."""
     if call.site != (layer.path, layer.method) or layer.read_input:
         return layer
-    items = {name.strip(".[]'\""): probe for name, probe in call.outputs.items()}
+    items = {key_of(name): probe for name, probe in call.outputs.items()}
     probe = call.main_output if layer.item is None else items.get(layer.item)
     if probe is None or probe.gradient is None:
         return layer

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from uniformity_monitor._capture import roles
-from uniformity_monitor._capture.containers import map_tensors, named_tensors
+from uniformity_monitor._capture.containers import map_tensors, named_tensors, root_of
 from uniformity_monitor._capture.step import likeness
 from uniformity_monitor._capture.step.observer import named_arguments, sites
 from uniformity_monitor._capture.step.trace import Call, has_weights, main_name
@@ -35,9 +35,6 @@ class Outcome:
     """Where the route first left training's way, in words."""
     entry: Call | None = None
     """The first call with weights that the route shares with training."""
-    given: Tensor | None = None
-    """The input that the route gave where it parted."""
-    expected: Tensor | None = None
 
 
 class Replay:
@@ -129,8 +126,6 @@ class Replay:
         twin = twin or calls[0]
         missing = self._missing_mask(twin, inputs) or _missing_learnt(twin, given)
         if difference:
-            if weighty and not self.outcome.parting and twin.main_input:
-                self.outcome.given, self.outcome.expected = ours.clone(), twin.main_input.rows
             self._part(f"the input of {_name(site)} {difference}" if weighty else "")
         elif missing:
             self._part(f"training gives {_name(site)} `{missing}`, and the monitor does not")
@@ -203,7 +198,7 @@ class Replay:
 
 def _missing_learnt(call: Call, given: dict[str, Any]) -> str:
     """A learnt argument beside the samples, without which the module computes something else."""
-    main = (call.main_name or "").replace(".", "[").partition("[")[0]
+    main = root_of(call.main_name or "")
     wanted = (a.name for a in call.arguments if a.learnt and a.optional and a.name != main)
     return next((name for name in wanted if given.get(name) is None), "")
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import Tensor
 
-from uniformity_monitor._capture.containers import is_graph, named_tensors
+from uniformity_monitor._capture.containers import is_graph, named_tensors, root_of
 from uniformity_monitor._capture.routes import evaluate
 from uniformity_monitor._capture.step.likeness import distance
 from uniformity_monitor._capture.step.observer import module_source
@@ -150,7 +150,7 @@ class Wiring:
 
     def _holder(self, name: str, wanted: Probe | None) -> str:
         """The view, or the part of it, that holds the tensor which the call knows by `name`."""
-        inner = name[len(name.replace(".", "[").partition("[")[0]) :]
+        inner = name.removeprefix(root_of(name))
         for part, tensor in self._parts.items() if self._towers and wanted else ():
             if wanted and part.endswith(inner) and distance(tensor, wanted.rows) <= 1:
                 return part.removesuffix(inner)
@@ -168,7 +168,7 @@ class Wiring:
         """The call with `main` for its samples, or nothing if an argument cannot be supplied."""
         texts, by_keyword = [], False
         for argument in call.arguments:
-            is_main = (call.main_name or "").replace(".", "[").partition("[")[0] == argument.name
+            is_main = root_of(call.main_name or "") == argument.name
             value = main if is_main else self._value(call, argument)
             if value is None and not argument.optional:
                 return ""

@@ -7,7 +7,13 @@ from typing import Any
 
 from uniformity_monitor._base.peers import Peers
 from uniformity_monitor._capture.runtime import Runtime
-from uniformity_monitor._capture.sharding import is_a, is_sharded, splits_samples_work, why_unserved
+from uniformity_monitor._capture.sharding import (
+    XLA,
+    is_a,
+    is_sharded,
+    splits_samples_work,
+    why_unserved,
+)
 from uniformity_monitor._frameworks.transformers import _compat
 from uniformity_monitor._sinks.registry import DASHBOARDS, Sinks
 
@@ -17,7 +23,7 @@ def why_it_stays_out(trainer: Any) -> str:
     layout = getattr(trainer.accelerator, "parallelism_config", None)
     by_sequence = max(getattr(layout, name, 1) for name in ("cp_size", "sp_size")) > 1
     if trainer.args.device.type == "xla":
-        return "XLA, which would compile a graph for every shape in a check"
+        return XLA
     if is_sharded(trainer.model_wrapped) or splits_samples_work(trainer.model) or by_sequence:
         return "a Trainer that shards its model or its sequences"
     return why_unserved(*trainer.model.modules())
