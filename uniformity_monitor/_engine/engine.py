@@ -249,7 +249,7 @@ class Engine:
         self.forget()
         if listener := watch.listener:
             watch.proof.hear(peers.from_rank_zero(lambda: listener.agrees))
-        if (epoch, step) != (None, None):
+        if not self._evaluates:
             self._note_verdicts(epoch, step)
         buffered = {self.keys.training(name) for name in watch.proof.unverified()}
 

@@ -158,11 +158,11 @@ def _rules(rules: Iterable[Rule] | None) -> tuple[Rule, ...]:
 
 
 def _among(given: object, allowed: Iterable[str], argument: str) -> tuple[str, ...]:
-    given = _listed(given)
-    for name in _listed(given):
+    names = tuple(_listed(given))
+    for name in names:
         if name not in allowed:
             raise SetupError(f"{argument}= names {name!r}, which is not one of {list(allowed)}.")
-    return tuple(_listed(given))
+    return names
 
 
 def _listed(value: Any) -> list[Any]:

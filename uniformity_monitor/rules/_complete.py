@@ -122,23 +122,23 @@ def _has_fallen(rule: CompleteCollapse, course: Course) -> bool:
     return course.spread.now < limit and (mean_dominates(now) or lost_rank or level >= _WIDE)
 
 
+def _warmups_to_unfold(rule: CompleteCollapse, course: Course) -> int:
+    """A network that starts with a small spread can lose most of it and still unfold."""
+    return 2 if _level(course) < SMALL_SPREAD and course.spread.now > _FAR_BELOW * rule.floor else 1
+
+
 def _patience_after_a_fall(rule: CompleteCollapse, course: Course) -> float:
     if only_the_baseline_tells(course) or (is_narrow_cone(course.report) and quality_holds(course)):
         return NEVER
     spread, level = course.spread, _level(course)
     if not _was_healthy(course):
-        # A network that starts with a small spread can lose most of it and still unfold.
-        return _after(
-            rule, course, 2 if level < SMALL_SPREAD and spread.now > _FAR_BELOW * rule.floor else 1
-        )
+        return _after(rule, course, _warmups_to_unfold(rule, course))
     mending = spread.is_rising() and spread.now > _FAR_BELOW * level
     return 2 if mending or spread.now > level / 3 else 1
 
 
 def _is_starting_after_a_dip(rule: CompleteCollapse, course: Course) -> bool:
-    warmups = (
-        2 if _level(course) < SMALL_SPREAD and course.spread.now > _FAR_BELOW * rule.floor else 1
-    )
+    warmups = _warmups_to_unfold(rule, course)
     return not _was_healthy(course) and (_is_young(rule, course, warmups) or _is_unfolding(course))
 
 

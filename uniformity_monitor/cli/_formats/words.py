@@ -7,7 +7,7 @@ from pathlib import Path
 from uniformity_monitor.cli._console import BadInput
 from uniformity_monitor.cli._formats.vectors import stack
 from uniformity_monitor.cli._matrix import LOADED_LIMIT, Matrix, Request, require_size
-from uniformity_monitor.cli._tables.body import require_no_totals, require_uncut
+from uniformity_monitor.cli._tables.body import require_no_totals, require_uncut, unended_note
 from uniformity_monitor.cli._tables.cells import (
     Dialect,
     Row,
@@ -76,10 +76,7 @@ def read_words(path: Path, request: Request) -> Matrix:
     notes = ["Left out column 1: text."]
     if not Table(path, encoding, _SPACES, sample).ends_with_line_end():
         require_uncut(last, Layout(width + 1, None, None, sample[:-1], frozenset(), ()))
-        notes.append(
-            f"Line {last.line} has no line end. If the file is truncated, "
-            "its last number is cut short."
-        )
+        notes.append(unended_note(last))
     return Matrix((len(matrix), width), matrix.__getitem__, tuple(notes))
 
 

@@ -61,10 +61,7 @@ class Body:
                 f"{sum(count for _, count in gaps):,}, the first on line {min(gaps)[0]}."
             )
         if self.unended:
-            notes.append(
-                f"Line {self.last_row.line} has no line end. If the file is truncated, "
-                "its last number is cut short."
-            )
+            notes.append(unended_note(self.last_row))
         return notes
 
 
@@ -169,6 +166,13 @@ def _parse(cell: str, line: int, column: int, dialect: Dialect, layout: Layout) 
             "of the embedding."
         )
     return number
+
+
+def unended_note(last_row: Row) -> str:
+    return (
+        f"Line {last_row.line} has no line end. If the file is truncated, "
+        "its last number is cut short."
+    )
 
 
 def require_uncut(last_row: Row, layout: Layout) -> None:
