@@ -48,6 +48,7 @@ def names_for_snippets():
     }
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:You defined a `validation_step`", "ignore:.*exists")
 @pytest.mark.parametrize("page", list(filter(without_extras, PAGES)), ids=lambda page: page.name)
 def test_snippets(page, monkeypatch):

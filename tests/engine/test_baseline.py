@@ -195,6 +195,7 @@ def test_a_resume_from_step_0_has_the_baseline_of_trainings_route():
     assert resumed.baseline == first.baseline
 
 
+@pytest.mark.slow
 def test_auto_makes_checks_in_a_short_run_of_unknown_length():
     monitor = UniformityMonitor(held_out=X, every_n_steps="auto", strict=True)
     stream = torch.utils.data.DataLoader(Stream(rows(640), rows(640)), batch_size=4)

@@ -26,6 +26,7 @@ def failing_in(epochs, **options):
     return UniformityMonitor(held_out=X, forward=forward, **options)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("bad", "status"), [(range(1, 9), "cannot_judge"), (range(1, 3), "healthy")]
 )

@@ -94,6 +94,7 @@ def outcome(number, monkeypatch, *, watched):
     return model.state_dict(), streams, [module.training for module in model.modules()]
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("number", range(int(os.environ.get("HARM_DRAWS", 24))))
 def test_a_random_run_is_bit_identical(number, monkeypatch):

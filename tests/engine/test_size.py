@@ -65,6 +65,7 @@ def test_wide_rows_are_never_copied_whole():
     assert 1 < peak.bytes / (128 * 40_000 * 4) < 1.5
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("width", [24, 128, 600])
 def test_the_state_of_a_long_run_stays_small(width):
     z, record = rows(700, width=width), Record()

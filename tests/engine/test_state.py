@@ -193,6 +193,7 @@ class Troubled(Dataset):
         return X[index]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "trouble", [lambda: 1 / 0, lambda: time.sleep(60)], ids=["raises", "hangs"]
 )

@@ -147,6 +147,7 @@ class Ruined(Recommender):
                 self.ruin(self)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("ruin", "critical"),
     [

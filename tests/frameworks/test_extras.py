@@ -3,6 +3,8 @@
 import subprocess
 import sys
 
+import pytest
+
 PROGRAM = """
 import sys
 sys.modules.update(transformers=None, wandb=None)
@@ -18,6 +20,7 @@ print(RepresentationMonitor(model, held_out=batches).check()["projector"].n_samp
 """
 
 
+@pytest.mark.slow
 def test_missing_extras():
     done = subprocess.run([sys.executable, "-c", PROGRAM], text=True, capture_output=True)
     assert done.stdout.endswith("40\n"), done.stderr

@@ -154,6 +154,7 @@ def test_the_covariance_and_svd_forms_agree(shape):
     assert [by_covariance, by_svd] == pytest.approx([von_neumann_entropy(u).item()] * 2)
 
 
+@pytest.mark.slow
 def test_the_script_draws_every_figure(tmp_path):
     arguments = ["--out", tmp_path, "--rows", "256"]
     result = CliRunner().invoke(paper_figures.main, arguments, catch_exceptions=False)

@@ -78,6 +78,7 @@ def test_the_unguarded_run_collapses_and_the_alert_names_the_remedy(collapse):
     assert losses.VNELoss.__name__ in alert.message
 
 
+@pytest.mark.slow
 @each_guard
 def test_the_loss_prevents_the_collapse(collapse, objective):
     history = train(encoder(collapse), objective)
@@ -85,6 +86,7 @@ def test_the_loss_prevents_the_collapse(collapse, objective):
     assert rules.replay(history) == []
 
 
+@pytest.mark.slow
 @each_guard
 def test_the_loss_revives_a_run_that_has_collapsed(collapse, objective):
     model, before = collapsed_run(collapse)

@@ -194,6 +194,7 @@ def test_the_weight_falls_in_a_line_and_then_holds():
     assert weights == [30, 25, 10, 10]
 
 
+@pytest.mark.slow
 def test_importing_losses_loads_neither_lightning_nor_matplotlib():
     code = "import sys, uniformity_monitor.losses; print(*sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-c", code], text=True).split()

@@ -152,6 +152,7 @@ def test_statistics_merge_exactly(capacity):
     assert_same_metrics(summarise(merged), analyze(z, z2), ignoring=estimated)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("clustered", [False, True])
 def test_the_standard_error_is_calibrated(clustered):
     z = rows(1200, width=32)
@@ -229,6 +230,7 @@ def test_a_function_of_a_non_finite_input_is_nan(value):
     assert F.alignment(rows(), z).isnan()
 
 
+@pytest.mark.slow
 def test_50_000_rows_need_no_list_of_pairs():
     program = """if True:
         import resource, torch
@@ -300,6 +302,7 @@ def test_float8():
     assert by_function(z) == pytest.approx(by_function(z.float()))
 
 
+@pytest.mark.slow
 def test_the_mathematics_imports_no_framework():
     program = (
         "import sys; from uniformity_monitor import analyze, functional, losses, rules;"

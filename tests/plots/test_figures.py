@@ -144,6 +144,7 @@ def test_a_comparison_tells_every_run_apart():
     assert all(name in words(figure) for name in runs)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "z",
     [torch.zeros(8, 4), torch.ones(8, 4), torch.full((8, 4), math.nan), torch.ones(2, 1)],
@@ -208,6 +209,7 @@ def test_a_thread_draws_the_same_pixels_under_any_style_and_changes_no_global_st
         np.testing.assert_array_equal(pixels, plain)
 
 
+@pytest.mark.slow
 def test_drawing_needs_neither_pyplot_nor_torch():
     code = "import sys, uniformity_monitor._plots; print(*sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-c", code], text=True).split()

@@ -36,12 +36,14 @@ def test_the_last_report_alone_tells_the_textbook_runs_apart(recorded):
         assert bool(verdict) == bool(run.fault), run.name
 
 
+@pytest.mark.slow
 def test_the_scripted_histories_are_all_judged_rightly():
     rates = Rates.of(score.scripted_outcomes())
     assert (rates.healthy, rates.collapsing) == (90, 90)
     assert (rates.false_stops, rates.misses) == ([], [])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("views", [lambda recorded: recorded, score.single_view])
 def test_the_error_rates_on_the_test_runs_stay_within_bounds(recorded, views):
     rates = Rates.of(score.outcomes(views(recorded), score.labelled("test")))

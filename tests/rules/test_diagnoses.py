@@ -166,6 +166,7 @@ def test_a_mean_that_appears_in_a_healthy_run_warns(spread, warned):
     assert events(reports) == [("complete_collapse", "warning", 10)] * warned
 
 
+@pytest.mark.slow
 def test_an_early_level_is_remembered_through_a_long_run():
     reports = history(Script("long", [300] * 12 + [30]), length=600)
     assert [severity for _, severity, _ in events(reports)] == ["warning", "critical"]

@@ -13,6 +13,7 @@ from uniformity_monitor._sinks._compat import log_stepped_image
 PICTURE = np.arange(6 * 8 * 3, dtype=np.uint8).reshape(6, 8, 3)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("release", "name"),
     [

@@ -98,6 +98,7 @@ def test_a_stopped_run_in_both_dashboards(store):
     assert read_log(Path(board.log_dir, "uniformity_monitor.jsonl")).history == monitor.history
 
 
+@pytest.mark.slow
 def test_one_verdict_through_a_stop_a_test_and_a_resume(store, capsys):
     def run(monitor, run_id=None, **options):
         logger = MLFlowLogger("tests", tracking_uri=store, run_id=run_id)
@@ -156,6 +157,7 @@ def test_layers_whose_keys_mlflow_would_merge_fail_at_the_start(store):
         trainer.fit(Model(), train_loader())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("cadence", "validation", "expected_steps"),
     [({}, None, [3, 7]), ({}, loader_of(X), [3, 7]), ({"every_n_steps": 6}, None, [2, 5])],
@@ -169,6 +171,7 @@ def test_pictures_land_on_the_scalars_step_with_two_optimisers(cadence, validati
     assert [image.step for image in events.Images("ssl-projector/spectrum")] == expected_steps
 
 
+@pytest.mark.slow
 def test_of_many_layers_each_gets_its_verdict_and_those_with_alerts_their_history():
     model = nn.Sequential(*(nn.Linear(16, 16) for _ in range(8)))
     layers = [str(index) for index in range(8)]
@@ -205,6 +208,7 @@ def test_the_progress_bar_follows_the_trainer(shown, monkeypatch, capsys):
     assert ("Measuring embeddings" in capsys.readouterr().err) == shown
 
 
+@pytest.mark.slow
 def test_a_plain_loop(store, monkeypatch):
     monkeypatch.setenv("MLFLOW_TRACKING_URI", store)
     client = MlflowClient(store)
