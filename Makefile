@@ -30,7 +30,7 @@ lint: .venv/dev-installed
 	$(BIN)/mypy
 
 test-integration: .venv-integration/installed
-	$(VISION)/pytest tests/integration --ignore tests/integration/apart
+	OMP_NUM_THREADS=1 $(VISION)/pytest -n 2 --dist loadfile tests/integration --ignore tests/integration/apart
 	PYTHONPATH=$(CURDIR)/$(APART) $(VISION)/pytest tests/integration/apart
 
 bench: .venv-integration/installed
@@ -52,9 +52,11 @@ pictures: .venv/dev-installed
 	$(BIN)/pip install --quiet -c constraints.txt -e ".[$*]"
 	touch $@
 
+# The package goes in last, so that two environments made side by side do not build it at once.
 .venv-integration/installed: pyproject.toml requirements-integration.txt
 	test -x $(VISION)/pip || $(PYTHON) -m venv .venv-integration
-	$(VISION)/pip install --quiet -r requirements-integration.txt -e ".[demo]"
+	$(VISION)/pip install --quiet -r requirements-integration.txt
+	$(VISION)/pip install --quiet -c requirements-integration.txt -e ".[demo]"
 	$(VISION)/pip uninstall --quiet --yes stable-pretraining
 	$(VISION)/pip install --quiet --upgrade --no-deps --target $(APART) -c requirements-integration.txt stable-pretraining
 	touch $@
