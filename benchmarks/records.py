@@ -1,12 +1,21 @@
-"""What the commands of the two recorded benchmarks share."""
+"""What the two recorded benchmarks share."""
 
 from collections.abc import Callable, Container, Iterable, Sequence
+from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
 import click
 import torch
 from tqdm import tqdm
+
+
+def run_name(run: Any) -> str:
+    """A run's key in the record: its first two fields, then each that is not at its default."""
+    first, second, *options = fields(run)
+    changed = [f.name for f in options if getattr(run, f.name) != f.default]
+    settings = (f"{name}={getattr(run, name)}" for name in changed)
+    return " ".join([getattr(run, first.name), getattr(run, second.name), *settings])
 
 
 def record_option(fixture: Path) -> Callable[..., Any]:

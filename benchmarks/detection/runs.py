@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, replace
 from itertools import cycle
+
+from benchmarks.records import run_name
 
 GUARDS = {
     "simclr": ("no_negatives",),
@@ -46,8 +48,7 @@ class Run:
 
     @property
     def name(self) -> str:
-        changed = [f.name for f in fields(self)[2:] if getattr(self, f.name) != f.default]
-        return " ".join([self.dataset, self.method, *(f"{f}={getattr(self, f)}" for f in changed)])
+        return run_name(self)
 
     @property
     def split(self) -> str:

@@ -1,6 +1,8 @@
 """The fine-tunes, and the cut-offs that label each by its outcome and never by its recipe."""
 
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
+
+from benchmarks.records import run_name
 
 TEXT = {
     "minilm": "sentence-transformers/all-MiniLM-L6-v2",
@@ -32,8 +34,7 @@ class Run:
 
     @property
     def name(self) -> str:
-        changed = [f.name for f in fields(self)[2:] if getattr(self, f.name) != f.default]
-        return " ".join([self.encoder, self.loss, *(f"{f}={getattr(self, f)}" for f in changed)])
+        return run_name(self)
 
     @property
     def split(self) -> str:
