@@ -22,7 +22,7 @@ def main() -> None:
 @record_option(store.FIXTURE)
 def train_command(record: Path) -> None:
     """Train the runs that the record lacks, and add them to it."""
-    for run in start_training(RUNS, store.read(record) if record.exists() else {}):
+    for run in start_training(RUNS, store.read(record)):
         store.append(record, run.name, train(run))
 
 
@@ -30,7 +30,7 @@ def train_command(record: Path) -> None:
 @record_option(store.FIXTURE)
 def score_command(record: Path) -> None:
     """Replay the default rules and the baselines on the record."""
-    recorded = store.read(record) if record.exists() else {}
+    recorded = store.read(record)
     require_all(RUNS, recorded, record)
     for line in summary(recorded):
         click.echo(line)

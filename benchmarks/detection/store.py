@@ -1,17 +1,16 @@
-"""The recorded runs: the metrics that rules and baselines read, as gzipped JSON lines."""
+"""The recorded runs: the metrics that rules and baselines read."""
 
 from __future__ import annotations
 
-import gzip
-import json
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from benchmarks.records import FIXTURES, append_line, read_lines
 from uniformity_monitor._measure.isotropic import isotropic_metrics
 from uniformity_monitor.report import Report
 
-FIXTURE = Path(__file__).parents[2] / "tests" / "fixtures" / "detection.jsonl.gz"
+FIXTURE = FIXTURES / "detection.jsonl.gz"
 METRICS = (
     "effective_rank",
     "centred_effective_rank",
@@ -35,19 +34,14 @@ _FIELDS = ("n_samples", "dim", "epoch", "step")
 def append(path: Path, name: str, history: Mapping[str, Sequence[Report]]) -> None:
     """Add one run, with five significant digits of each metric."""
     layers = {layer: [_row(report) for report in reports] for layer, reports in history.items()}
-    path.parent.mkdir(parents=True, exist_ok=True)
-    line = json.dumps({"run": name, "layers": layers}, separators=(",", ":")) + "\n"
-    with path.open("ab") as file:
-        file.write(gzip.compress(line.encode(), mtime=0))
+    append_line(path, {"run": name, "layers": layers})
 
 
 def read(path: Path = FIXTURE) -> dict[str, dict[str, list[Report]]]:
     """Each run's history by layer."""
-    with gzip.open(path, "rt") as file:
-        records = [json.loads(line) for line in file]
     return {
         record["run"]: {layer: list(map(_report, rows)) for layer, rows in record["layers"].items()}
-        for record in records
+        for record in read_lines(path)
     }
 
 

@@ -26,7 +26,7 @@ def train_command(record: Path) -> None:
     from benchmarks.finetune.encoders import load
     from benchmarks.finetune.train import train
 
-    for run in start_training(RUNS, store.read(record) if record.exists() else {}):
+    for run in start_training(RUNS, store.read(record)):
         checks = list(train(run))
         reports = [
             replace(analyze(c.z, c.z2, labels=c.labels), epoch=0, step=c.step) for c in checks
@@ -41,7 +41,7 @@ def train_command(record: Path) -> None:
 @record_option(store.FIXTURE)
 def score_command(record: Path) -> None:
     """Replay the default rules and two baselines on the record."""
-    recorded = store.read(record) if record.exists() else {}
+    recorded = store.read(record)
     require_all(RUNS, recorded, record)
     for line in summary(recorded):
         click.echo(line)

@@ -43,7 +43,7 @@ def splits(run: Run, training_rows: int) -> tuple[Samples, Samples, Samples]:
 
 def _texts(run: Run, count: int) -> Samples:
     topics = _TOPICS[: run.classes] or ((_ANIMALS,) if run.narrow else range(3, 29))
-    words, definitions, files = zip(*[n for n in _nouns() if n[2] in topics][:count], strict=True)
+    words, definitions, files = zip(*[n for n in nouns() if n[2] in topics][:count], strict=True)
     return Samples(definitions, words, torch.tensor([topics.index(file) for file in files]))
 
 
@@ -56,14 +56,14 @@ def _images(run: Run, count: int) -> Samples:
 
 
 @cache
-def _nouns() -> list[tuple[str, str, int]]:
+def nouns() -> list[tuple[str, str, int]]:
     """Each noun's first word, definition and lexicographer file, shuffled."""
     if not WORDNET.exists():
         raise SystemExit(f"{WORDNET} is missing. Install Debian's wordnet-base.")
-    nouns = {}
+    found = {}
     for line in WORDNET.read_text().splitlines():
         if not line.startswith(" "):
             entry, _, gloss = line.partition(" | ")
             _, file, _, _, word, *_ = entry.split()
-            nouns[word] = word.replace("_", " "), gloss.partition(";")[0].strip(), int(file)
-    return Random(0).sample(list(nouns.values()), len(nouns))
+            found[word] = word.replace("_", " "), gloss.partition(";")[0].strip(), int(file)
+    return Random(0).sample(list(found.values()), len(found))

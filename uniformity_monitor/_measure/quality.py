@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from uniformity_monitor._measure.statistics import Statistics
-from uniformity_monitor._measure.table import EXACT_ROWS, PAIRS
+from uniformity_monitor._measure.table import BALANCED, BALANCED_ROWS, EXACT_ROWS, PAIRS
 from uniformity_monitor.functional import _neighbours, _repeats
 from uniformity_monitor.functional._stack import Stack
 
@@ -35,9 +35,12 @@ def quality_metrics(
         metrics["view_retrieval"] = total / pairs
         chance["view_retrieval"] = chance_retrieval(int(pairs))
         chance |= {PAIRS: pairs} if pairs < min(count, EXACT_ROWS) else {}
-    right, rows, largest, repeating = host["knn"].tolist() if "knn" in host else (0, 0, 0, 0)
-    if repeating > 1:
+    votes = host["knn"].tolist() if "knn" in host else [0] * 6
+    right, rows, largest, classes, recalls, rarity = votes
+    if classes > 1:
         metrics["knn_accuracy"], chance["knn_accuracy"] = right / rows, largest / rows
+        metrics[BALANCED], chance[BALANCED] = recalls / classes, 1 / classes
+        chance[BALANCED_ROWS] = classes**2 / rarity
     metrics["mean_cosine"] = (count * mean_square - 1) / (count - 1) if count > 1 else 1.0
     metrics["mean_norm"] = float(host["norms"]) / max(count, 1)
     metrics["distinct_rows"], metrics["row_perplexity"] = host["repeats"].tolist()

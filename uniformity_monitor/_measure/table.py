@@ -29,6 +29,8 @@ class MetricInfo:
         return f"{self.title} ({self.reading})"
 
 
+BALANCED = "knn_balanced_accuracy"
+
 _SPREAD_OUT = "lower is more spread out"
 
 METRICS = {
@@ -54,6 +56,7 @@ METRICS = {
     "non_finite_rows": MetricInfo("non-finite rows", "lower"),
     "view_retrieval": MetricInfo("view retrieval", "higher", "two views", ranks_runs=True),
     "knn_accuracy": MetricInfo("kNN accuracy", "higher", "labels", ranks_runs=True),
+    BALANCED: MetricInfo("balanced kNN accuracy", "higher", "labels", ranks_runs=True),
     "pair_retrieval": MetricInfo("pair retrieval", "higher", "a pair"),
     "modality_gap": MetricInfo("modality gap", None, "a pair"),
     "mean_cosine": MetricInfo("mean cosine", "lower"),
@@ -77,6 +80,9 @@ WEIGHT_SPIKE = "weight_spike"
 
 PAIRS = "pairs"
 """In `reference`: how many samples retrieval was measured on, if only some had a partner."""
+
+BALANCED_ROWS = "balanced_rows"
+"""In `reference`: how many rows in equal classes would make balanced accuracy as precise."""
 
 ON_REQUEST = tuple(name for name, info in METRICS.items() if info.on_request)
 HEADLINES = {

@@ -40,14 +40,13 @@ def knn_votes(stack: Stack, labels: Tensor, screen: Screen | None = None) -> Ten
         return votes_in(_cosine_strips(stack, stack), stack.usable, labels)
     nearest, sure = screen.nearest(NEIGHBOURS)
     usable, doubtful = stack.usable, stack.usable & ~sure
-    right = (_wins(labels[nearest], labels.unsqueeze(1), usable[nearest]) & usable & sure).sum()
+    right = _wins(labels[nearest], labels.unsqueeze(1), usable[nearest]) & sure
     strips = _placed(_cosine_strips(stack.where(doubtful), stack), doubtful.nonzero().squeeze(1))
-    return _with_classes(right + _right_in(strips, usable, labels), usable, labels)
+    return _with_classes(right | _right_in(strips, usable, labels), usable, labels)
 
 
 def votes_in(strips: Iterable[Tensor], usable: Tensor, labels: Tensor) -> Tensor:
-    """From strips of all the cosines, which it overwrites: the rows whose neighbours vote for their
-    label, all usable rows, the largest class's size, and the number of classes that repeat."""
+    """The counts of `_with_classes`, from strips of all the scores, which it overwrites."""
     placed = _placed(strips, torch.arange(len(labels), device=labels.device))
     return _with_classes(_right_in(placed, usable, labels), usable, labels)
 
@@ -57,12 +56,13 @@ def can_screen(stack: Stack) -> bool:
 
 
 def _right_in(strips: Iterable[tuple[Tensor, Tensor]], usable: Tensor, labels: Tensor) -> Tensor:
-    right = usable.new_zeros((), dtype=torch.float64)
+    """For each row, whether it is in one of the strips and wins its vote."""
+    right = torch.zeros_like(usable)
     classes = torch.searchsorted(labels.sort().values, labels)
     for places, cosines in strips:
         cosines.masked_fill_(usable.logical_not(), -torch.inf).scatter_(1, places, -torch.inf)
         wins = _wins_despite_ties(cosines, classes, classes.take(places))
-        right = right + (wins & usable.take(places.squeeze(1))).sum()
+        right.scatter_(0, places.squeeze(1), wins)
     return right
 
 
@@ -87,9 +87,13 @@ def _wins(theirs: Tensor, own: Tensor, counted: Tensor) -> Tensor:
 
 
 def _with_classes(right: Tensor, usable: Tensor, labels: Tensor) -> Tensor:
+    """The rows that win their vote, all usable rows, and the largest class's size. Then, of the
+    classes that repeat: their number, the sum of their recalls, and the sum of 1/size."""
     sizes = group_sizes(labels, usable)
-    repeating = ((sizes > 1) / sizes.clamp_min(1)).sum().round()
-    return torch.stack([right, usable.sum().double(), sizes.amax(), repeating])
+    weights = (sizes > 1) / sizes.clamp_min(1)
+    plain = (right & usable).sum().double(), usable.sum().double(), sizes.amax()
+    by_class = weights.sum().round(), (weights * right).sum(), weights.square().sum()
+    return torch.stack([*plain, *by_class])
 
 
 def _placed(strips: Iterable[Tensor], places: Tensor) -> Iterator[tuple[Tensor, Tensor]]:

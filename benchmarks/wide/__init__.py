@@ -1,0 +1,1 @@
+"""How well the rules see a fall from a high rank, on really trained self-supervised runs."""
