@@ -43,6 +43,7 @@ gpu-check:
 detection: .venv/dev-installed
 	$(BIN)/python -m benchmarks.detection score
 	$(BIN)/python -m benchmarks.finetune score
+	$(BIN)/python -m benchmarks.wide score
 
 pictures: .venv/dev-installed
 	$(BIN)/python -m benchmarks.pictures

@@ -13,6 +13,7 @@ from benchmarks.finetune.score import Recording, by_the_rules
 from benchmarks.finetune.store import read
 from examples.demo import train
 from uniformity_monitor import _plots as plots
+from uniformity_monitor._engine.record import grounds_of
 from uniformity_monitor._plots.canvas import BLUE, GREY, ORANGE, VERMILION
 from uniformity_monitor.rules._verdict import Quality
 
@@ -29,9 +30,8 @@ def demo() -> dict[str, list[Figure]]:
     with tempfile.TemporaryDirectory() as folder:
         monitor = train("no-stop-gradient", False, Path(folder))
     run = "projector", monitor.history["projector"]
-    card = plots.summary_figure(
-        *run, monitor.alerts, monitor.stop_reason, monitor.baseline["projector"]
-    )
+    verdict = grounds_of(monitor).verdict(monitor.stop_reason)
+    card = plots.summary_figure(*run, monitor.alerts, verdict, monitor.baseline["projector"])
     heatmap = plots.heatmap_figure(*run, monitor.alerts)
     return {
         "demo": [card],

@@ -2,9 +2,10 @@
 
 import gzip
 import json
-from collections.abc import Callable, Container, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import fields, replace
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 import click
@@ -12,6 +13,8 @@ import torch
 from tqdm import tqdm
 
 from uniformity_monitor import Report
+from uniformity_monitor._measure.table import WEIGHT_SPIKE
+from uniformity_monitor._measure.weights import weight_spike
 
 FIXTURES = Path(__file__).parents[1] / "tests" / "fixtures"
 
@@ -24,26 +27,49 @@ def run_name(run: Any) -> str:
     return " ".join([getattr(run, first.name), getattr(run, second.name), *settings])
 
 
-def record_option(fixture: Path) -> Callable[..., Any]:
-    return click.option(
+def commands(
+    about: str,
+    runs: Sequence[Any],
+    store: ModuleType,
+    record_one: Callable[[Path, Any], None],
+    summary: Callable[[Any], Iterable[str]],
+) -> click.Group:
+    """A benchmark's `train` and `score`. Its `store` has a `FIXTURE`, and can `read` one."""
+    main = click.Group(help=about)
+    record_option = click.option(
         "--record",
         type=click.Path(dir_okay=False, path_type=Path),
-        default=fixture,
+        default=store.FIXTURE,
         help="The file of recorded runs. By default, the one that the tests replay.",
     )
 
+    @main.command()
+    @record_option
+    def train(record: Path) -> None:
+        """Train the runs that the record lacks, and add them to it."""
+        torch.set_num_threads(1)
+        # Runs with heavy weight decay would otherwise crawl through denormal numbers.
+        torch.set_flush_denormal(True)
+        recorded = store.read(record)
+        for run in tqdm([run for run in runs if run.name not in recorded], unit="run"):
+            record_one(record, run)
 
-def start_training(runs: Sequence[Any], recorded: Container[str]) -> Iterable[Any]:
-    """Set torch up for recording, and give the runs still to train, with a progress bar."""
-    torch.set_num_threads(1)
-    # Runs with heavy weight decay would otherwise crawl through denormal numbers.
-    torch.set_flush_denormal(True)
-    return tqdm([run for run in runs if run.name not in recorded], unit="run")
+    @main.command()
+    @record_option
+    def score(record: Path) -> None:
+        """Replay the default rules on the record."""
+        recorded = store.read(record)
+        if missing := sum(run.name not in recorded for run in runs):
+            raise click.ClickException(f"{record} lacks {missing} runs. Train them first.")
+        for line in summary(recorded):
+            click.echo(line)
+
+    return main
 
 
-def require_all(runs: Sequence[Any], recorded: Container[str], record: Path) -> None:
-    if missing := sum(run.name not in recorded for run in runs):
-        raise click.ClickException(f"{record} lacks {missing} runs. Use the train command first.")
+def with_weight_spike(baseline: Report, model: torch.nn.Module) -> Report:
+    """As a monitor would record it."""
+    return replace(baseline, reference={**baseline.reference, WEIGHT_SPIKE: weight_spike(model)})
 
 
 def append_line(path: Path, line: Mapping[str, Any]) -> None:

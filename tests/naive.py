@@ -34,6 +34,13 @@ def naive_metrics(z, pair=None):
     return metrics
 
 
+def naive_retrieval(scores, answers=None):
+    """The mean reciprocal rank of each row's answer, which by default lies on the diagonal."""
+    scores = np.asarray(scores)
+    own = scores[np.arange(len(scores)), np.arange(len(scores)) if answers is None else answers]
+    return (1 / (scores >= own[:, None]).sum(1)).mean()
+
+
 def assert_matches(metrics, z, pair=None, *, prefix="", tolerance=1e-5, relative=0.0):
     expected = naive_metrics(z, pair)
     actual = {name: float(metrics[prefix + name]) for name in expected}

@@ -52,6 +52,8 @@ class UniformityMonitor(Findings, Callback):
         pool: How tokens, maps and nodes become rows: "mean", "max", "cls", "last", "flatten",
             "each" or a function of the layer's output; or a mapping from layer names to those.
             None pools as training does.
+        similarity: What quality is measured by: "cosine", "dot", "euclidean", or a function from
+            N×d and M×d rows to their N×M scores. None takes the model's own, or else cosine.
         max_samples: The most samples in a check, over all ranks.
         every_n_epochs: Check at the end of every n-th epoch.
         every_n_steps: Check every n optimiser steps instead. "auto" suits n to the run's length.
@@ -68,6 +70,7 @@ class UniformityMonitor(Findings, Callback):
         history: Each layer's reports, oldest first. `to_dataframe()` and `plot()` show them.
         baseline: Each layer's report from before the first optimiser step.
         alerts: Every alert so far.
+        status: The verdict so far: "healthy", "cannot_judge", "warning" or "collapsed".
         stop_reason: Why the run was stopped, or None.
         verified: For each layer, whether the monitor's pass matches a real training step.
 
@@ -88,6 +91,7 @@ class UniformityMonitor(Findings, Callback):
         augment: Callable[[Any], Any] | Literal["dropout"] | None = None,
         forward: Callable[[Any, Any], Any] | None = None,
         pool: str | Callable[[Any], Any] | Mapping[str, str | Callable[[Any], Any]] | None = None,
+        similarity: str | Callable[[Any, Any], Any] | None = None,
         max_samples: int = 2048,
         every_n_epochs: int = 1,
         every_n_steps: int | Literal["auto"] | None = None,

@@ -59,6 +59,8 @@ class RepresentationMonitor(Findings):
         forward: `forward(model, view)` runs the layers, where the monitor cannot find out how.
         pool: "mean", "max", "cls", "last", "flatten", "each", a function, or a mapping from layer
             names to those. None pools tokens and maps as training does.
+        similarity: What quality is measured by: "cosine", "dot", "euclidean", or a function from
+            N×d and M×d rows to their N×M scores. None takes the model's own, or else cosine.
         max_samples: The most samples in a check, over all ranks.
         stop_on_collapse: Whether a critical alert sets `stop_reason`, or in which layers it does.
         rules: Replaces `rules.default_rules()`.
@@ -75,6 +77,7 @@ class RepresentationMonitor(Findings):
         history: Each layer's reports, oldest first. `to_dataframe()` and `plot()` show them.
         baseline: Each layer's report from when the monitor was built.
         alerts: Every alert so far.
+        status: The verdict so far: "healthy", "cannot_judge", "warning" or "collapsed".
         stop_reason: Why the loop should stop, or None.
         verified: For each layer, whether the monitor's pass matches a real training step.
 
@@ -96,6 +99,7 @@ class RepresentationMonitor(Findings):
         augment: Callable[[Any], Any] | Literal["dropout"] | None = None,
         forward: Callable[[Any, Any], Any] | None = None,
         pool: Pool | Mapping[str, Pool] | None = None,
+        similarity: str | Callable[[Any, Any], Any] | None = None,
         max_samples: int = 2048,
         stop_on_collapse: bool | Sequence[str] = False,
         rules: Sequence[Rule] | None = None,

@@ -23,7 +23,7 @@ NEW_METHODS = tuple(method for method in GUARDS if method not in TUNING_METHODS)
 # These methods are known to depend on BatchNorm, so without it no outcome is certain.
 NEED_BATCHNORM = ("byol", "simsiam")
 # After a change to the rules, move TEST_SEED to SEEN_SEEDS and train a fresh round.
-SEEN_SEEDS, TEST_SEED = (100, 1000, 2000, 3000), 4000
+SEEN_SEEDS, TEST_SEED = (100, 1000, 2000, 3000, 4000), 5000
 _FIRST_ROUND_WITH_TRANSFORMERS = 3000
 
 

@@ -3,13 +3,21 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
-from statistics import median
 
-from benchmarks.detection.runs import NEW_METHODS, RUNS, Run
+from benchmarks.detection.runs import NEW_METHODS, RUNS, SEEN_SEEDS, Run
 from benchmarks.detection.scripted import scripted_runs
+from benchmarks.outcomes import (
+    HEADER,
+    LABELS,
+    VIEWS,
+    Outcome,
+    Rates,
+    checks_of,
+    did_collapse,
+    judge,
+    without,
+)
 from uniformity_monitor.report import Report
-from uniformity_monitor.rules import replay
 
 Recorded = Mapping[str, Mapping[str, Sequence[Report]]]
 
@@ -20,67 +28,6 @@ BASELINES: dict[str, Callable[[Report], float]] = {
 }
 # The baselines get the rules' own patience and warm-up.
 _PATIENCE, _WARMUP = 3, 5
-
-
-@dataclass(frozen=True)
-class Outcome:
-    """The checks, from 0, of a run's fault, first alert and stop. None means never."""
-
-    name: str
-    onset: int | None
-    warned: int | None
-    stopped: int | None
-
-
-@dataclass(frozen=True)
-class Rates:
-    """The errors over a set of runs, and the checks from each onset to its stop."""
-
-    healthy: int
-    collapsing: int
-    warned: int
-    false_stops: list[str]
-    misses: list[str]
-    delays: list[int]
-
-    @classmethod
-    def of(cls, outcomes: Sequence[Outcome]) -> Rates:
-        """A stop before a run's fault is a false stop."""
-        healthy = [o for o in outcomes if o.onset is None]
-        stops = [(o.name, o.onset, o.stopped) for o in outcomes if o.stopped is not None]
-        return cls(
-            healthy=len(healthy),
-            collapsing=len(outcomes) - len(healthy),
-            warned=sum(o.warned is not None for o in healthy),
-            false_stops=[name for name, onset, stop in stops if onset is None or stop < onset],
-            misses=[o.name for o in outcomes if o.onset is not None and o.stopped is None],
-            delays=[
-                stop - onset for _, onset, stop in stops if onset is not None and stop >= onset
-            ],
-        )
-
-    def row(self, title: str) -> str:
-        """One row of the printed table."""
-        stopped = f"{len(self.delays)} of {self.collapsing}" if self.collapsing else "-"
-        delay = f"{median(self.delays):g}" if self.delays else "-"
-        warned = f"{self.warned} of {self.healthy}"
-        return f"| {title} | {len(self.false_stops)} | {warned} | {stopped} | {delay} |"
-
-
-def checks_of(reports: Sequence[Report]) -> Sequence[Report]:
-    """The history, without the baseline that later rounds begin with."""
-    return reports[1:] if reports[0].step == 0 else reports
-
-
-def judge(name: str, reports: Sequence[Report], onset: int | None) -> Outcome:
-    """What the default rules make of one run."""
-    history = checks_of(reports)
-    checks = {report.step: check for check, report in enumerate(history)}
-    alerts = replay(history, baseline=None if history is reports else reports[0])
-    stops = [checks[alert.step] for alert in alerts if alert.severity == "critical"]
-    return Outcome(
-        name, onset, checks[alerts[0].step] if alerts else None, min(stops, default=None)
-    )
 
 
 def outcomes(recorded: Recorded, runs: Sequence[Run], layer: str = "projector") -> list[Outcome]:
@@ -99,17 +46,16 @@ def labelled(split: str) -> list[Run]:
     return [run for run in RUNS if run.split == split and run.label != "ambiguous"]
 
 
+def last_seen() -> list[Run]:
+    """The round before the test's, on which the last release's rules were scored."""
+    return [run for run in labelled("seen") if run.seed >= SEEN_SEEDS[-1]]
+
+
 def single_view(recorded: Recorded) -> Recorded:
     """The projectors as a monitor with neither paired views nor labels would see them."""
-
-    extras = ("alignment", "view_retrieval", "knn_accuracy")
-
-    def unpaired(report: Report) -> Report:
-        metrics = {name: value for name, value in report.metrics.items() if name not in extras}
-        return replace(report, metrics=metrics)
-
     return {
-        name: {"projector": [*map(unpaired, run["projector"])]} for name, run in recorded.items()
+        name: {"projector": without(run["projector"], *LABELS, *VIEWS)}
+        for name, run in recorded.items()
     }
 
 
@@ -121,13 +67,15 @@ def baseline(recorded: Recorded, runs: Sequence[Run], name: str) -> dict[float, 
         values = [BASELINES[name](report) for report in history]
         ends = range(_WARMUP - 1, len(values))
         levels = {end: max(values[end + 1 - _PATIENCE : end + 1]) for end in ends}
-        curves.append((run.name, _onset(run, history), levels))
+        onset = _onset(run, history)
+        curves.append((run.name, onset, levels, did_collapse(history, onset)))
 
     def rates(threshold: float) -> Rates:
         found = []
-        for run_name, onset, levels in curves:
+        for run_name, onset, levels, collapsed in curves:
             stop = next((check for check, level in levels.items() if level < threshold), None)
-            found.append(Outcome(run_name, onset, stop, stop))
+            green = levels[max(levels)] >= threshold
+            found.append(Outcome(run_name, onset, stop, stop, collapsed, green))
         return Rates.of(found)
 
     return {lowest: rates(lowest) for lowest in sorted({min(c[2].values()) for c in curves})}
@@ -143,12 +91,12 @@ def summary(recorded: Recorded) -> Iterator[str]:
         "Test, new methods only": Rates.of(outcomes(recorded, new)),
         "Test, one view": Rates.of(outcomes(single_view(recorded), test)),
         "Test, healthy backbones": Rates.of(outcomes(recorded, healthy, "backbone")),
-        "Earlier seeds": Rates.of(outcomes(recorded, labelled("seen"))),
+        "Last seen seeds": Rates.of(outcomes(recorded, last_seen())),
+        "All seen seeds": Rates.of(outcomes(recorded, labelled("seen"))),
         "Tuning": Rates.of(outcomes(recorded, labelled("tune"))),
     }
     scripted = Rates.of(scripted_outcomes())
-    yield "| Runs | False stops | Healthy runs warned | Collapsing runs stopped | Median delay |"
-    yield "|---|---|---|---|---|"
+    yield from HEADER
     yield from (rates.row(title) for title, rates in {**real, "Scripted": scripted}.items())
     for name in BASELINES:
         choices = baseline(recorded, test, name)
@@ -159,6 +107,7 @@ def summary(recorded: Recorded) -> Iterator[str]:
 
     for title, rates in real.items():
         yield from _listing(f"False stops. {title}", rates.false_stops, recorded)
+        yield from _listing(f"Ends green. {title}", rates.green, recorded)
     for title in ("Test", "Tuning"):
         yield from _listing(f"Misses. {title}", real[title].misses, recorded)
     yield from _listing("Errors. Scripted", scripted.false_stops + scripted.misses, {})

@@ -3,49 +3,27 @@
 from dataclasses import replace
 from pathlib import Path
 
-import click
-
 from benchmarks.finetune import released, store
-from benchmarks.finetune.runs import RUNS
+from benchmarks.finetune.runs import RUNS, Run
 from benchmarks.finetune.score import Recording, summary
-from benchmarks.records import record_option, require_all, start_training
+from benchmarks.records import commands, with_weight_spike
 from uniformity_monitor import analyze
-from uniformity_monitor._measure.table import WEIGHT_SPIKE
-from uniformity_monitor._measure.weights import weight_spike
 
 
-@click.group()
-def main() -> None:
-    """The fine-tuning benchmark."""
-
-
-@main.command("train")
-@record_option(store.FIXTURE)
-def train_command(record: Path) -> None:
-    """Train the runs that the record lacks, and add them to it. This downloads five encoders."""
+def record(path: Path, run: Run) -> None:
     from benchmarks.finetune.encoders import load
     from benchmarks.finetune.train import train
 
-    for run in start_training(RUNS, store.read(record)):
-        checks = list(train(run))
-        reports = [
-            replace(analyze(c.z, c.z2, labels=c.labels), epoch=0, step=c.step) for c in checks
-        ]
-        spike = {WEIGHT_SPIKE: weight_spike(load(run.encoder))}
-        reports[0] = replace(reports[0], reference={**reports[0].reference, **spike})
-        outcomes = [check.outcome for check in checks]
-        store.append(record, run.name, Recording(reports, outcomes, released.verdict(reports[1:])))
+    checks = list(train(run))
+    reports = [replace(analyze(c.z, c.z2, labels=c.labels), epoch=0, step=c.step) for c in checks]
+    reports[0] = with_weight_spike(reports[0], load(run.encoder))
+    outcomes = [check.outcome for check in checks]
+    store.append(path, run.name, Recording(reports, outcomes, released.verdict(reports[1:])))
 
 
-@main.command("score")
-@record_option(store.FIXTURE)
-def score_command(record: Path) -> None:
-    """Replay the default rules and two baselines on the record."""
-    recorded = store.read(record)
-    require_all(RUNS, recorded, record)
-    for line in summary(recorded):
-        click.echo(line)
-
+main = commands(
+    "The fine-tuning benchmark. Training downloads five encoders.", RUNS, store, record, summary
+)
 
 if __name__ == "__main__":
     main()

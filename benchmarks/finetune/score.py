@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from statistics import mean, median
 
 from benchmarks.finetune.runs import GOOD, LOST, RUNS, STEPS, Run
+from benchmarks.outcomes import judge
 from uniformity_monitor import Report
-from uniformity_monitor.rules import replay
 
 _PATIENCE = 3
 
@@ -40,10 +40,9 @@ Judge = Callable[[Recording], tuple[int | None, int | None]]
 
 
 def by_the_rules(run: Recording) -> tuple[int | None, int | None]:
-    checks = {report.step: check for check, report in enumerate(run.reports)}
-    alerts = replay(run.reports[1:], baseline=run.reports[0])
-    stops = [checks[alert.step] for alert in alerts if alert.severity == "critical"]
-    return checks[alerts[0].step] if alerts else None, min(stops, default=None)
+    outcome = judge("", run.reports, None)
+    warned, stopped = (None if at is None else at + 1 for at in (outcome.warned, outcome.stopped))
+    return warned, stopped
 
 
 def by_early_stopping(run: Recording) -> tuple[int | None, int | None]:
@@ -74,11 +73,13 @@ class Rates:
     delays: list[int]
     saved: float
     """The share of the lost runs' steps that were not trained."""
+    green: int
+    """The lost runs that end with nothing said against them, if nothing stops them."""
 
     @staticmethod
-    def of(runs: Sequence[Recording], judge: Judge) -> "Rates":
-        good = [judge(run) for run in runs if run.label == "good"]
-        lost = [(run, judge(run)[1]) for run in runs if run.label == "lost"]
+    def of(runs: Sequence[Recording], by: Judge) -> "Rates":
+        good = [by(run) for run in runs if run.label == "good"]
+        lost = [(run, by(run)[1]) for run in runs if run.label == "lost"]
         return Rates(
             good=len(good),
             lost=len(lost),
@@ -86,14 +87,21 @@ class Rates:
             warned=sum(warning is not None for warning, _ in good),
             delays=[stop - run.onset for run, stop in lost if stop is not None],
             saved=mean(1 - run.reports[stop].step / STEPS if stop else 0 for run, stop in lost),
+            green=sum(_ends_green(run, by) for run, _ in lost),
         )
 
     def row(self, title: str) -> str:
         delay = f"{median(self.delays):g}" if self.delays else "-"
         return (
             f"| {title} | {self.false_stops} of {self.good} | {self.warned} of {self.good} | "
-            f"{len(self.delays)} of {self.lost} | {delay} | {self.saved:.0%} |"
+            f"{len(self.delays)} of {self.lost} | {delay} | {self.saved:.0%} | "
+            f"{self.green} of {self.lost} |"
         )
+
+
+def _ends_green(run: Recording, by: Judge) -> bool:
+    """Only these rules have a verdict beside their alerts."""
+    return judge("", run.reports, None).ends_green if by is by_the_rules else by(run)[0] is None
 
 
 def of_split(recorded: Mapping[str, Recording], split: str) -> dict[Run, Recording]:
@@ -102,12 +110,15 @@ def of_split(recorded: Mapping[str, Recording], split: str) -> dict[Run, Recordi
 
 def summary(recorded: Mapping[str, Recording]) -> Iterator[str]:
     """The benchmark's results, as lines of Markdown."""
-    yield "| Runs | Good stopped | Good warned | Lost stopped | Median delay | Training saved |"
-    yield "|---|---|---|---|---|---|"
+    yield (
+        "| Runs | Good stopped | Good warned | Lost stopped | Median delay | Training saved "
+        "| Lost runs that end green |"
+    )
+    yield "|---|---|---|---|---|---|---|"
     for split, title in (("test", "Test"), ("tune", "Tuning")):
         runs = list(of_split(recorded, split).values())
-        for name, judge in JUDGES.items():
-            yield Rates.of(runs, judge).row(f"{title}: {name[0].lower()}{name[1:]}")
+        for name, by in JUDGES.items():
+            yield Rates.of(runs, by).row(f"{title}: {name[0].lower()}{name[1:]}")
     yield "\nErrors, and the runs between the cut-offs:"
     for run in RUNS:
         recording = recorded[run.name]

@@ -4,16 +4,14 @@ from dataclasses import dataclass
 
 from benchmarks.records import run_name
 
-FROM_SCRATCH = ("pixels", "words")
 TUNING_STARTS = ("pixels", "minilm")
 LOWEST_RANK = 60
 """Every run has a centred effective rank above this before anything in it changes."""
 
 FAULTS = ("no_decorrelation", "no_repulsion", "hot", "decay")
 """The term that keeps directions apart is lost; so is all that keeps samples apart; the
-temperature goes to 1; or weight decay outweighs the loss."""
-MILD_CHANGES = ("warmer", "less_decorrelation", "harder_views")
-"""What people do to healthy runs, after which the rank settles lower."""
+temperature goes to 1; or weight decay outweighs the loss. Any other change is one that people
+make to a healthy run, after which its rank settles lower."""
 
 
 @dataclass(frozen=True)
@@ -43,8 +41,9 @@ class Run:
         return "tune" if self.start in TUNING_STARTS else "test"
 
     @property
-    def fault(self) -> str:
-        return self.change if self.change in FAULTS else ""
+    def onset(self) -> int | None:
+        """The first check after its fault, or None for a healthy run."""
+        return self.change_epoch if self.change in FAULTS else None
 
     def strength(self, epochs_done: float) -> float:
         """How far the change has set in, from 0 to 1."""

@@ -6,11 +6,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from benchmarks.records import with_weight_spike
 from benchmarks.wide.runs import Run
 from benchmarks.wide.tasks import Task, task_of
 from uniformity_monitor import Report, analyze
-from uniformity_monitor._measure.table import WEIGHT_SPIKE
-from uniformity_monitor._measure.weights import weight_spike
 
 _HIDDEN_SHARE, _TEMPERATURE = 0.15, 0.05
 _HEAVY_DECAY = 0.1
@@ -23,9 +22,7 @@ def train(run: Run) -> list[Report]:
     task = task_of(run)
     held_out = task.samples(torch.arange(task.held_out))
     views = [task.view(held_out, _HIDDEN_SHARE) for _ in range(2)]
-    start = _check(task, views, 0, 0)
-    spike = {WEIGHT_SPIKE: weight_spike(task.network)}
-    reports = [replace(start, reference={**start.reference, **spike})]
+    reports = [with_weight_spike(_check(task, views, 0, 0), task.network)]
     optimiser = torch.optim.AdamW([p for p in task.network.parameters() if p.requires_grad])
     step = 0
     for epoch in range(run.epochs):
@@ -36,7 +33,9 @@ def train(run: Run) -> list[Report]:
             done = step / len(batches)
             change = {run.change: run.strength(done)}
             decay = change.get("decay", 0) * _HEAVY_DECAY / task.rate
-            optimiser.param_groups[0].update(lr=task.rate * _schedule(run, done), weight_decay=decay)
+            optimiser.param_groups[0].update(
+                lr=task.rate * _schedule(run, done), weight_decay=decay
+            )
             share = _HIDDEN_SHARE * (1 + 3.5 * change.get("harder_views", 0))
             z = [task.network.train()(task.view(task.samples(rows), share)) for _ in range(2)]
             optimiser.zero_grad()

@@ -25,7 +25,7 @@ from tests.models import (
 from uniformity_monitor import RepresentationMonitor, UniformityMonitor, analyze
 from uniformity_monitor._sinks.jsonl import read_log
 from uniformity_monitor.cli import main
-from uniformity_monitor.rules._readings import looks_trained
+from uniformity_monitor.rules._start import is_pretrained
 
 pytestmark = pytest.mark.filterwarnings("ignore:You defined a `validation_step`", "ignore:.*exists")
 
@@ -173,17 +173,17 @@ def test_a_random_network_on_standardised_features_is_no_trained_start():
     model = nn.Sequential(nn.Linear(30, 256), nn.ReLU(), nn.Linear(256, 64))
     x = rows(256, width=30)
 
-    def looks_trained_now():
+    def is_pretrained_now():
         with RepresentationMonitor(
             model, "output", held_out=[(x, x + 0.3 * x.roll(1, 0))]
         ) as monitor:
             baseline = monitor.baseline["output"]
         assert 0.5 < baseline.metrics["spread"] < 0.85
-        return looks_trained(baseline)
+        return is_pretrained(baseline)
 
-    assert not looks_trained_now()
+    assert not is_pretrained_now()
     model[0].weight.data += 0.04 * rows(256, 1, width=1) @ rows(1, 2, width=30)
-    assert looks_trained_now()
+    assert is_pretrained_now()
 
 
 def test_a_resume_from_step_0_has_the_baseline_of_trainings_route():

@@ -18,6 +18,7 @@ from uniformity_monitor import Alert, Report, analyze
 from uniformity_monitor import _plots as plots
 from uniformity_monitor._engine.record import thinned
 from uniformity_monitor._measure.isotropic import isotropic_spectrum
+from uniformity_monitor.rules._verdict import run_verdict
 
 pytestmark = pytest.mark.filterwarnings("error")
 
@@ -128,7 +129,9 @@ def test_the_summary_leads_with_the_verdict(alerts, headline, colour):
 
 
 def test_the_summary_says_when_the_run_was_stopped():
-    figure = plots.summary_figure("projector", HISTORY, ALERTS, "It collapsed.")
+    figure = plots.summary_figure(
+        "projector", HISTORY, ALERTS, run_verdict(ALERTS, "It collapsed.")
+    )
     assert "run stopped at epoch 4 (step 50)" in words(figure)
 
 

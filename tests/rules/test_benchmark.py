@@ -8,8 +8,8 @@ from click.testing import CliRunner
 from benchmarks.detection import score, store
 from benchmarks.detection.__main__ import main
 from benchmarks.detection.runs import GUARDS, RUNS, Run, textbook_runs
-from benchmarks.detection.score import Outcome, Rates
 from benchmarks.detection.train import train
+from benchmarks.outcomes import Outcome, Rates
 from uniformity_monitor.rules._snapshot import diagnose
 
 
@@ -67,12 +67,12 @@ def test_a_stop_before_the_fault_is_a_false_stop():
         [
             Outcome("early", onset=5, warned=1, stopped=3),
             Outcome("caught", onset=5, warned=5, stopped=7),
-            Outcome("missed", onset=0, warned=None, stopped=None),
+            Outcome("missed", onset=0, warned=None, stopped=None, collapsed=True, ends_green=True),
             Outcome("healthy", onset=None, warned=2, stopped=None),
         ]
     )
     assert (rates.false_stops, rates.misses, rates.delays) == (["early"], ["missed"], [2])
-    assert rates.row("Runs") == "| Runs | 1 | 1 of 1 | 1 of 3 | 2 |"
+    assert rates.row("Runs") == "| Runs | 1 | 1 of 1 | 1 of 3 | 2 | 1 of 1 |"
 
 
 @pytest.mark.parametrize("method", GUARDS)

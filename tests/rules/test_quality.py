@@ -113,5 +113,7 @@ def test_a_dip_of_a_few_steps_only_warns():
     assert [alert.severity for alert in alerts(START, checks, steps=1)] == ["warning", "recovered"]
 
 
-def test_a_random_start_sets_no_level():
-    assert alerts(check(13, 0.02, knn_accuracy=0.9), [check(8, knn_accuracy=0.6)] * 20) == []
+@pytest.mark.parametrize(("later", "severities"), [(0.75, []), (0.6, ["warning", "critical"])])
+def test_what_an_untrained_network_scored_counts_at_twice_the_loss(later, severities):
+    found = alerts(check(13, 0.02, knn_accuracy=0.9), [check(8, knn_accuracy=later)] * 20)
+    assert [alert.severity for alert in found] == severities

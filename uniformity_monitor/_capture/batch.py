@@ -40,14 +40,16 @@ class Batch:
     """The rows that count, since the budget may end inside a batch."""
     matches: Tensor | None = None
     """Where pairs have a score, which of them it says belong together."""
+    rivals: list[Any] = field(default_factory=list)
+    """Views in the form of the last, whose samples do not belong to the first's."""
 
     @property
     def rows(self) -> int:
         return count_rows(self.views[0])
 
     def map(self, function: Callable[[Tensor], Tensor]) -> Batch:
-        views, labels, matches = map_tensors(function, [self.views, self.labels, self.matches])
-        return replace(self, views=views, labels=labels, matches=matches)
+        names = "views", "labels", "matches", "rivals"
+        return replace(self, **{name: map_tensors(function, getattr(self, name)) for name in names})
 
     def matching(self, rows: Tensor) -> Tensor:
         """Of the kept samples' rows, those whose pairs belong together."""
@@ -56,10 +58,10 @@ class Batch:
     def labels_of(self, rows: slice | list[int]) -> Tensor | None:
         return None if self.labels is None else self.labels[rows]
 
-    def take(self, rows: slice) -> Batch:
-        views = [take_rows(view, rows) for view in self.views]
+    def take(self, rows: slice | list[int]) -> Batch:
+        views, rivals = ([take_rows(v, rows) for v in each] for each in (self.views, self.rivals))
         matches = None if self.matches is None else self.matches[rows]
-        return Batch(views, self.labels_of(rows), self.number, matches=matches)
+        return Batch(views, self.labels_of(rows), self.number, matches=matches, rivals=rivals)
 
     def to(self, device: torch.device) -> Batch:
         return self.map(lambda tensor: tensor.to(device))
@@ -82,11 +84,15 @@ class Reader:
     layout: list[Place] | None = None
     scores: Callable[[Any], Tensor | None] | None = None
     """From a batch to `Batch.matches`, where the front end knows what its scores mean."""
+    negatives: Callable[[Any], list[Any]] | None = None
+    """From a batch to its columns of hard negatives, where the front end knows of them."""
     _label_places: list[Place | None] = field(default_factory=list)
 
     def __call__(self, raw: Any) -> Batch:
-        views = self._views_of(raw)
-        views = [tuple(views)] if self.towers and len(views) > 1 else views[:2]
+        views, rivals = self._views_of(raw), self.negatives(raw) if self.negatives else []
+        if self.towers and len(views) > 1:
+            views, rivals = [tuple(views)], [(views[0], rival) for rival in rivals]
+        views = views[:2]
         if len(set(map(count_rows, views))) > 1:
             raise SetupError(
                 f"Views must hold the same samples, but these differ in length: {outline(views)}. "
@@ -96,7 +102,7 @@ class Reader:
         if self.towers and self.scores is None:
             self.scores = _clicks(raw, rows)
         matches = self.scores(raw) if self.scores else None
-        return Batch(views, self._labels_of(raw, rows), matches=matches)
+        return Batch(views, self._labels_of(raw, rows), matches=matches, rivals=rivals)
 
     def _labels_of(self, raw: Any, rows: int) -> Tensor | None:
         if callable(self.labels):

@@ -23,13 +23,14 @@ from uniformity_monitor._capture.containers import map_tensors, outline
 from uniformity_monitor._capture.dropout import dropping
 from uniformity_monitor._capture.isolation import isolated
 from uniformity_monitor._capture.layers import Layer
-from uniformity_monitor._capture.outputs import EACH, Pool, RowCountError, to_rows
+from uniformity_monitor._capture.outputs import EACH, Pool, RowCountError, to_rows, to_tokens
 from uniformity_monitor._capture.randomness import seed
 from uniformity_monitor._capture.routes import Route, candidate_routes, written_route
 from uniformity_monitor._capture.runtime import Runtime
 from uniformity_monitor._capture.taps import call_within, tapped
 from uniformity_monitor._capture.towers import own_masks, tower_routes
 from uniformity_monitor._capture.views import MASK_KEY, count_rows, take_rows
+from uniformity_monitor._measure.similarity import ByTokens, Similarity
 
 _ATTEMPTS_LISTED = 4
 _MODEL_SEED = 0x0DE1_0000
@@ -68,6 +69,10 @@ class Embedder:
         self.reached: dict[str, Reached] = {}
         self.spare = Batch([])
         """With several ranks, a batch to run for show when this rank has none left."""
+        self.similarities: dict[str, Similarity] = {}
+        """What each reached layer's quality is measured by."""
+        self.tower_parts: dict[str, tuple[str, ...]] = {}
+        """The entries of a view that each tower reads."""
         self._augment = augment
         self._forward = forward and Route(
             getattr(forward, "route_text", "forward="), partial(forward, model)
@@ -145,28 +150,38 @@ class Embedder:
                 guesses = tower_routes(self.modules, layer, position, view, pool)
             yield from (each for each in chain(shared, guesses) if layer.guess in (None, each.text))
 
-    def embed(self, batch: Batch) -> tuple[Embedded, list[Embedded]]:
-        """The kept samples' rows in the first view, and in a pair of views if there is one."""
+    def embed(self, batch: Batch, *, tokens: bool = False) -> tuple[Embedded, list[Embedded]]:
+        """The kept samples' rows in the first view, and in a pair of views if there is one.
+
+        With `tokens`, a layer that is scored by its tokens gives those.
+        """
         seed(_MODEL_SEED + batch.number, self.runtime.device)
         clean, *others = batch.views
+        embed = partial(self._embed, keep=batch.keep, tokens=tokens)
         if self._augment is None:
-            first = self._embed(clean, batch.keep)
+            first = embed(clean)
             if self.second_view == "dropout":
                 with dropping(self.model):
-                    return first, [self._embed(clean, batch.keep) for _ in range(2)]
+                    return first, [embed(clean) for _ in range(2)]
             paired = others and self.second_view == "given"
-            return first, [first, self._embed(others[0], batch.keep)] if paired else []
+            return first, [first, embed(others[0])] if paired else []
         copies = [self._augment(map_tensors(Tensor.clone, clean)) for _ in range(2)]
-        return self._embed(clean, batch.keep), [self._embed(copy, batch.keep) for copy in copies]
+        return embed(clean), list(map(embed, copies))
+
+    def embed_rivals(self, batch: Batch) -> list[Embedded]:
+        return [self._embed(rival, batch.keep, tokens=True) for rival in batch.rivals]
+
+    @property
+    def compares_given_views(self) -> bool:
+        """Whether a pair is a batch's own two views, and not two copies of the first."""
+        return self._augment is None and self.second_view == "given"
 
     def has_a_row_a_sample(self, name: str) -> bool:
         """Whether two views' rows correspond. Their tokens or nodes need not."""
         return EACH not in self.reached[name].note
 
     def rows(self, layer: Layer, output: Any, view: Any, keep: Any) -> tuple[Tensor, str]:
-        masks = [m for m in self._masks.get(layer.name, ()) if len(m) == count_rows(view)]
-        view = {MASK_KEY: masks[-1]} if masks else view
-        return to_rows(output, layer, self.pools.get(layer.name), view, keep)
+        return to_rows(output, layer, self.pools.get(layer.name), self._own(layer, view), keep)
 
     @contextmanager
     def listening(self, layers: Sequence[Layer]) -> Iterator[dict[str, list[Any]]]:
@@ -198,16 +213,29 @@ class Embedder:
             }
         return calls
 
-    def _embed(self, view: Any, keep: slice) -> Embedded:
+    def _own(self, layer: Layer, view: Any) -> Any:
+        """The view as far as pooling needs it: for a tower, its own mask."""
+        masks = [m for m in self._masks.get(layer.name, ()) if len(m) == count_rows(view)]
+        return {MASK_KEY: masks[-1]} if masks else view
+
+    def _scored(self, layer: Layer, output: Any, view: Any, keep: slice) -> Tensor | None:
+        """The layer's tokens, if it is scored by those and the user has named no pooling."""
+        by_tokens = isinstance(self.similarities.get(layer.name), ByTokens)
+        if not by_tokens or self.pools.get(layer.name):
+            return None
+        return to_tokens(output, layer, self._own(layer, view), keep)
+
+    def _embed(self, view: Any, keep: slice, *, tokens: bool) -> Embedded:
         def in_parts() -> Embedded:
             total = count_rows(view)
             size, kept = min(self._most_rows or total, total), range(total)[keep]
             if size == total:
-                return self._embed_whole(view, keep)
+                return self._embed_whole(view, keep, tokens)
             parts = [
                 self._embed_whole(
                     take_rows(view, slice(start, start + size)),
                     slice(max(kept.start - start, 0), max(kept.stop - start, 0)),
+                    tokens,
                 )
                 for start in range(0, total, size)
             ]
@@ -215,7 +243,7 @@ class Embedder:
 
         return self._within_memory(lambda _: in_parts(), count_rows(view))
 
-    def _embed_whole(self, view: Any, keep: slice) -> Embedded:
+    def _embed_whole(self, view: Any, keep: slice, tokens: bool) -> Embedded:
         embeddings = {}
         for route in {id(each.route): each.route for each in self.reached.values()}.values():
             layers = [each.layer for each in self.reached.values() if each.route is route]
@@ -223,7 +251,9 @@ class Embedder:
             for layer in layers:
                 if not calls[layer.name]:
                     raise RuntimeError(f"{route.text} no longer runs {layer}.")
-                embeddings[layer.name] = self.rows(layer, calls[layer.name][0], view, keep)[0]
+                given = layer, calls[layer.name][0], view, keep
+                scored = self._scored(*given) if tokens else None
+                embeddings[layer.name] = self.rows(*given)[0] if scored is None else scored
         return embeddings
 
     def _first_rows(

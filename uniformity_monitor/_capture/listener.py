@@ -11,6 +11,7 @@ from uniformity_monitor._base.errors import SetupError, without_frames
 from uniformity_monitor._capture import loaders
 from uniformity_monitor._capture.batch import Batch, is_empty
 from uniformity_monitor._capture.embedder import Embedded, Embedder
+from uniformity_monitor._capture.inputs import input_hashes
 from uniformity_monitor._capture.isolation import without_autograd
 from uniformity_monitor._capture.layers import Layer
 from uniformity_monitor._capture.outputs import RowCountError
@@ -142,9 +143,13 @@ class Listener:
                     return False
                 self._source.skipped += 1
                 return True
+            wanted, device = self._wanted(), self._embedder.runtime.device
+            known = (
+                self._batch.labels_of(wanted),
+                input_hashes(self._batch.views[0], device)[wanted],
+            )
             for name, rows in embeddings.items():
-                by_sample = len(rows) == len(self._wanted())
-                heard[name].add(rows, self._batch.labels_of(self._wanted()) if by_sample else None)
+                heard[name].add(rows, *(known if len(rows) == len(wanted) else ()))
             if not self.agrees:
                 self._compare(self._embeddings(calls, slice(None)))
         return True

@@ -1,7 +1,7 @@
 """Private readers of the user's data. They never advance the user's loader or its samplers."""
 
 import hashlib
-from collections.abc import Callable, Generator, Iterable, Iterator, Sequence, Sized
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence, Sized
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from itertools import count
@@ -25,6 +25,7 @@ PATIENCE_SECONDS = 300.0
 HELD_BYTES = 2**28
 """The most host memory that is spent on holding a stream's batches fixed."""
 _FINGERPRINT_VALUES = 256
+_BATCHES_IN_A_SAMPLE, _FEWEST_ROWS = 64, 8
 
 
 def as_batches(held_out: Any) -> Any:
@@ -56,6 +57,19 @@ def scattered(total: int, budget: int) -> list[int]:
     if total <= budget:
         return list(range(total))
     return sorted(np.random.RandomState(0).permutation(total)[:budget].tolist())
+
+
+def scattered_over(sizes: Mapping[int, int], budget: int) -> dict[int, list[int]]:
+    """For some of the batches with these sizes, the rows to measure. Each batch costs a pass."""
+    numbers = list(sizes)
+    order = [numbers[i] for i in np.random.RandomState(0).permutation(len(numbers))]
+    filling = np.searchsorted(np.cumsum([sizes[number] for number in order]), budget) + 1
+    read = sorted(order[: max(int(filling), min(_BATCHES_IN_A_SAMPLE, budget // _FEWEST_ROWS))])
+    rows = [(number, row) for number in read for row in range(sizes[number])]
+    chosen: dict[int, list[int]] = {}
+    for position in scattered(len(rows), budget):
+        chosen.setdefault(rows[position][0], []).append(rows[position][1])
+    return chosen
 
 
 def index_batches(

@@ -56,6 +56,17 @@ def to_rows(
     return _on_their_own(rows[keep]), ", ".join(filter(None, notes))
 
 
+def to_tokens(output: Any, layer: Layer, view: Any, keep: Any) -> Tensor | None:
+    """The N×T×d tokens of the samples in `keep` with their padding at zero, if it gives such."""
+    tokens = pick(output, layer, "each")[0]
+    if not _is_float(tokens) or tokens.ndim != 3 or tokens.is_nested:
+        return None
+    # A model may narrow the mask to the tokens that it scores.
+    real = _real_tokens(tokens, view if mask_of(output) is None else output)
+    unpadded: Tensor = tokens if real is None else tokens.masked_fill(~real.unsqueeze(2), 0)
+    return _on_their_own(unpadded[keep])
+
+
 def _on_their_own(rows: Tensor) -> Tensor:
     """A view, such as that of the first tokens, would keep all of the output in memory."""
     return rows.clone() if rows.untyped_storage().nbytes() > rows.nbytes else rows

@@ -2,15 +2,20 @@
 
 from collections.abc import Iterable
 from contextlib import ExitStack, closing
+from functools import cache
 
+import torch
 from torch import Tensor
 from tqdm import tqdm
 
-from uniformity_monitor._capture.embedder import Embedder
+from uniformity_monitor._capture.batch import Batch
+from uniformity_monitor._capture.embedder import Embedded, Embedder
+from uniformity_monitor._capture.inputs import input_hashes
 from uniformity_monitor._capture.isolation import running_statistics
 from uniformity_monitor._capture.lockstep import in_lockstep
 from uniformity_monitor._capture.sources import Source
 from uniformity_monitor._capture.towers import joint_name
+from uniformity_monitor._measure.similarity import as_rows
 from uniformity_monitor._measure.statistics import Statistics
 
 Captured = dict[str, Statistics]
@@ -28,10 +33,8 @@ def run_pass(embedder: Embedder, source: Source, *, together: bool = True) -> Ca
     runtime, captured = embedder.runtime, nothing_yet(embedder.reached, embedder)
     if not captured:
         return captured
-    layers, towers = dict(captured), embedder.pair
-    joint = Statistics(runtime.peers.rank)
-    if towers and set(towers) <= captured.keys():
-        captured[str(joint_name(towers))] = joint
+    if embedder.pair and set(embedder.pair) <= captured.keys():
+        captured |= nothing_yet([str(joint_name(embedder.pair))], embedder)
     together = together and runtime.peers.size > 1
     statistics = _running_statistics_of_rank_zero(embedder) if together else []
     bar = tqdm(
@@ -52,22 +55,56 @@ def run_pass(embedder: Embedder, source: Source, *, together: bool = True) -> Ca
             own.data.copy_(shared)
         for batch in stack.enter_context(closing(batches)):
             try:
-                first, pair = embedder.embed(batch)
+                first, pair = embedder.embed(batch, tokens=True)
+                rivals = embedder.embed_rivals(batch)
             except Exception:
                 # Many models cannot take a single row, since `squeeze()` drops its batch axis.
                 if batch.rows > 1:
                     raise
                 source.skipped += 1
                 continue
-            for name, layer in layers.items():
-                by_sample = embedder.has_a_row_a_sample(name)
-                layer.add(first[name], batch.labels_of(batch.keep) if by_sample else None)
-                if pair and by_sample:
-                    layer.add_pairs(*(batch.matching(view[name]) for view in pair))
-            if towers and len(captured) > len(layers):
-                joint.add_pairs(*(batch.matching(first[name]) for name in towers))
+            _take_in(captured, embedder, batch, first, pair, rivals)
             bar.update(len(range(batch.rows)[batch.keep]))
     return captured
+
+
+def _take_in(
+    captured: Captured,
+    embedder: Embedder,
+    batch: Batch,
+    first: Embedded,
+    pair: list[Embedded],
+    rivals: list[Embedded],
+) -> None:
+    """Add what one batch gave to each layer's statistics, and to those of the towers' pair."""
+    views, device = [*batch.views, *batch.rivals], embedder.runtime.device
+    rival_views = range(len(batch.views), len(views))
+
+    @cache
+    def hashes(view: int, parts: tuple[str, ...]) -> Tensor:
+        return input_hashes(views[view], device, parts)[batch.keep]
+
+    def inputs(view: int, name: str) -> Tensor:
+        return hashes(view, embedder.tower_parts.get(name, ()))
+
+    def add_search(key: str, rows: list[Tensor], known: list[Tensor]) -> None:
+        columns = *rows[:2], torch.stack(known, 1), *rows[2:]
+        captured[key].add_pairs(*map(batch.matching, columns))
+
+    for name, z in first.items():
+        if not embedder.has_a_row_a_sample(name):
+            captured[name].add(z)
+            continue
+        captured[name].add(as_rows(z), batch.labels_of(batch.keep), inputs(0, name))
+        if pair and embedder.compares_given_views:
+            known = [inputs(view, name) for view in range(len(views))]
+            add_search(name, [each[name] for each in [*pair, *rivals]], known)
+        elif pair:
+            add_search(name, [copy[name] for copy in pair], [inputs(0, name)] * 2)
+    if embedder.pair and (joint := str(joint_name(embedder.pair))) in captured:
+        query, document = embedder.pair
+        known = [inputs(0, query), *(inputs(view, document) for view in (0, *rival_views))]
+        add_search(joint, [first[query], *(each[document] for each in [first, *rivals])], known)
 
 
 def _running_statistics_of_rank_zero(embedder: Embedder) -> list[Tensor]:

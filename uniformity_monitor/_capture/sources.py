@@ -8,6 +8,8 @@ from dataclasses import replace
 from itertools import islice
 from typing import Any, Protocol
 
+import torch
+
 from uniformity_monitor._base.errors import SetupError, without_frames
 from uniformity_monitor._capture import loaders
 from uniformity_monitor._capture.batch import Batch, Reader, is_empty
@@ -64,10 +66,15 @@ class LoaderSource:
         self._indices = loaders.index_batches(loader, budget, runtime.own_sampler)
         self._total = None if self._indices is None else sum(map(len, self._indices))
         self._stream = loaders.SteadyStream(loader)
+        self._chosen_rows: list[list[int]] = []
+        """For a sorted list of batches, the rows to measure of each that is read."""
 
     def __str__(self) -> str:
-        count = f"up to {self.budget}" if self._total is None else self._total
-        return f"{count} samples of {self.name.rstrip('=')}"
+        name = self.name.rstrip("=")
+        if self._total is not None:
+            return f"{self._total} samples of {name}"
+        which = "from all over it" if self._chosen_rows else "the first that it gives"
+        return f"up to {self.budget} samples of {name}, {which}"
 
     @property
     def samples(self) -> int | None:
@@ -97,6 +104,7 @@ class LoaderSource:
             )
         self.on_every_rank = all(rows for rows, _ in peeks)
         self.splits_itself = self._indices is None and len(set(peeks)) > 1
+        peers.each(lambda: self._sample_if_sorted(first))
         return first
 
     def first_as_loaded(self) -> Any:
@@ -109,13 +117,31 @@ class LoaderSource:
         left = peers.share(self.budget) if self.splits_itself else self.budget
         self.skipped = 0
         with closing(self._read(mine)) as batches:
-            for batch in batches:
+            for batch in map(self._chosen_part, batches):
                 if self._is_mine(batch.number):
                     yield replace(batch, keep=slice(left))
                 left -= batch.rows
                 if left <= 0 and self._indices is None:
                     break
         self.varies = self._stream.end_pass()
+
+    def _sample_if_sorted(self, first: Batch | None) -> None:
+        """Where the start of a list lacks some of its classes, measure rows from all over it."""
+        is_a_list = isinstance(self.loader, list | tuple)
+        if not is_a_list or self._chosen_rows or first is None or first.labels is None:
+            return
+        budget = self._runtime.peers.share(self.budget) if self.splits_itself else self.budget
+        labels = {b.number: b.labels for b in self._read(range(0)) if b.labels is not None}
+        every = torch.cat(list(labels.values()))
+        if len(every[:budget].unique()) < len(every.unique()):
+            chosen = loaders.scattered_over({k: len(v) for k, v in labels.items()}, budget)
+            self._chosen_rows = list(chosen.values())
+            self._stream = loaders.SteadyStream([self.loader[number] for number in chosen])
+
+    def _chosen_part(self, batch: Batch) -> Batch:
+        part = batch.take(self._chosen_rows[batch.number]) if self._chosen_rows else batch
+        # Packed texts cannot be cut.
+        return batch if part.rows == batch.rows else part
 
     def _is_mine(self, number: int) -> bool:
         """Of a stream that every rank reads whole, each takes its turn."""

@@ -1,6 +1,6 @@
 """A view is what the model is given: a tensor, a dict of tokens and their mask, or a graph."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -16,17 +16,17 @@ def count_rows(view: Any) -> int:
     """The samples in a view. Those of a single graph are its nodes."""
     if is_graph(view):
         return int(view.num_graphs if hasattr(view, "num_graphs") else view.num_nodes)
-    if (packed := _packed_samples(view)) is not None:
-        return packed
+    if (starts := packed_starts(view)) is not None:
+        return len(starts)
     main = main_tensor(view)
     return len(view) if main is None else main.size(0)
 
 
-def _packed_samples(view: Any) -> int | None:
-    """How many texts there are, if their tokens lie end to end with no padding."""
-    for key, extra in (("offsets", 0), ("cu_seq_lens_q", 1)):
+def packed_starts(view: Any) -> Tensor | None:
+    """Where each text begins, if their tokens lie end to end with no padding."""
+    for key, end in (("offsets", None), ("cu_seq_lens_q", -1)):
         if isinstance(view, Mapping) and "input_ids" in view and isinstance(view.get(key), Tensor):
-            return len(view[key]) - extra if view[key].ndim == 1 else None
+            return view[key][:end] if view[key].ndim == 1 else None
     return None
 
 
@@ -75,28 +75,34 @@ def are_equal(first: Any, second: Any) -> bool:
     )
 
 
-def take_rows(view: Any, rows: slice) -> Any:
+def take_rows(view: Any, rows: slice | list[int]) -> Any:
     """Some of the samples. A single graph and packed texts cannot be cut, so they stay whole."""
     total = count_rows(view)
-    if _packed_samples(view) is not None:
+    if packed_starts(view) is not None:
         return view
     if is_graph(view):
-        whole = not hasattr(view, "num_graphs") or len(range(total)[rows]) == total
+        whole = not hasattr(view, "num_graphs") or len(_some(range(total), rows)) == total
         return view if whole else type(view).from_data_list(view[rows])
     if isinstance(view, list | tuple) and not leaves(view):
-        return view[rows]
+        return _some(view, rows)
     if type(view) in (dict, list, tuple):
         # Texts may lie beside tensors, for a tower that tokenises them itself.
         def cut(part: Any) -> Any:
             texts = isinstance(part, list | tuple) and all(isinstance(t, str) for t in part)
-            return part[rows] if texts and len(part) == total else part
+            return _some(part, rows) if texts and len(part) == total else part
 
         by_key = isinstance(view, dict)
         view = {k: cut(v) for k, v in view.items()} if by_key else type(view)(map(cut, view))
 
     def take(tensor: Tensor) -> Tensor:
         if tensor.is_nested:
-            return torch.nested.nested_tensor(list(tensor.unbind()[rows]), layout=tensor.layout)
+            return torch.nested.nested_tensor(
+                list(_some(tensor.unbind(), rows)), layout=tensor.layout
+            )
         return tensor[rows] if tensor.ndim and len(tensor) == total else tensor
 
     return map_tensors(take, view)
+
+
+def _some(items: Sequence[Any], rows: slice | list[int]) -> Sequence[Any]:
+    return items[rows] if isinstance(rows, slice) else [items[row] for row in rows]

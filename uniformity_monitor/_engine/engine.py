@@ -8,7 +8,6 @@ from typing import Any
 
 from uniformity_monitor._base.console import Faults, say
 from uniformity_monitor._base.errors import without_frames
-from uniformity_monitor._base.moments import is_dated
 from uniformity_monitor._capture.passes import Captured
 from uniformity_monitor._capture.randomness import preserved_rng
 from uniformity_monitor._capture.sources import Source
@@ -16,7 +15,7 @@ from uniformity_monitor._engine import judging, printed
 from uniformity_monitor._engine.baseline import Baseline
 from uniformity_monitor._engine.keys import Keys, scalars_of
 from uniformity_monitor._engine.readiness import prepare_device, require_room
-from uniformity_monitor._engine.record import Findings, Record
+from uniformity_monitor._engine.record import Findings, Record, grounds_of
 from uniformity_monitor._engine.reports import agreed_reports, source_metrics
 from uniformity_monitor._engine.watch import Watch
 from uniformity_monitor._sinks.base import Embeddings, Update
@@ -28,7 +27,7 @@ from uniformity_monitor.report import Alert, Report
 from uniformity_monitor.rules._episodes import open_alerts
 from uniformity_monitor.rules._intact import is_intact
 from uniformity_monitor.rules._status import BLIND, UNVERIFIED, status_of
-from uniformity_monitor.rules._verdict import grounds
+from uniformity_monitor.rules._verdict import Grounds
 
 _CHECKING = "A check"
 _NO_BASELINE = "There is no baseline: the first weights could not be run as the checks are."
@@ -155,7 +154,8 @@ class Engine:
                 lambda: judging.still_critical(self.record, critical, rules, self.faults)
             )
         if self._causes:
-            reason = self.record.stop_reason = self.record.explain_stop(self._causes, self._open())
+            reason = printed.why_it_stops(self.record, self._causes, self._open())
+            self.record.stop_reason = reason
             self.say(reason)
             last = log_step if self._log_step is None else self._log_step
             self._publish(last, stop_reason=reason)
@@ -284,9 +284,10 @@ class Engine:
         elif record.baseline != self._published_baseline:
             self._published_baseline = record.baseline
             scalars = self.unlogged_baseline = scalars_of(record.baseline)
-            dated = list(filter(is_dated, self._alerts()))
             news: Any = {"baseline": record.baseline, "scalars": scalars}
-            self._send(Update(step=0, layers=self.keys.all(), alerts=dated, **news), Scene())
+            self._send(
+                Update(step=0, layers=self.keys.all(), grounds=self._grounds(), **news), Scene()
+            )
 
     def _say_once(self, topic: str, message: str) -> None:
         if topic not in self._said:
@@ -311,7 +312,7 @@ class Engine:
         update = Update(
             step=log_step,
             layers=self.keys.all(),
-            alerts=self._grounds(self._alerts(), self.record.history),
+            grounds=self._grounds(),
             stopped=self.record.stop_reason is not None,
             evaluation=self._evaluates,
             scalars=self.scalars() if checked else {},
@@ -322,15 +323,14 @@ class Engine:
         self._send(update, self._scene(), last=last)
 
     def _scene(self) -> Scene:
-        alerts = self._grounds(self._alerts(), self.record.history)
-        alerts += [a for other in self._others for a in self._grounds(other.alerts, other.history)]
-        stops = [self.record.stop_reason, *(other.stop_reason for other in self._others)]
-        return Scene(
-            self.record.history, self.record.baseline, alerts, next(filter(None, stops), None)
-        )
+        record, others = self.record, [grounds_of(other) for other in self._others]
+        stops = [record.stop_reason, *(other.stop_reason for other in self._others)]
+        stop_reason = next(filter(None, stops), None)
+        return Scene(record.history, record.baseline, sum(others, self._grounds()), stop_reason)
 
-    def _grounds(self, alerts: list[Alert], history: Mapping[str, list[Report]]) -> list[Alert]:
-        return grounds(alerts, history) if self._evaluates else list(filter(is_dated, alerts))
+    def _grounds(self) -> Grounds:
+        self.record.layers = self.keys.all()
+        return self.record.grounds(self.settings.rules)
 
     def _conclusion(self) -> str:
         if self._evaluates:
@@ -349,12 +349,5 @@ class Engine:
                     self.settings.on_alert(alert)
 
     def _open(self) -> list[Alert]:
-        return open_alerts(self._alerts())
-
-    def _alerts(self) -> list[Alert]:
-        """The alerts, less those of layers and rules that a resumed run no longer has."""
-        layers, rules = (
-            self.keys.all(),
-            {UNVERIFIED, BLIND, *(rule.name for rule in self.settings.rules)},
-        )
-        return [a for a in self.record.alerts if a.layer in layers and a.rule in rules]
+        self.record.layers = self.keys.all()
+        return open_alerts(self.record.current_alerts(self.settings.rules))

@@ -4,7 +4,6 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 
 from uniformity_monitor._base.console import Faults
-from uniformity_monitor._base.moments import is_dated
 from uniformity_monitor._engine.record import Record
 from uniformity_monitor.report import Alert
 from uniformity_monitor.rules import Rule
@@ -18,7 +17,7 @@ def new_alerts(
     alerts = []
     for layer in layers:
         history = record.history_of(layer)
-        if not is_dated(history[-1]) and any(map(is_dated, history)):
+        if history[-1] is not record.history[layer][-1]:
             # An evaluation after a fit does not reopen or end that fit's episodes.
             continue
         for rule in rules:
@@ -33,7 +32,7 @@ def still_critical(
     """These alerts as of the latest check. A resumed or deferred stop may find a run mending."""
     by_name, confirmed = {rule.name: rule for rule in rules}, []
     for alert in critical:
-        history = record.history_of(alert.layer).only(is_dated)
+        history = record.history_of(alert.layer)
         with faults.contained(f"The rule {alert.rule}"):
             now = restate(alert, history, by_name[alert.rule])
             confirmed += [now] if now and now.severity == "critical" else []

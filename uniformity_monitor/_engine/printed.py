@@ -3,10 +3,16 @@
 from collections.abc import Iterable, Sequence
 from itertools import takewhile
 
+from uniformity_monitor._base.moments import moment, order
+from uniformity_monitor._engine.record import Record
+from uniformity_monitor._measure.table import METRICS
 from uniformity_monitor._sinks.scenes import Scene
 from uniformity_monitor.report import Alert
 from uniformity_monitor.rules._causes import without_causes
-from uniformity_monitor.rules._verdict import Quality, has_a_fit, run_verdict
+from uniformity_monitor.rules._readings import QUALITIES
+from uniformity_monitor.rules._standing import fall_in, last_healthy
+from uniformity_monitor.rules._status import status_of
+from uniformity_monitor.rules._verdict import Quality, has_a_fit, of_the_fit
 
 
 def as_printed(alert: Alert, alerts: Iterable[Alert]) -> str:
@@ -17,10 +23,42 @@ def as_printed(alert: Alert, alerts: Iterable[Alert]) -> str:
     return without_causes(str(alert)) if told else str(alert)
 
 
+def why_it_stops(record: Record, causes: Sequence[Alert], ongoing: Sequence[Alert]) -> str:
+    """The stop's reason, and where the run was last healthy."""
+    layer, history = causes[0].layer, record.history_of(causes[0].layer)
+    troubles = [*causes, *(a for a in ongoing if status_of(a) != "cannot_judge")]
+    onset = min(order(alert.since_epoch, alert.since_step) for alert in troubles)
+    before = [r for r in of_the_fit(record.history[layer]) if order(r.epoch, r.step) < onset]
+    fall = fall_in(history, causes[0].rule)
+    sentences = [f"Stopped at {moment(history[-1].epoch, history[-1].step)}."]
+    sentences += [f"{each.layer}, {each.rule}. {without_causes(each.message)}" for each in causes]
+    if last := last_healthy(before, fall):
+        sentences.append(f"The last healthy check was at {moment(last.epoch, last.step)}.")
+        if fall and fall.metric in last.metrics:
+            sentences.append(
+                f"Its {METRICS[fall.metric].label} was {last.metrics[fall.metric]:.3g}."
+            )
+    elif layer in record.baseline and not before:
+        sentences.append("The trouble began before the first check, so go back to the start.")
+    else:
+        sentences.append("No check was healthy.")
+    if record.healthy_checkpoint:
+        epoch, step, path = record.healthy_checkpoint
+        sentences.append(f"The checkpoint of {moment(epoch, step)} is kept at {path}.")
+        if step and (last is None or order(epoch, step) > order(last.epoch, last.step)):
+            sentences.append("It is from before the first warning, but after the onset.")
+    return " ".join(sentences)
+
+
 def after_a_fit(scene: Scene, judged: Sequence[str]) -> str:
-    """The verdict, with the quality of the layer that decides it, or else of the last judged."""
-    verdict = run_verdict(scene.alerts, scene.stop_reason)
-    for layer in [verdict.alert.layer] if verdict.alert else reversed(judged):
+    """The verdict, with the measure that fell, or else the quality of a layer that is judged."""
+    verdict = scene.verdict
+    alert, fall = verdict.alert, verdict.fall
+    if alert and fall and fall.level is not None and fall.metric not in QUALITIES:
+        now = of_the_fit(scene.history[alert.layer])[-1].metrics[fall.metric]
+        change = f"{METRICS[fall.metric].label} {fall.level:.3g} to {now:.3g}"
+        return f"Verdict: {verdict} {alert.layer}: {change}."
+    for layer in [alert.layer] if alert and alert.layer in judged else reversed(judged):
         reports = scene.history.get(layer)
         if reports and (quality := Quality.of(reports[-1], scene.baseline.get(layer))):
             change = quality.change.replace("→", "to")
@@ -30,6 +68,4 @@ def after_a_fit(scene: Scene, judged: Sequence[str]) -> str:
 
 def after_an_evaluation(scene: Scene) -> str:
     """The verdict, or nothing if the run has had a fit, whose verdict stands."""
-    if has_a_fit(scene.history):
-        return ""
-    return f"Evaluation: {run_verdict(scene.alerts, scene.stop_reason)}"
+    return "" if has_a_fit(scene.history) else f"Evaluation: {scene.verdict}"

@@ -1,21 +1,20 @@
 """What a monitor remembers of a run, and its form in a checkpoint."""
 
 from bisect import bisect_left
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any
 
 from uniformity_monitor._base.extras import require_extra
-from uniformity_monitor._base.moments import is_dated, moment, order
 from uniformity_monitor._base.versions import require_version
 from uniformity_monitor._engine.settings import Settings
 from uniformity_monitor._engine.verification import Verdict
 from uniformity_monitor._measure.table import is_joint
 from uniformity_monitor.report import Alert, Report
-from uniformity_monitor.rules._causes import without_causes
-from uniformity_monitor.rules._history import History
-from uniformity_monitor.rules._status import status_of
-from uniformity_monitor.rules._verdict import of_the_fit
+from uniformity_monitor.rules import Rule
+from uniformity_monitor.rules._history import History, Track
+from uniformity_monitor.rules._status import BLIND, UNVERIFIED, Status
+from uniformity_monitor.rules._verdict import Grounds, grounds, of_the_fit
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -44,53 +43,42 @@ class Record:
     verified: dict[str, bool | None] = field(default_factory=dict)
     verdicts: dict[str, Verdict] = field(default_factory=dict)
     """What this process saw of a training step. Routes are code, so no checkpoint holds them."""
+    layers: Sequence[str] | None = None
+    """Those that are logged now. A resumed run may hold others."""
+    _tracks: dict[str, Track] = field(default_factory=dict, repr=False, compare=False)
 
     def add(self, layer: str, report: Report) -> None:
         reports = self.history.setdefault(layer, [])
         reports.append(report)
-        room = _WHOLE_EIGENVALUES - len(report.spectrum)
-        for index in range(len(reports) - 2, -1, -1):
-            room -= len(reports[index].spectrum)
-            if room < 0:
-                reports[index] = thinned(reports[index])
-            if room < -_WHOLE_EIGENVALUES:
-                break
-        for index in range(len(reports) - _RECENT_CHECKS - 1, -1, -1):
-            if len(reports[index].spectrum) <= _OLD_THIN_TO:
-                break
-            reports[index] = thinned(reports[index], _OLD_THIN_TO, above=_OLD_THIN_TO)
+        for index, thin in _to_thin(reports):
+            reports[index] = thin
+            self._track(layer).refresh(index)
 
     def history_of(self, layer: str) -> History:
-        return History(self.history.get(layer, []), self.baseline.get(layer))
+        """The layer's reports as the rules get them."""
+        return self._track(layer).history()
 
     def restart(self) -> None:
         """Training goes on after a stop."""
         if self.stop_reason is not None:
             self.stop_reason, self.reprieved = None, True
 
-    def explain_stop(self, causes: Sequence[Alert], ongoing: Sequence[Alert]) -> str:
-        """Why the run stops, and where it was last healthy."""
-        reports = list(filter(is_dated, self.history[causes[0].layer]))
-        troubles = [*causes, *(a for a in ongoing if status_of(a) != "cannot_judge")]
-        onset = min(order(alert.since_epoch, alert.since_step) for alert in troubles)
-        before = [report for report in reports if order(report.epoch, report.step) < onset]
-        sentences = [f"Stopped at {moment(reports[-1].epoch, reports[-1].step)}."]
-        sentences += [
-            f"{cause.layer}, {cause.rule}. {without_causes(cause.message)}" for cause in causes
-        ]
-        if before:
-            last = before[-1]
-            sentences.append(f"The last healthy check was at {moment(last.epoch, last.step)}.")
-        elif causes[0].layer in self.baseline:
-            sentences.append("The trouble began before the first check, so go back to the start.")
-        else:
-            sentences.append("No check was healthy.")
-        if self.healthy_checkpoint:
-            epoch, step, path = self.healthy_checkpoint
-            sentences.append(f"The checkpoint of {moment(epoch, step)} is kept at {path}.")
-            if step and order(epoch, step) >= onset:
-                sentences.append("It is from before the first warning, but after the onset.")
-        return " ".join(sentences)
+    def current_alerts(self, rules: Iterable[Rule]) -> list[Alert]:
+        """The alerts, less those of layers and rules that a resumed run no longer has."""
+        names = {UNVERIFIED, BLIND, *(rule.name for rule in rules)}
+        logged = (a for a in self.alerts if self.layers is None or a.layer in self.layers)
+        return [alert for alert in logged if alert.rule in names]
+
+    def grounds(self, rules: Iterable[Rule]) -> Grounds:
+        layers = self.history if self.layers is None else self.layers
+        return grounds(self.current_alerts(rules), {k: self.history_of(k) for k in layers})
+
+    def _track(self, layer: str) -> Track:
+        track, reports = self._tracks.get(layer), self.history.get(layer, [])
+        baseline = self.baseline.get(layer)
+        if track is None or track.reports is not reports or track.baseline != baseline:
+            track = self._tracks[layer] = Track(reports, baseline)
+        return track
 
     def state(self) -> dict[str, Any]:
         """Primitives only: anything else makes the whole checkpoint fail `weights_only`."""
@@ -144,6 +132,13 @@ class Findings:
         return self._current_record().alerts
 
     @property
+    def status(self) -> Status:
+        """The verdict so far: "healthy", "cannot_judge", "warning" or "collapsed"."""
+        record = self._current_record()
+        status = grounds_of(self).verdict(record.stop_reason).status
+        return "cannot_judge" if status == "healthy" and not record.history else status
+
+    @property
     def stop_reason(self) -> str | None:
         """Why the run was stopped, or a plain loop should stop; or None."""
         return self._current_record().stop_reason
@@ -194,6 +189,25 @@ class Findings:
 
     def _current_record(self) -> Record:
         return self._record
+
+
+def grounds_of(monitor: Findings) -> Grounds:
+    return monitor._current_record().grounds(monitor._settings.rules)
+
+
+def _to_thin(reports: Sequence[Report]) -> Iterator[tuple[int, Report]]:
+    """The places of older reports whose spectra are now to be cut, and what they become."""
+    room = _WHOLE_EIGENVALUES - len(reports[-1].spectrum)
+    for index in range(len(reports) - 2, max(len(reports) - _RECENT_CHECKS, 0) - 1, -1):
+        room -= len(reports[index].spectrum)
+        if room < 0:
+            yield index, thinned(reports[index])
+        if room < -_WHOLE_EIGENVALUES:
+            break
+    for index in range(len(reports) - _RECENT_CHECKS - 1, -1, -1):
+        if len(reports[index].spectrum) <= _OLD_THIN_TO:
+            break
+        yield index, thinned(reports[index], _OLD_THIN_TO, above=_OLD_THIN_TO)
 
 
 def thinned(report: Report, points: int = _THIN_TO, *, above: int = _THIN_ABOVE) -> Report:

@@ -18,10 +18,13 @@ from uniformity_monitor._capture.layers import Layer, Modules, likely_layers, na
 from uniformity_monitor._capture.randomness import preserved_rng
 from uniformity_monitor._capture.routes import Route
 from uniformity_monitor._capture.sources import Source
+from uniformity_monitor._capture.stated import stated_similarity
+from uniformity_monitor._capture.tower_inputs import parts_read
 from uniformity_monitor._capture.towers import joint_name
 from uniformity_monitor._capture.views import are_equal, main_tensor
 from uniformity_monitor._engine.settings import Settings
 from uniformity_monitor._measure.on_request import requested_metric
+from uniformity_monitor._measure.similarity import COSINE, Scorer, score_strips
 from uniformity_monitor._measure.statistics import Statistics
 from uniformity_monitor._measure.table import METRICS
 from uniformity_monitor.rules import Threshold
@@ -31,6 +34,7 @@ Choices = dict[str, list[Layer]]
 _GIVE_VIEWS = "needs two views of each sample. Set views= or augment=."
 _GIVE = {"labels": "needs labels. Set labels=.", "a pair": "needs two towers. Set pair=."}
 _DRAWS = 64
+_PROBED_ROWS = 16
 
 
 def held_out_loader(embedder: Embedder, settings: Settings, training_batch: Any) -> Any:
@@ -180,15 +184,23 @@ def rehearse(embedder: Embedder, batch: Batch, settings: Settings, *, twins: boo
         embedder.second_view, pair = "none", []
     if settings.pair and set(settings.pair) <= rows.keys():
         _require_alike({name: rows[name] for name in settings.pair}, embedder)
+    embedder.similarities = {
+        name: settings.similarity or stated_similarity(embedder.modules, each.layer.path)
+        for name, each in embedder.reached.items()
+    }
+    if settings.pair and rows:
+        embedder.tower_parts = parts_read(embedder, batch.take(slice(_PROBED_ROWS)).views[0])
     paired = bool(pair) and all(map(embedder.has_a_row_a_sample, rows))
     for name, z in rows.items():
         _require_extras(settings, z.shape[1], paired=paired)
+        if callable(settings.similarity):
+            _require_scores(settings.similarity, z)
         if settings.pool[name] == "cls":
             _require_varied_first_tokens(z, batch.views[0])
     _require_thresholds(settings, paired=paired, labelled=batch.labels is not None)
     if pair and not paired:
         return "no alignment, since the rows of two views do not correspond"
-    labels = "" if batch.labels is None else "; labels"
+    labels = ("" if batch.labels is None else "; labels") + _how_it_is_scored(embedder, batch)
     if embedder.second_view == "dropout":
         return f"2 views that differ by dropout{labels}"
     if settings.pair:
@@ -200,6 +212,14 @@ def rehearse(embedder: Embedder, batch: Batch, settings: Settings, *, twins: boo
     return (f"2 views{scored}" if pair else "1 view, so no alignment") + labels
 
 
+def _how_it_is_scored(embedder: Embedder, batch: Batch) -> str:
+    negatives = "; hard negatives" if batch.rivals else ""
+    other = next((each for each in embedder.similarities.values() if each != COSINE), None)
+    if other is None:
+        return negatives
+    return f"{negatives}; scored by {other if isinstance(other, str) else 'its own similarity'}"
+
+
 def _require_a_change(augment: Callable[[Any], Any], view: Any) -> None:
     # Many draws, since it may leave a whole batch as it is most of the time.
     if all(are_equal(augment(map_tensors(torch.clone, view)), view) for _ in range(_DRAWS)):
@@ -208,6 +228,17 @@ def _require_a_change(augment: Callable[[Any], Any], view: Any) -> None:
             'function that returns a changed view, or augment="dropout" if the views differ by '
             "dropout alone."
         )
+
+
+def _require_scores(similarity: Scorer, z: torch.Tensor) -> None:
+    # Sets of two sizes, so that a function of matching rows cannot pass for one of all pairs.
+    rows = z[:1].expand(3, -1)
+    try:
+        next(score_strips([rows[:2]], [rows], similarity))
+    except Exception as error:
+        raise SetupError(
+            f"similarity= must be a function from N×d and M×d rows to their N×M scores: {error}"
+        ) from error
 
 
 def _require_alike(towers: Mapping[str, torch.Tensor], embedder: Embedder) -> None:

@@ -16,6 +16,7 @@ from uniformity_monitor._capture.sources import Source
 from uniformity_monitor._engine.keys import Keys
 from uniformity_monitor._measure.analysis import summarise
 from uniformity_monitor._measure.on_request import requested_metric
+from uniformity_monitor._measure.similarity import COSINE, Similarity
 from uniformity_monitor._measure.statistics import Statistics
 from uniformity_monitor._measure.towers import with_joint
 from uniformity_monitor._sinks.base import Embeddings
@@ -37,6 +38,11 @@ def agreed_reports(
     settings, runtime, towers = keys.watch.settings, keys.watch.runtime, keys.towers()
     exchanged = runtime.device if runtime.peers.size == 1 else torch.device("cpu")
 
+    stated = {keys.own(name): each for name, each in keys.watch.embedder.similarities.items()}
+
+    def similarity(key: str) -> Similarity:
+        return stated.get(key) or settings.similarity or COSINE
+
     def own() -> Captured:
         return {name: rows.to(exchanged) for name, rows in captured().items()}
 
@@ -51,10 +57,11 @@ def agreed_reports(
                 continue
             if name in towers[2:]:
                 if reports.keys() >= set(towers[:2]):
-                    joined = with_joint(reports[towers[0]], reports[towers[1]], merged)
+                    first, second = (reports[tower] for tower in towers[:2])
+                    joined = with_joint(first, second, merged, similarity(towers[0]))
                     reports |= zip(towers, joined, strict=True)
                 continue
-            report = summarise(merged)
+            report = summarise(merged, similarity(name))
             metrics = dict(report.metrics)
             for extra in settings.extra_metrics:
                 with faults.contained(f"Computing {extra}"):

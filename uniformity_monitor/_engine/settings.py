@@ -14,6 +14,7 @@ from uniformity_monitor._capture.layers import OWN_OUTPUT, TowerName
 from uniformity_monitor._capture.loaders import as_batches
 from uniformity_monitor._capture.outputs import POOLS, Pool
 from uniformity_monitor._capture.towers import joint_name
+from uniformity_monitor._measure.similarity import Scorer, why_unusable
 from uniformity_monitor._measure.table import ON_REQUEST
 from uniformity_monitor.report import Alert
 from uniformity_monitor.rules import Rule, default_rules
@@ -35,6 +36,7 @@ class Settings:
     augment: Callable[[Any], Any] | str | None
     forward: Callable[[Any, Any], Any] | None
     pool: Mapping[str, Pool | None]
+    similarity: str | Scorer | None
     max_samples: int
     stop_on_collapse: tuple[str, ...]
     """The layers that may stop the run."""
@@ -60,6 +62,8 @@ class Settings:
                 "labels= must be a function from a batch to its labels, None to find them or False "
                 f"to ignore them, got {given['labels']!r:.100}."
             )
+        if why := why_unusable(given["similarity"]):
+            raise SetupError(why)
         stoppers = given["stop_on_collapse"]
         if isinstance(stoppers, bool):
             stoppers = names if stoppers else []

@@ -74,7 +74,8 @@ class Watch:
         views = len(self._sample.views) if self._sample else 1
         if callable(self.settings.augment) or self.embedder.second_view == "dropout":
             return 3
-        return views if self.embedder.second_view == "given" else 1
+        rivals = len(self._sample.rivals) if self._sample else 0
+        return views + rivals if self.embedder.second_view == "given" else 1
 
     def loader_source(self, loader: Any, name: str) -> LoaderSource:
         settings = self.settings

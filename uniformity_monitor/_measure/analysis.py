@@ -12,6 +12,7 @@ from uniformity_monitor._base.errors import without_frames
 from uniformity_monitor._measure.device import measure
 from uniformity_monitor._measure.isotropic import isotropic_metrics
 from uniformity_monitor._measure.quality import quality_metrics
+from uniformity_monitor._measure.similarity import COSINE, Scorer, Similarity, why_unusable
 from uniformity_monitor._measure.statistics import Statistics
 from uniformity_monitor._measure.table import EXACT_ROWS
 from uniformity_monitor.functional import _spectra
@@ -20,10 +21,14 @@ from uniformity_monitor.functional._rows import require_matrix, require_views
 from uniformity_monitor.report import Report
 
 
-def analyze(z: Any, z2: Any = None, *, labels: Any = None) -> Report:
+def analyze(
+    z: Any, z2: Any = None, *, labels: Any = None, similarity: str | Scorer | None = None
+) -> Report:
     """Every default metric of the N×d tensor or NumPy array `z`.
 
     A second view `z2` adds alignment and view retrieval, and one label a row adds kNN accuracy.
+    Both rank by `similarity`: "cosine" by default, "dot", "euclidean", or a function from N×d and
+    M×d rows to their N×M scores.
 
     Zero and non-finite rows are counted and left out. Above 16,384 rows, uniformity, retrieval
     and kNN accuracy come from a sample, and `uniformity_stderr` is added; all else stays exact.
@@ -31,6 +36,8 @@ def analyze(z: Any, z2: Any = None, *, labels: Any = None) -> Report:
     >>> round(analyze(torch.eye(4)).metrics["effective_rank"], 6)
     4.0
     """
+    if why := why_unusable(similarity):
+        raise ValueError(why)
     z = require_matrix(_as_tensor(z))
     statistics = Statistics()
     if z2 is not None:
@@ -40,7 +47,7 @@ def analyze(z: Any, z2: Any = None, *, labels: Any = None) -> Report:
     classes = None if labels is None else as_labels(labels, len(z)).split(EXACT_ROWS)
     for index, block in enumerate(z.split(EXACT_ROWS)):
         statistics.add(block, None if classes is None else classes[index])
-    report = summarise(statistics)
+    report = summarise(statistics, similarity or COSINE)
     if lost := unpaired_rows(statistics, report):
         warnings.warn(
             f"Alignment leaves out {lost:,} of {report.n_samples:,} samples, whose rows in `z2` "
@@ -56,16 +63,16 @@ def unpaired_rows(statistics: Statistics, report: Report) -> int:
     return 0 if statistics.alignment is None else report.n_samples - int(statistics.alignment[1])
 
 
-def summarise(statistics: Statistics) -> Report:
+def summarise(statistics: Statistics, similarity: Similarity = COSINE) -> Report:
     """The report for all the rows that `statistics` has seen."""
     if not statistics.seen or statistics.dim is None:
         raise ValueError("There are no rows to report on. Add a batch of embeddings first.")
     try:
-        return _summarise(statistics, statistics.dim)
+        return _summarise(statistics, statistics.dim, similarity)
     except RuntimeError as error:
         # Some cuSOLVER releases fail on low-rank input, and a full card has no room to work.
         without_frames(error)
-    return _summarise(statistics.to(torch.device("cpu")), statistics.dim)
+    return _summarise(statistics.to(torch.device("cpu")), statistics.dim, similarity)
 
 
 def warm_up(device: torch.device) -> None:
@@ -75,8 +82,8 @@ def warm_up(device: torch.device) -> None:
     summarise(statistics)
 
 
-def _summarise(statistics: Statistics, dim: int) -> Report:
-    on_device = measure(statistics)
+def _summarise(statistics: Statistics, dim: int, similarity: Similarity) -> Report:
+    on_device = measure(statistics, similarity)
     host = _to_host(on_device.values)
     if not all(host[name].isfinite().all() for name in ("spectrum", "centred")):
         raise RuntimeError("The eigensolver gave values that are not finite.")

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from uniformity_monitor._measure.quality import measure_quality
 from uniformity_monitor._measure.samples import Sample
+from uniformity_monitor._measure.similarity import COSINE, Similarity, for_rows
 from uniformity_monitor._measure.singular import RawRows
 from uniformity_monitor._measure.statistics import Moments, Statistics, Tally
 from uniformity_monitor.functional import _neighbours, _pairs, _spectra
@@ -32,14 +33,14 @@ class OnDevice:
     """If the singular values are not among them, since how to find those depends on the rank."""
 
 
-def measure(statistics: Statistics) -> OnDevice:
+def measure(statistics: Statistics, similarity: Similarity = COSINE) -> OnDevice:
     held = statistics.contents()
     if isinstance(held, Stack):
-        labels = statistics.labels_of_all()
-        values = _counts(held) | measure_quality(statistics, knn=labels is None)
+        labels = statistics.labels_of_all() if for_rows(similarity) == COSINE else None
+        values = _counts(held) | measure_quality(statistics, similarity, knn=labels is None)
         rest = (_measure_wide if len(held) <= held.dim else _measure_tall)(held, labels)
         return OnDevice(values | rest.values, rest.raw)
-    return OnDevice(_measure_moments(*held) | measure_quality(statistics, knn=True))
+    return OnDevice(_measure_moments(*held) | measure_quality(statistics, similarity, knn=True))
 
 
 def _measure_tall(stack: Stack, labels: Tensor | None) -> OnDevice:

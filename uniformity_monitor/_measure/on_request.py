@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from uniformity_monitor import functional
+from uniformity_monitor._measure.similarity import as_rows
 from uniformity_monitor._measure.statistics import Statistics
 from uniformity_monitor._measure.table import METRICS
 from uniformity_monitor.functional._rows import pooled
@@ -16,8 +17,8 @@ def requested_metric(name: str, statistics: Statistics) -> dict[str, float]:
         rows = statistics.sample()
         rows = rows[_usable(rows)]
     elif statistics.pairs.seen:
-        first, second = statistics.pairs.batches(statistics.capacity)
-        rows = pooled([*first, *second]).unflatten(0, (2, -1))
+        first, second, *_ = statistics.pairs.batches(statistics.capacity)
+        rows = pooled(list(map(as_rows, [*first, *second]))).unflatten(0, (2, -1))
         rows = rows[:, torch.logical_and(*map(_usable, rows))]
     else:
         return {}

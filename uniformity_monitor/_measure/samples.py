@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -11,6 +11,9 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from uniformity_monitor.functional._rows import pooled
+
+MOST_TEXTS_BY_TOKEN = 512
+"""Scoring every token against every other takes thousands of times a cosine's work."""
 
 
 @dataclass(frozen=True)
@@ -35,33 +38,51 @@ class Sample:
 
 @dataclass(frozen=True)
 class Matched:
-    """Rows, each with its second view or its label. Beyond a capacity, a uniform sample."""
+    """Rows, each with what belongs to it, such as a label. Past a capacity, a uniform sample."""
 
-    parts: tuple[tuple[Sample, Tensor], ...] = ()
+    parts: tuple[tuple[Sample, tuple[Tensor, ...]], ...] = ()
     seen: int = 0
 
-    def added(self, rows: Tensor, others: Tensor, stream: int, capacity: int) -> Matched:
-        part = Sample(rows, row_keys(stream, self.seen, len(rows))), others
+    def added(self, rows: Tensor, others: Sequence[Tensor], stream: int, capacity: int) -> Matched:
+        part = Sample(rows, row_keys(stream, self.seen, len(rows))), tuple(others)
         return self.merged(Matched((part,) if len(rows) else (), len(rows)), capacity)
 
     def merged(self, other: Matched, capacity: int) -> Matched:
         both = Matched(self.parts + other.parts, self.seen + other.seen)
+        capacity = both._room(capacity)
         held = sum(len(sample.keys) for sample, _ in both.parts) if both.seen > capacity else 0
         return both._cut(capacity) if held > 2 * capacity else both
 
     def moved(self, move: Callable[[Tensor], Tensor]) -> Matched:
-        parts = tuple((Sample(move(s.rows), s.keys), move(others)) for s, others in self.parts)
-        return Matched(parts, self.seen)
+        parts = ((Sample(move(s.rows), s.keys), tuple(map(move, rest))) for s, rest in self.parts)
+        return Matched(tuple(parts), self.seen)
 
-    def batches(self, capacity: int) -> tuple[list[Tensor], list[Tensor]]:
-        parts = (self if self.seen <= capacity else self._cut(capacity)).parts
-        return [sample.rows for sample, _ in parts], [others for _, others in parts]
+    def batches(self, capacity: int) -> list[list[Tensor]]:
+        """Those of the rows, and then of each thing that belongs to them."""
+        capacity = self._room(capacity)
+        return (self if self.seen <= capacity else self._cut(capacity))._columns()
+
+    def _columns(self) -> list[list[Tensor]]:
+        each_part = ((sample.rows, *others) for sample, others in self.parts)
+        return list(map(list, zip(*each_part, strict=True)))
+
+    def _room(self, capacity: int) -> int:
+        holds_tokens = self.parts and self.parts[0][0].rows.ndim == 3
+        return min(capacity, MOST_TEXTS_BY_TOKEN) if holds_tokens else capacity
 
     def _cut(self, capacity: int) -> Matched:
-        rows = joined([sample for sample, _ in self.parts])
-        others = Sample(pooled([others for _, others in self.parts]), rows.keys)
-        last = np.sort(rows.keys)[:capacity][-1]
-        return Matched(((rows.up_to(last), others.up_to(last).rows),), self.seen)
+        keys = np.concatenate([sample.keys for sample, _ in self.parts])
+        last = np.sort(keys)[:capacity][-1]
+        rows, *others = (Sample(_padded(each), keys).up_to(last) for each in self._columns())
+        return Matched(((rows, tuple(each.rows for each in others)),), self.seen)
+
+
+def _padded(batches: list[Tensor]) -> Tensor:
+    """In one tensor, although batches of tokens differ in length."""
+    if batches[0].ndim == 3:
+        longest = max(batch.shape[1] for batch in batches)
+        batches = [torch.nn.functional.pad(b, (0, 0, 0, longest - b.shape[1])) for b in batches]
+    return pooled(batches)
 
 
 def joined(batches: list[Sample]) -> Sample:

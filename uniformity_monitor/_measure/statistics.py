@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from uniformity_monitor._measure.samples import Matched, Sample, joined, row_keys
+from uniformity_monitor._measure.similarity import as_rows
 from uniformity_monitor._measure.table import EXACT_ROWS
 from uniformity_monitor.functional._pairs import paired_distances
 from uniformity_monitor.functional._repeats import row_hashes
@@ -108,6 +109,8 @@ class Statistics:
         self.pairs = self.labelled = Matched()
         self.hashes: list[Tensor] = []
         """Of every row, so that repeats are counted exactly."""
+        self.input_hashes: list[Tensor] = []
+        """Of the usable rows' inputs, where a monitor knows them."""
         self.folded: tuple[Tally, Moments, Sample] | None = None
         self._stream = stream
         self.waiting: list[Sample] = []
@@ -123,26 +126,38 @@ class Statistics:
     @property
     def nbytes(self) -> int:
         """About how much it holds."""
-        rows = min(self.seen, 2 * self.capacity) + 2 * min(self.pairs.seen, 2 * self.capacity)
+        pairs = sum(t.nbytes for sample, rest in self.pairs.parts for t in (sample.rows, *rest))
+        rows = min(self.seen, 2 * self.capacity)
         rows += min(self.labelled.seen, 2 * self.capacity) + 4 * (self.dim or 0) * bool(self.folded)
-        return 4 * rows * (self.dim or 0) + 8 * self.seen
+        return 4 * rows * (self.dim or 0) + 16 * self.seen + pairs
 
-    def add(self, z: Tensor, labels: Tensor | None = None) -> None:
-        """Take in a batch, which the caller must not change afterwards."""
+    def add(self, z: Tensor, labels: Tensor | None = None, inputs: Tensor | None = None) -> None:
+        """Take in a batch, which the caller must not change afterwards.
+
+        `inputs` are equal for rows that come from the same input, and 0 where that is unknown.
+        """
         self._require_width(z.shape[1])
         keys = row_keys(self._stream, self.seen, len(z))
         self.seen += len(z)
         z = where_float64_works(z.detach())
         if len(z):
-            self._keep_hashes(row_hashes(z))
+            hashes = row_hashes(z)
+            _keep(self.hashes, hashes)
+            if inputs is not None:
+                _keep(self.input_hashes, inputs.to(z.device) * (hashes != 0))
         if labels is not None:
-            self.labelled = self.labelled.added(z, labels.to(z.device), self._stream, self.capacity)
+            classes = [labels.to(z.device)]
+            self.labelled = self.labelled.added(z, classes, self._stream, self.capacity)
         self._hold(Sample(z, keys))
 
-    def add_pairs(self, first: Tensor, second: Tensor) -> None:
-        """Take in two views of a batch, which the caller must not change afterwards."""
-        first, second = (where_float64_works(view.detach()) for view in (first, second))
-        self.pairs = self.pairs.added(first, second, self._stream, self.capacity)
+    def add_pairs(self, first: Tensor, second: Tensor, *search: Tensor) -> None:
+        """Take in two views of a batch, which the caller must not change afterwards.
+
+        `search` is a `Search`'s inputs and then its rivals. A view may be N×T×d tokens.
+        """
+        first, second, *rest = (where_float64_works(t.detach()) for t in (first, second, *search))
+        self.pairs = self.pairs.added(first, [second, *rest], self._stream, self.capacity)
+        first, second = as_rows(first), as_rows(second)
         height = lines_in_a_block(first, first.shape[1])
         for a, b in zip(first.split(height), second.split(height), strict=True):
             views = prepare(a, normalize=True), prepare(b, normalize=True)
@@ -156,6 +171,7 @@ class Statistics:
         self.pairs = self.pairs.merged(other.pairs, self.capacity)
         self.labelled = self.labelled.merged(other.labelled, self.capacity)
         self.hashes += other.hashes
+        self.input_hashes += other.input_hashes
         if other.alignment is not None:
             self._add_alignment(other.alignment)
         if other.folded is not None:
@@ -174,6 +190,7 @@ class Statistics:
         moved.alignment = None if self.alignment is None else move(self.alignment)
         moved.pairs, moved.labelled = self.pairs.moved(move), self.labelled.moved(move)
         moved.hashes = list(map(move, self.hashes))
+        moved.input_hashes = list(map(move, self.input_hashes))
         moved.waiting = [Sample(move(batch.rows), batch.keys) for batch in self.waiting]
         if self.folded is not None:
             tally, moments, sample = self.folded
@@ -209,12 +226,6 @@ class Statistics:
     def _add_alignment(self, sums: Tensor) -> None:
         self.alignment = sums if self.alignment is None else self.alignment + sums
 
-    def _keep_hashes(self, hashes: Tensor) -> None:
-        # Few tensors, since each small one that lasts keeps a freed batch's memory from reuse.
-        while self.hashes and len(self.hashes[-1]) < 2 * len(hashes):
-            hashes = torch.cat([self.hashes.pop(), hashes])
-        self.hashes.append(hashes)
-
     def _hold(self, batch: Sample) -> None:
         if len(batch.keys):
             self.waiting.append(batch)
@@ -239,6 +250,13 @@ class Statistics:
         keys = np.concatenate([part.keys for part in samples])
         last = np.sort(keys)[: self.capacity][-1]
         self.folded = tally, moments, joined([part.up_to(last) for part in samples])
+
+
+def _keep(kept: list[Tensor], hashes: Tensor) -> None:
+    # Few tensors, since each small one that lasts keeps a freed batch's memory from reuse.
+    while kept and len(kept[-1]) < 2 * len(hashes):
+        hashes = torch.cat([kept.pop(), hashes])
+    kept.append(hashes)
 
 
 def _summary(z: Tensor) -> tuple[Tally, Moments]:

@@ -54,8 +54,8 @@ def _sample(rows: torch.Tensor, keys: torch.Tensor) -> Sample:
 
 
 def _of_matched(matched: Matched) -> list[Any]:
-    return [[[*_of_sample(sample), others] for sample, others in matched.parts], matched.seen]
+    return [[[*_of_sample(sample), *others] for sample, others in matched.parts], matched.seen]
 
 
 def _matched(parts: list[list[torch.Tensor]], seen: int) -> Matched:
-    return Matched(tuple((_sample(rows, keys), others) for rows, keys, others in parts), seen)
+    return Matched(tuple((_sample(*part[:2]), tuple(part[2:])) for part in parts), seen)

@@ -4,39 +4,40 @@ from dataclasses import replace
 
 import torch
 
-from uniformity_monitor._measure.quality import chance_retrieval
+from uniformity_monitor._measure.retrieval import Search, retrieval, stack_of
+from uniformity_monitor._measure.similarity import Similarity, flipped
 from uniformity_monitor._measure.statistics import Statistics
-from uniformity_monitor.functional import _neighbours
-from uniformity_monitor.functional._stack import Stack
 from uniformity_monitor.report import Report
 
 _SHARED = ("spread", "centred_effective_rank")
 """The towers' mean of these is the scale against which their matching is judged."""
 
 
-def with_joint(first: Report, second: Report, matched: Statistics) -> list[Report]:
+def with_joint(
+    first: Report, second: Report, matched: Statistics, similarity: Similarity
+) -> list[Report]:
     """The towers' reports with their retrieval of each other, and then the pair's own."""
-    values, pairs = [0.0] * 5, 0
+    values = [0.0] * 9
     if matched.pairs.seen and matched.alignment is not None:
-        a, b = (Stack.of(*rows) for rows in matched.pairs.batches(matched.capacity))
-        gap = torch.linalg.vector_norm(a.mean() - b.mean())
-        forth, count = _neighbours.reciprocal_ranks(a, b)
-        back, _ = _neighbours.reciprocal_ranks(b, a)
-        *values, pairs = torch.stack([gap, forth, back, *matched.alignment, count]).tolist()
+        search = Search.of(matched.pairs.batches(matched.capacity))
+        means = stack_of(search.queries).mean(), stack_of(search.documents).mean()
+        both_ways = (
+            retrieval(search, similarity),
+            retrieval(search.backwards(), flipped(similarity)),
+        )
+        apart = torch.linalg.vector_norm(torch.sub(*means), keepdim=True)
+        values = torch.cat([apart, matched.alignment, *both_ways]).tolist()
+    gap, distances, aligned, forth, pairs, forth_by_chance, back, _, back_by_chance = values
     metrics = {name: (first.metrics[name] + second.metrics[name]) / 2 for name in _SHARED}
-    metrics["modality_gap"] = values[0]
+    metrics["modality_gap"] = gap
     reference = {name: first.reference[name] for name in _SHARED}
     towers = [first, second]
     if pairs > 1:
-        metrics |= {"alignment": values[3] / values[4], "view_retrieval": values[1] / pairs}
-        chance = reference["view_retrieval"] = chance_retrieval(int(pairs))
+        metrics |= {"alignment": distances / aligned, "view_retrieval": forth / pairs}
+        reference["view_retrieval"] = forth_by_chance / pairs
         towers = [
-            replace(
-                tower,
-                metrics={**tower.metrics, "pair_retrieval": total / pairs},
-                reference={**tower.reference, "pair_retrieval": chance},
-            )
-            for tower, total in zip(towers, values[1:3], strict=True)
+            _with_retrieval(first, forth / pairs, forth_by_chance / pairs),
+            _with_retrieval(second, back / pairs, back_by_chance / pairs),
         ]
     joint = Report(
         metrics=metrics,
@@ -47,3 +48,11 @@ def with_joint(first: Report, second: Report, matched: Statistics) -> list[Repor
         reference=reference,
     )
     return [*towers, joint]
+
+
+def _with_retrieval(tower: Report, value: float, chance: float) -> Report:
+    return replace(
+        tower,
+        metrics={**tower.metrics, "pair_retrieval": value},
+        reference={**tower.reference, "pair_retrieval": chance},
+    )

@@ -22,7 +22,7 @@ from uniformity_monitor._plots.series import (
     values,
 )
 from uniformity_monitor.report import Alert, Report
-from uniformity_monitor.rules._course import QUALITIES
+from uniformity_monitor.rules._readings import QUALITIES
 from uniformity_monitor.rules._status import Status, status_of
 
 EIGENVALUE_TICKS = {FLOOR: "≤1e-8", 1e-6: "1e-6", 1e-4: "1e-4", 1e-2: "0.01", 1.0: "1"}

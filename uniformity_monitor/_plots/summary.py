@@ -1,8 +1,7 @@
 """One card with the run's verdict and a layer's course. It stays readable at 325 pixels."""
 
 import textwrap
-from collections.abc import Sequence
-from dataclasses import replace
+from collections.abc import Mapping, Sequence
 
 from matplotlib.figure import Figure
 from matplotlib.patches import Rectangle
@@ -27,22 +26,25 @@ from uniformity_monitor.rules._verdict import Quality, RunVerdict, run_verdict
 
 _WIDTH, _HEIGHT, _BANNER, _MARGIN = 420, 370, 52, 10
 _SHAPE = ("effective_rank", "spread", "uniformity", "modality_gap", "alignment")
-_EVIDENCE = {"dimensional_collapse": "centred_effective_rank", "complete_collapse": "spread"}
-"""From scratch, quality may be as low before a collapse as after, so its curve shows nothing."""
+_UNCHARTED = ("mean_norm", "modality_gap")
+"""These have no axis that holds still."""
 
 
 def summary_figure(
     layer: str,
     reports: Sequence[Report],
     alerts: Sequence[Alert],
-    stop_reason: str | None = None,
+    verdict: RunVerdict | None = None,
     baseline: Report | None = None,
     *,
     caption: str = "",
 ) -> Figure:
-    """`alerts` are the whole run's. A `caption` marks a picture that is not of the fit's course."""
+    """`verdict` is the whole run's, and by default that of `alerts` alone.
+
+    A `caption` marks a picture that is not of the fit's course.
+    """
     now, figure = latest(reports), new_figure(_WIDTH, _HEIGHT, zoom=1.5)
-    verdict = run_verdict(alerts, stop_reason)
+    verdict = verdict or run_verdict(alerts)
     _banner(figure, layer, now, verdict, caption)
     elsewhere = verdict.alert is not None and verdict.alert.layer != layer
     reason = verdict.reason.removeprefix(f"Since {verdict.since}: ") or "No alert is open."
@@ -50,19 +52,24 @@ def summary_figure(
     lines = textwrap.wrap(text, 52, max_lines=4, placeholder=" …")
     write(figure, _MARGIN, _BANNER + 7, "\n".join(lines), size=10, linespacing=1.2)
     quality = Quality.of(now, baseline)
-    _numbers(figure, now, baseline, quality)
+    usual = [quality.metric, *_SHAPE] if quality else list(_SHAPE)
+    fall = None if elsewhere else verdict.fall
+    wanted = dict.fromkeys([fall.metric, *usual] if fall else usual)
+    metrics = [name for name in wanted if name in now.metrics]
+    levels = dict(baseline.metrics) if baseline and baseline.n_samples else {}
+    levels |= {fall.metric: fall.level} if fall and fall.level is not None else {}
+    _numbers(figure, now, metrics[:3], levels)
 
-    usual = quality.metric if quality else "effective_rank"
-    metric = _EVIDENCE.get(verdict.alert.rule, usual) if verdict.alert and not elsewhere else usual
-    metric = metric if metric in now.metrics else usual
+    metric = next(name for name in metrics if name not in _UNCHARTED)
     axes, clock = new_axes(figure, 66, 205, 340, 118), Clock.of(reports)
     panels.metric_axes(axes, metric, rank_limit(now))
     # The longest label must stay below the numbers.
     axes.yaxis.label.set(size=9.5, y=0.4 if len(METRICS[metric].label) > 16 else 0.5)
     panels.padded_time_axis(axes, clock, reports)
-    if baseline and metric in baseline.metrics and baseline.n_samples:
-        axes.axhline(baseline.metrics[metric], **panels.DASHED)
-        note(axes, 1, -0.33, "dashed: the start", ha="right")
+    if metric in levels:
+        axes.axhline(levels[metric], **panels.DASHED)
+        at_the_start = baseline is not None and baseline.metrics.get(metric) == levels[metric]
+        note(axes, 1, -0.33, f"dashed: {'the start' if at_the_start else 'its level'}", ha="right")
     panels.curve(axes, clock, reports, metric)
     panels.mark_alerts(axes, clock, reports, [a for a in alerts if a.layer == layer])
     return figure
@@ -84,23 +91,22 @@ def _banner(figure: Figure, layer: str, now: Report, verdict: RunVerdict, captio
     write(figure, _MARGIN, 32, " · ".join(filter(None, facts)), size=10, color=ink)
 
 
-def _numbers(figure: Figure, now: Report, baseline: Report | None, quality: Quality | None) -> None:
-    wanted = [quality.metric, *_SHAPE] if quality else _SHAPE
-    for column, metric in enumerate([name for name in wanted if name in now.metrics][:3]):
-        left = _MARGIN + 138 * column
-        if baseline and metric in baseline.metrics:
-            beside = f"from {_number(baseline, metric)}"
+def _numbers(
+    figure: Figure, now: Report, metrics: Sequence[str], levels: Mapping[str, float]
+) -> None:
+    for column, metric in enumerate(metrics):
+        left, label = _MARGIN + 138 * column, METRICS[metric].label
+        if metric in levels:
+            beside = f"from {_number(levels[metric])}"
         elif metric in now.reference and now.n_samples:
-            beside = f"isotropic {_number(replace(now, metrics=now.reference), metric)}"
+            beside = f"isotropic {_number(now.reference[metric])}"
         else:
             beside = ""
-        write(figure, left, 145, METRICS[metric].label, size=10, color=GREY, va="baseline")
-        write(figure, left, 167, _number(now, metric), size=15, weight="bold", va="baseline")
+        value = _number(now.metrics[metric]) if now.n_samples else shown(now, metric)
+        write(figure, left, 145, label, size=min(10, 180 / len(label)), color=GREY, va="baseline")
+        write(figure, left, 167, value, size=15, weight="bold", va="baseline")
         write(figure, left, 184, beside, size=10, color=GREY, va="baseline")
 
 
-def _number(report: Report, metric: str) -> str:
-    value = report.metrics[metric]
-    if not report.n_samples:
-        return shown(report, metric)
+def _number(value: float) -> str:
     return (f"{value:.0f}" if abs(value) >= 1000 else f"{value:.3g}").replace("-", "−")

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Protocol
 
 from uniformity_monitor.report import Alert, Report
+from uniformity_monitor.rules._verdict import Grounds
 
 if TYPE_CHECKING:
     import numpy as np
@@ -27,8 +28,8 @@ class Update:
     baseline: Mapping[str, Report] = field(default_factory=dict)
     """Set in an update of its own, at step 0."""
     new_alerts: Sequence[Alert] = ()
-    alerts: Sequence[Alert] = ()
-    """The monitor's alerts that its verdict rests on, the new ones too."""
+    grounds: Grounds = field(default_factory=Grounds)
+    """What the monitor's verdict rests on, the new alerts too."""
     stop_reason: str | None = None
     """Set in the one update that announces the stop."""
     fault: str | None = None

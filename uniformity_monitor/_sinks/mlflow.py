@@ -14,7 +14,7 @@ from uniformity_monitor._sinks.base import Update
 from uniformity_monitor._sinks.jsonl import update_lines
 from uniformity_monitor._sinks.names import safe_key, safe_name
 from uniformity_monitor._sinks.tags import alert_log, described, holds_a_fit, own_tags, tag_changes
-from uniformity_monitor.rules._verdict import RunVerdict, run_verdict
+from uniformity_monitor.rules._verdict import RunVerdict
 
 if TYPE_CHECKING:
     from mlflow import MlflowClient
@@ -60,7 +60,7 @@ class MLflowSink:
 
     def _write_tags(self, update: Update) -> None:
         tags = own_tags(update, self._prefix, self._stop_reason)
-        verdict = run_verdict(update.alerts, self._stop_reason)
+        verdict = update.grounds.verdict(self._stop_reason)
         if (tags, verdict) == self._sent_tags:
             return
         # Another monitor may write between this one's read and its write, so read again.
@@ -120,7 +120,7 @@ class MLflowSink:
         return max((int(stamp) for stamp in stamps if stamp.isdigit()), default=0)
 
     def _write_texts(self, update: Update, monitor: str) -> None:
-        texts = {f"alerts/{monitor}.txt": alert_log(update.alerts, self._stop_reason)}
+        texts = {f"alerts/{monitor}.txt": alert_log(update.grounds.alerts, self._stop_reason)}
         if self._settings is not None:
             texts[f"settings/{monitor}.json"] = json.dumps(dict(self._settings), indent=2)
         for path, text in texts.items():

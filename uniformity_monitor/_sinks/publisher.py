@@ -19,7 +19,7 @@ from uniformity_monitor._sinks.painter import Job, studio_of
 from uniformity_monitor._sinks.registry import Sinks
 from uniformity_monitor._sinks.scenes import Scene, jobs_for
 from uniformity_monitor._sinks.worker import Worker
-from uniformity_monitor.rules._verdict import RunVerdict, run_verdict
+from uniformity_monitor.rules._verdict import RunVerdict
 
 _WRITING_THE_LOG = "Writing the JSONL log"
 _OVERVIEW_EVERY_SECONDS = 120.0
@@ -114,7 +114,7 @@ class Publisher:
     def _is_overview_due(self, update: Update, scene: Scene, last: bool) -> bool:
         if not scene.history:
             return False
-        now, verdict = time.monotonic(), run_verdict(scene.alerts, scene.stop_reason)
+        now, verdict = time.monotonic(), scene.verdict
         stale = self._overview_time is None or now - self._overview_time > _OVERVIEW_EVERY_SECONDS
         wanted = (stale or last or bool(update.new_alerts)) and update.step != self._overview_step
         if due := wanted or verdict != self._drawn_verdict:

@@ -9,7 +9,7 @@ from uniformity_monitor._sinks.base import Update
 from uniformity_monitor._sinks.painter import Job
 from uniformity_monitor.report import Alert, Report
 from uniformity_monitor.rules._snapshot import snapshot_alerts
-from uniformity_monitor.rules._verdict import of_the_fit, run_verdict
+from uniformity_monitor.rules._verdict import Grounds, RunVerdict, of_the_fit, run_verdict
 
 _SPECTRA, _CHECKS = 11, 200
 _FULLY_DRAWN = 6
@@ -22,8 +22,12 @@ class Scene:
 
     history: Mapping[str, Sequence[Report]] = field(default_factory=dict)
     baseline: Mapping[str, Report] = field(default_factory=dict)
-    alerts: Sequence[Alert] = ()
+    grounds: Grounds = field(default_factory=Grounds)
     stop_reason: str | None = None
+
+    @property
+    def verdict(self) -> RunVerdict:
+        return self.grounds.verdict(self.stop_reason)
 
 
 def jobs_for(update: Update, scene: Scene, *, overview: bool) -> dict[str, Job]:
@@ -38,7 +42,7 @@ def jobs_for(update: Update, scene: Scene, *, overview: bool) -> dict[str, Job]:
             jobs |= apart if layer in update.reports else {}
         elif overview:
             jobs |= _of_layer(layer, of_the_fit(reports), scene, spectrum=layer in update.reports)
-            alerted = any(alert.layer == layer for alert in scene.alerts)
+            alerted = any(alert.layer == layer for alert in scene.grounds.alerts)
             if place >= _FULLY_DRAWN and len(reports) > 1 and not alerted:
                 for kind in ("spectrum_history", "path"):
                     jobs.pop(f"{layer}/{kind}", None)
@@ -53,9 +57,9 @@ def jobs_for(update: Update, scene: Scene, *, overview: bool) -> dict[str, Job]:
 def _of_layer(
     layer: str, reports: Sequence[Report], scene: Scene, *, spectrum: bool, caption: str = ""
 ) -> dict[str, Job]:
-    own = [alert for alert in scene.alerts if alert.layer == layer]
+    own = [alert for alert in scene.grounds.alerts if alert.layer == layer]
     reports = _some(reports, _CHECKS, own)
-    card = layer, reports, scene.alerts, scene.stop_reason, scene.baseline.get(layer)
+    card = layer, reports, own, scene.verdict, scene.baseline.get(layer)
     jobs: dict[str, Job] = {"summary": ("summary_figure", card, {"caption": caption})}
     if not is_joint(reports[-1]):
         jobs["spectrum_history"] = "heatmap_figure", (layer, reports, own), {}
@@ -67,8 +71,9 @@ def _of_layer(
 def _evaluation(layer: str, reports: Sequence[Report], scene: Scene) -> Job:
     """A card that cannot be taken for a fit's."""
     alerts = snapshot_alerts(layer, reports[-1])
-    caption = f"Evaluation: {run_verdict(alerts).headline.lower()}"
-    card = layer, reports[-_CHECKS:], alerts, None, scene.baseline.get(layer)
+    verdict = run_verdict(alerts)
+    caption = f"Evaluation: {verdict.headline.lower()}"
+    card = layer, reports[-_CHECKS:], alerts, verdict, scene.baseline.get(layer)
     return "summary_figure", card, {"caption": caption}
 
 

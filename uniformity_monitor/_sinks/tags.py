@@ -10,7 +10,7 @@ from uniformity_monitor._sinks.names import safe_name
 from uniformity_monitor._text.tables import status_alone
 from uniformity_monitor.report import Alert
 from uniformity_monitor.rules._status import status_of
-from uniformity_monitor.rules._verdict import RunVerdict, layer_status, worst
+from uniformity_monitor.rules._verdict import RunVerdict, worst
 
 _STATUS = "uniformity_monitor.status"
 _LAYER_STATUS = "uniformity_monitor.status_of."
@@ -41,12 +41,13 @@ def headline(alert: Alert) -> str:
 def own_tags(update: Update, prefix: str, stop_reason: str | None) -> dict[str, str]:
     """The tags as far as this monitor knows."""
     tags: dict[str, str] = {
-        _LAYER_STATUS + safe_name(prefix + layer): layer_status(layer, update.alerts)
+        _LAYER_STATUS + safe_name(prefix + layer): update.grounds.status_of(layer)
         for layer in update.layers
     }
     for layer, report in update.reports.items() if update.evaluation else ():
         tags[_EVALUATION + safe_name(prefix + layer)] = status_alone(report)
-    first = next((a for a in update.alerts if status_of(a) in ("warning", "collapsed")), None)
+    alerts = update.grounds.alerts
+    first = next((a for a in alerts if status_of(a) in ("warning", "collapsed")), None)
     if first:
         tags[_FIRST_ALERT] = headline(first)
     if stop_reason:

@@ -60,7 +60,9 @@ class WandbSink:
     def _write_summary(self, update: Update) -> None:
         summary, tags = self._run.summary, own_tags(update, self._prefix, self._stop_reason)
         monitor = safe_name(self._prefix + "-".join(update.layers))
-        tags[f"uniformity_monitor.alerts.{monitor}"] = alert_log(update.alerts, self._stop_reason)
+        tags[f"uniformity_monitor.alerts.{monitor}"] = alert_log(
+            update.grounds.alerts, self._stop_reason
+        )
         if update.settings is not None:
             summary[f"uniformity_monitor.settings.{monitor}"] = json.dumps(dict(update.settings))
         if tags == self._sent_tags:

@@ -6,8 +6,7 @@ from html import escape
 
 from uniformity_monitor._base.moments import is_dated, moment
 from uniformity_monitor.report import Report
-from uniformity_monitor.rules._course import QUALITIES
-from uniformity_monitor.rules._readings import count
+from uniformity_monitor.rules._readings import QUALITIES, count
 from uniformity_monitor.rules._snapshot import snapshot_alerts
 from uniformity_monitor.rules._status import Status
 from uniformity_monitor.rules._verdict import run_verdict

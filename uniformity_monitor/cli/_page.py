@@ -18,7 +18,7 @@ from uniformity_monitor.cli._console import note, print_table, require_writable
 from uniformity_monitor.cli._ranking import Standing, caveats, rank, usual_metric
 from uniformity_monitor.cli._runs import load_runs
 from uniformity_monitor.report import Report
-from uniformity_monitor.rules._course import QUALITIES
+from uniformity_monitor.rules._readings import QUALITIES
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure

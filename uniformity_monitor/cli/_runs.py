@@ -18,8 +18,8 @@ from uniformity_monitor._sinks.jsonl import RunLog, read_log
 from uniformity_monitor._sinks.mlflow import REPORTS_FOLDER
 from uniformity_monitor.cli._console import BadInput, listing, note
 from uniformity_monitor.cli._matrix import LOADED_LIMIT
-from uniformity_monitor.report import Alert
-from uniformity_monitor.rules._verdict import RunVerdict, grounds, has_a_fit, run_verdict
+from uniformity_monitor.rules._history import Track
+from uniformity_monitor.rules._verdict import Grounds, RunVerdict, grounds, has_a_fit
 
 _RUN_ID = re.compile(r"[0-9a-f]{32}")
 
@@ -45,12 +45,14 @@ class LoggedRun:
         return has_a_fit(self.log.history)
 
     @cached_property
-    def alerts(self) -> list[Alert]:
-        return grounds(self.log.alerts, self.log.history)
+    def grounds(self) -> Grounds:
+        log = self.log
+        tracks = {k: Track(reports, log.baseline.get(k)) for k, reports in log.history.items()}
+        return grounds(log.alerts, {layer: track.history() for layer, track in tracks.items()})
 
     @cached_property
     def verdict(self) -> RunVerdict:
-        return run_verdict(self.alerts, self.log.stop_reason)
+        return self.grounds.verdict(self.log.stop_reason)
 
     def require_layer(self, layer: str) -> None:
         if layer not in self.log.history:

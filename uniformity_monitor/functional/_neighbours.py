@@ -24,7 +24,7 @@ def reciprocal_ranks(first: Stack, second: Stack) -> tuple[Tensor, Tensor]:
         ranks, sure = screened_ranks(first, second, paired)
         total, doubtful = ((paired & sure) / ranks).sum(), paired & ~sure
         first, places = first.where(doubtful), places[doubtful]
-    for own, cosines in _placed(_cosine_strips(first, second), places):
+    for own, cosines in placed(cosine_strips(first, second), places):
         ranks = (cosines >= cosines.gather(1, own) - TIE).logical_and_(paired).sum(1).clamp_min(1)
         total = total + (paired.take(own.squeeze(1)) / ranks.double()).sum()
     return total, paired.sum()
@@ -37,18 +37,18 @@ def knn_votes(stack: Stack, labels: Tensor, screen: Screen | None = None) -> Ten
         for _ in screen.tiles():
             pass
     if screen is None:
-        return votes_in(_cosine_strips(stack, stack), stack.usable, labels)
+        return votes_in(cosine_strips(stack, stack), stack.usable, labels)
     nearest, sure = screen.nearest(NEIGHBOURS)
     usable, doubtful = stack.usable, stack.usable & ~sure
     right = _wins(labels[nearest], labels.unsqueeze(1), usable[nearest]) & sure
-    strips = _placed(_cosine_strips(stack.where(doubtful), stack), doubtful.nonzero().squeeze(1))
+    strips = placed(cosine_strips(stack.where(doubtful), stack), doubtful.nonzero().squeeze(1))
     return _with_classes(right | _right_in(strips, usable, labels), usable, labels)
 
 
 def votes_in(strips: Iterable[Tensor], usable: Tensor, labels: Tensor) -> Tensor:
     """The counts of `_with_classes`, from strips of all the scores, which it overwrites."""
-    placed = _placed(strips, torch.arange(len(labels), device=labels.device))
-    return _with_classes(_right_in(placed, usable, labels), usable, labels)
+    places = torch.arange(len(labels), device=labels.device)
+    return _with_classes(_right_in(placed(strips, places), usable, labels), usable, labels)
 
 
 def can_screen(stack: Stack) -> bool:
@@ -96,7 +96,7 @@ def _with_classes(right: Tensor, usable: Tensor, labels: Tensor) -> Tensor:
     return torch.stack([*plain, *by_class])
 
 
-def _placed(strips: Iterable[Tensor], places: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
+def placed(strips: Iterable[Tensor], places: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
     """Each strip after a column of its rows' own places among the others."""
     start = 0
     for strip in strips:
@@ -104,13 +104,17 @@ def _placed(strips: Iterable[Tensor], places: Tensor) -> Iterator[tuple[Tensor, 
         start += len(strip)
 
 
-def _cosine_strips(queries: Stack, others: Stack) -> Iterator[Tensor]:
+def cosine_strips(queries: Stack, others: Stack) -> Iterator[Tensor]:
     side = tile_side(others.lengths)
-    height = max(_STRIP_VALUES * (side // 1024) ** 2 // len(others), 128)
-    for strip in queries.runs(height):
+    for strip in queries.runs(strip_height(others.lengths, len(others))):
         cosines, start = others.lengths.new_zeros(len(strip), len(others)), 0
         for part in others.runs(side):
             for a, b in zip(strip.columns(side), part.columns(side), strict=True):
                 cosines.narrow(1, start, len(part)).addmm_(strip.unit(a), part.unit(b).T)
             start += len(part)
         yield cosines
+
+
+def strip_height(beside: Tensor, others: int) -> int:
+    """How many queries to score at once against so many others, on the device of `beside`."""
+    return max(_STRIP_VALUES * (tile_side(beside) // 1024) ** 2 // others, 128)

@@ -16,7 +16,7 @@ def row_hashes(z: Tensor) -> Tensor:
     A straight-through quantiser's copies of one code differ in their last bits.
     """
     z = where_float64_works(z.detach())
-    weights = _mixed(torch.arange(1, z.shape[1] + 2, device=z.device)).bitwise_or(1)
+    weights = hash_weights(z.shape[1] + 1, z.device)
     hashes = []
     for block in z.split(max(_HASHED_VALUES // z.shape[1], 1)):
         x = block.to(torch.promote_types(z.dtype, torch.float32))
@@ -45,8 +45,10 @@ def group_sizes(values: Tensor, counted: Tensor) -> Tensor:
     return ((before.take(last) - before.take(first)) * counted).double()
 
 
-def _mixed(x: Tensor) -> Tensor:
+def hash_weights(count: int, device: torch.device) -> Tensor:
+    """Odd pseudo-random numbers. A longer list begins with a shorter one."""
+    x = torch.arange(1, count + 1, device=device)
     for shift in (30, 27, 31):
         x = x * _ODD
         x = x.bitwise_xor(x.bitwise_right_shift(shift))
-    return x
+    return x.bitwise_or(1)

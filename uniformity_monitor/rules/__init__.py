@@ -2,13 +2,12 @@
 
 from collections.abc import Iterable
 
-from uniformity_monitor._base.moments import is_dated
 from uniformity_monitor.report import Alert, Report
 from uniformity_monitor.rules._complete import CompleteCollapse
 from uniformity_monitor.rules._degraded import Degraded
 from uniformity_monitor.rules._dimensional import DimensionalCollapse
 from uniformity_monitor.rules._episodes import Finding, Rule, review
-from uniformity_monitor.rules._history import History
+from uniformity_monitor.rules._history import Track
 from uniformity_monitor.rules._misalignment import Misalignment
 from uniformity_monitor.rules._rows import NonFinite, RepeatedRows, TooFewSamples
 from uniformity_monitor.rules._threshold import Threshold
@@ -51,7 +50,8 @@ def replay(
 ) -> list[Alert]:
     """The alerts that `rules` raise on one layer's reports, oldest first, if nothing stops."""
     rules = default_rules() if rules is None else list(rules)
-    seen = History(baseline=baseline)
+    seen: list[Report] = []
+    track = Track(seen, baseline)
     alerts: list[Alert] = []
     for report in history:
         if not isinstance(report, Report):
@@ -59,9 +59,8 @@ def replay(
                 f"history must hold one layer's Reports, not {report!r}. "
                 'Pass monitor.history["projector"], for example.'
             )
-        if not is_dated(report) and seen and is_dated(seen[-1]):
-            # As in the live run, an evaluation does not reopen or end a fit's episodes.
-            continue
         seen.append(report)
-        alerts += review(layer, seen, alerts, rules)
+        # As in the live run, an evaluation does not reopen or end a fit's episodes.
+        if track.history()[-1] is report:
+            alerts += review(layer, track.history(), alerts, rules)
     return alerts

@@ -1,34 +1,75 @@
-"""Named conditions on a run's course, and the one way from a condition to a warning or a stop."""
+"""The two layers of a built-in rule: what is wrong with a layer now, and whether to stop for it."""
+
+from __future__ import annotations
 
 import math
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Container, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
 from uniformity_monitor.report import Report
 from uniformity_monitor.rules._causes import with_causes
-from uniformity_monitor.rules._course import Course
+from uniformity_monitor.rules._course import Course, advance, checks_between
 from uniformity_monitor.rules._episodes import Finding
 from uniformity_monitor.rules._history import History
-from uniformity_monitor.rules._quality import loss_of_quality
+from uniformity_monitor.rules._opening import is_opening_out
+from uniformity_monitor.rules._quality import loss_in_words
+from uniformity_monitor.rules._readings import QUALITIES, is_measurable
+from uniformity_monitor.rules._thresholds import STEPS_APART, WARNING_SHARE
 
 NEVER = math.inf
 
-_FURTHEST_ONSET = 256
+
+@dataclass(frozen=True)
+class Trouble:
+    """One thing that is wrong with a layer now."""
+
+    metric: str
+    words: str
+    level: float | None = None
+    """What the metric fell from, if it is wrong for having fallen."""
+    is_grave: bool = True
+    """Whether it is past the line for a stop, and not only that for a warning."""
+    advice: str = ""
 
 
 @dataclass(frozen=True)
 class Condition:
-    """Each function takes the rule, for its settings, and the course."""
-
-    holds: Callable[[Any, Course], bool]
-    words: Callable[[Any, Course], str]
+    state: Callable[[Any, Course, bool], Trouble | None]
+    """From the rule, the course, and whether the condition held at the check before."""
     patience: Callable[[Any, Course], float] = lambda rule, course: NEVER
-    """How many times the rule's patience it must last to be critical."""
-    spared: Callable[[Any, Course], bool] = lambda rule, course: False
-    """Whether the run may just be starting. It is then not told, but an open warning stays."""
-    every_check: bool = False
-    """Whether it counts every check, however close together they are."""
+    """How many times the rule's patience a grave trouble must last. All exemptions are here."""
+    steps_apart: int = STEPS_APART
+
+
+def line_for_a_warning(loss: float, *, held_before: bool) -> float:
+    """The share of a level whose loss is warned, where `loss` would stop the run.
+
+    Once it has been, the measure must come halfway back from there.
+    """
+    return WARNING_SHARE * loss / (2 if held_before else 1)
+
+
+@dataclass(frozen=True)
+class Streak:
+    first: Report
+    checks: int = 1
+
+
+def _longer(streak: Streak | None, report: Report) -> Streak:
+    return Streak(streak.first, streak.checks + 1) if streak else Streak(report)
+
+
+@dataclass(frozen=True)
+class Standing:
+    """What a rule makes of one check."""
+
+    course: Course
+    troubles: Mapping[str, Trouble] = field(default_factory=dict)
+    """By condition."""
+    warned: Streak | None = None
+    """The checks in a row with any trouble. It does not begin while the layer is opening out."""
+    grave: Mapping[str, Streak] = field(default_factory=dict)
 
 
 class Conditional:
@@ -41,37 +82,56 @@ class Conditional:
     warmup: int
 
     def __call__(self, history: Sequence[Report]) -> Finding | None:
-        course = History.of(history).course(self.warmup)
-        found = [
-            (*self._escalate(condition, course), condition)
-            for condition in self.conditions.values()
-            if condition.holds(self, course) and not condition.spared(self, course)
-        ]
-        if not found:
+        standing = History.of(history).folded(self, _step)
+        if standing.warned is None:
             return None
-        critical, checks, condition = max(found, key=lambda each: each[0])
-        title = self.title if critical else f"Possible {self.title.lower()}"
-        loss = loss_of_quality(course)
-        lost = str(loss) if loss and loss.is_beyond_noise else ""
-        facts = "; ".join(dict.fromkeys(filter(None, [lost, condition.words(self, course)])))
+        course, troubles = standing.course, standing.troubles
+        stopping = [troubles[name] for name in troubles if _has_lasted(self, standing, name)]
+        trouble = next(iter(stopping or troubles.values()))
+        title = self.title if stopping else f"Possible {self.title.lower()}"
+        lost = "" if trouble.metric in QUALITIES else loss_in_words(course)
+        facts = "; ".join(filter(None, [trouble.words, lost]))
+        facts = ". ".join(filter(None, [facts, trouble.advice]))
         message = with_causes(f"{title}: {facts}.", self.name, course)
-        return Finding("critical" if critical else "warning", message, checks)
+        return Finding("critical" if stopping else "warning", message, standing.warned.checks)
+
+    def can_judge(self, report: Report) -> bool:
+        return is_measurable(report)
 
     def lingers(self, history: Sequence[Report]) -> bool:
-        course = History.of(history).course(self.warmup)
-        return any(condition.holds(self, course) for condition in self.conditions.values())
+        """Whether anything is wrong with the layer, alert or no alert."""
+        return bool(History.of(history).folded(self, _step).troubles)
 
-    def _escalate(self, condition: Condition, course: Course) -> tuple[bool, int]:
-        """Whether it has lasted long enough to be critical, and how many checks it has."""
-        needed = self.patience * condition.patience(self, course)
-        streak = [course]
-        while len(streak) < _FURTHEST_ONSET or len(streak) < needed < NEVER:
-            earlier = streak[-1].previous if condition.every_check else streak[-1].spaced
-            if earlier is None or not condition.holds(self, earlier):
-                break
-            streak.append(earlier)
-        lasted = len(streak) >= needed
-        critical = lasted and not any(
-            condition.spared(self, c) for c in streak[: math.ceil(needed)]
-        )
-        return critical, course.checks - streak[-1].checks + 1
+
+def troubles_at(rule: Conditional, course: Course, told: Container[str] = ()) -> dict[str, Trouble]:
+    """The state: what is wrong now, by condition. `told` are those with an open warning."""
+    found = {name: each.state(rule, course, name in told) for name, each in rule.conditions.items()}
+    return {name: trouble for name, trouble in found.items() if trouble}
+
+
+def _step(
+    rule: Conditional, before: Standing | None, report: Report, baseline: Report | None
+) -> Standing:
+    course = advance(rule.warmup, before.course if before else None, report, baseline)
+    before = before or Standing(course)
+    troubles = troubles_at(rule, course, before.troubles if before.warned else ())
+    if before.warned and is_measurable(report) and not rule.can_judge(report):
+        # The layer has become too bad to read, which ends no trouble.
+        troubles = {**before.troubles, **troubles}
+    if not troubles or (before.warned is None and is_opening_out(course, rule.warmup)):
+        return Standing(course, troubles)
+    grave = {
+        name: _longer(before.grave.get(name), report)
+        for name, trouble in troubles.items()
+        if trouble.is_grave
+    }
+    return Standing(course, troubles, _longer(before.warned, report), grave)
+
+
+def _has_lasted(rule: Conditional, standing: Standing, name: str) -> bool:
+    """The stop: a grave trouble has lasted, and nothing excuses it."""
+    streak, condition, course = standing.grave.get(name), rule.conditions[name], standing.course
+    if streak is None:
+        return False
+    lasted = checks_between(streak.first, course.report, streak.checks, condition.steps_apart)
+    return lasted >= rule.patience * condition.patience(rule, course)

@@ -1,141 +1,193 @@
-"""The one fold over a history: where a run stands after each check, and what it has held."""
+"""Where a run stands at one check: the report, the baseline, and the best levels before it.
+
+It has the same size however long the run, and each check's is made from the one before.
+"""
 
 from __future__ import annotations
 
+import math
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from uniformity_monitor.report import Report
+from uniformity_monitor.rules._history import History
 from uniformity_monitor.rules._readings import (
+    QUALITIES,
     RANK,
     is_measurable,
     is_paired,
-    looks_trained,
     view_distance,
+)
+from uniformity_monitor.rules._shapes import has_opened_out, looks_collapsed
+from uniformity_monitor.rules._start import is_pretrained, is_wide
+from uniformity_monitor.rules._thresholds import (
+    CLIMB,
+    PATIENCE,
+    RISE,
+    STEPS_APART,
+    STEPS_IN_AN_EPOCH,
+    WARMUP,
 )
 from uniformity_monitor.rules._trend import Trend
 
-QUALITIES = ("knn_accuracy", "view_retrieval", "pair_retrieval")
-"""In order of authority: where labels and views disagree, labels know the task."""
-CLIMB = 1.25
-
-_STEPS_APART = 20
-_STEPS_FOR_AN_EPOCH = 200
-_WARMUPS_TO_SETTLE = 4
-# Under a larger mean, RANK is that of an untrained network's small differences.
-_LEVEL_SPREAD = 0.3
-_ABRUPT = 0.4
-_FOLLOWED = ("spread", RANK, "effective_rank", "mean_norm", "row_perplexity", *QUALITIES)
+CLOSENESS = "closeness"
+"""1 over the distance between views, so that higher is better for all that is followed."""
+_FOLLOWED = ("spread", RANK, "mean_norm", "row_perplexity", CLOSENESS, *QUALITIES)
 
 
 @dataclass(frozen=True)
-class Levels:
-    """The best that the run has held since its warm-up."""
+class Level:
+    value: float = 0.0
+    report: Report | None = None
+    """The check that reached it."""
 
-    spread: float = 0.0
-    rank: float = 0.0
-    """One that the run climbed to or held late, and so the trained network's."""
-    early_rank: float = 0.0
-    """One that may be the untrained network's. With BatchNorm, a healthy run settles far below."""
-    early_distance: float | None = None
-    """The distance between views at that rank."""
+
+@dataclass(frozen=True)
+class Past:
+    """What is remembered of the checks so far."""
+
+    trends: Mapping[str, Trend] = field(default_factory=lambda: dict.fromkeys(_FOLLOWED, Trend()))
+    best: Mapping[str, float] = field(default_factory=lambda: dict.fromkeys(_FOLLOWED, 0.0))
+    """The most that each has held, while the layer did not look collapsed."""
+    earned_rank: Level = Level()
+    """The highest that training or pretraining is known to have made."""
+    early_rank: Level = Level()
+    """The highest of the others, which may be an untrained network's."""
     left_abruptly: bool = False
-    distance: float = float("inf")
-    quality: dict[str, float] = field(default_factory=dict)
+    """Whether the rank has halved from one check to the next since the early one."""
+    lowest_rank: tuple[float, float] = (math.inf, 0.0)
+    """The lowest rank since the spread last grew, and the spread then."""
+    widest: float = 0.0
+    """The highest spread of the baseline or any check."""
+    open_checks: int = 0
+    """How many had opened out. A baseline that does not look collapsed counts as enough."""
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Course:
-    """A run up to one check."""
-
     report: Report
     baseline: Report | None
+    pretrained: bool
     first: Report
     checks: int
-    previous: Course | None
-    """Up to the check before."""
-    spaced: Course | None
-    """Up to the last check that is an epoch or 20 steps earlier. Trends are made of such checks,
-    so that frequent ones do not make a passing dip look like a lasting one."""
-    trends: dict[str, Trend]
-    levels: Levels = Levels()
-    lowest_rank: tuple[float, float] = (float("inf"), 0.0)
-    """The lowest rank since the spread last grew, and the spread then."""
+    past: Past
+    """Of earlier checks alone, and only of those that are an epoch or 20 steps apart."""
+    last_counted: Report | None
+
+    @property
+    def start(self) -> Report:
+        return self.baseline or self.first
+
+    @property
+    def spaced_checks(self) -> int:
+        """The checks so far, counting at most one for each epoch or 20 steps."""
+        return checks_between(self.first, self.report, self.checks, STEPS_APART)
 
     @property
     def age(self) -> int:
-        """The checks so far, counting at most one for each epoch or 200 steps."""
-        now, first = self.report, self.first
-        if now.step is None or first.step is None:
-            return self.checks
-        epochs = (now.epoch or 0) - (first.epoch or 0)
-        return 1 + min(self.checks - 1, max(epochs, (now.step - first.step) // _STEPS_FOR_AN_EPOCH))
+        """The same for each epoch or 200 steps, which is how long an untrained layer has had."""
+        return checks_between(self.first, self.report, self.checks, STEPS_IN_AN_EPOCH)
 
-    @property
-    def trained_start(self) -> Report | None:
-        """The baseline, if it is that of a trained network."""
-        return self.baseline if self.baseline and looks_trained(self.baseline) else None
+    def now(self, metric: str) -> float:
+        return _followed(self.report).get(metric, 0.0)
 
-    @property
-    def spread(self) -> Trend:
-        return self.trends["spread"]
+    def is_rising(self, metric: str) -> bool:
+        return self.past.trends[metric].rises_to(self.now(metric))
 
-    @property
-    def rank(self) -> Trend:
-        return self.trends[RANK]
+    def is_sinking(self, metric: str) -> bool:
+        return self.past.trends[metric].sinks_to(self.now(metric))
 
 
-def advance(course: Course | None, report: Report, baseline: Report | None, warmup: int) -> Course:
+def checks_between(first: Report, last: Report, checks: int, steps_apart: int) -> int:
+    """Of the `checks` from `first` to `last`, at most one for each epoch or `steps_apart` steps."""
+    if first.step is None or last.step is None or first.step == last.step:
+        return checks
+    epochs = abs((last.epoch or 0) - (first.epoch or 0))
+    return 1 + min(checks - 1, max(epochs, abs(last.step - first.step) // steps_apart))
+
+
+def course_of(history: Sequence[Report], warmup: int = WARMUP) -> Course:
+    return History.of(history).folded(warmup, advance)
+
+
+def advance(warmup: int, course: Course | None, report: Report, baseline: Report | None) -> Course:
     """The course after one more check."""
-    base = course
-    if course and not _counts(course):
-        base = course.spaced
-    trends = base.trends if base else dict.fromkeys((*_FOLLOWED, "closeness"), Trend())
-    first, checks = (course.first, course.checks + 1) if course else (report, 1)
-    after = Course(report, baseline, first, checks, course, base, trends)
-    after = replace(after, levels=base.levels, lowest_rank=base.lowest_rank) if base else after
+    if course is None:
+        pretrained = baseline is not None and is_pretrained(baseline)
+        past = _before_training(baseline, pretrained=pretrained) if baseline else Past()
+        return Course(report, baseline, pretrained, report, 1, past, None)
+    counted = course.last_counted
+    if counted is None or checks_between(counted, course.report, 2, STEPS_APART) == 2:
+        course = replace(course, past=_remembered(course, warmup), last_counted=course.report)
+    return replace(course, report=report, checks=course.checks + 1)
+
+
+def _followed(report: Report) -> Mapping[str, float]:
+    if not is_paired(report):
+        return report.metrics
+    distance = view_distance(report)
+    return {**report.metrics, CLOSENESS: 1 / distance if distance else 1e12}
+
+
+def _before_training(baseline: Report, *, pretrained: bool) -> Past:
+    if not is_measurable(baseline):
+        return Past()
+    past = Past(widest=baseline.metrics["spread"])
+    if looks_collapsed(baseline):
+        return past
+    best = {**past.best, "spread": baseline.metrics["spread"]}
+    earned = Level(baseline.metrics[RANK], baseline) if pretrained else Level()
+    return replace(past, best=best, earned_rank=earned, open_checks=PATIENCE)
+
+
+def _remembered(course: Course, warmup: int) -> Past:
+    """Its past, with its own check."""
+    past, report = course.past, course.report
     if not is_measurable(report):
-        return after
-    values = {**report.metrics}
-    if is_paired(report):
-        values["closeness"] = 1 / max(view_distance(report), 1e-12)
-    after = replace(
-        after, trends={name: trend.then(values.get(name)) for name, trend in trends.items()}
-    )
-    rank, spread = after.lowest_rank
+        return past
+    values = _followed(report)
+    trends = {name: trend.then(values.get(name)) for name, trend in past.trends.items()}
+    rank, spread = values[RANK], values["spread"]
+    lowest, spread_then = past.lowest_rank
     # BatchNorm's running statistics raise the rank too, but the spread along with it.
-    if after.rank.now < rank or spread < 0.9 * after.spread.now:
-        after = replace(after, lowest_rank=(after.rank.now, after.spread.now))
-    return replace(after, levels=_levels(after, warmup)) if after.spread.count >= warmup else after
-
-
-def _counts(course: Course) -> bool:
-    """Whether its check is far enough from the last one that counted."""
-    if course.spaced is None:
-        return True
-    a, b = course.report, course.spaced.report
-    if a.step is None or b.step is None or a.step == b.step or a.epoch != b.epoch:
-        return True
-    return abs(a.step - b.step) >= _STEPS_APART
-
-
-def _levels(course: Course, warmup: int) -> Levels:
-    levels, rank, closeness = course.levels, course.rank, course.trends["closeness"]
-    abrupt = len(rank.recent) > 1 and rank.now < _ABRUPT * rank.recent[-2]
-    levels = replace(
-        levels,
-        spread=max(levels.spread, course.spread.level),
-        left_abruptly=levels.left_abruptly or abrupt,
-        distance=min(levels.distance, 1 / closeness.level) if closeness.level else levels.distance,
+    is_new_low = rank < lowest or spread > RISE**2 * spread_then
+    past = replace(
+        past,
+        trends=trends,
+        widest=max(past.widest, spread),
+        lowest_rank=(rank, spread) if is_new_low else past.lowest_rank,
+        left_abruptly=has_left_abruptly(course),
     )
-    if course.spread.level < _LEVEL_SPREAD:
-        return levels
-    quality = {
-        name: max(levels.quality.get(name, 0.0), course.trends[name].level) for name in QUALITIES
-    }
-    levels = replace(levels, quality=quality)
-    if rank.level > CLIMB * course.lowest_rank[0] or course.age >= _WARMUPS_TO_SETTLE * warmup:
-        return replace(levels, rank=max(levels.rank, rank.level))
-    if rank.level > levels.early_rank:
-        distance = view_distance(course.report) if is_paired(course.report) else None
-        return replace(levels, early_rank=rank.level, early_distance=distance, left_abruptly=False)
-    return levels
+    if looks_collapsed(report):
+        return past
+    best = {name: max(value, trends[name].held) for name, value in past.best.items()}
+    past = replace(past, best=best, open_checks=past.open_checks + has_opened_out(report))
+    level = Level(trends[RANK].held, report)
+    if _is_earned(course, past, warmup):
+        return replace(past, earned_rank=level) if level.value > past.earned_rank.value else past
+    if level.value > past.early_rank.value:
+        return replace(past, early_rank=level, left_abruptly=False)
+    return past
+
+
+def has_left_abruptly(course: Course) -> bool:
+    before = course.past.trends[RANK].recent[-1:]
+    return course.past.left_abruptly or any(course.now(RANK) < rank / 2 for rank in before)
+
+
+def _is_earned(course: Course, past: Past, warmup: int) -> bool:
+    """Whether training has shown its hand in the rank that the last three checks held."""
+    rank = past.trends[RANK]
+    if course.pretrained or course.age >= 4 * warmup:
+        return True
+    if course.spaced_checks < warmup:
+        return False
+    climbed = rank.held > RISE**2 * past.lowest_rank[0]
+    if is_paired(course.report) and not rank.is_falling():
+        return climbed or have_views_closed(course.start, course.report)
+    return climbed or ("alignment" not in course.report.metrics and is_wide(course.start))
+
+
+def have_views_closed(then: Report, now: Report) -> bool:
+    known = all("alignment" in r.metrics and r.metrics["spread"] > 0 for r in (then, now))
+    return known and CLIMB * view_distance(now) < view_distance(then)

@@ -7,136 +7,192 @@ from dataclasses import dataclass
 from typing import ClassVar
 
 from uniformity_monitor.report import Report
-from uniformity_monitor.rules._conditions import NEVER, Condition, Conditional
-from uniformity_monitor.rules._course import CLIMB, Course
+from uniformity_monitor.rules._conditions import (
+    NEVER,
+    Condition,
+    Conditional,
+    Trouble,
+    line_for_a_warning,
+)
+from uniformity_monitor.rules._course import Course, Level, has_left_abruptly, have_views_closed
+from uniformity_monitor.rules._opening import has_been_spread_out, is_gaining
 from uniformity_monitor.rules._quality import (
     GIVE_QUALITY,
+    are_labels_learnt,
+    have_labels_slipped,
+    is_retrieval_at_its_ceiling,
+    losses,
     only_the_baseline_tells,
-    rank_suits_the_task,
+    quality_holds,
 )
 from uniformity_monitor.rules._readings import (
+    BY_LABELS,
+    BY_VIEWS,
     RANK,
+    has_room_for_its_task,
+    is_measurable,
     is_paired,
-    is_spread_out,
     isotropic_rank,
-    scaled_floor,
     view_distance,
-    warning_share,
 )
 from uniformity_monitor.rules._settings import require_count, require_number
+from uniformity_monitor.rules._shapes import has_no_tail, is_flat, is_swamped
+from uniformity_monitor.rules._thresholds import (
+    CLIMB,
+    FEW_DIRECTIONS,
+    HIGH_RANK,
+    LOW_RANK,
+    PATIENCE,
+    RANK_FLOOR,
+    RANK_LEFT,
+    SPREAD_FLOOR,
+    VIEWS_APART,
+    WARMUP,
+)
 
-_ONE_DIRECTION = 1.1
-_WARNING_MARGIN = 1.5
-_HIGH = 25.0
-_ALIGNED = 0.35
-_DOUBTFUL_FALL = 0.6
 
-
-def describe(report: Report) -> str:
+def describe(report: Report, level: float | None = None) -> str:
     """The numbers that show a dimensional collapse."""
+    fallen = f", down from {level:.3g}" if level else ""
     return (
-        f"the centred effective rank is {report.metrics[RANK]:.3g} (isotropic data would score "
-        f"{isotropic_rank(report):.0f} at N={report.n_samples}, d={report.dim})"
+        f"the centred effective rank is {report.metrics[RANK]:.3g}{fallen} (isotropic data would "
+        f"score {isotropic_rank(report):.0f} at N={report.n_samples}, d={report.dim})"
     )
 
 
-def _level(course: Course) -> float:
-    """The trained network's highest rank. An early one counts unless the run has only settled."""
-    levels, now, start = course.levels, course.report, course.trained_start
-    if levels.early_distance is not None and is_paired(now):
-        settled = view_distance(now) < 0.9 * levels.early_distance
+def _trouble(course: Course, level: float, *, grave: bool = True) -> Trouble:
+    fell_from = level if level > CLIMB * course.now(RANK) else None
+    advice = GIVE_QUALITY if only_the_baseline_tells(course) else ""
+    return Trouble(RANK, describe(course.report, fell_from), fell_from, grave, advice)
+
+
+def _highest(course: Course) -> float:
+    past = course.past
+    return max(past.earned_rank.value, past.early_rank.value) or course.start.metrics[RANK]
+
+
+def _earned(course: Course) -> Level:
+    """An early level counts too, unless the way it was left is how an untrained network settles."""
+    earned, early = course.past.earned_rank, course.past.early_rank
+    if early.report is None or early.value <= earned.value:
+        return earned
+    if "alignment" in early.report.metrics:
+        return earned if have_views_closed(early.report, course.report) else early
+    return early if has_left_abruptly(course) else earned
+
+
+def _was_aligned(report: Report) -> bool:
+    """Whether its views were as close as training usually has to bring them."""
+    return is_paired(report) and view_distance(report) < VIEWS_APART / 2
+
+
+def _has_a_shape(report: Report) -> bool:
+    """The directions of rows that are nearly one point are complete collapse's to tell of."""
+    return is_measurable(report) and report.metrics["spread"] >= SPREAD_FLOOR
+
+
+def _is_low(rule: DimensionalCollapse, course: Course) -> bool:
+    return is_flat(course.report, rule.floor * LOW_RANK / RANK_FLOOR)
+
+
+def _labels_need_no_more(course: Course) -> bool:
+    holds = quality_holds(course, BY_LABELS) and not have_labels_slipped(course)
+    return holds and has_room_for_its_task(course.report)
+
+
+def _is_vouched_for(course: Course) -> bool:
+    """Whether a quality that could have shown harm shows none."""
+    if is_retrieval_at_its_ceiling(course):
+        return False
+    if course.pretrained and _labels_need_no_more(course):
+        # A fine-tune that sheds directions for its classes loses nothing on them.
+        first = losses(course, BY_LABELS)[0]
+        if first.now >= first.level:
+            return True
+    # From scratch, a run that collapses often keeps the kNN accuracy of its untrained network.
+    by_views = quality_holds(course) and quality_holds(course, BY_VIEWS)
+    return by_views and course.now(RANK) >= FEW_DIRECTIONS
+
+
+def _has_learnt_its_classes(course: Course, level: Level) -> bool:
+    return are_labels_learnt(course, level.report) and has_room_for_its_task(course.report)
+
+
+# The state.
+
+
+def _fallen(rule: DimensionalCollapse, course: Course, held_before: bool) -> Trouble | None:
+    level, loss = _earned(course), 1 - rule.fall
+    if not _has_a_shape(course.report) or not level.value or _has_learnt_its_classes(course, level):
+        return None
+    lost = 1 - course.now(RANK) / level.value
+    if lost <= line_for_a_warning(loss, held_before=held_before):
+        return None
+    if _is_vouched_for(course) and not held_before:
+        return None
+    return _trouble(course, level.value, grave=lost > loss)
+
+
+def _settled(rule: DimensionalCollapse, course: Course, held_before: bool) -> Trouble | None:
+    """From a rank that may have been the untrained network's, if there is cause to doubt that."""
+    early, loss = course.past.early_rank, 1 - rule.fall
+    if (
+        not _has_a_shape(course.report)
+        or early.report is None
+        or _has_learnt_its_classes(course, early)
+    ):
+        return None
+    lost = 1 - course.now(RANK) / early.value
+    if lost <= line_for_a_warning(loss, held_before=held_before):
+        return None
+    if losses(course):
+        vouched = quality_holds(course) and not is_retrieval_at_its_ceiling(course)
     else:
-        settled = not levels.left_abruptly
-    return max(
-        levels.rank, 0 if settled else levels.early_rank, start.metrics[RANK] if start else 0
-    )
+        vouched = have_views_closed(early.report, course.report) and not _was_aligned(early.report)
+    doubtful = _was_aligned(early.report) or (early.value >= HIGH_RANK and lost > loss)
+    return _trouble(course, early.value) if held_before or (doubtful and not vouched) else None
 
 
-def _is_under(course: Course, rank: float) -> bool:
-    now = course.report
-    return is_spread_out(now) and now.metrics[RANK] < rank and not rank_suits_the_task(course)
+def _flat(rule: DimensionalCollapse, course: Course, held_before: bool) -> Trouble | None:
+    flat = _has_a_shape(course.report) and is_flat(course.report, rule.floor)
+    return _trouble(course, _highest(course)) if flat else None
 
 
-def _floor(rule: DimensionalCollapse, course: Course, margin: float = 1.0) -> float:
-    return scaled_floor(course.report, margin * rule.floor)
+def _low(rule: DimensionalCollapse, course: Course, held_before: bool) -> Trouble | None:
+    """Healthy runs pass just above the floor, so there it is trouble only to stay."""
+    stalled = held_before or (course.age >= 2 * rule.warmup and not is_gaining(course))
+    low = has_no_tail(course.report) or (stalled and _is_low(rule, course))
+    return _trouble(course, _highest(course)) if low and _has_a_shape(course.report) else None
 
 
-def _was_healthy(rule: DimensionalCollapse, course: Course) -> bool:
-    return _level(course) > 2 * _floor(rule, course)
+# The stop.
 
 
-def _warmups(course: Course) -> int:
-    """A low rank that has not moved may be an untrained network's, and gets twice as long."""
-    highest = max(course.rank.peak, *course.rank.recent)
-    return 2 if course.rank.now > max(0.9 * highest, _ONE_DIRECTION) else 1
-
-
-def _may_be_starting(rule: DimensionalCollapse, course: Course) -> bool:
-    """A network that leaves its untrained state grows one direction first, and then others."""
-    spread, rank = course.spread, course.rank
-    young = course.age <= _warmups(course) * rule.warmup - rule.patience
-    unfolding = spread.now < 0.9 and spread.is_rising()
-    climbing = rank.is_climbing() or rank.now > CLIMB * rank.low
-    return not _was_healthy(rule, course) and (young or unfolding or climbing)
-
-
-def _patience(rule: DimensionalCollapse, course: Course) -> float:
-    start = course.trained_start
-    if start and only_the_baseline_tells(course) and _level(course) <= CLIMB * start.metrics[RANK]:
+def _unless_excused(rule: DimensionalCollapse, course: Course) -> float:
+    is_young = not course.pretrained and course.spaced_checks < rule.warmup
+    harmless = _labels_need_no_more(course) or _is_vouched_for(course)
+    if is_young or harmless or only_the_baseline_tells(course):
         return NEVER
-    if _was_healthy(rule, course):
-        return 2 if course.rank.is_rising() else 1
-    return 1 if course.age >= _warmups(course) * rule.warmup else NEVER
+    return 2 if course.is_rising(RANK) else 1
 
 
-def _is_sinking(rule: DimensionalCollapse, course: Course) -> bool:
-    # From a lower level, a healthy run can settle as steadily.
-    slipped = warning_share(rule.fall, _WARNING_MARGIN) * _level(course) * (_level(course) > _HIGH)
-    low = _is_under(course, max(slipped, _floor(rule, course, _WARNING_MARGIN)))
-    return (
-        low
-        and course.age >= 2 * rule.warmup
-        and course.rank.is_sinking()
-        and not course.rank.is_rising()
-    )
+def _unless_gaining(rule: DimensionalCollapse, course: Course) -> float:
+    """A network that leaves its untrained state grows one direction first, and then others."""
+    never_high = _earned(course).value <= 2 * rule.floor
+    starting = course.age < rule.warmup or is_gaining(course) or not has_been_spread_out(course)
+    return NEVER if never_high and starting else _unless_excused(rule, course)
 
 
-def _has_slipped(rule: DimensionalCollapse, course: Course) -> bool:
-    levels = course.levels
-    aligned = levels.early_distance is not None and levels.early_distance < _ALIGNED
-    level = max(_level(course), levels.early_rank if aligned else 0)
-    # With one view, nothing shows that a deep and gradual fall is only settling.
-    doubtful = levels.early_rank if levels.early_distance is None else 0
-    limit = max(
-        warning_share(rule.fall, _WARNING_MARGIN) * level, _DOUBTFUL_FALL * rule.fall * doubtful
-    )
-    return _is_under(course, limit)
-
-
-def _has_stalled(rule: DimensionalCollapse, course: Course) -> bool:
-    return course.age >= 2 * rule.warmup and _is_under(
-        course, _floor(rule, course, _WARNING_MARGIN)
-    )
-
-
-def _words(rule: DimensionalCollapse, course: Course) -> str:
-    level = max(_level(course), course.levels.early_rank)
-    fallen = f", down from {level:.3g}" if level > CLIMB * course.rank.now else ""
-    return describe(course.report) + fallen + f". {GIVE_QUALITY}" * only_the_baseline_tells(course)
+def _only_while_sinking(rule: DimensionalCollapse, course: Course) -> float:
+    sinking = _is_low(rule, course) and course.is_sinking(RANK)
+    return _unless_gaining(rule, course) if sinking else NEVER
 
 
 _CONDITIONS = {
-    "fallen": Condition(
-        lambda rule, course: _is_under(
-            course, max(_floor(rule, course), rule.fall * _level(course))
-        ),
-        _words,
-        _patience,
-        _may_be_starting,
-    ),
-    "sinking": Condition(_is_sinking, _words, _patience),
-    "slipped": Condition(_has_slipped, _words),
-    "stalled": Condition(_has_stalled, _words, spared=_may_be_starting),
+    "fallen": Condition(_fallen, _unless_excused),
+    "flat": Condition(_flat, _unless_gaining),
+    "low": Condition(_low, _only_while_sinking),
+    "settled": Condition(_settled),
 }
 
 
@@ -145,13 +201,12 @@ class DimensionalCollapse(Conditional):
     """The centred effective rank is near 1, or far below a level that the run had held.
 
     Attributes:
-        floor: A rank below this is collapsed, if it does not rise. It is lower for d under 6.
-            After twice the warm-up, 1.5 times this is a warning, or collapsed if it keeps sinking.
-        fall: The share of a level below which the run has collapsed. A warning comes at 1.5
-            times this share.
-        patience: The bad checks in a row that make an alert critical. A run that was healthy
-            and is rising again gets twice as many.
-        warmup: The check from which levels count and an alert can be critical.
+        floor: A rank below this is collapsed. It is lower for d under 6. Under 1.5 times this, a
+            rank is warned, and collapsed if it keeps sinking.
+        fall: The share of its level below which the rank has collapsed.
+        patience: The bad checks in a row that make an alert critical. A run that is mending gets
+            twice as many.
+        warmup: The check from which training can earn a level, and an alert can be critical.
     """
 
     name: ClassVar[str] = "dimensional_collapse"
@@ -159,10 +214,10 @@ class DimensionalCollapse(Conditional):
     conditions: ClassVar[Mapping[str, Condition]] = _CONDITIONS
     metrics: ClassVar[tuple[str, ...]] = (RANK,)
 
-    floor: float = 2.25
-    fall: float = 0.33
-    patience: int = 3
-    warmup: int = 5
+    floor: float = RANK_FLOOR
+    fall: float = RANK_LEFT
+    patience: int = PATIENCE
+    warmup: int = WARMUP
 
     def __post_init__(self) -> None:
         require_number(self, "floor", 0)
@@ -171,4 +226,5 @@ class DimensionalCollapse(Conditional):
         require_count(self, "warmup", 0)
 
     def can_judge(self, report: Report) -> bool:
-        return is_spread_out(report)
+        """Rows that shrink to a point can gain rank, which is no recovery."""
+        return _has_a_shape(report) and not is_swamped(report)

@@ -2,18 +2,15 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
+from itertools import islice
 from typing import Literal, Protocol, runtime_checkable
 
-from uniformity_monitor._base.moments import is_dated, moment
+from uniformity_monitor._base.moments import moment
 from uniformity_monitor._measure.table import is_joint
 from uniformity_monitor.report import Alert, Report
-from uniformity_monitor.rules._history import History
-from uniformity_monitor.rules._readings import rows_seen
+from uniformity_monitor.rules._history import LOOK_BACK, History
 
 _ESCALATION = ("warning", "critical")
-_SPOTS = 32
-_FEWEST_ROWS = 2 / 3
-_MOST_CLEAR_CHECKS = 8
 _USUAL_METRICS = ("effective_rank", "spread")
 
 
@@ -75,7 +72,6 @@ def review(
     layer: str, history: Sequence[Report], earlier: Iterable[Alert], rules: Iterable[Rule]
 ) -> list[Alert]:
     """The alerts that the last report of `history` adds to the `earlier` ones."""
-    history = comparable(history)
     own = [alert for alert in earlier if alert.layer == layer]
     ongoing = {alert.rule: alert for alert in open_alerts(own)}
     alerts = []
@@ -95,28 +91,8 @@ def review(
 
 def restate(episode: Alert, history: Sequence[Report], rule: Rule) -> Alert | None:
     """An open alert as `rule` would word and grade it at the last report, if it sees trouble."""
-    history = comparable(history)
     finding = rule(history)
     return _alert(episode.layer, rule, history, finding, episode) if finding else None
-
-
-def comparable(reports: Sequence[Report]) -> History:
-    """The reports that the last one can be set against, since a rank depends on N and d.
-
-    A report with no epoch and no step comes from outside training, and so from other data.
-    """
-    history = History.of(reports)
-    now, rows = history[-1], rows_seen(history[-1])
-
-    def is_alike(report: Report) -> bool:
-        same_kind = report.dim == now.dim and is_dated(report) == is_dated(now)
-        return same_kind and _FEWEST_ROWS * rows <= rows_seen(report) <= rows / _FEWEST_ROWS
-
-    # Settings change for whole stretches of a run, which a spot check finds at a flat cost.
-    total = len(history)
-    spots = {*range(0, total, 1 + total // _SPOTS), *range(max(total - _SPOTS, 0), total)}
-    checked = [*(history[index] for index in spots), *filter(None, [history.baseline])]
-    return history if all(map(is_alike, checked)) else history.only(is_alike)
 
 
 def _alert(
@@ -147,13 +123,16 @@ def _has_ended(rule: Rule, history: Sequence[Report], episode: Alert, own: list[
     if hasattr(rule, "lingers") and rule.lingers(history):
         return False
     relapses = sum(alert.rule == rule.name and alert.severity == "recovered" for alert in own)
-    needed = min(4**relapses, _MOST_CLEAR_CHECKS, len(history))
+    needed = min(4**relapses, LOOK_BACK, len(history))
     return all(rule(History.of(history).up_to(-back)) is None for back in range(1, needed))
 
 
 def _recovery(rule: Rule, history: Sequence[Report], episode: Alert) -> Alert:
     now, alerted = history[-1], (episode.epoch, episode.step)
-    then = next((old for old in reversed(history[:-1]) if (old.epoch, old.step) == alerted), None)
+    then = next(
+        (old for old in islice(reversed(history), 1, None) if (old.epoch, old.step) == alerted),
+        None,
+    )
     if alerted == (None, None):
         then = None
     figures = [

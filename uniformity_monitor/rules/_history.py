@@ -1,38 +1,92 @@
-"""One layer's reports as rules get them."""
+"""One layer's reports as rules get them, so that judging a check does not read the earlier ones."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
+from collections import deque
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from typing import Any, TypeVar
 
+from uniformity_monitor._base.moments import is_dated
 from uniformity_monitor.report import Report
-from uniformity_monitor.rules._course import Course, advance
+from uniformity_monitor.rules._readings import rows_seen
+
+LOOK_BACK = 8
+"""How many checks back a rule may be asked about without folding the history again."""
+_MOST_ROWS = 1.5
+
+_State = TypeVar("_State")
+_Key = TypeVar("_Key", bound=Hashable)
 
 
 class History(list[Report]):
-    """A list of the checks that also knows the baseline, and folds each report only once."""
+    """A list of checks that also knows the baseline, and folds each report only once."""
 
     def __init__(self, reports: Iterable[Report] = (), baseline: Report | None = None) -> None:
         super().__init__(reports)
         self.baseline = baseline
-        self._courses: dict[int, list[Course]] = {}
+        self._folds: dict[Hashable, deque[tuple[int, Any]]] = {}
+        """The latest states of each fold, with how many reports each has taken in."""
 
     @staticmethod
     def of(reports: Sequence[Report]) -> History:
         return reports if isinstance(reports, History) else History(reports)
 
-    def course(self, warmup: int) -> Course:
-        courses = self._courses.setdefault(warmup, [])
-        for index in range(len(courses), len(self)):
-            courses.append(
-                advance(courses[-1] if courses else None, self[index], self.baseline, warmup)
-            )
-        return courses[len(self) - 1]
+    def folded(
+        self, key: _Key, step: Callable[[_Key, _State | None, Report, Report | None], _State]
+    ) -> _State:
+        """`step(key, state, report, baseline)` over all the reports, of which there is one."""
+        states = self._folds.setdefault((key, step), deque(maxlen=LOOK_BACK))
+        done, state = next((each for each in reversed(states) if each[0] <= len(self)), (0, None))
+        for index in range(done, len(self)):
+            state = step(key, state, self[index], self.baseline)
+            if not states or states[-1][0] == index:
+                states.append((index + 1, state))
+        return state  # type: ignore[return-value]
 
     def up_to(self, end: int) -> History:
         earlier = History(self[:end], self.baseline)
-        earlier._courses = self._courses
+        earlier._folds = self._folds
         return earlier
 
-    def only(self, keep: Callable[[Report], bool]) -> History:
-        baseline = self.baseline if self.baseline and keep(self.baseline) else None
-        return History(filter(keep, self), baseline)
+
+class Track:
+    """Follows a growing list of reports, and keeps apart those that cannot be compared.
+
+    A rank depends on N and d, and a report with no epoch and no step comes from other data.
+    """
+
+    def __init__(self, reports: Sequence[Report], baseline: Report | None) -> None:
+        self.reports, self.baseline = reports, baseline
+        self._kinds: list[History] = []
+        self._places: list[tuple[History, int]] = []
+        self._judged = History(baseline=baseline)
+
+    def history(self) -> History:
+        """The fit's latest check and those like it, or with no fit the latest evaluation's."""
+        for report in self.reports[len(self._places) :]:
+            kind = self._kind_of(report)
+            self._places.append((kind, len(kind)))
+            kind.append(report)
+            if is_dated(report) or not (self._judged and is_dated(self._judged[-1])):
+                self._judged = kind
+        return self._judged
+
+    def refresh(self, index: int) -> None:
+        """Follow a report that has been replaced by one with the same metrics."""
+        if index < len(self._places):
+            kind, place = self._places[index]
+            kind[place] = self.reports[index]
+
+    def _kind_of(self, report: Report) -> History:
+        kind = next((kind for kind in self._kinds if _are_alike(kind[0], report)), None)
+        if kind is None:
+            comparable = self.baseline is not None and _are_alike(self.baseline, report)
+            kind = History(baseline=self.baseline if comparable else None)
+            self._kinds.append(kind)
+        return kind
+
+
+def _are_alike(first: Report, second: Report) -> bool:
+    fewer, more = sorted(map(rows_seen, (first, second)))
+    same_kind = first.dim == second.dim and is_dated(first) == is_dated(second)
+    return same_kind and more <= _MOST_ROWS * fewer

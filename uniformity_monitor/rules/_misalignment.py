@@ -2,20 +2,23 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import ClassVar
 
 from uniformity_monitor.report import Report
-from uniformity_monitor.rules._conditions import NEVER, Condition, Conditional
-from uniformity_monitor.rules._course import Course
+from uniformity_monitor.rules._conditions import NEVER, Condition, Conditional, Trouble
+from uniformity_monitor.rules._course import CLOSENESS, Course
 from uniformity_monitor.rules._quality import quality_holds
 from uniformity_monitor.rules._readings import is_paired, view_distance
 from uniformity_monitor.rules._settings import require_count, require_number
-
-UNRELATED = 0.9
-
-_WARNING_SHARE = 0.75
+from uniformity_monitor.rules._thresholds import (
+    CEILING,
+    PATIENCE,
+    VIEWS_APART,
+    WARMUP,
+    WARNING_SHARE,
+)
 
 
 def describe(report: Report) -> str:
@@ -26,36 +29,42 @@ def describe(report: Report) -> str:
     )
 
 
-def _is_over(course: Course, distance: float) -> bool:
+def are_unrelated(report: Report) -> bool:
+    return is_paired(report) and view_distance(report) > CEILING
+
+
+def _is_harmless(course: Course) -> bool:
     """In a fine-tune, quality decides. Views may part while the model learns its labels."""
-    harmless = course.trained_start is not None and quality_holds(course)
-    return is_paired(course.report) and view_distance(course.report) > distance and not harmless
+    return course.pretrained and quality_holds(course)
 
 
-def _parted(share: float) -> Callable[[Misalignment, Course], bool]:
-    return lambda rule, course: _is_over(
-        course, max(share * rule.ceiling, rule.rise * course.levels.distance)
-    )
+def _parted(rule: Misalignment, course: Course, held_before: bool) -> Trouble | None:
+    now, closest = course.report, course.past.best[CLOSENESS]
+    if not is_paired(now) or not closest or (_is_harmless(course) and not held_before):
+        return None
+    level, distance = 1 / closest, view_distance(now)
+    line = max(WARNING_SHARE * rule.ceiling, rule.rise * level)
+    if distance <= ((line + level) / 2 if held_before else line):
+        return None
+    grave = distance > max(rule.ceiling, line)
+    return Trouble("alignment", f"{describe(now)}, up from {level:.0%}", is_grave=grave)
 
 
-def _parting(rule: Misalignment, course: Course) -> str:
-    return f"{describe(course.report)}, up from {course.levels.distance:.0%}"
+def _never_aligned(rule: Misalignment, course: Course, held_before: bool) -> Trouble | None:
+    had_time = course.age >= 2 * rule.warmup and course.past.best[CLOSENESS] <= 1 / CEILING
+    if had_time and are_unrelated(course.report) and not _is_harmless(course):
+        return Trouble("alignment", f"views are not aligning: {describe(course.report)}")
+    return None
+
+
+def _unless_closing(rule: Misalignment, course: Course) -> float:
+    closing = course.past.trends[CLOSENESS].rises_to(course.now(CLOSENESS), within=PATIENCE - 1)
+    return NEVER if closing or _is_harmless(course) or course.spaced_checks < rule.warmup else 1
 
 
 _CONDITIONS = {
-    "parting": Condition(_parted(_WARNING_SHARE), _parting),
-    "parted": Condition(
-        _parted(1),
-        _parting,
-        lambda rule, course: NEVER if course.trends["closeness"].is_rising(rule.patience) else 1,
-    ),
-    "never aligned": Condition(
-        lambda rule, course: _is_over(course, UNRELATED),
-        lambda rule, course: f"views are not aligning: {describe(course.report)}",
-        spared=lambda rule, course: (
-            course.age < 2 * rule.warmup or course.trends["closeness"].peak > 1 / UNRELATED
-        ),
-    ),
+    "parted": Condition(_parted, _unless_closing),
+    "never aligned": Condition(_never_aligned),
 }
 
 
@@ -78,10 +87,10 @@ class Misalignment(Conditional):
     metrics: ClassVar[tuple[str, ...]] = ("alignment",)
     judges_pairs: ClassVar[bool] = True
 
-    ceiling: float = 0.7
+    ceiling: float = VIEWS_APART
     rise: float = 2.0
-    patience: int = 3
-    warmup: int = 5
+    patience: int = PATIENCE
+    warmup: int = WARMUP
 
     def __post_init__(self) -> None:
         require_number(self, "ceiling", 0)

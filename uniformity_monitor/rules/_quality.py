@@ -1,18 +1,23 @@
-"""How much of its measured quality a run has lost."""
+"""How much of its measured quality a run has lost, and what that says about its shape."""
 
-import math
 from dataclasses import dataclass
 
 from uniformity_monitor._measure.table import METRICS
 from uniformity_monitor.report import Report
-from uniformity_monitor.rules._course import QUALITIES, Course
-from uniformity_monitor.rules._readings import RANK, is_measurable, sampling_noise
+from uniformity_monitor.rules._course import Course
+from uniformity_monitor.rules._readings import (
+    BY_LABELS,
+    BY_VIEWS,
+    QUALITIES,
+    beats_chance,
+    is_measurable,
+    sampling_noise,
+    skill,
+)
+from uniformity_monitor.rules._start import is_wide
+from uniformity_monitor.rules._thresholds import CEILING, PATIENCE, QUALITY_LOST, WARNING_SHARE
 
 GIVE_QUALITY = "Give labels or a second view, so that the monitor can tell whether this is harm"
-
-_HOLDS = 0.1
-_HOLDS_FROM_A_TRAINED_START = 0.25
-_RANK_FOR_ANY_TASK = 5.0
 
 
 @dataclass(frozen=True)
@@ -21,6 +26,8 @@ class Loss:
     level: float
     report: Report
     from_baseline: bool
+    is_owed: bool
+    """Whether the user came with this level. One that training passed through says half as much."""
 
     @property
     def now(self) -> float:
@@ -28,12 +35,18 @@ class Loss:
 
     @property
     def share(self) -> float:
-        """Of what the level had above chance."""
-        return (self.level - self.now) / (self.level - self.report.reference.get(self.metric, 0))
+        """Of what the level had above chance, or 0 if the sample's luck could explain it."""
+        lost = self.level - self.now
+        if lost <= sampling_noise(self.report, self.metric, (self.level + self.now) / 2):
+            return 0.0
+        return lost / (self.level - self.report.reference.get(self.metric, 0))
+
+    def exceeds(self, share: float) -> bool:
+        return self.share > 0 and self.share >= (share if self.is_owed else min(2 * share, CEILING))
 
     @property
-    def is_beyond_noise(self) -> bool:
-        return self.level - self.now > sampling_noise((self.level + self.now) / 2, self.report)
+    def was_at_its_ceiling(self) -> bool:
+        return skill(self.report, self.metric, self.level) >= CEILING
 
     def __str__(self) -> str:
         level = "at the start" if self.from_baseline else "at its best"
@@ -41,52 +54,55 @@ class Loss:
         return f"{label} has fallen from {self.level:.2f} {level} to {self.now:.2f}"
 
 
-def losses(course: Course) -> tuple[Loss | None, Loss | None]:
-    """From a trained baseline and from the best level held, in the first quality that tells."""
-    now, start = course.report, course.trained_start
-    for metric in (name for name in QUALITIES if name in now.metrics and is_measurable(now)):
-        chance = now.reference.get(metric, 0)
-        levels = start.metrics.get(metric, 0) if start else 0, course.levels.quality.get(metric, 0)
-        first, best = (
-            Loss(metric, level, now, not index)
-            if level - chance > 2 * sampling_noise(level, now)
-            else None
-            for index, level in enumerate(levels)
+def losses(course: Course, metrics: tuple[str, ...] = QUALITIES) -> list[Loss]:
+    """From the baseline and from the best level, in the first quality that has beaten chance."""
+    now, baseline = course.report, course.baseline
+    owed = baseline is not None and (course.pretrained or is_wide(baseline))
+    for metric in (name for name in metrics if name in now.metrics and is_measurable(now)):
+        first = baseline.metrics.get(metric, 0) if baseline else 0
+        both = (
+            Loss(metric, first, now, from_baseline=True, is_owed=owed),
+            Loss(metric, course.past.best[metric], now, from_baseline=False, is_owed=False),
         )
-        if first or best:
-            return first, best
-    return None, None
+        if found := [loss for loss in both if beats_chance(now, metric, loss.level)]:
+            return found
+    return []
 
 
-def loss_of_quality(course: Course) -> Loss | None:
-    """The loss that says most, or nothing if no quality has been measured above chance."""
-    first, best = losses(course)
-    return first or best
+def loss_in_words(course: Course) -> str:
+    return next((str(loss) for loss in losses(course) if loss.share), "")
 
 
-def quality_holds(course: Course) -> bool:
-    """Whether quality is measured and shows that a change of shape has done no harm."""
-    if (loss := loss_of_quality(course)) is None:
-        return False
-    bearable = _HOLDS_FROM_A_TRAINED_START if loss.from_baseline else _HOLDS
-    return loss.share < bearable or not loss.is_beyond_noise
+def quality_holds(course: Course, metrics: tuple[str, ...] = QUALITIES) -> bool:
+    """Whether quality has beaten chance, and has not slipped since."""
+    found = losses(course, metrics)
+    return bool(found) and found[0].share < WARNING_SHARE * QUALITY_LOST
 
 
-def rank_suits_the_task(course: Course) -> bool:
-    """Whether a low rank is what the model has learnt, as with a few classes.
+def is_retrieval_at_its_ceiling(course: Course) -> bool:
+    return any(loss.was_at_its_ceiling for loss in losses(course, BY_VIEWS))
 
-    From scratch, a run that collapses often keeps its quality, which was an untrained network's. So
-    there the rank must also be about what its classes need.
-    """
+
+def have_labels_slipped(course: Course) -> bool:
+    """Whether kNN accuracy has stayed below a level for three checks, by more than its noise."""
+    for loss in losses(course, BY_LABELS):
+        lately = max(loss.now, *course.past.trends[loss.metric].recent[1 - PATIENCE :], 0)
+        if loss.level - lately > sampling_noise(course.report, loss.metric, loss.level):
+            return True
+    return False
+
+
+def are_labels_learnt(course: Course, since: Report | None) -> bool:
+    """Whether the classes are told apart as well as can be, or clearly better than at `since`."""
     now = course.report
-    classes = 1 / now.reference["knn_accuracy"] if "knn_accuracy" in now.reference else math.inf
-    enough = now.metrics[RANK] >= min((classes - 1) / 2, _RANK_FOR_ANY_TASK)
-    if loss_of_quality(course) is None and "knn_accuracy" in now.metrics:
-        # Too early for a level: it is enough that the classes are told apart.
-        return enough and now.metrics["knn_accuracy"] > (1 + 1 / classes) / 2
-    return quality_holds(course) and (course.trained_start is not None or enough)
+    for metric in (name for name in BY_LABELS if name in now.metrics):
+        value = now.metrics[metric]
+        before = since.metrics.get(metric, value) if since else value
+        gained = value - before > sampling_noise(now, metric, (value + before) / 2)
+        return beats_chance(now, metric, value) and (gained or skill(now, metric) >= CEILING)
+    return False
 
 
 def only_the_baseline_tells(course: Course) -> bool:
     """Whether a fine-tune has no quality to show if its change of shape is harm or success."""
-    return course.trained_start is not None and loss_of_quality(course) is None
+    return course.pretrained and not losses(course)

@@ -4,26 +4,23 @@ import math
 from collections.abc import Callable, Sequence
 from itertools import islice, takewhile
 
-from uniformity_monitor._measure.table import PAIRS, WEIGHT_SPIKE
+from uniformity_monitor._measure.table import BALANCED, BALANCED_ROWS, PAIRS
 from uniformity_monitor.report import Report
+from uniformity_monitor.rules._thresholds import (
+    CEILING,
+    FEW_DIRECTIONS,
+    MIN_SAMPLES,
+    POINT_SPREAD,
+    SMALL_SPREAD,
+    STANDARD_ERRORS,
+)
 
 RANK = "centred_effective_rank"
-
-MIN_SAMPLES = 32
-"""Fewer usable rows than this cannot show a rank."""
-
-SMALL_SPREAD = 0.1
-"""Below this, rows are mostly their mean, as an untrained network's are."""
-
-CENTRE = "Its rows are still told apart, so subtract their mean before you compare them by cosine"
-
-_WIDE_SPREAD, _NARROWEST = 0.5, 0.05
-_BEYOND_RANDOM, _STRUCTURED = 0.85, 1.15
-_FEW, _MANY = 8.0, 25.0
-_WELL_RETRIEVED = 0.5
-_POINT_SPREAD = 1e-7
-_MOSTLY_ZERO = 0.9
-_SHARE_OF_ISOTROPIC = 0.25
+BY_LABELS = (BALANCED, "knn_accuracy")
+"""Older reports have only the second."""
+BY_VIEWS = ("view_retrieval", "pair_retrieval")
+QUALITIES = (*BY_LABELS, *BY_VIEWS)
+"""In order of authority: where labels and views disagree, labels know the task."""
 
 
 def count(report: Report, metric: str) -> int:
@@ -42,19 +39,23 @@ def is_measurable(report: Report) -> bool:
 
 
 def is_spread_out(report: Report) -> bool:
-    """Whether the rows differ enough for the shape of their differences to matter."""
+    """Whether the rows are more than their mean."""
     return is_measurable(report) and report.metrics["spread"] >= SMALL_SPREAD
 
 
 def is_zero(report: Report) -> bool:
     """Whether all the rows are zero, or nearly all of enough rows."""
     zero, rows = count(report, "zero_rows"), rows_seen(report)
-    return 0 < zero == rows or (rows >= MIN_SAMPLES and zero >= _MOSTLY_ZERO * rows)
+    return 0 < zero == rows or (rows >= MIN_SAMPLES and zero >= CEILING * rows)
 
 
 def is_point(report: Report) -> bool:
-    """Whether the rows are one point, up to rounding."""
-    return is_zero(report) or (is_measurable(report) and report.metrics["spread"] < _POINT_SPREAD)
+    """Whether the rows are one point."""
+    return is_zero(report) or (is_measurable(report) and report.metrics["spread"] < POINT_SPREAD)
+
+
+def is_mostly_non_finite(report: Report) -> bool:
+    return 2 * count(report, "non_finite_rows") >= max(rows_seen(report), 1)
 
 
 def isotropic_rank(report: Report) -> float:
@@ -63,13 +64,9 @@ def isotropic_rank(report: Report) -> float:
 
 
 def scaled_floor(report: Report, floor: float) -> float:
-    """A floor on rank, lowered for a layer so narrow that healthy output would be near it."""
-    return min(floor, 1 + _SHARE_OF_ISOTROPIC * (isotropic_rank(report) - 1))
-
-
-def warning_share(fall: float, margin: float) -> float:
-    """The share of a level at which a warning comes: above `fall`, but clear of the level."""
-    return min(margin * fall, max(fall, 0.9))
+    """A floor on rank, lowered where the width or the different inputs leave little room."""
+    room = min(isotropic_rank(report), report.reference.get("row_perplexity", math.inf) - 1)
+    return min(floor, 1 + (room - 1) / 4)
 
 
 def is_paired(report: Report) -> bool:
@@ -83,38 +80,56 @@ def view_distance(report: Report) -> float:
     The gap between two towers adds to both alike, and is left out.
     """
     gap = report.metrics.get("modality_gap", 0)
-    return (report.metrics["alignment"] - gap**2) / (2 * report.metrics["spread"])
+    return max(report.metrics["alignment"] - gap**2, 0) / (2 * report.metrics["spread"])
 
 
-def sampling_noise(quality: float, report: Report) -> float:
-    """Two standard errors of a mean of values from 0 to 1."""
-    samples = report.reference.get(PAIRS, report.n_samples)
-    return 2 * math.sqrt(max(quality * (1 - quality), 0) / max(samples, 1))
+def skill(report: Report, metric: str, value: float | None = None) -> float:
+    """A quality, by default the report's own, as a share of the way from chance to perfect."""
+    chance = report.reference.get(metric, 0)
+    value = report.metrics.get(metric, chance) if value is None else value
+    return (value - chance) / (1 - chance) if chance < 1 else 0.0
 
 
-def looks_trained(report: Report) -> bool:
-    """Whether a baseline is a pretrained network's. A random one's rows are mostly their mean."""
-    if not is_spread_out(report):
+def sampling_noise(report: Report, metric: str, value: float) -> float:
+    """How far from `value` the luck of the sample could put a quality."""
+    counted = BALANCED_ROWS if metric == BALANCED else PAIRS if metric in BY_VIEWS else ""
+    samples = report.reference.get(counted, report.n_samples)
+    return STANDARD_ERRORS * math.sqrt(max(value * (1 - value), 0) / max(samples, 1))
+
+
+def beats_chance(report: Report, metric: str, value: float) -> bool:
+    """By so much that losing half of the lead would show."""
+    return value - report.reference.get(metric, 0) > 2 * sampling_noise(report, metric, value)
+
+
+def label_metric(report: Report) -> str | None:
+    return next((m for m in BY_LABELS if m in report.metrics and m in report.reference), None)
+
+
+def has_room_for_its_task(report: Report) -> bool:
+    """Whether the rank is half of what its classes would fill, or enough for any small task."""
+    metric = label_metric(report)
+    classes = 1 / report.reference[metric] if metric else math.inf
+    return report.metrics[RANK] >= min((classes - 1) / 2, FEW_DIRECTIONS)
+
+
+def room_for_spread(report: Report) -> float:
+    """The spread of classes that are a point each. It is small if nearly all rows are of one."""
+    return min(2 * (1 - report.reference.get("knn_accuracy", 0)), 1)
+
+
+def is_lopsided(report: Report) -> bool:
+    """Whether one class holds over three quarters of the rows."""
+    return room_for_spread(report) < 1 / 2
+
+
+def tells_its_classes_apart(report: Report) -> bool:
+    """Whether labels explain its shape: it is halfway to perfect, in the room that they need."""
+    metric = label_metric(report)
+    if metric is None or not is_measurable(report) or skill(report, metric) <= 1 / 2:
         return False
-    spread, rank = report.metrics["spread"], report.metrics[RANK]
-    scores = [
-        (report.metrics[m], report.reference[m])
-        for m in ("knn_accuracy", "view_retrieval")
-        if m in report.metrics and m in report.reference
-    ]
-    useless = bool(scores) and all(q - chance < sampling_noise(q, report) for q, chance in scores)
-    # On standardised features a random network is well spread too, and only its weights tell.
-    if spread < _BEYOND_RANDOM and report.reference.get(WEIGHT_SPIKE, math.inf) < _STRUCTURED:
-        return False
-    wide = spread >= _WIDE_SPREAD and rank >= min(_FEW, isotropic_rank(report) / 2)
-    return not useless and (wide or rank >= _MANY)
-
-
-def is_narrow_cone(report: Report) -> bool:
-    """Whether rows that share a large mean are still well told apart, as many encoders' are."""
-    spread, rank = report.metrics["spread"], report.metrics[RANK]
-    found = report.metrics.get("view_retrieval", 0) >= _WELL_RETRIEVED and spread >= _NARROWEST / 10
-    return rank >= min(_MANY, isotropic_rank(report) / 2) and (spread >= _NARROWEST or found)
+    spread_out = report.metrics["spread"] >= SMALL_SPREAD * room_for_spread(report)
+    return spread_out and has_room_for_its_task(report)
 
 
 def latest(history: Sequence[Report], bad: Callable[[Report], bool], most: int) -> int:

@@ -6,23 +6,25 @@ from typing import ClassVar
 
 from uniformity_monitor.report import Report
 from uniformity_monitor.rules._causes import advised
+from uniformity_monitor.rules._course import course_of
 from uniformity_monitor.rules._episodes import Finding
-from uniformity_monitor.rules._history import History
 from uniformity_monitor.rules._readings import (
-    MIN_SAMPLES,
     count,
     is_measurable,
+    is_mostly_non_finite,
     is_point,
     is_zero,
     latest,
     rows_seen,
 )
 from uniformity_monitor.rules._settings import require_count, require_number
-
-_FEW_CODES = 16
-_ROUNDED_TOGETHER = 1e-3
-"""Under this spread, half precision alone makes rows coincide."""
-_WARMUP = 5
+from uniformity_monitor.rules._thresholds import (
+    FEW_CODES,
+    MIN_SAMPLES,
+    RANK_LEFT,
+    REPEATED_SHARE,
+    SPREAD_FLOOR,
+)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -74,7 +76,7 @@ class TooFewSamples:
     def __call__(self, history: Sequence[Report]) -> Finding | None:
         now = history[-1]
         # Zero and non-finite output leave few usable rows too, and have their own diagnoses.
-        if now.n_samples >= MIN_SAMPLES or is_zero(now) or _is_mostly_non_finite(now):
+        if now.n_samples >= MIN_SAMPLES or is_zero(now) or is_mostly_non_finite(now):
             return None
         return Finding(
             "warning",
@@ -94,7 +96,7 @@ class RepeatedRows:
     name: ClassVar[str] = "repeated_rows"
     metrics: ClassVar[tuple[str, ...]] = ("distinct_rows", "row_perplexity", "zero_rows")
 
-    share: float = 0.2
+    share: float = REPEATED_SHARE
 
     def __post_init__(self) -> None:
         require_number(self, "share", 0, 1)
@@ -105,7 +107,7 @@ class RepeatedRows:
     def __call__(self, history: Sequence[Report]) -> Finding | None:
         now = history[-1]
         rows, zero = rows_seen(now), count(now, "zero_rows")
-        if not self.can_judge(now) or _is_mostly_non_finite(now):
+        if not self.can_judge(now) or is_mostly_non_finite(now):
             return None
         if zero and zero >= self.share * rows:
             facts = f"Repeated rows: {zero} of {rows} rows are zero."
@@ -113,19 +115,17 @@ class RepeatedRows:
                 "warning",
                 advised(facts, self.name, "a last ReLU whose units have died", "empty inputs"),
             )
-        distinct, used = (
-            now.metrics.get("distinct_rows", rows),
-            now.metrics.get("row_perplexity", rows),
-        )
-        if (
-            not is_measurable(now)
-            or now.n_samples - distinct < max(self.share * rows, 1)
-            or now.metrics["spread"] < _ROUNDED_TOGETHER
-        ):
+        # Equal inputs give equal rows. Where the inputs are not known, all count as different.
+        inputs = now.reference.get("distinct_rows", now.n_samples)
+        evenly = now.reference.get("row_perplexity", inputs)
+        distinct, used = (now.metrics.get(m, inputs) for m in ("distinct_rows", "row_perplexity"))
+        # Near one point, half precision alone makes rows coincide.
+        rounded = not is_measurable(now) or now.metrics["spread"] < SPREAD_FLOOR
+        if rounded or inputs - distinct < max(self.share * inputs, 1):
             return None
         # A quantiser repeats its rows by design, but a sound one uses many codes, and evenly.
-        best = History.of(history).course(_WARMUP).trends["row_perplexity"].peak
-        if used >= max(distinct / 2, best / 3, min(_FEW_CODES, rows / 4)):
+        best = course_of(history).past.best["row_perplexity"]
+        if used >= max(min(distinct, evenly) / 2, RANK_LEFT * best, min(FEW_CODES, evenly / 4)):
             return None
         facts = (
             f"Repeated rows: {now.n_samples - distinct:.0f} of {rows} rows repeat another. The "
@@ -133,7 +133,3 @@ class RepeatedRows:
         )
         causes = "duplicate or empty inputs", "a quantiser that uses few of its codes"
         return Finding("warning", advised(facts, self.name, *causes))
-
-
-def _is_mostly_non_finite(report: Report) -> bool:
-    return 2 * count(report, "non_finite_rows") >= rows_seen(report)

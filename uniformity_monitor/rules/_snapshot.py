@@ -5,26 +5,31 @@ from uniformity_monitor.report import Alert, Report
 from uniformity_monitor.rules import _complete as complete
 from uniformity_monitor.rules import _dimensional as dimensional
 from uniformity_monitor.rules import _misalignment as misalignment
-from uniformity_monitor.rules._causes import HIGH_RATE, NO_GUARD, NO_REPULSION, UNPAIRED, advised
+from uniformity_monitor.rules._causes import (
+    CENTRE,
+    HIGH_RATE,
+    NO_GUARD,
+    NO_REPULSION,
+    UNPAIRED,
+    advised,
+)
 from uniformity_monitor.rules._episodes import Finding
 from uniformity_monitor.rules._readings import (
-    CENTRE,
-    RANK,
     count,
-    is_measurable,
-    is_narrow_cone,
-    is_paired,
     is_point,
     is_spread_out,
-    scaled_floor,
-    view_distance,
+    tells_its_classes_apart,
 )
 from uniformity_monitor.rules._rows import NonFinite, RepeatedRows, TooFewSamples
+from uniformity_monitor.rules._shapes import (
+    has_no_tail,
+    is_flat,
+    is_narrow_cone,
+    is_swamped,
+    mean_dominates,
+)
 
-# A healthy layer of low effective rank keeps a tail of small singular values, which RankMe sees.
-_LOW_RANKME = 10.0
 _COMPLETE = "complete_collapse", NO_REPULSION, HIGH_RATE
-_SHARE_OF_ISOTROPIC_RANKME = 0.1
 
 
 def snapshot_alerts(layer: str, report: Report) -> list[Alert]:
@@ -54,52 +59,28 @@ def _complete(report: Report) -> Finding | None:
     numbers = complete.describe(report)
     if is_point(report):
         return Finding("critical", advised(f"Complete collapse: {numbers}.", *_COMPLETE))
-    if (
-        not is_measurable(report)
-        or not complete.mean_dominates(report)
-        or _has_learnt_its_classes(report)
-    ):
-        return None
-    if is_narrow_cone(report):
-        return Finding("warning", f"A shared mean dominates: {numbers}. {CENTRE}.")
-    if complete.is_swamped(report):
+    if is_swamped(report):
         note = "An untrained network looks the same."
         return Finding("critical", advised(f"Complete collapse: {numbers}. {note}", *_COMPLETE))
-    return Finding("warning", f"A shared mean dominates: {numbers}. That is usual after a ReLU.")
+    if mean_dominates(report):
+        advice = CENTRE if is_narrow_cone(report) else "That is usual after a ReLU"
+        return Finding("warning", f"A shared mean dominates: {numbers}. {advice}.")
+    return None
 
 
 def _dimensional(report: Report) -> Finding | None:
-    if not is_spread_out(report) or _has_learnt_its_classes(report):
+    if not is_spread_out(report) or tells_its_classes_apart(report):
         return None
-    message = advised(
-        f"Dimensional collapse: {dimensional.describe(report)}.",
-        "dimensional_collapse",
-        NO_GUARD,
-        HIGH_RATE,
-    )
-    if report.metrics[RANK] < scaled_floor(report, dimensional.DimensionalCollapse.floor):
-        return Finding("critical", message)
-    isotropic = report.reference.get("rankme", 0)
-    if report.metrics["rankme"] < min(_LOW_RANKME, _SHARE_OF_ISOTROPIC_RANKME * isotropic):
-        return Finding("critical", message)
+    if is_flat(report) or has_no_tail(report):
+        facts = f"Dimensional collapse: {dimensional.describe(report)}."
+        return Finding("critical", advised(facts, "dimensional_collapse", NO_GUARD, HIGH_RATE))
     if 2 * (dead := count(report, "dead_dims")) >= report.dim:
         return Finding("warning", f"{dead} of {report.dim} dimensions never vary.")
     return None
 
 
 def _misaligned(report: Report) -> Finding | None:
-    if not is_paired(report) or view_distance(report) <= misalignment.UNRELATED:
+    if not misalignment.are_unrelated(report):
         return None
-    numbers = misalignment.describe(report)
-    return Finding(
-        "warning", advised(f"Views are not aligned: {numbers}.", "misalignment", *UNPAIRED)
-    )
-
-
-def _has_learnt_its_classes(report: Report) -> bool:
-    """Whether the rows tell their classes apart, in about as many directions as those need."""
-    if "knn_accuracy" not in report.metrics or not is_spread_out(report):
-        return False
-    chance = report.reference["knn_accuracy"]
-    enough = report.metrics[RANK] >= (1 / chance - 1) / 2
-    return enough and report.metrics["knn_accuracy"] > (1 + chance) / 2
+    facts = f"Views are not aligned: {misalignment.describe(report)}."
+    return Finding("warning", advised(facts, "misalignment", *UNPAIRED))

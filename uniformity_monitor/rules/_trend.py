@@ -1,4 +1,4 @@
-"""One metric's past, in the few numbers that the rules read."""
+"""One metric's recent past, in the few numbers that the rules read."""
 
 from __future__ import annotations
 
@@ -6,52 +6,38 @@ import math
 from dataclasses import dataclass
 from statistics import correlation
 
-_KEPT = 10
-_HOLD = 3
-_RISE, _RISE_WINDOW = 1.05, 8
-_SINKING = 0.98
-_EVEN_FALL = -0.9
+from uniformity_monitor.rules._thresholds import EVEN_FALL, PATIENCE, RISE
+
+_KEPT = 3 * PATIENCE
 
 
 @dataclass(frozen=True)
 class Trend:
     recent: tuple[float, ...] = ()
-    peak: float = 0.0
-    """The highest level so far."""
-    low: float = math.inf
-    count: int = 0
 
     def then(self, value: float | None) -> Trend:
         if value is None or not math.isfinite(value):
             return self
-        recent = (*self.recent[1 - _KEPT :], value)
-        return Trend(
-            recent, max(self.peak, Trend(recent).level), min(self.low, value), self.count + 1
-        )
+        return Trend((*self.recent[1 - _KEPT :], value))
 
     @property
-    def now(self) -> float:
-        return self.recent[-1]
-
-    @property
-    def level(self) -> float:
+    def held(self) -> float:
         """What the last three values all reach, so that a spike sets no level."""
-        return min(self.recent[-_HOLD:]) if len(self.recent) >= _HOLD else 0.0
+        return min(self.recent[-PATIENCE:]) if len(self.recent) >= PATIENCE else 0.0
 
-    def is_rising(self, window: int = _RISE_WINDOW) -> bool:
-        """Whether the last value has come up from its recent low."""
-        return self.now > _RISE * min(self.recent[-window:])
+    def is_falling(self) -> bool:
+        """Whether the last value is clearly below the two before it."""
+        return RISE * self.recent[-1] < max(self.recent[-PATIENCE:])
 
-    def is_climbing(self) -> bool:
-        """Whether it has risen for three values in a row, or by more than a wobble."""
-        low = min(self.recent[-_RISE_WINDOW:])
-        return self.level > _RISE * low or self.now > _RISE**2 * low
+    def rises_to(self, value: float, by: float = RISE, within: int = _KEPT) -> bool:
+        """Whether `value` has come up from the low of the last so many."""
+        return value > by * min(self.recent[-within:], default=math.inf)
 
-    def is_sinking(self) -> bool:
-        """Whether the last ten values fall in both halves, and too evenly for it to be noise."""
-        if len(self.recent) < _KEPT or min(self.recent) <= 0:
+    def sinks_to(self, value: float) -> bool:
+        """Whether all the values fall, too evenly for it to be noise, and `value` goes on so."""
+        if len(self.recent) < _KEPT or min(self.recent) <= 0 or self.rises_to(value):
             return False
-        start, middle = self.recent[0], self.recent[_KEPT // 2]
-        if middle >= _SINKING * start or self.now >= _SINKING * middle:
+        start, middle, end = self.recent[:: _KEPT // 2]
+        if min(start / middle, middle / end) < math.sqrt(RISE):
             return False
-        return correlation(range(_KEPT), [math.log(value) for value in self.recent]) < _EVEN_FALL
+        return correlation(range(_KEPT), [math.log(each) for each in self.recent]) < EVEN_FALL

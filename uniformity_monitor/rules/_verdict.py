@@ -1,16 +1,21 @@
 """The one verdict on a run, which the console, tags, pictures, page and `replay` all give."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 
 from uniformity_monitor._base.moments import is_dated, moment
 from uniformity_monitor._measure.table import METRICS
 from uniformity_monitor.report import Alert, Report
 from uniformity_monitor.rules._causes import without_causes
-from uniformity_monitor.rules._course import QUALITIES
+from uniformity_monitor.rules._conditions import Trouble
 from uniformity_monitor.rules._episodes import open_alerts
+from uniformity_monitor.rules._history import History
 from uniformity_monitor.rules._snapshot import snapshot_alerts
+from uniformity_monitor.rules._standing import fall_in, standing_alerts
 from uniformity_monitor.rules._status import BEST_TO_WORST, Status, status_of
+
+SHOWN_QUALITIES = ("knn_accuracy", "view_retrieval", "pair_retrieval")
+"""Those that sum up a layer, and that runs of every release can be compared by."""
 
 _HEADLINES: Mapping[Status, str] = {
     "healthy": "No collapse detected",
@@ -26,6 +31,8 @@ class RunVerdict:
     alert: Alert | None
     """The open alert that decides it. Of equals, that of the rule that fired first."""
     stop_reason: str | None
+    fall: Trouble | None = field(default=None, compare=False)
+    """The measure that the alert is about, and the level that it fell from."""
 
     @property
     def since(self) -> str:
@@ -51,18 +58,52 @@ class RunVerdict:
         return self.headline + (f": {self.cause}." if self.cause else ".") + stopped
 
 
-def grounds(alerts: Iterable[Alert], history: Mapping[str, Sequence[Report]]) -> list[Alert]:
-    """The alerts that a verdict rests on: a fit's, or with no fit those of the latest evaluation.
+@dataclass(frozen=True)
+class Grounds:
+    """What a verdict rests on."""
 
-    Rules wait for several checks, so one evaluation is judged alone, as `inspect` judges a file.
+    alerts: Sequence[Alert] = ()
+    """A fit's, or with no fit those of the latest evaluation."""
+    standing: Sequence[Alert] = ()
+    """Those that are open, and notes on the layers that cannot be judged."""
+    falls: Mapping[tuple[str, str], Trouble] = field(default_factory=dict)
+    """By layer and rule, the measure that is at fault."""
+
+    def __add__(self, other: "Grounds") -> "Grounds":
+        return Grounds(
+            [*self.alerts, *other.alerts],
+            [*self.standing, *other.standing],
+            {**self.falls, **other.falls},
+        )
+
+    def verdict(self, stop_reason: str | None = None) -> RunVerdict:
+        verdict = run_verdict(self.standing, stop_reason)
+        if verdict.alert is None:
+            return verdict
+        return replace(verdict, fall=self.falls.get((verdict.alert.layer, verdict.alert.rule)))
+
+    def status_of(self, layer: str) -> Status:
+        return run_verdict(alert for alert in self.standing if alert.layer == layer).status
+
+
+def grounds(alerts: Iterable[Alert], histories: Mapping[str, History]) -> Grounds:
+    """From the alerts and each layer's judged history.
+
+    Rules wait for several checks, so an evaluation is judged alone, as `inspect` judges a file.
     """
-    if has_a_fit(history):
-        return list(filter(is_dated, alerts))
+    latest = {layer: history[-1] for layer, history in histories.items() if history}
     raised = list(alerts)
-    critical = {(a.layer, a.rule) for a in open_alerts(raised) if a.severity == "critical"}
-    latest = {layer: reports[-1] for layer, reports in history.items() if reports}
-    alone = [alert for layer, report in latest.items() for alert in snapshot_alerts(layer, report)]
-    return raised + [alert for alert in alone if (alert.layer, alert.rule) not in critical]
+    if any(map(is_dated, latest.values())):
+        raised = list(filter(is_dated, raised))
+    else:
+        critical = {(a.layer, a.rule) for a in open_alerts(raised) if a.severity == "critical"}
+        alone = [a for layer, report in latest.items() for a in snapshot_alerts(layer, report)]
+        raised += [alert for alert in alone if (alert.layer, alert.rule) not in critical]
+    standing = standing_alerts(raised, histories)
+    found = {
+        (a.layer, a.rule): fall_in(histories.get(a.layer, History()), a.rule) for a in standing
+    }
+    return Grounds(raised, standing, {key: fall for key, fall in found.items() if fall})
 
 
 def has_a_fit(history: Mapping[str, Sequence[Report]]) -> bool:
@@ -99,7 +140,7 @@ class Quality:
 
     @staticmethod
     def of(report: Report, baseline: Report | None) -> "Quality | None":
-        metric = next((name for name in QUALITIES if name in report.metrics), None)
+        metric = next((name for name in SHOWN_QUALITIES if name in report.metrics), None)
         if metric is None:
             return None
         start = baseline.metrics.get(metric) if baseline else None
@@ -112,8 +153,3 @@ class Quality:
     @property
     def change(self) -> str:
         return ("" if self.start is None else f"{self.start:.3f} → ") + f"{self.now:.3f}"
-
-
-def layer_status(layer: str, alerts: Iterable[Alert]) -> Status:
-    """The status of `layer` alone after all of `alerts`."""
-    return run_verdict(alert for alert in alerts if alert.layer == layer).status

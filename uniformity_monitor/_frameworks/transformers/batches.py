@@ -23,6 +23,7 @@ from uniformity_monitor._frameworks.transformers import _compat
 from uniformity_monitor._frameworks.transformers.sentences import (
     DATASET_NAME,
     Row,
+    has_negatives,
     input_columns,
     is_default_views,
     label_column,
@@ -139,11 +140,15 @@ def _text_source(
     loss = loss.get(rows[0].get(DATASET_NAME)) if isinstance(loss, Mapping) else loss
     by_softmax = isinstance(loss, nn.Module) and any(is_a(m, "SoftmaxLoss") for m in loss.modules())
     matches = len(columns) == 1 or matching_scores(rows, classes, by_softmax=by_softmax)
-    dropped = [] if chosen_by_user else columns[2 if matches or watch.settings.pair else 1 :]
+    negatives = bool(matches) and not chosen_by_user and has_negatives(rows[0], watch.settings)
+    kept = 2 if matches or watch.settings.pair else 1
+    dropped = [] if chosen_by_user or negatives else columns[kept:]
     rows = [{key: value for key, value in row.items() if key not in dropped} for row in rows]
     # Texts of like length need little padding, which is most of the cost of short ones.
     rows.sort(key=lambda row: -sum(len(row[c]) for c in row if isinstance(row[c], str)))
     source = watch.loader_source(_loader(trainer, rows, collator), name)
+    if negatives:
+        source.reader.negatives = partial(_later_columns, trainer)
     if len(columns) > 1 and source.reader.labels is None:
         # The label is the pair's, and says nothing of either text alone.
         source.reader.labels = False
@@ -152,6 +157,11 @@ def _text_source(
     if callable(matches):
         source.reader.scores = partial(_scores, matches)
     return source
+
+
+def _later_columns(trainer: Any, batch: Any) -> list[Any]:
+    columns = trainer.collect_features(batch)[0] if trains_sentences(trainer) else batch["views"]
+    return list(columns[2:])
 
 
 def _scores(matches: Callable[[Tensor], Tensor], batch: Any) -> Tensor:

@@ -75,6 +75,7 @@ class TransformersMonitor(Findings, TrainerCallback):
         augment: Callable[[Any], Any] | Literal["dropout"] | None = None,
         forward: Callable[[Any, Any], Any] | None = None,
         pool: Pool | Mapping[str, Pool] | None = None,
+        similarity: str | Callable[[Any, Any], Any] | None = None,
         max_samples: int | None = None,
         every_n_epochs: int | None = None,
         every_n_steps: int | Literal["auto"] | None = "auto",

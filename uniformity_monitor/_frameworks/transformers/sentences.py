@@ -97,6 +97,17 @@ def input_columns(row: Row) -> list[str]:
     return [name for name in row if name not in (label_column(row), DATASET_NAME)]
 
 
+def has_negatives(row: Row, settings: Settings) -> bool:
+    """Whether the columns after a pair are rivals of its second.
+
+    With a teacher's embedding for a label they are translations, and with `augment=` the pair is
+    not what is compared.
+    """
+    label, columns = _number(row.get(label_column(row) or "")), input_columns(row)
+    distils = isinstance(label, list) and len(label) > len(columns)
+    return len(columns) > 2 and not distils and settings.augment is None
+
+
 def matching_scores(
     rows: Sequence[Row], classes: Sequence[str] | None, *, by_softmax: bool
 ) -> Callable[[Tensor], Tensor] | bool:

@@ -1,0 +1,86 @@
+"""What a layer's latest check adds to its alerts: doubt, death, and the measure that fell."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
+
+from uniformity_monitor._base.moments import is_dated
+from uniformity_monitor.report import Alert, Report
+from uniformity_monitor.rules._causes import without_causes
+from uniformity_monitor.rules._complete import CompleteCollapse
+from uniformity_monitor.rules._conditions import Conditional, Trouble, troubles_at
+from uniformity_monitor.rules._course import course_of
+from uniformity_monitor.rules._degraded import Degraded
+from uniformity_monitor.rules._dimensional import DimensionalCollapse
+from uniformity_monitor.rules._episodes import open_alerts
+from uniformity_monitor.rules._history import History
+from uniformity_monitor.rules._misalignment import Misalignment, are_unrelated, describe
+from uniformity_monitor.rules._opening import is_opening_out
+from uniformity_monitor.rules._quality import quality_holds
+from uniformity_monitor.rules._readings import QUALITIES, is_point, sampling_noise
+from uniformity_monitor.rules._shapes import looks_collapsed
+from uniformity_monitor.rules._snapshot import diagnose
+from uniformity_monitor.rules._status import NOT_CHECKED, NOT_OPEN
+from uniformity_monitor.rules._thresholds import CLIMB, WARMUP
+
+_BUILT_IN: Mapping[str, Conditional] = {
+    rule.name: rule
+    for rule in (CompleteCollapse(), DimensionalCollapse(), Degraded(), Misalignment())
+}
+
+
+def standing_alerts(alerts: Iterable[Alert], histories: Mapping[str, History]) -> list[Alert]:
+    """What a verdict rests on: the open alerts, and a note on each layer that has earned no green.
+
+    Notes are raised to nobody, and stored nowhere. They follow from the reports.
+    """
+    standing = [_as_it_stands(alert, histories.get(alert.layer)) for alert in open_alerts(alerts)]
+    for layer, history in histories.items():
+        if not any(alert.layer == layer for alert in standing) and (doubt := _doubt(history)):
+            rule = NOT_OPEN if history else NOT_CHECKED
+            standing.append(Alert(layer=layer, rule=rule, severity="warning", message=doubt))
+    return standing
+
+
+def fall_in(history: History, rule: str) -> Trouble | None:
+    """The measure that a built-in rule finds fault with at the latest check, and its level."""
+    if rule not in _BUILT_IN or not history:
+        return None
+    troubles = troubles_at(_BUILT_IN[rule], course_of(history), told=_BUILT_IN[rule].conditions)
+    return max(troubles.values(), key=lambda trouble: trouble.is_grave, default=None)
+
+
+def last_healthy(reports: Sequence[Report], fall: Trouble | None) -> Report | None:
+    """The last that did not look collapsed, and had the measure that fell near its level."""
+
+    def is_near(report: Report) -> bool:
+        if fall is None or fall.level is None:
+            return True
+        value = report.metrics.get(fall.metric, 0)
+        if fall.metric in QUALITIES:
+            return value >= fall.level - sampling_noise(report, fall.metric, fall.level)
+        return CLIMB * value >= fall.level
+
+    return next((r for r in reversed(reports) if is_near(r) and not looks_collapsed(r)), None)
+
+
+def _as_it_stands(alert: Alert, history: History | None) -> Alert:
+    """A layer that has become one point has collapsed, though its stop still waits."""
+    is_dead = history and alert.rule == CompleteCollapse.name and is_point(history[-1])
+    return replace(alert, severity="critical") if is_dead else alert
+
+
+def _doubt(history: History) -> str:
+    if not history:
+        return "There has been no check yet."
+    if not is_dated(now := history[-1]):
+        return ""
+    course = course_of(history)
+    troubles = [each for rule in _BUILT_IN.values() for each in troubles_at(rule, course).values()]
+    if troubles and is_opening_out(course, WARMUP):
+        return f"It may still be opening out: {troubles[0].words}."
+    if looks_collapsed(now):
+        found = next(finding for _, finding in diagnose(now) if finding.severity == "critical")
+        return f"No rule has raised an alert. On its own: {without_causes(found.message)}"
+    if are_unrelated(now) and not quality_holds(course):
+        return f"Its views have not begun to align: {describe(now)}."
+    return ""

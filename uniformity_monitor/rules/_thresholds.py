@@ -1,0 +1,76 @@
+"""Every number that a verdict depends on, each with its reason. Those marked * are the defaults of
+the rules' settings."""
+
+# Spread, which is 0 at one point and 1 with no shared mean.
+
+ROUNDING_SPREAD = 1e-13
+"""Below this the rows differ by float32's rounding alone, so no growth is real."""
+POINT_SPREAD = 1e-7
+"""One point, for any use. Only a network that scales its blocks by almost zero starts below it."""
+SPREAD_FLOOR = 0.001
+"""* Nearly one point. Half precision can hardly tell such rows apart."""
+SMALL_SPREAD = 0.1
+"""Below this the rows are mostly their mean, as an untrained network's are."""
+WIDE_SPREAD = 0.75
+"""No untrained ReLU network reaches this, even once BatchNorm's statistics have caught up."""
+SPREAD_LEFT = 0.5
+"""* The share of its level at which spread has collapsed. Healthy runs waver by a quarter."""
+
+# The centred effective rank.
+
+RANK_FLOOR = 2.25
+"""* Two directions. Runs that never had their guard end from 1 to 2."""
+LOW_RANK = 3.4
+"""Few healthy runs stay below this. It moves with the floor that a rule is given."""
+FEW_DIRECTIONS = 5.0
+"""Enough for a small task: the lowest healthy runs settle near it."""
+HIGH_RANK = 25.0
+"""Twenty directions tell thousands of samples apart, so retrieval cannot see a fall above this."""
+RANK_LEFT = 0.33
+"""* The share of its level at which rank has collapsed. Healthy runs settle by up to a half."""
+LOW_RANKME = 10.0
+"""A healthy layer of low effective rank keeps a tail of small directions, which RankMe counts."""
+
+# Quality, as a share of the way from chance to perfect.
+
+QUALITY_LOST = 0.25
+"""* The loss that is a ruin. Good fine-tunes dip by less, and lost ones by far more."""
+CEILING = 0.9
+"""Above this a share is as good as whole. Retrieval there stays put through a collapse."""
+STANDARD_ERRORS = 2.0
+"""A smaller change in quality may be the luck of the sample."""
+VIEWS_APART = 0.7
+"""* The distance between views, as a share of that between samples, at which they are lost."""
+
+# Weights.
+
+TRAINED_WEIGHTS = 1.15
+"""`weight_spike` is within 3% of 1 for random matrices, and 1.4 or more in pretrained encoders."""
+
+# Rows.
+
+MIN_SAMPLES = 32
+"""Fewer rows cannot show a rank."""
+REPEATED_SHARE = 0.2
+"""* The share of zero or coinciding rows that chance and rounding do not explain."""
+FEW_CODES = 16
+"""A quantiser that uses fewer of its codes has collapsed, however evenly it uses them."""
+
+# Changes, and time.
+
+WARNING_SHARE = 0.75
+"""A warning comes at this share of the loss that would stop the run."""
+RISE = 1.05
+"""A change between checks that is more than a wobble."""
+CLIMB = 1.25
+"""A change that only training explains."""
+EVEN_FALL = -0.9
+"""The correlation of a log value with time at which a slow fall is no noise."""
+PATIENCE = 3
+"""* The checks in a row that make a value more than a spike, whether it is a level or a fall."""
+WARMUP = 5
+"""* The checks in which a network leaves its untrained state. Slow ones take several times that."""
+STEPS_APART = 20
+"""Closer checks count as one towards a stop, so that frequent ones do not lengthen a dip."""
+STEPS_IN_AN_EPOCH = 200
+"""How a run ages if its epochs are longer, or unknown."""
