@@ -15,6 +15,7 @@ from examples.demo import train
 from uniformity_monitor import _plots as plots
 from uniformity_monitor._engine.record import grounds_of
 from uniformity_monitor._plots.canvas import BLUE, GREY, ORANGE, VERMILION
+from uniformity_monitor.rules._thresholds import QUALITY_LOST, WARNING_SHARE
 from uniformity_monitor.rules._verdict import Quality
 
 IMAGES = Path(__file__).parents[1] / "docs" / "images"
@@ -58,7 +59,10 @@ def _quality(axes: Axes, run: Recording) -> None:
     axes.plot(steps, values, ".-", color=BLUE)
     axes.set(ylabel=start.label, ylim=(0, 1))
     above_chance = start.now - run.reports[0].reference[start.metric]
-    marks = ("warning", 0.15, ORANGE, "v", "bottom"), ("stop", 0.25, VERMILION, "X", "top")
+    marks = (
+        ("warning", WARNING_SHARE * QUALITY_LOST, ORANGE, "v", "bottom"),
+        ("stop", QUALITY_LOST, VERMILION, "X", "top"),
+    )
     for (word, loss, colour, shape, side), check in zip(marks, by_the_rules(run), strict=True):
         line = start.now - loss * above_chance
         axes.axhline(line, color=colour, linestyle="--", linewidth=1)

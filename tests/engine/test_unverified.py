@@ -48,12 +48,15 @@ def fit(model, *validation, epochs=12, **options):
     return monitor, trainer
 
 
-def test_one_alert_gives_the_numbers_and_nothing_is_stopped():
+def test_one_alert_gives_the_numbers_and_nothing_is_stopped(capsys):
     monitor, trainer = fit(Healthy(), held_out=pixels(), jsonl="log.jsonl")
     (alert,) = monitor.alerts
     assert (alert.layer, alert.rule, alert.severity) == ("projector", "unverified", "warning")
     assert re.search(r"input of `backbone` has mean 0.0 in training and 1\d\d here", alert.message)
     assert (monitor.verified, monitor.stop_reason) == ({"projector": False}, None)
+    last_line = capsys.readouterr().out.splitlines()[-1]
+    assert "Cannot judge" in last_line
+    assert "projector: view retrieval" not in last_line
     assert trainer.callback_metrics["projector/spread"] < 0.1
     assert trainer.callback_metrics["projector_train/spread"] > 0.5
     replayed = CliRunner().invoke(main, ["replay", "log.jsonl"]).output

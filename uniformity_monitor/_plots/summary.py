@@ -22,6 +22,7 @@ from uniformity_monitor._plots.canvas import (
 from uniformity_monitor._plots.series import Clock, latest, rank_limit
 from uniformity_monitor._text.tables import shown
 from uniformity_monitor.report import Alert, Report
+from uniformity_monitor.rules._readings import RANK
 from uniformity_monitor.rules._verdict import Quality, RunVerdict, run_verdict
 
 _WIDTH, _HEIGHT, _BANNER, _MARGIN = 420, 370, 52, 10
@@ -55,6 +56,9 @@ def summary_figure(
     usual = [quality.metric, *_SHAPE] if quality else list(_SHAPE)
     fall = None if elsewhere else verdict.fall
     wanted = dict.fromkeys([fall.metric, *usual] if fall else usual)
+    if RANK in wanted:
+        # The uncentred rank can rise while the centred one falls, which reads as a contradiction.
+        wanted.pop("effective_rank")
     metrics = [name for name in wanted if name in now.metrics]
     levels = dict(baseline.metrics) if baseline and baseline.n_samples else {}
     levels |= {fall.metric: fall.level} if fall and fall.level is not None else {}
