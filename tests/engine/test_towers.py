@@ -234,3 +234,12 @@ def test_equal_views_without_dropout_are_one_view():
     )
     with pytest.raises(ValueError, match="no dropout comes before"):
         RepresentationMonitor(model, held_out=[(x,)], augment="dropout")
+
+
+def test_a_fall_in_the_pairs_spread_that_no_alert_names_still_has_a_status():
+    model = Recommender(lambda b: b)
+    monitor = RepresentationMonitor(model, held_out=batches_of(FORMS["tuple"][0]), **PAIR)
+    model.user_tower.weight.data += 9
+    model.item_tower[2].bias.data += 9
+    monitor.check()
+    assert monitor.status == "warning"

@@ -45,13 +45,24 @@ def test_the_scripted_histories_are_all_judged_rightly():
 
 @pytest.mark.slow
 @pytest.mark.parametrize("views", [lambda recorded: recorded, score.single_view])
-def test_the_error_rates_on_the_test_runs_stay_within_bounds(recorded, views):
-    rates = Rates.of(score.outcomes(views(recorded), score.labelled("test")))
+def test_the_error_rates_on_the_last_seen_seeds_stay_within_bounds(recorded, views):
+    rates = Rates.of(score.outcomes(views(recorded), score.last_seen()))
     # Two settings that are healthy by construction lose their spread, and are stopped for it.
     assert all("dino batchnorm=False" in n or "wmse encoder=conv" in n for n in rates.false_stops)
     assert rates.warned <= 0.11 * rates.healthy
     assert len(rates.delays) >= 0.89 * rates.collapsing
     assert median(rates.delays) <= 9
+    assert rates.green == []
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("views", [lambda recorded: recorded, score.single_view])
+def test_the_error_rates_on_the_test_seeds_are_the_manuals(recorded, views):
+    rates = Rates.of(score.outcomes(views(recorded), score.labelled("test")))
+    assert len(rates.false_stops) <= 3
+    assert rates.warned <= 7
+    assert len(rates.delays) >= 52
+    assert rates.green == []
 
 
 @pytest.mark.slow

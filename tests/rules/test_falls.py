@@ -106,3 +106,23 @@ def test_the_message_gives_the_level_that_the_rank_fell_from():
 def test_a_class_of_97_percent_explains_only_so_much_of_a_fall_in_spread(spread, status):
     lopsided = {"knn_accuracy": 0.97, "majority": 0.97}
     assert Run(State(30, **lopsided), [State(30, spread, **lopsided)] * 12).status == status
+
+
+def test_a_regression_that_learns_its_bins_in_two_directions_is_only_warned():
+    states = [State(rank, 0.9, knn_accuracy=0.6) for rank in [12, 10, 6, 3] + [2.1] * 12]
+    assert Run(State(15, 0.3, knn_accuracy=0.22), states).severities == ["warning"]
+
+
+def test_rows_that_draw_together_while_their_classes_are_sorted_are_only_warned():
+    states = [State(8, 5e-4, knn_accuracy=0.96)] * 6
+    assert Run(State(20, 0.17, knn_accuracy=0.85), states).severities == ["warning"]
+
+
+def test_a_shared_mean_that_comes_with_better_quality_is_only_warned():
+    states = [State(12, 0.3, knn_accuracy=0.6)] * 12
+    assert Run(State(26, 1.0, knn_accuracy=0.21), states).severities == ["warning"]
+
+
+def test_labels_that_an_untrained_network_told_apart_leave_a_fall_warned():
+    run = from_scratch([77] + [6] * 12, knn_accuracy=1.0, view_retrieval=1.0)
+    assert run.severities == ["warning"]

@@ -20,11 +20,13 @@ from uniformity_monitor.rules._opening import has_been_spread_out, is_gaining
 from uniformity_monitor.rules._quality import (
     GIVE_QUALITY,
     are_labels_learnt,
+    has_gained_quality,
     have_labels_slipped,
     only_the_baseline_tells,
     quality_holds,
 )
 from uniformity_monitor.rules._readings import (
+    BY_LABELS,
     RANK,
     count,
     is_lopsided,
@@ -116,7 +118,8 @@ def _swamped(rule: CompleteCollapse, course: Course, held_before: bool) -> Troub
 
 def _shrunk(rule: CompleteCollapse, course: Course, held_before: bool) -> Trouble | None:
     level, now = course.past.best["mean_norm"], course.now("mean_norm")
-    if not is_measurable(course.report) or (quality_holds(course) and not held_before):
+    vouched = quality_holds(course) and not have_labels_slipped(course)
+    if not is_measurable(course.report) or (vouched and not held_before):
         return None
     if not level or now >= level * (rule.fall if held_before else rule.fall**2):
         return None
@@ -132,11 +135,11 @@ def _unless_growing(rule: CompleteCollapse, course: Course) -> float:
 
 
 def _once_it_had_time(rule: CompleteCollapse, course: Course) -> float:
-    if not has_been_spread_out(course) and (
-        course.age < 2 * rule.warmup or course.is_rising("spread")
-    ):
+    is_young = course.age < 2 * rule.warmup
+    if not has_been_spread_out(course) and (is_young or course.is_rising("spread")):
         return NEVER
-    return 1
+    # Hard mining draws all rows together at first, while it sorts them.
+    return NEVER if is_young and has_gained_quality(course, BY_LABELS) else 1
 
 
 def _unless_harmless(rule: CompleteCollapse, course: Course) -> float:
@@ -147,7 +150,9 @@ def _unless_harmless(rule: CompleteCollapse, course: Course) -> float:
         excused = course.age < 2 * rule.warmup or is_gaining(course)
     else:
         excused = course.spaced_checks < rule.warmup
-    if excused or _one_class_explains(rule, course):
+    # A shared mean can be of use: under a dot product it is an item's popularity.
+    is_of_use = has_gained_quality(course) and "alignment" not in course.report.metrics
+    if excused or is_of_use or _one_class_explains(rule, course):
         return NEVER
     return 2 if course.is_rising("spread") else 1
 

@@ -19,11 +19,13 @@ from uniformity_monitor.rules._opening import has_been_spread_out, is_gaining
 from uniformity_monitor.rules._quality import (
     GIVE_QUALITY,
     are_labels_learnt,
+    has_gained_quality,
     have_labels_slipped,
     is_retrieval_at_its_ceiling,
     losses,
     only_the_baseline_tells,
     quality_holds,
+    were_labels_given_away,
 )
 from uniformity_monitor.rules._readings import (
     BY_LABELS,
@@ -77,7 +79,9 @@ def _earned(course: Course) -> Level:
     if early.report is None or early.value <= earned.value:
         return earned
     if "alignment" in early.report.metrics:
-        return earned if have_views_closed(early.report, course.report) else early
+        # Views also close as rows lose directions, but then fewer of them find their partner.
+        harmed = early.value >= HIGH_RANK and any(loss.share for loss in losses(course, BY_VIEWS))
+        return earned if have_views_closed(early.report, course.report) and not harmed else early
     return early if has_left_abruptly(course) else earned
 
 
@@ -115,7 +119,8 @@ def _is_vouched_for(course: Course) -> bool:
 
 
 def _has_learnt_its_classes(course: Course, level: Level) -> bool:
-    return are_labels_learnt(course, level.report) and has_room_for_its_task(course.report)
+    learnt = are_labels_learnt(course, level.report) and not were_labels_given_away(course)
+    return learnt and has_room_for_its_task(course.report)
 
 
 # The state.
@@ -180,6 +185,10 @@ def _unless_gaining(rule: DimensionalCollapse, course: Course) -> float:
     """A network that leaves its untrained state grows one direction first, and then others."""
     never_high = _earned(course).value <= 2 * rule.floor
     starting = course.age < rule.warmup or is_gaining(course) or not has_been_spread_out(course)
+    # Ordered labels, such as the bins of a regression, need only one direction.
+    supervised = "alignment" not in course.report.metrics and has_gained_quality(course, BY_LABELS)
+    if supervised and _earned(course).value < HIGH_RANK:
+        return NEVER
     return NEVER if never_high and starting else _unless_excused(rule, course)
 
 

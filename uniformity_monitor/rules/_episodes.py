@@ -68,6 +68,11 @@ def require_rules(rules: Iterable[Rule]) -> list[Rule]:
     return list(checked.values())
 
 
+def applies_to(rule: object, report: Report) -> bool:
+    """The joint report of two towers has few metrics, so a rule must ask for it."""
+    return not is_joint(report) or getattr(rule, "judges_pairs", False)
+
+
 def review(
     layer: str, history: Sequence[Report], earlier: Iterable[Alert], rules: Iterable[Rule]
 ) -> list[Alert]:
@@ -76,7 +81,7 @@ def review(
     ongoing = {alert.rule: alert for alert in open_alerts(own)}
     alerts = []
     for rule in require_rules(rules):
-        if is_joint(history[-1]) and not getattr(rule, "judges_pairs", False):
+        if not applies_to(rule, history[-1]):
             continue
         finding, episode = rule(history), ongoing.get(rule.name)
         if finding is None:

@@ -103,6 +103,27 @@ def are_labels_learnt(course: Course, since: Report | None) -> bool:
     return False
 
 
+def has_gained_quality(course: Course, metrics: tuple[str, ...] = QUALITIES) -> bool:
+    """Whether a quality is clearly above the baseline's, and near the best that it has been."""
+    now, baseline = course.report, course.baseline
+    metric = next((name for name in metrics if name in now.metrics), "")
+    if baseline is None or metric not in baseline.metrics or not is_measurable(now):
+        return False
+    value, first = now.metrics[metric], baseline.metrics[metric]
+    highest = max(course.past.best[metric], *course.past.trends[metric].recent, value)
+    gained = value - first > sampling_noise(now, metric, (value + first) / 2)
+    kept = Loss(metric, highest, now, from_baseline=False, is_owed=False).share < QUALITY_LOST
+    return gained and kept
+
+
+def were_labels_given_away(course: Course) -> bool:
+    """Whether a model of two views told its classes apart before it had learnt anything."""
+    start = course.start
+    known = [name for name in BY_LABELS if name in start.metrics][:1]
+    at_once = any(skill(start, name) >= CEILING for name in known)
+    return at_once and not course.pretrained and "alignment" in start.metrics
+
+
 def only_the_baseline_tells(course: Course) -> bool:
     """Whether a fine-tune has no quality to show if its change of shape is harm or success."""
     return course.pretrained and not losses(course)

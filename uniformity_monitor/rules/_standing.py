@@ -4,6 +4,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 
 from uniformity_monitor._base.moments import is_dated
+from uniformity_monitor._measure.table import is_joint
 from uniformity_monitor.report import Alert, Report
 from uniformity_monitor.rules._causes import without_causes
 from uniformity_monitor.rules._complete import CompleteCollapse
@@ -11,7 +12,7 @@ from uniformity_monitor.rules._conditions import Conditional, Trouble, troubles_
 from uniformity_monitor.rules._course import course_of
 from uniformity_monitor.rules._degraded import Degraded
 from uniformity_monitor.rules._dimensional import DimensionalCollapse
-from uniformity_monitor.rules._episodes import open_alerts
+from uniformity_monitor.rules._episodes import applies_to, open_alerts
 from uniformity_monitor.rules._history import History
 from uniformity_monitor.rules._misalignment import Misalignment, are_unrelated, describe
 from uniformity_monitor.rules._opening import is_opening_out
@@ -75,10 +76,11 @@ def _doubt(history: History) -> str:
     if not is_dated(now := history[-1]):
         return ""
     course = course_of(history)
-    troubles = [each for rule in _BUILT_IN.values() for each in troubles_at(rule, course).values()]
+    rules = [rule for rule in _BUILT_IN.values() if applies_to(rule, now)]
+    troubles = [each for rule in rules for each in troubles_at(rule, course).values()]
     if troubles and is_opening_out(course, WARMUP):
         return f"It may still be opening out: {troubles[0].words}."
-    if looks_collapsed(now):
+    if not is_joint(now) and looks_collapsed(now):
         found = next(finding for _, finding in diagnose(now) if finding.severity == "critical")
         return f"No rule has raised an alert. On its own: {without_causes(found.message)}"
     if are_unrelated(now) and not quality_holds(course):
