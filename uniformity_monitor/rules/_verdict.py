@@ -17,6 +17,9 @@ from uniformity_monitor.rules._status import BEST_TO_WORST, Status, status_of
 SHOWN_QUALITIES = ("knn_accuracy", "view_retrieval", "pair_retrieval")
 """Those that sum up a layer, and that runs of every release can be compared by."""
 
+_PLAINEST = ("non_finite", "complete_collapse")
+"""Either explains whatever else is wrong with its layer."""
+
 _HEADLINES: Mapping[Status, str] = {
     "healthy": "No collapse detected",
     "cannot_judge": "Cannot judge",
@@ -29,7 +32,7 @@ _HEADLINES: Mapping[Status, str] = {
 class RunVerdict:
     status: Status
     alert: Alert | None
-    """The open alert that decides it. Of equals, that of the rule that fired first."""
+    """The open alert that decides it. Of equals, the plainest, and then the first."""
     stop_reason: str | None
     fall: Trouble | None = field(default=None, compare=False)
     """The measure that the alert is about, and the level that it fell from."""
@@ -113,9 +116,13 @@ def has_a_fit(history: Mapping[str, Sequence[Report]]) -> bool:
 def run_verdict(alerts: Iterable[Alert], stop_reason: str | None = None) -> RunVerdict:
     """From the alerts of all a run's layers and monitors."""
     ongoing = open_alerts(alerts)
-    alert = max(ongoing, key=lambda each: BEST_TO_WORST.index(status_of(each)), default=None)
+    alert = max(ongoing, key=_weight, default=None)
     status = worst(map(status_of, ongoing), stopped=bool(stop_reason))
     return RunVerdict(status, alert if alert and status_of(alert) == status else None, stop_reason)
+
+
+def _weight(alert: Alert) -> tuple[int, bool]:
+    return BEST_TO_WORST.index(status_of(alert)), alert.rule in _PLAINEST
 
 
 def worst(statuses: Iterable[str], *, stopped: bool) -> Status:

@@ -43,14 +43,17 @@ def fit(*given, held_out=None, **options):
     return trainer.model, monitor
 
 
-def assert_encodes(report, model, first=A, second=B, keep=slice(None), prompts=(None, None)):
+def assert_encodes(
+    report, model, first=A, second=B, keep=slice(None), prompts=(None, None), negatives=()
+):
     z = model.encode(first, convert_to_tensor=True, prompt=prompts[0])
     z2 = second and model.encode(second, convert_to_tensor=True, prompt=prompts[1])
     pair = None if z2 is None else (z[keep], z2[keep])
     assert_matches(report.metrics, z, pair, tolerance=1e-5, relative=1e-5)
     assert ("alignment" in report.metrics) == bool(second)
     if pair:
-        cosines = model.similarity(*pair)
+        rivals = [model.encode(negatives, convert_to_tensor=True)] if negatives else []
+        cosines = model.similarity(pair[0], torch.cat([pair[1], *rivals]))
         expected = (1 / (cosines >= cosines.diag()[:, None]).sum(1)).mean()
         assert report.metrics["view_retrieval"] == pytest.approx(float(expected), abs=1e-5)
 
@@ -104,7 +107,6 @@ def test_losses_are_measured_and_left_alone(loss):
 @pytest.mark.parametrize(
     ("held_out", "second"),
     [
-        (pairs(negative=tiny.texts(80, 9)), B),
         (DatasetDict(one=pairs(), two=pairs(B, A)), B),
         ({"one": pairs()}, B),
         (Dataset.from_dict({"question": A, "answer": B}), B),
@@ -112,11 +114,18 @@ def test_losses_are_measured_and_left_alone(loss):
         (list(zip(A, B, strict=True)), B),
         (A, None),
     ],
-    ids=["triplets", "several", "a dict", "other names", "stream", "pairs", "strings"],
+    ids=["several", "a dict", "other names", "stream", "pairs", "strings"],
 )
 def test_forms_of_held_out_with_prompts(held_out, second):
     model, monitor = fit(held_out=held_out, prompts={"anchor": "w1 w2 ", "positive": "w3 "})
     assert_encodes(monitor.history["projector"][-1], model, A, second, prompts=("w1 w2 ", "w3 "))
+
+
+def test_a_third_column_holds_rivals_of_the_second():
+    negatives, prompts = tiny.texts(80, 9), {"anchor": "w1 w2 ", "positive": "w3 "}
+    model, monitor = fit(held_out=pairs(negative=negatives), prompts=prompts)
+    report = monitor.history["projector"][-1]
+    assert_encodes(report, model, prompts=tuple(prompts.values()), negatives=negatives)
 
 
 def test_several_datasets_with_their_own_prompts():
