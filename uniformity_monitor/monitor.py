@@ -18,7 +18,7 @@ from uniformity_monitor._base.errors import SetupError
 from uniformity_monitor._base.peers import Peers
 from uniformity_monitor._capture._compat import is_compiled, is_ordinary, unwrapped, wrappers
 from uniformity_monitor._capture.containers import map_tensors
-from uniformity_monitor._capture.outputs import Pool
+from uniformity_monitor._capture.run.outputs import Pool
 from uniformity_monitor._capture.runtime import Runtime
 from uniformity_monitor._capture.sharding import root_if_sharded, splits_samples_work, why_unserved
 from uniformity_monitor._engine.engine import Engine

@@ -20,7 +20,7 @@ from tests.models import (
     trainer_with,
 )
 from uniformity_monitor import UniformityMonitor
-from uniformity_monitor._capture.batch import Reader
+from uniformity_monitor._capture.data.batch import Reader
 
 Y = torch.arange(len(X))
 Pair = namedtuple("Pair", ["label", "view1", "view2"])

@@ -14,7 +14,7 @@ from torch.utils import data
 from tests.forms import Lambda, build, chain, fit, standard
 from tests.models import X2, Model, Stream, X, assert_measured, backbone, head, loader_of
 from uniformity_monitor import RepresentationMonitor
-from uniformity_monitor._capture import loaders
+from uniformity_monitor._capture.data import loaders
 from uniformity_monitor._capture.containers import leaves, map_tensors
 
 

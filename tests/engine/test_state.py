@@ -24,7 +24,7 @@ from torchmetrics import MeanMetric
 
 from tests.models import Model, Validated, X, held_out, loader_of, train_loader, trainer_with
 from uniformity_monitor import RepresentationMonitor, UniformityMonitor
-from uniformity_monitor._capture import loaders
+from uniformity_monitor._capture.data import loaders
 
 pytestmark = pytest.mark.filterwarnings(
     "ignore:You defined a `validation_step`", "ignore:uniformity_monitor"

@@ -4,9 +4,9 @@ from contextlib import ExitStack
 from dataclasses import replace
 
 from uniformity_monitor._base.console import Faults
-from uniformity_monitor._capture.isolation import SavedWeights
-from uniformity_monitor._capture.passes import Captured, run_pass
-from uniformity_monitor._capture.sources import LoaderSource, Source
+from uniformity_monitor._capture.isolation.isolated import SavedWeights
+from uniformity_monitor._capture.run.passes import Captured, run_pass
+from uniformity_monitor._capture.data.sources import LoaderSource, Source
 from uniformity_monitor._engine.keys import Keys
 from uniformity_monitor._engine.reports import agreed_reports
 from uniformity_monitor._measure.table import WEIGHT_SPIKE

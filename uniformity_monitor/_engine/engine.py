@@ -8,9 +8,9 @@ from typing import Any
 
 from uniformity_monitor._base.console import Faults, say
 from uniformity_monitor._base.errors import without_frames
-from uniformity_monitor._capture.passes import Captured
-from uniformity_monitor._capture.randomness import preserved_rng
-from uniformity_monitor._capture.sources import Source
+from uniformity_monitor._capture.run.passes import Captured
+from uniformity_monitor._capture.isolation.randomness import preserved_rng
+from uniformity_monitor._capture.data.sources import Source
 from uniformity_monitor._engine import judging, printed
 from uniformity_monitor._engine.baseline import Baseline
 from uniformity_monitor._engine.keys import Keys, scalars_of

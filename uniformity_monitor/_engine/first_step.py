@@ -7,18 +7,18 @@ from typing import Any
 from torch import Tensor
 
 from uniformity_monitor._base.errors import UnsettledError
-from uniformity_monitor._capture.batch import Reader
+from uniformity_monitor._capture.data.batch import Reader
 from uniformity_monitor._capture.containers import map_tensors
-from uniformity_monitor._capture.embedder import Embedder
-from uniformity_monitor._capture.layers import Layer, named_layer
-from uniformity_monitor._capture.layout import Place, possible_inputs
-from uniformity_monitor._capture.randomness import preserved_rng
+from uniformity_monitor._capture.run.embedder import Embedder
+from uniformity_monitor._capture.locate.layers import Layer, named_layer
+from uniformity_monitor._capture.data.layout import Place, possible_inputs
+from uniformity_monitor._capture.isolation.randomness import preserved_rng
 from uniformity_monitor._capture.step.choice import choose_layer, locate
 from uniformity_monitor._capture.step.likeness import distance
 from uniformity_monitor._capture.step.observer import ROWS, Observer
 from uniformity_monitor._capture.step.trace import Call, Trace
 from uniformity_monitor._capture.step.wiring import Wiring
-from uniformity_monitor._capture.views import are_equal, main_tensor, take_rows
+from uniformity_monitor._capture.data.views import are_equal, main_tensor, take_rows
 from uniformity_monitor._engine.settings import Settings
 from uniformity_monitor._engine.verification import Verdict, rebuilt_view, verify
 

@@ -4,7 +4,7 @@ from collections.abc import Container, Iterable, Mapping
 from dataclasses import dataclass
 from math import isfinite
 
-from uniformity_monitor._capture.sources import TrainingSource
+from uniformity_monitor._capture.data.sources import TrainingSource
 from uniformity_monitor._capture.towers import joint_name
 from uniformity_monitor._engine.settings import Settings
 from uniformity_monitor._engine.watch import Watch

@@ -2,9 +2,9 @@
 
 from typing import Any
 
-from uniformity_monitor._capture.embedder import Embedder
-from uniformity_monitor._capture.layers import Layer
-from uniformity_monitor._capture.passes import Captured
+from uniformity_monitor._capture.run.embedder import Embedder
+from uniformity_monitor._capture.locate.layers import Layer
+from uniformity_monitor._capture.run.passes import Captured
 from uniformity_monitor._capture.step.buffer import TrainingBuffer
 from uniformity_monitor._engine.settings import Settings
 from uniformity_monitor._engine.verification import Verdict, held_out_gap

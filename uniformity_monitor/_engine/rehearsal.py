@@ -9,19 +9,19 @@ import torch
 from torch.utils.data import DataLoader, Dataset, IterableDataset
 
 from uniformity_monitor._base.errors import SetupError, UnsettledError
-from uniformity_monitor._capture import loaders
-from uniformity_monitor._capture.batch import Batch, is_empty
+from uniformity_monitor._capture.data import loaders
+from uniformity_monitor._capture.data.batch import Batch, is_empty
 from uniformity_monitor._capture.containers import map_tensors, outline
-from uniformity_monitor._capture.dropout import DROPOUT
-from uniformity_monitor._capture.embedder import Embedder, Reached
-from uniformity_monitor._capture.layers import Layer, Modules, likely_layers, named_layer
-from uniformity_monitor._capture.randomness import preserved_rng
+from uniformity_monitor._capture.run.dropout import DROPOUT
+from uniformity_monitor._capture.run.embedder import Embedder, Reached
+from uniformity_monitor._capture.locate.layers import Layer, Modules, likely_layers, named_layer
+from uniformity_monitor._capture.isolation.randomness import preserved_rng
 from uniformity_monitor._capture.routes import Route
-from uniformity_monitor._capture.sources import Source
-from uniformity_monitor._capture.stated import stated_similarity
-from uniformity_monitor._capture.tower_inputs import parts_read
+from uniformity_monitor._capture.data.sources import Source
+from uniformity_monitor._capture.run.stated import stated_similarity
+from uniformity_monitor._capture.run.tower_inputs import parts_read
 from uniformity_monitor._capture.towers import joint_name
-from uniformity_monitor._capture.views import are_equal, main_tensor
+from uniformity_monitor._capture.data.views import are_equal, main_tensor
 from uniformity_monitor._engine.settings import Settings
 from uniformity_monitor._measure.on_request import requested_metric
 from uniformity_monitor._measure.similarity import COSINE, Scorer, score_strips

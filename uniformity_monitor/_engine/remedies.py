@@ -7,12 +7,12 @@ from typing import Any
 
 from uniformity_monitor._base.errors import LayerError, SetupError
 from uniformity_monitor._capture import roles
-from uniformity_monitor._capture.batch import Batch
-from uniformity_monitor._capture.embedder import Embedder
-from uniformity_monitor._capture.layers import OWN_OUTPUT, named_layer
-from uniformity_monitor._capture.layout import Place, possible_inputs
-from uniformity_monitor._capture.sources import Source
-from uniformity_monitor._capture.views import count_rows
+from uniformity_monitor._capture.data.batch import Batch
+from uniformity_monitor._capture.run.embedder import Embedder
+from uniformity_monitor._capture.locate.layers import OWN_OUTPUT, named_layer
+from uniformity_monitor._capture.data.layout import Place, possible_inputs
+from uniformity_monitor._capture.data.sources import Source
+from uniformity_monitor._capture.data.views import count_rows
 from uniformity_monitor._engine.rehearsal import choices
 from uniformity_monitor._engine.settings import Settings
 

@@ -7,12 +7,12 @@ import torch
 
 from uniformity_monitor._base.console import Faults
 from uniformity_monitor._base.peers import Peers
-from uniformity_monitor._capture.isolation import without_autograd
-from uniformity_monitor._capture.loaders import HELD_BYTES
-from uniformity_monitor._capture.passes import Captured
-from uniformity_monitor._capture.randomness import on_device
+from uniformity_monitor._capture.isolation.isolated import without_autograd
+from uniformity_monitor._capture.data.loaders import HELD_BYTES
+from uniformity_monitor._capture.run.passes import Captured
+from uniformity_monitor._capture.isolation.randomness import on_device
 from uniformity_monitor._capture.runtime import Runtime
-from uniformity_monitor._capture.sources import Source
+from uniformity_monitor._capture.data.sources import Source
 from uniformity_monitor._engine.keys import Keys
 from uniformity_monitor._measure.analysis import summarise
 from uniformity_monitor._measure.on_request import requested_metric

@@ -8,11 +8,11 @@ from dataclasses import dataclass, fields
 from typing import Any
 
 from uniformity_monitor._base.errors import SetupError
-from uniformity_monitor._capture.batch import Reader
-from uniformity_monitor._capture.dropout import DROPOUT
-from uniformity_monitor._capture.layers import OWN_OUTPUT, TowerName
-from uniformity_monitor._capture.loaders import as_batches
-from uniformity_monitor._capture.outputs import POOLS, Pool
+from uniformity_monitor._capture.data.batch import Reader
+from uniformity_monitor._capture.run.dropout import DROPOUT
+from uniformity_monitor._capture.locate.layers import OWN_OUTPUT, TowerName
+from uniformity_monitor._capture.data.loaders import as_batches
+from uniformity_monitor._capture.run.outputs import POOLS, Pool
 from uniformity_monitor._capture.towers import joint_name
 from uniformity_monitor._measure.similarity import Scorer, why_unusable
 from uniformity_monitor._measure.table import ON_REQUEST

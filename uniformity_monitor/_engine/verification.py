@@ -11,15 +11,15 @@ import torch
 from torch import Tensor
 
 from uniformity_monitor._capture.containers import is_graph, outline
-from uniformity_monitor._capture.embedder import Embedder
-from uniformity_monitor._capture.layers import Layer
+from uniformity_monitor._capture.run.embedder import Embedder
+from uniformity_monitor._capture.locate.layers import Layer
 from uniformity_monitor._capture.routes import Route, written_route
 from uniformity_monitor._capture.step import likeness
 from uniformity_monitor._capture.step.choice import as_trained, locate
 from uniformity_monitor._capture.step.replay import Outcome, Replay
 from uniformity_monitor._capture.step.trace import Call, Probe, Trace
 from uniformity_monitor._capture.step.wiring import Wiring
-from uniformity_monitor._capture.views import MASK_KEY, is_mask, main_tensor, mask_of
+from uniformity_monitor._capture.data.views import MASK_KEY, is_mask, main_tensor, mask_of
 
 _MOST_GUESSES = 12
 

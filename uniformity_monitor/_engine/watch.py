@@ -8,17 +8,17 @@ from torch import nn
 
 from uniformity_monitor._base.console import say
 from uniformity_monitor._base.errors import SetupError, UnsettledError
-from uniformity_monitor._capture.batch import Batch
+from uniformity_monitor._capture.data.batch import Batch
 from uniformity_monitor._capture.containers import is_graph
-from uniformity_monitor._capture.embedder import Embedded, Embedder
-from uniformity_monitor._capture.layers import Layer
-from uniformity_monitor._capture.layout import Place
+from uniformity_monitor._capture.run.embedder import Embedded, Embedder
+from uniformity_monitor._capture.locate.layers import Layer
+from uniformity_monitor._capture.data.layout import Place
 from uniformity_monitor._capture.listener import Listener
-from uniformity_monitor._capture.passes import Captured, run_pass
+from uniformity_monitor._capture.run.passes import Captured, run_pass
 from uniformity_monitor._capture.runtime import Runtime
-from uniformity_monitor._capture.sources import LoaderSource, Source
+from uniformity_monitor._capture.data.sources import LoaderSource, Source
 from uniformity_monitor._capture.step.likeness import distance
-from uniformity_monitor._capture.views import are_equal
+from uniformity_monitor._capture.data.views import are_equal
 from uniformity_monitor._engine import rehearsal, remedies
 from uniformity_monitor._engine.first_step import FirstStep
 from uniformity_monitor._engine.proof import Proof

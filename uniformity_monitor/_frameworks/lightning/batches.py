@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from uniformity_monitor._base.errors import SetupError
-from uniformity_monitor._capture.sources import TrainingSource
+from uniformity_monitor._capture.data.sources import TrainingSource
 from uniformity_monitor._engine.watch import Watch
 
 

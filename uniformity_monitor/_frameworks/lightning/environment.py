@@ -10,7 +10,7 @@ from typing import Any
 from uniformity_monitor._base.errors import SetupError
 from uniformity_monitor._base.peers import Peers
 from uniformity_monitor._capture._compat import is_compiled
-from uniformity_monitor._capture.randomness import on_device
+from uniformity_monitor._capture.isolation.randomness import on_device
 from uniformity_monitor._capture.runtime import Runtime
 from uniformity_monitor._capture.sharding import is_a, root_if_sharded
 from uniformity_monitor._capture.taps import replaced_method

@@ -9,7 +9,7 @@ import weakref
 from dataclasses import asdict
 from pathlib import Path
 
-from uniformity_monitor._capture.layers import Layer
+from uniformity_monitor._capture.locate.layers import Layer
 from uniformity_monitor._engine.record import Record
 from uniformity_monitor._engine.verification import Verdict
 

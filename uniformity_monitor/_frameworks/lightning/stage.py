@@ -5,7 +5,7 @@ from typing import Any
 from torch.nn.parameter import is_lazy
 
 from uniformity_monitor._capture.containers import leaves
-from uniformity_monitor._capture.sources import TrainingSource
+from uniformity_monitor._capture.data.sources import TrainingSource
 from uniformity_monitor._capture.taps import LastingTaps
 from uniformity_monitor._engine.cadence import Cadence, too_few_checks
 from uniformity_monitor._engine.engine import Engine

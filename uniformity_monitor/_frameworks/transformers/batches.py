@@ -13,11 +13,11 @@ from torch.utils.data import DataLoader, Dataset, IterableDataset
 
 from uniformity_monitor._base.errors import SetupError
 from uniformity_monitor._capture.containers import leaves
-from uniformity_monitor._capture.loaders import scattered
-from uniformity_monitor._capture.randomness import preserved_rng, seed
+from uniformity_monitor._capture.data.loaders import scattered
+from uniformity_monitor._capture.isolation.randomness import preserved_rng, seed
 from uniformity_monitor._capture.sharding import is_a
-from uniformity_monitor._capture.sources import LoaderSource, TrainingSource
-from uniformity_monitor._capture.views import main_tensor
+from uniformity_monitor._capture.data.sources import LoaderSource, TrainingSource
+from uniformity_monitor._capture.data.views import main_tensor
 from uniformity_monitor._engine.watch import Watch
 from uniformity_monitor._frameworks.transformers import _compat
 from uniformity_monitor._frameworks.transformers.sentences import (

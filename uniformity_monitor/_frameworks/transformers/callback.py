@@ -11,7 +11,7 @@ from typing import Any, Literal
 from uniformity_monitor._base.console import say
 from uniformity_monitor._base.extras import require_extra
 from uniformity_monitor._capture._compat import unwrapped
-from uniformity_monitor._capture.outputs import Pool
+from uniformity_monitor._capture.run.outputs import Pool
 from uniformity_monitor._engine.cadence import AUTO, Cadence, automatic_samples
 from uniformity_monitor._engine.engine import Engine
 from uniformity_monitor._engine.keys import suffix_among

@@ -4,7 +4,7 @@ import os
 import shutil
 from typing import Any
 
-from uniformity_monitor._capture.randomness import preserved_rng
+from uniformity_monitor._capture.isolation.randomness import preserved_rng
 from uniformity_monitor._engine.engine import Engine
 from uniformity_monitor._frameworks.transformers import _compat
 

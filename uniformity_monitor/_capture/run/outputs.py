@@ -8,8 +8,8 @@ from torch import Tensor
 
 from uniformity_monitor._base.errors import SetupError, UnsettledError
 from uniformity_monitor._capture.containers import map_tensors, outline, plain
-from uniformity_monitor._capture.layers import Layer
-from uniformity_monitor._capture.views import count_rows, mask_of, owners_of, texts_in_a_sample
+from uniformity_monitor._capture.locate.layers import Layer
+from uniformity_monitor._capture.data.views import count_rows, mask_of, owners_of, texts_in_a_sample
 
 Pool = str | Callable[[Any], Tensor]
 

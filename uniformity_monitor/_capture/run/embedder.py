@@ -18,18 +18,18 @@ from uniformity_monitor._base.errors import (
 )
 from uniformity_monitor._capture import roles
 from uniformity_monitor._capture._compat import is_compiled
-from uniformity_monitor._capture.batch import Batch
+from uniformity_monitor._capture.data.batch import Batch
 from uniformity_monitor._capture.containers import map_tensors, outline
-from uniformity_monitor._capture.dropout import dropping
-from uniformity_monitor._capture.isolation import isolated
-from uniformity_monitor._capture.layers import Layer
-from uniformity_monitor._capture.outputs import EACH, Pool, RowCountError, to_rows, to_tokens
-from uniformity_monitor._capture.randomness import seed
+from uniformity_monitor._capture.run.dropout import dropping
+from uniformity_monitor._capture.isolation.isolated import isolated
+from uniformity_monitor._capture.locate.layers import Layer
+from uniformity_monitor._capture.run.outputs import EACH, Pool, RowCountError, to_rows, to_tokens
+from uniformity_monitor._capture.isolation.randomness import seed
 from uniformity_monitor._capture.routes import Route, candidate_routes, written_route
 from uniformity_monitor._capture.runtime import Runtime
 from uniformity_monitor._capture.taps import call_within, tapped
 from uniformity_monitor._capture.towers import own_masks, tower_routes
-from uniformity_monitor._capture.views import MASK_KEY, count_rows, take_rows
+from uniformity_monitor._capture.data.views import MASK_KEY, count_rows, take_rows
 from uniformity_monitor._measure.similarity import ByTokens, Similarity
 
 _ATTEMPTS_LISTED = 4

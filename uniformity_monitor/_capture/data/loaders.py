@@ -14,8 +14,8 @@ from torch.utils import data
 from uniformity_monitor._base.errors import SetupError
 from uniformity_monitor._capture._compat import is_ordinary, stop_workers, without_shared_workers
 from uniformity_monitor._capture.containers import host_copy, leaves, map_tensors
-from uniformity_monitor._capture.randomness import seed, seeded_for_now
-from uniformity_monitor._capture.reach import private_copy, reachable
+from uniformity_monitor._capture.isolation.randomness import seed, seeded_for_now
+from uniformity_monitor._capture.isolation.reach import private_copy, reachable
 from uniformity_monitor._capture.sharding import is_a
 
 BATCH_SIZE = 64

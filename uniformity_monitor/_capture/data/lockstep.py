@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from uniformity_monitor._base.peers import Peers
-from uniformity_monitor._capture.batch import Batch
+from uniformity_monitor._capture.data.batch import Batch
 from uniformity_monitor._capture.containers import leaves
 
 

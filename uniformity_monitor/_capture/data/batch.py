@@ -21,9 +21,9 @@ from uniformity_monitor._capture.containers import (
     outline,
     plain,
 )
-from uniformity_monitor._capture.layout import CLASS_WORDS, Place, find_layout
+from uniformity_monitor._capture.data.layout import CLASS_WORDS, Place, find_layout
 from uniformity_monitor._capture.roles import words
-from uniformity_monitor._capture.views import count_rows, take_rows
+from uniformity_monitor._capture.data.views import count_rows, take_rows
 from uniformity_monitor.functional._labels import as_labels
 
 _SCORE_WORDS = CLASS_WORDS | {"click", "clicked", "score", "scores", "match", "relevant"}

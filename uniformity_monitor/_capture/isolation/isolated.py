@@ -10,8 +10,8 @@ import torch
 from torch import Tensor, nn
 
 from uniformity_monitor._capture._compat import compiler_is_loaded
-from uniformity_monitor._capture.attributes import restorer, state_of
-from uniformity_monitor._capture.randomness import (
+from uniformity_monitor._capture.isolation.attributes import restorer, state_of
+from uniformity_monitor._capture.isolation.randomness import (
     on_device,
     preserved_rng,
     seeded_for_now,

@@ -12,8 +12,8 @@ from torch import Tensor, nn
 from uniformity_monitor._capture import roles
 from uniformity_monitor._capture._compat import unwrapped
 from uniformity_monitor._capture.containers import entries, key_of, leaves, named_tensors
-from uniformity_monitor._capture.layers import Layer, Modules, tower_words
-from uniformity_monitor._capture.outputs import Pool
+from uniformity_monitor._capture.locate.layers import Layer, Modules, tower_words
+from uniformity_monitor._capture.run.outputs import Pool
 from uniformity_monitor._capture.routes import Route, call, routes_from
 from uniformity_monitor._capture.taps import replaced_method
 

@@ -19,7 +19,7 @@ from uniformity_monitor._capture.containers import (
     plain,
 )
 from uniformity_monitor._capture.roles import words
-from uniformity_monitor._capture.views import INPUT_KEYS, MASK_KEY, is_mask, texts_in_a_sample
+from uniformity_monitor._capture.data.views import INPUT_KEYS, MASK_KEY, is_mask, texts_in_a_sample
 
 CLASS_WORDS = {"label", "labels", "target", "targets", "y"}
 _INPUT_WORDS = {"image", "images", "img", "x", "input", "inputs", "pixel", "view", "views", "crops"}

@@ -18,10 +18,10 @@ from torch import Tensor, nn
 from uniformity_monitor._capture import roles
 from uniformity_monitor._capture._compat import unwrapped
 from uniformity_monitor._capture.containers import is_graph
-from uniformity_monitor._capture.layers import Layer, Modules, online_part, projector_candidates
-from uniformity_monitor._capture.outputs import Pool, pick, pool_rows
+from uniformity_monitor._capture.locate.layers import Layer, Modules, online_part, projector_candidates
+from uniformity_monitor._capture.run.outputs import Pool, pick, pool_rows
 from uniformity_monitor._capture.taps import tapped
-from uniformity_monitor._capture.views import main_tensor
+from uniformity_monitor._capture.data.views import main_tensor
 
 
 @dataclass(frozen=True)

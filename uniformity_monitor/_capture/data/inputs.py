@@ -9,7 +9,7 @@ from torch import Tensor
 
 from uniformity_monitor._capture._compat import is_ordinary
 from uniformity_monitor._capture.containers import entries, is_graph
-from uniformity_monitor._capture.views import MASK_KEY, count_rows, packed_starts
+from uniformity_monitor._capture.data.views import MASK_KEY, count_rows, packed_starts
 from uniformity_monitor.functional._labels import as_labels
 from uniformity_monitor.functional._repeats import hash_weights
 from uniformity_monitor.functional._stack import lines_in_a_block

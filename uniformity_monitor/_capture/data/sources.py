@@ -11,9 +11,9 @@ from typing import Any, Protocol
 import torch
 
 from uniformity_monitor._base.errors import SetupError, without_frames
-from uniformity_monitor._capture import loaders
-from uniformity_monitor._capture.batch import Batch, Reader, is_empty
-from uniformity_monitor._capture.randomness import preserved_rng, seed
+from uniformity_monitor._capture.data import loaders
+from uniformity_monitor._capture.data.batch import Batch, Reader, is_empty
+from uniformity_monitor._capture.isolation.randomness import preserved_rng, seed
 from uniformity_monitor._capture.runtime import Runtime
 
 _TRANSFER_SEED = 0x7A11_0000

@@ -8,12 +8,12 @@ import torch
 from torch import Tensor
 from tqdm import tqdm
 
-from uniformity_monitor._capture.batch import Batch
-from uniformity_monitor._capture.embedder import Embedded, Embedder
-from uniformity_monitor._capture.inputs import input_hashes
-from uniformity_monitor._capture.isolation import running_statistics
-from uniformity_monitor._capture.lockstep import in_lockstep
-from uniformity_monitor._capture.sources import Source
+from uniformity_monitor._capture.data.batch import Batch
+from uniformity_monitor._capture.run.embedder import Embedded, Embedder
+from uniformity_monitor._capture.data.inputs import input_hashes
+from uniformity_monitor._capture.isolation.isolated import running_statistics
+from uniformity_monitor._capture.data.lockstep import in_lockstep
+from uniformity_monitor._capture.data.sources import Source
 from uniformity_monitor._capture.towers import joint_name
 from uniformity_monitor._measure.similarity import as_rows
 from uniformity_monitor._measure.statistics import Statistics

@@ -11,8 +11,8 @@ from typing import Any
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
-from uniformity_monitor._capture.randomness import is_generator
-from uniformity_monitor._capture.reach import CONTAINERS, attributes_of, is_large, reachable
+from uniformity_monitor._capture.isolation.randomness import is_generator
+from uniformity_monitor._capture.isolation.reach import CONTAINERS, attributes_of, is_large, reachable
 
 _NOT_STATE = {
     *(

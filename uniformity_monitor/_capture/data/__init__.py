@@ -1,0 +1,1 @@
+"""Where batches come from, and their views and labels."""

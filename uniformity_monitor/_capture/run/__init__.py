@@ -1,0 +1,1 @@
+"""A route on a batch, to rows."""
