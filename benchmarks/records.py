@@ -13,7 +13,7 @@ import torch
 from tqdm import tqdm
 
 from uniformity_monitor import Report
-from uniformity_monitor._measure.table import WEIGHT_SPIKE
+from uniformity_monitor._base.metric_table import WEIGHT_SPIKE
 from uniformity_monitor._measure.weights import weight_spike
 
 FIXTURES = Path(__file__).parents[1] / "tests" / "fixtures"

@@ -29,9 +29,9 @@ def pytest_runtest_setup(item):
 
 
 @pytest.fixture(autouse=True, scope="session")
-def _one_studio():
+def _one_painter():
     """Each fit would otherwise wait a second for a drawing process of its own."""
-    from uniformity_monitor._sinks.painter import studio_of
+    from uniformity_monitor._sinks.painter import painter_of
 
-    with studio_of(os.getpid()).session():
+    with painter_of(os.getpid()).session():
         yield

@@ -1,5 +1,7 @@
 """Models assembled from parts, and a short fit that measures them."""
 
+from functools import partial
+
 import lightning.pytorch as L
 import torch
 from torch import nn
@@ -16,7 +18,14 @@ from uniformity_monitor import UniformityMonitor
 
 
 class Assembled(Model):
-    """A model of the given parts, which trains through `embed`."""
+    """A model of the given parts, which trains through `embed`.
+
+    That is no method, so a monitor cannot get the right values by calling it.
+    """
+
+    @property
+    def embed(self):
+        return partial(self._embed, self)
 
     def __init__(self, parts, embed):
         L.LightningModule.__init__(self)
@@ -24,9 +33,6 @@ class Assembled(Model):
         for name, part in parts().items():
             setattr(self, name, part)
         self._embed = embed
-
-    def embed(self, x):
-        return self._embed(self, x)
 
 
 def build(parts, embed, forward=None):

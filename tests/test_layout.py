@@ -1,6 +1,7 @@
 """The package's imports go one way, and name only what it declares."""
 
 import ast
+import re
 import sys
 from graphlib import TopologicalSorter
 from importlib.metadata import packages_distributions, requires
@@ -18,10 +19,10 @@ TOP_TO_BOTTOM = [
     {"_engine"},
     {"_capture", "_sinks"},
     {"_plots"},
-    {"_text"},
-    {"rules"},
     {"_measure"},
     {"functional", "report"},
+    {"_text"},
+    {"rules"},
     {"_base"},
 ]
 FILES = {
@@ -45,6 +46,11 @@ GRAPH = {m: set(imported(m)) & FILES.keys() - {PACKAGE} for m in FILES if m != P
 
 def test_there_is_no_import_cycle():
     assert set(TopologicalSorter(GRAPH).static_order()) == GRAPH.keys()
+
+
+def test_no_module_but_the_root_hides_an_import_in_a_string():
+    hidden = re.compile(rf"import_module\(f?\"{PACKAGE}")
+    assert [m for m in GRAPH if hidden.search(FILES[m].read_text(encoding="utf-8"))] == []
 
 
 def test_no_part_imports_from_one_above_it_or_beside_it():

@@ -10,14 +10,15 @@ from typing import Any, Literal
 from uniformity_monitor._base.console import say
 from uniformity_monitor._capture.sharding import why_unserved
 from uniformity_monitor._engine.cadence import Cadence
-from uniformity_monitor._engine.engine import Engine
+from uniformity_monitor._engine.collector import Collector
 from uniformity_monitor._engine.keys import suffix_among
+from uniformity_monitor._engine.lifecycle import Lifecycle
 from uniformity_monitor._engine.record import Findings, Record
 from uniformity_monitor._engine.settings import Settings
-from uniformity_monitor._engine.watch import Watch
 from uniformity_monitor._frameworks.lightning.bases import Callback
 from uniformity_monitor._frameworks.lightning.environment import runtime_of, sinks_of
 from uniformity_monitor._frameworks.lightning.handoff import Handoff
+from uniformity_monitor._frameworks.lightning.healthy import HealthyFile
 from uniformity_monitor._frameworks.lightning.stage import Stage
 from uniformity_monitor.report import Alert
 from uniformity_monitor.rules import Rule
@@ -152,15 +153,11 @@ class UniformityMonitor(Findings, Callback):
         if self._stage:
             self._stage.backward_end()
 
-    def on_before_optimizer_step(self, trainer: Any, pl_module: Any, optimizer: Any) -> None:
-        if self._stage:
-            self._stage.watch.require_layers()
-
     def on_train_batch_end(
         self, trainer: Any, pl_module: Any, outputs: Any, batch: Any, batch_idx: int
     ) -> None:
         if self._stage:
-            self._stage.training_batch_end(batch, batch_idx)
+            self._stage.training_batch_end(batch_idx)
 
     def on_train_epoch_end(self, trainer: Any, pl_module: Any) -> None:
         if self._stage:
@@ -178,8 +175,8 @@ class UniformityMonitor(Findings, Callback):
     def on_validation_batch_start(
         self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int, dataloader_idx: int = 0
     ) -> None:
-        if self._stage and self._stage.watch.listener and dataloader_idx == 0:
-            self._stage.watch.listener.before_batch(batch)
+        if self._stage and dataloader_idx == 0:
+            self._stage.lifecycle.begin_evaluated_batch(batch)
 
     def on_validation_batch_end(
         self,
@@ -190,8 +187,8 @@ class UniformityMonitor(Findings, Callback):
         batch_idx: int,
         dataloader_idx: int = 0,
     ) -> None:
-        if self._stage and self._stage.watch.listener and dataloader_idx == 0:
-            self._stage.watch.listener.after_batch()
+        if self._stage and dataloader_idx == 0:
+            self._stage.lifecycle.end_evaluated_batch()
 
     def on_validation_epoch_end(self, trainer: Any, pl_module: Any) -> None:
         if self._stage:
@@ -236,9 +233,18 @@ class UniformityMonitor(Findings, Callback):
         suffix = suffix_among(self._settings, (other._settings for other in earlier))
         runtime, sinks = runtime_of(trainer), sinks_of(trainer, names, self._jsonl)
         model, record = trainer.lightning_module, self._current_record()
-        known = None if trainer.state.fn == "fit" else record.verdicts
-        engine = Engine(Watch(model, self._settings, runtime, known), sinks, record, suffix, others)
-        return Stage(trainer, engine, self._cadence, suffix if self._keeps_healthy else None)
+        trains = trainer.state.fn == "fit"
+        keeps_healthy = self._keeps_healthy and trains and not trainer.fast_dev_run
+        lifecycle = Lifecycle(
+            Collector(model, self._settings, runtime, None if trains else record.lesson),
+            sinks,
+            record,
+            trains=trains,
+            suffix=suffix,
+            others=others,
+            store=HealthyFile(trainer, suffix) if keeps_healthy else None,
+        )
+        return Stage(trainer, lifecycle, self._cadence)
 
     def _finish(self, trainer: Any) -> None:
         stage, self._stage = self._stage, None

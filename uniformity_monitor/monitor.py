@@ -21,10 +21,10 @@ from uniformity_monitor._capture.containers import map_tensors
 from uniformity_monitor._capture.run.outputs import Pool
 from uniformity_monitor._capture.runtime import Runtime
 from uniformity_monitor._capture.sharding import root_if_sharded, splits_samples_work, why_unserved
-from uniformity_monitor._engine.engine import Engine
+from uniformity_monitor._engine.collector import Collector
+from uniformity_monitor._engine.lifecycle import Lifecycle, Phase
 from uniformity_monitor._engine.record import Findings, Record
 from uniformity_monitor._engine.settings import Layers, Settings
-from uniformity_monitor._engine.watch import Watch
 from uniformity_monitor._sinks.registry import Sinks, from_arguments
 from uniformity_monitor.report import Alert, Report
 from uniformity_monitor.rules import Rule
@@ -44,8 +44,8 @@ class RepresentationMonitor(Findings):
                 if monitor.stop_reason:
                     break
 
-    Build it once the model is on its device: it tries one batch and takes the baseline at once, and
-    it observes the next training step. With several processes, every rank builds it and checks.
+    Build it once the model is on its device: it takes the baseline at once, and settles its routes
+    in the next backward pass. With several processes, every rank builds it and checks.
 
     Args:
         model: The model, which may be wrapped in DDP or FSDP, or compiled.
@@ -123,22 +123,19 @@ class RepresentationMonitor(Findings):
             raise SetupError(
                 f"The monitor does not serve {why}. Save embeddings and use `analyze`."
             )
-        watch = Watch(unwrapped(model), settings, runtime)
-        watch.use_held_out()
-        watch.require_routes()
+        collector = Collector(unwrapped(model), settings, runtime)
+        source = collector.held_out_source()
         with ExitStack() as resources:
             dashboards = from_arguments(arguments, resources) if runtime.peers.rank == 0 else {}
             sinks = Sinks(dashboards, None if jsonl is None else os.fspath(jsonl))
-            self._engine = Engine(watch, sinks, self._record)
+            self._lifecycle = lifecycle = Lifecycle(collector, sinks, self._record)
+            lifecycle.use(source)
+            lifecycle.begin(0, 0)
+            lifecycle.guess()
             self._resources = resources.pop_all()
-        self._untrained = _some_weight(model)
-        watch.announce()
-        self._engine.prepare()
-        if not any(map(is_lazy, model.parameters())):
-            self._engine.take_baseline()
-        self._resumed = False
-        watch.begin_step()
-        weakref.finalize(self, watch.release)
+        self._first_weights = _some_weight(model)
+        self._begin_step()
+        weakref.finalize(self, lifecycle.release)
 
     def check(self, epoch: int | None = None, step: int | None = None) -> dict[str, Report]:
         """Measure, judge and log. Returns each layer's report, or nothing after a fault.
@@ -150,37 +147,33 @@ class RepresentationMonitor(Findings):
         # A NumPy integer would make the checkpoint unloadable.
         epoch, step = (None if count is None else int(count) for count in (epoch, step))
         log_step = (epoch if step is None else step) or 0
-        engine, watch = self._engine, self._engine.watch
-        watch.proof.pause()
-        engine.end_step(epoch, step)
-        reports = engine.check(epoch, step, log_step, restart=self._resumed)
+        lifecycle = self._lifecycle
+        if lifecycle.phase is Phase.RECORDING:
+            moved = _some_weight(lifecycle.collector.embedder.model) != self._first_weights
+            # If the weights have moved unseen, the step is compiled, and waiting is of no use.
+            moved = lifecycle.collector.runtime.peers.any_of(moved)
+            if moved:
+                lifecycle.stop_waiting()
+        reports = lifecycle.check(epoch, step, log_step)
         if reports:
-            self._resumed = False
-            engine.stop_if_collapsed(log_step)
-        with engine.faults.contained("Watching training"):
-            self._watch_training()
+            lifecycle.stop_if_collapsed(log_step)
+        self._begin_step()
         return reports
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Go on from a checkpoint. A stopped run is judged afresh at its next check."""
         super().load_state_dict(state_dict)
-        self._engine.forgo_baseline()
-        self._resumed = True
+        self._lifecycle.resume()
+        self._first_weights = _some_weight(self._lifecycle.collector.embedder.model)
 
     def close(self) -> None:
         """Draw the final pictures and wait for pending uploads."""
         with self._resources:
-            self._engine.close()
+            self._lifecycle.close()
 
-    def _watch_training(self) -> None:
-        watch = self._engine.watch
-        if watch.awaits_a_step:
-            # If the weights have moved unseen, the step is compiled, and waiting is of no use.
-            moved = _some_weight(watch.embedder.model) != self._untrained
-            watch.awaits_a_step = not any(watch.runtime.peers.everyone(lambda: moved))
-            watch.begin_step()
-        # Nothing tells when the next check will come.
-        watch.proof.listen(math.inf)
+    def _begin_step(self) -> None:
+        """Nothing tells where a step ends, or when the next check will come."""
+        self._lifecycle.begin_step(None, calls=math.inf, reports_backward=False)
 
     def __enter__(self) -> RepresentationMonitor:
         return self

@@ -19,7 +19,7 @@ from tests.models import (
     train_loader,
     trainer_with,
 )
-from uniformity_monitor import UniformityMonitor
+from uniformity_monitor import UniformityMonitor, analyze
 from uniformity_monitor._capture.data.batch import Reader
 
 Y = torch.arange(len(X))
@@ -101,8 +101,11 @@ def test_a_samplers_own_generator_is_put_back():
 
 def test_a_dict_of_training_loaders_is_not_two_views():
     loaders = {"labelled": loader_of(X), "unlabelled": loader_of(X2)}
-    with pytest.raises(ValueError, match=r"labelled, unlabelled.*views="):
-        trainer_with(UniformityMonitor()).fit(Model(), loaders)
+    model, monitor = Model(), UniformityMonitor(strict=True)
+    model.training_step = lambda batch, batch_idx: model.loss(batch["unlabelled"] * 2)
+    trainer_with(monitor).fit(model, loaders)
+    metrics = monitor.history["projector_train"][-1].metrics
+    assert metrics["spread"] == pytest.approx(analyze(model.eval().embed(X2)).metrics["spread"])
 
 
 @pytest.mark.parametrize(

@@ -12,7 +12,7 @@ from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoi
 from torch.distributed.fsdp import FullyShardedDataParallel
 from torch.utils.data import DataLoader
 
-from tests.models import head
+from tests.models import X, head
 from uniformity_monitor._capture import _compat
 
 
@@ -79,9 +79,9 @@ def test_a_copy_of_a_loader_has_workers_of_its_own():
 
 def test_a_module_compiled_in_place_is_entered_outside_its_graph():
     module, calls = head(), []
-    assert _compat.entry_point(module, "forward") == "forward"
+    assert _compat.entry_point(module) == "_call_impl"
     module.compile()
-    setattr(module, _compat.entry_point(module, "forward"), calls.append)
+    setattr(module, _compat.entry_point(module), calls.append)
     module("input")
     assert calls == ["input"]
 
@@ -105,8 +105,52 @@ def test_data_parallel_copies_a_module_by_the_method_that_is_tapped():
     assert f".{_compat.REPLICATE}()" in inspect.getsource(nn.parallel.replicate)
 
 
-def test_a_container_that_torch_knows_is_taken_apart_by_torch():
+def test_a_container_that_torch_knows_is_told_from_other_objects():
     queue = deque([torch.ones(1)])
     assert _compat.is_pytree(queue)
     assert not _compat.is_pytree(object())
-    assert _compat.map_pytree(torch.neg, queue)[0] == -1
+
+
+def test_a_write_raises_the_version_of_a_tensor_and_of_its_views():
+    whole = torch.zeros(4)
+    part, before = whole[:2], _compat.version_of(whole)
+    part.add_(1)
+    assert _compat.version_of(whole) > before
+    assert _compat.base_of(part) is _compat.base_of(whole) is whole
+
+
+def test_tracing_is_told_from_running():
+    seen = [_compat.is_tracing()]
+    torch.jit.trace(lambda x: seen.append(_compat.is_tracing()) or x, X, check_trace=False)
+    assert seen == [False, True]
+
+
+def test_a_mode_can_be_switched_on_and_off_inside_the_users_own():
+    class Counting(torch.overrides.TorchFunctionMode):
+        calls = 0
+
+        def __torch_function__(self, func, types, args=(), kwargs=None):
+            self.calls += 1
+            return func(*args, **(kwargs or {}))
+
+    ours, theirs = Counting(), Counting()
+    with torch.device("cpu"), theirs:
+        _compat.switch_mode(ours, on=True)
+    X.neg()
+    _compat.switch_mode(ours, on=False)
+    X.neg()
+    assert (ours.calls, theirs.calls) == (1, 0)
+
+
+def test_a_dispatch_mode_sees_each_kernel_and_its_arguments_names():
+    seen = []
+
+    class Noting(_compat.DispatchMode):
+        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+            seen.append(_compat.argument_names(func))
+            return func(*args, **(kwargs or {}))
+
+    index = torch.tensor([0])
+    with Noting():
+        X.index_select(0, index)
+    assert seen == [["self", "dim", "index"]]

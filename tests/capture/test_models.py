@@ -254,9 +254,10 @@ def test_metrics_on_request():
 def test_one_line_says_what_was_chosen(capsys):
     fit(MODELS["tokens"]())
     assert capsys.readouterr().out.splitlines()[0] == (
-        "uniformity_monitor: projector is `projector` (d=4, mean over 3 tokens, by "
-        "projector(backbone(x)), verified against a training step); 2 views; "
-        "90 samples of held_out; its forward passes add about 47% to training."
+        "uniformity_monitor: projector is what training makes of `projector`, which the loss "
+        "compares between samples (d=4, by projector(backbone(x)).mean(1), verified against a "
+        "training step); 2 views; 90 samples of held_out; its forward passes add about 47% to "
+        "training."
     )
 
 

@@ -14,8 +14,8 @@ from torch.utils import data
 from tests.forms import Lambda, build, chain, fit, standard
 from tests.models import X2, Model, Stream, X, assert_measured, backbone, head, loader_of
 from uniformity_monitor import RepresentationMonitor
-from uniformity_monitor._capture.data import loaders
 from uniformity_monitor._capture.containers import leaves, map_tensors
+from uniformity_monitor._capture.data import loaders
 
 
 def checked(model, held_out, checks=1, **options):
@@ -163,6 +163,8 @@ def test_out_of_memory_keeps_the_route_and_halves_the_batch():
 def test_every_fix_that_an_error_suggests_works(options, argument, pattern):
     model = Model()
     model.unused, model.drop = nn.Linear(3, 4), nn.Dropout()
+    # So no step can come, which might have shown the way.
+    model.requires_grad_(False)
     with pytest.raises(ValueError, match=f"{argument}=") as caught:
         RepresentationMonitor(model, **options)
     suggestions = re.findall(pattern, str(caught.value).rpartition("\n")[2])

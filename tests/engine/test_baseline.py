@@ -128,7 +128,7 @@ def ruined(from_step):
         if model.global_step >= from_step:
             model.encoder.weight.data[3:] = 0
 
-    model.on_before_backward = spoil
+    model.on_before_optimizer_step = spoil
     return model
 
 

@@ -90,9 +90,10 @@ def test_quality_and_the_baseline_are_those_of_one_process(ranks):
 
 
 def test_the_pass_is_shared(ranks):
-    # A route and two views, before the first step and after it; the replay; the entry; and the
-    # two routes' rows, to see that the baseline stands. That is one more check.
-    start_up, checks, views, half_of_the_batches = 2 * 3 * 16 + 2 + 16 + 2 * 16, 3, 2, 3
+    # Training's own call twice; the route on the step's rows, on them reordered and on one fewer;
+    # and on held-out rows, once in the proof and three times in the rehearsal.
+    start_up = 4 * 16 + 15 + 4 * 16
+    checks, views, half_of_the_batches = 3, 2, 3
     expected = start_up + checks * views * half_of_the_batches * 16
     assert [rank["held out"]["rows_run"] for rank in ranks] == [expected, expected]
 
@@ -148,6 +149,13 @@ def test_a_fault_on_one_rank_skips_one_check_on_all(ranks):
         assert [report.step for report in result["history"]["projector"]] == [4]
         (warning,) = result["warnings"]
         assert "out of memory" in warning
+
+
+def test_ranks_whose_steps_differ_say_so_and_go_on_by_names(ranks):
+    first, second = (rank["steps that differ"] for rank in ranks)
+    assert first["history"] == second["history"]
+    assert first["verified"] == {"projector": None}
+    assert "first steps differ" in first["warnings"][0]
 
 
 def test_a_mistake_on_one_rank_fails_all_at_the_start(ranks):

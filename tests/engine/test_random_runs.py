@@ -12,7 +12,7 @@ import torch
 from lightning.pytorch.loggers import CSVLogger
 from torch.utils.data import DataLoader
 
-from tests.capture.step.test_routes import ENCODERS, PROJECTORS
+from tests.capture.locate.test_routes import ENCODERS, PROJECTORS
 from tests.engine.test_no_harm import Augmented, Stateful
 from tests.engine.test_state import HABITS, Habitual, Transformed
 from tests.engine.test_unverified import Healthy

@@ -15,21 +15,12 @@ def with_modules(**modules):
     return model
 
 
-def with_two_projectors():
-    model = with_modules(text_projector=head())
-    model.embed = lambda x: sum(
-        h(model.backbone(x)) for h in (model.projector, model.text_projector)
-    )
-    return model
-
-
 @pytest.mark.parametrize(
     ("model", "options", "message"),
     [
         (Validated, {"layers": "projecter"}, 'layers=.*Did you mean "projector"'),
         (Validated, {"layers": "xyz"}, "layers=.*Candidates: backbone, projector.$"),
         (Validated, {"layers": "projector[z]"}, "has no item z.*layers="),
-        (with_two_projectors, {}, 'projector, text_projector. Choose with layers=.*"projector"'),
         (
             lambda: with_modules(unused=nn.Linear(24, 4)),
             {"layers": "unused"},
@@ -42,7 +33,7 @@ def with_two_projectors():
         (Validated, {"held_out": loader_of(X[:9], drop_last=True)}, "drop_last"),
         (Validated, {"held_out": loader_of(X[:, :5])}, r"float32\[16, 5\].*views="),
         (Validated, {"held_out": [("a", "b")]}, r"\(str, str\).*views="),
-        (Validated, {"held_out": [{"a": X, "b": X[:, :3]}]}, "input: a, b.*views="),
+        (Validated, {"held_out": [{"a": X[:, :4], "b": X[:, :3]}]}, "input: a, b.*views="),
         (Validated, {"views": lambda batch: [batch[0], batch[1][:5]]}, "differ in length"),
         (Validated, {"pool": lambda z: z.sum()}, "pool="),
         (Validated, {"held_out": X, "extra_metrics": ["lidar"]}, "lidar needs two views"),
@@ -95,6 +86,14 @@ def test_an_unreachable_layer_fails_at_once_without_held_out_too(options):
 def test_on_construction(options, message):
     with pytest.raises(ValueError, match=message):
         UniformityMonitor(**options)
+
+
+def test_rival_projectors_are_refused_only_where_no_step_tells_them_apart():
+    model, monitor = with_modules(text_projector=head()), UniformityMonitor(held_out=X)
+    with pytest.raises(ValueError, match=r'text_projector. Choose with layers=.*"projector"'):
+        trainer_with(monitor).validate(model, loader_of(X))
+    trainer_with(monitor).fit(model, train_loader(), loader_of(X))
+    assert monitor.verified == {"projector": True}
 
 
 def test_a_fit_without_a_check_says_so(capsys):

@@ -179,7 +179,6 @@ def test_what_stops_a_run(ruin, critical):
     ("arguments", "message"),
     [
         ({"pair": "user"}, "must be two names"),
-        ({"pair": ("user", "shop")}, 'which module is the tower "shop"'),
         ({"pair": ("a", "b"), "layers": {"a": "user_tower"}}, "names 'b'"),
         ({"pair": ("a", "b"), "layers": {"a": "user_tower", "b": "user_tower"}}, "two different"),
         ({"pair": ("a", "b"), "layers": {"a": "user_tower", "b": "item_tower.0"}}, "shared space"),
@@ -189,6 +188,19 @@ def test_mistakes(arguments, message):
     make, build = FORMS["tuple"]
     with pytest.raises(ValueError, match=message):
         RepresentationMonitor(build(), held_out=batches_of(make), **arguments)
+
+
+def test_a_tower_that_no_name_fits_waits_for_the_step():
+    make, build = FORMS["tuple"]
+    model = build()
+    monitor = RepresentationMonitor(model, held_out=batches_of(make), pair=("shop", "user"))
+    model.training_step(make(slice(40))).backward()
+    items = model.towers(make(slice(None)))[1].detach()
+    assert_matches_one_view(monitor.check()["shop"].metrics, items)
+    with pytest.raises(ValueError, match='which module is the tower "shop"'):
+        RepresentationMonitor(
+            model.requires_grad_(False), held_out=batches_of(make), pair=("shop", "user")
+        )
 
 
 def test_an_augment_that_changes_nothing_is_refused():

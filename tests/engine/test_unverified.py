@@ -3,6 +3,7 @@
 import re
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 from click.testing import CliRunner
@@ -24,13 +25,19 @@ from uniformity_monitor.cli import main
 pytestmark = pytest.mark.filterwarnings("ignore:You defined a `validation_step`", "ignore:.*exists")
 
 
+def normalised(batch):
+    return [(view - 120) / 10 for view in batch]
+
+
 def pixels():
     return loader_of(120 + 10 * X, 120 + 10 * X2)
 
 
 class Normalises:
-    def training_step(self, batch, batch_idx):
-        return self.loss([view.sub_(120).div_(10) for view in batch])
+    """Before the step, and for training only, so that no route can repeat it."""
+
+    def on_after_batch_transfer(self, batch, dataloader_idx):
+        return normalised(batch) if self.trainer.training else batch
 
 
 class Healthy(Normalises, Model):
@@ -64,19 +71,33 @@ def test_one_alert_gives_the_numbers_and_nothing_is_stopped(capsys):
     assert Path("log.jsonl").read_text().count('"unverified"') == 1
 
 
-def test_the_forward_that_it_suggests_works():
-    (alert,) = fit(Healthy(), held_out=pixels(), epochs=1)[0].alerts
-    model, forward = Healthy(), eval(alert.message.rpartition("forward=")[2])
-    monitor, trainer = fit(model, held_out=pixels(), forward=forward, epochs=1)
-    assert (monitor.verified, monitor.alerts) == ({"projector": True}, [])
+def test_a_forward_that_normalises_is_judged():
+    model = Healthy()
+    options = {"held_out": pixels(), "forward": lambda m, x: m.embed((x - 120) / 10)}
+    monitor, trainer = fit(model, epochs=1, **options)
+    assert monitor.alerts == []
     assert_measured(trainer.callback_metrics, model, prefix="projector/", tolerance=1e-4)
 
 
-@pytest.mark.parametrize("options", [{"held_out": pixels()}, {}, {"every_n_steps": 6}])
-def test_a_real_collapse_is_stopped_whatever_the_step_does_to_its_input(options):
-    model = Collapses()
+class InTheStep(Collapsing):
+    def training_step(self, batch, batch_idx):
+        return self.loss([view.sub_(120).div_(10) for view in batch])
+
+
+@pytest.mark.parametrize(
+    ("make", "options", "key"),
+    [
+        (Collapses, {"held_out": pixels()}, "projector_train"),
+        (InTheStep, {"held_out": pixels()}, "projector"),
+        (InTheStep, {}, "projector_train"),
+        (InTheStep, {"every_n_steps": 6}, "projector_train"),
+    ],
+)
+def test_a_real_collapse_is_stopped_whatever_is_done_to_the_input(make, options, key):
+    model = make()
     monitor, trainer = fit(model, **options)
-    assert "projector_train, complete_collapse" in monitor.stop_reason
+    assert f"{key}, complete_collapse" in monitor.stop_reason
+    assert monitor.history[key][1].metrics["spread"] > 0.5
     assert 3 < trainer.current_epoch < 8
     assert is_untapped(model)
 
@@ -89,40 +110,19 @@ def test_the_buffer_holds_the_last_outputs_of_training():
     assert monitor.history["projector_train"][-1].metrics == expected.metrics
 
 
-def test_a_layer_that_only_training_can_run_is_watched():
-    class Obscure(Collapsing):
-        def training_step(self, batch, batch_idx):
-            h = self.backbone(batch[0] - 120).roll(1, 1).cumsum(1)
-            return self.projector(h).square().mean()
+class Obscure(Collapsing):
+    """Its backbone's input is made where no operation shows how."""
 
-    monitor, _ = fit(Obscure(), held_out=pixels())
-    assert monitor.verified == {"projector": False}
-    assert "projector_train, complete_collapse" in monitor.stop_reason
+    def training_step(self, batch, batch_idx):
+        doubled = torch.from_numpy(np.tile(batch[0].numpy() - 120, 2))
+        return self.projector(self.backbone(doubled)).square().mean()
 
-
-def test_a_slight_normalisation_is_noticed_too():
-    class Slight(Model):
-        def training_step(self, batch, batch_idx):
-            return self.loss([1.1 * view for view in batch])
-
-    (alert,) = fit(Slight(), held_out=pixels(), epochs=1)[0].alerts
-    assert alert.message.endswith("m.projector(m.backbone(x / 0.90909))")
-
-
-def test_normalisation_in_a_transfer_hook_for_training_only():
-    class Hooked(Model):
-        def on_after_batch_transfer(self, batch, dataloader_idx):
-            return [(view - 120) / 10 for view in batch] if self.trainer.training else batch
-
-    monitor, _ = fit(Hooked(), held_out=pixels())
-    assert [alert.rule for alert in monitor.alerts] == ["unverified"]
-    assert monitor.history["projector_train"][-1].metrics["spread"] > 0.5
-    monitor, _ = fit(Hooked(), held_out=pixels(), forward=lambda m, x: m.embed((x - 120) / 10))
-    assert monitor.alerts == []
+    def validation_step(self, batch, batch_idx):
+        pass
 
 
 def test_the_users_forward_is_compared_but_stands(capsys):
-    monitor, _ = fit(Collapses(), held_out=pixels(), forward=lambda m, x: m.embed(x))
+    monitor, _ = fit(InTheStep(), held_out=pixels(), forward=lambda m, x: m.embed(x))
     assert monitor.verified == {"projector": False}
     assert "taken at your word, although the input of `backbone`" in capsys.readouterr().out
     assert "unverified" not in {alert.rule for alert in monitor.alerts}
@@ -131,7 +131,7 @@ def test_the_users_forward_is_compared_but_stands(capsys):
 
 @pytest.mark.parametrize(
     ("training", "validation", "verified"),
-    [(False, False, True), (True, True, None), (True, False, False), (False, True, False)],
+    [(False, False, True), (True, True, True), (True, False, False), (False, True, False)],
 )
 def test_rows_from_a_validation_step(training, validation, verified):
     class Stepping(Validated):
@@ -166,7 +166,7 @@ def test_a_plain_loop():
         for epoch in range(12):
             model.projector[1].collapsed.fill_(epoch >= 3)
             for batch in pixels():
-                model.training_step(batch, 0).backward()
+                model.loss(normalised(batch)).backward()
             monitor.check(epoch)
     assert monitor.alerts[0].rule == "unverified"
     assert {alert.layer for alert in monitor.alerts[1:]} == {"projector_train"}
@@ -175,13 +175,6 @@ def test_a_plain_loop():
 
 
 def test_training_is_judged_where_neither_the_monitor_nor_validation_can_run_the_layer():
-    class Obscure(Collapsing):
-        def training_step(self, batch, batch_idx):
-            return self.projector(self.backbone((batch[0] - 120).repeat(1, 2))).square().mean()
-
-        def validation_step(self, batch, batch_idx):
-            pass
-
     monitor = UniformityMonitor(strict=True, stop_on_collapse=True)
     narrow = loader_of(120 + 10 * X[:, :8])
     trainer_with(monitor, max_epochs=12).fit(Obscure(), narrow, narrow)

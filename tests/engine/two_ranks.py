@@ -99,13 +99,21 @@ class SkipsProjector(Model):
 
 
 class Rescales(Collapsing):
-    def training_step(self, batch, batch_idx):
-        return self.loss([10 * view for view in batch])
+    def on_after_batch_transfer(self, batch, dataloader_idx):
+        return [10 * view for view in batch] if self.trainer.training else batch
 
 
 class Gathering(Model):
     def forward(self, x):
         return self.all_gather(self.embed(x))
+
+
+class Diverging(Model):
+    """Each rank's step takes a way of its own."""
+
+    def loss(self, batch):
+        backbone = self.backbone if self.global_rank else self.backbone[:3]
+        return torch.pdist(self.projector(backbone(batch[0]))).neg().exp().mean()
 
 
 class Sharded(Model):
@@ -222,6 +230,9 @@ SCENARIOS = {
         strict(held_out=held_out(), stop_on_collapse=True), model=Rescales(), max_epochs=30
     ),
     "a collective": lambda rank: fit(strict(held_out=held_out(batch_size=40)), model=Gathering()),
+    "steps that differ": lambda rank: fit(
+        UniformityMonitor(held_out=held_out(), jsonl=False), model=Diverging()
+    ),
     "plain loop": plain_loop,
     "metric": metric,
     "FSDP": lambda rank: fit(strict(held_out=held_out(batch_size=30)), strategy=CpuFSDP()),

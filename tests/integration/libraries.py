@@ -5,7 +5,7 @@ import torch
 
 from tests.models import trainer_with
 from tests.naive import assert_matches
-from uniformity_monitor import UniformityMonitor
+from uniformity_monitor import RepresentationMonitor, UniformityMonitor
 
 
 class Stepping(L.LightningModule):
@@ -38,6 +38,26 @@ def fitted(make, batches, **options):
         loader = torch.utils.data.DataLoader(batches, batch_size=None, collate_fn=lambda b: b)
         trainer_with(*monitors, max_epochs=1).fit(model, loader)
         weights.append({k: v for k, v in model.state_dict().items() if torch.is_tensor(v)})
+    torch.testing.assert_close(*weights, rtol=0, atol=0)
+    return model.eval(), monitor
+
+
+def looped(make, loss, batches, **options):
+    """The same, in a plain loop with `loss(model, batch)`."""
+    weights = []
+    for is_watched in (False, True):
+        L.seed_everything(0, verbose=False)
+        model = make()
+        optimiser = torch.optim.Adam(model.parameters(), 1e-3)
+        if is_watched:
+            monitor = RepresentationMonitor(model, held_out=batches, strict=True, **options)
+        for batch in batches:
+            optimiser.zero_grad()
+            loss(model, batch).backward()
+            optimiser.step()
+        weights.append(model.state_dict())
+    with monitor:
+        monitor.check(0)
     torch.testing.assert_close(*weights, rtol=0, atol=0)
     return model.eval(), monitor
 

@@ -20,6 +20,14 @@ class UnsettledError(LayerError):
     """Names alone do not tell what to run. A training step may."""
 
 
+class UnreachedError(UnsettledError):
+    """No way was found to run a layer on a view."""
+
+
+class UnclearViewsError(UnsettledError):
+    """A batch's layout does not tell what the model is given. `views=` or a training step may."""
+
+
 def without_frames(error: Exception) -> Exception:
     """The error with its traceback, but none of the tensors that its frames held."""
     chain: list[BaseException] = [error]

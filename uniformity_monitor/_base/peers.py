@@ -1,4 +1,7 @@
-"""The other processes of a run. Every exchange carries failures too, so that none waits alone."""
+"""The other processes of a run. Every exchange carries failures too, so that none waits alone.
+
+Each exchange is a statement of its own where it is called, so that no `and` can skip it.
+"""
 
 from __future__ import annotations
 
@@ -70,6 +73,14 @@ class Peers:
             dist.all_gather_object(results, mine)
         _raise_any(error, results)
         return results
+
+    def all_of(self, own: bool) -> bool:
+        """Whether it holds on every rank."""
+        return all(self.everyone(lambda: own))
+
+    def any_of(self, own: bool) -> bool:
+        """Whether it holds on some rank."""
+        return any(self.everyone(lambda: own))
 
     def each(self, work: Callable[[], _T]) -> _T:
         """What `work` returns on this rank, where it stays. If it raises on any, it does on all."""

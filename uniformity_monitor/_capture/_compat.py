@@ -3,12 +3,20 @@
 import copy
 import inspect
 import sys
-from collections.abc import Callable, Generator
+from collections.abc import Generator
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.overrides import (
+    TorchFunctionMode,
+    _get_current_function_mode_stack,
+    _pop_mode,
+    _push_mode,
+)
 from torch.utils import _pytree
+from torch.utils._device import DeviceContext
+from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.data import DataLoader
 
 WRAPPED_NAMES = frozenset({"_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module"})
@@ -49,10 +57,14 @@ def is_compiled(module: nn.Module) -> bool:
     )
 
 
-def entry_point(module: nn.Module, method: str) -> str:
-    """The attribute to tap for a method. After `module.compile()`, it lies outside the graph."""
-    compiled = method == "forward" and module._compiled_call_impl is not None
-    return "_compiled_call_impl" if compiled else method
+def entry_point(module: nn.Module) -> str:
+    """The attribute that a call goes through, outside the module's hooks and its compiled graph."""
+    return "_call_impl" if module._compiled_call_impl is None else "_compiled_call_impl"
+
+
+def is_tracing() -> bool:
+    """Whether TorchScript is tracing the model, as TensorBoard's `add_graph` has it do."""
+    return bool(torch._C._is_tracing())
 
 
 def in_backward_pass() -> bool:
@@ -72,8 +84,48 @@ def is_pytree(data: Any) -> bool:
     return type(data) in _pytree.SUPPORTED_NODES
 
 
-def map_pytree(function: Callable[[Tensor], Tensor], data: Any) -> Any:
-    return _pytree.tree_map_only(Tensor, function, data)
+def version_of(tensor: Tensor) -> int:
+    """It rises with each write to the tensor, or to one that shares its memory."""
+    return 0 if tensor.is_inference() else int(tensor._version)
+
+
+def base_of(tensor: Tensor) -> Tensor:
+    """The tensor whose memory it is a view of, or else itself."""
+    return tensor if tensor._base is None else tensor._base
+
+
+def switch_mode(mode: TorchFunctionMode, *, on: bool) -> None:
+    """Outside any `with`. It goes under the user's modes, so that each block ends its own."""
+    stack = [_pop_mode() for _ in _get_current_function_mode_stack()][::-1]
+    others = [each for each in stack if each is not mode]
+    # That of `set_default_device` insists on the bottom. A `with torch.device` is like any other.
+    place = sum(isinstance(each, DeviceContext) and hasattr(each, "old_device") for each in others)
+    for each in [*others[:place], *[mode] * on, *others[place:]]:
+        _push_mode(each)
+
+
+class DispatchMode(TorchDispatchMode):
+    """Sees each kernel, and does not load the compiler for that."""
+
+    def __init__(self) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False
+
+
+def argument_names(kernel: Any) -> list[str]:
+    return [argument.name for argument in kernel._schema.arguments]
+
+
+def free_gathered(module: nn.Module) -> None:
+    """After a forward pass alone, FSDP would keep a root's weights, and miss the next update."""
+    from torch.distributed.fsdp._runtime_utils import _reshard
+
+    state: Any = module
+    if state._is_root and state._handle and not state._handle.needs_unshard():
+        _reshard(state, state._handle, True)
 
 
 def compiler_is_loaded() -> bool:

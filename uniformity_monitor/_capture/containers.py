@@ -1,22 +1,35 @@
-"""The tensors inside a batch or an output, whatever holds them."""
+"""The one walk through a batch, an output or a call's arguments, whatever holds their parts."""
 
 import copy
+from collections import deque
 from collections.abc import Callable, Mapping, MutableMapping
 from dataclasses import fields, is_dataclass
-from functools import partial
 from typing import Any
 
-from lightning_utilities import apply_to_collection
 from torch import Tensor
 
-from uniformity_monitor._capture._compat import is_pytree, map_pytree
+from uniformity_monitor._capture._compat import is_pytree
 
-_DEEPEST = 4
+_DEEPEST = 6
 
 
 def is_graph(data: Any) -> bool:
     """Whether it is torch_geometric's data, or a batch of it. By shape, which saves an import."""
     return all(hasattr(type(data), name) for name in ("num_nodes", "apply", "to_dict"))
+
+
+def is_texts(data: Any) -> bool:
+    is_filled = isinstance(data, list | tuple) and bool(data)
+    return is_filled and all(isinstance(part, str) for part in data)
+
+
+def is_tensor(data: Any) -> bool:
+    return isinstance(data, Tensor)
+
+
+def is_input(data: Any) -> bool:
+    """Whether a model is given it as it is, and not part by part."""
+    return is_tensor(data) or is_texts(data) or is_graph(data)
 
 
 def plain(data: Any) -> Any:
@@ -30,78 +43,66 @@ def plain(data: Any) -> Any:
 
 def entries(data: Any) -> dict[str, Any]:
     """What a container holds, by the Python that reads each entry, such as `[0]` or `.x`."""
-    if isinstance(data, Mapping):
-        return {f"[{key!r}]": value for key, value in data.items() if type(key) in (str, int)}
-    named = data.to_dict() if is_graph(data) else plain(data)
-    named = vars(data) if named is data and hasattr(data, "__dict__") and is_pytree(data) else named
-    if isinstance(named, dict):
-        return {f".{key}": value for key, value in named.items() if str(key).isidentifier()}
-    return {f"[{i}]": part for i, part in enumerate(data)} if isinstance(data, list | tuple) else {}
+    form = "[{!r}]" if isinstance(data, Mapping) or _is_sequence(data) else ".{}"
+    return {form.format(key): part for key, part in _parts(data).items()}
 
 
 def key_of(step: str) -> str:
-    """The bare name of an entry: `image` for `['image']` or `.image`."""
-    return step.strip(".[]'\"")
+    """The bare name of the last entry: `image` for `[0]['image']` or `.image`."""
+    return step.replace("[", ".").rpartition(".")[2].strip("]'\"")
 
 
-def root_of(name: str) -> str:
-    """What a tensor is read from: `batch` for `batch['image']` or `batch.image`."""
-    return name.replace(".", "[").partition("[")[0]
+def named_parts(
+    data: Any, is_leaf: Callable[[Any], bool], name: str = "", depth: int = _DEEPEST
+) -> dict[str, Any]:
+    """Each leaf, by the Python that reads it from `name`."""
+    if is_leaf(data):
+        return {name: data}
+    found: dict[str, Any] = {}
+    for step, part in entries(data).items() if depth else ():
+        found |= named_parts(part, is_leaf, name + step, depth - 1)
+    return found
 
 
 def named_tensors(data: Any, name: str = "", depth: int = _DEEPEST) -> dict[str, Tensor]:
-    """Each tensor, by the Python that reads it from `name`."""
-    if isinstance(data, Tensor):
-        return {name: data}
-    parts = entries(data).items() if depth else ()
-    return {k: t for key, p in parts for k, t in named_tensors(p, name + key, depth - 1).items()}
-
-
-class _NotBuiltIn(type):
-    def __instancecheck__(cls, data: object) -> bool:
-        return type(data) not in (dict, list, tuple) and not hasattr(type(data), "_asdict")
-
-
-class _Other(metaclass=_NotBuiltIn):
-    """A tensor, or a container that `apply_to_collection` could not rebuild as it was."""
-
-
-def map_tensors(function: Callable[[Tensor], Tensor], data: Any) -> Any:
-    """A copy with `function` applied to each tensor. The containers given are not changed."""
-    return apply_to_collection(data, _Other, partial(_map_other, function))
-
-
-def _map_other(function: Callable[[Tensor], Tensor], data: Any) -> Any:
-    if isinstance(data, Tensor):
-        return function(data)
-    if not leaves(data):
-        return data
-    if is_graph(data):
-        return copy.copy(data).apply(partial(map_tensors, function))
-    if is_pytree(data):
-        return map_pytree(function, data)
-    if isinstance(data, tuple | Mapping) and not isinstance(data, MutableMapping):
-        return map_tensors(function, tuple(data) if isinstance(data, tuple) else dict(data))
-    twin = copy.copy(data)
-    if isinstance(twin, list):
-        twin[:] = map_tensors(function, list(data))
-    elif isinstance(twin, MutableMapping):
-        # A shallow copy may share the dict that it wraps.
-        own = getattr(twin, "__dict__", {})
-        own.update({name: copy.copy(part) for name, part in own.items() if isinstance(part, dict)})
-        twin.update(map_tensors(function, dict(data)))
-    else:
-        for name, value in plain(data).items():
-            object.__setattr__(twin, name, map_tensors(function, value))
-    return twin
-
-
-def host_copy(tensor: Tensor) -> Tensor:
-    return tensor.detach().to("cpu", copy=True)
+    return named_parts(data, is_tensor, name, depth)
 
 
 def leaves(data: Any) -> list[Tensor]:
     return list(named_tensors(data).values())
+
+
+def part_at(data: Any, key: str) -> Any:
+    """What the Python in `key` reads. Raises KeyError if there is no such part."""
+    if not key:
+        return data
+    for step, part in entries(data).items():
+        rest = key.removeprefix(step)
+        if rest != key and rest[:1] in ("", "[", "."):
+            return part_at(part, rest)
+    raise KeyError(key)
+
+
+def map_parts(
+    function: Callable[[Any], Any], data: Any, is_leaf: Callable[[Any], bool], depth: int = _DEEPEST
+) -> Any:
+    """A copy with `function` applied to each leaf. The containers given are not changed."""
+    if is_leaf(data):
+        return function(data)
+    if is_graph(data):
+        return copy.copy(data).apply(lambda part: map_parts(function, part, is_leaf))
+    parts = _parts(data) if depth else {}
+    mapped = {key: map_parts(function, part, is_leaf, depth - 1) for key, part in parts.items()}
+    holds_nothing = all(mapped[key] is part and not is_leaf(part) for key, part in parts.items())
+    return data if holds_nothing else _rebuilt(data, mapped)
+
+
+def map_tensors(function: Callable[[Tensor], Any], data: Any) -> Any:
+    return map_parts(function, data, is_tensor)
+
+
+def host_copy(tensor: Tensor) -> Tensor:
+    return tensor.detach().to("cpu", copy=True)
 
 
 def outline(data: Any) -> str:
@@ -114,3 +115,39 @@ def outline(data: Any) -> str:
     if isinstance(data, list | tuple):
         return "(" + ", ".join(map(outline, data[:6])) + (", ...)" if len(data) > 6 else ")")
     return type(data).__name__
+
+
+def _is_sequence(data: Any) -> bool:
+    return isinstance(data, list | tuple | deque) and not hasattr(data, "_asdict")
+
+
+def _parts(data: Any) -> dict[Any, Any]:
+    """By key, index or attribute."""
+    if data is None or isinstance(data, str | int | float):
+        return {}
+    if _is_sequence(data):
+        return dict(enumerate(data))
+    if is_graph(data):
+        return dict(data.to_dict())
+    if isinstance(named := plain(data), dict):
+        return named
+    return getattr(data, "__dict__", {}) if is_pytree(data) else {}
+
+
+def _rebuilt(data: Any, parts: dict[Any, Any]) -> Any:
+    if isinstance(data, tuple):
+        # Past its constructor, which may inspect the parts.
+        return tuple.__new__(type(data) if hasattr(data, "_asdict") else tuple, parts.values())
+    if isinstance(data, Mapping) and not isinstance(data, MutableMapping):
+        return parts
+    twin = copy.copy(data)
+    if isinstance(twin, MutableMapping):
+        # A shallow copy may share the dict that it wraps.
+        own = getattr(twin, "__dict__", {})
+        own.update({name: copy.copy(part) for name, part in own.items() if isinstance(part, dict)})
+    for key, part in parts.items():
+        if isinstance(twin, MutableMapping | list | deque):
+            twin[key] = part
+        else:
+            object.__setattr__(twin, key, part)
+    return twin

@@ -44,6 +44,12 @@ def parent(path: str) -> str:
     return path.rpartition(".")[0]
 
 
+def owners(path: str) -> list[str]:
+    """From the outermost module that holds it, below the model, down to itself."""
+    parts = path.split(".")
+    return [".".join(parts[: depth + 1]) for depth in range(len(parts))]
+
+
 def children(modules: dict[str, nn.Module], path: str) -> list[str]:
     return [other for other in modules if other and parent(other) == path]
 

@@ -5,6 +5,8 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from uniformity_monitor._capture._compat import free_gathered
+
 XLA = "XLA, which would compile a graph for every shape in a check"
 _UNSERVED = {
     "XLAStrategy": XLA,
@@ -33,10 +35,12 @@ def root_if_sharded(root: nn.Module) -> nn.Module | None:
 
 
 def reshard(modules: Iterable[Any]) -> None:
-    """FSDP2 leaves a root gathered for a backward pass, and an optimiser would train the copies."""
+    """A root stays gathered for a backward pass, and would be at odds with the optimiser."""
     for module in modules:
         if is_a(module, "FSDPModule"):
             module.reshard()
+        elif is_a(module, "FullyShardedDataParallel"):
+            free_gathered(module)
 
 
 def splits_samples_work(model: nn.Module) -> bool:

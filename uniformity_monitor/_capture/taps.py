@@ -1,16 +1,22 @@
-"""Scoped taps on modules. They wrap `forward`, because a hook misses a direct call to it."""
+"""Taps on modules. They wrap methods, because a hook misses a direct call to `forward`."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import partial, wraps
-from typing import Any
+from functools import partial
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
 
-from uniformity_monitor._capture._compat import REPLICATE, entry_point
-from uniformity_monitor._capture.containers import map_tensors
-from uniformity_monitor._capture.sharding import whole
+from uniformity_monitor._capture._compat import REPLICATE, entry_point, is_compiled, is_tracing
+
+_T = TypeVar("_T")
+
+CALL = "__call__"
+"""The method of a module that is called as usual, with its hooks."""
+
+Around = Callable[[Callable[..., Any], tuple[Any, ...], dict[str, Any]], Any]
+"""Takes a method and its arguments, and must call it and return its result."""
 
 
 @contextmanager
@@ -28,37 +34,8 @@ def replaced_method(module: object, name: str, method: Callable[..., Any]) -> It
             attributes[name] = own
 
 
-@contextmanager
-def tapped(
-    module: nn.Module, method: str = "forward", *, read_input: bool = False
-) -> Iterator[list[Any]]:
-    """A list with an entry for each call: a copy of the first call's tensors, then Nones."""
-    original = getattr(module, method)
-    calls: list[Any] = []
-
-    def note(value: Any) -> None:
-        # A copy, since an in-place activation may overwrite the output.
-        calls.append(None if calls else map_tensors(_copy, value))
-
-    @wraps(original, updated=())
-    def forward(*args: Any, **kwargs: Any) -> Any:
-        if read_input:
-            note(next(iter((*args, *kwargs.values())), None))
-        output = original(*args, **kwargs)
-        if not read_input:
-            note(output)
-        return output
-
-    with replaced_method(module, method, forward):
-        yield calls
-
-
-Around = Callable[[Callable[..., Any], tuple[Any, ...], dict[str, Any]], Any]
-"""Takes a method and its arguments, and must call it and return its result."""
-
-
-class LastingTaps:
-    """Taps that stay on while the user's own code runs, which may copy or compile the model."""
+class Taps:
+    """They may stay on while the user's own code runs, which may copy or compile the model."""
 
     def __init__(self) -> None:
         self._taps: list[_Tap] = []
@@ -67,16 +44,52 @@ class LastingTaps:
     def __bool__(self) -> bool:
         return bool(self._taps)
 
+    def __enter__(self) -> "Taps":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.remove()
+
     def add(self, module: nn.Module, method: str, around: Around) -> None:
-        if id(module) not in self._guarded:
-            self._guarded.add(id(module))
-            self._taps.append(_Tap(module, REPLICATE, self._withdraw))
-        self._taps.append(_Tap(module, entry_point(module, method), around))
+        if method == "forward":
+            self.add_forward(module, around, around)
+        else:
+            self._add(module, method, around)
+
+    def add_forward(self, module: nn.Module, on_call: Around, on_forward: Around) -> None:
+        """Each run goes through one of the two, for `module(x)` and for `module.forward(x)`."""
+        depth = 0
+
+        def call(method: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+            nonlocal depth
+            # Under DDP, Lightning puts `training_step` in the place of `forward`.
+            if not (is_sealed or isinstance(vars(module).get("forward"), _Tap)):
+                return method(*args, **kwargs)
+            depth += 1
+            try:
+                return on_call(method, args, kwargs)
+            finally:
+                depth -= 1
+
+        def forward(method: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+            return method(*args, **kwargs) if depth else on_forward(method, args, kwargs)
+
+        is_sealed = entry_point(module) != "_call_impl" and is_compiled(module)
+        self._add(module, entry_point(module), call)
+        if not is_sealed:
+            self._add(module, "forward", forward)
 
     def remove(self) -> None:
         while self._taps:
             self._taps.pop().remove()
         self._guarded.clear()
+
+    def _add(self, module: nn.Module, name: str, around: Around) -> None:
+        if id(module) not in self._guarded:
+            self._guarded.add(id(module))
+            self._taps.append(_Tap(module, REPLICATE, self._withdraw))
+            self._taps.append(_Tap(module, "__getstate__", _untapped_state))
+        self._taps.append(_Tap(module, name, around))
 
     def _withdraw(self, method: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         # DataParallel's replicas would share these taps, and so run on the original's weights.
@@ -88,12 +101,12 @@ class _Tap:
     def __init__(self, module: nn.Module, name: str, around: Around) -> None:
         self.__wrapped__ = getattr(module, name)
         self._attributes, self._name = vars(module), name
-        self._own = self._attributes.get(name)
+        self.own = self._attributes.get(name)
         self._around: Around | None = around
         self._attributes[name] = self
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if torch.compiler.is_compiling() or self._around is None:
+        if torch.compiler.is_compiling() or self._around is None or is_tracing():
             return self.__wrapped__(*args, **kwargs)
         return self._around(self.__wrapped__, args, kwargs)
 
@@ -103,30 +116,44 @@ class _Tap:
         return getattr(self.__wrapped__, name)
 
     def __reduce__(self) -> Any:
-        """A copy of the model gets its own method, and needs nothing of this package."""
+        """For a module that copies its attributes itself: the copy gets its own method."""
         return partial, (self.__wrapped__,)
 
     def remove(self) -> None:
         """Under another monitor's tap, this one falls silent and leaves when that one does."""
         self._around = None
         while isinstance(top := self._attributes.get(self._name), _Tap) and top._around is None:
-            if top._own is None:
+            if top.own is None:
                 del self._attributes[self._name]
             else:
-                self._attributes[self._name] = top._own
+                self._attributes[self._name] = top.own
 
 
-def call_within(
-    root: nn.Module, model: nn.Module, function: Callable[[Any], None], view: Any
-) -> None:
+def _untapped_state(method: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    """What a copy or a pickle of the module gets."""
+    state = method(*args, **kwargs)
+    if not isinstance(state, dict):
+        return state
+    untapped = {}
+    for name, value in state.items():
+        own = value
+        while isinstance(own, _Tap):
+            own = own.own
+        if own is not None or value is None:
+            untapped[name] = own
+    return untapped
+
+
+def call_within(root: nn.Module, model: nn.Module, function: Callable[[Any], _T], view: Any) -> _T:
     """Run `function` as the model's forward pass, once FSDP has gathered and cast for it."""
     original = model.forward
+    results: list[_T] = []
     errors: list[Exception] = []
 
     def forward(given: Any) -> Tensor:
         with replaced_method(model, "forward", original):
             try:
-                function(given)
+                results.append(function(given))
             except Exception as error:
                 # FSDP must finish its forward pass, or it refuses the next one.
                 errors.append(error)
@@ -136,7 +163,4 @@ def call_within(
         root(view)
     if errors:
         raise errors[0]
-
-
-def _copy(tensor: Tensor) -> Tensor:
-    return whole(tensor.detach()).clone()
+    return results[0]

@@ -1,23 +1,23 @@
-"""The Engine, which every front end drives. It knows no framework, and calls none back."""
+"""The Engine makes one check: capture, measure, judge and publish. It knows no framework."""
 
-import copy
 import traceback
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
+from torch import Tensor
+
 from uniformity_monitor._base.console import Faults, say
 from uniformity_monitor._base.errors import without_frames
-from uniformity_monitor._capture.run.passes import Captured
 from uniformity_monitor._capture.isolation.randomness import preserved_rng
-from uniformity_monitor._capture.data.sources import Source
+from uniformity_monitor._capture.run.passes import Captured
 from uniformity_monitor._engine import judging, printed
-from uniformity_monitor._engine.baseline import Baseline
+from uniformity_monitor._engine.baseline import measure_baseline
+from uniformity_monitor._engine.collector import Collector
 from uniformity_monitor._engine.keys import Keys, scalars_of
 from uniformity_monitor._engine.readiness import prepare_device, require_room
 from uniformity_monitor._engine.record import Findings, Record, grounds_of
 from uniformity_monitor._engine.reports import agreed_reports, source_metrics
-from uniformity_monitor._engine.watch import Watch
 from uniformity_monitor._sinks.base import Embeddings, Update
 from uniformity_monitor._sinks.jsonl import RunLog
 from uniformity_monitor._sinks.publisher import Publisher
@@ -30,7 +30,9 @@ from uniformity_monitor.rules._status import BLIND, UNVERIFIED, status_of
 from uniformity_monitor.rules._verdict import Grounds
 
 _CHECKING = "A check"
-_NO_BASELINE = "There is no baseline: the first weights could not be run as the checks are."
+_NO_BASELINE = (
+    "There is no baseline, since a stream of training batches cannot be read ahead. Set held_out=."
+)
 
 
 class Engine:
@@ -41,7 +43,7 @@ class Engine:
 
     def __init__(
         self,
-        watch: Watch,
+        collector: Collector,
         sinks: Sinks,
         record: Record,
         suffix: str = "",
@@ -49,10 +51,10 @@ class Engine:
     ) -> None:
         """`others` are the run's other monitors, whose alerts count in its verdict."""
         self._others, self._evaluates = others, False
-        self.watch, self.record = watch, record
-        self.settings, self.runtime = watch.settings, watch.runtime
+        self.collector, self.record = collector, record
+        self.settings, self.runtime = collector.settings, collector.runtime
         self.faults = Faults(strict=self.settings.strict)
-        self.keys = Keys(watch, suffix)
+        self.keys = Keys(collector, suffix)
         self._writes = self.runtime.peers.rank == 0
         self._publisher = Publisher(sinks if self._writes else Sinks(), self.faults)
         self._captured: Captured | Exception | None = None
@@ -61,57 +63,61 @@ class Engine:
         self._embeddings: Embeddings = {}
         self._causes: list[Alert] | None = None
         self._unpublished: list[Alert] = []
-        self._baseline: Baseline | None = None
+        self._has_own_baseline = False
         self._published_baseline: dict[str, Report] = {}
-        self.unlogged_baseline: dict[str, float] = {}
-        """Scalars for step 0, which a framework that has loggers of its own takes from here."""
+        self._unlogged_baseline: dict[str, float] = {}
         self._said: set[str] = set()
         self._latest: dict[str, Report] = {}
         self.checks = self.lost_checks = 0
 
     def prepare(self) -> None:
-        require_room(self.watch)
+        """A collective."""
+        require_room(self.collector)
         with self.faults.contained(_CHECKING):
-            if note := prepare_device(self.watch):
-                self.say(note)
+            if note := prepare_device(self.collector):
+                self._say_once("memory", note)
 
-    def take_baseline(self) -> None:
-        """Measure the model before its first step. A resumed run keeps what it had."""
-        if self.record.history:
+    def take_baseline(self, statistics: Mapping[str, Tensor] | None) -> None:
+        """A collective. It is published once it is known to be of the rows that checks get."""
+        collector = self.collector
+        if collector.source is None or not collector.embedder.reached:
             return
         with self.faults.contained(_CHECKING):
-            self._baseline = Baseline(self.keys, self.faults)
-            self.record.baseline = self._baseline.first()
+            with collector.embedder.isolated():
+                source = collector.source.for_the_baseline()
+            if source is None:
+                self._say_once("baseline", _NO_BASELINE)
+            else:
+                self.record.baseline = measure_baseline(self.keys, source, statistics, self.faults)
+                self._has_own_baseline = True
 
-    def forgo_baseline(self) -> None:
-        self._baseline = None
+    def take_unlogged_baseline(self) -> dict[str, float]:
+        """Its scalars for step 0, once, for a framework that has loggers of its own."""
+        scalars, self._unlogged_baseline = self._unlogged_baseline, {}
+        return scalars
 
-    def end_step(self, epoch: int | None, step: int | None) -> None:
-        """Draw the conclusions from an observed training step, if there has been one."""
-        with self.faults.contained(_CHECKING):
-            self.watch.end_step()
-        if self.watch.rerouted and self._baseline:
-            self.watch.rerouted, self.record.baseline = False, {}
-        if not self.watch.awaits_a_step:
-            self.watch.announce()
-            # Where a validation loop gives the rows, it is they that count.
-            if not (self.watch.listener and self.watch.listener.listens):
-                self._note_verdicts(epoch, step)
-                if self._baseline and self._baseline.is_ready():
-                    self._settle_baseline(self.watch.source)
+    def conclude_the_step(self, epoch: int | None, step: int | None) -> None:
+        """Tell what the first step showed."""
+        self.record.lesson = self.collector.trust.lesson
+        for topic, caution in self.collector.trust.cautions().items() if self._writes else ():
+            self.faults.warn(topic, caution)
+        # Where a validation loop gives the rows, it is they that count.
+        if not self.collector.listens:
+            self._note_verified(epoch, step)
+            self._publish_baseline()
 
     def capture(self) -> None:
         """Take the next check's embeddings now. A fault waits for that check."""
         try:
-            self._captured = self.watch.capture()
+            self._captured = self.collector.capture()
         except Exception as error:
             self._captured = without_frames(error)
 
     def forget(self) -> None:
         """Drop what was gathered for a check."""
         self._captured = None
-        if self.watch.listener:
-            self.watch.listener.forget()
+        if self.collector.validation:
+            self.collector.validation.forget()
 
     def check(
         self, epoch: int | None, step: int | None, log_step: int, *, restart: bool = False
@@ -123,11 +129,8 @@ class Engine:
         self.checks += 1
         self._evaluates = (epoch, step) == (None, None)
         try:
-            self.watch.announce()
-            # A check uses up training's batches, which the baseline may need too.
-            batches = copy.copy(self.watch.source) if self._baseline else None
             reports = self._measure(epoch, step)
-            self._settle_baseline(batches)
+            self._publish_baseline()
             if restart:
                 self.record.restart()
             alerts = self._judge(reports)
@@ -166,6 +169,11 @@ class Engine:
         collapsed = {alert.layer for alert in self._open() if alert.severity == "critical"}
         return scalars_of(self._latest, collapsed)
 
+    @property
+    def is_blind(self) -> bool:
+        """Whether the latest check was lost."""
+        return bool(self.checks) and not self._latest
+
     def is_healthy(self) -> bool:
         """Whether the judged layers have no alert, and show no sign of one to come."""
         # Unverified values stop nothing, but a fall in them is reason enough to keep older weights.
@@ -181,7 +189,6 @@ class Engine:
     def close(self, *, concludes: bool = True) -> None:
         """Of a run's monitors, only the one that `concludes` prints the verdict."""
         self.forget()
-        self.watch.release()
         if self._log_step is not None:
             self._publish(self._log_step, last=True, embeddings=self._embeddings)
             self._embeddings = {}
@@ -193,18 +200,15 @@ class Engine:
             self.say(f"{self.lost_checks} of {self.checks} checks were lost to faults.")
         self.checks = self.lost_checks = 0
 
-    def _note_verdicts(self, epoch: int | None, step: int | None) -> None:
+    def _note_verified(self, epoch: int | None, step: int | None) -> None:
         """Open or end each layer's `unverified` alert."""
-        proof, record = self.watch.proof, self.record
-        record.verdicts = {**record.verdicts, **proof.verdicts}
-        record.verified |= {
-            self.keys.own(name): proof.verified(name) for name in self.settings.layers
-        }
+        trust, own = self.collector.trust, self.keys.own
+        self.record.verified |= {own(name): trust.verified(name) for name in self.settings.layers}
         unverified = {
-            self.keys.own(name): proof.explain(name, self.keys.own(name), self.keys.training(name))
-            for name in proof.unverified()
+            own(name): trust.explain(name, own(name), self.keys.training(name))
+            for name in trust.unverified()
         }
-        settled = [self.keys.own(name) for name in self.settings.layers if name in proof.verdicts]
+        settled = [own(name) for name in self.settings.layers if name in trust.lesson.located]
         self._notice(UNVERIFIED, unverified, settled, epoch, step)
 
     def _notice(
@@ -242,52 +246,46 @@ class Engine:
             )
 
     def _measure(self, epoch: int | None, step: int | None) -> dict[str, Report]:
-        watch, peers = self.watch, self.runtime.peers
+        collector, peers = self.collector, self.runtime.peers
         if self._captured is None:
             self.capture()
-        captured, source = self._captured or {}, watch.source
+        captured, source = self._captured or {}, collector.source
         self.forget()
-        if listener := watch.listener:
-            watch.proof.hear(peers.from_rank_zero(lambda: listener.agrees))
+        if validation := collector.validation:
+            collector.trust.agreeing = peers.from_rank_zero(lambda: validation.agrees)
         if not self._evaluates:
-            self._note_verdicts(epoch, step)
-        buffered = {self.keys.training(name) for name in watch.proof.unverified()}
+            self._note_verified(epoch, step)
+        unverified = collector.trust.unverified()
+        overheard = set(map(self.keys.training, unverified))
 
         def by_key() -> Captured:
-            trained = {self.keys.training(name): rows for name, rows in watch.proof.take().items()}
+            heard = collector.training.take(unverified)
+            trained = {self.keys.training(name): rows for name, rows in heard.items()}
             if isinstance(captured, Exception):
                 raise captured
             return {self.keys.own(name): rows for name, rows in captured.items()} | trained
 
-        reports, self._embeddings = agreed_reports(by_key, buffered, self.keys, self.faults)
+        reports, self._embeddings = agreed_reports(by_key, overheard, self.keys, self.faults)
         extra = source_metrics(source, peers, self._say_once) if source else {}
-        return {
-            key: replace(
-                r,
-                epoch=epoch,
-                step=step,
-                metrics={**r.metrics, **({} if key in buffered else extra)},
-            )
-            for key, r in reports.items()
-        }
+        for key, report in reports.items():
+            metrics = report.metrics if key in overheard else {**report.metrics, **extra}
+            reports[key] = replace(report, epoch=epoch, step=step, metrics=metrics)
+        return reports
 
-    def _settle_baseline(self, source: Source | None) -> None:
-        """Measure it again if the route has changed, and publish it."""
-        record, baseline = self.record, self._baseline
-        if baseline is None:
+    def _publish_baseline(self) -> None:
+        """Without layers whose checks get rows that the monitor's own route does not give."""
+        record, trust, source = self.record, self.collector.trust, self.collector.source
+        if not self._has_own_baseline:
             return
-        self._baseline = baseline if self.watch.awaits_a_step else None
-        with self.faults.contained(_CHECKING):
-            record.baseline = baseline.settled(record.baseline, source)
-        if not record.baseline:
-            self._say_once("baseline", _NO_BASELINE)
-        elif record.baseline != self._published_baseline:
+        foreign = [name for name, agrees in trust.agreeing.items() if not agrees]
+        foreign += trust.unverified() if source and source.suffix else []
+        for key in record.baseline.keys() & set(map(self.keys.own, foreign)):
+            record.baseline = {other: r for other, r in record.baseline.items() if other != key}
+        if record.baseline and record.baseline != self._published_baseline:
             self._published_baseline = record.baseline
-            scalars = self.unlogged_baseline = scalars_of(record.baseline)
+            scalars = self._unlogged_baseline = scalars_of(record.baseline)
             news: Any = {"baseline": record.baseline, "scalars": scalars}
-            self._send(
-                Update(step=0, layers=self.keys.all(), grounds=self._grounds(), **news), Scene()
-            )
+            self._send(0, news, Scene())
 
     def _say_once(self, topic: str, message: str) -> None:
         if topic not in self._said:
@@ -309,18 +307,14 @@ class Engine:
 
     def _publish(self, log_step: int, *, last: bool = False, **news: Any) -> None:
         checked = "reports" in news
-        update = Update(
-            step=log_step,
-            layers=self.keys.all(),
-            grounds=self._grounds(),
-            stopped=self.record.stop_reason is not None,
-            evaluation=self._evaluates,
-            scalars=self.scalars() if checked else {},
-            settings=self.settings.as_json() if checked and not self._has_checked else None,
-            **news,
-        )
+        news |= {
+            "stopped": self.record.stop_reason is not None,
+            "evaluation": self._evaluates,
+            "scalars": self.scalars() if checked else {},
+            "settings": self.settings.as_json() if checked and not self._has_checked else None,
+        }
         self._log_step, self._has_checked = log_step, self._has_checked or checked
-        self._send(update, self._scene(), last=last)
+        self._send(log_step, news, None, last=last)
 
     def _scene(self) -> Scene:
         record, others = self.record, [grounds_of(other) for other in self._others]
@@ -337,9 +331,10 @@ class Engine:
             return printed.after_an_evaluation(self._scene())
         return printed.after_a_fit(self._scene(), self.keys.all_judged())
 
-    def _send(self, update: Update, scene: Scene, last: bool = False) -> None:
+    def _send(self, step: int, news: Any, scene: Scene | None, *, last: bool = False) -> None:
         with self.faults.contained("Publishing"), preserved_rng(self.runtime.device):
-            self._publisher.publish(update, scene, last=last)
+            update = Update(step=step, layers=self.keys.all(), grounds=self._grounds(), **news)
+            self._publisher.publish(update, scene or self._scene(), last=last)
 
     def _tell(self, alerts: list[Alert]) -> None:
         for alert in alerts:

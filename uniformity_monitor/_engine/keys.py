@@ -5,44 +5,44 @@ from dataclasses import dataclass
 from math import isfinite
 
 from uniformity_monitor._capture.data.sources import TrainingSource
-from uniformity_monitor._capture.towers import joint_name
+from uniformity_monitor._capture.locate.layers import joint_name
+from uniformity_monitor._engine.collector import Collector
 from uniformity_monitor._engine.settings import Settings
-from uniformity_monitor._engine.watch import Watch
 from uniformity_monitor.report import Report
 
 
 @dataclass(frozen=True)
 class Keys:
-    watch: Watch
+    collector: Collector
     suffix: str
     """Added to the layers' names, where another monitor has taken them."""
 
     def own(self, name: str) -> str:
         """For the values of the monitor's own batches."""
-        return name + self.suffix + (self.watch.source.suffix if self.watch.source else "")
+        return name + self.suffix + (self.collector.source.suffix if self.collector.source else "")
 
     def training(self, name: str) -> str:
         return name + self.suffix + TrainingSource.suffix
 
     def judged(self, name: str) -> str:
-        return self.training(name) if name in self.watch.proof.unverified() else self.own(name)
+        return self.training(name) if name in self.collector.trust.unverified() else self.own(name)
 
     def joint(self) -> list[str]:
         """The name of the pair of towers, if both are measured as training runs them."""
-        pair, unverified = self.watch.settings.pair, self.watch.proof.unverified()
+        pair, unverified = self.collector.settings.pair, self.collector.trust.unverified()
         return [str(joint_name(pair))] if pair and not set(pair) & set(unverified) else []
 
     def all_judged(self) -> list[str]:
-        return [self.judged(name) for name in [*self.watch.settings.layers, *self.joint()]]
+        return [self.judged(name) for name in [*self.collector.settings.layers, *self.joint()]]
 
     def towers(self) -> tuple[str, ...]:
         """The keys of the two towers and of their pair, or none."""
-        pair = self.watch.settings.pair
+        pair = self.collector.settings.pair
         return tuple(map(self.own, [*pair, str(joint_name(pair))])) if pair else ()
 
     def all(self) -> list[str]:
-        own = [*map(self.own, self.watch.settings.layers), *self.towers()]
-        return list(dict.fromkeys([*own, *map(self.training, self.watch.proof.unverified())]))
+        own = [*map(self.own, self.collector.settings.layers), *self.towers()]
+        return list(dict.fromkeys([*own, *map(self.training, self.collector.trust.unverified())]))
 
 
 def scalars_of(reports: Mapping[str, Report], collapsed: Container[str] = ()) -> dict[str, float]:

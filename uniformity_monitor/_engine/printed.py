@@ -3,9 +3,9 @@
 from collections.abc import Iterable, Sequence
 from itertools import takewhile
 
+from uniformity_monitor._base.metric_table import METRICS
 from uniformity_monitor._base.moments import moment, order
 from uniformity_monitor._engine.record import Record
-from uniformity_monitor._measure.table import METRICS
 from uniformity_monitor._sinks.scenes import Scene
 from uniformity_monitor.report import Alert
 from uniformity_monitor.rules._causes import without_causes

@@ -3,28 +3,30 @@
 import torch
 
 from uniformity_monitor._base.errors import SetupError
-from uniformity_monitor._engine.watch import Watch
+from uniformity_monitor._engine.collector import Collector
 from uniformity_monitor._measure.analysis import warm_up
 from uniformity_monitor._measure.limits import host_bytes, most_rows, why_too_large, working_bytes
 
 
-def require_room(watch: Watch) -> None:
+def require_room(collector: Collector) -> None:
     """Raise if a check fits neither on the device nor on the host. All ranks agree."""
-    rows, width, views = _size(watch)
-    memory = max(host_bytes() or 2**62, free_bytes(watch.runtime.device) or 0)
-    if why := watch.runtime.peers.from_rank_zero(lambda: why_too_large(rows, width, views, memory)):
+    rows, width, views = _size(collector)
+    memory = max(host_bytes() or 2**62, free_bytes(collector.runtime.device) or 0)
+    if why := collector.runtime.peers.from_rank_zero(
+        lambda: why_too_large(rows, width, views, memory)
+    ):
         raise SetupError(
             f"A check cannot be made. {why} Set max_samples={most_rows(width, views)}, or set "
             'pool= to one that gives narrower rows, such as "mean".'
         )
 
 
-def prepare_device(watch: Watch) -> str:
+def prepare_device(collector: Collector) -> str:
     """Warm up the solvers. Returns a sentence for the user if a check may not fit."""
-    device = watch.runtime.device
+    device = collector.runtime.device
     if device.type != "cpu":
         warm_up(device)
-    rows, width, views = _size(watch)
+    rows, width, views = _size(collector)
     needed, free = working_bytes(rows, width, views), free_bytes(device)
     if free is None or needed <= free:
         return ""
@@ -41,9 +43,9 @@ def free_bytes(device: torch.device) -> int | None:
     return int(torch.cuda.mem_get_info(device)[0] + cached)
 
 
-def _size(watch: Watch) -> tuple[int, int, int]:
+def _size(collector: Collector) -> tuple[int, int, int]:
     """The rows, the width and the views of the largest layer."""
-    widest = max((each.width for each in watch.embedder.reached.values()), default=1)
-    samples = watch.source and watch.source.samples
-    rows = samples * watch.runtime.peers.shards if samples else watch.settings.max_samples
-    return rows, widest, watch.passes
+    widest = max((each.width for each in collector.embedder.reached.values()), default=1)
+    samples = collector.source and collector.source.samples
+    rows = samples * collector.runtime.peers.shards if samples else collector.settings.max_samples
+    return rows, widest, collector.passes

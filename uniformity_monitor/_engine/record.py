@@ -6,10 +6,10 @@ from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any
 
 from uniformity_monitor._base.extras import require_extra
+from uniformity_monitor._base.metric_table import is_joint
 from uniformity_monitor._base.versions import require_version
+from uniformity_monitor._capture.locate.lesson import Lesson
 from uniformity_monitor._engine.settings import Settings
-from uniformity_monitor._engine.verification import Verdict
-from uniformity_monitor._measure.table import is_joint
 from uniformity_monitor.report import Alert, Report
 from uniformity_monitor.rules import Rule
 from uniformity_monitor.rules._history import History, Track
@@ -41,7 +41,7 @@ class Record:
     healthy_checkpoint: tuple[int, int, str] | None = None
     """The epoch, step and path of the last checkpoint that was saved with no alert open."""
     verified: dict[str, bool | None] = field(default_factory=dict)
-    verdicts: dict[str, Verdict] = field(default_factory=dict)
+    lesson: Lesson = field(default_factory=Lesson)
     """What this process saw of a training step. Routes are code, so no checkpoint holds them."""
     layers: Sequence[str] | None = None
     """Those that are logged now. A resumed run may hold others."""

@@ -8,14 +8,13 @@ from dataclasses import dataclass, fields
 from typing import Any
 
 from uniformity_monitor._base.errors import SetupError
+from uniformity_monitor._base.metric_table import ON_REQUEST
 from uniformity_monitor._capture.data.batch import Reader
-from uniformity_monitor._capture.run.dropout import DROPOUT
-from uniformity_monitor._capture.locate.layers import OWN_OUTPUT, TowerName
 from uniformity_monitor._capture.data.loaders import as_batches
+from uniformity_monitor._capture.locate.layers import OWN_OUTPUT, TowerName, joint_name
+from uniformity_monitor._capture.run.dropout import DROPOUT
 from uniformity_monitor._capture.run.outputs import POOLS, Pool
-from uniformity_monitor._capture.towers import joint_name
 from uniformity_monitor._measure.similarity import Scorer, why_unusable
-from uniformity_monitor._measure.table import ON_REQUEST
 from uniformity_monitor.report import Alert
 from uniformity_monitor.rules import Rule, default_rules
 from uniformity_monitor.rules._episodes import require_rules

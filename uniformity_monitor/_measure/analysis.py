@@ -9,12 +9,12 @@ import torch
 from torch import Tensor
 
 from uniformity_monitor._base.errors import without_frames
+from uniformity_monitor._base.metric_table import EXACT_ROWS
 from uniformity_monitor._measure.device import measure
 from uniformity_monitor._measure.isotropic import isotropic_metrics
 from uniformity_monitor._measure.quality import quality_metrics
 from uniformity_monitor._measure.similarity import COSINE, Scorer, Similarity, why_unusable
 from uniformity_monitor._measure.statistics import Statistics
-from uniformity_monitor._measure.table import EXACT_ROWS
 from uniformity_monitor.functional import _spectra
 from uniformity_monitor.functional._labels import as_labels
 from uniformity_monitor.functional._rows import require_matrix, require_views

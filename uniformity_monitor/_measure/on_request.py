@@ -4,9 +4,9 @@ import torch
 from torch import Tensor
 
 from uniformity_monitor import functional
+from uniformity_monitor._base.metric_table import METRICS
 from uniformity_monitor._measure.similarity import as_rows
 from uniformity_monitor._measure.statistics import Statistics
-from uniformity_monitor._measure.table import METRICS
 from uniformity_monitor.functional._rows import pooled
 from uniformity_monitor.functional._stack import Stack
 

@@ -5,10 +5,10 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor
 
+from uniformity_monitor._base.metric_table import BALANCED, BALANCED_ROWS, EXACT_ROWS, PAIRS
 from uniformity_monitor._measure.retrieval import Search, retrieval
 from uniformity_monitor._measure.similarity import COSINE, Similarity, for_rows, score_strips
 from uniformity_monitor._measure.statistics import Statistics
-from uniformity_monitor._measure.table import BALANCED, BALANCED_ROWS, EXACT_ROWS, PAIRS
 from uniformity_monitor.functional import _neighbours, _repeats
 from uniformity_monitor.functional._stack import Stack
 

@@ -11,9 +11,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from uniformity_monitor._base.metric_table import EXACT_ROWS
 from uniformity_monitor._measure.samples import Matched, Sample, joined, row_keys
 from uniformity_monitor._measure.similarity import as_rows
-from uniformity_monitor._measure.table import EXACT_ROWS
 from uniformity_monitor.functional._pairs import paired_distances
 from uniformity_monitor.functional._repeats import row_hashes
 from uniformity_monitor.functional._rows import Rows, pooled, prepare, where_float64_works

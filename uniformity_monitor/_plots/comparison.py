@@ -9,7 +9,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 
-from uniformity_monitor._measure.table import METRICS
+from uniformity_monitor._base.metric_table import METRICS
 from uniformity_monitor._plots import panels
 from uniformity_monitor._plots.canvas import PALETTE, new_axes, new_figure, note, printable, write
 from uniformity_monitor._plots.series import Clock, eigenvalues, latest, rank_limit

@@ -8,7 +8,6 @@ import threading
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from functools import cache
-from importlib import import_module
 from typing import Any
 
 Job = tuple[str, tuple[Any, ...], dict[str, Any]]
@@ -18,7 +17,7 @@ _JOBS_FOR_A_PROCESS = 12
 _MOST_PROCESSES = 4
 
 
-class Studio:
+class Painter:
     """The drawing processes, which all monitors share. They last while one is in `session`."""
 
     def __init__(self) -> None:
@@ -68,9 +67,9 @@ class Studio:
 
 
 @cache
-def studio_of(process_id: int) -> Studio:
+def painter_of(process_id: int) -> Painter:
     """By process, since a forked rank must not write to its parent's pipes."""
-    return Studio()
+    return Painter()
 
 
 def _start() -> "subprocess.Popen[bytes]":
@@ -99,7 +98,9 @@ def _exchange(processes: list[Any], items: list[tuple[str, Job]]) -> dict[str, A
 def serve() -> None:
     """The other process: jobs from its input, until that ends."""
     answers, sys.stdout = sys.stdout.buffer, sys.stderr
-    import_module("uniformity_monitor._plots")
+    # Now, while the first check is still being measured.
+    import uniformity_monitor._plots  # noqa: F401
+
     with suppress(EOFError):
         while True:
             pickle.dump(_draw(pickle.load(sys.stdin.buffer)), answers)

@@ -15,7 +15,7 @@ from typing import Any
 from uniformity_monitor._base.console import Faults
 from uniformity_monitor._sinks.base import Sink, Update
 from uniformity_monitor._sinks.jsonl import JsonlSink, RunLog
-from uniformity_monitor._sinks.painter import Job, studio_of
+from uniformity_monitor._sinks.painter import Job, painter_of
 from uniformity_monitor._sinks.registry import Sinks
 from uniformity_monitor._sinks.scenes import Scene, jobs_for
 from uniformity_monitor._sinks.worker import Worker
@@ -39,7 +39,7 @@ class Publisher:
         self._log = JsonlSink(sinks.log) if sinks.log else None
         self._take_scalars = sinks.take_scalars
         self._failures: deque[tuple[str, Exception]] = deque(maxlen=16)
-        self._painter = Worker("Drawing", self._failures, _PAINTER_PATIENCE)
+        self._drawing = Worker("Drawing", self._failures, _PAINTER_PATIENCE)
         self._sinks = [
             (sink, Worker(f"Writing to {name}", self._failures, _SINK_PATIENCE))
             for name, sink in sinks.dashboards.items()
@@ -48,7 +48,7 @@ class Publisher:
         self._overview_step: int | None = None
         self._drawn_verdict: RunVerdict | None = None
         self._has_begun = self._has_drawn = False
-        self._studio, self._session = studio_of(os.getpid()), ExitStack()
+        self._painter, self._session = painter_of(os.getpid()), ExitStack()
 
     def begin_with(self, earlier: RunLog) -> None:
         """Take what was recorded before this run's first check."""
@@ -70,12 +70,12 @@ class Publisher:
         else:
             jobs = jobs_for(update, scene, overview=self._is_overview_due(update, scene, last))
         if first:
-            self._session.enter_context(self._studio.session())
+            self._session.enter_context(self._painter.session())
         if jobs or update.baseline:
             # Early, so that the first check need not wait for matplotlib's import.
-            self._studio.expect(len(jobs))
-        keeping_up = self._painter.wait(_UNDRAWN_CHECKS)
-        self._painter.submit(partial(self._draw_and_send, update, jobs if keeping_up else {}))
+            self._painter.expect(len(jobs))
+        keeping_up = self._drawing.wait(_UNDRAWN_CHECKS)
+        self._drawing.submit(partial(self._draw_and_send, update, jobs if keeping_up else {}))
         first = first or (bool(jobs) and not self._has_drawn)
         self._has_drawn = self._has_drawn or bool(jobs)
         if first:
@@ -90,7 +90,7 @@ class Publisher:
     def close(self) -> None:
         """Wait for what is pending, but only seconds for a dashboard that has stopped answering."""
         atexit.unregister(self.close)
-        self._painter.wait()
+        self._drawing.wait()
         self._session.close()
         self._has_begun = False
         deadline = time.monotonic() + _CLOSING_SECONDS
@@ -105,7 +105,7 @@ class Publisher:
         self._report_failures()
 
     def _workers(self) -> list[Worker]:
-        return [self._painter, *(worker for _, worker in self._sinks)]
+        return [self._drawing, *(worker for _, worker in self._sinks)]
 
     def _report_failures(self) -> None:
         while self._failures:
@@ -125,7 +125,7 @@ class Publisher:
     def _draw_and_send(self, update: Update, jobs: Mapping[str, Job]) -> None:
         drawn: dict[str, Any] = {}
         try:
-            drawn = self._studio.draw(jobs)
+            drawn = self._painter.draw(jobs)
         finally:
             errors = {key: each for key, each in drawn.items() if isinstance(each, Exception)}
             self._send(replace(update, pictures={k: drawn[k] for k in drawn if k not in errors}))

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from uniformity_monitor._base.errors import SetupError
-from uniformity_monitor._measure.table import CHARTED
+from uniformity_monitor._base.metric_table import CHARTED
 from uniformity_monitor._sinks.base import Update
 from uniformity_monitor._sinks.names import safe_name
 

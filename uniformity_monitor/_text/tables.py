@@ -4,8 +4,8 @@ import textwrap
 from collections.abc import Mapping, Sequence
 from html import escape
 
+from uniformity_monitor._base.measurement import Measurement
 from uniformity_monitor._base.moments import is_dated, moment
-from uniformity_monitor.report import Report
 from uniformity_monitor.rules._readings import QUALITIES, count
 from uniformity_monitor.rules._snapshot import snapshot_alerts
 from uniformity_monitor.rules._status import Status
@@ -29,7 +29,7 @@ def number(value: float | None) -> str:
     return f"{value:.0f}" if abs(value) >= 1000 else f"{value + 0.0:.4g}"
 
 
-def shown(report: Report, metric: str) -> str:
+def shown(report: Measurement, metric: str) -> str:
     """With no usable row, a report holds a single point's values, which nobody measured."""
     if metric in report.metrics and not report.n_samples and metric not in _COUNTS:
         return "not finite" if count(report, "non_finite_rows") else "no rows"
@@ -41,21 +41,21 @@ def aligned(rows: Rows) -> str:
     return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
 
 
-def status_alone(report: Report) -> Status:
+def status_alone(report: Measurement) -> Status:
     """As far as one report tells, with no history."""
     return run_verdict(snapshot_alerts("", report)).status
 
 
-def metrics_text(report: Report) -> str:
+def metrics_text(report: Measurement) -> str:
     return f"{_size(report)}\n\n{aligned(_rows(report))}\n"
 
 
-def verdict_text(report: Report, name: str = "") -> str:
+def verdict_text(report: Measurement, name: str = "") -> str:
     headline, *reasons = _verdict(report, name)
     return "\n".join([headline, *(textwrap.indent(textwrap.fill(r, 78), "  ") for r in reasons)])
 
 
-def side_by_side(reports: Mapping[str, Report]) -> str:
+def side_by_side(reports: Mapping[str, Measurement]) -> str:
     metrics = dict.fromkeys(name for report in reports.values() for name in report.metrics)
     rows = [
         ("metric", *reports),
@@ -66,11 +66,11 @@ def side_by_side(reports: Mapping[str, Report]) -> str:
     return aligned(rows) + "\n"
 
 
-def report_text(report: Report) -> str:
+def report_text(report: Measurement) -> str:
     return "\n".join([metrics_text(report), verdict_text(report)]).rstrip()
 
 
-def report_html(report: Report) -> str:
+def report_html(report: Measurement) -> str:
     header, *rows = [list(map(escape, row)) for row in _rows(report)]
     headline, *reasons = map(escape, _verdict(report))
     return "".join(
@@ -84,12 +84,12 @@ def report_html(report: Report) -> str:
     )
 
 
-def _size(report: Report) -> str:
+def _size(report: Measurement) -> str:
     when = f", at {moment(report.epoch, report.step)}" if is_dated(report) else ""
     return f"{report.n_samples:,} samples, {report.dim:,} dimensions{when}"
 
 
-def _rows(report: Report) -> Rows:
+def _rows(report: Measurement) -> Rows:
     # Quality first, since it says most.
     names = sorted(report.metrics, key=lambda name: name not in QUALITIES)
     references = report.reference if report.n_samples else {}
@@ -97,7 +97,7 @@ def _rows(report: Report) -> Rows:
     return [("metric", "value", "if isotropic"), *rows]
 
 
-def _verdict(report: Report, name: str = "") -> list[str]:
+def _verdict(report: Measurement, name: str = "") -> list[str]:
     """A headline, and the reasons for it."""
     try:
         alerts = snapshot_alerts(name, report)

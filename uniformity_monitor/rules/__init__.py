@@ -2,7 +2,8 @@
 
 from collections.abc import Iterable
 
-from uniformity_monitor.report import Alert, Report
+from uniformity_monitor._base.alert import Alert
+from uniformity_monitor._base.measurement import Measurement
 from uniformity_monitor.rules._complete import CompleteCollapse
 from uniformity_monitor.rules._degraded import Degraded
 from uniformity_monitor.rules._dimensional import DimensionalCollapse
@@ -42,19 +43,19 @@ def default_rules() -> list[Rule]:
 
 
 def replay(
-    history: Iterable[Report],
+    history: Iterable[Measurement],
     rules: Iterable[Rule] | None = None,
     layer: str = "projector",
     *,
-    baseline: Report | None = None,
+    baseline: Measurement | None = None,
 ) -> list[Alert]:
     """The alerts that `rules` raise on one layer's reports, oldest first, if nothing stops."""
     rules = default_rules() if rules is None else list(rules)
-    seen: list[Report] = []
+    seen: list[Measurement] = []
     track = Track(seen, baseline)
     alerts: list[Alert] = []
     for report in history:
-        if not isinstance(report, Report):
+        if not isinstance(report, Measurement):
             raise TypeError(
                 f"history must hold one layer's Reports, not {report!r}. "
                 'Pass monitor.history["projector"], for example.'

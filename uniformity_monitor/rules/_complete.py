@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import ClassVar
 
-from uniformity_monitor.report import Report
+from uniformity_monitor._base.measurement import Measurement
 from uniformity_monitor.rules._causes import CENTRE
 from uniformity_monitor.rules._conditions import (
     NEVER,
@@ -50,7 +50,7 @@ from uniformity_monitor.rules._thresholds import (
 )
 
 
-def describe(report: Report, level: float | None = None) -> str:
+def describe(report: Measurement, level: float | None = None) -> str:
     """The numbers that show a complete collapse."""
     if is_zero(report):
         return f"{count(report, 'zero_rows')} of {rows_seen(report)} rows are zero"

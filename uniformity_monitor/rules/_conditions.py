@@ -7,7 +7,7 @@ from collections.abc import Callable, Container, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
-from uniformity_monitor.report import Report
+from uniformity_monitor._base.measurement import Measurement
 from uniformity_monitor.rules._causes import with_causes
 from uniformity_monitor.rules._course import Course, advance, checks_between
 from uniformity_monitor.rules._episodes import Finding
@@ -52,11 +52,11 @@ def line_for_a_warning(loss: float, *, held_before: bool) -> float:
 
 @dataclass(frozen=True)
 class Streak:
-    first: Report
+    first: Measurement
     checks: int = 1
 
 
-def _longer(streak: Streak | None, report: Report) -> Streak:
+def _longer(streak: Streak | None, report: Measurement) -> Streak:
     return Streak(streak.first, streak.checks + 1) if streak else Streak(report)
 
 
@@ -81,7 +81,7 @@ class Conditional:
     patience: int
     warmup: int
 
-    def __call__(self, history: Sequence[Report]) -> Finding | None:
+    def __call__(self, history: Sequence[Measurement]) -> Finding | None:
         standing = History.of(history).folded(self, _step)
         if standing.warned is None:
             return None
@@ -95,10 +95,10 @@ class Conditional:
         message = with_causes(f"{title}: {facts}.", self.name, course)
         return Finding("critical" if stopping else "warning", message, standing.warned.checks)
 
-    def can_judge(self, report: Report) -> bool:
+    def can_judge(self, report: Measurement) -> bool:
         return is_measurable(report)
 
-    def lingers(self, history: Sequence[Report]) -> bool:
+    def lingers(self, history: Sequence[Measurement]) -> bool:
         """Whether anything is wrong with the layer, alert or no alert."""
         return bool(History.of(history).folded(self, _step).troubles)
 
@@ -110,7 +110,7 @@ def troubles_at(rule: Conditional, course: Course, told: Container[str] = ()) ->
 
 
 def _step(
-    rule: Conditional, before: Standing | None, report: Report, baseline: Report | None
+    rule: Conditional, before: Standing | None, report: Measurement, baseline: Measurement | None
 ) -> Standing:
     course = advance(rule.warmup, before.course if before else None, report, baseline)
     before = before or Standing(course)

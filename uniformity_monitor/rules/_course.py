@@ -9,7 +9,7 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
-from uniformity_monitor.report import Report
+from uniformity_monitor._base.measurement import Measurement
 from uniformity_monitor.rules._history import History
 from uniformity_monitor.rules._readings import (
     QUALITIES,
@@ -38,7 +38,7 @@ _FOLLOWED = ("spread", RANK, "mean_norm", "row_perplexity", CLOSENESS, *QUALITIE
 @dataclass(frozen=True)
 class Level:
     value: float = 0.0
-    report: Report | None = None
+    report: Measurement | None = None
     """The check that reached it."""
 
 
@@ -65,17 +65,17 @@ class Past:
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Course:
-    report: Report
-    baseline: Report | None
+    report: Measurement
+    baseline: Measurement | None
     pretrained: bool
-    first: Report
+    first: Measurement
     checks: int
     past: Past
     """Of earlier checks alone, and only of those that are an epoch or 20 steps apart."""
-    last_counted: Report | None
+    last_counted: Measurement | None
 
     @property
-    def start(self) -> Report:
+    def start(self) -> Measurement:
         return self.baseline or self.first
 
     @property
@@ -98,7 +98,7 @@ class Course:
         return self.past.trends[metric].sinks_to(self.now(metric))
 
 
-def checks_between(first: Report, last: Report, checks: int, steps_apart: int) -> int:
+def checks_between(first: Measurement, last: Measurement, checks: int, steps_apart: int) -> int:
     """Of the `checks` from `first` to `last`, at most one for each epoch or `steps_apart` steps."""
     if first.step is None or last.step is None or first.step == last.step:
         return checks
@@ -106,11 +106,13 @@ def checks_between(first: Report, last: Report, checks: int, steps_apart: int) -
     return 1 + min(checks - 1, max(epochs, abs(last.step - first.step) // steps_apart))
 
 
-def course_of(history: Sequence[Report], warmup: int = WARMUP) -> Course:
+def course_of(history: Sequence[Measurement], warmup: int = WARMUP) -> Course:
     return History.of(history).folded(warmup, advance)
 
 
-def advance(warmup: int, course: Course | None, report: Report, baseline: Report | None) -> Course:
+def advance(
+    warmup: int, course: Course | None, report: Measurement, baseline: Measurement | None
+) -> Course:
     """The course after one more check."""
     if course is None:
         pretrained = baseline is not None and is_pretrained(baseline)
@@ -122,14 +124,14 @@ def advance(warmup: int, course: Course | None, report: Report, baseline: Report
     return replace(course, report=report, checks=course.checks + 1)
 
 
-def _followed(report: Report) -> Mapping[str, float]:
+def _followed(report: Measurement) -> Mapping[str, float]:
     if not is_paired(report):
         return report.metrics
     distance = view_distance(report)
     return {**report.metrics, CLOSENESS: 1 / distance if distance else 1e12}
 
 
-def _before_training(baseline: Report, *, pretrained: bool) -> Past:
+def _before_training(baseline: Measurement, *, pretrained: bool) -> Past:
     if not is_measurable(baseline):
         return Past()
     past = Past(widest=baseline.metrics["spread"])
@@ -188,6 +190,6 @@ def _is_earned(course: Course, past: Past, warmup: int) -> bool:
     return climbed or ("alignment" not in course.report.metrics and is_wide(course.start))
 
 
-def have_views_closed(then: Report, now: Report) -> bool:
+def have_views_closed(then: Measurement, now: Measurement) -> bool:
     known = all("alignment" in r.metrics and r.metrics["spread"] > 0 for r in (then, now))
     return known and CLIMB * view_distance(now) < view_distance(then)

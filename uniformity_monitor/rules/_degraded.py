@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import ClassVar
 
-from uniformity_monitor.report import Report
+from uniformity_monitor._base.measurement import Measurement
 from uniformity_monitor.rules._conditions import (
     NEVER,
     Condition,
@@ -70,5 +70,5 @@ class Degraded(Conditional):
         require_count(self, "patience", 1)
         require_count(self, "warmup", 0)
 
-    def can_judge(self, report: Report) -> bool:
+    def can_judge(self, report: Measurement) -> bool:
         return is_measurable(report) and any(metric in report.metrics for metric in QUALITIES)

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import ClassVar
 
-from uniformity_monitor.report import Report
+from uniformity_monitor._base.measurement import Measurement
 from uniformity_monitor.rules._conditions import (
     NEVER,
     Condition,
@@ -53,7 +53,7 @@ from uniformity_monitor.rules._thresholds import (
 )
 
 
-def describe(report: Report, level: float | None = None) -> str:
+def describe(report: Measurement, level: float | None = None) -> str:
     """The numbers that show a dimensional collapse."""
     fallen = f", down from {level:.3g}" if level else ""
     return (
@@ -85,12 +85,12 @@ def _earned(course: Course) -> Level:
     return early if has_left_abruptly(course) else earned
 
 
-def _was_aligned(report: Report) -> bool:
+def _was_aligned(report: Measurement) -> bool:
     """Whether its views were as close as training usually has to bring them."""
     return is_paired(report) and view_distance(report) < VIEWS_APART / 2
 
 
-def _has_a_shape(report: Report) -> bool:
+def _has_a_shape(report: Measurement) -> bool:
     """The directions of rows that are nearly one point are complete collapse's to tell of."""
     return is_measurable(report) and report.metrics["spread"] >= SPREAD_FLOOR
 
@@ -234,6 +234,6 @@ class DimensionalCollapse(Conditional):
         require_count(self, "patience", 1)
         require_count(self, "warmup", 0)
 
-    def can_judge(self, report: Report) -> bool:
+    def can_judge(self, report: Measurement) -> bool:
         """Rows that shrink to a point can gain rank, which is no recovery."""
         return _has_a_shape(report) and not is_swamped(report)

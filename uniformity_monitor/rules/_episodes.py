@@ -3,11 +3,12 @@
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from itertools import islice
-from typing import Literal, Protocol, runtime_checkable
+from typing import Any, Literal, Protocol, runtime_checkable
 
+from uniformity_monitor._base.alert import Alert
+from uniformity_monitor._base.measurement import Measurement
+from uniformity_monitor._base.metric_table import is_joint
 from uniformity_monitor._base.moments import moment
-from uniformity_monitor._measure.table import is_joint
-from uniformity_monitor.report import Alert, Report
 from uniformity_monitor.rules._history import LOOK_BACK, History
 
 _ESCALATION = ("warning", "critical")
@@ -45,7 +46,8 @@ class Rule(Protocol):
     @property
     def name(self) -> str: ...
 
-    def __call__(self, history: Sequence[Report]) -> Finding | None: ...
+    def __call__(self, history: Any) -> Finding | None:
+        """`history` is a sequence of Reports."""
 
 
 def open_alerts(alerts: Iterable[Alert]) -> list[Alert]:
@@ -68,13 +70,13 @@ def require_rules(rules: Iterable[Rule]) -> list[Rule]:
     return list(checked.values())
 
 
-def applies_to(rule: object, report: Report) -> bool:
+def applies_to(rule: object, report: Measurement) -> bool:
     """The joint report of two towers has few metrics, so a rule must ask for it."""
     return not is_joint(report) or getattr(rule, "judges_pairs", False)
 
 
 def review(
-    layer: str, history: Sequence[Report], earlier: Iterable[Alert], rules: Iterable[Rule]
+    layer: str, history: Sequence[Measurement], earlier: Iterable[Alert], rules: Iterable[Rule]
 ) -> list[Alert]:
     """The alerts that the last report of `history` adds to the `earlier` ones."""
     own = [alert for alert in earlier if alert.layer == layer]
@@ -94,14 +96,14 @@ def review(
     return alerts
 
 
-def restate(episode: Alert, history: Sequence[Report], rule: Rule) -> Alert | None:
+def restate(episode: Alert, history: Sequence[Measurement], rule: Rule) -> Alert | None:
     """An open alert as `rule` would word and grade it at the last report, if it sees trouble."""
     finding = rule(history)
     return _alert(episode.layer, rule, history, finding, episode) if finding else None
 
 
 def _alert(
-    layer: str, rule: Rule, history: Sequence[Report], finding: Finding, episode: Alert | None
+    layer: str, rule: Rule, history: Sequence[Measurement], finding: Finding, episode: Alert | None
 ) -> Alert:
     now, first = history[-1], history[-min(max(finding.checks, 1), len(history))]
     since = (episode.since_epoch, episode.since_step) if episode else (first.epoch, first.step)
@@ -118,7 +120,9 @@ def _alert(
     )
 
 
-def _has_ended(rule: Rule, history: Sequence[Report], episode: Alert, own: list[Alert]) -> bool:
+def _has_ended(
+    rule: Rule, history: Sequence[Measurement], episode: Alert, own: list[Alert]
+) -> bool:
     """After a relapse it takes more clear checks to end a warning, so that it cannot flap."""
     if hasattr(rule, "can_judge") and not rule.can_judge(history[-1]):
         return False
@@ -132,7 +136,7 @@ def _has_ended(rule: Rule, history: Sequence[Report], episode: Alert, own: list[
     return all(rule(History.of(history).up_to(-back)) is None for back in range(1, needed))
 
 
-def _recovery(rule: Rule, history: Sequence[Report], episode: Alert) -> Alert:
+def _recovery(rule: Rule, history: Sequence[Measurement], episode: Alert) -> Alert:
     now, alerted = history[-1], (episode.epoch, episode.step)
     then = next(
         (old for old in islice(reversed(history), 1, None) if (old.epoch, old.step) == alerted),

@@ -6,8 +6,8 @@ from collections import deque
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any, TypeVar
 
+from uniformity_monitor._base.measurement import Measurement
 from uniformity_monitor._base.moments import is_dated
-from uniformity_monitor.report import Report
 from uniformity_monitor.rules._readings import rows_seen
 
 LOOK_BACK = 8
@@ -18,21 +18,25 @@ _State = TypeVar("_State")
 _Key = TypeVar("_Key", bound=Hashable)
 
 
-class History(list[Report]):
+class History(list[Measurement]):
     """A list of checks that also knows the baseline, and folds each report only once."""
 
-    def __init__(self, reports: Iterable[Report] = (), baseline: Report | None = None) -> None:
+    def __init__(
+        self, reports: Iterable[Measurement] = (), baseline: Measurement | None = None
+    ) -> None:
         super().__init__(reports)
         self.baseline = baseline
         self._folds: dict[Hashable, deque[tuple[int, Any]]] = {}
         """The latest states of each fold, with how many reports each has taken in."""
 
     @staticmethod
-    def of(reports: Sequence[Report]) -> History:
+    def of(reports: Sequence[Measurement]) -> History:
         return reports if isinstance(reports, History) else History(reports)
 
     def folded(
-        self, key: _Key, step: Callable[[_Key, _State | None, Report, Report | None], _State]
+        self,
+        key: _Key,
+        step: Callable[[_Key, _State | None, Measurement, Measurement | None], _State],
     ) -> _State:
         """`step(key, state, report, baseline)` over all the reports, of which there is one."""
         states = self._folds.setdefault((key, step), deque(maxlen=LOOK_BACK))
@@ -55,7 +59,7 @@ class Track:
     A rank depends on N and d, and a report with no epoch and no step comes from other data.
     """
 
-    def __init__(self, reports: Sequence[Report], baseline: Report | None) -> None:
+    def __init__(self, reports: Sequence[Measurement], baseline: Measurement | None) -> None:
         self.reports, self.baseline = reports, baseline
         self._kinds: list[History] = []
         self._places: list[tuple[History, int]] = []
@@ -77,7 +81,7 @@ class Track:
             kind, place = self._places[index]
             kind[place] = self.reports[index]
 
-    def _kind_of(self, report: Report) -> History:
+    def _kind_of(self, report: Measurement) -> History:
         kind = next((kind for kind in self._kinds if _are_alike(kind[0], report)), None)
         if kind is None:
             comparable = self.baseline is not None and _are_alike(self.baseline, report)
@@ -86,7 +90,7 @@ class Track:
         return kind
 
 
-def _are_alike(first: Report, second: Report) -> bool:
+def _are_alike(first: Measurement, second: Measurement) -> bool:
     fewer, more = sorted(map(rows_seen, (first, second)))
     same_kind = first.dim == second.dim and is_dated(first) == is_dated(second)
     return same_kind and more <= _MOST_ROWS * fewer

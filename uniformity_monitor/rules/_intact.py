@@ -1,6 +1,6 @@
 """Whether weights are worth keeping. Damage begins before an alert, so this is stricter."""
 
-from uniformity_monitor.report import Report
+from uniformity_monitor._base.measurement import Measurement
 from uniformity_monitor.rules._course import course_of
 from uniformity_monitor.rules._history import LOOK_BACK, History
 from uniformity_monitor.rules._quality import is_retrieval_at_its_ceiling, losses
@@ -8,7 +8,7 @@ from uniformity_monitor.rules._readings import RANK, count, is_zero
 from uniformity_monitor.rules._thresholds import CLIMB, POINT_SPREAD
 
 
-def is_usable(report: Report) -> bool:
+def is_usable(report: Measurement) -> bool:
     """Whether the rows are finite and differ at all, however few they are."""
     spoilt = is_zero(report) or count(report, "non_finite_rows")
     return not spoilt and report.metrics["spread"] >= POINT_SPREAD

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import ClassVar
 
-from uniformity_monitor.report import Report
+from uniformity_monitor._base.measurement import Measurement
 from uniformity_monitor.rules._conditions import NEVER, Condition, Conditional, Trouble
 from uniformity_monitor.rules._course import CLOSENESS, Course
 from uniformity_monitor.rules._quality import quality_holds
@@ -21,7 +21,7 @@ from uniformity_monitor.rules._thresholds import (
 )
 
 
-def describe(report: Report) -> str:
+def describe(report: Measurement) -> str:
     """The numbers that show a misalignment."""
     return (
         f"alignment is {report.metrics['alignment']:.3g}, which is "
@@ -29,7 +29,7 @@ def describe(report: Report) -> str:
     )
 
 
-def are_unrelated(report: Report) -> bool:
+def are_unrelated(report: Measurement) -> bool:
     return is_paired(report) and view_distance(report) > CEILING
 
 
@@ -98,5 +98,5 @@ class Misalignment(Conditional):
         require_count(self, "patience", 1)
         require_count(self, "warmup", 0)
 
-    def can_judge(self, report: Report) -> bool:
+    def can_judge(self, report: Measurement) -> bool:
         return is_paired(report)

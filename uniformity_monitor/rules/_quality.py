@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass
 
-from uniformity_monitor._measure.table import METRICS
-from uniformity_monitor.report import Report
+from uniformity_monitor._base.measurement import Measurement
+from uniformity_monitor._base.metric_table import METRICS
 from uniformity_monitor.rules._course import Course
 from uniformity_monitor.rules._readings import (
     BY_LABELS,
@@ -24,7 +24,7 @@ GIVE_QUALITY = "Give labels or a second view, so that the monitor can tell wheth
 class Loss:
     metric: str
     level: float
-    report: Report
+    report: Measurement
     from_baseline: bool
     is_owed: bool
     """Whether the user came with this level. One that training passed through says half as much."""
@@ -92,7 +92,7 @@ def have_labels_slipped(course: Course) -> bool:
     return False
 
 
-def are_labels_learnt(course: Course, since: Report | None) -> bool:
+def are_labels_learnt(course: Course, since: Measurement | None) -> bool:
     """Whether the classes are told apart as well as can be, or clearly better than at `since`."""
     now = course.report
     for metric in (name for name in BY_LABELS if name in now.metrics):

@@ -4,8 +4,8 @@ import math
 from collections.abc import Callable, Sequence
 from itertools import islice, takewhile
 
-from uniformity_monitor._measure.table import BALANCED, BALANCED_ROWS, PAIRS
-from uniformity_monitor.report import Report
+from uniformity_monitor._base.measurement import Measurement
+from uniformity_monitor._base.metric_table import BALANCED, BALANCED_ROWS, PAIRS
 from uniformity_monitor.rules._thresholds import (
     CEILING,
     FEW_DIRECTIONS,
@@ -23,58 +23,58 @@ QUALITIES = (*BY_LABELS, *BY_VIEWS)
 """In order of authority: where labels and views disagree, labels know the task."""
 
 
-def count(report: Report, metric: str) -> int:
+def count(report: Measurement, metric: str) -> int:
     """One of a report's counts."""
     return int(report.metrics.get(metric, 0))
 
 
-def rows_seen(report: Report) -> int:
+def rows_seen(report: Measurement) -> int:
     """The rows that the layer gave, usable or not."""
     return report.n_samples + count(report, "zero_rows") + count(report, "non_finite_rows")
 
 
-def is_measurable(report: Report) -> bool:
+def is_measurable(report: Measurement) -> bool:
     """Whether the report has enough usable rows, and columns, to show a collapse."""
     return report.n_samples >= MIN_SAMPLES and report.dim > 1
 
 
-def is_spread_out(report: Report) -> bool:
+def is_spread_out(report: Measurement) -> bool:
     """Whether the rows are more than their mean."""
     return is_measurable(report) and report.metrics["spread"] >= SMALL_SPREAD
 
 
-def is_zero(report: Report) -> bool:
+def is_zero(report: Measurement) -> bool:
     """Whether all the rows are zero, or nearly all of enough rows."""
     zero, rows = count(report, "zero_rows"), rows_seen(report)
     return 0 < zero == rows or (rows >= MIN_SAMPLES and zero >= CEILING * rows)
 
 
-def is_point(report: Report) -> bool:
+def is_point(report: Measurement) -> bool:
     """Whether the rows are one point."""
     return is_zero(report) or (is_measurable(report) and report.metrics["spread"] < POINT_SPREAD)
 
 
-def is_mostly_non_finite(report: Report) -> bool:
+def is_mostly_non_finite(report: Measurement) -> bool:
     return 2 * count(report, "non_finite_rows") >= max(rows_seen(report), 1)
 
 
-def isotropic_rank(report: Report) -> float:
+def isotropic_rank(report: Measurement) -> float:
     """The centred effective rank of isotropic data at the report's N and d."""
     return report.reference.get(RANK, min(report.n_samples, report.dim))
 
 
-def scaled_floor(report: Report, floor: float) -> float:
+def scaled_floor(report: Measurement, floor: float) -> float:
     """A floor on rank, lowered where the width or the different inputs leave little room."""
     room = min(isotropic_rank(report), report.reference.get("row_perplexity", math.inf) - 1)
     return min(floor, 1 + (room - 1) / 4)
 
 
-def is_paired(report: Report) -> bool:
+def is_paired(report: Measurement) -> bool:
     """Whether the report has an alignment, and enough spread to compare it with."""
     return "alignment" in report.metrics and is_spread_out(report)
 
 
-def view_distance(report: Report) -> float:
+def view_distance(report: Measurement) -> float:
     """Alignment as a share of the mean squared distance between samples, which is 2·spread.
 
     The gap between two towers adds to both alike, and is left out.
@@ -83,47 +83,47 @@ def view_distance(report: Report) -> float:
     return max(report.metrics["alignment"] - gap**2, 0) / (2 * report.metrics["spread"])
 
 
-def skill(report: Report, metric: str, value: float | None = None) -> float:
+def skill(report: Measurement, metric: str, value: float | None = None) -> float:
     """A quality, by default the report's own, as a share of the way from chance to perfect."""
     chance = report.reference.get(metric, 0)
     value = report.metrics.get(metric, chance) if value is None else value
     return (value - chance) / (1 - chance) if chance < 1 else 0.0
 
 
-def sampling_noise(report: Report, metric: str, value: float) -> float:
+def sampling_noise(report: Measurement, metric: str, value: float) -> float:
     """How far from `value` the luck of the sample could put a quality."""
     counted = BALANCED_ROWS if metric == BALANCED else PAIRS if metric in BY_VIEWS else ""
     samples = report.reference.get(counted, report.n_samples)
     return STANDARD_ERRORS * math.sqrt(max(value * (1 - value), 0) / max(samples, 1))
 
 
-def beats_chance(report: Report, metric: str, value: float) -> bool:
+def beats_chance(report: Measurement, metric: str, value: float) -> bool:
     """By so much that losing half of the lead would show."""
     return value - report.reference.get(metric, 0) > 2 * sampling_noise(report, metric, value)
 
 
-def label_metric(report: Report) -> str | None:
+def label_metric(report: Measurement) -> str | None:
     return next((m for m in BY_LABELS if m in report.metrics and m in report.reference), None)
 
 
-def has_room_for_its_task(report: Report) -> bool:
+def has_room_for_its_task(report: Measurement) -> bool:
     """Whether the rank is half of what its classes would fill, or enough for any small task."""
     metric = label_metric(report)
     classes = 1 / report.reference[metric] if metric else math.inf
     return report.metrics[RANK] >= min((classes - 1) / 2, FEW_DIRECTIONS)
 
 
-def room_for_spread(report: Report) -> float:
+def room_for_spread(report: Measurement) -> float:
     """The spread of classes that are a point each. It is small if nearly all rows are of one."""
     return min(2 * (1 - report.reference.get("knn_accuracy", 0)), 1)
 
 
-def is_lopsided(report: Report) -> bool:
+def is_lopsided(report: Measurement) -> bool:
     """Whether one class holds over three quarters of the rows."""
     return room_for_spread(report) < 1 / 2
 
 
-def tells_its_classes_apart(report: Report) -> bool:
+def tells_its_classes_apart(report: Measurement) -> bool:
     """Whether labels explain its shape: it is halfway to perfect, in the room that they need."""
     metric = label_metric(report)
     if metric is None or not is_measurable(report) or skill(report, metric) <= 1 / 2:
@@ -132,6 +132,6 @@ def tells_its_classes_apart(report: Report) -> bool:
     return spread_out and has_room_for_its_task(report)
 
 
-def latest(history: Sequence[Report], bad: Callable[[Report], bool], most: int) -> int:
+def latest(history: Sequence[Measurement], bad: Callable[[Measurement], bool], most: int) -> int:
     """How many of the latest checks in a row are bad, counting no further than `most`."""
     return sum(1 for _ in takewhile(bad, islice(reversed(history), most)))

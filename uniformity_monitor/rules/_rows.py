@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import ClassVar
 
-from uniformity_monitor.report import Report
+from uniformity_monitor._base.measurement import Measurement
 from uniformity_monitor.rules._causes import advised
 from uniformity_monitor.rules._course import course_of
 from uniformity_monitor.rules._episodes import Finding
@@ -46,7 +46,7 @@ class NonFinite:
         require_number(self, "share", 0, 1)
         require_count(self, "patience", 1)
 
-    def __call__(self, history: Sequence[Report]) -> Finding | None:
+    def __call__(self, history: Sequence[Measurement]) -> Finding | None:
         bad = count(history[-1], "non_finite_rows")
         if not bad:
             return None
@@ -59,7 +59,7 @@ class NonFinite:
             self.patience if lasting else 1,
         )
 
-    def _is_widespread(self, report: Report) -> bool:
+    def _is_widespread(self, report: Measurement) -> bool:
         return count(report, "non_finite_rows") >= max(self.share * rows_seen(report), 1)
 
 
@@ -70,10 +70,10 @@ class TooFewSamples:
     name: ClassVar[str] = "too_few_samples"
     metrics: ClassVar[tuple[str, ...]] = ()
 
-    def can_judge(self, report: Report) -> bool:
+    def can_judge(self, report: Measurement) -> bool:
         return report.n_samples >= MIN_SAMPLES
 
-    def __call__(self, history: Sequence[Report]) -> Finding | None:
+    def __call__(self, history: Sequence[Measurement]) -> Finding | None:
         now = history[-1]
         # Zero and non-finite output leave few usable rows too, and have their own diagnoses.
         if now.n_samples >= MIN_SAMPLES or is_zero(now) or is_mostly_non_finite(now):
@@ -101,10 +101,10 @@ class RepeatedRows:
     def __post_init__(self) -> None:
         require_number(self, "share", 0, 1)
 
-    def can_judge(self, report: Report) -> bool:
+    def can_judge(self, report: Measurement) -> bool:
         return rows_seen(report) >= MIN_SAMPLES and not is_point(report)
 
-    def __call__(self, history: Sequence[Report]) -> Finding | None:
+    def __call__(self, history: Sequence[Measurement]) -> Finding | None:
         now = history[-1]
         rows, zero = rows_seen(now), count(now, "zero_rows")
         if not self.can_judge(now) or is_mostly_non_finite(now):

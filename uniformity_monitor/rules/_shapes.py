@@ -1,7 +1,7 @@
 """The shapes that are collapsed in any report, whatever came before it."""
 
-from uniformity_monitor._measure.table import is_joint
-from uniformity_monitor.report import Report
+from uniformity_monitor._base.measurement import Measurement
+from uniformity_monitor._base.metric_table import is_joint
 from uniformity_monitor.rules._readings import (
     RANK,
     is_measurable,
@@ -24,7 +24,7 @@ from uniformity_monitor.rules._thresholds import (
 )
 
 
-def mean_dominates(report: Report) -> bool:
+def mean_dominates(report: Measurement) -> bool:
     """Whether the mean holds most of the rows' length, and leaves a low effective rank."""
     if not is_measurable(report) or is_joint(report) or tells_its_classes_apart(report):
         return False
@@ -32,27 +32,27 @@ def mean_dominates(report: Report) -> bool:
     return low and report.metrics["spread"] < 1 / 2
 
 
-def is_narrow_cone(report: Report) -> bool:
+def is_narrow_cone(report: Measurement) -> bool:
     """Whether rows that share a large mean are still well told apart, as many encoders' are."""
     narrowest = SPREAD_FLOOR if skill(report, "view_retrieval") >= 1 / 2 else SMALL_SPREAD / 2
     varied = report.metrics[RANK] >= min(HIGH_RANK, isotropic_rank(report) / 2)
     return varied and report.metrics["spread"] >= narrowest
 
 
-def is_swamped(report: Report) -> bool:
+def is_swamped(report: Measurement) -> bool:
     """Whether the mean dominates and little is left beside it, unlike in a post-ReLU layer."""
     if not mean_dominates(report) or is_narrow_cone(report):
         return False
     return not is_spread_out(report) or report.metrics[RANK] < FEW_DIRECTIONS
 
 
-def is_flat(report: Report, floor: float = RANK_FLOOR) -> bool:
+def is_flat(report: Measurement, floor: float = RANK_FLOOR) -> bool:
     """Whether the rows vary in fewer directions than `floor`, and labels do not explain it."""
     low = is_measurable(report) and report.metrics[RANK] < scaled_floor(report, floor)
     return low and not tells_its_classes_apart(report)
 
 
-def has_no_tail(report: Report) -> bool:
+def has_no_tail(report: Measurement) -> bool:
     """Whether the rows lie in a few directions of a wide layer, with nothing at all beside them."""
     if not is_spread_out(report) or tells_its_classes_apart(report):
         return False
@@ -60,7 +60,7 @@ def has_no_tail(report: Report) -> bool:
     return report.metrics.get("rankme", LOW_RANKME) < min(LOW_RANKME, room / LOW_RANKME)
 
 
-def looks_collapsed(report: Report) -> bool:
+def looks_collapsed(report: Measurement) -> bool:
     """Whether `inspect` would call these rows collapsed."""
     if is_joint(report):
         return False
@@ -69,7 +69,7 @@ def looks_collapsed(report: Report) -> bool:
     return degenerate or flat or is_swamped(report) or has_no_tail(report)
 
 
-def has_opened_out(report: Report) -> bool:
+def has_opened_out(report: Measurement) -> bool:
     """Whether it is well clear of every collapsed shape, with no need of labels to explain it."""
     if not is_spread_out(report) or is_joint(report) or looks_collapsed(report):
         return False

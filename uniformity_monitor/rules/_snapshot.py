@@ -1,7 +1,8 @@
 """The verdict on one matrix, with no history to say where it is heading."""
 
-from uniformity_monitor._measure.table import is_joint
-from uniformity_monitor.report import Alert, Report
+from uniformity_monitor._base.alert import Alert
+from uniformity_monitor._base.measurement import Measurement
+from uniformity_monitor._base.metric_table import is_joint
 from uniformity_monitor.rules import _complete as complete
 from uniformity_monitor.rules import _dimensional as dimensional
 from uniformity_monitor.rules import _misalignment as misalignment
@@ -32,14 +33,14 @@ from uniformity_monitor.rules._shapes import (
 _COMPLETE = "complete_collapse", NO_REPULSION, HIGH_RATE
 
 
-def snapshot_alerts(layer: str, report: Report) -> list[Alert]:
+def snapshot_alerts(layer: str, report: Measurement) -> list[Alert]:
     return [
         Alert(layer=layer, rule=rule, severity=finding.severity, message=finding.message)
         for rule, finding in diagnose(report)
     ]
 
 
-def diagnose(report: Report) -> list[tuple[str, Finding]]:
+def diagnose(report: Measurement) -> list[tuple[str, Finding]]:
     """Each diagnosis that applies, by its rule's name. A critical one means collapsed."""
     if is_joint(report):
         apart = _misaligned(report)
@@ -55,7 +56,7 @@ def diagnose(report: Report) -> list[tuple[str, Finding]]:
     return [(name, finding) for name, finding in found.items() if finding]
 
 
-def _complete(report: Report) -> Finding | None:
+def _complete(report: Measurement) -> Finding | None:
     numbers = complete.describe(report)
     if is_point(report):
         return Finding("critical", advised(f"Complete collapse: {numbers}.", *_COMPLETE))
@@ -68,7 +69,7 @@ def _complete(report: Report) -> Finding | None:
     return None
 
 
-def _dimensional(report: Report) -> Finding | None:
+def _dimensional(report: Measurement) -> Finding | None:
     if not is_spread_out(report) or tells_its_classes_apart(report):
         return None
     if is_flat(report) or has_no_tail(report):
@@ -79,7 +80,7 @@ def _dimensional(report: Report) -> Finding | None:
     return None
 
 
-def _misaligned(report: Report) -> Finding | None:
+def _misaligned(report: Measurement) -> Finding | None:
     if not misalignment.are_unrelated(report):
         return None
     facts = f"Views are not aligned: {misalignment.describe(report)}."

@@ -3,9 +3,10 @@
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 
+from uniformity_monitor._base.alert import Alert
+from uniformity_monitor._base.measurement import Measurement
+from uniformity_monitor._base.metric_table import is_joint
 from uniformity_monitor._base.moments import is_dated
-from uniformity_monitor._measure.table import is_joint
-from uniformity_monitor.report import Alert, Report
 from uniformity_monitor.rules._causes import without_causes
 from uniformity_monitor.rules._complete import CompleteCollapse
 from uniformity_monitor.rules._conditions import Conditional, Trouble, troubles_at
@@ -50,10 +51,10 @@ def fall_in(history: History, rule: str) -> Trouble | None:
     return max(troubles.values(), key=lambda trouble: trouble.is_grave, default=None)
 
 
-def last_healthy(reports: Sequence[Report], fall: Trouble | None) -> Report | None:
+def last_healthy(reports: Sequence[Measurement], fall: Trouble | None) -> Measurement | None:
     """The last that did not look collapsed, and had the measure that fell near its level."""
 
-    def is_near(report: Report) -> bool:
+    def is_near(report: Measurement) -> bool:
         if fall is None or fall.level is None:
             return True
         value = report.metrics.get(fall.metric, 0)

@@ -1,13 +1,13 @@
 """What a baseline says about the weights that a run starts from."""
 
-from uniformity_monitor._measure.table import WEIGHT_SPIKE
-from uniformity_monitor.report import Report
+from uniformity_monitor._base.measurement import Measurement
+from uniformity_monitor._base.metric_table import WEIGHT_SPIKE
 from uniformity_monitor.rules._readings import QUALITIES, RANK, beats_chance, is_measurable
 from uniformity_monitor.rules._shapes import looks_collapsed
 from uniformity_monitor.rules._thresholds import HIGH_RANK, TRAINED_WEIGHTS, WIDE_SPREAD
 
 
-def is_pretrained(baseline: Report) -> bool:
+def is_pretrained(baseline: Measurement) -> bool:
     """Whether its weights have been trained, and give rows of some use.
 
     Where the weights were not read, the rows must be too wide for an untrained network's.
@@ -22,6 +22,6 @@ def is_pretrained(baseline: Report) -> bool:
     return is_wide(baseline) or baseline.metrics[RANK] >= HIGH_RANK
 
 
-def is_wide(report: Report) -> bool:
+def is_wide(report: Measurement) -> bool:
     """Whether the rows have no shared mean left to open out of."""
     return is_measurable(report) and report.metrics["spread"] >= WIDE_SPREAD

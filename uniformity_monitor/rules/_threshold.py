@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass
 from typing import Literal
 
-from uniformity_monitor._measure.table import METRICS
-from uniformity_monitor.report import Report
+from uniformity_monitor._base.measurement import Measurement
+from uniformity_monitor._base.metric_table import METRICS
 from uniformity_monitor.rules._episodes import Finding
 from uniformity_monitor.rules._readings import latest
 from uniformity_monitor.rules._settings import (
@@ -70,10 +70,10 @@ class Threshold:
     def judges_pairs(self) -> bool:
         return self.metric in ("alignment", "view_retrieval", "modality_gap")
 
-    def can_judge(self, report: Report) -> bool:
+    def can_judge(self, report: Measurement) -> bool:
         return self.metric in report.metrics
 
-    def __call__(self, history: Sequence[Report]) -> Finding | None:
+    def __call__(self, history: Sequence[Measurement]) -> Finding | None:
         now = history[-1]
         if self.metric not in now.metrics and self.metric not in _OPTIONAL_METRICS:
             raise ValueError(
@@ -90,7 +90,7 @@ class Threshold:
             checks,
         )
 
-    def _breach(self, report: Report) -> str | None:
+    def _breach(self, report: Measurement) -> str | None:
         value = report.metrics.get(self.metric)
         if value is not None and self.below is not None and value < self.below:
             return f"below the threshold of {self.below:g}"

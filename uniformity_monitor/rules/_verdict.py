@@ -2,10 +2,12 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from typing import TypeVar
 
+from uniformity_monitor._base.alert import Alert
+from uniformity_monitor._base.measurement import Measurement
+from uniformity_monitor._base.metric_table import METRICS
 from uniformity_monitor._base.moments import is_dated, moment
-from uniformity_monitor._measure.table import METRICS
-from uniformity_monitor.report import Alert, Report
 from uniformity_monitor.rules._causes import without_causes
 from uniformity_monitor.rules._conditions import Trouble
 from uniformity_monitor.rules._episodes import open_alerts
@@ -16,6 +18,8 @@ from uniformity_monitor.rules._status import BEST_TO_WORST, Status, status_of
 
 SHOWN_QUALITIES = ("knn_accuracy", "view_retrieval", "pair_retrieval")
 """Those that sum up a layer, and that runs of every release can be compared by."""
+
+_Report = TypeVar("_Report", bound=Measurement)
 
 _PLAINEST = ("non_finite", "complete_collapse")
 """Either explains whatever else is wrong with its layer."""
@@ -109,7 +113,7 @@ def grounds(alerts: Iterable[Alert], histories: Mapping[str, History]) -> Ground
     return Grounds(raised, standing, {key: fall for key, fall in found.items() if fall})
 
 
-def has_a_fit(history: Mapping[str, Sequence[Report]]) -> bool:
+def has_a_fit(history: Mapping[str, Sequence[Measurement]]) -> bool:
     return any(is_dated(report) for reports in history.values() for report in reports)
 
 
@@ -131,7 +135,7 @@ def worst(statuses: Iterable[str], *, stopped: bool) -> Status:
     return next(status for status in reversed(BEST_TO_WORST) if status in found)
 
 
-def of_the_fit(reports: Iterable[Report]) -> list[Report]:
+def of_the_fit(reports: Iterable[_Report]) -> list[_Report]:
     """A layer's checks in training, or its evaluations if it has had no other."""
     every = list(reports)
     return list(filter(is_dated, every)) or every
@@ -146,7 +150,7 @@ class Quality:
     start: float | None
 
     @staticmethod
-    def of(report: Report, baseline: Report | None) -> "Quality | None":
+    def of(report: Measurement, baseline: Measurement | None) -> "Quality | None":
         metric = next((name for name in SHOWN_QUALITIES if name in report.metrics), None)
         if metric is None:
             return None

@@ -10,7 +10,7 @@ from lightning.pytorch.callbacks import LambdaCallback, ModelCheckpoint
 from lightning.pytorch.loggers import CSVLogger
 from torch.utils.data import SubsetRandomSampler
 
-from tests.models import Model, TwoOptimisers, train_loader, trainer_with
+from tests.models import Model, TwoOptimisers, Validated, train_loader, trainer_with
 from uniformity_monitor._frameworks.lightning import _compat
 
 pytestmark = pytest.mark.filterwarnings("ignore:You defined a `validation_step`", "ignore:.*exists")
@@ -51,6 +51,13 @@ def test_the_data_modules_transfer_hook_is_found():
     model = Model()
     trainer_with(max_epochs=1).fit(model, datamodule=Data())
     assert _compat.before_batch_transfer(model, [1, 2]) == [2, 4]
+
+
+def test_the_validation_loader_is_found_before_lightning_sets_it_up():
+    seen, loader = [], train_loader()
+    look = LambdaCallback(on_fit_start=lambda t, _: seen.append(_compat.validation_loaders(t)))
+    trainer_with(look, max_epochs=1).fit(Validated(), train_loader(), loader)
+    assert seen == [loader]
 
 
 def test_the_users_sampler_is_found_inside_lightnings():

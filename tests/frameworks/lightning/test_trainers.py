@@ -1,5 +1,7 @@
 """Each way to set up a Trainer, against values computed directly from the model."""
 
+from collections.abc import Sequence
+
 import lightning.pytorch as L
 import pytest
 import pytorch_lightning as pl
@@ -24,7 +26,7 @@ from tests.models import (
     trainer_with,
 )
 from tests.naive import assert_matches
-from uniformity_monitor import UniformityMonitor, rules
+from uniformity_monitor import Report, UniformityMonitor, rules
 
 
 def steps(monitor, layer="projector"):
@@ -241,7 +243,15 @@ trainer:
         rules:
           - class_path: uniformity_monitor.rules.Threshold
             init_args: {metric: vne, below: 99, patience: 1}
+          - class_path: tests.frameworks.lightning.test_trainers.Silent
 """
+
+
+class Silent:
+    name = "silent"
+
+    def __call__(self, history: Sequence[Report]) -> rules.Finding | None:
+        return None
 
 
 def test_lightning_cli(tmp_path, monkeypatch):

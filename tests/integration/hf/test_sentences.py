@@ -99,7 +99,7 @@ def test_losses_are_measured_and_left_alone(loss):
     trainer.train()
     assert all(map(torch.equal, alone.model.parameters(), trainer.model.parameters()))
     assert [report.step for report in monitor.history["projector"]] == [1, 2, 3, 4]
-    assert monitor.verified["projector"] is not False
+    assert monitor.verified == {"projector": True}
     assert_encodes(monitor.history["projector"][-1], trainer.model)
     assert not {"training_step", "evaluation_loop"} & vars(trainer).keys()
 

@@ -22,8 +22,8 @@ from uniformity_monitor._capture.containers import (
     plain,
 )
 from uniformity_monitor._capture.data.layout import CLASS_WORDS, Place, find_layout
-from uniformity_monitor._capture.roles import words
 from uniformity_monitor._capture.data.views import count_rows, take_rows
+from uniformity_monitor._capture.roles import words
 from uniformity_monitor.functional._labels import as_labels
 
 _SCORE_WORDS = CLASS_WORDS | {"click", "clicked", "score", "scores", "match", "relevant"}

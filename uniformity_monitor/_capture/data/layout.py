@@ -9,17 +9,18 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from uniformity_monitor._base.errors import SetupError
+from uniformity_monitor._base.errors import UnclearViewsError
 from uniformity_monitor._capture.containers import (
     entries,
     is_graph,
     key_of,
     map_tensors,
     outline,
+    part_at,
     plain,
 )
-from uniformity_monitor._capture.roles import words
 from uniformity_monitor._capture.data.views import INPUT_KEYS, MASK_KEY, is_mask, texts_in_a_sample
+from uniformity_monitor._capture.roles import words
 
 CLASS_WORDS = {"label", "labels", "target", "targets", "y"}
 _INPUT_WORDS = {"image", "images", "img", "x", "input", "inputs", "pixel", "view", "views", "crops"}
@@ -42,11 +43,11 @@ class Place:
 
     def read(self, batch: Any) -> Any:
         for step in self.steps:
-            batch = entries(batch)[step]
+            batch = part_at(batch, step)
         if self.rolled:
             return map_tensors(lambda t: t.roll(-1, 1) if t.ndim == 3 else t, plain(batch))
         if self.gathered:
-            return {key: entries(batch)[step] for key, step in self.gathered}
+            return {key: part_at(batch, step) for key, step in self.gathered}
         return batch if isinstance(batch, Tensor) else plain(batch)
 
     def __str__(self) -> str:
@@ -62,7 +63,7 @@ def find_layout(batch: Any, *, gathers: bool) -> list[Place]:
     """The first two views, or the only one. With `gathers`, tokens are kept with their mask."""
     found = _find(batch, Place(), gathers)
     if not found:
-        raise SetupError(
+        raise UnclearViewsError(
             f"No input was found in a batch of the form {outline(batch)}. Set views= to a "
             "function from a batch to the list of its views, or held_out= to a loader of tensors."
         )
@@ -97,7 +98,7 @@ def _find(batch: Any, place: Place, gathers: bool) -> Found:
     # Entries that are lists of their own come from separate loaders.
     unrelated = any(isinstance(entries(batch)[step], list | tuple) for step in found)
     if not named and len(chosen) > 1 and (unrelated or len(_views_among(chosen)) == 1):
-        raise SetupError(
+        raise UnclearViewsError(
             "More than one entry of the batch could be the input: "
             f"{', '.join(map(key_of, found))}. Choose with views=."
         )

@@ -186,6 +186,17 @@ def _with_its_own_position(batches: Iterable[Any]) -> Iterable[Any]:
     return without_shared_workers(batches, timeout=timeout, **own)
 
 
+def apart_from_training(loader: Any) -> data.DataLoader[Any] | None:
+    """A copy of a training loader that can be read without a trace, unless it is a stream."""
+    if not isinstance(loader, data.DataLoader) or isinstance(loader.dataset, data.IterableDataset):
+        return None
+    own = {
+        name: private_copy(getattr(loader, name), lambda part: not _may_hold_a_generator(part))
+        for name in ("dataset", "collate_fn")
+    }
+    return without_shared_workers(loader, **own)
+
+
 def _is_not_a_position(thing: Any) -> bool:
     is_table = isinstance(thing, data.Dataset) and not isinstance(thing, data.IterableDataset)
     return is_table or not _may_hold_a_generator(thing)

@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 
 from uniformity_monitor._base.peers import Peers
-from uniformity_monitor._capture.data.batch import Batch
 from uniformity_monitor._capture.containers import leaves
+from uniformity_monitor._capture.data.batch import Batch
 
 
 @contextmanager

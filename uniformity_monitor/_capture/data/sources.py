@@ -11,6 +11,7 @@ from typing import Any, Protocol
 import torch
 
 from uniformity_monitor._base.errors import SetupError, without_frames
+from uniformity_monitor._capture.containers import leaves, map_tensors
 from uniformity_monitor._capture.data import loaders
 from uniformity_monitor._capture.data.batch import Batch, Reader, is_empty
 from uniformity_monitor._capture.isolation.randomness import preserved_rng, seed
@@ -39,7 +40,10 @@ class Source(Protocol):
         """A batch to try the model on, or None on an empty rank. All ranks call this together."""
 
     def first_as_loaded(self) -> Any:
-        """That batch in the loader's own form."""
+        """The same in the loader's own form, by this rank alone."""
+
+    def for_the_baseline(self) -> "Source | None":
+        """A collective: batches like a check's that can be read before training, if any can."""
 
     def batches(self) -> Generator[Batch, None, None]:
         """This rank's share."""
@@ -109,7 +113,13 @@ class LoaderSource:
 
     def first_as_loaded(self) -> Any:
         with closing(self._load(range(min(len(self._indices or ()), _PEEKS)))) as loaded:
-            return next(loaded)[1]
+            firsts = (raw for _, raw in islice(loaded, _PEEKS))
+            raw = next(firsts, None)
+            # Many models cannot take a single row.
+            return raw if _has_rows(raw) else next(filter(_has_rows, firsts), raw)
+
+    def for_the_baseline(self) -> "LoaderSource":
+        return self
 
     def batches(self) -> Generator[Batch, None, None]:
         peers = self._runtime.peers
@@ -168,13 +178,22 @@ class LoaderSource:
                 yield number, self._runtime.transfer(raw)
 
 
+def _has_rows(raw: Any) -> bool:
+    return not leaves(raw) or any(tensor.ndim and tensor.size(0) > 1 for tensor in leaves(raw))
+
+
 class TrainingSource:
     """The latest training batches, kept on the host until a check runs them in eval mode."""
 
     suffix = "_train"
 
-    def __init__(self, first: Any, budget: int, reader: Reader, runtime: Runtime) -> None:
-        self._first = first
+    def __init__(
+        self, first: Any, budget: int, reader: Reader, runtime: Runtime, preview: Source | None
+    ) -> None:
+        """`preview` reads the training set apart from training, if that can be done."""
+        # A copy, since the step may write to its batch.
+        self._first = map_tensors(torch.Tensor.clone, first)
+        self._preview = preview
         self._budget = budget
         self._share = runtime.peers.share(budget)
         self.reader = reader
@@ -203,6 +222,11 @@ class TrainingSource:
     def first_as_loaded(self) -> Any:
         return self._first
 
+    def for_the_baseline(self) -> Source | None:
+        if self._preview:
+            self._preview.first()
+        return self._preview
+
     def offer(self, raw: Any, batches_to_check: float) -> None:
         """Keep a training batch if the next check is near. A fault waits for that check."""
         self._first = None
@@ -218,10 +242,6 @@ class TrainingSource:
         self._rows += self._kept[-1].rows
         while len(self._kept) > 1 and self._rows - self._kept[0].rows >= self._share:
             self._rows -= self._kept.popleft().rows
-
-    def is_empty(self) -> bool:
-        """Whether no rank has kept a batch since the last check."""
-        return not any(self._runtime.peers.everyone(lambda: bool(self.samples)))
 
     def batches(self) -> Generator[Batch, None, None]:
         kept, fault, surplus = self._kept, self._fault, max(self._rows - self._share, 0)

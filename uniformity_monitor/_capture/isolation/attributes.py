@@ -12,7 +12,12 @@ from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
 from uniformity_monitor._capture.isolation.randomness import is_generator
-from uniformity_monitor._capture.isolation.reach import CONTAINERS, attributes_of, is_large, reachable
+from uniformity_monitor._capture.isolation.reach import (
+    CONTAINERS,
+    attributes_of,
+    is_large,
+    reachable,
+)
 
 _NOT_STATE = {
     *(
@@ -32,7 +37,7 @@ def state_of(modules: list[nn.Module]) -> list[Any]:
     """The modules and what they hold, module by module so that no search limit leaves one out."""
     state: dict[int, Any] = {id(module): module for module in modules}
     for module in modules:
-        held = reachable(vars(module).values(), lambda t: id(t) not in state and _is_state(t))
+        held = reachable(vars(module).values(), lambda t: id(t) not in state and _leads_to_state(t))
         state.update({id(thing): thing for thing in held})
     return [t for t in state.values() if isinstance(t, Tensor) or _is_state(t) or is_generator(t)]
 
@@ -52,6 +57,11 @@ def restorer(state: list[Any]) -> Callable[[], None]:
             step()
 
     return restore
+
+
+def _leads_to_state(thing: Any) -> bool:
+    """A hook that is a method writes to its object."""
+    return isinstance(thing, types.MethodType | partial) or _is_state(thing)
 
 
 def _is_state(thing: Any) -> bool:
@@ -87,13 +97,11 @@ def _restorer(thing: Any) -> Callable[[], None]:
     """Undo what is added to, taken from or rebound in a container or an object's attributes."""
     kind, attributes = type(thing), attributes_of(thing)
     before = dict(attributes)
-    entries = (
-        dict(thing)
-        if isinstance(thing, dict)
-        else list(thing)
-        if isinstance(thing, list | set | deque)
-        else None
-    )
+    entries: Any = None
+    if isinstance(thing, dict):
+        entries = dict(thing)
+    elif isinstance(thing, list | set | deque):
+        entries = list(thing)
     empty = thing.data if isinstance(thing, Tensor) and is_lazy(thing) else None
 
     def restore() -> None:

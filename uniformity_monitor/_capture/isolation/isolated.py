@@ -1,13 +1,12 @@
 """Run a model and leave no trace: not on its tensors, its modes or any random stream."""
 
-import tempfile
-import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, nullcontext
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
 
 from uniformity_monitor._capture._compat import compiler_is_loaded
 from uniformity_monitor._capture.isolation.attributes import restorer, state_of
@@ -55,12 +54,41 @@ def isolated(model: nn.Module, device: torch.device, *, sharded: bool) -> Iterat
         yield
 
 
-def running_statistics(model: nn.Module) -> list[Tensor]:
-    """The buffers of the model's normalisation layers, which `isolated` restores."""
-    named = model.named_buffers()
-    return [
-        t for name, t in named if name.endswith(("running_mean", "running_var")) and _is_plain(t)
-    ]
+@contextmanager
+def unfused() -> Iterator[None]:
+    """Keep nn.Transformer from the fused path that it takes in eval mode."""
+    was_enabled = torch.backends.mha.get_fastpath_enabled()
+    torch.backends.mha.set_fastpath_enabled(False)
+    try:
+        yield
+    finally:
+        torch.backends.mha.set_fastpath_enabled(was_enabled)
+
+
+def has_lazy_tensors(model: nn.Module) -> bool:
+    return any(map(is_lazy, [*model.parameters(), *model.buffers()]))
+
+
+def running_statistics(model: nn.Module) -> dict[str, Tensor]:
+    """The buffers of the model's normalisation layers, which each training pass moves."""
+    return {
+        name: tensor
+        for name, tensor in model.named_buffers()
+        if name.endswith(("running_mean", "running_var")) and _is_plain(tensor)
+    }
+
+
+@contextmanager
+def with_statistics(model: nn.Module, statistics: Mapping[str, Tensor]) -> Iterator[None]:
+    """Normalise by these. The model's own are set aside, and never written to."""
+    with ExitStack() as stack:
+        for name, own in running_statistics(model).items():
+            if name in statistics and statistics[name].shape == own.shape:
+                path, _, attribute = name.rpartition(".")
+                module = model.get_submodule(path)
+                stack.callback(setattr, module, attribute, own)
+                setattr(module, attribute, statistics[name].to(own, copy=True))
+        yield
 
 
 def _eager() -> Any:
@@ -94,9 +122,14 @@ def _value_restorer(tensors: list[Tensor], sharded: bool) -> Callable[[], None]:
 
 def _overwrite(tensor: Tensor, values: Tensor) -> None:
     """Only if it has changed, since it may be a file that is mapped read-only."""
-    ours, theirs = (t.cpu().contiguous().flatten().view(torch.uint8) for t in (tensor, values))
-    if not torch.equal(ours, theirs):
+    if not torch.equal(_bytes_of(tensor), _bytes_of(values)):
         tensor.copy_(values)
+
+
+def _bytes_of(tensor: Tensor) -> Tensor:
+    # A single value counts as contiguous whatever its stride, which a view of bytes refuses.
+    flat = tensor.cpu().contiguous()
+    return flat.as_strided((flat.numel(),), (1,)).view(torch.uint8)
 
 
 def _is_plain(tensor: Tensor) -> bool:
@@ -106,34 +139,3 @@ def _is_plain(tensor: Tensor) -> bool:
         and not (tensor.is_nested or tensor.is_meta or tensor.is_inference() or tensor.is_quantized)
         and 0 not in tensor.stride()
     )
-
-
-class SavedWeights:
-    """The model's tensors in a temporary file, so that they take no memory while it trains."""
-
-    def __init__(self, model: nn.Module) -> None:
-        self._model = model
-        self._file = tempfile.TemporaryFile()  # noqa: SIM115
-        weakref.finalize(self, self._file.close)
-        torch.save({name: tensor.data for name, tensor in _tensors(model).items()}, self._file)
-
-    @staticmethod
-    def can_hold(model: nn.Module) -> bool:
-        """Whether `isolated` would put back all that `load` overwrites."""
-        tensors = _tensors(model).values()
-        held = [
-            t for t in state_of(list(model.modules())) if isinstance(t, Tensor) and _is_plain(t)
-        ]
-        return all(map(_is_plain, tensors)) and sum(t.nbytes for t in held) <= _COPY_BUDGET_BYTES
-
-    def load(self) -> None:
-        """Write them into the model, which must be isolated."""
-        self._file.seek(0)
-        saved = torch.load(self._file, map_location="cpu", weights_only=True)
-        for name, tensor in _tensors(self._model).items():
-            if name in saved and saved[name].shape == tensor.shape:
-                _overwrite(tensor.data, saved[name])
-
-
-def _tensors(model: nn.Module) -> dict[str, Tensor]:
-    return dict([*model.named_parameters(), *model.named_buffers()])

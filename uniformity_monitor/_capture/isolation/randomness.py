@@ -26,6 +26,20 @@ def seed(value: int, device: torch.device) -> None:
             torch.get_device_module(device.type).manual_seed(value)
 
 
+def python_streams() -> object:
+    """The state of Python's and NumPy's streams, to tell whether they have been drawn from."""
+    numpy: Any = np.random.get_state(legacy=True)
+    return random.getstate(), bytes(numpy[1]), numpy[2]
+
+
+def all_streams(device: torch.device) -> object:
+    """The same, with torch's streams for the CPU and for `device`."""
+    states = [torch.get_rng_state()]
+    if device.type != "cpu":
+        states.append(torch.get_device_module(device.type).get_rng_state(device))
+    return python_streams(), [state.numpy().tobytes() for state in states]
+
+
 @contextmanager
 def preserved_rng(device: torch.device) -> Iterator[None]:
     """Put back every stream that `seed` touches."""

@@ -1,72 +1,43 @@
-"""Ways to make a layer run on a view, as names suggest them. `training_step` is never one."""
+"""Where no training step has been seen: ways to run a layer, as names suggest them."""
 
-from __future__ import annotations
-
-import re
-import sys
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack
-from dataclasses import dataclass, replace
-from functools import lru_cache, partial
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from functools import partial
 from inspect import signature
-from types import CodeType
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
 from uniformity_monitor._capture import roles
 from uniformity_monitor._capture._compat import unwrapped
 from uniformity_monitor._capture.containers import is_graph
-from uniformity_monitor._capture.locate.layers import Layer, Modules, online_part, projector_candidates
-from uniformity_monitor._capture.run.outputs import Pool, pick, pool_rows
-from uniformity_monitor._capture.taps import tapped
 from uniformity_monitor._capture.data.views import main_tensor
+from uniformity_monitor._capture.locate.layers import (
+    Layer,
+    Modules,
+    online_part,
+    projector_candidates,
+)
+from uniformity_monitor._capture.run.grabs import Address, grabbed, noting_calls
+from uniformity_monitor._capture.run.outputs import Pool, pick, pool_rows
+from uniformity_monitor._capture.run.route import PlainRoute
 
 
-@dataclass(frozen=True)
-class Route:
-    """A call that takes a view, and how it would be written with the view as `x`."""
-
-    text: str
-    run: Callable[[Any], Any]
-    guessed: bool = False
-    """Whether it chose a pooling, or passed over a module, where training may do otherwise."""
-
-    def then(self, text: str, function: Callable[[Any, Any], Any]) -> Route:
-        """`function` takes this route's result, and the view."""
-        text = text.replace("…", self.text)
-        return replace(self, text=text, run=lambda view: function(self.run(view), view))
-
-
-def written_route(model: nn.Module, source: str) -> Route:
-    """The route that `source` spells out in the model `m` and the view `x`."""
-    text = re.sub(r"\bm\(", "model(", re.sub(r"(?<![\w.'])m\.", "", source))
-    return Route(text, lambda view: evaluate(source, m=model, x=view))
-
-
-def evaluate(source: str, **names: Any) -> Any:
-    """Run Python that this package wrote, so that what it shows the user is what it has tried."""
-    graphs = sys.modules.get("torch_geometric")
-    return eval(_compiled(source), {"torch": torch, "torch_geometric": graphs, **names})
-
-
-@lru_cache(maxsize=256)
-def _compiled(source: str) -> CodeType:
-    return compile(source, "<route>", "eval")
-
-
-def candidate_routes(modules: Modules, path: str, view: Any, pool: Pool | None) -> Iterator[Route]:
+def candidate_routes(
+    modules: Modules, path: str, view: Any, pool: Pool | None
+) -> Iterator[PlainRoute]:
     """Every route worth trying to the module at `path`."""
-    starts = [Route("x", lambda x: x)]
+    starts = [PlainRoute("x", lambda x: x)]
     if isinstance(view, Tensor) and view.ndim > 2:
-        starts.append(Route("x.flatten(1)", lambda x: x.flatten(1)))
+        starts.append(PlainRoute("x.flatten(1)", lambda x: x.flatten(1)))
     for start in starts:
         yield from routes_from(modules, path, start, pool)
-    yield Route("model(x, x)", lambda x: modules[""](x, x))
+    yield PlainRoute("model(x, x)", lambda x: modules[""](x, x))
 
 
-def routes_from(modules: Modules, path: str, start: Route, pool: Pool | None) -> Iterator[Route]:
+def routes_from(
+    modules: Modules, path: str, start: PlainRoute, pool: Pool | None
+) -> Iterator[PlainRoute]:
     parts = path.split(".")
     for depth in range(len(parts) + 1):
         owner = ".".join(parts[:depth])
@@ -101,7 +72,9 @@ def _takes_input(modules: Modules, owner: str, target: str) -> bool:
     return at_the_top and not _backbones(modules, owner)
 
 
-def _feeds(modules: Modules, head: str, start: Route, pool: Pool | None) -> Iterator[Route]:
+def _feeds(
+    modules: Modules, head: str, start: PlainRoute, pool: Pool | None
+) -> Iterator[PlainRoute]:
     """Routes that end in what `head` is given in training."""
     projectors = projector_candidates(modules)
     if roles.own_words(head) & roles.AFTER_PROJECTOR:
@@ -122,17 +95,17 @@ def _feeds(modules: Modules, head: str, start: Route, pool: Pool | None) -> Iter
     whole = call(modules, roles.parent(head), start)
     for backbone in _backbones(modules, head):
         # `forward` may add preprocessing or pooling, but it may also be the teacher's.
-        yield Route(
+        yield PlainRoute(
             whole.text, partial(_features_of, modules, [backbone, *past_the_features], whole)
         )
         route = call(modules, online_part(modules, backbone), start)
-        route = replace(route, guessed=not roles.own_words(backbone) & roles.BACKBONE)
+        route = replace(route, is_doubtful=not roles.own_words(backbone) & roles.BACKBONE)
         for between in siblings[siblings.index(backbone) + 1 : siblings.index(head)]:
             own = roles.own_words(between)
             if own & roles.BRIDGE and _same_side(between, head):
                 route = call(modules, between, route)
             elif roles.has_parameters(modules[between]) and not own & roles.KNOWN:
-                route = replace(route, guessed=True)
+                route = replace(route, is_doubtful=True)
         yield route
 
 
@@ -163,17 +136,17 @@ def _same_side(a: str, b: str) -> bool:
     return bool(roles.own_words(a) & roles.TEACHER) == bool(roles.own_words(b) & roles.TEACHER)
 
 
-def _reshapings(features: Route, pool: Pool | None) -> Iterator[Route]:
+def _reshapings(features: PlainRoute, pool: Pool | None) -> Iterator[PlainRoute]:
     named = pool if isinstance(pool, str) and pool != "each" else None
     how, backbone = named or "mean", Layer("", "the backbone")
     tensor = features.then("…", lambda output, _: pick(output, backbone, named)[0])
     yield tensor.then("….flatten(1)", lambda h, _: h.flatten(1))
     yield tensor
     pooled = tensor.then(f"{how}_pool(…)", lambda h, view: pool_rows(h, how, view)[0])
-    yield replace(pooled, guessed=True)
+    yield replace(pooled, is_doubtful=True)
 
 
-def call(modules: Modules, path: str, argument: Route) -> Route:
+def call(modules: Modules, path: str, argument: PlainRoute) -> PlainRoute:
     return argument.then(f"{path or 'model'}(…)", lambda value, _: _apply(modules[path], value))
 
 
@@ -196,17 +169,15 @@ def _apply(module: nn.Module, value: Any) -> Any:
     return module(**given)
 
 
-def _features_of(modules: Modules, paths: list[str], route: Route, view: Any) -> Any:
+def _features_of(modules: Modules, paths: list[str], route: PlainRoute, view: Any) -> Any:
     """What `route` returns, provided that it ran the first of `paths` and none of the others."""
-    with ExitStack() as stack:
-        calls = [stack.enter_context(tapped(modules[path])) for path in paths]
+    with noting_calls(modules, paths) as ran:
         output = route.run(view)
-    if not calls[0] or any(calls[1:]):
+    if ran != {paths[0]}:
         raise LookupError("the inner call does not return this head's input")
     return output
 
 
-def _output_of(modules: Modules, path: str, route: Route, view: Any) -> Any:
-    with tapped(modules[path]) as calls:
-        route.run(view)
-    return calls[0]
+def _output_of(modules: Modules, path: str, route: PlainRoute, view: Any) -> Any:
+    found, _ = grabbed(partial(route.run, view), {path: Address(path)}, modules, may_stop=False)
+    return found[path]

@@ -1,4 +1,4 @@
-"""Which modules to measure: those the user named, or the online projector."""
+"""A place in the model to measure: one that the user named, or one that names suggest."""
 
 import difflib
 import re
@@ -8,10 +8,13 @@ from torch import nn
 
 from uniformity_monitor._base.errors import LayerError, UnsettledError
 from uniformity_monitor._capture import roles
+from uniformity_monitor._capture.run.arrangement import Arrangement
+from uniformity_monitor._capture.run.grabs import Address
 
 OWN_OUTPUT = "output"
 """In `layers=`, what the model itself returns, unless it has a module of that name."""
-NO_PROJECTOR = "the encoder, as no projector was found"
+NO_PROJECTOR_FOUND = "no projector was found"
+_ENCODER = f"a guess at the encoder, as {NO_PROJECTOR_FOUND}"
 
 _WIDE_OUTPUT = 16_384
 _SYNONYMS = dict.fromkeys(("visual", "vision", "img", "pixel"), "image") | {"txt": "text"}
@@ -27,24 +30,35 @@ class Layer:
     path: str
     item: str | None = None
     """The index or key that picks one tensor from a tuple or dict."""
+    is_picked: bool = False
+    """Whether its route gives that one tensor, and not all that the module returns."""
     read_input: bool = False
     """Whether to measure what goes into the module instead of what comes out."""
     method: str = "forward"
     note: str = ""
-    """Why it was chosen, if the user would not expect it."""
+    """Why it was chosen."""
+    is_derived: bool = False
+    """Whether training goes on from there, by arithmetic of its own, to what is measured."""
     pool: str | None = None
-    """How training was seen to pool it."""
+    """How to make rows of it, if not by the mean."""
     feature_axis: int | None = None
     """Where its features were seen to lie, if not last in tokens and first in maps."""
-    route: str | None = None
-    """How training was seen to reach it, as Python in the model `m` and the view `x`."""
-    guess: str | None = None
-    """Or the text of a route from names, which was seen to match training."""
+    arrangement: Arrangement | None = None
+    """Where its samples were seen to lie, if not one to a row."""
+
+    @property
+    def address(self) -> Address:
+        return Address(self.path, self.method, "input" if self.read_input else "output")
+
+    @property
+    def is_own_output(self) -> bool:
+        return not (self.path or self.read_input or self.is_derived) and self.method == "forward"
 
     def __str__(self) -> str:
         place = self.path if self.method == "forward" else f"{self.path}.{self.method}".lstrip(".")
         place = (place or OWN_OUTPUT) + ("" if self.item is None else f"[{self.item}]")
-        return f"the input of `{place}`" if self.read_input else f"`{place}`"
+        place = f"the input of `{place}`" if self.read_input else f"`{place}`"
+        return f"what training makes of {place}" if self.is_derived else place
 
 
 class TowerName(str):
@@ -66,7 +80,7 @@ def _tower_path(name: str, modules: Modules) -> str:
     outer = [path for path in own if roles.parent(path) not in own and path not in inner]
     found = [path for path in outer if roles.head_likeness(path)] or outer
     if len(found) != 1:
-        raise LayerError(
+        raise UnsettledError(
             f'It is not clear which module is the tower "{name}". Set layers= to a mapping from '
             "the names in pair= to dotted paths from model.named_modules().",
             found,
@@ -74,8 +88,17 @@ def _tower_path(name: str, modules: Modules) -> str:
     return found[0]
 
 
+def joint_name(pair: tuple[str, str] | None) -> str | None:
+    return pair and "_".join(pair)
+
+
+def is_a_word(given: str | None, modules: Modules) -> bool:
+    """Whether it only describes a tower, and is no module's path."""
+    return isinstance(given, TowerName) and given not in modules and "[" not in given
+
+
 def named_layer(name: str, given: str, modules: Modules) -> Layer:
-    if isinstance(given, TowerName) and given not in modules and "[" not in given:
+    if is_a_word(given, modules):
         given = _tower_path(given, modules)
     picked = re.fullmatch(r"(.*)\[['\"]?(.+?)['\"]?\]", given)
     path, item = (picked[1], picked[2]) if picked else (given, None)
@@ -107,14 +130,14 @@ def likely_layers(name: str, modules: Modules) -> list[Layer]:
     trained = [p for p in roles.children(modules, "") if roles.is_trained(modules, p)]
     named = [path for path in encoder_candidates(modules) if roles.is_trained(modules, path)]
     paths = [*named, "", *trained]
-    return [Layer(name, online_part(modules, path), note=NO_PROJECTOR) for path in paths]
+    return [Layer(name, online_part(modules, path), note=_ENCODER) for path in paths]
 
 
 def projector_candidates(modules: Modules) -> list[str]:
     """The modules that look most like the online projector."""
     scores = {
         path: head_score(path)
-        for path in heads(modules)
+        for path in filter(is_a_head, modules)
         if roles.is_trained(modules, path) and not isinstance(modules[path], nn.Identity)
     }
     # A projector's own parts, such as `head.proj`, are not rivals to it, unless it only holds them.
@@ -125,15 +148,12 @@ def projector_candidates(modules: Modules) -> list[str]:
     return list({id(modules[path]): path for path in reversed(best)}.values())[::-1]
 
 
-def heads(modules: Modules) -> list[str]:
-    """Every module with a name like a projector's, outside the backbone's blocks."""
-    return [
-        path
-        for path in modules
-        if roles.head_likeness(path)
-        and not roles.words(roles.parent(path)) & roles.INSIDE_A_BACKBONE
-        and not (roles.head_likeness(path) == 1 and re.search(r"\.\d+\.", path))
-    ]
+def is_a_head(path: str) -> bool:
+    """Whether it has a name like a projector's, and lies outside the backbone's blocks."""
+    likeness = roles.head_likeness(path)
+    in_a_backbone = roles.words(roles.parent(path)) & roles.INSIDE_A_BACKBONE
+    in_a_block = likeness == 1 and re.search(r"\.\d+\.", path)
+    return bool(likeness) and not in_a_backbone and not in_a_block
 
 
 def encoder_candidates(modules: Modules) -> list[str]:

@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-from uniformity_monitor._capture.step.trace import Probe
+HALF_PRECISION = frozenset({torch.float16, torch.bfloat16})
 
 _MOMENT_ROWS = 32
 _MOMENT_VALUES = 2**12
@@ -13,56 +13,88 @@ _SCALE = 1.7
 """Augmentations change the standard deviation by less, and normalisations by more."""
 _SHIFT = 0.75
 _SIGNIFICANT = 4.0
+_COMPARED_ROWS, _COMPARED_COLUMNS = 256, 512
+_MOST_ROWS = 0.9
+"""In a batch of another make-up, rounding may tip a few rows into another code or expert."""
 
 
-def distance(ours: Tensor, theirs: Tensor | None) -> float:
-    """The relative error of the rows that both have, in units of rounding. Up to 1 is equal."""
-    if theirs is None or not ours.ndim or ours.is_nested or ours.shape[1:] != theirs.shape[1:]:
-        return math.inf
-    coarse = {ours.dtype, theirs.dtype} & {torch.float16, torch.bfloat16}
-    rows = min(len(ours), len(theirs))
-    a, b = ours[:rows].float(), theirs[:rows].to(ours.device).float()
-    kept = b != 0
-    if theirs.is_floating_point() and kept.sum() >= max(4, b.numel() / 4) and a[~kept].any():
-        # Dropout zeroes some values, and scales the others up.
-        scale = b[kept].norm() / a[kept].norm()
-        a = a * kept * scale if 1.005 < scale < 5 else a
-    error = float((a - b).norm() / b.norm().clamp_min(1e-30)) / (2e-2 if coarse else 1e-4)
-    return math.inf if math.isnan(error) else error
+def are_close(ours: Tensor, theirs: Tensor, *, is_coarse: bool = False) -> bool:
+    """Whether most rows are equal but for rounding, in the same order."""
+    if ours.shape != theirs.shape or ours.is_nested:
+        return False
+    tolerance = _tolerance(ours, theirs, is_coarse)
+    a, b = _as_lines(ours, theirs.to(ours.device))
+    close = (a - b).norm(dim=1) <= tolerance * b.norm(dim=1)
+    return not len(close) or float(close.float().mean()) >= _MOST_ROWS
+
+
+def share_rows(ours: Tensor, theirs: Tensor, *, is_coarse: bool = False) -> bool:
+    """Whether the rows of the smaller are among the other's, in any order."""
+    tolerance, is_same_batch = _tolerance(ours, theirs, is_coarse), ours.shape == theirs.shape
+    ours, theirs = _dense(ours), _dense(theirs)
+    if ours.shape[1:] != theirs.shape[1:]:
+        if ours.ndim != theirs.ndim or ours.shape[-1] != theirs.shape[-1]:
+            return False
+        ours, theirs = ours.flatten(0, -2), theirs.flatten(0, -2)
+    fewer, more = sorted(_as_lines(ours, theirs.to(ours.device)), key=len)
+    if not len(fewer):
+        return False
+    fewer = fewer[:: math.ceil(len(fewer) / _COMPARED_ROWS)]
+    nearest = torch.cdist(fewer, more, compute_mode="donot_use_mm_for_euclid_dist").amin(1)
+    found = float((nearest <= tolerance * fewer.norm(dim=1)).float().mean())
+    return found >= (1 if is_same_batch else _MOST_ROWS)
+
+
+def _dense(tensor: Tensor) -> Tensor:
+    return torch.cat(tensor.unbind()) if tensor.is_nested else tensor.to_dense()
+
+
+def _as_lines(ours: Tensor, theirs: Tensor) -> tuple[Tensor, Tensor]:
+    """A line for each row, of the same few of its values."""
+    a, b = (each.reshape(len(each), math.prod(each.shape[1:])) for each in (ours, theirs))
+    if a.shape[1] > _COMPARED_COLUMNS:
+        generator = torch.Generator().manual_seed(0)
+        columns = torch.randint(a.shape[1], (_COMPARED_COLUMNS,), generator=generator, device="cpu")
+        a, b = a[:, columns], b[:, columns]
+    return a.float().nan_to_num(0, 1, -1), b.float().nan_to_num(0, 1, -1)
+
+
+def _tolerance(ours: Tensor, theirs: Tensor, is_coarse: bool) -> float:
+    return 5e-2 if is_coarse or {ours.dtype, theirs.dtype} & HALF_PRECISION else 2e-3
 
 
 def moments_of(tensor: Tensor) -> Tensor | None:
     """The mean and standard deviation of each of the first rows, from some of their values."""
-    if tensor.ndim < 2 or tensor.is_nested or not tensor.numel() or _is_index(tensor.dtype):
+    if tensor.ndim < 2 or tensor.is_nested or not tensor.numel() or is_index(tensor.dtype):
         return None
     rows = tensor.detach()[:_MOMENT_ROWS]
     while rows[0].numel() > _MOMENT_VALUES:
         axis = max(range(1, rows.ndim), key=rows.size)
         rows = rows[(slice(None),) * axis + (slice(None, None, 3),)]
     deviation, mean = torch.std_mean(rows.float().flatten(1), dim=1, correction=0)
-    return torch.stack([mean, deviation])
+    return torch.stack([mean, deviation]).cpu()
 
 
-def gap(ours: Tensor, theirs: Probe) -> str:
-    """In words, how an input differs in kind from training's, or nothing if it does not."""
-    if ours.ndim != len(theirs.shape):
-        return f"has shape {list(theirs.shape)} in training and {list(ours.shape)} here"
-    if _is_index(ours.dtype) != _is_index(theirs.dtype):
-        return f"is {theirs.dtype} in training and {ours.dtype} here"
-    own = moments_of(ours)
-    if own is None or theirs.moments is None:
+def gap(theirs: Tensor | None, ours: Tensor | None) -> str:
+    """In words, how an input's moments differ from training's, or nothing if they do not."""
+    if theirs is None or ours is None:
         return ""
-    a, b = theirs.moments.cpu(), own.cpu()
-    (mean, deviation), (own_mean, own_deviation) = _pooled(a), _pooled(b)
+    (mean, deviation), (own_mean, own_deviation) = _pooled(theirs), _pooled(ours)
     low, high = sorted((deviation, own_deviation))
-    shifted = abs(mean - own_mean) > _SHIFT * low and _differ(a[0], b[0])
-    scaled = high > _SCALE * low and (
-        not low or _differ(*(m[1].clamp_min(1e-12).log() for m in (a, b)))
-    )
-    return describe(a, b) if shifted or scaled else ""
+    shifted = abs(mean - own_mean) > _SHIFT * low and _differ(theirs[0], ours[0])
+    log_deviations = (moments[1].clamp_min(1e-12).log() for moments in (theirs, ours))
+    scaled = high > _SCALE * low and (not low or _differ(*log_deviations))
+    return _described(theirs, ours) if shifted or scaled else ""
 
 
-def describe(theirs: Tensor, ours: Tensor) -> str:
+def look_alike(first: object, second: object) -> bool:
+    """Whether two inputs have about the same moments. Ids may be sorted, and so tell nothing."""
+    if not (isinstance(first, Tensor) and isinstance(second, Tensor)):
+        return False
+    return not gap(moments_of(first), moments_of(second))
+
+
+def _described(theirs: Tensor, ours: Tensor) -> str:
     (mean, deviation), (own_mean, own_deviation) = _pooled(theirs), _pooled(ours)
     return (
         f"has mean {_short(mean, deviation)} in training and {_short(own_mean, own_deviation)} "
@@ -75,14 +107,14 @@ def is_function_of(ours: Tensor, theirs: Tensor | None) -> bool:
 
     A normalisation is. An augmentation, which is drawn for each sample, is not.
     """
-    if theirs is None or ours.shape[1:] != theirs.shape[1:] or _is_index(theirs.dtype):
+    if theirs is None or ours.shape[1:] != theirs.shape[1:] or is_index(theirs.dtype):
         return False
-    a, b = by_channel(ours, theirs)
+    a, b = _by_channel(ours, theirs)
     steps = b.gather(1, a.argsort(1)).diff(dim=1)
     return a.shape[1] > 8 and bool((steps >= -1e-4 * b.std()).all() and steps.any())
 
 
-def by_channel(ours: Tensor, theirs: Tensor) -> tuple[Tensor, Tensor]:
+def _by_channel(ours: Tensor, theirs: Tensor) -> tuple[Tensor, Tensor]:
     """The rows that both have, with a line for each channel of an image, or else one line."""
     rows, is_image = min(len(ours), len(theirs)), ours.ndim > 3 and ours.shape[1] <= 16
     a, b = (t[:rows].cpu().double() for t in (ours, theirs))
@@ -107,5 +139,5 @@ def _short(mean: float, deviation: float) -> str:
     return "0.0" if abs(mean) < 0.05 * deviation else f"{mean:.3g}"
 
 
-def _is_index(dtype: torch.dtype) -> bool:
+def is_index(dtype: torch.dtype) -> bool:
     return not dtype.is_floating_point and dtype != torch.uint8

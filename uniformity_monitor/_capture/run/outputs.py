@@ -8,8 +8,8 @@ from torch import Tensor
 
 from uniformity_monitor._base.errors import SetupError, UnsettledError
 from uniformity_monitor._capture.containers import map_tensors, outline, plain
-from uniformity_monitor._capture.locate.layers import Layer
 from uniformity_monitor._capture.data.views import count_rows, mask_of, owners_of, texts_in_a_sample
+from uniformity_monitor._capture.locate.layers import Layer
 
 Pool = str | Callable[[Any], Tensor]
 
@@ -38,8 +38,9 @@ def to_rows(
         tensor, picked = pick(output, layer, pool)
         if texts_in_a_sample(view) and _is_float(tensor):
             tensor, view = _of_first_texts(tensor, view)
-        if layer.feature_axis and _is_float(tensor) and tensor.ndim > 2:
-            tensor = tensor.movedim(layer.feature_axis, -1).flatten(1, -2)
+        tensor = with_features_last(tensor, layer)
+        if layer.arrangement and _is_float(tensor) and view is not None:
+            tensor = layer.arrangement.by_sample(tensor, count_rows(view))
         how = pool or layer.pool or ("each" if _is_by_node(tensor, view) else "mean")
         if how == "each" and _is_float(tensor) and tensor.ndim > 1:
             rows, what = _each(tensor, view, keep)
@@ -54,6 +55,13 @@ def to_rows(
     if view is not None and len(rows) != count_rows(view):
         raise RowCountError(f"gave {len(rows)} rows for {count_rows(view)} samples")
     return _on_their_own(rows[keep]), ", ".join(filter(None, notes))
+
+
+def with_features_last(tensor: Any, layer: Layer) -> Any:
+    """As tokens, if the layer's features were seen to lie in an unusual place."""
+    if layer.feature_axis and _is_float(tensor) and tensor.ndim > 2:
+        return tensor.movedim(layer.feature_axis, -1).flatten(1, -2)
+    return tensor
 
 
 def to_tokens(output: Any, layer: Layer, view: Any, keep: Any) -> Tensor | None:
@@ -93,6 +101,8 @@ def items_of(output: Any) -> dict[str, Any]:
 
 def pick(output: Any, layer: Layer, pool: str | None = None) -> tuple[Any, str]:
     """One entry of a tuple or dict: the one asked for, or the one that holds embeddings."""
+    if layer.is_picked:
+        return output, ""
     items = items_of(output)
     if layer.item is not None:
         if layer.item not in items:

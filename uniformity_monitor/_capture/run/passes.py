@@ -1,6 +1,6 @@
 """The monitor's own pass: a source in, each layer's statistics out."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from contextlib import ExitStack, closing
 from functools import cache
 
@@ -9,12 +9,12 @@ from torch import Tensor
 from tqdm import tqdm
 
 from uniformity_monitor._capture.data.batch import Batch
-from uniformity_monitor._capture.run.embedder import Embedded, Embedder
 from uniformity_monitor._capture.data.inputs import input_hashes
-from uniformity_monitor._capture.isolation.isolated import running_statistics
 from uniformity_monitor._capture.data.lockstep import in_lockstep
 from uniformity_monitor._capture.data.sources import Source
-from uniformity_monitor._capture.towers import joint_name
+from uniformity_monitor._capture.isolation.isolated import running_statistics, with_statistics
+from uniformity_monitor._capture.locate.layers import joint_name
+from uniformity_monitor._capture.run.embedder import Embedded, Embedder
 from uniformity_monitor._measure.similarity import as_rows
 from uniformity_monitor._measure.statistics import Statistics
 
@@ -28,15 +28,25 @@ def nothing_yet(names: Iterable[str], embedder: Embedder) -> Captured:
     return {name: Statistics(embedder.runtime.peers.rank) for name in names}
 
 
-def run_pass(embedder: Embedder, source: Source, *, together: bool = True) -> Captured:
-    """This rank's share of a pass over `source`. Unless `together`, others need not join."""
+def run_pass(
+    embedder: Embedder,
+    source: Source,
+    *,
+    together: bool = True,
+    statistics: Mapping[str, Tensor] | None = None,
+) -> Captured:
+    """This rank's share of a pass over `source`. Unless `together`, others need not join.
+
+    `statistics` are running statistics to normalise by, in place of the model's.
+    """
     runtime, captured = embedder.runtime, nothing_yet(embedder.reached, embedder)
     if not captured:
         return captured
     if embedder.pair and set(embedder.pair) <= captured.keys():
         captured |= nothing_yet([str(joint_name(embedder.pair))], embedder)
     together = together and runtime.peers.size > 1
-    statistics = _running_statistics_of_rank_zero(embedder) if together else []
+    if together:
+        statistics = _of_rank_zero(embedder, statistics)
     bar = tqdm(
         desc="Measuring embeddings",
         total=source.samples,
@@ -51,8 +61,8 @@ def run_pass(embedder: Embedder, source: Source, *, together: bool = True) -> Ca
             spare = embedder.spare.to(runtime.device)
             batches = stack.enter_context(in_lockstep(batches, spare, runtime.peers))
         stack.enter_context(embedder.isolated())
-        for own, shared in zip(running_statistics(embedder.model), statistics, strict=False):
-            own.data.copy_(shared)
+        if statistics:
+            stack.enter_context(with_statistics(embedder.model, statistics))
         for batch in stack.enter_context(closing(batches)):
             try:
                 first, pair = embedder.embed(batch, tokens=True)
@@ -107,8 +117,11 @@ def _take_in(
         add_search(joint, [first[query], *(each[document] for each in [first, *rivals])], known)
 
 
-def _running_statistics_of_rank_zero(embedder: Embedder) -> list[Tensor]:
+def _of_rank_zero(embedder: Embedder, statistics: Mapping[str, Tensor] | None) -> dict[str, Tensor]:
     """Each rank has BatchNorm statistics of its own, and rank 0's are the model's."""
-    return embedder.runtime.peers.from_rank_zero(
-        lambda: [tensor.cpu() for tensor in running_statistics(embedder.model)]
-    )
+
+    def on_host() -> dict[str, Tensor]:
+        own = statistics or running_statistics(embedder.model)
+        return {name: tensor.cpu() for name, tensor in own.items()}
+
+    return embedder.runtime.peers.from_rank_zero(on_host)

@@ -6,10 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from uniformity_monitor._capture.data.batch import Batch
 from uniformity_monitor._capture.containers import entries, leaves, map_tensors
-from uniformity_monitor._capture.run.embedder import Embedder
+from uniformity_monitor._capture.data.batch import Batch
 from uniformity_monitor._capture.data.views import are_equal, count_rows
+from uniformity_monitor._capture.run.embedder import Embedder
 
 
 def parts_read(embedder: Embedder, view: Any) -> dict[str, tuple[str, ...]]:

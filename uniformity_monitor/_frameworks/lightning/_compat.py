@@ -26,6 +26,11 @@ def before_batch_transfer(module: Any, batch: Any) -> Any:
     return module._on_before_batch_transfer(batch, dataloader_idx=0)
 
 
+def validation_loaders(trainer: Any) -> Any:
+    """Those that were given to `fit`, or that `val_dataloader()` returns, with nothing set up."""
+    return trainer.fit_loop.epoch_loop.val_loop._data_source.dataloader()
+
+
 def own_sampler(sampler: Any) -> Any:
     """The user's sampler, if Lightning has wrapped it to distribute it."""
     return getattr(getattr(sampler, "dataset", None), "_sampler", sampler)

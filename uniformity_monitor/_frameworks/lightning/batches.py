@@ -1,43 +1,50 @@
 """Which batches a Trainer has for a check: held-out, validation or training ones."""
 
+import math
 from collections import OrderedDict
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
 from uniformity_monitor._base.errors import SetupError
-from uniformity_monitor._capture.data.sources import TrainingSource
-from uniformity_monitor._engine.watch import Watch
+from uniformity_monitor._capture.containers import leaves
+from uniformity_monitor._capture.data.loaders import apart_from_training
+from uniformity_monitor._capture.data.sources import LoaderSource, TrainingSource
+from uniformity_monitor._capture.isolation.randomness import preserved_rng
+from uniformity_monitor._engine.lifecycle import Lifecycle
+from uniformity_monitor._frameworks.lightning import _compat
+from uniformity_monitor._frameworks.lightning.environment import to_device
+
+_VALIDATION = "the validation loader"
 
 
-def choose_for_fit(watch: Watch, trainer: Any, batch: Any, *, by_step: bool) -> None:
+def choose_for_fit(lifecycle: Lifecycle, trainer: Any, batch: Any, *, by_step: bool) -> None:
     """`batch` is the first training batch, which `held_out=` makes unnecessary."""
+    collector = lifecycle.collector
     loader, n_batches = evaluation_loader(trainer)
-    settings = watch.settings
-    training = TrainingSource(batch, settings.max_samples, settings.reader(), watch.runtime)
-    if settings.held_out is not None:
-        watch.use_held_out(batch)
+    if collector.settings.held_out is not None:
+        lifecycle.use(collector.held_out_source(batch))
     elif by_step and _is_usable(loader, n_batches):
-        watch.use(watch.loader_source(loader, "the validation loader"))
+        lifecycle.use(collector.loader_source(loader, _VALIDATION))
     elif by_step or not validates(trainer):
-        watch.use(training)
+        lifecycle.use(_training_source(lifecycle, trainer, batch))
     elif loader is None:
-        # Lightning has not built the validation loader yet.
-        watch.try_out(training)
+        lifecycle.use(_before_the_first_validation(lifecycle, trainer, batch), math.inf)
     else:
-        choose_for_evaluation(watch, trainer)
-        if not watch.awaits_a_step:
-            watch.require_routes()
+        choose_for_evaluation(lifecycle, trainer)
 
 
-def choose_for_evaluation(watch: Watch, trainer: Any) -> None:
-    if watch.settings.held_out is not None:
-        watch.use_held_out()
+def choose_for_evaluation(lifecycle: Lifecycle, trainer: Any) -> None:
+    collector = lifecycle.collector
+    if collector.settings.held_out is not None:
+        lifecycle.use(collector.held_out_source())
         return
-    name = "the test loader" if trainer.testing else "the validation loader"
+    name = "the test loader" if trainer.testing else _VALIDATION
     loader, n_batches = evaluation_loader(trainer)
     if isinstance(loader, Iterator):
         raise SetupError(f"The monitor would use up {name}, an iterator. Set held_out=.")
-    watch.use(watch.loader_source(loader, name), n_batches)
+    lifecycle.use(collector.loader_source(loader, name), n_batches)
 
 
 def validates(trainer: Any) -> bool:
@@ -50,9 +57,38 @@ def evaluation_loader(trainer: Any) -> tuple[Any, float]:
     """The first validation or test loader, and how many of its batches are run."""
     loader = trainer.test_dataloaders if trainer.testing else trainer.val_dataloaders
     counts = trainer.num_test_batches if trainer.testing else trainer.num_val_batches
-    while type(loader) in (list, tuple, dict, OrderedDict) and loader:
-        loader = next(iter(loader.values() if isinstance(loader, Mapping) else loader))
-    return (loader, counts[0]) if loader is not None and counts else (None, 0)
+    return (_first_of(loader), counts[0]) if loader is not None and counts else (None, 0)
+
+
+def _first_of(loaders: Any) -> Any:
+    while type(loaders) in (list, tuple, dict, OrderedDict) and loaders:
+        loaders = next(iter(loaders.values() if isinstance(loaders, Mapping) else loaders))
+    return loaders
+
+
+def _training_source(lifecycle: Lifecycle, trainer: Any, batch: Any) -> TrainingSource:
+    settings, runtime = lifecycle.collector.settings, lifecycle.collector.runtime
+    reader, preview = settings.reader(), None
+    if (loader := apart_from_training(trainer.train_dataloader)) is not None:
+        # As many samples as a check will have, since ranks and retrieval depend on that.
+        rows = min((tensor.size(0) for tensor in leaves(batch) if tensor.ndim), default=math.inf)
+        trained = lifecycle.batches_per_check * rows * runtime.peers.shards
+        budget = max(int(min(settings.max_samples, trained)), 2)
+        as_in_training = replace(runtime, transfer=lambda raw: to_device(trainer, raw))
+        preview = LoaderSource(loader, "the training loader", budget, reader, as_in_training)
+    return TrainingSource(batch, settings.max_samples, reader, runtime, preview)
+
+
+def _before_the_first_validation(lifecycle: Lifecycle, trainer: Any, batch: Any) -> LoaderSource:
+    """Lightning has not asked for the loader yet, and the baseline cannot wait."""
+    collector, loader = lifecycle.collector, None
+    with suppress(Exception), preserved_rng(collector.runtime.device):
+        loader = _first_of(_compat.validation_loaders(trainer))
+    is_usable = collector.runtime.peers.all_of(_is_usable(loader, 1))
+    if is_usable:
+        return collector.loader_source(loader, _VALIDATION)
+    lifecycle.forgo_baseline()
+    return collector.loader_source([batch], _VALIDATION)
 
 
 def _is_usable(loader: Any, n_batches: float) -> bool:

@@ -13,6 +13,7 @@ class Pace:
         self._trainer, self._cadence = trainer, cadence
         self._steps = math.inf
         self._step_before = 0
+        self._steps_in_a_batch = 1
         self._batches_done = 0
         self._epoch_length = math.inf
 
@@ -40,17 +41,17 @@ class Pace:
         each = (trainer.val_check_batch if at_each_validation else batches) or 1
         return float(steps * accumulated / each / self._cadence.every_n_epochs)
 
-    def batches_per_check(self, checks: float) -> float:
-        """Infinite where that is not known."""
-        if math.isinf(self._steps) or not 1 <= checks < math.inf:
-            return math.inf
-        return float(self._steps * self._trainer.accumulate_grad_batches / checks)
+    @property
+    def batches(self) -> float:
+        """Those that each rank trains on in the run, or infinity where that is not known."""
+        return float(self._steps * self._trainer.accumulate_grad_batches)
 
     def batch_start(self) -> None:
         self._step_before = self._trainer.global_step
 
     def batch_end(self, index: int) -> None:
         self._batches_done = index + 1
+        self._steps_in_a_batch = max(self._trainer.global_step - self._step_before, 1)
 
     def epoch_end(self) -> None:
         self._epoch_length, self._batches_done = self._batches_done or math.inf, 0
@@ -61,14 +62,13 @@ class Pace:
         return n is not None and self._trainer.global_step // n > self._step_before // n
 
     def batches_to_check(self, *, epoch_is_due: bool) -> float:
-        """The fewest batches that can still come before the next check."""
+        """The fewest batches that can come before the next check, with the one that begins now."""
         trainer, step = self._trainer, self._trainer.global_step
-        steps, batches = math.inf, math.inf
-        if self._every_n_steps:
-            steps = 0 if self.step_is_due() else -step % self._every_n_steps
+        steps = -step % self._every_n_steps if self._every_n_steps else math.inf
+        batches = math.inf
         if epoch_is_due:
             length = trainer.num_training_batches
             length = self._epoch_length if math.isinf(length) else length
             batches = 0 if math.isinf(length) else length - self._batches_done
             steps = min(steps, trainer.max_steps - step) if trainer.max_steps > 0 else steps
-        return min(batches, steps / max(len(trainer.optimizers), step - self._step_before, 1))
+        return min(batches, steps / max(len(trainer.optimizers), self._steps_in_a_batch))

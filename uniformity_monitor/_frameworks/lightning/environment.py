@@ -29,9 +29,7 @@ def runtime_of(trainer: Any) -> Runtime:
         if trainer.training:
             trainer.validating = True
         try:
-            batch = precision.convert_input(batch)
-            batch = _compat.before_batch_transfer(module, batch)
-            return trainer.strategy.batch_to_device(batch, dataloader_idx=0)
+            return to_device(trainer, batch)
         finally:
             trainer.state.stage = stage
 
@@ -52,6 +50,13 @@ def runtime_of(trainer: Any) -> Runtime:
         own_sampler=_compat.own_sampler,
         progress_bar=trainer.is_global_zero and getattr(bar, "is_enabled", bar is not None),
     )
+
+
+def to_device(trainer: Any, batch: Any) -> Any:
+    """Through the user's hooks, as the stage that the Trainer is in would bring it."""
+    batch = trainer.precision_plugin.convert_input(batch)
+    batch = _compat.before_batch_transfer(trainer.lightning_module, batch)
+    return trainer.strategy.batch_to_device(batch, dataloader_idx=0)
 
 
 def _peers_of(trainer: Any) -> Peers:

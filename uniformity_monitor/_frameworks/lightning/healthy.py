@@ -2,31 +2,41 @@
 
 import os
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
-from uniformity_monitor._capture.taps import LastingTaps
-from uniformity_monitor._engine.record import Record
+from uniformity_monitor._capture.taps import Taps
 
 
-def save_healthy(trainer: Any, record: Record, epoch: int, suffix: str) -> None:
-    """Save beside the Trainer's other checkpoints, and note it for the stop's message."""
-    folder = getattr(trainer.checkpoint_callback, "dirpath", None) or trainer.log_dir
-    # Without "last" in the name, which `ckpt_path="last"` would pick up.
-    path = os.path.join(folder or trainer.default_root_dir, f"healthy{suffix}.ckpt")
-    earlier = record.healthy_checkpoint
-    record.healthy_checkpoint = epoch, trainer.global_step, path
-    try:
-        trainer.save_checkpoint(path)
-    except Exception:
-        record.healthy_checkpoint = earlier
-        # The other ranks are waiting at the barrier that ends save_checkpoint.
-        trainer.strategy.barrier()
-        raise
+@dataclass(frozen=True)
+class HealthyFile:
+    """It lies beside the Trainer's other checkpoints."""
+
+    trainer: Any
+    suffix: str
+
+    @property
+    def path(self) -> str:
+        trainer = self.trainer
+        folder = getattr(trainer.checkpoint_callback, "dirpath", None) or trainer.log_dir
+        # Without "last" in the name, which `ckpt_path="last"` would pick up.
+        return os.path.join(folder or trainer.default_root_dir, f"healthy{self.suffix}.ckpt")
+
+    def save(self) -> None:
+        try:
+            self.trainer.save_checkpoint(self.path)
+        except Exception:
+            # The other ranks are waiting at the barrier that ends save_checkpoint.
+            self.trainer.strategy.barrier()
+            raise
+
+    def remove(self) -> None:
+        self.trainer.strategy.remove_checkpoint(self.path)
 
 
-def after_the_models_hook(module: Any, hook: str, then: Callable[[], None]) -> LastingTaps:
+def after_the_models_hook(module: Any, hook: str, then: Callable[[], None]) -> Taps:
     """Call `then` once, after the model's own hook, which Lightning runs after the callbacks'."""
-    taps = LastingTaps()
+    taps = Taps()
 
     def around(method: Callable[..., Any], args: Any, kwargs: Any) -> None:
         taps.remove()

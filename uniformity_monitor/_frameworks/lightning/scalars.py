@@ -6,9 +6,9 @@ from typing import Any
 
 import torch
 
+from uniformity_monitor._base.metric_table import METRICS
 from uniformity_monitor._capture.sharding import is_a
 from uniformity_monitor._engine.engine import Engine
-from uniformity_monitor._measure.table import METRICS
 
 _HUGE = 1e30
 

@@ -14,11 +14,11 @@ from torch.utils.data import DataLoader, Dataset, IterableDataset
 from uniformity_monitor._base.errors import SetupError
 from uniformity_monitor._capture.containers import leaves
 from uniformity_monitor._capture.data.loaders import scattered
-from uniformity_monitor._capture.isolation.randomness import preserved_rng, seed
-from uniformity_monitor._capture.sharding import is_a
 from uniformity_monitor._capture.data.sources import LoaderSource, TrainingSource
 from uniformity_monitor._capture.data.views import main_tensor
-from uniformity_monitor._engine.watch import Watch
+from uniformity_monitor._capture.isolation.randomness import preserved_rng, seed
+from uniformity_monitor._capture.sharding import is_a
+from uniformity_monitor._engine.collector import Collector
 from uniformity_monitor._frameworks.transformers import _compat
 from uniformity_monitor._frameworks.transformers.sentences import (
     DATASET_NAME,
@@ -35,14 +35,15 @@ from uniformity_monitor.functional._labels import as_labels
 _TRAINING = "the training set, logged under _train keys. Set eval_dataset for held-out values"
 _LONGEST_TEXT = 512
 _FEWEST_IN_A_BATCH = 2
+_AXES_OF_AN_IMAGE = 3
 
 
-def source_for(watch: Watch, trainer: Any, evaluated: Any = None) -> LoaderSource:
+def source_for(collector: Collector, trainer: Any, evaluated: Any = None) -> LoaderSource:
     """`evaluated` is the dataset of an evaluation outside training, which may be another."""
-    data, name = _chosen(watch.settings.held_out, trainer, evaluated)
-    with preserved_rng(watch.runtime.device):
-        seed(0, watch.runtime.device)
-        source = _source(watch, trainer, data, name)
+    data, name = _chosen(collector.settings.held_out, trainer, evaluated)
+    with preserved_rng(collector.runtime.device):
+        seed(0, collector.runtime.device)
+        source = _source(collector, trainer, data, name)
     source.suffix = TrainingSource.suffix if name == _TRAINING else ""
     return source
 
@@ -72,20 +73,22 @@ def _chosen(held_out: Any, trainer: Any, evaluated: Any) -> tuple[Any, str]:
     return data, name
 
 
-def _source(watch: Watch, trainer: Any, data: Any, name: str) -> LoaderSource:
+def _source(collector: Collector, trainer: Any, data: Any, name: str) -> LoaderSource:
     given = name.startswith("held_out")
     if isinstance(data, DataLoader) or (isinstance(data, Sized) and not len(data)):
-        return watch.loader_source(data, name)
+        return collector.loader_source(data, name)
     # A collator may make its random generator at its first call.
     collator = copy.copy(trainer.data_collator)
     is_table = hasattr(data, "column_names") or isinstance(data, Sequence)
     first = next(iter(copy.copy(data))) if is_table else None
-    if given and not isinstance(data, Dataset) and _is_a_batch(first, trainer):
-        return watch.loader_source(data, name)
+    # A table of `datasets` holds samples, whatever their shape.
+    may_hold_batches = not isinstance(data, Dataset) and not hasattr(data, "column_names")
+    if given and may_hold_batches and _is_a_batch(first, trainer):
+        return collector.loader_source(data, name)
     if trains_sentences(trainer) or (given and _is_text(first)):
-        return _text_source(watch, trainer, data, name, collator)
+        return _text_source(collector, trainer, data, name, collator)
     data, collator = _compat.without_unused_columns(trainer, data, collator)
-    return watch.loader_source(_loader(trainer, data, collator), name)
+    return collector.loader_source(_loader(trainer, data, collator), name)
 
 
 def _loader(trainer: Any, data: Any, collator: Callable[..., Any]) -> DataLoader[Any]:
@@ -103,7 +106,19 @@ def _is_a_batch(item: Any, trainer: Any) -> bool:
     if not isinstance(item, Mapping) or trains_sentences(trainer):
         return True
     sizes = {len(tensor) if tensor.ndim else 0 for tensor in leaves(item)}
-    return len(sizes) == 1 and main.ndim not in (1, 3 * ("pixel_values" in item))
+    return len(sizes) == 1 and main.ndim > _axes_of_a_sample(item, trainer)
+
+
+def _axes_of_a_sample(item: Mapping[str, Any], trainer: Any) -> int:
+    """Those of the training set's, if it holds tensors too, and otherwise the usual number."""
+    data = trainer.train_dataset
+    is_a_table = isinstance(data, Sequence) or (
+        hasattr(data, "column_names") and isinstance(data, Sized)
+    )
+    sample = main_tensor(data[0]) if is_a_table and len(data) else None
+    if sample is not None:
+        return sample.ndim
+    return _AXES_OF_AN_IMAGE if "pixel_values" in item else 1
 
 
 def _is_text(item: Any) -> bool:
@@ -116,10 +131,10 @@ def _is_text(item: Any) -> bool:
 
 
 def _text_source(
-    watch: Watch, trainer: Any, data: Any, name: str, collator: Callable[..., Any]
+    collector: Collector, trainer: Any, data: Any, name: str, collator: Callable[..., Any]
 ) -> LoaderSource:
-    chosen_by_user = not is_default_views(watch.settings.views)
-    budget, like = watch.settings.max_samples, _training_row(trainer)
+    chosen_by_user = not is_default_views(collector.settings.views)
+    budget, like = collector.settings.max_samples, _training_row(trainer)
     if isinstance(data, IterableDataset) or not isinstance(data, Sized):
         items = list(islice(copy.copy(data), budget))
     else:
@@ -140,19 +155,19 @@ def _text_source(
     loss = loss.get(rows[0].get(DATASET_NAME)) if isinstance(loss, Mapping) else loss
     by_softmax = isinstance(loss, nn.Module) and any(is_a(m, "SoftmaxLoss") for m in loss.modules())
     matches = len(columns) == 1 or matching_scores(rows, classes, by_softmax=by_softmax)
-    negatives = bool(matches) and not chosen_by_user and has_negatives(rows[0], watch.settings)
-    kept = 2 if matches or watch.settings.pair else 1
+    negatives = bool(matches) and not chosen_by_user and has_negatives(rows[0], collector.settings)
+    kept = 2 if matches or collector.settings.pair else 1
     dropped = [] if chosen_by_user or negatives else columns[kept:]
     rows = [{key: value for key, value in row.items() if key not in dropped} for row in rows]
     # Texts of like length need little padding, which is most of the cost of short ones.
     rows.sort(key=lambda row: -sum(len(row[c]) for c in row if isinstance(row[c], str)))
-    source = watch.loader_source(_loader(trainer, rows, collator), name)
+    source = collector.loader_source(_loader(trainer, rows, collator), name)
     if negatives:
         source.reader.negatives = partial(_later_columns, trainer)
     if len(columns) > 1 and source.reader.labels is None:
         # The label is the pair's, and says nothing of either text alone.
         source.reader.labels = False
-    if not matches and watch.settings.pair:
+    if not matches and collector.settings.pair:
         matches = partial(torch.zeros_like, dtype=torch.bool)
     if callable(matches):
         source.reader.scores = partial(_scores, matches)

@@ -4,24 +4,25 @@ import json
 import math
 import os
 from collections.abc import Callable, Mapping, Sequence, Sized
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 from dataclasses import replace
 from typing import Any, Literal
 
 from uniformity_monitor._base.console import say
 from uniformity_monitor._base.extras import require_extra
 from uniformity_monitor._capture._compat import unwrapped
+from uniformity_monitor._capture.locate.lesson import Lesson
 from uniformity_monitor._capture.run.outputs import Pool
 from uniformity_monitor._engine.cadence import AUTO, Cadence, automatic_samples
-from uniformity_monitor._engine.engine import Engine
+from uniformity_monitor._engine.collector import Collector
 from uniformity_monitor._engine.keys import suffix_among
+from uniformity_monitor._engine.lifecycle import Lifecycle
 from uniformity_monitor._engine.record import Findings, Record
 from uniformity_monitor._engine.settings import Layers, Settings
-from uniformity_monitor._engine.verification import Verdict
-from uniformity_monitor._engine.watch import Watch
 from uniformity_monitor._frameworks.transformers import batches, environment
 from uniformity_monitor._frameworks.transformers._compat import calling_trainer
 from uniformity_monitor._frameworks.transformers.bases import TrainerCallback
+from uniformity_monitor._frameworks.transformers.healthy import HealthyFolder
 from uniformity_monitor._frameworks.transformers.sentences import (
     as_towers,
     for_sentences,
@@ -121,13 +122,20 @@ class TransformersMonitor(Findings, TrainerCallback):
             batch = args.train_batch_size * args.gradient_accumulation_steps * args.world_size
             samples = automatic_samples(state.max_steps * batch)
             self._settings = replace(self._settings, max_samples=samples)
-        watch = self._watch(trainer, None)
-        watch.use(batches.source_for(watch, trainer))
-        sinks = environment.sinks_of(trainer, self._jsonl, self._resources)
-        others = [monitor for monitor in _monitors(trainer) if monitor is not self]
-        engine = Engine(watch, sinks, self._record, suffix, others)
-        healthy = f"healthy{suffix}" if self._keeps_healthy else None
-        self._stage = Stage(trainer, engine, self._cadence, key, healthy)
+        collector = self._collector(trainer, None)
+        source = batches.source_for(collector, trainer)
+        folder = os.path.join(args.output_dir, f"healthy{suffix}")
+        store = HealthyFolder(trainer, collector.embedder, self._record, key, folder)
+        lifecycle = Lifecycle(
+            collector,
+            environment.sinks_of(trainer, self._jsonl, self._resources),
+            self._record,
+            suffix=suffix,
+            others=[monitor for monitor in _monitors(trainer) if monitor is not self],
+            store=store if self._keeps_healthy else None,
+        )
+        lifecycle.use(source)
+        self._stage = Stage(trainer, lifecycle, self._cadence, key)
         self._stage.training_start()
 
     def on_step_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
@@ -167,7 +175,7 @@ class TransformersMonitor(Findings, TrainerCallback):
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_stage": None, "_resources": ExitStack()}
 
-    def _watch(self, trainer: Any, known: dict[str, Verdict] | None) -> Watch:
+    def _collector(self, trainer: Any, lesson: Lesson | None) -> Collector:
         settings = self._settings
         if trains_sentences(trainer):
             chosen = settings.views or settings.forward or any(settings.layers.values())
@@ -175,7 +183,9 @@ class TransformersMonitor(Findings, TrainerCallback):
             if unnamed and batches.holds_pairs(settings.held_out, trainer):
                 settings = as_towers(settings)
             settings = for_sentences(settings, trainer)
-        return Watch(unwrapped(trainer.model), settings, environment.runtime_of(trainer), known)
+        return Collector(
+            unwrapped(trainer.model), settings, environment.runtime_of(trainer), lesson
+        )
 
     def _suffix(self, trainer: Any) -> str:
         monitors = _monitors(trainer)
@@ -187,16 +197,14 @@ class TransformersMonitor(Findings, TrainerCallback):
         if environment.why_it_stays_out(trainer):
             return {}
         dataset = getattr(loader, "dataset", None)
-        watch = self._watch(trainer, self._record.verdicts)
-        usable = isinstance(dataset, Sized) and len(dataset) > 1
-        watch.use(batches.source_for(watch, trainer, dataset if usable else None))
-        sinks = Sinks(log=environment.log_path(trainer, self._jsonl))
-        engine = Engine(watch, sinks, self._record, self._suffix(trainer))
-        try:
-            engine.check(None, None, trainer.state.global_step)
-            return engine.scalars()
-        finally:
-            engine.close()
+        collector = self._collector(trainer, self._record.lesson)
+        is_usable = isinstance(dataset, Sized) and len(dataset) > 1
+        source = batches.source_for(collector, trainer, dataset if is_usable else None)
+        sinks, suffix = Sinks(log=environment.log_path(trainer, self._jsonl)), self._suffix(trainer)
+        with closing(Lifecycle(collector, sinks, self._record, trains=False, suffix=suffix)) as own:
+            own.use(source)
+            own.check(None, None, trainer.state.global_step)
+            return own.engine.scalars()
 
     def _finish(self) -> None:
         stage, self._stage = self._stage, None

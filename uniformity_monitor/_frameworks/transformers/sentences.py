@@ -9,9 +9,8 @@ from typing import Any
 from torch import Tensor
 
 from uniformity_monitor._base.errors import SetupError
-from uniformity_monitor._capture.locate.layers import TowerName
+from uniformity_monitor._capture.locate.layers import TowerName, joint_name
 from uniformity_monitor._capture.sharding import is_a
-from uniformity_monitor._capture.towers import joint_name
 from uniformity_monitor._engine.settings import Settings
 
 LABEL_COLUMNS = ("label", "labels", "score", "scores")

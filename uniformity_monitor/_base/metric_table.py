@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from uniformity_monitor.report import Report
+from uniformity_monitor._base.measurement import Measurement
 
 
 @dataclass(frozen=True)
@@ -93,6 +93,6 @@ HEADLINES = {
 CHARTED = {name: info for name, info in HEADLINES.items() if info.reading}
 
 
-def is_joint(report: Report) -> bool:
+def is_joint(report: Measurement) -> bool:
     """Whether it is of a pair of towers, and so has no spectrum and few metrics."""
     return "modality_gap" in report.metrics

@@ -288,9 +288,9 @@ def test_a_tower_gets_its_own_input(trained):
 @pytest.mark.parametrize(
     ("take", "words"),
     [
-        (lambda out: out["tokens"][:, 0], "first of 3"),
-        (lambda out: out["tokens"][:, -1], "last of 3"),
-        (lambda out: out["tokens"].amax(1), "max over 3"),
+        (lambda out: out["tokens"][:, 0], "['tokens'][:, 0]"),
+        (lambda out: out["tokens"][:, -1], "['tokens'][:, -1]"),
+        (lambda out: out["tokens"].amax(1), "['tokens'].amax(1)"),
         (lambda out: out["pooled"], "[pooled]"),
     ],
 )

@@ -30,10 +30,11 @@ class Net(nn.Module):
 SEQUENCES = X.view(30, 3, 16)
 
 
-def test_a_plain_loop_is_untapped_by_its_first_backward_pass():
+def test_a_plain_loop_is_untapped_once_it_has_trained():
     model = Net()
     monitors = [RepresentationMonitor(model, held_out=SEQUENCES, strict=True) for _ in range(2)]
-    model(SEQUENCES).sum().backward()
+    for _ in range(2):
+        model(SEQUENCES).sum().backward()
     assert is_untapped(model)
     assert [m.check() and m.verified for m in monitors] == [{"projector": True}] * 2
 

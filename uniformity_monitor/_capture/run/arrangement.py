@@ -1,0 +1,29 @@
+"""Where a tensor keeps its samples, when it does not give each one row."""
+
+from dataclasses import dataclass
+
+from torch import Tensor
+
+
+@dataclass(frozen=True)
+class Arrangement:
+    axis: int = 0
+    """1 for a sequence model that puts time first."""
+    is_blocked: bool = False
+    """If a sample has several rows, whether all samples come once before any comes again."""
+    has_copies: bool = False
+    """Whether a sample's rows are equal, since the one view stood for each of training's."""
+
+    def by_sample(self, tensor: Tensor, samples: int) -> Tensor:
+        """With the samples first. A sample's several rows become its tokens, or its maps."""
+        tensor = tensor.movedim(self.axis, 0)
+        if len(tensor) == samples or len(tensor) % samples:
+            return tensor
+        groups: Tensor
+        if self.is_blocked:
+            groups = tensor.unflatten(0, (-1, samples)).transpose(0, 1)
+        else:
+            groups = tensor.unflatten(0, (samples, -1))
+        if self.has_copies:
+            return groups[:, 0]
+        return groups.transpose(1, 2) if tensor.ndim > 3 else groups.flatten(1, -2)

@@ -1,0 +1,244 @@
+"""Gives each check its rows: which layers, on which batches, and by which routes."""
+
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from typing import Any
+
+from torch import nn
+
+from uniformity_monitor._base.console import say
+from uniformity_monitor._base.errors import SetupError, UnclearViewsError, UnsettledError
+from uniformity_monitor._capture.data.batch import Batch
+from uniformity_monitor._capture.data.sources import LoaderSource, Source
+from uniformity_monitor._capture.data.views import are_equal, count_rows
+from uniformity_monitor._capture.locate.layers import Layer
+from uniformity_monitor._capture.locate.lesson import Lesson
+from uniformity_monitor._capture.locate.tape import Tape
+from uniformity_monitor._capture.run.embedder import Embedded, Embedder
+from uniformity_monitor._capture.run.overhearer import Overhearer
+from uniformity_monitor._capture.run.passes import Captured, run_pass
+from uniformity_monitor._capture.run.training_rows import TrainingRows
+from uniformity_monitor._capture.run.validation_rows import ValidationRows
+from uniformity_monitor._capture.runtime import Runtime
+from uniformity_monitor._engine import rehearsal, remedies, routing
+from uniformity_monitor._engine.held_out import held_out_loader
+from uniformity_monitor._engine.settings import Settings
+from uniformity_monitor._engine.trust import Trust
+
+_SAMPLE_ROWS = 16
+_FORWARDS_IN_A_STEP = 3
+"""A backward pass costs about two."""
+
+
+class Collector:
+    """Every rank makes the same calls in the same order. The Lifecycle says when."""
+
+    def __init__(
+        self, model: nn.Module, settings: Settings, runtime: Runtime, lesson: Lesson | None = None
+    ) -> None:
+        """`lesson` is what an earlier fit showed."""
+        self.settings, self.runtime = settings, runtime
+        augment = settings.augment if callable(settings.augment) else None
+        self.embedder = Embedder(
+            model, settings.pool, settings.forward, augment, runtime, settings.pair
+        )
+        self.trust = Trust(self.embedder, settings, lesson or Lesson())
+        self.source: Source | None = None
+        self.shared_batches: float | None = None
+        """How many of the source's batches the user's own loop runs too, if it does."""
+        self.validation: ValidationRows | None = None
+        self.training = TrainingRows(self.embedder, settings.max_samples)
+        self.unreached: SetupError | None = None
+        """Why a layer has no route."""
+        self.samples_in_a_batch = 0
+        """Of training's, if one has been seen."""
+        self._rows_in_a_batch = 0
+        self._sample: Batch | None = None
+        self._rehearsal_loop = Overhearer(lambda *_: None)
+        self._views = self._announced = ""
+
+    @property
+    def passes(self) -> int:
+        """How often a check runs the model on each sample."""
+        if callable(self.settings.augment) or self.embedder.second_view == "dropout":
+            return 3
+        if self._sample is None or self.embedder.second_view != "given":
+            return 1
+        return len(self._sample.views) + len(self._sample.rivals)
+
+    @property
+    def listens(self) -> bool:
+        """Whether a check's rows are taken from the user's validation loop."""
+        return self.validation is not None and self.validation.listens
+
+    def loader_source(self, loader: Any, name: str) -> LoaderSource:
+        settings = self.settings
+        return LoaderSource(loader, name, settings.max_samples, settings.reader(), self.runtime)
+
+    def held_out_source(self, training_batch: Any = None) -> LoaderSource:
+        loader = held_out_loader(self.embedder, self.settings, training_batch)
+        return self.loader_source(loader, "held_out=")
+
+    def learn(self, tape: Tape) -> None:
+        """A collective: study a training step."""
+        assert self.source is not None
+        batches = routing.batches_for(tape, self.source, self.embedder, self.settings)
+        lesson = routing.study(tape, batches, self.embedder, self.settings.layers)
+        self.trust.lesson = lesson
+        if views := batches.step and batches.step.views:
+            self.samples_in_a_batch = count_rows(views[0])
+            passes = len(lesson.layout) if lesson.layout else len(views)
+            self._rows_in_a_batch = self.samples_in_a_batch * max(passes, 1 + lesson.has_twins)
+
+    def find_routes(self) -> None:
+        """A collective: run the layers on the first batch. What a step could mend is not raised."""
+        self.embedder.reached, self.validation = {}, None
+        try:
+            batch = self._first_batch()
+        except UnclearViewsError as error:
+            self.unreached = error
+            return
+        self._sample = batch.take(slice(_SAMPLE_ROWS)).on_host()
+        self._rehearse(batch)
+        has_pairs = self.runtime.peers.any_of(len(batch.views) > 1)
+        if self.shared_batches is not None and isinstance(self.source, LoaderSource):
+            self.validation = ValidationRows(
+                self.embedder,
+                list(self._layers().values()),
+                self.source,
+                self.shared_batches,
+                listens=not has_pairs and self._can_listen(),
+                unreachable=None if self.trust.training_covers_the_rest() else self.unreached,
+            )
+
+    def require_routes(self) -> None:
+        """A collective: raise unless each layer is reached, or can be heard in the user's loops."""
+        own = len(self._rehearsal_loop.calls) == len(self.settings.layers)
+        own = own or (self.validation is not None and self.validation.has_heard)
+        was_heard = self.runtime.peers.any_of(own)
+        is_heard = (was_heard and self.listens) or self.trust.training_covers_the_rest()
+        if self.unreached and not is_heard:
+            raise self.unreached
+
+    @contextmanager
+    def suggesting_remedies(self, tape: Tape | None) -> Iterator[None]:
+        """Add to a mistake in the set-up the fixes that have been tried."""
+        try:
+            yield
+        except SetupError as error:
+            assert self.source is not None
+            given = self.embedder, self.settings, self.source
+            if tape:
+                advice = remedies.after_a_step(error, tape, *given)
+            else:
+                advice = remedies.without_a_step(error, *given)
+            raise SetupError(f"{error}{advice}") from error.__cause__
+
+    def sample_rows(self) -> Embedded:
+        """What the routes give on a few samples, to tell whether they have changed."""
+        if self._sample is None:
+            return {}
+        with self.embedder.isolated():
+            return self.embedder.embed(Batch(self._sample.to(self.runtime.device).views[:1]))[0]
+
+    def note_layers_that_run(self) -> None:
+        """Until `release`. A layer that only the validation loop can run is no mistake."""
+        self.embedder.refresh()
+        if not self.embedder.is_compiled():
+            self._rehearsal_loop.listen(self.embedder.modules, list(self._layers().values()), 0)
+
+    def overhear_training(self, calls: float) -> None:
+        """Keep the rows of the next calls that training makes to the unverified layers."""
+        located = self.trust.lesson.located
+        self.training.listen([located[name] for name in self.trust.unverified()], calls)
+
+    def capture(self) -> Captured:
+        """Each reachable layer's rows on this rank."""
+        if self.validation:
+            return self.validation.result()
+        if self.unreached and not self.trust.training_covers_the_rest():
+            with self.suggesting_remedies(None):
+                raise self.unreached
+        return run_pass(self.embedder, self.source) if self.source else {}
+
+    def announce(self, batches_per_check: float) -> None:
+        """Say what is measured, if that has changed."""
+        if self.source is None:
+            return
+        samples = str(self.source)
+        if self.validation and isinstance(self.source, LoaderSource):
+            samples = f"up to {self.source.budget} samples of {self.source.name}"
+        if self.listens:
+            samples += ", taken from its own step instead if that runs the layers"
+        parts = [*map(self.trust.describe, self._layers().values()), self._views, samples]
+        line = "; ".join(filter(None, [*parts, self._expected_share(batches_per_check)])) + "."
+        if line != self._announced and self.runtime.peers.rank == 0:
+            say(line)
+        self._announced = line
+
+    def release(self) -> None:
+        """Take the taps for overhearing off the model."""
+        self.training.pause()
+        self._rehearsal_loop.pause()
+
+    def _first_batch(self) -> Batch:
+        """Read as training's was, if it has those entries too."""
+        assert self.source is not None
+        reader, layout = self.source.reader, self.trust.lesson.layout
+        if layout and layout != reader.layout:
+            reader.layout = layout
+            with suppress(SetupError):
+                batch = routing.first_batch(self.source, self.embedder)
+                if self.runtime.peers.rank == 0:
+                    say(f"Training gives the layer {layout[0]}, so that is the view.")
+                return batch
+            reader.layout = None
+        return routing.first_batch(self.source, self.embedder)
+
+    def _rehearse(self, batch: Batch) -> None:
+        embedder, peers, lesson = self.embedder, self.runtime.peers, self.trust.lesson
+        own = are_equal(*batch.views) if len(batch.views) > 1 else lesson.has_twins
+        has_twins = peers.all_of(own)
+        if peers.size > 1:
+            embedder.spare = batch.on_host()
+
+        def attempt() -> SetupError | None:
+            with embedder.isolated():
+                view = batch.views[0]
+                embedder.reached, error = routing.reach_all(embedder, self.settings, lesson, view)
+                try:
+                    self._views = rehearsal.rehearse(
+                        embedder, batch, self.settings, twins=has_twins
+                    )
+                except UnsettledError as unsettled:
+                    embedder.reached, error = {}, unsettled
+            return error
+
+        self.unreached = routing.agreed_error(embedder, peers.each(attempt))
+        self.trust.hold_to(batch.views[0])
+
+    def _layers(self) -> dict[str, Layer]:
+        """Those that are reached, and the likeliest for the other names."""
+        layers, modules = {}, self.embedder.modules
+        for name, path in self.settings.layers.items():
+            with suppress(SetupError):
+                layers[name] = routing.candidates(name, path, modules, self.trust.lesson)[0]
+        return layers | {name: each.layer for name, each in self.embedder.reached.items()}
+
+    def _can_listen(self) -> bool:
+        """Whether a loop over the same batches could give all that a check needs."""
+        settings, embedder, layers = self.settings, self.embedder, self._layers().values()
+        by_dropout = embedder.second_view == "dropout"
+        needs_own_pass = settings.forward or settings.augment or settings.pair or by_dropout
+        are_outputs = len(layers) == len(settings.layers) and not any(e.is_derived for e in layers)
+        # A tap would make a compiled model recompile.
+        return are_outputs and not (needs_own_pass or embedder.is_compiled())
+
+    def _expected_share(self, batches_per_check: float) -> str:
+        trained = self._rows_in_a_batch * batches_per_check
+        samples = self.source and (self.source.samples or self.settings.max_samples)
+        if self.listens or not (samples and 0 < trained < math.inf):
+            return ""
+        share = 100 * samples * self.passes / (_FORWARDS_IN_A_STEP * trained)
+        return f"its forward passes add about {float(f'{share:.2g}'):g}% to training"

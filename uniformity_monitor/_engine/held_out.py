@@ -1,0 +1,62 @@
+"""`held_out=` as batches. A Dataset is batched, and a stream may have batched itself."""
+
+from contextlib import closing, suppress
+from itertools import islice
+from typing import Any
+
+from torch.utils.data import DataLoader, Dataset, IterableDataset
+
+from uniformity_monitor._capture.data import loaders
+from uniformity_monitor._capture.data.batch import Batch, is_empty
+from uniformity_monitor._capture.data.views import main_tensor
+from uniformity_monitor._capture.isolation.randomness import preserved_rng
+from uniformity_monitor._capture.locate.lesson import Lesson
+from uniformity_monitor._capture.run.embedder import Embedder
+from uniformity_monitor._engine import routing
+from uniformity_monitor._engine.settings import Settings
+
+_PEEKS = 4
+
+
+def held_out_loader(embedder: Embedder, settings: Settings, training_batch: Any) -> Any:
+    """A collective."""
+    data, peers = settings.held_out, embedder.runtime.peers
+    if not isinstance(data, Dataset):
+        return data
+    training = _read(training_batch, embedder, settings)
+    # What fits in training fits in a check.
+    rows = max(peers.everyone(lambda: training.rows if training else 0)) or loaders.BATCH_SIZE
+    if not isinstance(data, IterableDataset):
+        return loaders.batched(data, rows)
+    gives_batches = peers.everyone(lambda: _gives_batches(data, training, embedder, settings))
+    return loaders.batched(data, None if any(gives_batches) else rows)
+
+
+def _gives_batches(
+    stream: Any, training: Batch | None, embedder: Embedder, settings: Settings
+) -> bool:
+    with embedder.isolated():
+        with closing(loaders.read_in_order(loaders.batched(stream, None))) as items:
+            item = next((raw for _, raw in islice(items, _PEEKS) if not is_empty(raw)), None)
+        batch = None
+        with suppress(Exception):
+            batch = _read(embedder.runtime.transfer(item), embedder, settings)
+        if batch is None or training:
+            return batch is not None and training is not None and _depth(batch) == _depth(training)
+        if _depth(batch) < 2 or batch.rows < 2:
+            return False
+        has_a_loader = any(isinstance(each, DataLoader) for each in getattr(stream, "pipeline", ()))
+        if has_a_loader or batch.labels is not None:
+            return True
+        return routing.reach_all(embedder, settings, Lesson(), batch.views[0])[1] is None
+
+
+def _read(raw: Any, embedder: Embedder, settings: Settings) -> Batch | None:
+    with suppress(Exception), preserved_rng(embedder.runtime.device):
+        return settings.reader()(raw)
+    return None
+
+
+def _depth(batch: Batch) -> int:
+    main = main_tensor(batch.views[0])
+    return 0 if main is None else main.ndim

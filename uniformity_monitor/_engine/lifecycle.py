@@ -1,0 +1,356 @@
+"""One fit or evaluation, from its first batch to its verdict.
+
+A front end passes on these events, in this order, on every rank:
+
+    expect(checks, batches)          the run's length is known
+    use(source)                      a check's batches are chosen
+    begin(epoch, step)               → RECORDING; the first weights are saved
+    for each training batch:
+        begin_step(batch)            the first is recorded
+        after_backward()             → WATCHING; the routes are cut and proven, the baseline taken
+        end_step()
+        if a check is due:
+            check(epoch, step)
+            healthy.save(step)
+            stop_if_collapsed()
+    close()
+
+An evaluation has no step to wait for, and begins in WATCHING. A mistake in the set-up raises
+until that phase. After it, no fault reaches the user's loop.
+"""
+
+import math
+from collections.abc import Sequence
+from enum import Enum, auto
+from typing import Any
+
+import torch
+
+from uniformity_monitor._base.errors import SetupError, UnsettledError
+from uniformity_monitor._capture.data.sources import Source, TrainingSource
+from uniformity_monitor._capture.isolation.isolated import has_lazy_tensors
+from uniformity_monitor._capture.locate.aims import is_conclusive
+from uniformity_monitor._capture.locate.likeness import are_close
+from uniformity_monitor._capture.locate.recorder import Recorder, Recording
+from uniformity_monitor._capture.locate.tape import Tape
+from uniformity_monitor._engine.cadence import too_few_checks
+from uniformity_monitor._engine.collector import Collector
+from uniformity_monitor._engine.engine import Engine
+from uniformity_monitor._engine.healthy import HealthyCheckpoint, Store
+from uniformity_monitor._engine.record import Findings, Record
+from uniformity_monitor._sinks.registry import Sinks
+from uniformity_monitor.report import Report
+from uniformity_monitor.rules._intact import is_usable
+
+_MOST_STEPS_WITHOUT_A_BACKWARD_PASS = 8
+
+
+class Phase(Enum):
+    WAITING = auto()
+    """For the first training batch."""
+    RECORDING = auto()
+    """Until a backward pass. A check that cannot wait for one runs on routes from names."""
+    WATCHING = auto()
+    """The routes are settled."""
+
+
+class Lifecycle:
+    def __init__(
+        self,
+        collector: Collector,
+        sinks: Sinks,
+        record: Record,
+        *,
+        trains: bool = True,
+        suffix: str = "",
+        others: Sequence[Findings] = (),
+        store: Store | None = None,
+    ) -> None:
+        """`others` are the run's other monitors. `store` keeps the healthy checkpoint."""
+        self.collector, self.record = collector, record
+        self.engine = Engine(collector, sinks, record, suffix, others)
+        self.healthy = HealthyCheckpoint(store, record, self.engine.faults)
+        self.phase = Phase.WAITING if trains else Phase.WATCHING
+        self.batches_per_check = math.inf
+        self.last_check: tuple[int | None, int | None] | None = None
+        """The epoch and step of the latest, whether or not it succeeded."""
+        self._peers = collector.runtime.peers
+        self._recorder: Recorder | None = None
+        self._moment: tuple[int | None, int | None] = 0, 0
+        self._needs_a_baseline = trains
+        self._has_guessed = self._is_resumed = False
+        self._batches_to_check, self._calls = math.inf, 0.0
+        self._idle_steps = 0
+
+    # Before training
+
+    def expect(self, checks: float, batches: float) -> None:
+        """How many the run will have, each infinite where that is not known."""
+        if note := too_few_checks(checks, self.collector.settings):
+            self.engine.say(note)
+        self.batches_per_check = batches / checks if 1 <= checks < math.inf else math.inf
+
+    def use(self, source: Source, shared_batches: float | None = None) -> None:
+        """Measure these from now on. The user's own loop may run `shared_batches` of them too."""
+        collector = self.collector
+        collector.source, collector.shared_batches = source, shared_batches
+        self._has_guessed = False
+        if self.phase is Phase.WATCHING:
+            with collector.suggesting_remedies(None):
+                collector.find_routes()
+                if not collector.listens:
+                    collector.require_routes()
+            collector.announce(self.batches_per_check)
+
+    def begin(self, epoch: int, step: int) -> None:
+        """A resumed run keeps the baseline that it had."""
+        self.phase, self._moment = Phase.RECORDING, (epoch, step)
+        self._needs_a_baseline &= step == 0 and not self.record.history
+        if has_lazy_tensors(self.collector.embedder.model):
+            # Only training may run it first, since that initialises it from the random stream.
+            return
+        if self._needs_a_baseline:
+            self.healthy.note((epoch, 0))
+            self.healthy.save(0)
+        if not self.collector.runtime.observable:
+            self._settle(None)
+
+    def guess(self, so_far: Tape | None = None) -> None:
+        """Take routes from names until the step ends, and a baseline that it may replace."""
+        collector = self.collector
+        if self.phase is not Phase.RECORDING or self._has_guessed:
+            return
+        self._has_guessed = True
+        with collector.suggesting_remedies(None):
+            collector.find_routes()
+            if collector.unreached and not self._step_may_mend(collector.unreached):
+                raise collector.unreached
+        if collector.unreached:
+            self.engine.say("The first training step will show what to measure.")
+        else:
+            collector.announce(self.batches_per_check)
+            self.engine.prepare()
+            self._take_baseline(so_far)
+
+    def forgo_baseline(self) -> None:
+        self._needs_a_baseline = False
+
+    def resume(self) -> None:
+        """The record has been loaded after `begin`. Its stop stands until a check succeeds."""
+        self._needs_a_baseline, self._is_resumed = False, True
+
+    # A training step
+
+    def begin_step(
+        self,
+        batch: Any,
+        batches_to_check: float = 0,
+        *,
+        calls: float = 1,
+        reports_backward: bool = True,
+    ) -> None:
+        """`batch` is None where it is not known, and `calls` are the passes until `end_step`.
+
+        Unless the front end `reports_backward` in time, the recorder notices the backward pass.
+        """
+        collector = self.collector
+        self._batches_to_check, self._calls = batches_to_check, calls
+        if self.phase is Phase.RECORDING and collector.runtime.observable:
+            self._stop_recording()
+            notice = None if reports_backward else self.after_backward
+            self._recorder = Recorder(collector.embedder.model, batch, notice)
+        elif self.phase is Phase.WATCHING:
+            self._prepare_for_the_check(batch)
+
+    def after_backward(self, *, is_the_last: bool = True) -> None:
+        """The weights are still the first, so this is the time for the baseline.
+
+        With several optimisers, the first pass may only train a probe or a discriminator.
+        """
+        if self.phase is not Phase.RECORDING:
+            return
+        if not is_the_last and self._recorder:
+            so_far = self._recorder.so_far()
+            is_enough = self._peers.all_of(is_conclusive(so_far, self.collector.settings.layers))
+            if not is_enough:
+                self.guess(so_far)
+                return
+        self._settle(self._stop_recording())
+
+    def end_step(self) -> None:
+        """A step without a backward pass shows nothing, so a few more are recorded."""
+        self.collector.release()
+        recording = self._stop_recording()
+        if self.phase is not Phase.RECORDING:
+            return
+        self._idle_steps += 1
+        has_trained = self._peers.any_of(recording is not None and recording.tape is not None)
+        if has_trained or self._idle_steps >= _MOST_STEPS_WITHOUT_A_BACKWARD_PASS:
+            self._settle(recording, has_first_weights=not has_trained)
+
+    def stop_waiting(self) -> None:
+        """The weights have moved in a step that could not be seen."""
+        if self.phase is Phase.RECORDING:
+            self._stop_recording()
+            with self.engine.faults.contained("Finding the routes"):
+                self._settle(None, has_first_weights=False)
+
+    # A validation loop
+
+    def begin_evaluation(self, *, checks: bool) -> None:
+        """If it `checks`, it ends in `check`."""
+        collector = self.collector
+        if not checks:
+            if self.phase is Phase.WAITING and collector.shared_batches is not None:
+                collector.note_layers_that_run()
+            return
+        self.guess()
+        if collector.validation:
+            collector.validation.start()
+        elif not isinstance(collector.source, TrainingSource):
+            # Before validation, where another callback may swap in averaged weights.
+            self.engine.capture()
+
+    def begin_evaluated_batch(self, batch: Any) -> None:
+        if self.collector.validation:
+            self.collector.validation.before_batch(batch)
+
+    def end_evaluated_batch(self) -> None:
+        if self.collector.validation:
+            self.collector.validation.after_batch()
+
+    def require_routes(self) -> None:
+        """After an evaluation without a fit, whose own loop was the last hope for a layer."""
+        with self.collector.suggesting_remedies(None):
+            self.collector.require_routes()
+
+    def end_evaluation(self) -> None:
+        self.collector.release()
+        self.engine.forget()
+
+    # A check
+
+    def is_new(self, epoch: int, step: int) -> bool:
+        """Whether these weights have not been checked yet, in this run or the one it resumes."""
+        last = self.last_report()
+        return (epoch, step) not in (self.last_check, last and (last.epoch, last.step))
+
+    def last_report(self) -> Report | None:
+        history = self.record.history
+        reports = next((history[key] for key in self.engine.keys.all() if key in history), [])
+        return next((report for report in reversed(reports) if report.step is not None), None)
+
+    def prepare_check(self) -> bool:
+        """A collective: whether there are batches to measure, and routes unless none will come."""
+        collector, source = self.collector, self.collector.source
+        if source is None or self.phase is Phase.WAITING:
+            return False
+        self.guess()
+        if self.phase is Phase.RECORDING and collector.unreached and not collector.listens:
+            return False
+        if isinstance(source, TrainingSource):
+            return self._peers.any_of(source.samples > 0)
+        return True
+
+    def check(self, epoch: int | None, step: int | None, log_step: int) -> dict[str, Report]:
+        """Measure, judge and publish. Returns the reports, or nothing after a fault."""
+        self.collector.release()
+        self._stop_recording()
+        self.last_check = epoch, step
+        self._moment = self._moment if self.last_check == (None, None) else self.last_check
+        reports = self.engine.check(epoch, step, log_step, restart=self._is_resumed)
+        self._is_resumed &= not reports
+        if reports and epoch is not None and step is not None and self.healthy.is_kept:
+            self.healthy.note((epoch, step) if self.engine.is_healthy() else None)
+        return reports
+
+    def stop_if_collapsed(self, log_step: int) -> bool:
+        return self.engine.stop_if_collapsed(log_step)
+
+    # The end
+
+    def release(self) -> None:
+        """Take every tap off the model."""
+        self._stop_recording()
+        self.collector.release()
+
+    def close(self, *, concludes: bool = True) -> None:
+        """Of a run's monitors, only the one that `concludes` prints the verdict."""
+        self.release()
+        self.engine.close(concludes=concludes)
+
+    # From RECORDING to WATCHING
+
+    def _settle(self, recording: Recording | None, *, has_first_weights: bool = True) -> None:
+        """A collective: cut and prove the routes, or else take them from names."""
+        collector, engine = self.collector, self.engine
+        self.phase = Phase.WATCHING
+        # A loop may make its backward pass under autocast, which its checks are not.
+        with torch.autocast(collector.runtime.device.type, enabled=False):
+            has_a_guessed_baseline = self._needs_a_baseline and bool(self.record.baseline)
+            guessed = collector.sample_rows() if has_a_guessed_baseline else {}
+            tape = self._learn(recording)
+            if guessed:
+                self._drop_a_baseline_unless_routes_give(guessed)
+            collector.announce(self.batches_per_check)
+            engine.prepare()
+            self._needs_a_baseline &= has_first_weights or bool(self.record.baseline)
+            self._take_baseline(tape)
+        self._needs_a_baseline = False
+        engine.conclude_the_step(*self._moment)
+        self._prepare_for_the_check(recording.batch if recording else None)
+
+    def _learn(self, recording: Recording | None) -> Tape | None:
+        collector, faults = self.collector, self.engine.faults
+        if recording and recording.fault:
+            faults.report("Recording the first step", recording.fault)
+        own = recording.tape if recording else None
+        all_have_one = self._peers.all_of(own is not None)
+        tape = own if all_have_one else None
+        with collector.suggesting_remedies(tape):
+            try:
+                if tape:
+                    collector.learn(tape)
+            except SetupError:
+                raise
+            except Exception as error:
+                faults.report("Studying the first step", error)
+            collector.find_routes()
+            collector.require_routes()
+        return tape
+
+    def _drop_a_baseline_unless_routes_give(self, rows: dict[str, torch.Tensor]) -> None:
+        """A collective."""
+        now = self.collector.sample_rows()
+        own = now.keys() == rows.keys() and all(are_close(now[name], rows[name]) for name in rows)
+        are_the_same = self._peers.all_of(own)
+        if not are_the_same:
+            self.record.baseline = {}
+
+    def _take_baseline(self, tape: Tape | None) -> None:
+        is_lazy = has_lazy_tensors(self.collector.embedder.model)
+        if self._needs_a_baseline and not (self.record.baseline or is_lazy):
+            self.engine.take_baseline(tape.statistics if tape else None)
+            if not all(map(is_usable, self.record.baseline.values())):
+                self.healthy.withdraw_the_first()
+
+    def _step_may_mend(self, error: SetupError) -> bool:
+        """Whether the error came of names, and a step can still come."""
+        settings, model = self.collector.settings, self.collector.embedder.model
+        is_all_given = settings.forward and None not in settings.layers.values()
+        can_train = any(parameter.requires_grad for parameter in model.parameters())
+        return isinstance(error, UnsettledError) and can_train and not is_all_given
+
+    def _prepare_for_the_check(self, batch: Any) -> None:
+        """Keep what the next check needs of this step: its batch, or its unverified outputs."""
+        collector, left = self.collector, self._batches_to_check
+        if isinstance(collector.source, TrainingSource) and batch is not None:
+            collector.source.offer(batch, left - 1)
+        share = self._peers.share(collector.settings.max_samples)
+        # Two batches to spare, since the last may be short.
+        is_near = (left - 2) * max(collector.samples_in_a_batch, 1) <= share
+        if collector.trust.unverified() and (is_near or collector.validation):
+            collector.overhear_training(self._calls)
+
+    def _stop_recording(self) -> Recording | None:
+        return self._recorder.stop() if self._recorder else None

@@ -1,0 +1,131 @@
+"""Give each layer a route on a source's first batch: the step's, or else one that names suggest."""
+
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any
+
+from uniformity_monitor._base.errors import SetupError, UnclearViewsError
+from uniformity_monitor._base.meeting import Meeting, in_step
+from uniformity_monitor._capture.containers import host_copy, map_tensors
+from uniformity_monitor._capture.data.batch import Batch
+from uniformity_monitor._capture.data.sources import Source
+from uniformity_monitor._capture.locate.binding import Offer
+from uniformity_monitor._capture.locate.feeds import Batches
+from uniformity_monitor._capture.locate.layers import Layer, Modules, likely_layers, named_layer
+from uniformity_monitor._capture.locate.lesson import Lesson
+from uniformity_monitor._capture.locate.reaching import reach_by_cut, reach_plainly
+from uniformity_monitor._capture.locate.study import Study
+from uniformity_monitor._capture.locate.tape import Tape
+from uniformity_monitor._capture.locate.trials import Trials
+from uniformity_monitor._capture.run.embedder import Embedder, Reached
+from uniformity_monitor._capture.run.route import CutRoute, PlainRoute
+from uniformity_monitor._engine.settings import Settings
+
+
+def batches_for(tape: Tape, source: Source, embedder: Embedder, settings: Settings) -> Batches:
+    """A collective: the step's batch and the source's first, as they were loaded and as views."""
+    peers, device = embedder.runtime.peers, embedder.runtime.device
+    with embedder.isolated():
+        raw = peers.each(source.first_as_loaded)
+        some_have_none = peers.any_of(raw is None)
+        if some_have_none:
+            lent = peers.everyone(lambda: map_tensors(host_copy, raw))
+            first = next((each for each in lent if each is not None), None)
+            raw = map_tensors(lambda tensor: tensor.to(device), first) if raw is None else raw
+        reader, step_views = replace(source.reader, labels=False), []
+        views = peers.each(lambda: [] if raw is None else _views_in(raw, reader))
+        # views= was written for the held-out batches, and training's may have another form.
+        with suppress(Exception):
+            step_views = replace(settings.reader(), labels=False)(tape.batch).views
+    return Batches(
+        held_out=Offer(raw, views),
+        step=None if tape.batch is None else Offer(tape.batch, step_views),
+        has_users_views=settings.views is not None,
+        may_gather=reader.gathers and not (reader.views or reader.towers),
+    )
+
+
+def study(
+    tape: Tape, batches: Batches, embedder: Embedder, layers: Mapping[str, str | None]
+) -> Lesson:
+    """A collective: what the step shows of these layers."""
+
+    def work(meeting: Meeting) -> Lesson:
+        return Study(Trials(embedder, tape, meeting), batches).lesson(layers)
+
+    with embedder.isolated():
+        return in_step(embedder.runtime.peers, work)
+
+
+def first_batch(source: Source, embedder: Embedder) -> Batch:
+    """A collective. A rank without data gets another rank's batch."""
+    with embedder.isolated():
+        own = source.first()
+    peers = embedder.runtime.peers
+    all_have_one = peers.all_of(own is not None)
+    if own and all_have_one:
+        return own
+    lent = peers.combined(
+        lambda: [own.on_host()] if own else [], lambda firsts: next(filter(None, firsts))[0]
+    )
+    return own or lent.to(embedder.runtime.device)
+
+
+def candidates(name: str, path: str | None, modules: Modules, lesson: Lesson) -> list[Layer]:
+    """The layer that the step showed, or else those that names suggest."""
+    located = lesson.located.get(name)
+    if located is None or located.layer.path not in modules:
+        return likely_layers(name, modules) if path is None else [named_layer(name, path, modules)]
+    if path is None and located.verified is None:
+        with suppress(SetupError):
+            return [located.layer, *likely_layers(name, modules)]
+    return [located.layer]
+
+
+def reach_all(
+    embedder: Embedder, settings: Settings, lesson: Lesson, view: Any
+) -> tuple[dict[str, Reached], SetupError | None]:
+    """The layers that have a route, and why another has none. The model must be isolated."""
+    reached: dict[str, Reached] = {}
+    errors: dict[str, SetupError] = {}
+    for route, layers in _by_cut_route(lesson, settings):
+        try:
+            reached |= reach_by_cut(embedder, layers, route, view)
+        except SetupError as error:
+            errors |= dict.fromkeys((layer.name for layer in layers), error)
+    for name, path in settings.layers.items():
+        if name in reached:
+            continue
+        routes = {id(each.route): each.route for each in reached.values()}.values()
+        shared = [route for route in routes if isinstance(route, PlainRoute)]
+        try:
+            layers = candidates(name, path, embedder.modules, lesson)
+            reached[name] = reach_plainly(embedder, layers, view, shared)
+        except SetupError as error:
+            errors.setdefault(name, error)
+    unreached = next((error for name, error in errors.items() if name not in reached), None)
+    return {name: reached[name] for name in settings.layers if name in reached}, unreached
+
+
+def agreed_error(embedder: Embedder, own: SetupError | None) -> SetupError | None:
+    """A collective: this rank's error, if all have one. If only some do, their data is at fault."""
+    errors = embedder.runtime.peers.everyone(lambda: own and str(own))
+    if any(errors) and not all(errors):
+        rank = next(rank for rank, error in enumerate(errors) if error)
+        raise own or SetupError(f"On rank {rank}: {errors[rank]}")
+    return own
+
+
+def _views_in(raw: Any, reader: Any) -> list[Any]:
+    with suppress(UnclearViewsError):
+        return list(reader(raw).views)
+    return []
+
+
+def _by_cut_route(lesson: Lesson, settings: Settings) -> list[tuple[CutRoute, list[Layer]]]:
+    routes: dict[CutRoute, list[Layer]] = {}
+    for name, located in lesson.located.items():
+        if located.route and name in settings.layers:
+            routes.setdefault(located.route, []).append(located.layer)
+    return list(routes.items())
