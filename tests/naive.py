@@ -44,7 +44,7 @@ def naive_retrieval(scores, answers=None):
 def assert_matches(metrics, z, pair=None, *, prefix="", tolerance=1e-5, relative=0.0):
     expected = naive_metrics(z, pair)
     actual = {name: float(metrics[prefix + name]) for name in expected}
-    assert actual == pytest.approx(expected, abs=tolerance, rel=relative)
+    assert actual == pytest.approx(expected, abs=tolerance, rel=relative), (actual, expected)
     assert (prefix + "alignment" in metrics) == (pair is not None)
 
 

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from torchmetrics import Metric
 
+from uniformity_monitor._base.devices import HOST
 from uniformity_monitor._base.peers import Peers
 from uniformity_monitor._measure.analysis import summarise
 from uniformity_monitor._measure.statistics import Statistics
@@ -53,13 +54,13 @@ class RepresentationMetric(Metric):
         return self._as_tensors(summarise(batch).metrics if batch.seen else {})
 
     def compute(self) -> dict[str, Tensor]:
-        peers = Peers.of_this_process() if self._merges_ranks else Peers()
+        peers = Peers.of_this_process(self.device) if self._merges_ranks else Peers()
         mine = self._statistics or Statistics()
 
         def combine(parts: list[Statistics]) -> dict[str, float]:
             return dict(summarise(Statistics.merged(parts, self.device)).metrics)
 
-        exchanged = self.device if peers.size == 1 else torch.device("cpu")
+        exchanged = self.device if peers.size == 1 else HOST
         return self._as_tensors(peers.combined(lambda: mine.to(exchanged), combine))
 
     def reset(self) -> None:

@@ -17,7 +17,7 @@ from torch.nn.parameter import is_lazy
 from uniformity_monitor._base.errors import SetupError
 from uniformity_monitor._base.peers import Peers
 from uniformity_monitor._capture._compat import is_compiled, is_ordinary, unwrapped, wrappers
-from uniformity_monitor._capture.containers import map_tensors
+from uniformity_monitor._capture.containers import to_device
 from uniformity_monitor._capture.run.outputs import Pool
 from uniformity_monitor._capture.runtime import Runtime
 from uniformity_monitor._capture.sharding import root_if_sharded, splits_samples_work, why_unserved
@@ -118,7 +118,8 @@ class RepresentationMonitor(Findings):
         if settings.held_out is None:
             raise SetupError("Set held_out= to a DataLoader, a Dataset or a list of batches.")
         arguments = {"tensorboard": tensorboard, "mlflow": mlflow, "wandb": wandb}
-        runtime, self._record = _runtime_of(model), Record()
+        self._record = Record()
+        runtime = _runtime_of(model, self._record)
         if why := why_unserved(*model.modules()):
             raise SetupError(
                 f"The monitor does not serve {why}. Save embeddings and use `analyze`."
@@ -187,16 +188,16 @@ def _some_weight(model: nn.Module) -> float:
     return sum(float(p.detach().sum()) for p in trainable[-2:] if is_ordinary(p))
 
 
-def _runtime_of(model: nn.Module) -> Runtime:
+def _runtime_of(model: nn.Module, record: Record) -> Runtime:
     device = next((p.device for p in model.parameters()), torch.device("cpu"))
-    peers = Peers.of_this_process()
+    peers = Peers.of_this_process(device)
     if splits_samples_work(model):
         # Nothing tells which ranks share their samples, so all do.
         peers = replace(peers, groups=(0,) * peers.size)
     return Runtime(
         device=device,
         peers=peers,
-        transfer=lambda batch: map_tensors(lambda tensor: tensor.to(device), batch),
+        transfer=lambda batch: to_device(batch, device, record.lesson.stays_on_host),
         sharded_root=root_if_sharded(model),
         progress_bar=peers.rank == 0,
         observable=not any(map(is_compiled, wrappers(model))),

@@ -67,6 +67,23 @@ def test_workers_are_stopped_at_once():
     assert set(multiprocessing.active_children()) <= before
 
 
+def test_a_workers_death_raises_only_while_it_is_watched():
+    iterator = iter(DataLoader(range(4), num_workers=1, persistent_workers=True))
+    list(iterator)
+    for on in (False, True, False):
+        _compat.watch_workers(iterator, on=on)
+    assert _compat.workers_are_alive(iterator)
+    (worker,) = iterator._workers
+    worker.kill()
+    worker.join()
+    assert not _compat.workers_are_alive(iterator)
+
+
+def test_a_kernel_declares_what_it_writes_to():
+    kernels = torch.ops.aten.add.Tensor, torch.ops.aten.add.out, torch.ops.aten.view.default
+    assert list(map(_compat.written_arguments, kernels)) == [[], ["out"], []]
+
+
 def test_a_copy_of_a_loader_has_workers_of_its_own():
     loader = DataLoader(
         range(9), 2, collate_fn=list, num_workers=1, persistent_workers=True, timeout=60

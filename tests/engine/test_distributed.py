@@ -48,7 +48,7 @@ def trained(result):
             (scenario, X, X2)
             for scenario in [
                 *("held out", "one batch", "a list", "uneven shards", "an empty shard", "by step"),
-                *("training", "a collective", "plain loop", "FSDP", "FSDP2"),
+                *("training", "a collective", "plain loop", "FSDP", "FSDP2", "out of memory"),
             ]
         ],
         *[(name, X[:45], None) for name in ("padded, heard", "padded, run", "not distributed")],
@@ -118,6 +118,7 @@ def test_the_weights_are_unharmed(ranks, checked, plain):
     [
         ("FSDP2, a teacher", 2e-5),
         ("tensor parallel", 2e-5),
+        ("FSDP, weights in the root", 2e-5),
         ("FSDP2, mixed", 0.05),
         ("FSDP, mixed", 0.05),
     ],
@@ -149,6 +150,10 @@ def test_a_fault_on_one_rank_skips_one_check_on_all(ranks):
         assert [report.step for report in result["history"]["projector"]] == [4]
         (warning,) = result["warnings"]
         assert "out of memory" in warning
+
+
+def test_what_a_collective_writes_to_a_buffer_is_undone(ranks):
+    assert [rank["a collective"]["usage"] for rank in ranks] == [1, 1]
 
 
 def test_ranks_whose_steps_differ_say_so_and_go_on_by_names(ranks):

@@ -69,6 +69,7 @@ def fit(monitor, *callbacks, model=None, data=None, validation=None, strategy=No
         "step": trainer.global_step,
         "logged": dict(trainer.callback_metrics),
         "weights": whole(trainer.strategy.lightning_module_state_dict()),
+        "usage": float(getattr(model, "usage", torch.ones(1)).max()),
         "rows_run": sum(rows_run),
         "warnings": [str(w.message) for w in caught if "uniformity_monitor:" in str(w.message)],
     }
@@ -93,6 +94,12 @@ def fails_on_rank_one(module, x):
     return module.embed(x)
 
 
+def short_on_rank_one(module, x):
+    if module.global_rank == 1 and len(x) > 5:
+        raise torch.OutOfMemoryError("no room")
+    return module.embed(x)
+
+
 class SkipsProjector(Model):
     def validation_step(self, batch, batch_idx):
         pass
@@ -104,7 +111,12 @@ class Rescales(Collapsing):
 
 
 class Gathering(Model):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("usage", torch.ones(2**15), persistent=False)
+
     def forward(self, x):
+        dist.all_reduce(self.usage)
         return self.all_gather(self.embed(x))
 
 
@@ -114,6 +126,15 @@ class Diverging(Model):
     def loss(self, batch):
         backbone = self.backbone if self.global_rank else self.backbone[:3]
         return torch.pdist(self.projector(backbone(batch[0]))).neg().exp().mean()
+
+
+class WithALooseWeight(Model):
+    def __init__(self):
+        super().__init__()
+        self.offset = nn.Parameter(torch.zeros(16))
+
+    def loss(self, batch):
+        return super().loss(batch) + self.offset.exp().sum()
 
 
 class Sharded(Model):
@@ -169,6 +190,7 @@ class CpuFSDP(FSDPStrategy):
             device_id=torch.device("cpu"),
             auto_wrap_policy=policy,
             use_orig_params=True,
+            sharding_strategy=self.sharding_strategy,
             mixed_precision=self.mixed_precision,
         )
 
@@ -236,6 +258,10 @@ SCENARIOS = {
     "plain loop": plain_loop,
     "metric": metric,
     "FSDP": lambda rank: fit(strict(held_out=held_out(batch_size=30)), strategy=CpuFSDP()),
+    "FSDP, weights in the root": lambda rank: with_and_without(
+        WithALooseWeight, lambda: CpuFSDP(sharding_strategy="SHARD_GRAD_OP")
+    ),
+    "out of memory": lambda rank: fit(strict(held_out=held_out(), forward=short_on_rank_one)),
     "FSDP, no monitor": lambda rank: fit(strict(every_n_epochs=99), strategy=CpuFSDP()),
     "FSDP2": lambda rank: fit(
         strict(held_out=held_out(batch_size=30)),

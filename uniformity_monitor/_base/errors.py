@@ -42,5 +42,5 @@ def without_frames(error: Exception) -> Exception:
 def is_out_of_memory(error: Exception) -> bool:
     """Only CUDA's allocator has an error class of its own."""
     words = "out of memory", "can't allocate memory", "ALLOC_FAILED"
-    by_class = type(error).__name__ == "OutOfMemoryError"
+    by_class = "OutOfMemoryError" in (type(error).__name__, type(error.__cause__).__name__)
     return by_class or (isinstance(error, RuntimeError) and any(w in str(error) for w in words))

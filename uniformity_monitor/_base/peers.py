@@ -12,7 +12,8 @@ from typing import Any, TypeVar, cast
 import torch
 import torch.distributed as dist
 
-from uniformity_monitor._base.errors import SetupError, without_frames
+from uniformity_monitor._base.devices import HOST, on_device
+from uniformity_monitor._base.errors import SetupError, is_out_of_memory, without_frames
 
 _T = TypeVar("_T")
 _U = TypeVar("_U")
@@ -24,10 +25,10 @@ class _Failure:
 
     rank: int
     text: str
-    in_setup: bool
+    kind: type[Exception]
 
     def error(self) -> Exception:
-        return (SetupError if self.in_setup else RuntimeError)(f"On rank {self.rank}: {self.text}")
+        return self.kind(f"On rank {self.rank}: {self.text}")
 
 
 @dataclass(frozen=True)
@@ -36,11 +37,13 @@ class Peers:
     size: int = 1
     groups: tuple[int, ...] = ()
     """Under tensor parallelism, each rank's group. A group's ranks work on the same samples."""
+    device: torch.device = HOST
+    """This rank's own. NCCL sends objects through the current one, which may be another."""
 
     @staticmethod
-    def of_this_process() -> Peers:
+    def of_this_process(device: torch.device = HOST) -> Peers:
         if dist.is_available() and dist.is_initialized():
-            return Peers(dist.get_rank(), dist.get_world_size())
+            return Peers(dist.get_rank(), dist.get_world_size(), device=device)
         return Peers()
 
     def grouped(self, group: int) -> Peers:
@@ -69,7 +72,7 @@ class Peers:
             return [work()]
         mine, error = self._attempt(work)
         results: list[Any] = [None] * self.size
-        with torch.inference_mode(False):
+        with torch.inference_mode(False), on_device(self.device):
             dist.all_gather_object(results, mine)
         _raise_any(error, results)
         return results
@@ -95,7 +98,7 @@ class Peers:
         mine, error = self._attempt(work)
         parts: list[Any] = [None] * self.size
         answer: list[Any] = [None]
-        with torch.inference_mode(False):
+        with torch.inference_mode(False), on_device(self.device):
             dist.gather_object(mine, parts if self.rank == 0 else None, dst=0)
             if self.rank == 0:
                 answer[0] = next((part for part in parts if isinstance(part, _Failure)), None)
@@ -113,9 +116,14 @@ class Peers:
         try:
             return work(), None
         except Exception as error:
-            in_setup = isinstance(error, SetupError)
-            text = str(error) if in_setup else f"{type(error).__name__}: {error}"
-            return _Failure(self.rank, text, in_setup), without_frames(error)
+            return _failure(self.rank, error), without_frames(error)
+
+
+def _failure(rank: int, error: Exception) -> _Failure:
+    if isinstance(error, SetupError):
+        return _Failure(rank, str(error), SetupError)
+    kind = torch.OutOfMemoryError if is_out_of_memory(error) else RuntimeError
+    return _Failure(rank, f"{type(error).__name__}: {error}", kind)
 
 
 def _raise_any(own: Exception | None, results: list[Any]) -> None:

@@ -4,6 +4,8 @@ import copy
 import inspect
 import sys
 from collections.abc import Generator
+from contextlib import AbstractContextManager, ExitStack, nullcontext
+from functools import cache
 from typing import Any
 
 import torch
@@ -16,8 +18,13 @@ from torch.overrides import (
 )
 from torch.utils import _pytree
 from torch.utils._device import DeviceContext
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import (
+    TorchDispatchMode,
+    _get_current_dispatch_mode,
+    _pop_mode_temporarily,
+)
 from torch.utils.data import DataLoader
+from torch.utils.data._utils import signal_handling
 
 WRAPPED_NAMES = frozenset({"_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module"})
 """What wrappers add to a module's path."""
@@ -89,6 +96,20 @@ def version_of(tensor: Tensor) -> int:
     return 0 if tensor.is_inference() else int(tensor._version)
 
 
+def copies_of(tensors: list[Tensor]) -> list[Tensor]:
+    """In one operation."""
+    return list(torch._foreach_mul(tensors, 1)) if tensors else []
+
+
+def overwrite(tensors: list[Tensor], values: list[Tensor]) -> None:
+    """In one operation, of which a graph that has saved them does not learn."""
+    with ExitStack() as stack:
+        for tensor in tensors:
+            stack.enter_context(torch.autograd.grad_mode._unsafe_preserve_version_counter(tensor))
+        if tensors:
+            torch._foreach_copy_(tensors, values)
+
+
 def base_of(tensor: Tensor) -> Tensor:
     """The tensor whose memory it is a view of, or else itself."""
     return tensor if tensor._base is None else tensor._base
@@ -107,6 +128,8 @@ def switch_mode(mode: TorchFunctionMode, *, on: bool) -> None:
 class DispatchMode(TorchDispatchMode):
     """Sees each kernel, and does not load the compiler for that."""
 
+    supports_higher_order_operators = True
+
     def __init__(self) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
 
@@ -115,16 +138,37 @@ class DispatchMode(TorchDispatchMode):
         return False
 
 
+def without_mode(kind: type[DispatchMode]) -> AbstractContextManager[Any]:
+    """Suspend the innermost dispatch mode, if it is of this kind."""
+    is_innermost = isinstance(_get_current_dispatch_mode(), kind)
+    return _pop_mode_temporarily() if is_innermost else nullcontext()
+
+
+@cache
 def argument_names(kernel: Any) -> list[str]:
-    return [argument.name for argument in kernel._schema.arguments]
+    return [argument.name for argument in _arguments(kernel)]
+
+
+@cache
+def written_arguments(kernel: Any) -> list[str]:
+    """Those that the kernel says that it writes to. A collective does not say, so all count."""
+    if getattr(kernel, "namespace", "") == "c10d":
+        return argument_names(kernel)
+    aliased = (each for each in _arguments(kernel) if each.alias_info)
+    return [argument.name for argument in aliased if argument.alias_info.is_write]
+
+
+def _arguments(kernel: Any) -> list[Any]:
+    """An operator that takes functions, as `flex_attention` does, declares none."""
+    return kernel._schema.arguments if isinstance(kernel, torch._ops.OpOverload) else []
 
 
 def free_gathered(module: nn.Module) -> None:
-    """After a forward pass alone, FSDP would keep a root's weights, and miss the next update."""
+    """After a forward pass alone, FSDP may keep its gathered weights, and miss the next update."""
     from torch.distributed.fsdp._runtime_utils import _reshard
 
     state: Any = module
-    if state._is_root and state._handle and not state._handle.needs_unshard():
+    if state._is_root is not None and state._handle and not state._handle.needs_unshard():
         _reshard(state, state._handle, True)
 
 
@@ -137,6 +181,19 @@ def without_shared_workers(loader: DataLoader[Any], **parts: Any) -> DataLoader[
     loader = copy.copy(loader)
     vars(loader).update(persistent_workers=False, _iterator=None, **parts)
     return loader
+
+
+def workers_are_alive(iterator: Any) -> bool:
+    return not iterator._shutdown and all(worker.is_alive() for worker in iterator._workers)
+
+
+def watch_workers(iterator: Any, *, on: bool) -> None:
+    """While they are watched, a worker's death raises wherever the main thread happens to be."""
+    if on and not iterator._worker_pids_set:
+        signal_handling._set_worker_pids(id(iterator), tuple(w.pid for w in iterator._workers))  # type: ignore[attr-defined]
+    elif not on and iterator._worker_pids_set:
+        signal_handling._remove_worker_pids(id(iterator))  # type: ignore[attr-defined]
+    iterator._worker_pids_set = on
 
 
 def stop_workers(iterator: Any) -> None:

@@ -6,8 +6,11 @@ from collections.abc import Callable, Mapping, MutableMapping
 from dataclasses import fields, is_dataclass
 from typing import Any
 
+import torch
 from torch import Tensor
+from torch.nn.utils.rnn import PackedSequence
 
+from uniformity_monitor._base.devices import moved
 from uniformity_monitor._capture._compat import is_pytree
 
 _DEEPEST = 6
@@ -101,8 +104,18 @@ def map_tensors(function: Callable[[Tensor], Any], data: Any) -> Any:
     return map_parts(function, data, is_tensor)
 
 
-def host_copy(tensor: Tensor) -> Tensor:
-    return tensor.detach().to("cpu", copy=True)
+def to_device(
+    data: Any, device: torch.device, stays: Callable[[Tensor], bool] | None = None
+) -> Any:
+    """A batch on the device, but for the tensors that must stay on the host."""
+
+    def move(part: Any) -> Any:
+        if isinstance(part, PackedSequence):
+            return part.to(device)  # type: ignore[arg-type]
+        is_too_precise = device.type == "mps" and part.dtype == torch.float64
+        return part if is_too_precise or (stays and stays(part)) else moved(part, device)
+
+    return map_parts(move, data, lambda part: isinstance(part, Tensor | PackedSequence))
 
 
 def outline(data: Any) -> str:

@@ -8,7 +8,8 @@ from torch import Tensor
 from uniformity_monitor._base.console import Faults
 from uniformity_monitor._base.metric_table import WEIGHT_SPIKE
 from uniformity_monitor._capture.data.sources import Source
-from uniformity_monitor._capture.run.passes import Captured, run_pass
+from uniformity_monitor._capture.run.intake import Captured
+from uniformity_monitor._capture.run.passes import run_pass
 from uniformity_monitor._engine.keys import Keys
 from uniformity_monitor._engine.reports import agreed_reports
 from uniformity_monitor._measure.weights import weight_spike

@@ -3,21 +3,30 @@
 import math
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import dataclass
 from typing import Any
 
 from torch import nn
 
 from uniformity_monitor._base.console import say
-from uniformity_monitor._base.errors import SetupError, UnclearViewsError, UnsettledError
+from uniformity_monitor._base.errors import (
+    SetupError,
+    UnclearViewsError,
+    UnsettledError,
+    is_out_of_memory,
+)
 from uniformity_monitor._capture.data.batch import Batch
-from uniformity_monitor._capture.data.sources import LoaderSource, Source
+from uniformity_monitor._capture.data.sources import LoaderSource, Source, TrainingSource
 from uniformity_monitor._capture.data.views import are_equal, count_rows
 from uniformity_monitor._capture.locate.layers import Layer
 from uniformity_monitor._capture.locate.lesson import Lesson
+from uniformity_monitor._capture.locate.other_passes import rows_at_once
 from uniformity_monitor._capture.locate.tape import Tape
 from uniformity_monitor._capture.run.embedder import Embedded, Embedder
+from uniformity_monitor._capture.run.intake import Captured
+from uniformity_monitor._capture.run.memory import limit_rows, within_memory
 from uniformity_monitor._capture.run.overhearer import Overhearer
-from uniformity_monitor._capture.run.passes import Captured, run_pass
+from uniformity_monitor._capture.run.passes import run_pass
 from uniformity_monitor._capture.run.training_rows import TrainingRows
 from uniformity_monitor._capture.run.validation_rows import ValidationRows
 from uniformity_monitor._capture.runtime import Runtime
@@ -27,8 +36,19 @@ from uniformity_monitor._engine.settings import Settings
 from uniformity_monitor._engine.trust import Trust
 
 _SAMPLE_ROWS = 16
+_FEWEST_AT_ONCE = 2
 _FORWARDS_IN_A_STEP = 3
 """A backward pass costs about two."""
+
+
+@dataclass(frozen=True)
+class Outlook:
+    """How far off the next check is, as a step begins."""
+
+    batches: float
+    may_come_early: bool
+    calls: float
+    """The passes that training makes until the step ends."""
 
 
 class Collector:
@@ -54,6 +74,10 @@ class Collector:
         self.samples_in_a_batch = 0
         """Of training's, if one has been seen."""
         self._rows_in_a_batch = 0
+        self._trained_rows = 0
+        """The most that training has run at once, if a step has been seen."""
+        self._no_memory: Exception | None = None
+        """Why there are no routes, if not even the smallest batch could be tried."""
         self._sample: Batch | None = None
         self._rehearsal_loop = Overhearer(lambda *_: None)
         self._views = self._announced = ""
@@ -78,21 +102,46 @@ class Collector:
 
     def held_out_source(self, training_batch: Any = None) -> LoaderSource:
         loader = held_out_loader(self.embedder, self.settings, training_batch)
-        return self.loader_source(loader, "held_out=")
+        source = self.loader_source(loader, "held_out=")
+        if loader is not self.settings.held_out and loader.batch_size:
+            source.evaluated_rows = 0
+        return source
+
+    def use(self, source: Source, shared_batches: float | None) -> None:
+        self.close()
+        self.source, self.shared_batches = source, shared_batches
+        self._limit_rows()
 
     def learn(self, tape: Tape) -> None:
         """A collective: study a training step."""
-        assert self.source is not None
-        batches = routing.batches_for(tape, self.source, self.embedder, self.settings)
-        lesson = routing.study(tape, batches, self.embedder, self.settings.layers)
-        self.trust.lesson = lesson
-        if views := batches.step and batches.step.views:
+        embedder, source = self.embedder, self.source
+        assert source is not None
+        views = routing.step_views(tape, embedder, self.settings)
+        self._trained_rows = max(self.runtime.peers.everyone(lambda: rows_at_once(tape, views)))
+        self._limit_rows()
+
+        def study() -> Lesson:
+            batches = routing.batches_for(tape, source, embedder, self.settings)
+            return routing.study(tape, batches, embedder, self.settings.layers)
+
+        lesson = self.trust.lesson = within_memory(study, embedder, source)
+        if views:
             self.samples_in_a_batch = count_rows(views[0])
             passes = len(lesson.layout) if lesson.layout else len(views)
             self._rows_in_a_batch = self.samples_in_a_batch * max(passes, 1 + lesson.has_twins)
 
     def find_routes(self) -> None:
         """A collective: run the layers on the first batch. What a step could mend is not raised."""
+        assert self.source is not None
+        try:
+            within_memory(self._find_routes, self.embedder, self.source)
+            self._no_memory = None
+        except RuntimeError as error:
+            if not is_out_of_memory(error):
+                raise
+            self.embedder.reached, self.unreached, self._no_memory = {}, None, error
+
+    def _find_routes(self) -> None:
         self.embedder.reached, self.validation = {}, None
         try:
             batch = self._first_batch()
@@ -137,10 +186,11 @@ class Collector:
 
     def sample_rows(self) -> Embedded:
         """What the routes give on a few samples, to tell whether they have changed."""
-        if self._sample is None:
-            return {}
-        with self.embedder.isolated():
-            return self.embedder.embed(Batch(self._sample.to(self.runtime.device).views[:1]))[0]
+        rows: Embedded = {}
+        with suppress(RuntimeError), self.embedder.isolated():
+            if self._sample is not None:
+                rows = self.embedder.embed(Batch(self._sample.to(self.runtime.device).views[:1]))[0]
+        return rows
 
     def note_layers_that_run(self) -> None:
         """Until `release`. A layer that only the validation loop can run is no mistake."""
@@ -148,13 +198,25 @@ class Collector:
         if not self.embedder.is_compiled():
             self._rehearsal_loop.listen(self.embedder.modules, list(self._layers().values()), 0)
 
-    def overhear_training(self, calls: float) -> None:
-        """Keep the rows of the next calls that training makes to the unverified layers."""
-        located = self.trust.lesson.located
-        self.training.listen([located[name] for name in self.trust.unverified()], calls)
+    def keep_for_the_check(self, batch: Any, outlook: Outlook) -> None:
+        """What the next check needs of this step: its batch, or its unverified layers' outputs."""
+        left, early = outlook.batches, outlook.may_come_early
+        if isinstance(self.source, TrainingSource) and batch is not None:
+            self.source.offer(batch, left - 1, may_come_early=early)
+        share = self.runtime.peers.share(self.settings.max_samples)
+        # Two batches to spare, since the last may be short.
+        is_near = early or (left - 2) * max(self.samples_in_a_batch, 1) <= share
+        unverified = [self.trust.lesson.located[name] for name in self.trust.unverified()]
+        if unverified and (is_near or self.validation):
+            self.training.listen(unverified, outlook.calls)
 
     def capture(self) -> Captured:
         """Each reachable layer's rows on this rank."""
+        if self._no_memory:
+            self.find_routes()
+            self.validation = None
+        if self._no_memory:
+            raise self._no_memory
         if self.validation:
             return self.validation.result()
         if self.unreached and not self.trust.training_covers_the_rest():
@@ -171,6 +233,8 @@ class Collector:
             samples = f"up to {self.source.budget} samples of {self.source.name}"
         if self.listens:
             samples += ", taken from its own step instead if that runs the layers"
+        if self._no_memory:
+            samples += "; the model ran out of memory on them, so there is no baseline"
         parts = [*map(self.trust.describe, self._layers().values()), self._views, samples]
         line = "; ".join(filter(None, [*parts, self._expected_share(batches_per_check)])) + "."
         if line != self._announced and self.runtime.peers.rank == 0:
@@ -181,6 +245,17 @@ class Collector:
         """Take the taps for overhearing off the model."""
         self.training.pause()
         self._rehearsal_loop.pause()
+
+    def close(self) -> None:
+        if self.source:
+            self.source.close()
+
+    def _limit_rows(self) -> None:
+        """What fits in training or in the user's own evaluation fits in a check."""
+        assert self.source is not None
+        rows = max(self._trained_rows, self.source.evaluated_rows, _FEWEST_AT_ONCE)
+        is_known = self._trained_rows and rows < math.inf
+        limit_rows(self.embedder, self.source, int(rows) if is_known else None)
 
     def _first_batch(self) -> Batch:
         """Read as training's was, if it has those entries too."""

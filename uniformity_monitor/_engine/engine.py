@@ -10,7 +10,7 @@ from torch import Tensor
 from uniformity_monitor._base.console import Faults, say
 from uniformity_monitor._base.errors import without_frames
 from uniformity_monitor._capture.isolation.randomness import preserved_rng
-from uniformity_monitor._capture.run.passes import Captured
+from uniformity_monitor._capture.run.intake import Captured
 from uniformity_monitor._engine import judging, printed
 from uniformity_monitor._engine.baseline import measure_baseline
 from uniformity_monitor._engine.collector import Collector

@@ -1,6 +1,8 @@
 """The checkpoint of the last check that left no alert open."""
 
-from typing import Protocol
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, Protocol
 
 from uniformity_monitor._base.console import Faults
 from uniformity_monitor._engine.record import Record
@@ -13,6 +15,9 @@ class Store(Protocol):
 
     @property
     def path(self) -> str: ...
+
+    @property
+    def optimisers(self) -> Sequence[Any]: ...
 
     def save(self) -> None: ...
 
@@ -48,7 +53,8 @@ class HealthyCheckpoint:
             # First, since the checkpoint holds the record.
             record.healthy_checkpoint = *due, self._store.path
             try:
-                self._store.save()
+                with _kept_fresh(self._store.optimisers):
+                    self._store.save()
             except Exception:
                 record.healthy_checkpoint = earlier
                 raise
@@ -60,3 +66,14 @@ class HealthyCheckpoint:
             self._record.healthy_checkpoint = None
             with self._faults.contained(_SAVING):
                 self._store.remove()
+
+
+@contextmanager
+def _kept_fresh(optimisers: Sequence[Any]) -> Iterator[None]:
+    """To save a sharded optimiser that has no state yet, torch has it take an empty step."""
+    fresh = [each for each in optimisers if getattr(each, "state", None) == {}]
+    try:
+        yield
+    finally:
+        for optimiser in fresh:
+            optimiser.state.clear()

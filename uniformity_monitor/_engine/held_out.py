@@ -8,7 +8,7 @@ from torch.utils.data import DataLoader, Dataset, IterableDataset
 
 from uniformity_monitor._capture.data import loaders
 from uniformity_monitor._capture.data.batch import Batch, is_empty
-from uniformity_monitor._capture.data.views import main_tensor
+from uniformity_monitor._capture.data.views import main_tensor, take_rows
 from uniformity_monitor._capture.isolation.randomness import preserved_rng
 from uniformity_monitor._capture.locate.lesson import Lesson
 from uniformity_monitor._capture.run.embedder import Embedder
@@ -48,7 +48,10 @@ def _gives_batches(
         has_a_loader = any(isinstance(each, DataLoader) for each in getattr(stream, "pipeline", ()))
         if has_a_loader or batch.labels is not None:
             return True
-        return routing.reach_all(embedder, settings, Lesson(), batch.views[0])[1] is None
+        return (
+            routing.reach_all(embedder, settings, Lesson(), take_rows(batch.views[0], slice(2)))[1]
+            is None
+        )
 
 
 def _read(raw: Any, embedder: Embedder, settings: Settings) -> Batch | None:

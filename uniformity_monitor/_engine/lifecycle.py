@@ -34,7 +34,7 @@ from uniformity_monitor._capture.locate.likeness import are_close
 from uniformity_monitor._capture.locate.recorder import Recorder, Recording
 from uniformity_monitor._capture.locate.tape import Tape
 from uniformity_monitor._engine.cadence import too_few_checks
-from uniformity_monitor._engine.collector import Collector
+from uniformity_monitor._engine.collector import Collector, Outlook
 from uniformity_monitor._engine.engine import Engine
 from uniformity_monitor._engine.healthy import HealthyCheckpoint, Store
 from uniformity_monitor._engine.record import Findings, Record
@@ -79,7 +79,7 @@ class Lifecycle:
         self._moment: tuple[int | None, int | None] = 0, 0
         self._needs_a_baseline = trains
         self._has_guessed = self._is_resumed = False
-        self._batches_to_check, self._calls = math.inf, 0.0
+        self._outlook = Outlook(math.inf, may_come_early=False, calls=0)
         self._idle_steps = 0
 
     # Before training
@@ -93,7 +93,7 @@ class Lifecycle:
     def use(self, source: Source, shared_batches: float | None = None) -> None:
         """Measure these from now on. The user's own loop may run `shared_batches` of them too."""
         collector = self.collector
-        collector.source, collector.shared_batches = source, shared_batches
+        collector.use(source, shared_batches)
         self._has_guessed = False
         if self.phase is Phase.WATCHING:
             with collector.suggesting_remedies(None):
@@ -146,6 +146,7 @@ class Lifecycle:
         batch: Any,
         batches_to_check: float = 0,
         *,
+        may_check_early: bool = False,
         calls: float = 1,
         reports_backward: bool = True,
     ) -> None:
@@ -154,13 +155,13 @@ class Lifecycle:
         Unless the front end `reports_backward` in time, the recorder notices the backward pass.
         """
         collector = self.collector
-        self._batches_to_check, self._calls = batches_to_check, calls
+        self._outlook = Outlook(batches_to_check, may_check_early, calls)
         if self.phase is Phase.RECORDING and collector.runtime.observable:
             self._stop_recording()
             notice = None if reports_backward else self.after_backward
             self._recorder = Recorder(collector.embedder.model, batch, notice)
         elif self.phase is Phase.WATCHING:
-            self._prepare_for_the_check(batch)
+            collector.keep_for_the_check(batch, self._outlook)
 
     def after_backward(self, *, is_the_last: bool = True) -> None:
         """The weights are still the first, so this is the time for the baseline.
@@ -277,6 +278,7 @@ class Lifecycle:
     def close(self, *, concludes: bool = True) -> None:
         """Of a run's monitors, only the one that `concludes` prints the verdict."""
         self.release()
+        self.collector.close()
         self.engine.close(concludes=concludes)
 
     # From RECORDING to WATCHING
@@ -290,7 +292,7 @@ class Lifecycle:
             has_a_guessed_baseline = self._needs_a_baseline and bool(self.record.baseline)
             guessed = collector.sample_rows() if has_a_guessed_baseline else {}
             tape = self._learn(recording)
-            if guessed:
+            if has_a_guessed_baseline:
                 self._drop_a_baseline_unless_routes_give(guessed)
             collector.announce(self.batches_per_check)
             engine.prepare()
@@ -298,7 +300,7 @@ class Lifecycle:
             self._take_baseline(tape)
         self._needs_a_baseline = False
         engine.conclude_the_step(*self._moment)
-        self._prepare_for_the_check(recording.batch if recording else None)
+        collector.keep_for_the_check(recording.batch if recording else None, self._outlook)
 
     def _learn(self, recording: Recording | None) -> Tape | None:
         collector, faults = self.collector, self.engine.faults
@@ -322,7 +324,8 @@ class Lifecycle:
     def _drop_a_baseline_unless_routes_give(self, rows: dict[str, torch.Tensor]) -> None:
         """A collective."""
         now = self.collector.sample_rows()
-        own = now.keys() == rows.keys() and all(are_close(now[name], rows[name]) for name in rows)
+        own = bool(rows) and now.keys() == rows.keys()
+        own = own and all(are_close(now[name], rows[name]) for name in rows)
         are_the_same = self._peers.all_of(own)
         if not are_the_same:
             self.record.baseline = {}
@@ -340,17 +343,6 @@ class Lifecycle:
         is_all_given = settings.forward and None not in settings.layers.values()
         can_train = any(parameter.requires_grad for parameter in model.parameters())
         return isinstance(error, UnsettledError) and can_train and not is_all_given
-
-    def _prepare_for_the_check(self, batch: Any) -> None:
-        """Keep what the next check needs of this step: its batch, or its unverified outputs."""
-        collector, left = self.collector, self._batches_to_check
-        if isinstance(collector.source, TrainingSource) and batch is not None:
-            collector.source.offer(batch, left - 1)
-        share = self._peers.share(collector.settings.max_samples)
-        # Two batches to spare, since the last may be short.
-        is_near = (left - 2) * max(collector.samples_in_a_batch, 1) <= share
-        if collector.trust.unverified() and (is_near or collector.validation):
-            collector.overhear_training(self._calls)
 
     def _stop_recording(self) -> Recording | None:
         return self._recorder.stop() if self._recorder else None

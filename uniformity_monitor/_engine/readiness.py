@@ -2,6 +2,7 @@
 
 import torch
 
+from uniformity_monitor._base import devices
 from uniformity_monitor._base.errors import SetupError
 from uniformity_monitor._engine.collector import Collector
 from uniformity_monitor._measure.analysis import warm_up
@@ -24,10 +25,11 @@ def require_room(collector: Collector) -> None:
 def prepare_device(collector: Collector) -> str:
     """Warm up the solvers. Returns a sentence for the user if a check may not fit."""
     device = collector.runtime.device
-    if device.type != "cpu":
+    if not devices.is_host(device):
         warm_up(device)
     rows, width, views = _size(collector)
-    needed, free = working_bytes(rows, width, views), free_bytes(device)
+    needed = working_bytes(rows, width, views, on_host=devices.is_host(device))
+    free = free_bytes(device)
     if free is None or needed <= free:
         return ""
     return (

@@ -6,12 +6,12 @@ from dataclasses import replace
 import torch
 
 from uniformity_monitor._base.console import Faults
+from uniformity_monitor._base.devices import HOST, on_device
 from uniformity_monitor._base.peers import Peers
 from uniformity_monitor._capture.data.loaders import HELD_BYTES
 from uniformity_monitor._capture.data.sources import Source
 from uniformity_monitor._capture.isolation.isolated import without_autograd
-from uniformity_monitor._capture.isolation.randomness import on_device
-from uniformity_monitor._capture.run.passes import Captured
+from uniformity_monitor._capture.run.intake import Captured
 from uniformity_monitor._capture.runtime import Runtime
 from uniformity_monitor._engine.keys import Keys
 from uniformity_monitor._measure.analysis import summarise
@@ -36,7 +36,7 @@ def agreed_reports(
     The `optional` layers get no report if they have no rows.
     """
     settings, runtime, towers = keys.collector.settings, keys.collector.runtime, keys.towers()
-    exchanged = runtime.device if runtime.peers.size == 1 else torch.device("cpu")
+    exchanged = runtime.device if runtime.peers.size == 1 else HOST
 
     stated = {keys.own(name): each for name, each in keys.collector.embedder.similarities.items()}
 

@@ -5,9 +5,10 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
+from uniformity_monitor._base.devices import host_copy
 from uniformity_monitor._base.errors import SetupError, UnclearViewsError
 from uniformity_monitor._base.meeting import Meeting, in_step
-from uniformity_monitor._capture.containers import host_copy, map_tensors
+from uniformity_monitor._capture.containers import map_tensors, to_device
 from uniformity_monitor._capture.data.batch import Batch
 from uniformity_monitor._capture.data.sources import Source
 from uniformity_monitor._capture.locate.binding import Offer
@@ -23,6 +24,13 @@ from uniformity_monitor._capture.run.route import CutRoute, PlainRoute
 from uniformity_monitor._engine.settings import Settings
 
 
+def step_views(tape: Tape, embedder: Embedder, settings: Settings) -> list[Any]:
+    """None if `views=`, which was written for the held-out batches, cannot read training's."""
+    with suppress(Exception), embedder.isolated():
+        return replace(settings.reader(), labels=False)(tape.batch).views
+    return []
+
+
 def batches_for(tape: Tape, source: Source, embedder: Embedder, settings: Settings) -> Batches:
     """A collective: the step's batch and the source's first, as they were loaded and as views."""
     peers, device = embedder.runtime.peers, embedder.runtime.device
@@ -32,15 +40,14 @@ def batches_for(tape: Tape, source: Source, embedder: Embedder, settings: Settin
         if some_have_none:
             lent = peers.everyone(lambda: map_tensors(host_copy, raw))
             first = next((each for each in lent if each is not None), None)
-            raw = map_tensors(lambda tensor: tensor.to(device), first) if raw is None else raw
-        reader, step_views = replace(source.reader, labels=False), []
+            raw = to_device(first, device) if raw is None else raw
+        reader = replace(source.reader, labels=False)
         views = peers.each(lambda: [] if raw is None else _views_in(raw, reader))
-        # views= was written for the held-out batches, and training's may have another form.
-        with suppress(Exception):
-            step_views = replace(settings.reader(), labels=False)(tape.batch).views
     return Batches(
         held_out=Offer(raw, views),
-        step=None if tape.batch is None else Offer(tape.batch, step_views),
+        step=None
+        if tape.batch is None
+        else Offer(tape.batch, step_views(tape, embedder, settings)),
         has_users_views=settings.views is not None,
         may_gather=reader.gathers and not (reader.views or reader.towers),
     )

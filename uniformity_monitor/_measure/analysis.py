@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from uniformity_monitor._base.devices import HOST
 from uniformity_monitor._base.errors import without_frames
 from uniformity_monitor._base.metric_table import EXACT_ROWS
 from uniformity_monitor._measure.device import measure
@@ -72,7 +73,7 @@ def summarise(statistics: Statistics, similarity: Similarity = COSINE) -> Report
     except RuntimeError as error:
         # Some cuSOLVER releases fail on low-rank input, and a full card has no room to work.
         without_frames(error)
-    return _summarise(statistics.to(torch.device("cpu")), statistics.dim, similarity)
+    return _summarise(statistics.to(HOST), statistics.dim, similarity)
 
 
 def warm_up(device: torch.device) -> None:

@@ -6,6 +6,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from uniformity_monitor._base import devices
+from uniformity_monitor._measure import tridiagonal
 from uniformity_monitor._measure.quality import measure_quality
 from uniformity_monitor._measure.samples import Sample
 from uniformity_monitor._measure.similarity import COSINE, Similarity, for_rows
@@ -135,11 +137,15 @@ def _counts(stack: Stack) -> Values:
 
 def _spectra_of(covariance: Tensor, mean: Tensor) -> Values:
     """It overwrites `covariance`."""
-    return {
-        "mean_square": mean.square().sum(),
-        "centred": _spectra.covariance_eigenvalues(covariance, mean),
-        "spectrum": _spectra.eigenvalues(covariance.addr_(mean, mean)),
-    }
+    mean_square = mean.square().sum()
+    if devices.is_host(mean.device) and len(mean) >= tridiagonal.SMALLEST_SIDE:
+        centred, spectrum = tridiagonal.both_spectra(covariance, mean)
+        centred = _spectra.denoised(centred, _spectra.POINT_VARIANCE * mean_square)
+        spectrum = _spectra.denoised(spectrum)
+    else:
+        centred = _spectra.covariance_eigenvalues(covariance, mean)
+        spectrum = _spectra.eigenvalues(covariance.addr_(mean, mean))
+    return {"mean_square": mean_square, "centred": centred, "spectrum": spectrum}
 
 
 def _longest(stack: Stack) -> Tensor:

@@ -10,13 +10,18 @@ LARGEST_SIDE = 16_384
 """The eigenvalues of a larger matrix take too long to wait for."""
 _CONTAINER_LIMIT = Path("/sys/fs/cgroup/memory.max")
 _GIB = 2**30
+_VALUES_IN_A_BLOCK = 2**23
 
 
-def working_bytes(rows: int, dim: int, views: int = 1) -> int:
+def working_bytes(rows: int, dim: int, views: int = 1, *, on_host: bool = True) -> int:
     """About the most memory that a report on such float32 rows takes, the rows included."""
     held, folds = min(rows, max(EXACT_ROWS, dim)), rows > max(EXACT_ROWS, dim)
     # Beside a Gram matrix, the solver has a copy, and on collapsed rows twice as much to work in.
-    return 4 * (views + 1 + 3 * folds) * held * dim + 8 * (4 + 6 * folds) * min(rows, dim) ** 2
+    solving = 8 * (4 + 6 * folds) * min(rows, dim) ** 2
+    # An accelerator works in large float64 blocks: two of scores, or two of each view's rows.
+    scores, values = (min(held * side, _VALUES_IN_A_BLOCK) for side in (held, dim))
+    in_blocks = 0 if on_host else 2 * 8 * max(scores, min(views, 2) * values)
+    return 4 * (views + 1 + 3 * folds) * held * dim + max(solving, in_blocks)
 
 
 def why_too_large(rows: int, dim: int, views: int = 1, memory: int | None = None) -> str:

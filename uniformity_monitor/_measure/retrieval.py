@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from uniformity_monitor._base import devices
 from uniformity_monitor._measure.similarity import COSINE, Similarity, as_rows, score_strips
 from uniformity_monitor.functional import _neighbours
 from uniformity_monitor.functional._screening import TIE
@@ -80,7 +81,7 @@ def _by_chance(candidates: Tensor) -> Tensor:
 
 def _are_all_different(inputs: Tensor | None) -> bool:
     """As far as is known without waiting for an accelerator."""
-    if inputs is None or inputs.device.type != "cpu":
+    if inputs is None or not devices.is_host(inputs.device):
         return inputs is None
     ordered = inputs.sort(0).values
     return not bool(((ordered[1:] == ordered[:-1]) & (ordered[1:] != 0)).any())

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from itertools import groupby
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from uniformity_monitor._base import devices
 from uniformity_monitor.functional._rows import pooled
 
 MOST_TEXTS_BY_TOKEN = 512
@@ -32,7 +34,7 @@ class Sample:
         return self._take(self.keys.argsort())
 
     def _take(self, chosen: NDArray[np.intp]) -> Sample:
-        index = torch.from_numpy(chosen).to(self.rows.device)
+        index = devices.moved(torch.from_numpy(chosen), self.rows.device)
         return Sample(self.rows.index_select(0, index), self.keys[chosen])
 
 
@@ -73,16 +75,28 @@ class Matched:
     def _cut(self, capacity: int) -> Matched:
         keys = np.concatenate([sample.keys for sample, _ in self.parts])
         last = np.sort(keys)[:capacity][-1]
-        rows, *others = (Sample(_padded(each), keys).up_to(last) for each in self._columns())
+        rows, *others = (Sample(padded(each), keys).up_to(last) for each in self._columns())
         return Matched(((rows, tuple(each.rows for each in others)),), self.seen)
 
 
-def _padded(batches: list[Tensor]) -> Tensor:
-    """In one tensor, although batches of tokens differ in length."""
-    if batches[0].ndim == 3:
-        longest = max(batch.shape[1] for batch in batches)
-        batches = [torch.nn.functional.pad(b, (0, 0, 0, longest - b.shape[1])) for b in batches]
-    return pooled(batches)
+def padded(batches: Sequence[Tensor]) -> Tensor:
+    """In one tensor, with zeros after those whose second axis is shorter, as tokens may be."""
+    if len({batch.shape[1:] for batch in batches}) == 1:
+        return pooled(batches)
+    longest = max(batch.shape[1] for batch in batches)
+    return pooled([_padded_to(longest, list(run)) for _, run in groupby(batches, len)])
+
+
+def _padded_to(longest: int, batches: list[Tensor]) -> Tensor:
+    """Batches of equally many rows, in a number of operations that does not grow with them."""
+    lengths = np.array([[batch.shape[1]] for batch in batches])
+    first, places = batches[0], np.arange(longest)
+    side_by_side = torch.cat([first.new_zeros(len(first), 1, *first.shape[2:]), *batches], 1)
+    index = np.where(places < lengths, 1 + lengths.cumsum(0) - lengths + places, 0)
+    taken = side_by_side.index_select(
+        1, devices.moved(torch.from_numpy(index.ravel()), first.device)
+    )
+    return torch.unflatten(taken, 1, index.shape).transpose(0, 1).flatten(0, 1)
 
 
 def joined(batches: list[Sample]) -> Sample:

@@ -31,13 +31,14 @@ class RawRows:
             values = _spectra.eigenvalues(gram).sqrt().cpu()
             if not _is_uncertain(values[: len(spectrum)]):
                 return values
-        values, vectors = torch.linalg.eigh(gram.T)
+        on_device, vectors = torch.linalg.eigh(gram.T)
         del gram
+        values = on_device.cpu()
         unresolved = int((values <= _RESOLVED * values[-1]).sum())
         large: Tensor = values[unresolved:].sqrt()
         if not 0 < unresolved < len(values):
-            return large.cpu()
-        return torch.cat([large, self._small(vectors, unresolved, float(large[-1]))]).cpu()
+            return large
+        return torch.cat([large, self._small(vectors, unresolved, float(large[-1])).cpu()])
 
     def _small(self, vectors: Tensor, count: int, largest: float) -> Tensor:
         """From the Gram matrix of what is left of x without its large directions."""

@@ -11,6 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from uniformity_monitor._base import devices
 from uniformity_monitor._base.metric_table import EXACT_ROWS
 from uniformity_monitor._measure.samples import Matched, Sample, joined, row_keys
 from uniformity_monitor._measure.similarity import as_rows
@@ -144,9 +145,9 @@ class Statistics:
             hashes = row_hashes(z)
             _keep(self.hashes, hashes)
             if inputs is not None:
-                _keep(self.input_hashes, inputs.to(z.device) * (hashes != 0))
+                _keep(self.input_hashes, devices.moved(inputs, z.device) * (hashes != 0))
         if labels is not None:
-            classes = [labels.to(z.device)]
+            classes = [devices.moved(labels, z.device)]
             self.labelled = self.labelled.added(z, classes, self._stream, self.capacity)
         self._hold(Sample(z, keys))
 
@@ -183,7 +184,7 @@ class Statistics:
         """A copy whose tensors are on `device`."""
 
         def move(tensor: Tensor) -> Tensor:
-            return tensor.to("cpu" if device.type == "mps" else device)
+            return devices.moved(tensor, devices.HOST if device.type == "mps" else device)
 
         moved = Statistics(self._stream, self.capacity)
         moved.seen, moved.dim, moved._waiting_rows = self.seen, self.dim, self._waiting_rows

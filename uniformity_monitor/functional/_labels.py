@@ -6,6 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from uniformity_monitor.functional._rows import where_float64_works
+
 
 def as_labels(labels: Any, rows: int) -> Tensor:
     """One int64 for each row, equal where the labels are."""
@@ -19,10 +21,10 @@ def as_labels(labels: Any, rows: int) -> Tensor:
             f"`labels` must hold one label for each of {rows} rows, got shape "
             f"{tuple(labels.shape)}. For one-hot labels, give their argmax."
         )
-    flat: Tensor = labels.detach().flatten()
+    flat: Tensor = labels.flatten()
     if not flat.is_floating_point():
         return flat.long()
-    exact = flat.cpu().double()
+    exact = where_float64_works(flat.detach()).double()
     return torch.where(exact == exact.round(), exact.long(), exact.view(torch.int64))
 
 

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator
 import torch
 from torch import Tensor
 
+from uniformity_monitor._base import devices
 from uniformity_monitor.functional._points import product_dtype, tile_side
 from uniformity_monitor.functional._repeats import group_sizes
 from uniformity_monitor.functional._screening import TIE, Screen, screened_ranks
@@ -13,6 +14,7 @@ from uniformity_monitor.functional._stack import Stack
 NEIGHBOURS = 5
 
 _STRIP_VALUES = 2**21
+_STRIP_VALUES_ON_A_DEVICE = 2**23
 _FEWEST_SCREENED = 256
 
 
@@ -117,4 +119,5 @@ def cosine_strips(queries: Stack, others: Stack) -> Iterator[Tensor]:
 
 def strip_height(beside: Tensor, others: int) -> int:
     """How many queries to score at once against so many others, on the device of `beside`."""
-    return max(_STRIP_VALUES * (tile_side(beside) // 1024) ** 2 // others, 128)
+    values = _STRIP_VALUES if devices.is_host(beside.device) else _STRIP_VALUES_ON_A_DEVICE
+    return max(values // others, 128)

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from uniformity_monitor._base import devices
 from uniformity_monitor.functional._stack import Stack
 
 GROUPS = 32
@@ -87,14 +88,14 @@ def centre_of(stack: Stack) -> Tensor:
 
 
 def tile_side(x: Tensor) -> int:
-    return _CPU_TILE if x.device.type == "cpu" else _ACCELERATOR_TILE
+    return _CPU_TILE if devices.is_host(x.device) else _ACCELERATOR_TILE
 
 
 def product_dtype(stack: Stack) -> torch.dtype:
     """float32 only where it pays and is known to be IEEE: TF32 and bf16 products are too coarse."""
     z = stack.batches[0]
     small = max(len(stack), stack.dim) <= _FLOAT32_ABOVE_ROWS
-    if z.dtype == torch.float64 or z.device.type != "cpu" or small:
+    if z.dtype == torch.float64 or not devices.is_host(z.device) or small:
         return torch.float64
     if hasattr(torch.backends.mkldnn, "matmul"):
         exact = torch.backends.mkldnn.matmul.fp32_precision in ("none", "ieee")

@@ -4,9 +4,9 @@ import torch
 from torch import Tensor
 
 from uniformity_monitor.functional._rows import where_float64_works
+from uniformity_monitor.functional._stack import lines_in_a_block
 
 _GRID = 2.0**16
-_HASHED_VALUES = 2**18
 _ODD = -0x61C8864680B583EB
 
 
@@ -18,7 +18,7 @@ def row_hashes(z: Tensor) -> Tensor:
     z = where_float64_works(z.detach())
     weights = hash_weights(z.shape[1] + 1, z.device)
     hashes = []
-    for block in z.split(max(_HASHED_VALUES // z.shape[1], 1)):
+    for block in z.split(lines_in_a_block(z, z.shape[1])):
         x = block.to(torch.promote_types(z.dtype, torch.float32))
         largest = x.abs().amax(1, keepdim=True)
         # The offset keeps round values, such as 1, away from a change of scale.

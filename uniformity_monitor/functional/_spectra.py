@@ -7,6 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from uniformity_monitor._base import devices
+
 EPS = torch.finfo(torch.float64).eps
 NOISE = 4 * EPS
 """Eigenvalues below this share of the largest are the solver's rounding error."""
@@ -14,7 +16,7 @@ POINT_VARIANCE = (64 * EPS) ** 2
 """Variance this small, relative to the squared mean, is the rounding error of equal rows."""
 
 _GRAM_BLOCKS = 8
-_LEAST_GRAM_BLOCK = 128
+_LEAST_ON_THE_HOST, _LEAST_ON_A_DEVICE = 128, 512
 
 
 class _Gram(torch.autograd.Function):
@@ -39,18 +41,19 @@ def gram_of_blocks(blocks: Iterable[Tensor]) -> Tensor:
     product = None
     for x in blocks:
         product = x.new_zeros(len(x), len(x)) if product is None else product
-        for start, length in _strips(len(x)):
+        for start, length in _strips(x):
             strip = product.narrow(0, start, length).narrow(1, 0, start + length)
             strip.addmm_(x.narrow(0, start, length), x.narrow(0, 0, start + length).T)
     assert product is not None
-    for start, length in _strips(len(product)):
+    for start, length in _strips(product):
         below = product.narrow(0, start, length).narrow(1, 0, start)
         product.narrow(0, 0, start).narrow(1, start, length).add_(below.T)
     return product
 
 
-def _strips(size: int) -> list[tuple[int, int]]:
-    height = max(_LEAST_GRAM_BLOCK, size // _GRAM_BLOCKS)
+def _strips(x: Tensor) -> list[tuple[int, int]]:
+    least, size = _LEAST_ON_THE_HOST if devices.is_host(x.device) else _LEAST_ON_A_DEVICE, len(x)
+    height = max(least, size // _GRAM_BLOCKS)
     return [(start, min(height, size - start)) for start in range(0, size, height)]
 
 
@@ -68,7 +71,12 @@ def smaller_gram(x: Tensor) -> Tensor:
 def eigenvalues(symmetric: Tensor, floor: Tensor | float = 0.0) -> Tensor:
     """The descending eigenvalues of a positive semi-definite matrix, with noise set to zero."""
     # The transpose is the same matrix, in the column order that LAPACK wants.
-    values: Tensor = torch.linalg.eigvalsh(symmetric.T).flip(0)
+    return denoised(torch.linalg.eigvalsh(symmetric.T), floor)
+
+
+def denoised(ascending: Tensor, floor: Tensor | float = 0.0) -> Tensor:
+    """A solver's eigenvalues in descending order, and zero where they are its rounding error."""
+    values = ascending.flip(0)
     return torch.where(values > NOISE * values.detach().amax() + floor, values, 0.0)
 
 

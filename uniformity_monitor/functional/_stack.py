@@ -8,6 +8,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from uniformity_monitor._base import devices
 from uniformity_monitor.functional._rows import lengths_of, pooled, where_float64_works
 
 _CACHED_VALUES = 2**18
@@ -91,6 +92,5 @@ class Stack:
 
 def lines_in_a_block(beside: Tensor, length: int) -> int:
     """How many rows or columns of this length to work on at once, on the device of `beside`."""
-    return max(
-        (_CACHED_VALUES if beside.device.type == "cpu" else _ACCELERATOR_VALUES) // length, 1
-    )
+    values = _CACHED_VALUES if devices.is_host(beside.device) else _ACCELERATOR_VALUES
+    return max(values // length, 1)

@@ -66,12 +66,26 @@ def test_the_steps_own_arithmetic_is_part_of_the_route(name):
     assert_right(model, TOKENS)
 
 
-def test_a_number_that_the_step_takes_from_its_batch_is_not_called_verified(capsys):
+def test_a_number_that_the_step_takes_from_its_batch_is_taken_afresh():
+    def embed(m, x):
+        longest = int((x[..., 0] != 0).sum(1).max())
+        return m.projector(x[:, :longest].mean(1) / float(x.abs().max()))
+
+    lengths = 3 + torch.arange(96) // 32
+    x = torch.randn(96, 8, 4) * (torch.arange(8) < lengths[:, None])[..., None]
+    model = Repelling(embed, projector=nn.Linear(4, 8))
+    monitor = fitted(model, x)
+    assert monitor.verified == {"projector": True}
+    expected = torch.cat([model.embedded(batch) for batch in x.split(32)]).detach()
+    assert_matches_one_view(monitor.history["projector"][-1].metrics, expected)
+
+
+def test_one_that_it_computes_with_is_not_called_verified(capsys):
     model = Repelling(
-        lambda m, x: m.projector(x / float(x.abs().max())), projector=nn.Linear(16, 8)
+        lambda m, x: m.projector(x * (1 / x.max().item())), projector=nn.Linear(16, 8)
     )
     assert fitted(model, X).verified == {"projector": None}
-    assert "takes a number from its batch" in capsys.readouterr().out
+    assert "computes with a number from its batch" in capsys.readouterr().out
 
 
 def test_a_head_under_reentrant_checkpointing():

@@ -11,15 +11,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from uniformity_monitor._base.devices import host_copy
 from uniformity_monitor._base.errors import SetupError
 from uniformity_monitor._capture.containers import (
     entries,
-    host_copy,
     is_graph,
     leaves,
     map_tensors,
     outline,
     plain,
+    to_device,
 )
 from uniformity_monitor._capture.data.layout import CLASS_WORDS, Place, find_layout
 from uniformity_monitor._capture.data.views import count_rows, take_rows
@@ -36,7 +37,7 @@ class Batch:
     labels: Tensor | None = None
     number: int = 0
     """Its place in its source, which seeds whatever is drawn for it."""
-    keep: slice = field(default_factory=lambda: slice(None))
+    keep: slice | list[int] = field(default_factory=lambda: slice(None))
     """The rows that count, since the budget may end inside a batch."""
     matches: Tensor | None = None
     """Where pairs have a score, which of them it says belong together."""
@@ -48,27 +49,23 @@ class Batch:
         return count_rows(self.views[0])
 
     def map(self, function: Callable[[Tensor], Tensor]) -> Batch:
-        names = "views", "labels", "matches", "rivals"
-        return replace(self, **{name: map_tensors(function, getattr(self, name)) for name in names})
-
-    def matching(self, rows: Tensor) -> Tensor:
-        """Of the kept samples' rows, those whose pairs belong together."""
-        return rows if self.matches is None else rows[self.matches[self.keep].to(rows.device)]
-
-    def labels_of(self, rows: slice | list[int]) -> Tensor | None:
-        return None if self.labels is None else self.labels[rows]
+        return self._with_parts(lambda part: map_tensors(function, part))
 
     def take(self, rows: slice | list[int]) -> Batch:
         views, rivals = ([take_rows(v, rows) for v in each] for each in (self.views, self.rivals))
-        matches = None if self.matches is None else self.matches[rows]
-        return Batch(views, self.labels_of(rows), self.number, matches=matches, rivals=rivals)
+        labels, matches = (None if t is None else t[rows] for t in (self.labels, self.matches))
+        return Batch(views, labels, self.number, matches=matches, rivals=rivals)
 
     def to(self, device: torch.device) -> Batch:
-        return self.map(lambda tensor: tensor.to(device))
+        return self._with_parts(lambda part: to_device(part, device))
 
     def on_host(self) -> Batch:
         """A copy that training cannot write to."""
         return self.map(host_copy)
+
+    def _with_parts(self, function: Callable[[Any], Any]) -> Batch:
+        names = "views", "labels", "matches", "rivals"
+        return replace(self, **{name: function(getattr(self, name)) for name in names})
 
 
 @dataclass
@@ -107,7 +104,7 @@ class Reader:
     def _labels_of(self, raw: Any, rows: int) -> Tensor | None:
         if callable(self.labels):
             try:
-                return as_labels(self.labels(raw), rows).clone()
+                return as_labels(self.labels(raw), rows)
             except Exception as error:
                 raise SetupError(
                     f"labels= failed on a batch of the form {outline(raw)}: {error}"
@@ -118,7 +115,7 @@ class Reader:
             # Labels that were only found are not worth a check.
             with suppress(KeyError, TypeError, ValueError):
                 if place := self._label_places[0]:
-                    return as_labels(place.read(raw), rows).clone()
+                    return as_labels(place.read(raw), rows)
         return None
 
     def _views_of(self, raw: Any) -> list[Any]:

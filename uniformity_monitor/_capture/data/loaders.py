@@ -4,6 +4,7 @@ import hashlib
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence, Sized
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import count
 from typing import Any
 
@@ -11,21 +12,30 @@ import numpy as np
 import torch
 from torch.utils import data
 
+from uniformity_monitor._base.devices import HOST, host_copy
 from uniformity_monitor._base.errors import SetupError
-from uniformity_monitor._capture._compat import is_ordinary, stop_workers, without_shared_workers
-from uniformity_monitor._capture.containers import host_copy, leaves, map_tensors
-from uniformity_monitor._capture.isolation.randomness import seed, seeded_for_now
+from uniformity_monitor._capture._compat import (
+    is_ordinary,
+    stop_workers,
+    watch_workers,
+    without_shared_workers,
+    workers_are_alive,
+)
+from uniformity_monitor._capture.containers import leaves, map_tensors
+from uniformity_monitor._capture.isolation.randomness import is_generator, seed, seeded_for_now
 from uniformity_monitor._capture.isolation.reach import private_copy, reachable
 from uniformity_monitor._capture.sharding import is_a
 
 BATCH_SIZE = 64
-_CPU = torch.device("cpu")
 PATIENCE_SECONDS = 300.0
 """How long a worker may take over one batch before the check is given up."""
 HELD_BYTES = 2**28
 """The most host memory that is spent on holding a stream's batches fixed."""
 _FINGERPRINT_VALUES = 256
 _BATCHES_IN_A_SAMPLE, _FEWEST_ROWS = 64, 8
+
+_Task = tuple[int, list[int]]
+"""A batch's number, and its samples."""
 
 
 def as_batches(held_out: Any) -> Any:
@@ -118,25 +128,65 @@ def samples_run(loader: Any, n_batches: float, ranks: int) -> int | None:
     return int(min(len(loader.sampler), n_batches * loader.batch_size))
 
 
-def read_by_index(
-    loader: data.DataLoader[Any], batches: list[list[int]], numbers: Sequence[int]
-) -> Generator[tuple[int, Any], None, None]:
-    """The numbered batches, through a loader like the user's."""
-    # Even one batch is read in a worker: a file that the dataset opened in this process would be
-    # shared by every worker forked later.
-    workers = min(loader.num_workers, len(numbers))
-    private = data.DataLoader(
-        _SeededBatches(loader.dataset, loader.collate_fn, batches),
-        batch_size=None,
-        sampler=numbers,
-        collate_fn=_unchanged,
-        num_workers=workers,
-        worker_init_fn=loader.worker_init_fn,
-        multiprocessing_context=loader.multiprocessing_context if workers else None,
-        timeout=_timeout(loader) if workers else 0,
-    )
-    with _iterating(private, loader) as iterator:
-        yield from zip(numbers, iterator, strict=True)
+class IndexReader:
+    """Reads chosen samples through a loader like the user's. Its workers persist if those do."""
+
+    def __init__(self, loader: Any) -> None:
+        self._loader = loader
+        self._tasks: list[_Task] = []
+        self._kept: tuple[data.DataLoader[Any], Any] | None = None
+        """A private loader with persistent workers, and its iterator."""
+
+    def read(self, tasks: Sequence[_Task]) -> Generator[tuple[int, Any], None, None]:
+        """The numbered batches."""
+        self._tasks[:] = tasks
+        numbers = [number for number, _ in tasks]
+        if self._loader.persistent_workers:
+            with self._resumed() as iterator:
+                yield from zip(numbers, iterator, strict=True)
+            return
+        # Even one batch is read in a worker: a file that the dataset opened in this process would
+        # be shared by every worker forked later.
+        private = self._private(min(self._loader.num_workers, len(tasks)))
+        with _iterating(private, self._loader) as iterator:
+            yield from zip(numbers, iterator, strict=True)
+
+    def close(self) -> None:
+        kept, self._kept = self._kept, None
+        if kept:
+            stop_workers(kept[1])
+
+    @contextmanager
+    def _resumed(self) -> Iterator[Iterator[Any]]:
+        if self._kept and not workers_are_alive(self._kept[1]):
+            self.close()
+        private = self._kept[0] if self._kept else self._private(self._loader.num_workers)
+        try:
+            seed(0, HOST)
+            self._kept = private, iter(private)
+            watch_workers(self._kept[1], on=True)
+            yield self._kept[1]
+        except Exception:
+            self.close()
+            raise
+        finally:
+            if self._kept:
+                watch_workers(self._kept[1], on=False)
+
+    def _private(self, workers: int) -> data.DataLoader[Any]:
+        loader = self._loader
+        return data.DataLoader(
+            _SeededBatches(loader.dataset, loader.collate_fn),
+            batch_size=None,
+            sampler=self._tasks,
+            collate_fn=_unchanged,
+            num_workers=workers,
+            worker_init_fn=loader.worker_init_fn,
+            multiprocessing_context=loader.multiprocessing_context if workers else None,
+            timeout=_timeout(loader) if workers else 0,
+            persistent_workers=loader.persistent_workers,
+            pin_memory=loader.pin_memory and torch.cuda.is_available(),
+        )
 
 
 def read_in_order(batches: Iterable[Any]) -> Generator[tuple[int, Any], None, None]:
@@ -144,7 +194,7 @@ def read_in_order(batches: Iterable[Any]) -> Generator[tuple[int, Any], None, No
     private = _with_its_own_position(batches)
     with _iterating(private, [batches, private]) as iterator:
         for number in count():
-            seed(_loading_seed(number), _CPU)
+            seed(_loading_seed(number), HOST)
             batch = next(iterator, _END)
             if batch is _END:
                 return
@@ -158,7 +208,7 @@ _END = object()
 def _iterating(private: Iterable[Any], owner: Any) -> Iterator[Iterator[Any]]:
     """However the loop ends, its workers are gone and the owner's generators are as they were."""
     with seeded_for_now(reachable([owner], enters=_may_hold_a_generator)):
-        seed(0, _CPU)
+        seed(0, HOST)
         iterator = iter(private)
         try:
             yield iterator
@@ -211,8 +261,8 @@ class SteadyStream:
 
     def __init__(self, batches: Iterable[Any]) -> None:
         self._batches = batches
-        self._held: list[Any] | None = None
-        self._may_hold = not isinstance(batches, list | tuple)
+        self._held: Sequence[Any] | None = batches if isinstance(batches, list | tuple) else None
+        self._may_hold = True
         self._read: list[Any] = []
         self._prints: list[str] = []
         self._last_prints: list[str] | None = None
@@ -254,13 +304,21 @@ class _SeededBatches(data.Dataset[Any]):
 
     dataset: Any
     collate: Any
-    batches: list[list[int]]
 
-    def __getitem__(self, number: int) -> Any:
-        seed(_loading_seed(number), _CPU)
-        indices = self.batches[number]
+    def __getitem__(self, task: _Task) -> Any:
+        number, indices = task
+        seed(_loading_seed(number), HOST)
         fetch = getattr(self.dataset, "__getitems__", None)
-        return self.collate(fetch(indices) if fetch else [self.dataset[i] for i in indices])
+        with seeded_for_now(self._generators, _loading_seed(number)):
+            batch = self.collate(fetch(indices) if fetch else [self.dataset[i] for i in indices])
+        # Batches are kept for a while, and another function may fill the same memory again.
+        is_fresh = self.collate is data.default_collate
+        return batch if is_fresh else map_tensors(torch.Tensor.clone, batch)
+
+    @cached_property
+    def _generators(self) -> list[Any]:
+        held = reachable([self.dataset, self.collate], enters=_may_hold_a_generator)
+        return list(filter(is_generator, held))
 
 
 def _loading_seed(number: int) -> int:

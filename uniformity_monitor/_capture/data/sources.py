@@ -5,16 +5,20 @@ from collections import deque
 from collections.abc import Generator, Iterable
 from contextlib import closing
 from dataclasses import replace
+from functools import cached_property
 from itertools import islice
 from typing import Any, Protocol
 
 import torch
 
+from uniformity_monitor._base.devices import parked
 from uniformity_monitor._base.errors import SetupError, without_frames
-from uniformity_monitor._capture.containers import leaves, map_tensors
+from uniformity_monitor._capture.containers import leaves, map_tensors, to_device
 from uniformity_monitor._capture.data import loaders
 from uniformity_monitor._capture.data.batch import Batch, Reader, is_empty
+from uniformity_monitor._capture.data.views import main_tensor
 from uniformity_monitor._capture.isolation.randomness import preserved_rng, seed
+from uniformity_monitor._capture.isolation.writes import unguarded
 from uniformity_monitor._capture.runtime import Runtime
 
 _TRANSFER_SEED = 0x7A11_0000
@@ -31,6 +35,10 @@ class Source(Protocol):
     """The batches of the latest pass that this rank could not use."""
     varies: bool
     """Whether the latest pass gave other samples than the one before, though it should not."""
+    evaluated_rows: float
+    """How many samples the user's own evaluation runs at once. Infinite if it forms the batches."""
+    most_rows: int | None
+    """Where it forms its batches itself, the most in one."""
 
     @property
     def samples(self) -> int | None:
@@ -47,6 +55,12 @@ class Source(Protocol):
 
     def batches(self) -> Generator[Batch, None, None]:
         """This rank's share."""
+
+    def end_check(self) -> None:
+        """Those batches will not be asked for again."""
+
+    def close(self) -> None:
+        """Stop any workers."""
 
 
 class LoaderSource:
@@ -67,8 +81,11 @@ class LoaderSource:
         self.splits_itself = False
         """Whether the loader gives each rank other samples, as a sharded stream does."""
         self._runtime = runtime
-        self._indices = loaders.index_batches(loader, budget, runtime.own_sampler)
-        self._total = None if self._indices is None else sum(map(len, self._indices))
+        self.evaluated_rows = math.inf
+        self.most_rows: int | None = None
+        self._chosen = loaders.index_batches(loader, budget, runtime.own_sampler)
+        self._total = None if self._chosen is None else sum(map(len, self._chosen))
+        self._index_reader = loaders.IndexReader(self.loader)
         self._stream = loaders.SteadyStream(loader)
         self._chosen_rows: list[list[int]] = []
         """For a sorted list of batches, the rows to measure of each that is read."""
@@ -82,7 +99,8 @@ class LoaderSource:
 
     @property
     def samples(self) -> int | None:
-        return None if self._total is None else self._runtime.peers.share(self._total)
+        total = self._total or self._rows_in_a_list
+        return self._runtime.peers.share(total) if total else None
 
     def first(self) -> Batch | None:
         peers = self._runtime.peers
@@ -107,7 +125,7 @@ class LoaderSource:
                 "one."
             )
         self.on_every_rank = all(rows for rows, _ in peeks)
-        self.splits_itself = self._indices is None and len(set(peeks)) > 1
+        self.splits_itself = self._chosen is None and len(set(peeks)) > 1
         peers.each(lambda: self._sample_if_sorted(first))
         return first
 
@@ -131,9 +149,30 @@ class LoaderSource:
                 if self._is_mine(batch.number):
                     yield replace(batch, keep=slice(left))
                 left -= batch.rows
-                if left <= 0 and self._indices is None:
+                if left <= 0 and self._chosen is None:
                     break
         self.varies = self._stream.end_pass()
+
+    def end_check(self) -> None:
+        pass
+
+    def close(self) -> None:
+        self._index_reader.close()
+
+    @property
+    def _indices(self) -> list[list[int]] | None:
+        """The samples of each batch, if the loader can be read by index."""
+        size = self.most_rows
+        if not (self._chosen and size and size < len(self._chosen[0])):
+            return self._chosen
+        every = [index for batch in self._chosen for index in batch]
+        return [every[start : start + size] for start in range(0, len(every), size)]
+
+    @cached_property
+    def _rows_in_a_list(self) -> int:
+        batches = self.loader if isinstance(self.loader, list | tuple) else ()
+        mains = (main_tensor(raw) for raw in batches)
+        return min(sum(main.size(0) for main in mains if main is not None), self.budget)
 
     def _sample_if_sorted(self, first: Batch | None) -> None:
         """Where the start of a list lacks some of its classes, measure rows from all over it."""
@@ -156,7 +195,7 @@ class LoaderSource:
     def _is_mine(self, number: int) -> bool:
         """Of a stream that every rank reads whole, each takes its turn."""
         peers = self._runtime.peers
-        reads_only_its_own = self._indices is not None or self.splits_itself
+        reads_only_its_own = self._chosen is not None or self.splits_itself
         return reads_only_its_own or number % peers.shards == peers.shard
 
     def _read(self, numbers: range) -> Generator[Batch, None, None]:
@@ -165,12 +204,12 @@ class LoaderSource:
                 yield replace(self.reader(raw), number=number)
 
     def _load(self, numbers: range) -> Generator[tuple[int, Any], None, None]:
-        if self._indices is None:
+        if (indices := self._indices) is None:
             loaded = self._stream.read()
         else:
-            loaded = loaders.read_by_index(self.loader, self._indices, numbers)
+            loaded = self._index_reader.read([(number, indices[number]) for number in numbers])
         with closing(loaded):
-            for number, raw in loaded:
+            for number, raw in unguarded(loaded):
                 if is_empty(raw):
                     self.skipped += self._is_mine(number)
                     continue
@@ -185,7 +224,7 @@ def _has_rows(raw: Any) -> bool:
 class TrainingSource:
     """The latest training batches, kept on the host until a check runs them in eval mode."""
 
-    suffix = "_train"
+    suffix, evaluated_rows = "_train", 0.0
 
     def __init__(
         self, first: Any, budget: int, reader: Reader, runtime: Runtime, preview: Source | None
@@ -193,12 +232,14 @@ class TrainingSource:
         """`preview` reads the training set apart from training, if that can be done."""
         # A copy, since the step may write to its batch.
         self._first = map_tensors(torch.Tensor.clone, first)
+        self._has_parked = False
         self._preview = preview
         self._budget = budget
         self._share = runtime.peers.share(budget)
         self.reader = reader
         self.skipped, self.varies = 0, False
         self._runtime = runtime
+        self.most_rows: int | None = None
         self._batch_size = 1
         self._kept: deque[Batch] = deque()
         self._rows = 0
@@ -206,7 +247,7 @@ class TrainingSource:
 
     def __str__(self) -> str:
         return (
-            f"up to {self._budget} samples of the last training batches, logged under _train "
+            f"up to {self._budget} samples of recent training batches, logged under _train "
             "keys. Set held_out= for held-out values"
         )
 
@@ -215,27 +256,32 @@ class TrainingSource:
         return min(self._rows, self._share)
 
     def first(self) -> Batch:
-        batch = self._runtime.peers.each(lambda: self.reader(self._first))
+        batch = self._runtime.peers.each(lambda: self.reader(self.first_as_loaded()))
         self._batch_size = max(batch.rows, 1)
         return batch
 
     def first_as_loaded(self) -> Any:
-        return self._first
+        return to_device(self._first, self._runtime.device)
 
     def for_the_baseline(self) -> Source | None:
         if self._preview:
             self._preview.first()
         return self._preview
 
-    def offer(self, raw: Any, batches_to_check: float) -> None:
-        """Keep a training batch if the next check is near. A fault waits for that check."""
-        self._first = None
+    def offer(self, raw: Any, batches_to_check: float, *, may_come_early: bool) -> None:
+        """Keep a training batch if the next check is near. A fault waits for that check.
+
+        If that `may_come_early`, as in an epoch of unknown length, the first batches are kept too.
+        """
+        if not self._has_parked:
+            self._first, self._has_parked = map_tensors(parked, self._first), True
         # One more than the budget needs, since the last batch may be short.
-        if batches_to_check > math.ceil(self._share / self._batch_size) or is_empty(raw):
+        is_near = batches_to_check <= math.ceil(self._share / self._batch_size)
+        if not (is_near or (may_come_early and self._rows < self._share)) or is_empty(raw):
             return
         try:
             with preserved_rng(self._runtime.device):
-                self._kept.append(self.reader(raw).on_host())
+                self._kept.append(self.reader(raw).map(parked))
         except Exception as error:
             self._fault = without_frames(error)
             return
@@ -244,11 +290,15 @@ class TrainingSource:
             self._rows -= self._kept.popleft().rows
 
     def batches(self) -> Generator[Batch, None, None]:
-        kept, fault, surplus = self._kept, self._fault, max(self._rows - self._share, 0)
-        self._kept, self._fault, self._rows = deque(), None, 0
-        self.skipped = 0
-        if fault:
-            raise fault
-        for number, batch in enumerate(kept):
+        self.skipped, surplus = 0, max(self._rows - self._share, 0)
+        if self._fault:
+            raise self._fault
+        for number, batch in enumerate(self._kept):
             keep = slice(0 if number else surplus, None)
             yield replace(batch.to(self._runtime.device), number=number, keep=keep)
+
+    def end_check(self) -> None:
+        self._kept, self._fault, self._rows = deque(), None, 0
+
+    def close(self) -> None:
+        self.end_check()

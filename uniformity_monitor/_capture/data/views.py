@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.utils.rnn import PackedSequence
 
 from uniformity_monitor._capture.containers import is_graph, leaves, map_tensors
 
@@ -18,6 +19,8 @@ def count_rows(view: Any) -> int:
         return int(view.num_graphs if hasattr(view, "num_graphs") else view.num_nodes)
     if (starts := packed_starts(view)) is not None:
         return len(starts)
+    if isinstance(view, PackedSequence):
+        return int(view.batch_sizes[0])
     main = main_tensor(view)
     return len(view) if main is None else main.size(0)
 
@@ -78,7 +81,7 @@ def are_equal(first: Any, second: Any) -> bool:
 def take_rows(view: Any, rows: slice | list[int]) -> Any:
     """Some of the samples. A single graph and packed texts cannot be cut, so they stay whole."""
     total = count_rows(view)
-    if packed_starts(view) is not None:
+    if packed_starts(view) is not None or isinstance(view, PackedSequence):
         return view
     if is_graph(view):
         whole = not hasattr(view, "num_graphs") or len(_some(range(total), rows)) == total

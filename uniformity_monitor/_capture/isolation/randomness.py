@@ -2,7 +2,7 @@
 
 import random
 from collections.abc import Iterable, Iterator
-from contextlib import ExitStack, contextmanager, nullcontext, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
 import numpy as np
@@ -11,19 +11,15 @@ import torch
 _GENERATORS = (torch.Generator, np.random.Generator, np.random.RandomState, random.Random)
 
 
-def on_device(device: torch.device) -> Any:
-    """Make it the current device, which seeding and object collectives use."""
-    return torch.cuda.device(device) if device.type == "cuda" else nullcontext()
-
-
 def seed(value: int, device: torch.device) -> None:
     """Seed Python, NumPy, torch's CPU stream and that of `device`, but no other device's."""
     random.seed(value)
     np.random.seed(value)
     torch.default_generator.manual_seed(value)
-    if device.type != "cpu":
-        with on_device(device):
-            torch.get_device_module(device.type).manual_seed(value)
+    if device.type == "cuda":
+        _default_generator(device).graphsafe_set_state(torch.Generator(device).manual_seed(value))
+    elif device.type != "cpu":
+        torch.get_device_module(device.type).manual_seed(value)
 
 
 def python_streams() -> object:
@@ -43,24 +39,32 @@ def all_streams(device: torch.device) -> object:
 @contextmanager
 def preserved_rng(device: torch.device) -> Iterator[None]:
     """Put back every stream that `seed` touches."""
-    python, numpy, cpu = random.getstate(), np.random.get_state(), torch.get_rng_state()
-    backend = None if device.type == "cpu" else torch.get_device_module(device.type)
-    accelerator = backend.get_rng_state(device) if backend else None
-    try:
+    with ExitStack() as stack:
+        stack.callback(random.setstate, random.getstate())
+        stack.callback(np.random.set_state, np.random.get_state())
+        stack.callback(torch.set_rng_state, torch.get_rng_state())
+        if device.type == "cuda":
+            # Its state is swapped and never set: that would also reset cuDNN's dropout for RNNs.
+            generator = _default_generator(device)
+            stack.callback(generator.graphsafe_set_state, generator.graphsafe_get_state())
+            generator.graphsafe_set_state(generator.clone_state())
+        elif device.type != "cpu":
+            backend = torch.get_device_module(device.type)
+            stack.callback(backend.set_rng_state, backend.get_rng_state(device), device)
         yield
-    finally:
-        random.setstate(python)
-        np.random.set_state(numpy)
-        torch.set_rng_state(cpu)
-        if backend:
-            backend.set_rng_state(accelerator, device)
+
+
+def _default_generator(device: torch.device) -> Any:
+    torch.cuda.init()
+    index = torch.cuda.current_device() if device.index is None else device.index
+    return torch.cuda.default_generators[index]
 
 
 @contextmanager
-def seeded_for_now(things: Iterable[Any]) -> Iterator[None]:
+def seeded_for_now(things: Iterable[Any], first: int = 0) -> Iterator[None]:
     """Seed the generators among `things`, and put them back afterwards."""
     with ExitStack() as stack:
-        for number, generator in enumerate(filter(is_generator, things)):
+        for number, generator in enumerate(filter(is_generator, things), first):
             if isinstance(generator, torch.Generator):
                 stack.callback(generator.set_state, generator.get_state())
                 generator.manual_seed(number)

@@ -6,7 +6,7 @@ Where the step's batch is known, a tensor's place in it tells. Elsewhere names a
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from torch import Tensor
@@ -48,6 +48,8 @@ class Starts:
     """Those whose contents reach the layers. The others are only passed along."""
     second_pass: Sequence[Value] = ()
     """What training gave the same layer in another call."""
+    on_host: frozenset[Value] = frozenset()
+    """Those that training left on the host, though its model is not there."""
 
 
 @dataclass(frozen=True)
@@ -137,6 +139,9 @@ def _binding(
 ) -> Binding:
     parts = _parts(view)
     entries = {value: _entry(key, parts[key], starts.data[value]) for value, key in keys.items()}
+    for value in entries.keys() & starts.on_host:
+        part = parts[keys[value]]
+        entries[value] = replace(entries[value], host_form=(part.dtype, part.ndim))
     # In reverse, so that the first value of each entry is the one that stays.
     own = {id(parts[key]): starts.data[value] for value, key in reversed(list(keys.items()))}
 

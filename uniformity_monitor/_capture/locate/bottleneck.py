@@ -18,8 +18,7 @@ def bottleneck(last: Value) -> Value:
     values = _of_the_main_input(lineage([last], _encoded_parents))
     learnt = [each for each in _cuts(values) if each.is_float and not _is_only_masked(each)]
     cuts = _between_the_names(learnt or [last], values)
-    is_masked = any(_is_only_masked(each) for each in values if each.number < cuts[-1].number)
-    if is_masked and (trunk := _first_trunk(learnt)):
+    if any(map(_is_only_masked, values)) and (trunk := _first_trunk(learnt)):
         return trunk[-1]
     narrowest = min(each.size for each in cuts)
     ties = [each for each in cuts if each.size == narrowest]

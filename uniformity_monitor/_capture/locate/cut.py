@@ -6,7 +6,13 @@ from typing import Any
 
 from uniformity_monitor._capture.containers import is_tensor, map_parts, named_parts
 from uniformity_monitor._capture.locate import operations
-from uniformity_monitor._capture.locate.tape import Call, Op, Tape, Value, is_value, lineage
+from uniformity_monitor._capture.locate.numbers import (
+    is_an_argument,
+    numbers_of,
+    plain_numbers,
+    taken_before,
+)
+from uniformity_monitor._capture.locate.tape import Call, Op, Taken, Tape, Value, is_value, lineage
 from uniformity_monitor._capture.locate.targets import Target
 from uniformity_monitor._capture.run.grabs import Address
 from uniformity_monitor._capture.run.route import (
@@ -19,7 +25,6 @@ from uniformity_monitor._capture.run.route import (
     Step,
 )
 
-_LAST_AXIS = 2
 _EVAL_MODE = {"training": False, "train": False, "dropout_p": 0.0}
 
 
@@ -77,12 +82,11 @@ class Cut:
         return self._with_starts(tuple(steps.values()), [v for v in values if v not in anchors])
 
     def fixes_a_number(self) -> bool:
-        """Whether a step may hold, as a constant, a number that training took from its batch."""
-        opened = self._scissors.opened
-        taken = [time for time, call in self._tape.numbers if call is None or call in opened]
-        steps = (self.whole_call(value) or value.op for value in self.values if value.op)
-        later = (s for s in steps if s and taken and _start_of(s) > taken[0])
-        return any(named_parts(step.arguments, _may_be_from_data) for step in later)
+        """Whether a step may hold, as a constant, what training computed from a number it took."""
+        steps = {self.whole_call(value) or value.op for value in self.values if value.op}
+        taken = {s: taken_before(s, self._tape, self._scissors.opened) for s in steps if s}
+        followed = {each for step in taken for each in self._numbers_of(step).values()}
+        return any(plain_numbers(s) and not followed.issuperset(own) for s, own in taken.items())
 
     def whole_call(self, value: Value) -> Call | None:
         calls = value.op.calls() if value.op else []
@@ -109,17 +113,41 @@ class Cut:
         if value in self._scissors.given:
             return []
         earlier = self._without_extras(value)
-        return [earlier] if earlier else value.parents
+        if earlier or value.op is None:
+            return [earlier] if earlier else []
+        return [*value.parents, *self._sources_of(self.whole_call(value) or value.op)]
+
+    def _numbers_of(self, step: Op | Call) -> dict[Any, Taken]:
+        return numbers_of(step, taken_before(step, self._tape, self._scissors.opened))
+
+    def _sources_of(self, step: Op | Call) -> list[Value]:
+        return [each.source for each in self._numbers_of(step).values()]
+
+    def _with_numbers(self, arguments: Any, step: Op | Call) -> Any:
+        """Each is replaced once, since a second like it is more likely a width."""
+        left = self._numbers_of(step)
+
+        def replaced(part: Any) -> Any:
+            if isinstance(part, slice):
+                return slice(replaced(part.start), replaced(part.stop), part.step)
+            taken = left.pop(part, None) if isinstance(part, int | float) else None
+            if taken is None:
+                return part
+            return Slot(self._kept(taken.source).number, plus=part - taken.number)
+
+        return map_parts(replaced, arguments, is_an_argument) if left else arguments
 
     def _needs(self, value: Value) -> list[Value]:
         if value.op is None or value in self._scissors.given:
             return []
         if call := self.whole_call(value):
             self.calls.setdefault(call, []).append(value)
-            return [each for each in self._arguments_of(call).values() if each]
+            given = [each for each in self._arguments_of(call).values() if each]
+            return [*given, *map(self._kept, self._sources_of(call))]
         if value.op.function is None:
             raise UncutError
-        return [self._kept(each) for each in named_parts(value.op.arguments, is_value).values()]
+        operands = named_parts(value.op.arguments, is_value).values()
+        return [self._kept(each) for each in (*operands, *self._sources_of(value.op))]
 
     def _arguments_of(self, call: Call) -> dict[Value, Value | None]:
         if call not in self._arguments:
@@ -145,7 +173,8 @@ class Cut:
 
     def _arithmetic(self, op: Op, value: Value, so_far: Step | None) -> Arithmetic:
         assert op.function is not None
-        args, kwargs = map_parts(lambda v: Slot(self._kept(v).number), op.arguments, is_value)
+        arguments = map_parts(lambda v: Slot(self._kept(v).number), op.arguments, is_value)
+        args, kwargs = self._with_numbers(arguments, op)
         kwargs = {name: _EVAL_MODE.get(name, each) for name, each in kwargs.items()}
         results: Any = {**(so_far.results if so_far else {}), value.number: value.key}
         return Arithmetic(op.name, op.function, (args, kwargs), results)
@@ -159,9 +188,8 @@ class Cut:
             **(so_far.results if so_far else {}),
             value.number: self._address(call, value),
         }
-        return ModuleCall(
-            call.path, call.method, map_parts(slot, call.arguments, is_value), results
-        )
+        arguments = self._with_numbers(map_parts(slot, call.arguments, is_value), call)
+        return ModuleCall(call.path, call.method, arguments, results)
 
     def _address(self, whole: Call, value: Value) -> Address:
         """Where the value appears while `whole` runs. The boundary of a module is the surest."""
@@ -228,23 +256,15 @@ def _is_of_this_step(value: Value, call: Call) -> bool:
     if value.is_input and any(not is_tensor(v.held) for v in call.inputs.values() if v.is_input):
         # A graph's own tensors.
         return False
-    return value.of_samples or (value.op is not None and value.of_weights and value.has_gradient)
+    if value.of_samples or value.op is None or not (value.of_weights and value.has_gradient):
+        return value.of_samples
+    # FSDP makes its weights from one of its own, outside the model, and does so for every call.
+    return any(each.weight_name for each in lineage([value]))
 
 
 def _computes_the_loss(call: Call) -> bool:
     is_scalar = (each.ndim == 0 and each.has_gradient for each in call.outputs.values())
     return call.site[1] != "forward" and not call.path and any(is_scalar)
-
-
-def _start_of(step: Op | Call) -> int:
-    return step.start if isinstance(step, Call) else step.time
-
-
-def _may_be_from_data(part: Any) -> bool:
-    """Small whole numbers are mostly axes."""
-    if isinstance(part, slice):
-        return _may_be_from_data(part.start) or _may_be_from_data(part.stop)
-    return isinstance(part, float) or (isinstance(part, int) and abs(part) > _LAST_AXIS)
 
 
 def _has_unseen_work(value: Value) -> bool:

@@ -16,7 +16,9 @@ def way_to(value: Value) -> list[Value]:
         if not encoded:
             break
         encoded = encoded[:1] if op.name == operations.SAME else encoded
-        way.append(max(encoded, key=lambda each: (each.has_gradient, _extent(each), each.number)))
+        # Of views that are joined, the first is the one that a check measures.
+        order = -1 if op.name in operations.JOINS or op.name == "stack" else 1
+        way.append(max(encoded, key=lambda v: (v.has_gradient, _extent(v), order * v.number)))
     return way[::-1]
 
 

@@ -11,6 +11,7 @@ from typing import Any
 
 from torch import Tensor
 
+from uniformity_monitor._base.devices import is_away
 from uniformity_monitor._capture.locate import likeness
 from uniformity_monitor._capture.locate.binding import Binding, Offer, Starts, as_views, gathered
 from uniformity_monitor._capture.locate.cut import Cut
@@ -103,7 +104,11 @@ class Feeds:
         needed = [*entries, *used, *_inputs_in(cut)]
         by_layer = [v for target in self.targets for v in lineage([target.value]) if v in needed]
         ordered = list(dict.fromkeys([*by_layer, *needed]))
-        return Starts(data, ordered, second_pass(self.targets[0], tape))
+        device = self.trials.embedder.runtime.device
+        on_host = (
+            v for v, held in data.items() if isinstance(held, Tensor) and is_away(held, device)
+        )
+        return Starts(data, ordered, second_pass(self.targets[0], tape), frozenset(on_host))
 
     def _gap(self, value: Value, data: Tensor, binding: Binding) -> str:
         """A collective."""

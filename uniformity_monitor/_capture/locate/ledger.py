@@ -38,7 +38,7 @@ class _Entry:
 class Ledger:
     """It changes no tensor, draws no random number and waits for no device."""
 
-    def __init__(self, model: nn.Module, batch: Any) -> None:
+    def __init__(self, model: nn.Module) -> None:
         self.tape = Tape(roles.named_modules(model))
         self.scope: Call | None = None
         self.copied_bytes = 0
@@ -49,6 +49,8 @@ class Ledger:
         self._mark = object()
         tensors = chain(model.named_parameters(), model.named_buffers())
         self._weights = {id(tensor): (name, tensor) for name, tensor in tensors}
+
+    def enter_batch(self, batch: Any) -> None:
         if batch is not None:
             self.tape.batch = map_tensors(self._copy, batch)
             self._enter_inputs(batch, self.tape.batch, in_batch=True)

@@ -55,3 +55,9 @@ class Lesson:
     """Whether training ran each sample twice as it was, so that only dropout makes its views."""
     unwatched_towers: tuple[str, str] | None = None
     """Names for `pair=`, if the loss compares two towers and only one was chosen."""
+
+    def stays_on_host(self, tensor: Tensor) -> bool:
+        """Whether training gave the model such a tensor without moving it to the device."""
+        routes = (each.route for each in self.located.values() if each.route)
+        forms = {entry.host_form for route in routes for entry in route.inputs.values()}
+        return (tensor.dtype, tensor.ndim) in forms

@@ -1,10 +1,12 @@
 """The other passes that a step makes through a layer: a second view, or the first again."""
 
 import math
+from collections import Counter
+from collections.abc import Sequence
 from typing import Any
 
 from uniformity_monitor._capture.containers import map_parts
-from uniformity_monitor._capture.data.views import are_equal
+from uniformity_monitor._capture.data.views import are_equal, count_rows, packed_starts
 from uniformity_monitor._capture.locate import operations
 from uniformity_monitor._capture.locate.tape import Call, Tape, Value, is_value, lineage
 from uniformity_monitor._capture.locate.targets import Target
@@ -28,6 +30,21 @@ def second_pass(target: Target, tape: Tape) -> list[Value]:
     own = inputs_behind(target.call)
     others = (inputs_behind(call) for call in other_calls(target, tape))
     return next((inputs for inputs in others if inputs != own), [])
+
+
+def rows_at_once(tape: Tape, views: Sequence[Any]) -> int:
+    """The most samples that the step ran together. A loss that caches gradients runs few."""
+    entering = [op for op in tape.ops if op.matrix and not any(v.is_encoded for v in op.inputs)]
+    given = [v.shape[0] for op in entering for v in op.inputs if v.of_samples and v.ndim]
+    rows = max(given, default=0)
+    if not views:
+        return rows
+    samples = count_rows(views[0])
+    if rows < 2 or packed_starts(views[0]) is not None:
+        # Packed texts are one row however many they are, so count the passes instead.
+        passes = Counter(op.owner for op in entering if op.outputs[0].has_gradient)
+        rows = samples * len(views) // min(passes.values(), default=1)
+    return min(rows, samples)
 
 
 def runs_twice(target: Target, tape: Tape) -> bool:

@@ -5,9 +5,9 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
-import torch
 from torch import Tensor
 
+from uniformity_monitor._base import devices
 from uniformity_monitor._base.errors import SetupError
 from uniformity_monitor._capture.containers import is_graph, leaves
 from uniformity_monitor._capture.data.views import count_rows, take_rows, texts_in_a_sample
@@ -112,7 +112,7 @@ class Proof:
     def _is_coarse(self) -> bool:
         """Whether rounding is that of half precision, or of CUDA's convolutions in TF32."""
         is_half = not self.trials.tape.dtypes.isdisjoint(HALF_PRECISION)
-        return is_half or self.trials.embedder.runtime.device != torch.device("cpu")
+        return is_half or not devices.is_host(self.trials.embedder.runtime.device)
 
 
 def _tensor_in(output: Any, layer: Layer) -> Tensor | None:

@@ -1,8 +1,8 @@
 """Give a layer a route that runs it on a view: the step's, the user's, or one from names."""
 
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from functools import partial
 from itertools import chain
 from typing import Any
 
@@ -123,8 +123,7 @@ def _with_last_part(embedder: Embedder, layer: Layer) -> Iterator[Layer]:
 def _reached(
     embedder: Embedder, route: Route, layers: Sequence[Layer], view: Any
 ) -> dict[str, Reached]:
-    work = partial(_rows, embedder, route, layers, view)
-    rows = embedder.within_memory(work, count_rows(view))
+    rows = _rows(embedder, route, layers, view)
     return {
         layer.name: Reached(layer, route, rows[layer.name][0].shape[1], rows[layer.name][1])
         for layer in layers
@@ -133,9 +132,10 @@ def _reached(
 
 
 def _rows(
-    embedder: Embedder, route: Route, layers: Sequence[Layer], view: Any, most: int | None
+    embedder: Embedder, route: Route, layers: Sequence[Layer], view: Any
 ) -> dict[str, tuple[Tensor, str]]:
-    view = view if most is None else take_rows(view, slice(most))
+    if count_rows(view) > (embedder.most_rows or math.inf):
+        view = take_rows(view, slice(embedder.most_rows))
     try:
         outputs = embedder.run(route, layers, view, is_a_trial=True)
     except Exception as error:

@@ -26,7 +26,7 @@ from uniformity_monitor._capture.isolation.isolated import running_statistics
 from uniformity_monitor._capture.isolation.randomness import python_streams
 from uniformity_monitor._capture.locate import operations
 from uniformity_monitor._capture.locate.ledger import Ledger
-from uniformity_monitor._capture.locate.tape import Call, Tape, is_value, lineage
+from uniformity_monitor._capture.locate.tape import Call, Taken, Tape, is_value, lineage
 from uniformity_monitor._capture.run.grabs import by_name, calling_line, parameters_of
 from uniformity_monitor._capture.taps import CALL, Taps
 
@@ -125,19 +125,20 @@ class Recorder(TorchFunctionMode):
             if leaves(written):
                 ledger.note(func, arguments, written, calling_line())
             elif name in operations.READS:
-                self._note_reads(ledger, name, arguments)
+                self._note_reads(ledger, name, arguments, result)
         if len(ledger.tape.ops) > _MOST_OPERATIONS:
             self._fault = RuntimeError(f"The step has over {_MOST_OPERATIONS:,} operations.")
         return result
 
-    def _note_reads(self, ledger: Ledger, name: str, arguments: Any) -> None:
+    def _note_reads(self, ledger: Ledger, name: str, arguments: Any, result: Any) -> None:
         tape, now = ledger.tape, next(ledger.clock)
         for value in named_parts(arguments, is_value).values():
             if value.is_noise:
                 tape.first_draw = min(tape.first_draw, now)
             elif value.of_samples and not value.is_encoded:
                 tape.reads.append((now, value))
-                tape.numbers += [(now, ledger.scope)] if name in operations.NUMBERS else []
+                if name in operations.NUMBERS:
+                    tape.numbers.append(Taken(now, ledger.scope, value, result))
 
     def _backward(self, func: Any, args: Any, kwargs: Any) -> Any:
         ledger, reaches_the_model = self._ledger, False
@@ -203,9 +204,11 @@ class Recorder(TorchFunctionMode):
 
     def _begin(self, batch: Any) -> None:
         self._switch(on=False)
-        self._ledger, self._streams = Ledger(self._model, batch), python_streams()
-        statistics = running_statistics(self._model).items()
-        self._ledger.tape.statistics = {name: each.detach().clone() for name, each in statistics}
+        self._ledger, self._streams = Ledger(self._model), python_streams()
+        with self._contained():
+            self._ledger.enter_batch(batch)
+            statistics = running_statistics(self._model).items()
+            self._ledger.tape.statistics = {name: t.detach().clone() for name, t in statistics}
         self._switch(on=True)
 
     def _has_run_long(self) -> bool:

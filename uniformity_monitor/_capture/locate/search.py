@@ -6,7 +6,7 @@ from functools import partial
 from typing import Any
 
 from uniformity_monitor._capture import roles
-from uniformity_monitor._capture.containers import outline
+from uniformity_monitor._capture.containers import is_graph, outline
 from uniformity_monitor._capture.data.layout import Place
 from uniformity_monitor._capture.data.views import count_rows, main_tensor, take_rows
 from uniformity_monitor._capture.locate import operations
@@ -18,7 +18,7 @@ from uniformity_monitor._capture.locate.lesson import Located
 from uniformity_monitor._capture.locate.proof import Proof
 from uniformity_monitor._capture.locate.reaching import reach_by_cut
 from uniformity_monitor._capture.locate.reference import Reference
-from uniformity_monitor._capture.locate.tape import Call, Value, inputs_of
+from uniformity_monitor._capture.locate.tape import Value, inputs_of
 from uniformity_monitor._capture.locate.targets import Target
 from uniformity_monitor._capture.locate.trials import Run, Trials
 
@@ -26,8 +26,8 @@ OTHER_ROWS = "it gives other rows than training's own call does"
 STILL_RANDOM = "it draws random numbers in eval mode too"
 _UNSURE = "another entry of the batch could be its input"
 _FIXED = (
-    "the step takes a number from its batch, which the route keeps as it first was: set forward= "
-    "if that matters"
+    "the step computes with a number from its batch, which the route may keep as it first was: "
+    "set forward= if that matters"
 )
 _PADDING = frozenset({"pad", "padding", "attention", "attn", "pixel", "valid"})
 
@@ -98,7 +98,7 @@ class Search:
             yield base
 
     def _tried(self, targets: list[Target], scissors: Scissors, feed: Feed) -> dict[str, Located]:
-        trials, views = self.trials, [self._at_trainings_size(view) for view in feed.views]
+        trials, views = self.trials, at_trainings_size(feed.views, self.reference)
         run = trials.run_cut(targets, scissors, views[0])
         if run is None or not run.route.inputs:
             return {}
@@ -113,7 +113,7 @@ class Search:
             layer = replace(target.layer, arrangement=arrangements.get(name))
             holds = name in matched and name in arrangements
             located[name] = self._verdict(layer, run, feed, holds=holds)
-        return self._on_held_out(located, targets, run, feed.binding)
+        return self._on_held_out(located, targets, run, feed)
 
     def _verdict(self, layer: Layer, run: Run, feed: Feed, *, holds: bool) -> Located:
         if layer.name in self.reference.random:
@@ -133,12 +133,13 @@ class Search:
         return Located(layer, verified=False, doubt=doubt)
 
     def _on_held_out(
-        self, located: dict[str, Located], targets: list[Target], run: Run, binding: Binding
+        self, located: dict[str, Located], targets: list[Target], run: Run, feed: Feed
     ) -> dict[str, Located]:
         """Those that stand get a route of their own, which must take the held-out view too."""
         standing = [t for t in targets if located[t.layer.name].verified is not False] or targets
         route = Cut(self.trials.tape, standing, run.scissors).route()
-        route = replace(route, is_doubtful=binding.is_doubtful)
+        binding, graphs = feed.binding, count_rows(feed.views[0]) * is_graph(feed.views[0])
+        route = replace(route, graphs=graphs, is_doubtful=binding.is_doubtful)
         kept = [located[target.layer.name] for target in standing]
         layers = [each.layer for each in kept]
         attempt = partial(reach_by_cut, self.trials.embedder, layers, route, binding.held_out)
@@ -148,15 +149,19 @@ class Search:
         doubt = f"training's route cannot take the held-out view, {outline(binding.held_out)}"
         return {layer.name: Located(layer, verified=False, doubt=doubt) for layer in layers}
 
-    def _at_trainings_size(self, view: Any) -> Any:
-        return at_trainings_size(view, list(self.reference.run.cut.calls))
 
-
-def at_trainings_size(view: Any, calls: list[Call]) -> Any:
-    """No more rows than these calls were given, as a loss that caches gradients gives few."""
-    given = (value for call in calls for value in call.inputs.values() if value.of_samples)
+def at_trainings_size(views: Sequence[Any], reference: Reference) -> list[Any]:
+    """The first and last pieces of each, if training ran it in pieces, as cached losses do."""
+    given = (v for call in reference.run.cut.calls for v in call.inputs.values() if v.of_samples)
     most = max((value.shape[0] for value in given if value.ndim > 1), default=0)
-    return take_rows(view, slice(most)) if 1 < most < count_rows(view) else view
+    pieces = slice(most), slice(-most, None)
+    return [
+        piece
+        for view in views
+        for piece in (
+            [take_rows(view, p) for p in pieces] if 1 < most < count_rows(view) else [view]
+        )
+    ]
 
 
 def _joins_views(value: Value, binding: Binding) -> bool:

@@ -13,7 +13,7 @@ from uniformity_monitor._capture.locate.other_passes import runs_twice
 from uniformity_monitor._capture.locate.proof import Proof
 from uniformity_monitor._capture.locate.reaching import plainly, reach_plainly
 from uniformity_monitor._capture.locate.reference import Reference, reference_for
-from uniformity_monitor._capture.locate.search import Found, Search
+from uniformity_monitor._capture.locate.search import Found, Search, at_trainings_size
 from uniformity_monitor._capture.locate.targets import Target
 from uniformity_monitor._capture.locate.trials import Trials
 from uniformity_monitor._capture.locate.users_route import by_users_forward
@@ -123,7 +123,9 @@ class Study:
         if feed is None or feed.verified is not True or feed.binding.layout:
             return set()
         proof = Proof(self.trials, {name: [feeds.reference.run.outputs[name]]})
-        return proof.matching(reached.route, [reached.layer], feed.views)
+        return proof.matching(
+            reached.route, [reached.layer], at_trainings_size(feed.views, feeds.reference)
+        )
 
     def _as_trained(self, located: Located, target: Target) -> Located:
         tape = self.trials.tape

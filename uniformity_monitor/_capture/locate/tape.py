@@ -127,6 +127,16 @@ class Call:
         return value.op is not None and self.holds(value.op.time)
 
 
+@dataclass(frozen=True, eq=False)
+class Taken:
+    """A number that Python's own code took from the samples, such as their greatest length."""
+
+    time: int
+    scope: Call | None
+    source: Value
+    number: Any
+
+
 @dataclass(eq=False)
 class Tape:
     modules: dict[str, nn.Module]
@@ -139,8 +149,7 @@ class Tape:
     """What backward passes began from."""
     reads: list[tuple[int, Value]] = field(default_factory=list)
     """When the contents of an input steered Python's own code."""
-    numbers: list[tuple[int, Call | None]] = field(default_factory=list)
-    """When and where Python's own code took a number from the samples, such as their length."""
+    numbers: list[Taken] = field(default_factory=list)
     first_draw: float = math.inf
     """When Python's own code first had a random number, which no operation shows."""
     statistics: dict[str, Tensor] = field(default_factory=dict)

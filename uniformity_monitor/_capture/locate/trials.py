@@ -6,9 +6,10 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
+import torch
 from torch import Tensor
 
-from uniformity_monitor._base.errors import UnreachedError, without_frames
+from uniformity_monitor._base.errors import UnreachedError, is_out_of_memory, without_frames
 from uniformity_monitor._base.meeting import Meeting
 from uniformity_monitor._capture.containers import leaves
 from uniformity_monitor._capture.isolation.randomness import all_streams
@@ -83,11 +84,19 @@ class Trials:
     def reaches(self, attempt: Callable[[], object]) -> bool:
         """Whether an attempt to reach layers succeeds on every rank."""
         self.meeting.at("reaching")
+        outcome = "reached"
         try:
             attempt()
         except UnreachedError:
-            return self.agree(False)
-        return self.agree(True)
+            outcome = "unreached"
+        except RuntimeError as error:
+            if not is_out_of_memory(error):
+                raise
+            outcome = "no memory"
+        outcomes = set(self.meeting.gather("reached", outcome))
+        if "no memory" in outcomes:
+            raise torch.OutOfMemoryError("The model ran out of memory on a held-out batch.")
+        return outcomes == {"reached"}
 
     def agree(self, holds: bool) -> bool:
         return all(self.meeting.gather("agreeing", holds))

@@ -40,7 +40,7 @@ def by_users_forward(
     if feed is None:
         return located
     given = batches.step.views if batches.step else []
-    steps = [at_trainings_size(view, list(reference.run.cut.calls)) for view in given or feed.views]
+    steps = at_trainings_size(given or feed.views, reference)
     outputs = reference.run.outputs
     by_layer = {
         name: [v for k, v in outputs.items() if k.split("\0")[0] == name] for name in located

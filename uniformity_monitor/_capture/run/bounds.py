@@ -16,13 +16,17 @@ class BoundsGuard(DispatchMode):
         self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         kwargs = kwargs or {}
-        names = argument_names(func) if isinstance(func, torch._ops.OpOverload) else []
-        for index, lowest, size in _lookups(dict(zip(names, args, strict=False)) | kwargs):
-            if is_ordinary(index) and index.numel() and not index.is_floating_point():
-                low, high = map(int, index.aminmax())
-                if low < lowest or high >= size:
-                    raise IndexError(f"indices from {low} to {high} do not fit a size of {size}")
+        require_in_range(func, args, kwargs)
         return func(*args, **kwargs)
+
+
+def require_in_range(kernel: Any, args: Any, kwargs: dict[str, Any]) -> None:
+    given = dict(zip(argument_names(kernel), args, strict=False)) | kwargs
+    for index, lowest, size in _lookups(given):
+        if is_ordinary(index) and index.numel() and not index.is_floating_point():
+            low, high = map(int, index.aminmax())
+            if low < lowest or high >= size:
+                raise IndexError(f"indices from {low} to {high} do not fit a size of {size}")
 
 
 def _lookups(given: dict[str, Any]) -> Iterator[tuple[Tensor, int, int]]:

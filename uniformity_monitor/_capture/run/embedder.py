@@ -1,11 +1,13 @@
 """A view in, each layer's embeddings out."""
 
+import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, Literal, TypeVar
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -26,6 +28,7 @@ from uniformity_monitor._capture.run.route import USERS_FORWARD, CutRoute, Plain
 from uniformity_monitor._capture.run.wording import route_text
 from uniformity_monitor._capture.runtime import Runtime
 from uniformity_monitor._capture.taps import call_within
+from uniformity_monitor._measure.samples import padded
 from uniformity_monitor._measure.similarity import ByTokens, Similarity
 
 _MODEL_SEED = 0x0DE1_0000
@@ -72,8 +75,13 @@ class Embedder:
         if forward is not None:
             text = getattr(forward, "route_text", USERS_FORWARD)
             self.users_route = PlainRoute(text, partial(forward, model))
+        self.most_rows: int | None = None
+        """Larger batches are run in parts."""
+        self.rows_that_failed = 0
+        """Those of the latest run that had no memory."""
+        self.tried_routes: set[Route] = set()
+        """Those that have run a whole pass, so that even a guess has its indices in range."""
         self._augment = augment
-        self._most_rows: int | None = None
         self._masks: dict[str, list[Tensor]] = {}
         """Each tower's own, in its latest run. The view holds both towers' inputs."""
 
@@ -87,8 +95,7 @@ class Embedder:
     @contextmanager
     def isolated(self) -> Iterator[None]:
         """The model may be run inside this, and nowhere else."""
-        sharded = self.runtime.sharded_root is not None
-        with isolated(self.model, self.runtime.device, sharded=sharded):
+        with isolated(self.model, self.runtime.device, self.runtime.sharded_root):
             self.refresh()
             yield
 
@@ -136,13 +143,14 @@ class Embedder:
         self, route: Route, layers: Sequence[Layer], view: Any, *, is_a_trial: bool = False
     ) -> dict[str, Any]:
         """What each layer gives on the route, if that runs it."""
-        # A copy, since the model may write to its input and the user may keep the batch.
-        own, root = map_tensors(Tensor.clone, view), self.runtime.sharded_root
-        with self.runtime.context(), ExitStack() as stack:
+        root = self.runtime.sharded_root
+        with self._noting_no_memory(view), self.runtime.context(), ExitStack() as stack:
+            # A copy, since the model may write to its input and the user may keep the batch.
+            own = map_tensors(Tensor.clone, view)
             # The fused path runs none of a block's parts, and heeds only CUDA's autocast.
             if torch.is_autocast_enabled("cpu") or any(map(self._is_in_a_fused_block, layers)):
                 stack.enter_context(unfused())
-            if is_a_trial or route.is_doubtful:
+            if is_a_trial or (route.is_doubtful and route not in self.tried_routes):
                 stack.enter_context(BoundsGuard())
             for layer in layers if self.pair else ():
                 owners = roles.owners(layer.path) if layer.path else []
@@ -150,34 +158,38 @@ class Embedder:
             if isinstance(route, CutRoute):
                 forward = self.users_route.run if self.users_route else None
                 # A sharded model must finish each forward pass.
-                work = partial(route.run, self.modules, forward=forward, may_stop=root is None)
+                work = partial(
+                    route.run,
+                    self.modules,
+                    forward=forward,
+                    device=self.runtime.device,
+                    may_stop=root is None,
+                )
                 return self._call(work, own)
             return self._run_plainly(route, layers, own)
 
-    def within_memory(self, work: Callable[[int | None], _T], rows: int) -> _T:
-        """Halve the batch until the work fits, unless other ranks would fall out of step."""
-        before = self._most_rows
-        while True:
-            try:
-                return work(self._most_rows)
-            except RuntimeError as error:
-                half = min(self._most_rows or rows, rows) // 2
-                if not (half and is_out_of_memory(error)) or self.runtime.peers.size > 1:
-                    self._most_rows = before
-                    raise
-                self._most_rows = half
+    @contextmanager
+    def _noting_no_memory(self, view: Any) -> Iterator[None]:
+        try:
+            yield
+        except RuntimeError as error:
+            self.rows_that_failed = (
+                count_rows(view) if is_out_of_memory(error) and view is not None else 0
+            )
+            raise
 
     def _is_in_a_fused_block(self, layer: Layer) -> bool:
         return isinstance(self.modules.get(roles.parent(layer.path)), nn.TransformerEncoderLayer)
 
     def _run_plainly(self, route: PlainRoute, layers: Sequence[Layer], view: Any) -> dict[str, Any]:
-        addresses = {layer.name: layer.address for layer in layers}
+        # The user's function says what the model's own output is.
+        returning = {
+            each.name for each in layers if each.is_own_output and route is self.users_route
+        }
+        addresses = {each.name: each.address for each in layers if each.name not in returning}
         work = partial(self._call, route.run, view)
         found, returned = grabbed(work, addresses, self.modules, may_stop=False)
-        if route is self.users_route:
-            # The user's function says what the model's own output is.
-            found |= {layer.name: returned for layer in layers if layer.is_own_output}
-        return found
+        return found | dict.fromkeys(returning, returned)
 
     def _call(self, function: Callable[[Any], _T], view: Any) -> _T:
         root = self.runtime.sharded_root
@@ -188,32 +200,27 @@ class Embedder:
         masks = [m for m in self._masks.get(layer.name, ()) if len(m) == count_rows(view)]
         return {MASK_KEY: masks[-1]} if masks else view
 
-    def _scored(self, layer: Layer, output: Any, view: Any, keep: slice) -> Tensor | None:
+    def _scored(self, layer: Layer, output: Any, view: Any, keep: Any) -> Tensor | None:
         """The layer's tokens, if it is scored by those and the user has named no pooling."""
         by_tokens = isinstance(self.similarities.get(layer.name), ByTokens)
         if not by_tokens or self.pools.get(layer.name):
             return None
         return to_tokens(output, layer, self._own(layer, view), keep)
 
-    def _embed(self, view: Any, keep: slice, *, tokens: bool) -> Embedded:
-        def in_parts() -> Embedded:
-            total = count_rows(view)
-            size, kept = min(self._most_rows or total, total), range(total)[keep]
-            if size == total:
-                return self._embed_whole(view, keep, tokens)
-            parts = [
-                self._embed_whole(
-                    take_rows(view, slice(start, start + size)),
-                    slice(max(kept.start - start, 0), max(kept.stop - start, 0)),
-                    tokens,
-                )
-                for start in range(0, total, size)
-            ]
-            return {name: torch.cat([part[name] for part in parts]) for name in parts[0]}
+    def _embed(self, view: Any, keep: slice | list[int], *, tokens: bool) -> Embedded:
+        total = count_rows(view)
+        rows = _in_parts(total, self.most_rows)
+        parts = [take_rows(view, slice(own[0], own[-1] + 1)) for own in rows if len(rows) > 1]
+        if not parts or count_rows(parts[0]) == total:
+            return self._embed_whole(view, keep, tokens)
+        kept = np.arange(total)[keep]
+        embedded = [
+            self._embed_whole(part, np.flatnonzero(np.isin(own, kept)).tolist(), tokens)
+            for part, own in zip(parts, rows, strict=True)
+        ]
+        return {name: padded([each[name] for each in embedded]) for name in embedded[0]}
 
-        return self.within_memory(lambda _: in_parts(), count_rows(view))
-
-    def _embed_whole(self, view: Any, keep: slice, tokens: bool) -> Embedded:
+    def _embed_whole(self, view: Any, keep: Any, tokens: bool) -> Embedded:
         embeddings = {}
         for route in {id(each.route): each.route for each in self.reached.values()}.values():
             layers = [each.layer for each in self.reached.values() if each.route is route]
@@ -222,6 +229,13 @@ class Embedder:
                 if layer.name not in outputs:
                     raise RuntimeError(f"{self.text_of(route, layer.name)} no longer runs {layer}.")
                 given = layer, outputs[layer.name], view, keep
-                scored = self._scored(*given) if tokens else None
-                embeddings[layer.name] = self.rows(*given)[0] if scored is None else scored
+                with self._noting_no_memory(view):
+                    scored = self._scored(*given) if tokens else None
+                    embeddings[layer.name] = self.rows(*given)[0] if scored is None else scored
         return embeddings
+
+
+def _in_parts(total: int, most: int | None) -> list[np.ndarray]:
+    """Of about one size, and with no single row left over, which many models cannot take."""
+    parts = math.ceil(total / most) if most else 1
+    return np.array_split(np.arange(total), max(parts if most == 1 else min(parts, total // 2), 1))

@@ -171,4 +171,4 @@ class _Operations(TorchFunctionMode):
 
 
 def _copy(tensor: Tensor) -> Tensor:
-    return whole(tensor.detach()).clone()
+    return whole(tensor.detach() if tensor.requires_grad else tensor).clone()

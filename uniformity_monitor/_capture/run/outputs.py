@@ -3,9 +3,11 @@
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
+from uniformity_monitor._base import devices
 from uniformity_monitor._base.errors import SetupError, UnsettledError
 from uniformity_monitor._capture.containers import map_tensors, outline, plain
 from uniformity_monitor._capture.data.views import count_rows, mask_of, owners_of, texts_in_a_sample
@@ -54,7 +56,7 @@ def to_rows(
         )
     if view is not None and len(rows) != count_rows(view):
         raise RowCountError(f"gave {len(rows)} rows for {count_rows(view)} samples")
-    return _on_their_own(rows[keep]), ", ".join(filter(None, notes))
+    return _kept(rows, keep), ", ".join(filter(None, notes))
 
 
 def with_features_last(tensor: Any, layer: Layer) -> Any:
@@ -72,11 +74,13 @@ def to_tokens(output: Any, layer: Layer, view: Any, keep: Any) -> Tensor | None:
     # A model may narrow the mask to the tokens that it scores.
     real = _real_tokens(tokens, view if mask_of(output) is None else output)
     unpadded: Tensor = tokens if real is None else tokens.masked_fill(~real.unsqueeze(2), 0)
-    return _on_their_own(unpadded[keep])
+    return _kept(unpadded, keep)
 
 
-def _on_their_own(rows: Tensor) -> Tensor:
-    """A view, such as that of the first tokens, would keep all of the output in memory."""
+def _kept(rows: Tensor, keep: slice | list[int]) -> Tensor:
+    if len(places := np.arange(len(rows))[keep]) < len(rows):
+        return rows.index_select(0, devices.moved(torch.from_numpy(places), rows.device))
+    # A view, such as that of the first tokens, would keep all of the output in memory.
     return rows.clone() if rows.untyped_storage().nbytes() > rows.nbytes else rows
 
 
@@ -199,7 +203,9 @@ def _real_tokens(tokens: Tensor, view: Any) -> Tensor | None:
     mask = mask_of(view)
     if mask is None or len(mask) != len(tokens):
         return None
-    real, length = mask.to(tokens.device) != 0, tokens.shape[1]
+    real, length = devices.moved(mask, tokens.device) != 0, tokens.shape[1]
+    if length == real.shape[1]:
+        return real
     if length > real.shape[1]:
         # Prompts and class tokens come first, and are never padding.
         return torch.nn.functional.pad(real, (length - real.shape[1], 0), value=True)

@@ -1,31 +1,25 @@
 """The monitor's own pass: a source in, each layer's statistics out."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from contextlib import ExitStack, closing
-from functools import cache
+from functools import partial
 
-import torch
+import numpy as np
 from torch import Tensor
 from tqdm import tqdm
 
-from uniformity_monitor._capture.data.batch import Batch
-from uniformity_monitor._capture.data.inputs import input_hashes
+from uniformity_monitor._base import devices
+from uniformity_monitor._base.errors import is_out_of_memory
 from uniformity_monitor._capture.data.lockstep import in_lockstep
 from uniformity_monitor._capture.data.sources import Source
 from uniformity_monitor._capture.isolation.isolated import running_statistics, with_statistics
 from uniformity_monitor._capture.locate.layers import joint_name
-from uniformity_monitor._capture.run.embedder import Embedded, Embedder
-from uniformity_monitor._measure.similarity import as_rows
-from uniformity_monitor._measure.statistics import Statistics
-
-Captured = dict[str, Statistics]
-"""Each layer's rows on one rank."""
+from uniformity_monitor._capture.run.embedder import Embedder
+from uniformity_monitor._capture.run.intake import Captured, Intake, Outputs
+from uniformity_monitor._capture.run.memory import within_memory
+from uniformity_monitor.functional._rows import pooled
 
 _BAR_AFTER_SECONDS = 2.0
-
-
-def nothing_yet(names: Iterable[str], embedder: Embedder) -> Captured:
-    return {name: Statistics(embedder.runtime.peers.rank) for name in names}
 
 
 def run_pass(
@@ -39,14 +33,27 @@ def run_pass(
 
     `statistics` are running statistics to normalise by, in place of the model's.
     """
-    runtime, captured = embedder.runtime, nothing_yet(embedder.reached, embedder)
-    if not captured:
-        return captured
-    if embedder.pair and set(embedder.pair) <= captured.keys():
-        captured |= nothing_yet([str(joint_name(embedder.pair))], embedder)
-    together = together and runtime.peers.size > 1
+    if not embedder.reached:
+        return {}
+    together = together and embedder.runtime.peers.size > 1
     if together:
         statistics = _of_rank_zero(embedder, statistics)
+    work = partial(_pass, embedder, source, statistics, together=together)
+    try:
+        captured = within_memory(work, embedder, source, together=together)
+    finally:
+        source.end_check()
+    embedder.tried_routes |= {each.route for each in embedder.reached.values()}
+    return captured
+
+
+def _pass(
+    embedder: Embedder, source: Source, statistics: Mapping[str, Tensor] | None, *, together: bool
+) -> Captured:
+    runtime, names = embedder.runtime, list(embedder.reached)
+    if embedder.pair and set(embedder.pair) <= set(names):
+        names.append(str(joint_name(embedder.pair)))
+    intake = Intake(embedder, names)
     bar = tqdm(
         desc="Measuring embeddings",
         total=source.samples,
@@ -58,70 +65,36 @@ def run_pass(
     with bar, ExitStack() as stack:
         batches = source.batches()
         if together:
-            spare = embedder.spare.to(runtime.device)
+            spare = partial(embedder.spare.to, runtime.device)
             batches = stack.enter_context(in_lockstep(batches, spare, runtime.peers))
         stack.enter_context(embedder.isolated())
         if statistics:
             stack.enter_context(with_statistics(embedder.model, statistics))
         for batch in stack.enter_context(closing(batches)):
             try:
-                first, pair = embedder.embed(batch, tokens=True)
-                rivals = embedder.embed_rivals(batch)
-            except Exception:
+                outputs = Outputs(*embedder.embed(batch, tokens=True), embedder.embed_rivals(batch))
+            except Exception as error:
                 # Many models cannot take a single row, since `squeeze()` drops its batch axis.
-                if batch.rows > 1:
+                if batch.rows > 1 or is_out_of_memory(error):
                     raise
                 source.skipped += 1
                 continue
-            _take_in(captured, embedder, batch, first, pair, rivals)
-            bar.update(len(range(batch.rows)[batch.keep]))
-    return captured
-
-
-def _take_in(
-    captured: Captured,
-    embedder: Embedder,
-    batch: Batch,
-    first: Embedded,
-    pair: list[Embedded],
-    rivals: list[Embedded],
-) -> None:
-    """Add what one batch gave to each layer's statistics, and to those of the towers' pair."""
-    views, device = [*batch.views, *batch.rivals], embedder.runtime.device
-    rival_views = range(len(batch.views), len(views))
-
-    @cache
-    def hashes(view: int, parts: tuple[str, ...]) -> Tensor:
-        return input_hashes(views[view], device, parts)[batch.keep]
-
-    def inputs(view: int, name: str) -> Tensor:
-        return hashes(view, embedder.tower_parts.get(name, ()))
-
-    def add_search(key: str, rows: list[Tensor], known: list[Tensor]) -> None:
-        columns = *rows[:2], torch.stack(known, 1), *rows[2:]
-        captured[key].add_pairs(*map(batch.matching, columns))
-
-    for name, z in first.items():
-        if not embedder.has_a_row_a_sample(name):
-            captured[name].add(z)
-            continue
-        captured[name].add(as_rows(z), batch.labels_of(batch.keep), inputs(0, name))
-        if pair and embedder.compares_given_views:
-            known = [inputs(view, name) for view in range(len(views))]
-            add_search(name, [each[name] for each in [*pair, *rivals]], known)
-        elif pair:
-            add_search(name, [copy[name] for copy in pair], [inputs(0, name)] * 2)
-    if embedder.pair and (joint := str(joint_name(embedder.pair))) in captured:
-        query, document = embedder.pair
-        known = [inputs(0, query), *(inputs(view, document) for view in (0, *rival_views))]
-        add_search(joint, [first[query], *(each[document] for each in [first, *rivals])], known)
+            intake.add(batch, outputs)
+            bar.update(len(np.arange(batch.rows)[batch.keep]))
+    return runtime.peers.each(intake.result) if together else intake.result()
 
 
 def _of_rank_zero(embedder: Embedder, statistics: Mapping[str, Tensor] | None) -> dict[str, Tensor]:
-    """Each rank has BatchNorm statistics of its own, and rank 0's are the model's."""
+    """A collective. Each rank has BatchNorm statistics of its own, and rank 0's are the model's."""
+    own = statistics or running_statistics(embedder.model)
+    own = {name: tensor for name, tensor in own.items() if tensor.ndim == 1}
 
-    def on_host() -> dict[str, Tensor]:
-        own = statistics or running_statistics(embedder.model)
-        return {name: tensor.cpu() for name, tensor in own.items()}
+    def in_one_piece() -> tuple[dict[str, int], Tensor | None]:
+        sizes = {name: len(tensor) for name, tensor in own.items()}
+        return sizes, pooled(list(own.values())).cpu() if own else None
 
-    return embedder.runtime.peers.from_rank_zero(on_host)
+    sizes, values = embedder.runtime.peers.from_rank_zero(in_one_piece)
+    if values is None:
+        return {}
+    moved = embedder.runtime.peers.each(lambda: devices.moved(values, embedder.runtime.device))
+    return dict(zip(sizes, moved.split(list(sizes.values())), strict=True))

@@ -10,10 +10,20 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from uniformity_monitor._capture.containers import map_parts, map_tensors, named_parts, part_at
+from uniformity_monitor._base.devices import HOST, is_away, moved
+from uniformity_monitor._capture.containers import (
+    is_graph,
+    map_parts,
+    map_tensors,
+    named_parts,
+    part_at,
+)
+from uniformity_monitor._capture.data.views import count_rows
 from uniformity_monitor._capture.run import sizes
 from uniformity_monitor._capture.run.grabs import Address, grabbed
 from uniformity_monitor._capture.taps import CALL
+
+Form = tuple[torch.dtype, int]
 
 USERS_FORWARD = "forward="
 """As the method of a step, the function that the user gave."""
@@ -40,6 +50,8 @@ class Slot:
     """Stands for a tensor in a step's arguments."""
 
     number: int
+    plus: float | None = None
+    """If it stands for the tensor's one value as a plain number, what is added to that."""
 
 
 @dataclass(frozen=True)
@@ -69,6 +81,8 @@ class Entry:
     key: str
     dtype: torch.dtype | None = None
     shape: tuple[int, ...] | None = None
+    host_form: Form | None = None
+    """Its type and axes in the view, if training left it on the host, like an RNN's lengths."""
 
     def read(self, view: Any) -> Any:
         part = part_at(view, self.key)
@@ -76,9 +90,9 @@ class Entry:
             part = part.to(self.dtype)
         if self.shape is None or part.shape[1:] == self.shape:
             return part
-        for moved in (part.movedim(-1, 1), part.movedim(1, -1)) if part.ndim > 2 else ():
-            if moved.shape[1:] == self.shape:
-                return moved
+        for turned in (part.movedim(-1, 1), part.movedim(1, -1)) if part.ndim > 2 else ():
+            if turned.shape[1:] == self.shape:
+                return turned
         return part.reshape(len(part), *self.shape)
 
 
@@ -102,6 +116,8 @@ class CutRoute:
     constants: Mapping[int, Any] = field(default_factory=dict)
     shapes: Mapping[int, tuple[int, ...]] = field(default_factory=dict)
     """Those that the slots had in training."""
+    graphs: int = 0
+    """How many training's batch had, if it was of graphs. No tensor's shape need show that."""
     is_doubtful: bool = False
     """Whether an input might be another entry of the view."""
 
@@ -111,18 +127,21 @@ class CutRoute:
         view: Any,
         forward: Callable[[Any], Any] | None,
         *,
+        device: torch.device,
         may_stop: bool,
     ) -> dict[str, Any]:
         """Each layer's tensor. With `may_stop`, a module is left once it has given its part."""
-        filled = dict(self._given(modules[""], view))
+        filled = dict(self._given(modules[""], view, device))
         changed = sizes.changes_in(self._shapes(filled, filled))
+        if self.graphs and is_graph(view):
+            changed |= sizes.changes_in([((self.graphs,), (count_rows(view),))])
         found = {}
         for index, step in enumerate(self.steps):
             args, kwargs = _filled_in(step.arguments, filled)
             if isinstance(step, Arithmetic):
                 if not filled.keys() >= set(slots_of(step)):
                     raise StepError(step, f"the view lacks an operand of `{step.name}`")
-                operands = self._shapes(filled, slots_of(step))
+                operands = self._shapes(filled, slots_of(step, numbers=False))
                 args = sizes.resized(step.name, args, operands, changed)
                 made = _computed(step, args, kwargs)
             else:
@@ -145,13 +164,20 @@ class CutRoute:
     def _last_use(self) -> dict[int, int]:
         return {n: index for index, step in enumerate(self.steps) for n in slots_of(step)}
 
-    def _given(self, model: nn.Module, view: Any) -> Iterator[tuple[int, Any]]:
+    def _given(
+        self, model: nn.Module, view: Any, device: torch.device
+    ) -> Iterator[tuple[int, Any]]:
         for number, entry in self.inputs.items():
             try:
-                yield number, entry.read(view)
+                part = entry.read(view)
             except KeyError:
                 # An optional argument. If it is not, its step says so.
                 continue
+            if entry.host_form:
+                part = moved(part, HOST)
+            elif isinstance(part, Tensor) and is_away(part, device):
+                part = moved(part, device)
+            yield number, part
         for number, name in self.weights.items():
             yield number, reduce(getattr, name.split("."), model)
         for number, constant in self.constants.items():
@@ -167,16 +193,26 @@ class CutRoute:
 Route = CutRoute | PlainRoute
 
 
-def slots_of(step: Step) -> list[int]:
-    return [slot.number for slot in named_parts(step.arguments, _is_slot).values()]
+def slots_of(step: Step, *, numbers: bool = True) -> list[int]:
+    parts = named_parts(step.arguments, _may_be_a_slot).values()
+    ends = (end for p in parts for end in ((p.start, p.stop) if isinstance(p, slice) else (p,)))
+    return [s.number for s in ends if isinstance(s, Slot) and (numbers or s.plus is None)]
 
 
 def _filled_in(arguments: Any, filled: Mapping[int, Any]) -> Any:
-    return map_parts(lambda slot: filled.get(slot.number), arguments, _is_slot)
+    def fill(part: Any) -> Any:
+        if isinstance(part, slice):
+            return slice(fill(part.start), fill(part.stop), part.step)
+        if not isinstance(part, Slot):
+            return part
+        tensor = filled.get(part.number)
+        return tensor if part.plus is None or tensor is None else tensor.item() + part.plus
+
+    return map_parts(fill, arguments, _may_be_a_slot)
 
 
-def _is_slot(part: Any) -> bool:
-    return isinstance(part, Slot)
+def _may_be_a_slot(part: Any) -> bool:
+    return isinstance(part, Slot | slice)
 
 
 def _run_method(

@@ -11,9 +11,9 @@ from uniformity_monitor._capture.locate.layers import Layer
 from uniformity_monitor._capture.locate.lesson import Located
 from uniformity_monitor._capture.locate.reaching import plainly
 from uniformity_monitor._capture.run.embedder import Embedder
+from uniformity_monitor._capture.run.intake import Captured, nothing_yet
 from uniformity_monitor._capture.run.outputs import to_rows
 from uniformity_monitor._capture.run.overhearer import Overhearer
-from uniformity_monitor._capture.run.passes import Captured, nothing_yet
 
 _FEWEST_ROWS = 64
 """A check that has fewer new rows makes them up to this with some of the last check's."""

@@ -2,6 +2,7 @@
 
 from bisect import bisect_left
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 from torch import Tensor
@@ -9,16 +10,16 @@ from torch import Tensor
 from uniformity_monitor._base.errors import SetupError, without_frames
 from uniformity_monitor._capture.data import loaders
 from uniformity_monitor._capture.data.batch import Batch, is_empty
-from uniformity_monitor._capture.data.inputs import input_hashes
 from uniformity_monitor._capture.data.sources import LoaderSource
 from uniformity_monitor._capture.isolation.isolated import without_autograd
 from uniformity_monitor._capture.isolation.randomness import preserved_rng
 from uniformity_monitor._capture.locate.layers import Layer
 from uniformity_monitor._capture.locate.likeness import are_close
 from uniformity_monitor._capture.run.embedder import Embedded, Embedder
+from uniformity_monitor._capture.run.intake import Captured, Intake, Outputs
 from uniformity_monitor._capture.run.outputs import RowCountError
 from uniformity_monitor._capture.run.overhearer import Overhearer
-from uniformity_monitor._capture.run.passes import Captured, nothing_yet, run_pass
+from uniformity_monitor._capture.run.passes import run_pass
 
 
 class ValidationRows:
@@ -48,7 +49,7 @@ class ValidationRows:
         self._unreachable = unreachable
         self._chosen = _chosen_positions(source, n_batches, embedder)
         self._overhearer = Overhearer(self._hear)
-        self._gathered: Captured | None = None
+        self._gathered: Intake | None = None
         """Set while a loop runs that has given no reason to stop listening."""
         self._outcome: Captured | Exception | None = None
         self._seen = 0
@@ -69,9 +70,10 @@ class ValidationRows:
         try:
             with preserved_rng(self._embedder.runtime.device):
                 batch = self._source.reader(raw)
-            # The user's step may write to the batch, which the first is still needed for.
-            self._batch = batch if self.agrees else batch.map(Tensor.clone)
-            if self._is_heard(self._batch):
+            self._batch = batch
+            if self._is_heard(batch):
+                # The user's step may write to it.
+                self._batch = replace(batch.map(Tensor.clone), keep=self._wanted(batch))
                 self._overhearer.listen(self._embedder.modules, self._layers, calls=1)
         except Exception as error:
             self._gathered, self._outcome = None, without_frames(error)
@@ -91,15 +93,16 @@ class ValidationRows:
             raise self._outcome
         if self._outcome is not None:
             return self._outcome
-        return self._gathered or self._nothing_yet()
+        with without_autograd():
+            return (self._gathered or self._nothing_yet()).result()
 
     def forget(self) -> None:
         self._overhearer.pause()
         self._gathered = self._outcome = self._batch = None
         self._wanted_rows, self._all_rows = {}, {}
 
-    def _nothing_yet(self) -> Captured:
-        return nothing_yet((layer.name for layer in self._layers), self._embedder)
+    def _nothing_yet(self) -> Intake:
+        return Intake(self._embedder, (layer.name for layer in self._layers))
 
     def _is_heard(self, batch: Batch) -> bool:
         """The first always is, to learn whether the loop runs the layers at all."""
@@ -112,11 +115,11 @@ class ValidationRows:
     def _hear(self, layer: Layer, output: Any, _: Any) -> None:
         assert self._batch is not None
         view, rows = self._batch.views[0], self._embedder.rows
-        self._wanted_rows[layer.name] = rows(layer, output, view, self._wanted(self._batch))[0]
+        self._wanted_rows[layer.name] = rows(layer, output, view, self._batch.keep)[0].clone()
         if not self.agrees:
             self._all_rows[layer.name] = rows(layer, output, view, slice(None))[0].clone()
 
-    def _take_in(self, gathered: Captured) -> bool:
+    def _take_in(self, gathered: Intake) -> bool:
         """False if a layer did not give one row for each sample."""
         batch = self._batch
         if batch is None:
@@ -141,12 +144,9 @@ class ValidationRows:
         can_run_them = len(self._embedder.reached) == len(self._layers)
         return min(calls) > 0 and not (can_run_them and max(calls) > 1)
 
-    def _add(self, gathered: Captured, batch: Batch) -> None:
-        wanted, device = self._wanted(batch), self._embedder.runtime.device
+    def _add(self, gathered: Intake, batch: Batch) -> None:
         with without_autograd():
-            known = batch.labels_of(wanted), input_hashes(batch.views[0], device)[wanted]
-            for name, rows in self._wanted_rows.items():
-                gathered[name].add(rows, *(known if len(rows) == len(wanted) else ()))
+            gathered.add(batch, Outputs(self._wanted_rows))
         if not self.agrees:
             self.agrees = self._agreement(batch)
 

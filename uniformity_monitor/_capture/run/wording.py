@@ -69,9 +69,11 @@ def _arithmetic(step: Arithmetic, texts: dict[int, str]) -> str:
 
 def _argument(part: Any, texts: dict[int, str]) -> str:
     if isinstance(part, Slot):
-        return texts.get(part.number, "…")
+        return texts.get(part.number, "…") if part.plus is None else "n"
     if isinstance(part, slice):
-        return ":".join("" if end is None else str(end) for end in (part.start, part.stop))
+        return ":".join(
+            "" if end is None else _argument(end, texts) for end in (part.start, part.stop)
+        )
     if isinstance(part, list | tuple):
         return _short(f"({', '.join(_argument(each, texts) for each in part)})")
     if isinstance(part, dict):

@@ -15,7 +15,7 @@ class Pace:
         self._step_before = 0
         self._steps_in_a_batch = 1
         self._batches_done = 0
-        self._epoch_length = math.inf
+        self._last_length = math.inf
 
     @property
     def _every_n_steps(self) -> int | None:
@@ -46,6 +46,12 @@ class Pace:
         """Those that each rank trains on in the run, or infinity where that is not known."""
         return float(self._steps * self._trainer.accumulate_grad_batches)
 
+    @property
+    def epoch_length(self) -> float:
+        """In batches. That of a stream is infinite until one epoch has ended."""
+        length = self._trainer.num_training_batches
+        return float(self._last_length if math.isinf(length) else length)
+
     def batch_start(self) -> None:
         self._step_before = self._trainer.global_step
 
@@ -54,7 +60,7 @@ class Pace:
         self._steps_in_a_batch = max(self._trainer.global_step - self._step_before, 1)
 
     def epoch_end(self) -> None:
-        self._epoch_length, self._batches_done = self._batches_done or math.inf, 0
+        self._last_length, self._batches_done = self._batches_done or math.inf, 0
 
     def step_is_due(self) -> bool:
         """Whether this batch passed a multiple: with two optimisers, steps come two at a time."""
@@ -62,13 +68,11 @@ class Pace:
         return n is not None and self._trainer.global_step // n > self._step_before // n
 
     def batches_to_check(self, *, epoch_is_due: bool) -> float:
-        """The fewest batches that can come before the next check, with the one that begins now."""
+        """The batches until the next check that is foreseen, with the one that begins now."""
         trainer, step = self._trainer, self._trainer.global_step
         steps = -step % self._every_n_steps if self._every_n_steps else math.inf
         batches = math.inf
         if epoch_is_due:
-            length = trainer.num_training_batches
-            length = self._epoch_length if math.isinf(length) else length
-            batches = 0 if math.isinf(length) else length - self._batches_done
+            batches = self.epoch_length - self._batches_done
             steps = min(steps, trainer.max_steps - step) if trainer.max_steps > 0 else steps
         return min(batches, steps / max(len(trainer.optimizers), self._steps_in_a_batch))

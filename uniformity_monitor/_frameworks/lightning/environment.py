@@ -10,7 +10,6 @@ from typing import Any
 from uniformity_monitor._base.errors import SetupError
 from uniformity_monitor._base.peers import Peers
 from uniformity_monitor._capture._compat import is_compiled
-from uniformity_monitor._capture.isolation.randomness import on_device
 from uniformity_monitor._capture.runtime import Runtime
 from uniformity_monitor._capture.sharding import is_a, root_if_sharded
 from uniformity_monitor._capture.taps import replaced_method
@@ -62,13 +61,10 @@ def to_device(trainer: Any, batch: Any) -> Any:
 def _peers_of(trainer: Any) -> Peers:
     if trainer.world_size == 1:
         return Peers()
-    peers, split = Peers.of_this_process(), trainer.distributed_sampler_kwargs or {}
-    with on_device(trainer.strategy.root_device):
-        return (
-            peers.grouped(split["rank"])
-            if split.get("num_replicas", peers.size) < peers.size
-            else peers
-        )
+    peers = Peers.of_this_process(trainer.strategy.root_device)
+    split = trainer.distributed_sampler_kwargs or {}
+    shares_samples = split.get("num_replicas", peers.size) < peers.size
+    return peers.grouped(split["rank"]) if shares_samples else peers
 
 
 def sinks_of(trainer: Any, names: Iterable[str], jsonl: bool | str | os.PathLike[str]) -> Sinks:

@@ -22,6 +22,10 @@ class HealthyFile:
         # Without "last" in the name, which `ckpt_path="last"` would pick up.
         return os.path.join(folder or trainer.default_root_dir, f"healthy{self.suffix}.ckpt")
 
+    @property
+    def optimisers(self) -> list[Any]:
+        return list(self.trainer.optimizers)
+
     def save(self) -> None:
         try:
             self.trainer.save_checkpoint(self.path)

@@ -1,5 +1,6 @@
 """One fit, validation or test under Lightning: when to check, to log and to stop."""
 
+import math
 from typing import Any
 
 from uniformity_monitor._capture.taps import Taps
@@ -41,7 +42,11 @@ class Stage:
         self._pace.batch_start()
         self._begin(batch)
         epoch_is_due = self._is_due(self._trainer.current_epoch)
-        self.lifecycle.begin_step(batch, self._pace.batches_to_check(epoch_is_due=epoch_is_due))
+        self.lifecycle.begin_step(
+            batch,
+            self._pace.batches_to_check(epoch_is_due=epoch_is_due),
+            may_check_early=epoch_is_due and math.isinf(self._pace.epoch_length),
+        )
 
     def backward_end(self) -> None:
         if not self._is_inside_a_sharded_forward():

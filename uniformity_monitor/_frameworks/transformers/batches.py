@@ -88,14 +88,26 @@ def _source(collector: Collector, trainer: Any, data: Any, name: str) -> LoaderS
     if trains_sentences(trainer) or (given and _is_text(first)):
         return _text_source(collector, trainer, data, name, collator)
     data, collator = _compat.without_unused_columns(trainer, data, collator)
-    return collector.loader_source(_loader(trainer, data, collator), name)
+    return _batched(collector, trainer, data, collator, name)
 
 
-def _loader(trainer: Any, data: Any, collator: Callable[..., Any]) -> DataLoader[Any]:
+def _batched(
+    collector: Collector, trainer: Any, data: Any, collator: Callable[..., Any], name: str
+) -> LoaderSource:
+    """In batches as large as training's, unless its first step shows that it runs fewer at once."""
     args = trainer.args
     size = max(args.per_device_eval_batch_size, args.per_device_train_batch_size)
     workers = 0 if isinstance(data, list) else args.dataloader_num_workers
-    return DataLoader(data, max(size, _FEWEST_IN_A_BATCH), collate_fn=collator, num_workers=workers)
+    loader = DataLoader(
+        data,
+        max(size, _FEWEST_IN_A_BATCH),
+        collate_fn=collator,
+        num_workers=workers,
+        persistent_workers=bool(workers) and args.dataloader_persistent_workers,
+    )
+    source = collector.loader_source(loader, name)
+    source.evaluated_rows = args.per_device_eval_batch_size
+    return source
 
 
 def _is_a_batch(item: Any, trainer: Any) -> bool:
@@ -161,7 +173,7 @@ def _text_source(
     rows = [{key: value for key, value in row.items() if key not in dropped} for row in rows]
     # Texts of like length need little padding, which is most of the cost of short ones.
     rows.sort(key=lambda row: -sum(len(row[c]) for c in row if isinstance(row[c], str)))
-    source = collector.loader_source(_loader(trainer, rows, collator), name)
+    source = _batched(collector, trainer, rows, collator, name)
     if negatives:
         source.reader.negatives = partial(_later_columns, trainer)
     if len(columns) > 1 and source.reader.labels is None:

@@ -10,7 +10,7 @@ from uniformity_monitor._capture.runtime import Runtime
 from uniformity_monitor._capture.sharding import (
     XLA,
     is_a,
-    is_sharded,
+    root_if_sharded,
     splits_samples_work,
     why_unserved,
 )
@@ -24,18 +24,19 @@ def why_it_stays_out(trainer: Any) -> str:
     by_sequence = max(getattr(layout, name, 1) for name in ("cp_size", "sp_size")) > 1
     if trainer.args.device.type == "xla":
         return XLA
-    if is_sharded(trainer.model_wrapped) or splits_samples_work(trainer.model) or by_sequence:
-        return "a Trainer that shards its model or its sequences"
+    if splits_samples_work(trainer.model) or by_sequence:
+        return "a Trainer that splits each sample's work over ranks"
     return why_unserved(*trainer.model.modules())
 
 
 def runtime_of(trainer: Any) -> Runtime:
-    peers = Peers.of_this_process() if trainer.args.world_size > 1 else Peers()
+    peers = Peers.of_this_process(trainer.args.device) if trainer.args.world_size > 1 else Peers()
     return Runtime(
         device=trainer.args.device,
         peers=peers,
         transfer=partial(_compat.to_device, trainer),
         context=trainer.accelerator.autocast,
+        sharded_root=root_if_sharded(trainer.model_wrapped),
         progress_bar=peers.rank == 0 and not trainer.args.disable_tqdm,
         observable=not trainer.args.torch_compile,
     )

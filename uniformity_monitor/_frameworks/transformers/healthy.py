@@ -33,6 +33,10 @@ class HealthyFolder:
     key: str
     path: str
 
+    @property
+    def optimisers(self) -> list[Any]:
+        return [self.trainer.optimizer]
+
     def save(self) -> None:
         """It replaces the one before only once it is whole."""
         for step in (self._begin, self._save_weights, self._save_progress, self._finish):
