@@ -11,7 +11,7 @@ import torch
 
 from benchmarks.gpu.checks import CHECKS
 
-_SECONDS_IN_ALL, _SECONDS_EACH = 460, 150
+_SECONDS_IN_ALL, _SECONDS_EACH = 570, 150
 _RESULT = "Result: "
 
 

@@ -7,17 +7,15 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-import lightning as L
 import torch
-from torch import Tensor
-from torch.utils.data import DataLoader, TensorDataset
+from torch import Tensor, nn
 
-from benchmarks.gpu.models import SimCLR, views
-from uniformity_monitor import RepresentationMonitor, UniformityMonitor, analyze
+from benchmarks.gpu import fits
+from benchmarks.gpu.counts import cost_in_a_plain_loop
+from benchmarks.gpu.models import SimCLR, TextEncoder, views
+from uniformity_monitor import RepresentationMonitor, analyze
 from uniformity_monitor._measure.analysis import measure
 from uniformity_monitor._measure.statistics import Statistics
-
-_EPOCH = 50_000
 
 
 def cuda_tests(device: torch.device) -> str:
@@ -28,16 +26,11 @@ def cuda_tests(device: torch.device) -> str:
     return done.stdout.strip().splitlines()[-1]
 
 
-def identical_fit(precision: str, device: torch.device) -> str:
-    return _compared_fits(device, precision=precision, devices=1)
-
-
-def several_ranks(device: torch.device) -> str:
-    ranks = torch.cuda.device_count() if device.type == "cuda" else 2
-    backend = "NCCL" if device.type == "cuda" else "gloo"
-    return (
-        f"{_compared_fits(device, devices=ranks, strategy='ddp_spawn')}, {ranks} ranks on {backend}"
-    )
+def counted(device: torch.device) -> str:
+    cost = cost_in_a_plain_loop(device)
+    if not cost.is_within_limits():
+        raise RuntimeError(f"A check asks too much: {cost}")
+    return str(cost)
 
 
 def out_of_memory(device: torch.device) -> str:
@@ -93,70 +86,53 @@ def report_speed(device: torch.device) -> str:
     return "; ".join(times)
 
 
-def resnet_step(device: torch.device) -> str:
+def resnet_check(device: torch.device) -> str:
     """A CPU only rehearses, on small images and few of them."""
     side, samples, size = (224, 2048, 64) if device.type == "cuda" else (32, 64, 16)
-    model, batches = SimCLR((3, 4, 6, 3), 64).to(device), views(samples, side, size)
-    optimiser, batch = model.configure_optimizers(), [view.to(device) for view in batches[0]]
-    mixed = partial(torch.autocast, device.type, enabled=device.type == "cuda")
-    with mixed():
-        monitor = RepresentationMonitor(model, held_out=batches, strict=True)
+    return _beside_its_passes(SimCLR((3, 4, 6, 3), 64), views(samples, side, size), device)
 
-    def step() -> None:
-        optimiser.zero_grad()
-        with mixed():
-            loss = model.training_step(batch, 0)
-        loss.backward()
-        optimiser.step()
 
-    step_time = _seconds(step, device)
-    with mixed():
-        check_time = _seconds(monitor.check, device)
-    share = check_time / (step_time * _EPOCH / size)
-    return (
-        f"a step of {size} at {side} px takes {step_time * 1e3:.0f} ms and a check of {samples:,} "
-        f"takes {check_time:.2f} s: {share:.2%} of an epoch of {_EPOCH:,}"
-    )
+def bert_check(device: torch.device) -> str:
+    depth, samples = (12, 2048) if device.type == "cuda" else (1, 64)
+    batches = [[ids, ids.flip(1)] for ids in torch.randint(30_522, (samples, 128)).split(32)]
+    return _beside_its_passes(TextEncoder(depth, 768), batches, device, views=list)
 
 
 CHECKS: dict[str, Callable[[torch.device], str]] = {
     "The `cuda` tests": cuda_tests,
-    "A fit in 16-mixed": partial(identical_fit, "16-mixed"),
-    "A fit in bf16-mixed": partial(identical_fit, "bf16-mixed"),
-    "Several ranks": several_ranks,
+    "A later check's counts": counted,
+    "A Hugging Face Trainer on long texts": fits.long_texts,
+    "Two towers of ids": fits.two_towers,
+    "16-mixed, with a first step that overflows": fits.overflowing_first_step,
+    "bf16-mixed": partial(fits.in_precision, "bf16-mixed"),
+    "An LSTM with dropout": fits.lstm_with_dropout,
+    "Two processes on one device, over gloo": fits.ranks_on_gloo,
+    "NCCL": fits.ranks_on_nccl,
     "Out of memory": out_of_memory,
     "Collapsed input": collapsed_input,
     "A report": report_speed,
-    "ResNet-50": resnet_step,
+    "ResNet-50": resnet_check,
+    "BERT base": bert_check,
 }
 
 
-def _compared_fits(device: torch.device, **options: Any) -> str:
-    ((x, x2),) = views(128, 32, 128)
-    data, weights = DataLoader(TensorDataset(x, x2), 16), []
-    monitor = UniformityMonitor(held_out=data, every_n_steps=2, strict=True, jsonl=False)
-    for callbacks in ([], [monitor]):
-        L.seed_everything(0, verbose=False)
-        model = SimCLR()
-        quiet = {
-            "enable_checkpointing": False,
-            "enable_progress_bar": False,
-            "enable_model_summary": False,
-        }
-        L.Trainer(
-            accelerator=device.type,
-            max_epochs=2,
-            callbacks=callbacks,
-            logger=False,
-            deterministic=True,
-            **quiet,
-            **options,
-        ).fit(model, data)
-        weights.append(model.state_dict())
-    torch.testing.assert_close(*weights, rtol=0, atol=0)
-    if monitor.verified != {"projector": True}:
-        raise RuntimeError(f"The route was not verified: {monitor.alerts}")
-    return f"bit-identical and verified through {len(monitor.history['projector'])} checks"
+def _beside_its_passes(
+    model: nn.Module, batches: list[list[Tensor]], device: torch.device, **settings: Any
+) -> str:
+    model.to(device)
+
+    @torch.no_grad()
+    def forward_passes() -> None:
+        for view in (view for batch in batches for view in batch):
+            model(view.to(device))
+
+    with torch.autocast(device.type, enabled=device.type == "cuda"):
+        monitor = RepresentationMonitor(model, held_out=batches, strict=True, **settings)
+        torch.pdist(model(batches[0][0].to(device)).float()).mean().backward()
+        model.eval()
+        check, passes = (_seconds(work, device) for work in (monitor.check, forward_passes))
+    samples = sum(len(batch[0]) for batch in batches)
+    return f"a check of {samples:,} takes {check:.2f} s, {check / passes:.2f}× its forward passes"
 
 
 def _seconds(work: Callable[[], object], device: torch.device) -> float:

@@ -1,4 +1,4 @@
-"""A small network for the checks, and one of ResNet-50's size that needs no torchvision."""
+"""Small networks for the checks, and two of the usual sizes that need no other library."""
 
 import lightning as L
 import torch
@@ -53,6 +53,43 @@ class SimCLR(L.LightningModule):
 
     def configure_optimizers(self) -> torch.optim.Optimizer:
         return torch.optim.SGD(self.parameters(), lr=0.05, momentum=0.9)
+
+
+class Recommender(L.LightningModule):
+    SIZES = 5000, 40
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.user_tower, self.item_tower = (nn.Embedding(size, 16) for size in self.SIZES)
+
+    def training_step(self, batch: list[Tensor], batch_idx: int) -> Tensor:
+        scores = self.user_tower(batch[1]) @ self.item_tower(batch[0]).T
+        return -scores.log_softmax(1).diagonal().mean()
+
+    def configure_optimizers(self) -> torch.optim.Optimizer:
+        return torch.optim.SGD(self.parameters(), lr=0.05)
+
+
+class Recurrent(nn.Module):
+    def __init__(self) -> None:
+        super().__init__()
+        self.lstm, self.last = nn.LSTM(6, 24, num_layers=2, dropout=0.3), nn.Linear(24, 12)
+
+    def forward(self, x: Tensor, lengths: Tensor) -> Tensor:
+        packed = nn.utils.rnn.pack_padded_sequence(x, lengths, True, enforce_sorted=False)
+        return self.last(self.lstm(packed)[1][0][-1])
+
+
+class TextEncoder(nn.Module):
+    def __init__(self, depth: int, width: int) -> None:
+        """`TextEncoder(12, 768)` has the layers of BERT base."""
+        super().__init__()
+        block = nn.TransformerEncoderLayer(width, 12, 4 * width, 0.1, "gelu", batch_first=True)
+        self.words = nn.Embedding(30_522, width)
+        self.blocks = nn.TransformerEncoder(block, depth)
+
+    def forward(self, ids: Tensor) -> Tensor:
+        return self.blocks(self.words(ids)).mean(1)
 
 
 def views(samples: int, side: int, batch_size: int) -> list[list[Tensor]]:

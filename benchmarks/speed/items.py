@@ -18,6 +18,7 @@ ITEMS = {
     "stream": metrics.stream,
     "losses": metrics.loss_steps,
     "epoch": training.epoch,
+    "weights": training.many_weights,
     "finetune": training.finetune,
     "drawing": outputs.drawing,
     "checks": outputs.many_checks,

@@ -14,8 +14,8 @@ from lightning.pytorch.loggers import TensorBoardLogger
 from torch import Tensor, nn
 from torch.utils.data import DataLoader, TensorDataset
 
-from benchmarks.speed.tools import finish_background_work, gaussian, now, seconds, table
-from uniformity_monitor import UniformityMonitor
+from benchmarks.speed.tools import finish_background_work, gaussian, in_turns, now, seconds, table
+from uniformity_monitor import RepresentationMonitor, UniformityMonitor
 from uniformity_monitor.losses import AlignmentUniformityLoss
 
 _BATCH, _EPOCH, _PAIRS = 256, 50_000, 100_000
@@ -107,6 +107,34 @@ def epoch(device: torch.device) -> None:
     header = f"What | Time | To the forward passes, {floor:.1f} s | Of an epoch, {length:.0f} s"
     table("ResNet-18, with 50,000 samples in two views", header, rows)
     print(f"\nBetween checks, a hook takes {statistics.median(times['hooks']) * 1e6:.0f} µs.")
+
+
+def many_weights(device: torch.device) -> None:
+    """All weights and little work, so that whatever a check does beside the model shows."""
+    x = gaussian(2048, 768, torch.device("cpu"))
+    data = TensorDataset(
+        x, x + 0.1 * gaussian(2048, 768, x.device, seed=1), torch.arange(2048) % 10
+    )
+
+    def row(size: int) -> list[str]:
+        model = nn.Sequential(*(nn.Linear(768, 768) for _ in range(25))).to(device)
+        for layer in model:
+            nn.init.orthogonal_(layer.weight)
+        loader = DataLoader(data, size)
+
+        @torch.no_grad()
+        def forward_passes() -> None:
+            for *views, _ in loader:
+                for view in views:
+                    model(view.to(device))
+
+        with RepresentationMonitor(model, held_out=loader, strict=True) as monitor:
+            torch.pdist(model(x[:size].to(device))).mean().backward()
+            check, floor = in_turns([monitor.check, forward_passes], budget=20)
+        return [f"{size}", f"{check:.2f} s", f"{floor:.2f} s", f"**{check / floor:.2f}×**"]
+
+    header = "Batch | A later check | Its forward passes | Ratio"
+    table("25 linear layers of 768", header, map(row, (8, 64, 256)))
 
 
 def finetune(device: torch.device) -> None:

@@ -1,8 +1,11 @@
 """What the tests of other libraries' models share."""
 
+from contextlib import nullcontext
+
 import lightning.pytorch as L
 import torch
 
+from benchmarks.gpu.strict import StrictDevice
 from tests.models import trainer_with
 from tests.naive import assert_matches
 from uniformity_monitor import RepresentationMonitor, UniformityMonitor
@@ -30,13 +33,14 @@ def contrast(a, b):
 
 
 def fitted(make, batches, **options):
-    """The model and its monitor, after a fit that is bit-identical to one without a monitor."""
+    """The model and its monitor, after a fit that keeps a GPU's rules and changes no weight."""
     monitor, weights = UniformityMonitor(**{"held_out": batches, "strict": True} | options), []
     for monitors in ([], [monitor]):
         L.seed_everything(0, verbose=False)
         model = make()
         loader = torch.utils.data.DataLoader(batches, batch_size=None, collate_fn=lambda b: b)
-        trainer_with(*monitors, max_epochs=1).fit(model, loader)
+        with StrictDevice().enforced() if monitors else nullcontext():
+            trainer_with(*monitors, max_epochs=1).fit(model, loader)
         weights.append({k: v for k, v in model.state_dict().items() if torch.is_tensor(v)})
     torch.testing.assert_close(*weights, rtol=0, atol=0)
     return model.eval(), monitor
@@ -44,21 +48,25 @@ def fitted(make, batches, **options):
 
 def looped(make, loss, batches, **options):
     """The same, in a plain loop with `loss(model, batch)`."""
-    weights = []
-    for is_watched in (False, True):
+
+    def train(watch):
         L.seed_everything(0, verbose=False)
         model = make()
-        optimiser = torch.optim.Adam(model.parameters(), 1e-3)
-        if is_watched:
-            monitor = RepresentationMonitor(model, held_out=batches, strict=True, **options)
+        optimiser, monitor = torch.optim.Adam(model.parameters(), 1e-3), watch(model)
         for batch in batches:
             optimiser.zero_grad()
             loss(model, batch).backward()
             optimiser.step()
-        weights.append(model.state_dict())
-    with monitor:
-        monitor.check(0)
-    torch.testing.assert_close(*weights, rtol=0, atol=0)
+        return model, monitor
+
+    alone, _ = train(lambda model: None)
+    with StrictDevice().enforced():
+        model, monitor = train(
+            lambda m: RepresentationMonitor(m, held_out=batches, strict=True, **options)
+        )
+        with monitor:
+            monitor.check(0)
+    torch.testing.assert_close(model.state_dict(), alone.state_dict(), rtol=0, atol=0)
     return model.eval(), monitor
 
 

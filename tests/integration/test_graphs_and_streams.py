@@ -30,7 +30,7 @@ def nodes_of(m, graphs):
     "embed",
     [
         lambda m, g: m.projector(global_mean_pool(nodes_of(m, g), g.batch)),
-        lambda m, g: m.projector(global_add_pool(nodes_of(m, g), g.batch)),
+        lambda m, g: m.projector(global_add_pool(nodes_of(m, g), g.batch, g.num_graphs)),
         lambda m, g: m.projector(nodes_of(m, g)),
     ],
     ids=["mean", "sum", "a row for each node"],
@@ -40,8 +40,9 @@ def test_graphs(embed):
         modules = {"encoder": GCN(16, 24, 2, dropout=0.2), "projector": nn.Linear(24, 8)}
         return Stepping(lambda m, g: contrast(embed(m, g), embed(m, g)), **modules)
 
-    model, monitor = fitted(make, GRAPHS)
-    assert_verified(monitor, lambda graphs: embed(model, graphs), GRAPHS)
+    batches = [*GRAPHS, *(Batch.from_data_list([*map(graph, range(50, n))]) for n in (57, 75))]
+    model, monitor = fitted(make, batches)
+    assert_verified(monitor, lambda graphs: embed(model, graphs), batches)
 
 
 @pytest.mark.parametrize("pool", [None, "mean"])
