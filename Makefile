@@ -44,6 +44,7 @@ detection: .venv/dev-installed
 	$(BIN)/python -m benchmarks.detection score
 	$(BIN)/python -m benchmarks.finetune score
 	$(BIN)/python -m benchmarks.wide score
+	$(BIN)/python -m benchmarks.parts score
 
 pictures: .venv/dev-installed
 	$(BIN)/python -m benchmarks.pictures

@@ -3,7 +3,8 @@
 import gzip
 import json
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import fields, replace
+from dataclasses import astuple, fields, replace
+from itertools import repeat
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -14,6 +15,7 @@ from tqdm import tqdm
 
 from uniformity_monitor import Report
 from uniformity_monitor._base.metric_table import WEIGHT_SPIKE
+from uniformity_monitor._base.parts import Group
 from uniformity_monitor._measure.weights import weight_spike
 
 FIXTURES = Path(__file__).parents[1] / "tests" / "fixtures"
@@ -91,8 +93,15 @@ def read_lines(path: Path) -> list[dict[str, Any]]:
 def bare(report: Report) -> dict[str, Any]:
     """The report without its spectra, and with five significant digits of each value."""
     metrics, reference = (
-        {name: float(f"{value:.5g}") for name, value in values.items()}
+        {name: _rounded(value, 5) for name, value in values.items()}
         for values in (report.metrics, report.reference)
     )
+    groups = tuple(Group(*map(_rounded, astuple(group), repeat(3))) for group in report.groups)
+    classes = tuple(replace(each, value=_rounded(each.value, 3)) for each in report.classes)
+    report = replace(report, groups=groups, classes=classes)
     no_spectra = {"spectrum": (), "centred_spectrum": (), "spectrum_ranks": ()}
     return replace(report, metrics=metrics, reference=reference, **no_spectra).to_dict()
+
+
+def _rounded(value: Any, digits: int) -> Any:
+    return float(f"{value:.{digits}g}") if isinstance(value, float) else value

@@ -44,9 +44,12 @@ class UniformityMonitor(Findings, Callback):
         pair: The names of two layers whose rows belong together, such as ("image", "text").
             Their matching is logged as `image_text/…`.
         held_out: A DataLoader, Dataset or re-iterable of batches. Without it, the validation
-            batches are measured, or failing those the last training batches.
+            batches are measured, or failing those the last training batches. A dict names several
+            sets. The first keeps the layer's keys, and the others are logged as `{layer}_{name}`.
         views: From a batch to the list of its views, where that cannot be seen from its layout.
         labels: From a batch to its labels, for kNN accuracy. None finds them; False ignores them.
+        groups: From a batch to each sample's group, such as its language; or a column's name.
+            Each group should be healthy in itself.
         augment: From a view (a whole batch of inputs) to a randomly augmented one, for alignment.
             With "dropout", the two views are two passes with dropout on.
         forward: `forward(module, view)` runs the layers, where the monitor cannot find out how.
@@ -58,7 +61,7 @@ class UniformityMonitor(Findings, Callback):
         max_samples: The most samples in a check, over all ranks.
         every_n_epochs: Check at the end of every n-th epoch.
         every_n_steps: Check every n optimiser steps instead. "auto" suits n to the run's length.
-        stop_on_collapse: Whether a critical alert stops the fit, or the layers whose alerts do.
+        stop_on_collapse: Whether a critical alert stops the fit, or the layers and sets that may.
         rules: Replaces `rules.default_rules()`.
         on_alert: Called with each new Alert, on rank 0.
         keep_healthy_checkpoint: Save `healthy.ckpt` after each check without an alert.
@@ -89,6 +92,7 @@ class UniformityMonitor(Findings, Callback):
         held_out: Any = None,
         views: Callable[[Any], Any] | None = None,
         labels: Callable[[Any], Any] | bool | None = None,
+        groups: Callable[[Any], Any] | str | None = None,
         augment: Callable[[Any], Any] | Literal["dropout"] | None = None,
         forward: Callable[[Any, Any], Any] | None = None,
         pool: str | Callable[[Any], Any] | Mapping[str, str | Callable[[Any], Any]] | None = None,

@@ -22,6 +22,7 @@ from uniformity_monitor._capture.run.outputs import Pool
 from uniformity_monitor._capture.runtime import Runtime
 from uniformity_monitor._capture.sharding import root_if_sharded, splits_samples_work, why_unserved
 from uniformity_monitor._engine.collector import Collector
+from uniformity_monitor._engine.held_out import held_out_sets
 from uniformity_monitor._engine.lifecycle import Lifecycle, Phase
 from uniformity_monitor._engine.record import Findings, Record
 from uniformity_monitor._engine.settings import Layers, Settings
@@ -51,10 +52,11 @@ class RepresentationMonitor(Findings):
         model: The model, which may be wrapped in DDP or FSDP, or compiled.
         layers: A dotted module path, several, or a mapping from logged names to paths. None finds
             the online projector, or else the encoder.
-        held_out: A DataLoader, Dataset or re-iterable of batches.
+        held_out: A DataLoader, Dataset or re-iterable of batches; or a dict of several by name.
         pair: Two layers whose rows belong together, such as ("image", "text").
         views: From a batch to the list of its views, where its layout does not show them.
         labels: From a batch to its labels. None finds them; False ignores them.
+        groups: From a batch to each sample's group, such as its language; or a column's name.
         augment: From a view to a randomly augmented one, or "dropout", for alignment.
         forward: `forward(model, view)` runs the layers, where the monitor cannot find out how.
         pool: "mean", "max", "cls", "last", "flatten", "each", a function, or a mapping from layer
@@ -62,7 +64,7 @@ class RepresentationMonitor(Findings):
         similarity: What quality is measured by: "cosine", "dot", "euclidean", or a function from
             N×d and M×d rows to their N×M scores. None takes the model's own, or else cosine.
         max_samples: The most samples in a check, over all ranks.
-        stop_on_collapse: Whether a critical alert sets `stop_reason`, or in which layers it does.
+        stop_on_collapse: Whether a critical alert sets `stop_reason`, or in which layers and sets.
         rules: Replaces `rules.default_rules()`.
         on_alert: Called with each new Alert, on rank 0.
         extra_metrics: Further functions of `functional` to log, by name.
@@ -96,6 +98,7 @@ class RepresentationMonitor(Findings):
         pair: tuple[str, str] | Sequence[str] | None = None,
         views: Callable[[Any], Any] | None = None,
         labels: Callable[[Any], Any] | bool | None = None,
+        groups: Callable[[Any], Any] | str | None = None,
         augment: Callable[[Any], Any] | Literal["dropout"] | None = None,
         forward: Callable[[Any, Any], Any] | None = None,
         pool: Pool | Mapping[str, Pool] | None = None,
@@ -125,12 +128,12 @@ class RepresentationMonitor(Findings):
                 f"The monitor does not serve {why}. Save embeddings and use `analyze`."
             )
         collector = Collector(unwrapped(model), settings, runtime)
-        source = collector.held_out_source()
+        sets = held_out_sets(collector.embedder, settings)
         with ExitStack() as resources:
             dashboards = from_arguments(arguments, resources) if runtime.peers.rank == 0 else {}
             sinks = Sinks(dashboards, None if jsonl is None else os.fspath(jsonl))
             self._lifecycle = lifecycle = Lifecycle(collector, sinks, self._record)
-            lifecycle.use(source)
+            lifecycle.use(sets)
             lifecycle.begin(0, 0)
             lifecycle.guess()
             self._resources = resources.pop_all()

@@ -28,6 +28,8 @@ class Report(Measurement):
         reference: What isotropic data would score at the same `n_samples` and `dim`.
         spectrum_ranks: The rank, from 1, of each eigenvalue. It has gaps only in the older
             reports of a monitor's history, whose long spectra are thinned.
+        groups: With `groups=`, each one's `name`, `n_samples`, `spread`, `rank` and `quality`.
+        classes: With labels, each large class's `label`, `n_samples` and kNN recall, as `value`.
     """
 
     def __str__(self) -> str:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from dataclasses import replace
 
 import torch
@@ -22,8 +23,13 @@ RATE_FACTOR = {"mild_learning_rate": 30, "high_learning_rate": 300, "divergence"
 DECAY = {"mild_weight_decay": 0.005, "weight_decay": 0.3}
 
 
-def train(run: Run) -> dict[str, list[Report]]:
+Measure = Callable[..., Report]
+"""From a layer's rows, two augmented views of them, and `labels=`."""
+
+
+def train(run: Run, measure: Measure | None = None) -> dict[str, list[Report]]:
     """The history of each layer, after its baseline at step 0."""
+    measure = measure or _measure
     torch.manual_seed(run.seed)
     images, held_out, labels = load(run.dataset)
     views = held_out, augment(held_out), augment(held_out)
@@ -36,7 +42,7 @@ def train(run: Run) -> dict[str, list[Report]]:
 
     history: dict[str, list[Report]] = {
         layer: [replace(report, epoch=0, step=0)]
-        for layer, report in _check(learner, views, labels).items()
+        for layer, report in _check(learner, views, labels, measure).items()
     }
     steps_per_epoch, step = len(images) // BATCH_SIZE[run.dataset], 0
     for epoch in range(run.epochs):
@@ -51,7 +57,7 @@ def train(run: Run) -> dict[str, list[Report]]:
             learner.loss(augment(batch), augment(other), fault).backward()
             optimiser.step()
             if step % (run.every_n_steps or steps_per_epoch) == 0:
-                for layer, report in _check(learner, views, labels).items():
+                for layer, report in _check(learner, views, labels, measure).items():
                     history[layer].append(replace(report, epoch=epoch, step=step))
     return history
 
@@ -67,12 +73,17 @@ def _rate(run: Run, epochs_done: float) -> float:
 
 
 @torch.no_grad()
-def _check(learner: Learner, views: tuple[Tensor, ...], labels: Tensor) -> dict[str, Report]:
+def _check(
+    learner: Learner, views: tuple[Tensor, ...], labels: Tensor, measure: Measure
+) -> dict[str, Report]:
     learner.eval()
     features = [learner.backbone(view) for view in views]
     projections = [learner.projector(feature) for feature in features]
     learner.train()
-    return {"projector": _measure(*projections, labels), "backbone": _measure(*features, labels)}
+    return {
+        "projector": measure(*projections, labels=labels),
+        "backbone": measure(*features, labels=labels),
+    }
 
 
 def _measure(clean: Tensor, first: Tensor, second: Tensor, labels: Tensor) -> Report:

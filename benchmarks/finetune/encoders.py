@@ -1,6 +1,7 @@
 """The pretrained encoders, each from a batch of texts or images to one row a sample."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import timm
 import torch
@@ -20,11 +21,16 @@ class TextEncoder(nn.Module):
         self.model.get_input_embeddings().requires_grad_(False)
 
     def forward(self, texts: Sequence[str]) -> Tensor:
+        states, tokens = self.unpooled(texts)
+        mask = tokens["attention_mask"].unsqueeze(2)
+        return (states * mask).sum(1) / mask.sum(1)
+
+    def unpooled(self, texts: Sequence[str]) -> tuple[Tensor, Any]:
+        """The last tokens, and the model's input."""
         tokens = self.tokenizer(
             list(texts), padding=True, truncation=True, max_length=16, return_tensors="pt"
         )
-        mask = tokens["attention_mask"].unsqueeze(2)
-        return (self.model(**tokens).last_hidden_state * mask).sum(1) / mask.sum(1)
+        return self.model(**tokens).last_hidden_state, dict(tokens)
 
 
 class ImageEncoder(nn.Module):
@@ -37,8 +43,19 @@ class ImageEncoder(nn.Module):
             self.model = AutoModel.from_pretrained(name)
 
     def forward(self, images: Tensor) -> Tensor:
-        pixels = F.interpolate((images - 0.45) / 0.225, 56, mode="bilinear").expand(-1, 3, -1, -1)
+        pixels = _pixels(images)
         return self.model(pixels) if self.is_convnet else self.model(pixels).pooler_output
+
+    def unpooled(self, images: Tensor) -> tuple[Tensor, Any]:
+        """The last maps or tokens, and the model's input."""
+        pixels = _pixels(images)
+        if self.is_convnet:
+            return self.model.forward_features(pixels), pixels
+        return self.model(pixels).last_hidden_state, pixels
+
+
+def _pixels(images: Tensor) -> Tensor:
+    return F.interpolate((images - 0.45) / 0.225, 56, mode="bilinear").expand(-1, 3, -1, -1)
 
 
 def load(encoder: str) -> nn.Module:

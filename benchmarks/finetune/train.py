@@ -12,6 +12,8 @@ from torch import Tensor, nn
 from benchmarks.finetune.data import Samples, splits
 from benchmarks.finetune.encoders import encode, load
 from benchmarks.finetune.runs import CHECK_EVERY, STEPS, TEXT, Run
+from uniformity_monitor._capture.locate.layers import Layer
+from uniformity_monitor._capture.run.some_tokens import some_tokens
 
 BATCH_SIZE = 16
 _SPIKE = 200
@@ -26,6 +28,8 @@ class Check:
     labels: Tensor | None
     outcome: float
     """Above chance."""
+    tokens: Tensor
+    """A few of each of the first samples."""
 
 
 def train(run: Run) -> Iterator[Check]:
@@ -78,7 +82,9 @@ def _check(run: Run, encoder: nn.Module, step: int, watched: Samples, unseen: Sa
     else:
         outcome = _linear_probe(rows, unseen.labels)
     labels = watched.labels if run.classes else None
-    return Check(step, encode(encoder, watched.first), z2, labels, outcome)
+    output, view = encoder.unpooled(watched.first[:64])
+    tokens = some_tokens(output, Layer("tokens", ""), None, view, slice(None))
+    return Check(step, encode(encoder, watched.first), z2, labels, outcome, tokens)
 
 
 def _recall(queries: Tensor, documents: Tensor) -> float:

@@ -12,6 +12,7 @@ ITEMS = {
     "collapsed": metrics.collapsed,
     "uniformity": metrics.uniformity,
     "quality": quality.added,
+    "parts": quality.parts,
     "searchers": quality.searchers,
     "memory": memory.peaks,
     "peers": metrics.peers,

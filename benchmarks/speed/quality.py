@@ -1,4 +1,4 @@
-"""What retrieval and kNN add to a report, and their speed beside other libraries'."""
+"""What retrieval, kNN and the parts add to a report, and their speed beside other libraries'."""
 
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -10,6 +10,10 @@ from torch.nn.functional import normalize
 from benchmarks.speed.metrics import SHAPES
 from benchmarks.speed.tools import gaussian, ratio, seconds, table
 from uniformity_monitor import analyze, functional
+from uniformity_monitor._measure.analysis import _to_host, summarise
+from uniformity_monitor._measure.device import measure
+from uniformity_monitor._measure.parts.summary import parts_on_the_device, with_parts
+from uniformity_monitor._measure.statistics import Statistics
 
 
 def added(device: torch.device) -> None:
@@ -20,6 +24,34 @@ def added(device: torch.device) -> None:
             yield [f"{n:,}×{d:,}", *(f"{ratio(r, partial(analyze, z)):.2f}×" for r in reports)]
 
     table("Relative to a plain report", "N×d | With labels | With labels and two views", rows())
+
+
+def parts(device: torch.device) -> None:
+    """Their own work, beside a report's other work. Per-row quality is part of the latter."""
+
+    def rows() -> Iterator[list[str]]:
+        for n, d in [(2048, 384), *SHAPES]:
+            z, z2, labels = _views_and_labels(n, d, device)
+            plain, full, groups = Statistics(), Statistics(), torch.arange(n, device=device) % 200
+            plain.add(z)
+            full.add(z, labels, groups=groups)
+            full.add_pairs(z, z2, groups=groups)
+            yield [f"{n:,}×{d:,}", *(f"{_share_of_parts(each):.0%}" for each in (plain, full))]
+
+    table(
+        "What the parts add", "N×d | A plain report | With labels, two views and 200 groups", rows()
+    )
+
+
+def _share_of_parts(statistics: Statistics) -> float:
+    report, others = summarise(statistics), _to_host(measure(statistics).values)
+
+    def own() -> None:
+        members, values = parts_on_the_device(statistics)
+        with_parts(report, members, others | _to_host(values), {})
+
+    share = ratio(own, partial(summarise, statistics), budget=3)
+    return share / (1 - share)
 
 
 def searchers(device: torch.device) -> None:

@@ -1,5 +1,6 @@
 """Train one run to its end, and measure it on held-out samples after each epoch."""
 
+from collections.abc import Callable
 from dataclasses import replace
 
 import torch
@@ -16,13 +17,13 @@ _HEAVY_DECAY = 0.1
 """As the share of each weight that one step removes."""
 
 
-def train(run: Run) -> list[Report]:
+def train(run: Run, measure: Callable[..., Report] = analyze) -> list[Report]:
     """The baseline, and then a report for each epoch."""
     torch.manual_seed(run.seed)
     task = task_of(run)
     held_out = task.samples(torch.arange(task.held_out))
     views = [task.view(held_out, _HIDDEN_SHARE) for _ in range(2)]
-    reports = [with_weight_spike(_check(task, views, 0, 0), task.network)]
+    reports = [with_weight_spike(_check(task, views, measure, 0, 0), task.network)]
     optimiser = torch.optim.AdamW([p for p in task.network.parameters() if p.requires_grad])
     step = 0
     for epoch in range(run.epochs):
@@ -41,7 +42,7 @@ def train(run: Run) -> list[Report]:
             optimiser.zero_grad()
             _loss(run.method, *z, change).backward()
             optimiser.step()
-        reports.append(_check(task, views, epoch, step))
+        reports.append(_check(task, views, measure, epoch, step))
     return reports
 
 
@@ -74,7 +75,9 @@ def _off_diagonal(matrix: Tensor) -> Tensor:
 
 
 @torch.no_grad()
-def _check(task: Task, views: list[object], epoch: int, step: int) -> Report:
+def _check(
+    task: Task, views: list[object], measure: Callable[..., Report], epoch: int, step: int
+) -> Report:
     first, second = map(task.network.eval(), views)
-    report = analyze(first, second, labels=task.labels[: task.held_out])
+    report = measure(first, second, labels=task.labels[: task.held_out])
     return replace(report, epoch=epoch, step=step)

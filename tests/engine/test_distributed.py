@@ -4,15 +4,17 @@ import pytest
 import torch
 from torch.utils.data import DataLoader
 
-from tests.engine.two_ranks import Noisy
+from tests.engine.two_ranks import Noisy, in_parts
 from tests.launch import on_two_ranks
 from tests.models import (
     X2,
     Collapsing,
     Model,
+    Validated,
     X,
     assert_measured,
     held_out,
+    loader_of,
     train_loader,
     trainer_with,
 )
@@ -35,8 +37,8 @@ def ranks(folder):
     return [torch.load(folder / f"rank{rank}.pt", weights_only=False) for rank in range(2)]
 
 
-def trained(result):
-    model = Model()
+def trained(result, kind=Model):
+    model = kind()
     model.load_state_dict(result["weights"])
     return model
 
@@ -183,3 +185,17 @@ def test_the_record_comes_back_to_the_parent(strategy, monkeypatch):
     assert monitor.history["projector"][-1].n_samples == len(X)
     assert trainer.callback_metrics["projector/collapsed"] == 1
     assert monitor.verified == {"projector": True}
+
+
+def test_sets_and_their_parts_are_those_of_one_process(ranks):
+    first, second = (rank["parts"] for rank in ranks)
+    assert first["history"] == second["history"]
+    alone = in_parts()
+    trainer_with(alone).validate(trained(first, Validated), loader_of(X), verbose=False)
+    assert list(first["history"]) == ["projector", "projector_bare"]
+    for key, (expected,) in alone.history.items():
+        report = first["history"][key][-1]
+        assert dict(report.metrics) == pytest.approx(dict(expected.metrics), abs=1e-6)
+        assert len(report.groups) == 2
+        for own, other in zip(report.groups, expected.groups, strict=True):
+            assert vars(own) == pytest.approx(vars(other))

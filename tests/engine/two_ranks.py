@@ -200,6 +200,12 @@ class CpuFSDP(FSDPStrategy):
             return {k.replace("_fsdp_wrapped_module.", ""): v.detach().clone() for k, v in tensors}
 
 
+def in_parts():
+    """Two sets of different forms, and groups that no rank has whole."""
+    sets = {"pairs": loader_of(X, X2, torch.arange(90) % 3), "bare": loader_of(X2[:40])}
+    return strict(held_out=sets, groups=lambda batch: batch[0][:, 0] > 0)
+
+
 def plain_loop(rank):
     model = Model()
     wrapped = nn.parallel.DistributedDataParallel(model)
@@ -227,6 +233,7 @@ SCENARIOS = {
     "no monitor": lambda rank: fit(strict(held_out=held_out(), every_n_epochs=99)),
     "one batch": lambda rank: fit(strict(held_out=held_out(batch_size=90))),
     "labelled": lambda rank: fit(strict(held_out=loader_of(X, X2, X[:, :3].argmax(1)))),
+    "parts": lambda rank: fit(in_parts()),
     "a list": lambda rank: fit(strict(held_out=list(held_out()))),
     "uneven shards": lambda rank: fit(strict(held_out=own_shard(rank, 70))),
     "an empty shard": lambda rank: fit(strict(held_out=own_shard(rank, 0))),

@@ -3,8 +3,10 @@
 import pytest
 import torch
 import webdataset as wds
+from scipy.spatial.distance import pdist
 from torch import nn
 from torch_geometric.data import Batch, Data
+from torch_geometric.loader import DataLoader as GraphLoader
 from torch_geometric.nn import GCN, global_add_pool, global_mean_pool
 
 from tests.integration.libraries import Stepping, assert_verified, contrast, fitted
@@ -83,3 +85,32 @@ def test_a_resampled_stream_is_held_fixed(shards):
     monitor = RepresentationMonitor(Model(), held_out=stream.to_tuple("x.npy"), max_samples=128)
     first, *others = (monitor.check()["projector"].metrics for _ in range(3))
     assert others == [first, first]
+
+
+def test_nodes_that_become_alike_under_the_models_own_pooling():
+    class Nodes(nn.Linear):
+        mixed = 0.0
+
+        def forward(self, x, owners):
+            nodes = super().forward(x)
+            return nodes.lerp(global_mean_pool(nodes, owners)[owners], self.mixed)
+
+    class Classifier(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.nodes, self.head = Nodes(8, 16), nn.Linear(16, 2)
+
+        def forward(self, graphs):
+            return self.head(global_mean_pool(self.nodes(graphs.x, graphs.batch), graphs.batch))
+
+    torch.manual_seed(0)
+    no_edges = torch.zeros(2, 0, dtype=torch.long)
+    graphs = [Data(torch.randn(2 + index % 5, 8), no_edges) for index in range(64)]
+    model, loader = Classifier(), GraphLoader(graphs, 16)
+    monitor = RepresentationMonitor(model, held_out=loader, strict=True)
+    nn.functional.cross_entropy(model(next(iter(loader))), torch.arange(16) % 2).backward()
+    within = [pdist(nn.Linear.forward(model.nodes, g.x).detach(), "cosine").mean() for g in graphs]
+    assert monitor.check(0)["projector"].metrics["token_spread"] == pytest.approx(sum(within) / 64)
+    model.nodes.mixed = 0.95
+    monitor.check(1)
+    assert [alert.rule for alert in monitor.alerts] == ["partial_collapse"]

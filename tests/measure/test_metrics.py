@@ -87,6 +87,8 @@ def test_folded_moments_are_exact(kind):
     metrics = dict(streamed(z, 97, capacity=100).metrics)
     error = abs(metrics.pop("uniformity") - expected.pop("uniformity"))
     assert error < 5 * metrics.pop("uniformity_stderr")
+    for name in OF_A_SAMPLE:
+        assert metrics.pop(name) == pytest.approx(expected.pop(name), abs=0.15)
     assert metrics == pytest.approx(expected, abs=1e-5)
 
 
@@ -97,6 +99,9 @@ def test_both_spectra():
     assert report.centred_spectrum == pytest.approx(np.linalg.eigvalsh(np.cov(u.T, ddof=0))[::-1])
     assert (report.n_samples, report.dim) == (40, 8)
 
+
+OF_A_SAMPLE = ("clump_share", "point_share")
+"""Past the capacity these come from the sample, as uniformity does."""
 
 matrices = st.builds(
     lambda n, d, seed, offset: rows(n, seed, d).double() + offset,
@@ -135,7 +140,8 @@ def test_rotation_does_not_matter(z):
 def test_batch_size_does_not_matter(z, batch_size, capacity):
     whole, batched = streamed(z, len(z), capacity), streamed(z, batch_size, capacity)
     assert_same_metrics(whole, batched)
-    assert_same_metrics(analyze(z), batched, ignoring=["uniformity", "uniformity_stderr"])
+    estimated = ["uniformity", "uniformity_stderr", *OF_A_SAMPLE * (len(z) > capacity)]
+    assert_same_metrics(analyze(z), batched, ignoring=estimated)
 
 
 @pytest.mark.parametrize("capacity", [32, 1000])

@@ -5,9 +5,10 @@ from __future__ import annotations
 import json
 import math
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field, fields
+from dataclasses import asdict, astuple, dataclass, field, fields
 from typing import Any, TypeVar
 
+from uniformity_monitor._base.parts import Group, Recall
 from uniformity_monitor._base.versions import require_version
 
 _FORMAT_VERSION = 1
@@ -49,6 +50,8 @@ class Measurement:
     step: int | None = None
     reference: Mapping[str, float] = field(default_factory=dict, repr=False)
     spectrum_ranks: tuple[int, ...] = field(default=(), repr=False)
+    groups: tuple[Group, ...] = field(default=(), repr=False)
+    classes: tuple[Recall, ...] = field(default=(), repr=False)
 
     def __post_init__(self) -> None:
         ranks = self.spectrum_ranks or range(1, len(self.spectrum) + 1)
@@ -60,7 +63,7 @@ class Measurement:
 
     def to_dict(self) -> dict[str, Any]:
         """The report as JSON types, with its format version."""
-        data = {
+        data: dict[str, Any] = {
             "format_version": _FORMAT_VERSION,
             "n_samples": self.n_samples,
             "dim": self.dim,
@@ -73,6 +76,10 @@ class Measurement:
         }
         if self.spectrum_ranks and self.spectrum_ranks[-1] != len(self.spectrum_ranks):
             data["spectrum_ranks"] = list(self.spectrum_ranks)
+        if self.groups:
+            data["groups"] = list(map(asdict, self.groups))
+        if self.classes:
+            data["classes"] = [list(astuple(recall)) for recall in self.classes]
         return data
 
     @classmethod
@@ -80,7 +87,10 @@ class Measurement:
         """The inverse of `to_dict`."""
         require_version(data, _FORMAT_VERSION, "report")
         try:
-            return cls(**{f.name: data[f.name] for f in fields(cls) if f.name in data})
+            given = {f.name: data[f.name] for f in fields(cls) if f.name in data}
+            given["groups"] = tuple(Group(**group) for group in given.get("groups", ()))
+            given["classes"] = tuple(Recall(*recall) for recall in given.get("classes", ()))
+            return cls(**given)
         except (TypeError, ValueError, AttributeError) as error:
             raise ValueError(f"This report is damaged or incomplete: {error}") from error
 

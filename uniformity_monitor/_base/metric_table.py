@@ -10,7 +10,9 @@ from uniformity_monitor._base.measurement import Measurement
 class MetricInfo:
     label: str
     better: Literal["higher", "lower"] | None
-    needs: Literal["rows", "two views", "labels", "a pair", "a sample", "odd batches"] = "rows"
+    needs: Literal[
+        "rows", "two views", "labels", "a pair", "groups", "tokens", "a sample", "odd batches"
+    ] = "rows"
     """A sample is taken only where there are too many rows to keep."""
     on_request: bool = False
     """Whether `extra_metrics=` must name it. It is then the function of `functional` so named."""
@@ -63,6 +65,13 @@ METRICS = {
     "mean_norm": MetricInfo("mean norm", None),
     "distinct_rows": MetricInfo("distinct rows", "higher"),
     "row_perplexity": MetricInfo("row perplexity", "higher"),
+    "clump_share": MetricInfo("share of the largest clump", "lower"),
+    "point_share": MetricInfo("share of the commonest vector", "lower"),
+    "worst_group_spread": MetricInfo("worst group's spread", "higher", "groups"),
+    "worst_group_rank": MetricInfo("worst group's rank", "higher", "groups"),
+    "worst_group_quality": MetricInfo("worst group's quality", "higher", "groups"),
+    "token_spread": MetricInfo("spread of a sample's tokens", "higher", "tokens"),
+    "token_dependence": MetricInfo("tokens' dependence on the sample", "higher", "tokens"),
     "skipped_batches": MetricInfo("skipped batches", "lower", "odd batches"),
     "alpha_req": MetricInfo("α-ReQ", None, on_request=True),
     "bhattacharyya": MetricInfo("Bhattacharyya distance", "lower", on_request=True),
@@ -83,6 +92,15 @@ PAIRS = "pairs"
 
 BALANCED_ROWS = "balanced_rows"
 """In `reference`: how many rows in equal classes would make balanced accuracy as precise."""
+
+REST_CLUMPED = "clump_share_elsewhere"
+"""In `reference`: the share of the rows outside the largest clump that lie around a typical one."""
+
+TIGHT_CLUMP = "tight_clump_share"
+"""In `reference`: as `clump_share`, within a radius that is a third as large."""
+
+DIFFERENT_INPUTS = "different_inputs"
+"""In `reference`: how many there were, if the rows' inputs are known."""
 
 ON_REQUEST = tuple(name for name, info in METRICS.items() if info.on_request)
 HEADLINES = {

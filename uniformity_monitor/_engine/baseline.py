@@ -10,6 +10,7 @@ from uniformity_monitor._base.metric_table import WEIGHT_SPIKE
 from uniformity_monitor._capture.data.sources import Source
 from uniformity_monitor._capture.run.intake import Captured
 from uniformity_monitor._capture.run.passes import run_pass
+from uniformity_monitor._engine.held_out import FIRST
 from uniformity_monitor._engine.keys import Keys
 from uniformity_monitor._engine.reports import agreed_reports
 from uniformity_monitor._measure.weights import weight_spike
@@ -28,8 +29,8 @@ def measure_baseline(
     of_the_weights = {} if spike is None else {WEIGHT_SPIKE: spike}
 
     def capture() -> Captured:
-        captured = run_pass(embedder, source, statistics=statistics)
-        return {keys.own(name): rows for name, rows in captured.items()}
+        first = run_pass(embedder, source, statistics=statistics)
+        return keys.by_key({FIRST: first, **keys.collector.further.capture(embedder, statistics)})
 
     reports, _ = agreed_reports(capture, (), keys, faults)
     return {

@@ -31,7 +31,8 @@ from uniformity_monitor._capture.run.training_rows import TrainingRows
 from uniformity_monitor._capture.run.validation_rows import ValidationRows
 from uniformity_monitor._capture.runtime import Runtime
 from uniformity_monitor._engine import rehearsal, remedies, routing
-from uniformity_monitor._engine.held_out import held_out_loader
+from uniformity_monitor._engine.further_sets import FurtherSets
+from uniformity_monitor._engine.held_out import FIRST, Sets, loader_source
 from uniformity_monitor._engine.settings import Settings
 from uniformity_monitor._engine.trust import Trust
 
@@ -65,6 +66,7 @@ class Collector:
         )
         self.trust = Trust(self.embedder, settings, lesson or Lesson())
         self.source: Source | None = None
+        self.further = FurtherSets()
         self.shared_batches: float | None = None
         """How many of the source's batches the user's own loop runs too, if it does."""
         self.validation: ValidationRows | None = None
@@ -97,19 +99,12 @@ class Collector:
         return self.validation is not None and self.validation.listens
 
     def loader_source(self, loader: Any, name: str) -> LoaderSource:
-        settings = self.settings
-        return LoaderSource(loader, name, settings.max_samples, settings.reader(), self.runtime)
+        return loader_source(loader, name, self.embedder, self.settings)
 
-    def held_out_source(self, training_batch: Any = None) -> LoaderSource:
-        loader = held_out_loader(self.embedder, self.settings, training_batch)
-        source = self.loader_source(loader, "held_out=")
-        if loader is not self.settings.held_out and loader.batch_size:
-            source.evaluated_rows = 0
-        return source
-
-    def use(self, source: Source, shared_batches: float | None) -> None:
+    def use(self, sets: Sets, shared_batches: float | None) -> None:
         self.close()
-        self.source, self.shared_batches = source, shared_batches
+        self.source, self.further = sets.first, FurtherSets(sets, strict=self.settings.strict)
+        self.shared_batches = shared_batches
         self._limit_rows()
 
     def learn(self, tape: Tape) -> None:
@@ -135,6 +130,7 @@ class Collector:
         assert self.source is not None
         try:
             within_memory(self._find_routes, self.embedder, self.source)
+            self.further.rehearse(self.trust.lesson.layout, self.embedder, self.settings)
             self._no_memory = None
         except RuntimeError as error:
             if not is_out_of_memory(error):
@@ -210,19 +206,20 @@ class Collector:
         if unverified and (is_near or self.validation):
             self.training.listen(unverified, outlook.calls)
 
-    def capture(self) -> Captured:
-        """Each reachable layer's rows on this rank."""
+    def capture(self) -> dict[str, Captured]:
+        """For each set, each reachable layer's rows on this rank."""
         if self._no_memory:
             self.find_routes()
             self.validation = None
         if self._no_memory:
             raise self._no_memory
         if self.validation:
-            return self.validation.result()
+            return {FIRST: self.validation.result()}
         if self.unreached and not self.trust.training_covers_the_rest():
             with self.suggesting_remedies(None):
                 raise self.unreached
-        return run_pass(self.embedder, self.source) if self.source else {}
+        first = run_pass(self.embedder, self.source) if self.source else {}
+        return {FIRST: first, **self.further.capture(self.embedder)}
 
     def announce(self, batches_per_check: float) -> None:
         """Say what is measured, if that has changed."""
@@ -236,6 +233,11 @@ class Collector:
         if self._no_memory:
             samples += "; the model ran out of memory on them, so there is no baseline"
         parts = [*map(self.trust.describe, self._layers().values()), self._views, samples]
+        parts += self.further.in_words()
+        parts += [
+            f"{name} is its first {self.embedder.narrowest} columns"
+            for name in self.embedder.narrowed().values()
+        ]
         line = "; ".join(filter(None, [*parts, self._expected_share(batches_per_check)])) + "."
         if line != self._announced and self.runtime.peers.rank == 0:
             say(line)
@@ -247,6 +249,7 @@ class Collector:
         self._rehearsal_loop.pause()
 
     def close(self) -> None:
+        self.further.close()
         if self.source:
             self.source.close()
 
@@ -258,18 +261,16 @@ class Collector:
         limit_rows(self.embedder, self.source, int(rows) if is_known else None)
 
     def _first_batch(self) -> Batch:
-        """Read as training's was, if it has those entries too."""
         assert self.source is not None
-        reader, layout = self.source.reader, self.trust.lesson.layout
-        if layout and layout != reader.layout:
-            reader.layout = layout
-            with suppress(SetupError):
-                batch = routing.first_batch(self.source, self.embedder)
-                if self.runtime.peers.rank == 0:
-                    say(f"Training gives the layer {layout[0]}, so that is the view.")
-                return batch
-            reader.layout = None
-        return routing.first_batch(self.source, self.embedder)
+        layout, before = self.trust.lesson.layout, self.source.reader.layout
+        batch = routing.first_batch_like(layout, self.source, self.embedder)
+        if (
+            layout
+            and before != layout == self.source.reader.layout
+            and self.runtime.peers.rank == 0
+        ):
+            say(f"Training gives the layer {layout[0]}, so that is the view.")
+        return batch
 
     def _rehearse(self, batch: Batch) -> None:
         embedder, peers, lesson = self.embedder, self.runtime.peers, self.trust.lesson
@@ -315,5 +316,7 @@ class Collector:
         samples = self.source and (self.source.samples or self.settings.max_samples)
         if self.listens or not (samples and 0 < trained < math.inf):
             return ""
-        share = 100 * samples * self.passes / (_FORWARDS_IN_A_STEP * trained)
+        share = (
+            100 * (samples + self.further.samples()) * self.passes / (_FORWARDS_IN_A_STEP * trained)
+        )
         return f"its forward passes add about {float(f'{share:.2g}'):g}% to training"

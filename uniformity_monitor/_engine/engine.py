@@ -57,7 +57,7 @@ class Engine:
         self.keys = Keys(collector, suffix)
         self._writes = self.runtime.peers.rank == 0
         self._publisher = Publisher(sinks if self._writes else Sinks(), self.faults)
-        self._captured: Captured | Exception | None = None
+        self._captured: dict[str, Captured] | Exception | None = None
         self._log_step: int | None = None
         self._has_checked = False
         self._embeddings: Embeddings = {}
@@ -72,6 +72,7 @@ class Engine:
 
     def prepare(self) -> None:
         """A collective."""
+        self.keys.require_distinct()
         require_room(self.collector)
         with self.faults.contained(_CHECKING):
             if note := prepare_device(self.collector):
@@ -139,7 +140,7 @@ class Engine:
             self._go_blind(error, epoch, step, log_step)
             return {}
         self._latest = reports
-        self._notice(BLIND, {}, self.keys.all(), epoch, step)
+        self._notice(BLIND, judging.why_blind(self.keys.lost()), self.keys.all(), epoch, step)
         earlier, self._unpublished = self._unpublished, []
         self._publish(log_step, reports=reports, new_alerts=[*earlier, *alerts])
         self._tell(alerts)
@@ -147,7 +148,7 @@ class Engine:
 
     def stop_if_collapsed(self, log_step: int) -> bool:
         """Whether the run should stop now. If so, the reason is recorded and published."""
-        may_stop = [self.keys.judged(name) for name in self.settings.stop_on_collapse]
+        may_stop = self.keys.stoppers()
         critical = [a for a in self._open() if a.severity == "critical" and a.layer in may_stop]
         if self.record.stop_reason or self.record.reprieved or not critical:
             return False
@@ -229,9 +230,8 @@ class Engine:
     ) -> None:
         self.lost_checks, self._latest = self.lost_checks + 1, {}
         self._begin_the_log()
-        cause = f"{type(error).__name__}: {error}".strip().partition("\n")[0][:300]
-        message = f"Checks are failing, so nothing is judged until one succeeds. {cause}"
-        self._notice(BLIND, dict.fromkeys(self.keys.all(), message), [], epoch, step)
+        troubles = judging.why_blind(dict.fromkeys(self.keys.all(), error))
+        self._notice(BLIND, troubles, [], epoch, step)
         alerts, self._unpublished = self._unpublished, []
         if alerts:
             self._publish(
@@ -263,7 +263,7 @@ class Engine:
             trained = {self.keys.training(name): rows for name, rows in heard.items()}
             if isinstance(captured, Exception):
                 raise captured
-            return {self.keys.own(name): rows for name, rows in captured.items()} | trained
+            return self.keys.by_key(captured) | trained
 
         reports, self._embeddings = agreed_reports(by_key, overheard, self.keys, self.faults)
         extra = source_metrics(source, peers, self._say_once) if source else {}
@@ -279,13 +279,12 @@ class Engine:
             return
         foreign = [name for name, agrees in trust.agreeing.items() if not agrees]
         foreign += trust.unverified() if source and source.suffix else []
-        for key in record.baseline.keys() & set(map(self.keys.own, foreign)):
+        for key in (key for name in foreign for key in self.keys.of_layer(name)):
             record.baseline = {other: r for other, r in record.baseline.items() if other != key}
         if record.baseline and record.baseline != self._published_baseline:
             self._published_baseline = record.baseline
             scalars = self._unlogged_baseline = scalars_of(record.baseline)
-            news: Any = {"baseline": record.baseline, "scalars": scalars}
-            self._send(0, news, Scene())
+            self._send(0, {"baseline": record.baseline, "scalars": scalars}, Scene())
 
     def _say_once(self, topic: str, message: str) -> None:
         if topic not in self._said:
@@ -329,7 +328,7 @@ class Engine:
     def _conclusion(self) -> str:
         if self._evaluates:
             return printed.after_an_evaluation(self._scene())
-        return printed.after_a_fit(self._scene(), self.keys.all_judged())
+        return printed.after_a_fit(self._scene(), self.keys.judged_by_layer())
 
     def _send(self, step: int, news: Any, scene: Scene | None, *, last: bool = False) -> None:
         with self.faults.contained("Publishing"), preserved_rng(self.runtime.device):

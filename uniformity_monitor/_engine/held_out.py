@@ -1,6 +1,8 @@
 """`held_out=` as batches. A Dataset is batched, and a stream may have batched itself."""
 
+from collections.abc import Mapping
 from contextlib import closing, suppress
+from dataclasses import dataclass, field
 from itertools import islice
 from typing import Any
 
@@ -8,6 +10,7 @@ from torch.utils.data import DataLoader, Dataset, IterableDataset
 
 from uniformity_monitor._capture.data import loaders
 from uniformity_monitor._capture.data.batch import Batch, is_empty
+from uniformity_monitor._capture.data.sources import LoaderSource, Source
 from uniformity_monitor._capture.data.views import main_tensor, take_rows
 from uniformity_monitor._capture.isolation.randomness import preserved_rng
 from uniformity_monitor._capture.locate.lesson import Lesson
@@ -17,10 +20,53 @@ from uniformity_monitor._engine.settings import Settings
 
 _PEEKS = 4
 
+FIRST = ""
+"""What stands for the first set, whose keys have no name of their own."""
 
-def held_out_loader(embedder: Embedder, settings: Settings, training_batch: Any) -> Any:
+
+@dataclass(frozen=True)
+class Sets:
+    """The batches of a check."""
+
+    first: Source
+    first_name: str = ""
+    further: Mapping[str, LoaderSource] = field(default_factory=dict)
+    are_required: bool = True
+    """Otherwise a further one that cannot be measured is left out, with a note."""
+
+    @staticmethod
+    def of(named: Mapping[str, LoaderSource], *, are_required: bool = True) -> "Sets":
+        """Any of several may have no groups, and a further one may have no labels."""
+        (name, first), *further = named.items()
+        if further:
+            first.reader.may_lack = ("groups",)
+        for _, source in further:
+            source.reader.may_lack = ("groups", "labels")
+        return Sets(first, name, dict(further), are_required)
+
+
+def loader_source(loader: Any, name: str, embedder: Embedder, settings: Settings) -> LoaderSource:
+    return LoaderSource(loader, name, settings.max_samples, settings.reader(), embedder.runtime)
+
+
+def held_out_sets(embedder: Embedder, settings: Settings, training_batch: Any = None) -> Sets:
     """A collective."""
-    data, peers = settings.held_out, embedder.runtime.peers
+
+    def source_of(data: Any, name: str) -> LoaderSource:
+        loader = _loader(data, embedder, settings, training_batch)
+        source = loader_source(
+            loader, f"held_out[{name!r}]" if name else "held_out=", embedder, settings
+        )
+        if loader is not data and loader.batch_size:
+            source.evaluated_rows = 0
+        return source
+
+    named = settings.named_sets() or {FIRST: settings.held_out}
+    return Sets.of({name: source_of(data, name) for name, data in named.items()})
+
+
+def _loader(data: Any, embedder: Embedder, settings: Settings, training_batch: Any) -> Any:
+    peers = embedder.runtime.peers
     if not isinstance(data, Dataset):
         return data
     training = _read(training_batch, embedder, settings)

@@ -67,3 +67,10 @@ def notices(
         if layer in ongoing and layer not in troubles
     ]
     return [replace(alert, epoch=epoch, step=step) for alert in begun + ended]
+
+
+def why_blind(errors: Mapping[str, Exception]) -> dict[str, str]:
+    """The message of each layer's `blind` alert."""
+    lead = "Checks are failing, so nothing is judged until one succeeds."
+    causes = {key: f"{type(error).__name__}: {error}".strip() for key, error in errors.items()}
+    return {key: f"{lead} {cause.splitlines()[0][:300]}" for key, cause in causes.items()}

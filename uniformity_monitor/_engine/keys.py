@@ -3,12 +3,17 @@
 from collections.abc import Container, Iterable, Mapping
 from dataclasses import dataclass
 from math import isfinite
+from typing import TypeVar
 
+from uniformity_monitor._base.errors import SetupError
 from uniformity_monitor._capture.data.sources import TrainingSource
 from uniformity_monitor._capture.locate.layers import joint_name
 from uniformity_monitor._engine.collector import Collector
+from uniformity_monitor._engine.held_out import FIRST
 from uniformity_monitor._engine.settings import Settings
 from uniformity_monitor.report import Report
+
+_T = TypeVar("_T")
 
 
 @dataclass(frozen=True)
@@ -17,32 +22,87 @@ class Keys:
     suffix: str
     """Added to the layers' names, where another monitor has taken them."""
 
-    def own(self, name: str) -> str:
-        """For the values of the monitor's own batches."""
+    def own(self, name: str, held_out: str = FIRST) -> str:
+        """For the values of the monitor's own batches, of the first set or a further one."""
+        if held_out != FIRST:
+            return f"{name}{self.suffix}_{held_out}"
         return name + self.suffix + (self.collector.source.suffix if self.collector.source else "")
+
+    def of_layer(self, name: str) -> list[str]:
+        """Those of the monitor's own batches, in each set and at each width."""
+        widths = [name, *filter(None, [self.collector.embedder.narrowed().get(name)])]
+        return [self.own(each, held_out) for held_out in self._sets() for each in widths]
+
+    def by_key(self, by_set: Mapping[str, Mapping[str, _T]]) -> dict[str, _T]:
+        return {
+            self.own(name, held_out): value
+            for held_out, own in by_set.items()
+            for name, value in own.items()
+        }
+
+    def lost(self) -> dict[str, Exception]:
+        """Those of the further sets whose latest pass failed, and why."""
+        lost, layers = self.collector.further.lost, self.collector.settings.layers
+        return {self.own(name, each): error for each, error in lost.items() for name in layers}
 
     def training(self, name: str) -> str:
         return name + self.suffix + TrainingSource.suffix
 
-    def judged(self, name: str) -> str:
-        return self.training(name) if name in self.collector.trust.unverified() else self.own(name)
-
-    def joint(self) -> list[str]:
-        """The name of the pair of towers, if both are measured as training runs them."""
-        pair, unverified = self.collector.settings.pair, self.collector.trust.unverified()
-        return [str(joint_name(pair))] if pair and not set(pair) & set(unverified) else []
-
     def all_judged(self) -> list[str]:
-        return [self.judged(name) for name in [*self.collector.settings.layers, *self.joint()]]
+        return [key for keys in self.judged_by_layer() for key in keys]
 
-    def towers(self) -> tuple[str, ...]:
-        """The keys of the two towers and of their pair, or none."""
+    def judged_by_layer(self) -> list[list[str]]:
+        return list(map(self._judged, self._judged_names()))
+
+    def stoppers(self) -> list[str]:
+        """Those whose alerts may stop the run: of the named layers, in the named sets."""
+        named, names = self.collector.settings.stop_on_collapse, self._judged_names()
+        first = self.collector.further.first_name
+        sets = [each for each in self._sets() if (each or first) in named]
+        layers = [name for name in names if name in named]
+        if sets and not self.collector.settings.names_a_layer_to_stop():
+            layers = names
+        narrowed, unverified = self.collector.embedder.narrowed(), self.collector.trust.unverified()
+        keys = [self.training(name) for name in layers if name in unverified]
+        trusted = [name for name in layers if name not in unverified]
+        trusted += [narrowed[name] for name in trusted if name in narrowed]
+        return keys + [self.own(name, each) for each in sets or self._sets() for name in trusted]
+
+    def towers(self) -> list[tuple[str, ...]]:
+        """For each set, the keys of the two towers and of their pair."""
         pair = self.collector.settings.pair
-        return tuple(map(self.own, [*pair, str(joint_name(pair))])) if pair else ()
+        names = [*pair, str(joint_name(pair))] if pair else []
+        return [tuple(self.own(name, each) for name in names) for each in self._sets() if pair]
 
     def all(self) -> list[str]:
-        own = [*map(self.own, self.collector.settings.layers), *self.towers()]
-        return list(dict.fromkeys([*own, *map(self.training, self.collector.trust.unverified())]))
+        return list(
+            dict.fromkeys(
+                [*self._all_own(), *map(self.training, self.collector.trust.unverified())]
+            )
+        )
+
+    def require_distinct(self) -> None:
+        keys = self._all_own()
+        if twice := next((key for key in keys if keys.count(key) > 1), None):
+            raise SetupError(f"Two things would be logged as {twice}. Rename a layer or a set.")
+
+    def _all_own(self) -> list[str]:
+        settings = self.collector.settings
+        names = [*settings.layers, *filter(None, [joint_name(settings.pair)])]
+        return [key for name in names for key in self.of_layer(name)]
+
+    def _sets(self) -> list[str]:
+        return [FIRST, *self.collector.further.names()]
+
+    def _judged_names(self) -> list[str]:
+        """The pair of towers counts if both are measured as training runs them."""
+        settings, unverified = self.collector.settings, self.collector.trust.unverified()
+        has_a_pair = settings.pair and not set(settings.pair) & set(unverified)
+        return [*settings.layers, *([str(joint_name(settings.pair))] if has_a_pair else [])]
+
+    def _judged(self, name: str) -> list[str]:
+        is_unverified = name in self.collector.trust.unverified()
+        return [self.training(name)] if is_unverified else self.of_layer(name)
 
 
 def scalars_of(reports: Mapping[str, Report], collapsed: Container[str] = ()) -> dict[str, float]:

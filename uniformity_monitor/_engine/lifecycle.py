@@ -37,6 +37,7 @@ from uniformity_monitor._engine.cadence import too_few_checks
 from uniformity_monitor._engine.collector import Collector, Outlook
 from uniformity_monitor._engine.engine import Engine
 from uniformity_monitor._engine.healthy import HealthyCheckpoint, Store
+from uniformity_monitor._engine.held_out import Sets
 from uniformity_monitor._engine.record import Findings, Record
 from uniformity_monitor._sinks.registry import Sinks
 from uniformity_monitor.report import Report
@@ -90,10 +91,10 @@ class Lifecycle:
             self.engine.say(note)
         self.batches_per_check = batches / checks if 1 <= checks < math.inf else math.inf
 
-    def use(self, source: Source, shared_batches: float | None = None) -> None:
+    def use(self, batches: Source | Sets, shared_batches: float | None = None) -> None:
         """Measure these from now on. The user's own loop may run `shared_batches` of them too."""
         collector = self.collector
-        collector.use(source, shared_batches)
+        collector.use(batches if isinstance(batches, Sets) else Sets(batches), shared_batches)
         self._has_guessed = False
         if self.phase is Phase.WATCHING:
             with collector.suggesting_remedies(None):

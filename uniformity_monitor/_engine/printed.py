@@ -50,20 +50,32 @@ def why_it_stops(record: Record, causes: Sequence[Alert], ongoing: Sequence[Aler
     return " ".join(sentences)
 
 
-def after_a_fit(scene: Scene, judged: Sequence[str]) -> str:
-    """The verdict, with the measure that fell, or else the quality of a layer that is judged."""
+def after_a_fit(scene: Scene, judged: Sequence[Sequence[str]]) -> str:
+    """The verdict, with the measure that fell, or else the quality of a layer that is judged.
+
+    `judged` holds each layer's keys. Its sets stand side by side, since one may gain as another
+    is lost.
+    """
     verdict = scene.verdict
     alert, fall = verdict.alert, verdict.fall
+    at_fault = [keys for keys in judged if alert and alert.layer in keys]
+    qualities = [
+        changes
+        for keys in at_fault or reversed(judged)
+        if (changes := [each for key in keys if (each := _change_in_quality(scene, key))])
+    ]
+    shown = qualities[0] if qualities else []
     if alert and fall and fall.level is not None and fall.metric not in QUALITIES:
         now = of_the_fit(scene.history[alert.layer])[-1].metrics[fall.metric]
-        change = f"{METRICS[fall.metric].label} {fall.level:.3g} to {now:.3g}"
-        return f"Verdict: {verdict} {alert.layer}: {change}."
-    for layer in [alert.layer] if alert and alert.layer in judged else reversed(judged):
-        reports = scene.history.get(layer)
-        if reports and (quality := Quality.of(reports[-1], scene.baseline.get(layer))):
-            change = quality.change.replace("→", "to")
-            return f"Verdict: {verdict} {layer}: {quality.label} {change}."
-    return f"Verdict: {verdict}"
+        change = f"{alert.layer}: {METRICS[fall.metric].label} {fall.level:.3g} to {now:.3g}"
+        shown = [*(shown if len(shown) > 1 else []), change]
+    return f"Verdict: {verdict}" + f" {'; '.join(shown)}." * bool(shown)
+
+
+def _change_in_quality(scene: Scene, key: str) -> str:
+    reports = scene.history.get(key)
+    quality = Quality.of(reports[-1], scene.baseline.get(key)) if reports else None
+    return f"{key}: {quality.label} {quality.change.replace('→', 'to')}" if quality else ""
 
 
 def after_an_evaluation(scene: Scene) -> str:

@@ -28,6 +28,8 @@ _THIN_TO = 64
 _RECENT_CHECKS = 500
 """Before these, all spectra are thinned further, so that a long run's checkpoints stay small."""
 _OLD_THIN_TO = 24
+_CHECKS_WITH_GROUPS = 100
+"""Older ones lose their table of groups, which the log keeps."""
 
 
 @dataclass
@@ -196,7 +198,7 @@ def grounds_of(monitor: Findings) -> Grounds:
 
 
 def _to_thin(reports: Sequence[Report]) -> Iterator[tuple[int, Report]]:
-    """The places of older reports whose spectra are now to be cut, and what they become."""
+    """The places of older reports that are now to be cut down, and what they become."""
     room = _WHOLE_EIGENVALUES - len(reports[-1].spectrum)
     for index in range(len(reports) - 2, max(len(reports) - _RECENT_CHECKS, 0) - 1, -1):
         room -= len(reports[index].spectrum)
@@ -204,6 +206,9 @@ def _to_thin(reports: Sequence[Report]) -> Iterator[tuple[int, Report]]:
             yield index, thinned(reports[index])
         if room < -_WHOLE_EIGENVALUES:
             break
+    if len(reports) > _CHECKS_WITH_GROUPS and reports[-_CHECKS_WITH_GROUPS - 1].groups:
+        index = len(reports) - _CHECKS_WITH_GROUPS - 1
+        yield index, replace(reports[index], groups=())
     for index in range(len(reports) - _RECENT_CHECKS - 1, -1, -1):
         if len(reports[index].spectrum) <= _OLD_THIN_TO:
             break

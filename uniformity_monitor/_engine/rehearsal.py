@@ -12,7 +12,7 @@ from uniformity_monitor._capture.data.batch import Batch
 from uniformity_monitor._capture.data.views import are_equal
 from uniformity_monitor._capture.locate.layers import is_a_word, joint_name
 from uniformity_monitor._capture.run.dropout import DROPOUT
-from uniformity_monitor._capture.run.embedder import Embedder
+from uniformity_monitor._capture.run.embedder import Embedded, Embedder
 from uniformity_monitor._capture.run.stated import stated_similarity
 from uniformity_monitor._capture.run.tower_inputs import parts_read
 from uniformity_monitor._engine.settings import Settings
@@ -22,7 +22,11 @@ from uniformity_monitor._measure.statistics import Statistics
 from uniformity_monitor.rules import Threshold
 
 _GIVE_VIEWS = "needs two views of each sample. Set views= or augment=."
-_GIVE = {"labels": "needs labels. Set labels=.", "a pair": "needs two towers. Set pair=."}
+_GIVE = {
+    "labels": "needs labels. Set labels=.",
+    "a pair": "needs two towers. Set pair=.",
+    "groups": "needs groups. Set groups=.",
+}
 _DRAWS = 64
 _PROBED_ROWS = 16
 
@@ -32,18 +36,7 @@ def rehearse(embedder: Embedder, batch: Batch, settings: Settings, *, twins: boo
 
     With `twins`, the two views are the same input.
     """
-    if callable(settings.augment):
-        _require_a_change(settings.augment, batch.views[0])
-    by_dropout = settings.augment == DROPOUT or (twins and settings.augment is None)
-    embedder.second_view = "dropout" if by_dropout else "given"
-    rows, pair = embedder.embed(batch)
-    if by_dropout and rows and are_equal(*pair):
-        if settings.augment:
-            raise SetupError(
-                'augment="dropout" changes nothing, since no dropout comes before the layer. '
-                "Remove it, or set augment= to a function."
-            )
-        embedder.second_view, pair = "none", []
+    rows, pair = choose_views(embedder, batch, settings, twins=twins)
     if settings.pair and set(settings.pair) <= rows.keys():
         _require_alike({name: rows[name] for name in settings.pair}, embedder, settings)
     embedder.similarities = {
@@ -60,9 +53,39 @@ def rehearse(embedder: Embedder, batch: Batch, settings: Settings, *, twins: boo
         if settings.pool[name] == "cls":
             _require_varied_first_tokens(z, batch.views[0])
     _require_thresholds(settings, paired=paired, labelled=batch.labels is not None)
-    if pair and not paired:
+    return in_words(embedder, batch, settings, has_a_pair=bool(pair))
+
+
+def choose_views(
+    embedder: Embedder, batch: Batch, settings: Settings, *, twins: bool
+) -> tuple[Embedded, list[Embedded]]:
+    """Set what the second view is, and return the batch's rows and their pair."""
+    if callable(settings.augment):
+        _require_a_change(settings.augment, batch.views[0])
+    by_dropout = settings.augment == DROPOUT or (twins and settings.augment is None)
+    embedder.second_view = "dropout" if by_dropout else "given"
+    rows, pair = embedder.embed(batch)
+    if by_dropout and rows and are_equal(*pair):
+        if settings.augment:
+            raise SetupError(
+                'augment="dropout" changes nothing, since no dropout comes before the layer. '
+                "Remove it, or set augment= to a function."
+            )
+        embedder.second_view, pair = "none", []
+    return rows, pair
+
+
+def in_words(embedder: Embedder, batch: Batch, settings: Settings, *, has_a_pair: bool) -> str:
+    by_sample = list(map(embedder.has_a_row_a_sample, embedder.reached))
+    if batch.groups is not None and by_sample and not any(by_sample):
+        raise SetupError(
+            "groups= needs a layer with one row a sample, and this has one for each token or "
+            'node. Set pool="mean", or remove groups=.'
+        )
+    if has_a_pair and not all(by_sample):
         return "no alignment, since the rows of two views do not correspond"
-    labels = ("" if batch.labels is None else "; labels") + _how_it_is_scored(embedder, batch)
+    labels = "; labels" * (batch.labels is not None) + "; groups" * (batch.groups is not None)
+    labels += _how_it_is_scored(embedder, batch)
     if embedder.second_view == "dropout":
         return f"2 views that differ by dropout{labels}"
     if settings.pair:
@@ -71,7 +94,7 @@ def rehearse(embedder: Embedder, batch: Batch, settings: Settings, *, twins: boo
     if settings.augment is not None:
         return f"1 view, and 2 augmented copies for alignment{labels}"
     scored = ", paired where their score says that they match" * (batch.matches is not None)
-    return (f"2 views{scored}" if pair else "1 view, so no alignment") + labels
+    return (f"2 views{scored}" if has_a_pair else "1 view, so no alignment") + labels
 
 
 def _how_it_is_scored(embedder: Embedder, batch: Batch) -> str:
@@ -150,6 +173,7 @@ def _require_extras(settings: Settings, width: int, *, paired: bool) -> None:
 def _require_thresholds(settings: Settings, *, paired: bool, labelled: bool) -> None:
     towers = bool(settings.pair)
     has = {"two views": paired or towers, "labels": labelled, "a pair": towers}
+    has["groups"] = settings.groups is not None
     measured = [
         name
         for name, info in METRICS.items()

@@ -35,10 +35,12 @@ def agreed_reports(
 
     The `optional` layers get no report if they have no rows.
     """
-    settings, runtime, towers = keys.collector.settings, keys.collector.runtime, keys.towers()
+    settings, runtime = keys.collector.settings, keys.collector.runtime
+    pairs = {towers[2]: towers for towers in keys.towers()}
     exchanged = runtime.device if runtime.peers.size == 1 else HOST
 
-    stated = {keys.own(name): each for name, each in keys.collector.embedder.similarities.items()}
+    by_layer = keys.collector.embedder.similarities
+    stated = {key: each for name, each in by_layer.items() for key in keys.of_layer(name)}
 
     def similarity(key: str) -> Similarity:
         return stated.get(key) or settings.similarity or COSINE
@@ -55,7 +57,7 @@ def agreed_reports(
             )
             if name in optional and not merged.seen:
                 continue
-            if name in towers[2:]:
+            if towers := pairs.get(name):
                 if reports.keys() >= set(towers[:2]):
                     first, second = (reports[tower] for tower in towers[:2])
                     joined = with_joint(first, second, merged, similarity(towers[0]))

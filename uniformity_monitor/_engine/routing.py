@@ -10,6 +10,7 @@ from uniformity_monitor._base.errors import SetupError, UnclearViewsError
 from uniformity_monitor._base.meeting import Meeting, in_step
 from uniformity_monitor._capture.containers import map_tensors, to_device
 from uniformity_monitor._capture.data.batch import Batch
+from uniformity_monitor._capture.data.layout import Place
 from uniformity_monitor._capture.data.sources import Source
 from uniformity_monitor._capture.locate.binding import Offer
 from uniformity_monitor._capture.locate.feeds import Batches
@@ -77,6 +78,17 @@ def first_batch(source: Source, embedder: Embedder) -> Batch:
         lambda: [own.on_host()] if own else [], lambda firsts: next(filter(None, firsts))[0]
     )
     return own or lent.to(embedder.runtime.device)
+
+
+def first_batch_like(layout: list[Place] | None, source: Source, embedder: Embedder) -> Batch:
+    """A collective. Read as training's was, if it has those entries too."""
+    reader = source.reader
+    if layout and layout != reader.layout:
+        reader.layout = layout
+        with suppress(SetupError):
+            return first_batch(source, embedder)
+        reader.layout = None
+    return first_batch(source, embedder)
 
 
 def candidates(name: str, path: str | None, modules: Modules, lesson: Lesson) -> list[Layer]:

@@ -11,6 +11,7 @@ from uniformity_monitor._base.errors import SetupError
 from uniformity_monitor._base.metric_table import ON_REQUEST
 from uniformity_monitor._capture.data.batch import Reader
 from uniformity_monitor._capture.data.loaders import as_batches
+from uniformity_monitor._capture.data.views import INPUT_KEYS, MASK_KEY
 from uniformity_monitor._capture.locate.layers import OWN_OUTPUT, TowerName, joint_name
 from uniformity_monitor._capture.run.dropout import DROPOUT
 from uniformity_monitor._capture.run.outputs import POOLS, Pool
@@ -30,15 +31,17 @@ class Settings:
     """Each logged name, and its module's path or None for the online projector."""
     pair: tuple[str, str] | None
     held_out: Iterable[Any] | None
+    """One set, or a dict of named ones."""
     views: Callable[[Any], Any] | None
     labels: Callable[[Any], Any] | bool | None
+    groups: Callable[[Any], Any] | str | None
     augment: Callable[[Any], Any] | str | None
     forward: Callable[[Any, Any], Any] | None
     pool: Mapping[str, Pool | None]
     similarity: str | Scorer | None
     max_samples: int
     stop_on_collapse: tuple[str, ...]
-    """The layers that may stop the run."""
+    """The layers and the sets that may stop the run."""
     rules: tuple[Rule, ...]
     on_alert: Callable[[Alert], object] | None
     extra_metrics: tuple[str, ...]
@@ -46,11 +49,13 @@ class Settings:
     strict: bool
 
     @staticmethod
-    def of(arguments: Mapping[str, Any]) -> Settings:
-        """Settings from a monitor's arguments by name, or an error that says which is wrong."""
+    def of(arguments: Mapping[str, Any], *, finds_sets: bool = False) -> Settings:
+        """Settings from a monitor's arguments by name, or an error that says which is wrong.
+
+        If the front end `finds_sets` of its own, their names are not known yet.
+        """
         given = {field.name: arguments[field.name] for field in fields(Settings)}
         layers, pair = _layers_and_pair(given["layers"], given["pair"])
-        names = [*layers, *filter(None, [joint_name(pair)])]
         require_count(given["max_samples"], "max_samples", least=2)
         for name in ("views", "augment", "forward", "on_alert"):
             by_dropout = name == "augment" and given[name] == DROPOUT
@@ -61,25 +66,46 @@ class Settings:
                 "labels= must be a function from a batch to its labels, None to find them or False "
                 f"to ignore them, got {given['labels']!r:.100}."
             )
+        if not (
+            given["groups"] is None or isinstance(given["groups"], str) or callable(given["groups"])
+        ):
+            raise SetupError(
+                "groups= must be a function from a batch to each sample's group, or the name of a "
+                f"column, got {given['groups']!r:.100}."
+            )
         if why := why_unusable(given["similarity"]):
             raise SetupError(why)
         stoppers = given["stop_on_collapse"]
         if isinstance(stoppers, bool):
-            stoppers = names if stoppers else []
+            stoppers = _logged_names(layers, pair) if stoppers else []
         given |= {
             "layers": layers,
             "pair": pair,
-            "held_out": None if given["held_out"] is None else as_batches(given["held_out"]),
+            "held_out": _sets(given["held_out"]),
             "pool": _pools(given["pool"], layers),
-            "stop_on_collapse": _among(stoppers, names, "stop_on_collapse"),
+            "stop_on_collapse": tuple(_listed(stoppers)),
             "rules": _rules(given["rules"]),
             "extra_metrics": _among(given["extra_metrics"], ON_REQUEST, "extra_metrics"),
         }
-        return Settings(**given)
+        settings = Settings(**given)
+        if settings.held_out is not None or not finds_sets:
+            settings.require_stoppers_among(settings.named_sets())
+        return settings
+
+    def named_sets(self) -> dict[str, Any]:
+        return self.held_out if isinstance(self.held_out, dict) else {}
+
+    def require_stoppers_among(self, sets: Iterable[str]) -> None:
+        allowed = [*_logged_names(self.layers, self.pair), *sets]
+        _among(self.stop_on_collapse, allowed, "stop_on_collapse")
+
+    def names_a_layer_to_stop(self) -> bool:
+        return bool({*self.stop_on_collapse} & {*_logged_names(self.layers, self.pair)})
 
     def reader(self) -> Reader:
         gathers = self.forward is None and not callable(self.augment)
-        return Reader(self.views, self.labels, gathers=gathers, towers=self.pair is not None)
+        towers = self.pair is not None
+        return Reader(self.views, self.labels, gathers, towers, groups=self.groups)
 
     def as_json(self) -> dict[str, object]:
         """For a dashboard. Data and functions appear by name only."""
@@ -101,6 +127,26 @@ def is_loggable(name: object) -> bool:
         and not name.startswith("..")
         and not {"", ".", ".."} & set(name.split("/"))
     )
+
+
+def _logged_names(layers: Iterable[str], pair: tuple[str, str] | None) -> list[str]:
+    return [*layers, *filter(None, [joint_name(pair)])]
+
+
+def _sets(held_out: Any) -> Any:
+    if not isinstance(held_out, Mapping):
+        return None if held_out is None else as_batches(held_out)
+    if not held_out or not all(map(is_loggable, held_out)):
+        raise SetupError(
+            'A dict as held_out= names several sets, as in {"domain": …, "general": …}, and each '
+            f"name must be text that can end a logged key. Got the names {list(held_out)!r:.100}."
+        )
+    if held_out.keys() & {*INPUT_KEYS, MASK_KEY}:
+        raise SetupError(
+            f"held_out= is one batch, with the entries {list(held_out)!r:.100}. A dict names "
+            "several sets. Give a DataLoader, a Dataset or a list of batches."
+        )
+    return {name: as_batches(data) for name, data in held_out.items()}
 
 
 def _layers_and_pair(

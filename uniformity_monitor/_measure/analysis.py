@@ -13,6 +13,7 @@ from uniformity_monitor._base.errors import without_frames
 from uniformity_monitor._base.metric_table import EXACT_ROWS
 from uniformity_monitor._measure.device import measure
 from uniformity_monitor._measure.isotropic import isotropic_metrics
+from uniformity_monitor._measure.parts.summary import parts_on_the_device, with_parts
 from uniformity_monitor._measure.quality import quality_metrics
 from uniformity_monitor._measure.similarity import COSINE, Scorer, Similarity, why_unusable
 from uniformity_monitor._measure.statistics import Statistics
@@ -85,7 +86,8 @@ def warm_up(device: torch.device) -> None:
 
 def _summarise(statistics: Statistics, dim: int, similarity: Similarity) -> Report:
     on_device = measure(statistics, similarity)
-    host = _to_host(on_device.values)
+    members, parts = parts_on_the_device(statistics)
+    host = _to_host(on_device.values | parts)
     if not all(host[name].isfinite().all() for name in ("spectrum", "centred")):
         raise RuntimeError("The eigensolver gave values that are not finite.")
     count, non_finite = int(host["usable"]), int(host["non_finite"])
@@ -108,7 +110,7 @@ def _summarise(statistics: Statistics, dim: int, similarity: Similarity) -> Repo
     metrics["zero_rows"] = statistics.seen - count - non_finite
     metrics["non_finite_rows"] = non_finite
     quality, chance = quality_metrics(host, count, float(mean_square))
-    return Report(
+    report = Report(
         metrics=metrics | quality,
         spectrum=tuple(spectrum.tolist()),
         centred_spectrum=tuple(centred.tolist()),
@@ -116,6 +118,7 @@ def _summarise(statistics: Statistics, dim: int, similarity: Similarity) -> Repo
         dim=dim,
         reference=isotropic_metrics(count, dim) | chance,
     )
+    return with_parts(report, members, host, statistics.group_names)
 
 
 def _to_host(values: dict[str, Tensor]) -> dict[str, Tensor]:

@@ -67,8 +67,10 @@ def _over_pairs(stack: Stack, labels: Tensor | None) -> Values:
     screen = Screen(stack) if labels is not None and _neighbours.can_screen(stack) else None
     tiles = screen.tiles(_pairs.exponent_scale(_T)) if screen else None
     sums = _pairs.kernel_sums(stack, _T, tiles)
-    knn = {} if labels is None else {"knn": _neighbours.knn_votes(stack, labels, screen)}
-    return {"uniformity": _pairs.log_mean(sums, stack.count), **knn}
+    values = {"uniformity": _pairs.log_mean(sums, stack.count)}
+    if labels is not None:
+        values["knn"], values["right"] = _neighbours.knn_votes(stack, labels, screen)
+    return values
 
 
 def _measure_wide(stack: Stack, labels: Tensor | None) -> OnDevice:
@@ -91,7 +93,8 @@ def _measure_wide(stack: Stack, labels: Tensor | None) -> OnDevice:
     sums = torch.cat([strip.mul_(2 * _T).exp_().sum(1) for strip in _cosines_less_one(gram, mask)])
     values = {"uniformity": _pairs.log_mean(sums, count), "mean_square": mean.square().sum()}
     if labels is not None:
-        values["knn"] = _neighbours.votes_in(_cosines_less_one(gram, mask), stack.usable, labels)
+        strips = _cosines_less_one(gram, mask)
+        values["knn"], values["right"] = _neighbours.votes_in(strips, stack.usable, labels)
     values["centred"] = _spectra.covariance_eigenvalues(gram.div_(count), mean)
     offsets = (along_the_mean + mask * values["mean_square"] / 2) / count
     values["spectrum"] = _spectra.eigenvalues(gram.addr_(offsets, mask).addr_(mask, offsets))

@@ -28,11 +28,11 @@ def measure_quality(
         values["retrieval"] = retrieval(search, similarity)
     if knn and statistics.labelled.seen > 1:
         rows, labels = statistics.labelled.batches(statistics.capacity)
-        values["knn"] = _votes(rows, torch.cat(labels), for_rows(similarity))
+        values["knn"], values["right"] = _votes(rows, torch.cat(labels), for_rows(similarity))
     return values
 
 
-def _votes(rows: list[Tensor], labels: Tensor, similarity: Similarity) -> Tensor:
+def _votes(rows: list[Tensor], labels: Tensor, similarity: Similarity) -> _neighbours.Votes:
     stack = Stack.of(*rows)
     if similarity == COSINE:
         return _neighbours.knn_votes(stack, labels)
@@ -44,7 +44,8 @@ def quality_metrics(
 ) -> tuple[dict[str, float], dict[str, float]]:
     """The metrics of `count` usable rows, and their references."""
     metrics, chance = {}, {"mean_cosine": 0.0}
-    total, pairs, by_chance = host["retrieval"].tolist() if "retrieval" in host else (0, 0, 0)
+    retrieved = host["retrieval"].sum(1).tolist() if "retrieval" in host else (0, 0, 0)
+    total, pairs, by_chance = retrieved
     if pairs > 1:
         metrics["view_retrieval"] = total / pairs
         chance["view_retrieval"] = by_chance / pairs

@@ -40,11 +40,11 @@ class Search:
 
 
 def retrieval(search: Search, similarity: Similarity) -> Tensor:
-    """The sum of the reciprocal ranks, the number of queries, and that sum's value by chance."""
+    """A column for each query: its reciprocal rank, whether it counts, and its rank's by chance."""
     first, second = stack_of(search.queries), stack_of(search.documents)
     if similarity == COSINE and not search.rivals and _are_all_different(search.inputs):
-        total, count = _neighbours.reciprocal_ranks(first, second)
-        return torch.stack([total, count.double(), count * _by_chance(count.clamp_min(1))])
+        found, paired = _neighbours.reciprocal_ranks(first, second)
+        return torch.stack([found, paired.double(), paired * _by_chance(paired.sum().clamp_min(1))])
     candidates = [*search.documents, *(batch for rivals in search.rivals for batch in rivals)]
     paired, size = first.usable & second.usable, len(first)
     usable = stack_of(candidates).usable & paired.repeat(1 + len(search.rivals))
@@ -56,7 +56,7 @@ def retrieval(search: Search, similarity: Similarity) -> Tensor:
     places = torch.arange(len(usable), device=usable.device)
     counted = usable & (document_of == places)
 
-    sums = first.lengths.new_zeros(2)
+    parts = []
     strips = score_strips(search.queries, candidates, similarity)
     for own, scores in _neighbours.placed(strips, places):
         # A document that is paired with an equal query is a right answer too, and so no rival.
@@ -65,9 +65,9 @@ def retrieval(search: Search, similarity: Similarity) -> Tensor:
         answers.scatter_add_(1, document_of[:size].expand_as(asked), asked)
         rivals = counted & (answers == 0)
         ranks = 1 + (rivals & (scores >= scores.gather(1, own) - TIE)).sum(1)
-        both = torch.stack([1 / ranks.double(), _by_chance(1 + rivals.sum(1))])
-        sums = sums + (both * paired.take(own.squeeze(1))).sum(1)
-    return torch.stack([sums[0], paired.sum().double(), sums[1]])
+        parts.append(torch.stack([1 / ranks.double(), _by_chance(1 + rivals.sum(1))]))
+    found, by_chance = torch.cat(parts, 1) * paired
+    return torch.stack([found, paired.double(), by_chance])
 
 
 def stack_of(batches: Sequence[Tensor]) -> Stack:

@@ -51,7 +51,7 @@ class Matched:
 
     def merged(self, other: Matched, capacity: int) -> Matched:
         both = Matched(self.parts + other.parts, self.seen + other.seen)
-        capacity = both._room(capacity)
+        capacity = both.room(capacity)
         held = sum(len(sample.keys) for sample, _ in both.parts) if both.seen > capacity else 0
         return both._cut(capacity) if held > 2 * capacity else both
 
@@ -61,14 +61,14 @@ class Matched:
 
     def batches(self, capacity: int) -> list[list[Tensor]]:
         """Those of the rows, and then of each thing that belongs to them."""
-        capacity = self._room(capacity)
+        capacity = self.room(capacity)
         return (self if self.seen <= capacity else self._cut(capacity))._columns()
 
     def _columns(self) -> list[list[Tensor]]:
         each_part = ((sample.rows, *others) for sample, others in self.parts)
         return list(map(list, zip(*each_part, strict=True)))
 
-    def _room(self, capacity: int) -> int:
+    def room(self, capacity: int) -> int:
         holds_tokens = self.parts and self.parts[0][0].rows.ndim == 3
         return min(capacity, MOST_TEXTS_BY_TOKEN) if holds_tokens else capacity
 

@@ -107,7 +107,11 @@ class Statistics:
         self.dim: int | None = None
         self.alignment: Tensor | None = None
         """The sum of the squared distances between views, and the number of pairs."""
-        self.pairs = self.labelled = Matched()
+        self.pairs = self.labelled = self.grouped = self.groups_of_pairs = Matched()
+        self.group_names: dict[int, str] = {}
+        """Of the groups that are not numbers."""
+        self.tokens: Tensor | None = None
+        """The `token_sums` of all samples."""
         self.hashes: list[Tensor] = []
         """Of every row, so that repeats are counted exactly."""
         self.input_hashes: list[Tensor] = []
@@ -129,10 +133,17 @@ class Statistics:
         """About how much it holds."""
         pairs = sum(t.nbytes for sample, rest in self.pairs.parts for t in (sample.rows, *rest))
         rows = min(self.seen, 2 * self.capacity)
+        rows += min(self.grouped.seen, 2 * self.capacity)
         rows += min(self.labelled.seen, 2 * self.capacity) + 4 * (self.dim or 0) * bool(self.folded)
         return 4 * rows * (self.dim or 0) + 16 * self.seen + pairs
 
-    def add(self, z: Tensor, labels: Tensor | None = None, inputs: Tensor | None = None) -> None:
+    def add(
+        self,
+        z: Tensor,
+        labels: Tensor | None = None,
+        inputs: Tensor | None = None,
+        groups: Tensor | None = None,
+    ) -> None:
         """Take in a batch, which the caller must not change afterwards.
 
         `inputs` are equal for rows that come from the same input, and 0 where that is unknown.
@@ -149,20 +160,34 @@ class Statistics:
         if labels is not None:
             classes = [devices.moved(labels, z.device)]
             self.labelled = self.labelled.added(z, classes, self._stream, self.capacity)
+        if groups is not None:
+            owners = [devices.moved(groups, z.device)]
+            self.grouped = self.grouped.added(z, owners, self._stream, self.capacity)
         self._hold(Sample(z, keys))
 
-    def add_pairs(self, first: Tensor, second: Tensor, *search: Tensor) -> None:
+    def add_pairs(
+        self, first: Tensor, second: Tensor, *search: Tensor, groups: Tensor | None = None
+    ) -> None:
         """Take in two views of a batch, which the caller must not change afterwards.
 
         `search` is a `Search`'s inputs and then its rivals. A view may be N×T×d tokens.
         """
         first, second, *rest = (where_float64_works(t.detach()) for t in (first, second, *search))
         self.pairs = self.pairs.added(first, [second, *rest], self._stream, self.capacity)
+        if groups is not None:
+            owners = devices.moved(groups, first.device)
+            self.groups_of_pairs = self.groups_of_pairs.added(
+                owners, [], self._stream, self.capacity
+            )
         first, second = as_rows(first), as_rows(second)
         height = lines_in_a_block(first, first.shape[1])
         for a, b in zip(first.split(height), second.split(height), strict=True):
             views = prepare(a, normalize=True), prepare(b, normalize=True)
             self._add_alignment(torch.stack(paired_distances(*views, alpha=2)))
+
+    def add_tokens(self, sums: Tensor) -> None:
+        """Take in the `token_sums` of a batch."""
+        self.tokens = sums if self.tokens is None else self.tokens + sums
 
     def merge(self, other: Statistics) -> None:
         """Take in everything that `other` has seen."""
@@ -171,6 +196,11 @@ class Statistics:
         self.seen += other.seen
         self.pairs = self.pairs.merged(other.pairs, self.capacity)
         self.labelled = self.labelled.merged(other.labelled, self.capacity)
+        self.grouped = self.grouped.merged(other.grouped, self.capacity)
+        self.groups_of_pairs = self.groups_of_pairs.merged(other.groups_of_pairs, self.capacity)
+        self.group_names |= other.group_names
+        if other.tokens is not None:
+            self.add_tokens(other.tokens)
         self.hashes += other.hashes
         self.input_hashes += other.input_hashes
         if other.alignment is not None:
@@ -190,6 +220,9 @@ class Statistics:
         moved.seen, moved.dim, moved._waiting_rows = self.seen, self.dim, self._waiting_rows
         moved.alignment = None if self.alignment is None else move(self.alignment)
         moved.pairs, moved.labelled = self.pairs.moved(move), self.labelled.moved(move)
+        moved.grouped, moved.group_names = self.grouped.moved(move), dict(self.group_names)
+        moved.groups_of_pairs = self.groups_of_pairs.moved(move)
+        moved.tokens = None if self.tokens is None else move(self.tokens)
         moved.hashes = list(map(move, self.hashes))
         moved.input_hashes = list(map(move, self.input_hashes))
         moved.waiting = [Sample(move(batch.rows), batch.keys) for batch in self.waiting]

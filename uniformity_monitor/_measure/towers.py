@@ -22,8 +22,8 @@ def with_joint(
         search = Search.of(matched.pairs.batches(matched.capacity))
         means = stack_of(search.queries).mean(), stack_of(search.documents).mean()
         both_ways = (
-            retrieval(search, similarity),
-            retrieval(search.backwards(), flipped(similarity)),
+            retrieval(search, similarity).sum(1),
+            retrieval(search.backwards(), flipped(similarity)).sum(1),
         )
         apart = torch.linalg.vector_norm(torch.sub(*means), keepdim=True)
         values = torch.cat([apart, matched.alignment, *both_ways]).tolist()

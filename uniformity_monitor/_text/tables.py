@@ -1,5 +1,6 @@
 """A report as the table that `inspect`, `print` and a notebook show."""
 
+import math
 import textwrap
 from collections.abc import Mapping, Sequence
 from html import escape
@@ -47,7 +48,17 @@ def status_alone(report: Measurement) -> Status:
 
 
 def metrics_text(report: Measurement) -> str:
-    return f"{_size(report)}\n\n{aligned(_rows(report))}\n"
+    tables = [aligned(rows) for rows in (_rows(report), group_rows(report)) if rows]
+    return "\n\n".join([_size(report), *tables]) + "\n"
+
+
+def group_rows(report: Measurement) -> Rows:
+    """A header and every group, the tightest first; or nothing."""
+    groups = sorted(report.groups, key=lambda g: math.inf if g.spread is None else g.spread)
+    rows = [
+        (g.name, f"{g.n_samples:,}", *map(number, (g.spread, g.rank, g.quality))) for g in groups
+    ]
+    return [("group", "samples", "spread", "rank", "quality"), *rows] if rows else []
 
 
 def verdict_text(report: Measurement, name: str = "") -> str:
@@ -71,17 +82,22 @@ def report_text(report: Measurement) -> str:
 
 
 def report_html(report: Measurement) -> str:
-    header, *rows = [list(map(escape, row)) for row in _rows(report)]
     headline, *reasons = map(escape, _verdict(report))
     return "".join(
         [
-            f"<div><p>{_size(report)}</p><table><tr><th>{'</th><th>'.join(header)}</th></tr>",
-            *(f"<tr><td>{'</td><td>'.join(row)}</td></tr>" for row in rows),
-            f"</table><p><strong>{headline}</strong></p>",
+            f"<div><p>{_size(report)}</p>",
+            *(_html_table(rows) for rows in (_rows(report), group_rows(report)) if rows),
+            f"<p><strong>{headline}</strong></p>",
             *(f"<p>{reason}</p>" for reason in reasons),
             "</div>",
         ]
     )
+
+
+def _html_table(rows: Rows) -> str:
+    header, *body = [list(map(escape, row)) for row in rows]
+    cells = "".join(f"<tr><td>{'</td><td>'.join(row)}</td></tr>" for row in body)
+    return f"<table><tr><th>{'</th><th>'.join(header)}</th></tr>{cells}</table>"
 
 
 def _size(report: Measurement) -> str:

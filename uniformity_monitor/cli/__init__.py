@@ -45,6 +45,11 @@ def main() -> None:
     metavar="FILE|NAME",
     help="A label for each row: a column, a key, or a file (.npy, or text with one a line).",
 )
+@click.option(
+    "--groups",
+    metavar="FILE|NAME",
+    help="A group for each row, such as its language, given as for --labels. Each is judged alone.",
+)
 @click.option("--json", "as_json", is_flag=True, help="Print only the Report, as JSON.")
 @click.option("--plot", type=_OUTPUT, metavar="PNG", help="Save a picture of the spectrum.")
 @click.option("--key", metavar="KEY", help="The array or column to take, if there are several.")

@@ -12,8 +12,16 @@ from typing import TYPE_CHECKING
 import click
 import numpy as np
 
+from uniformity_monitor._base.parts import FEWEST_IN_A_GROUP
 from uniformity_monitor._measure.limits import most_rows, why_too_large
-from uniformity_monitor._text.tables import metrics_text, side_by_side, status_alone, verdict_text
+from uniformity_monitor._text.tables import (
+    aligned,
+    group_rows,
+    metrics_text,
+    side_by_side,
+    status_alone,
+    verdict_text,
+)
 from uniformity_monitor.cli._console import BadInput, note, require_writable
 from uniformity_monitor.cli._files import is_container, is_table, read_matrix
 from uniformity_monitor.cli._labels import read_labels
@@ -35,6 +43,7 @@ def inspect_files(
     *,
     second_view: Path | None,
     labels: str | None,
+    groups: str | None,
     as_json: bool,
     plot: Path | None,
     key: str | None,
@@ -54,13 +63,13 @@ def inspect_files(
     keyed = [file for file in files if key is not None and is_container(file)] or files
     views = [_views(f, key if f in keyed else None, second_view, second_key) for f in files]
     paths = [*files, *filter(None, [second_view])]
-    label_file = Path(labels) if labels and _is_file(labels) else None
-    request = Request(None, None if label_file else labels, header, keep, drop)
+    request = Request(None, None, header, keep, drop)
     if request.shapes_a_table and not any(map(is_table, paths)):
         raise BadInput(f"--header, --keep and --drop are for tables, and {files[0]} is not one.")
-    pictures = _pictures(plot, len(files), [*paths, *filter(None, [label_file])]) if plot else []
+    paths += [Path(name) for name in (labels, groups) if name and _is_file(name)]
+    pictures = _pictures(plot, len(files), paths) if plot else []
 
-    reports = {n: _report(v, request, label_file) for n, v in zip(names, views, strict=True)}
+    reports = {n: _report(v, request, labels, groups) for n, v in zip(names, views, strict=True)}
     for picture, (name, report) in zip(pictures, reports.items(), strict=False):
         from uniformity_monitor._plots import spectrum_figure
 
@@ -71,22 +80,37 @@ def inspect_files(
     return [status_alone(report) for report in reports.values()]
 
 
-def _report(views: Views, request: Request, label_file: Path | None) -> Report:
-    matrices: list[Matrix] = []
-    for path, key in views:
-        matrices.append(
-            read_matrix(
-                path, replace(request, key=key, labels=None if matrices else request.labels)
-            )
-        )
-        for text in matrices[-1].notes:
-            note(f"{path}: {text}")
-    labels = read_labels(label_file, matrices[0].shape[0]) if label_file else matrices[0].labels
-    report = measure(*matrices, labels=labels)
+def _report(views: Views, request: Request, labels: str | None, groups: str | None) -> Report:
+    (path, key), *others = views
+    own = [name for name in dict.fromkeys([labels, groups]) if name and not _is_file(name)]
+    # A reader takes one such column at a time, and must take neither for a dimension.
+    reads = {
+        name: read_matrix(path, _taking(name, own, replace(request, key=key), path))
+        for name in own or [""]
+    }
+    first = next(iter(reads.values()))
+    matrices = [first, *(read_matrix(path, replace(request, key=key)) for path, key in others)]
+    for (where, _), matrix in zip(views, matrices, strict=True):
+        for text in matrix.notes:
+            note(f"{where}: {text}")
+
+    def values_of(name: str | None) -> Sequence[object] | None:
+        if name is None or name in own:
+            return reads[name].labels if name else None
+        return read_labels(Path(name), first.shape[0])
+
+    report = measure(*matrices, labels=values_of(labels or None), groups=values_of(groups or None))
     if labels and "knn_accuracy" not in report.metrics:
-        where = label_file or f"{views[0][0]}: {request.labels!r}"
-        note(f"{where} has fewer than two classes that repeat, so there is no kNN accuracy.")
+        where_from = f"{path}: {labels!r}" if labels in own else labels
+        note(f"{where_from} has fewer than two classes that repeat, so there is no kNN accuracy.")
+    if groups and "worst_group_spread" not in report.metrics:
+        note(f"No group of {groups!r} has {FEWEST_IN_A_GROUP} rows, so none is judged.")
     return report
+
+
+def _taking(name: str, among: Sequence[str], request: Request, path: Path) -> Request:
+    others = [other for other in among if other != name and is_table(path)]
+    return replace(request, labels=name or None, drop=(*request.drop, *others))
 
 
 def _show(reports: Mapping[str, Report], as_json: bool) -> None:
@@ -100,6 +124,9 @@ def _show(reports: Mapping[str, Report], as_json: bool) -> None:
             click.echo(json.dumps({"file": name, **report.to_dict()}))
     else:
         click.echo(side_by_side(reports))
+        for name, report in reports.items():
+            if report.groups:
+                click.echo(f"{name}\n{aligned(group_rows(report))}\n")
     for name, report in reports.items():
         click.echo(verdict_text(report, name), err=as_json)
 
@@ -130,7 +157,11 @@ def _pictures(plot: Path, count: int, inputs: Sequence[Path]) -> list[Path]:
 
 
 def measure(
-    first: Matrix, second: Matrix | None = None, *, labels: Sequence[object] | None = None
+    first: Matrix,
+    second: Matrix | None = None,
+    *,
+    labels: Sequence[object] | None = None,
+    groups: Sequence[object] | None = None,
 ) -> Report:
     """What `analyze` gives for the matrices, with only a block of each in memory at a time."""
     if second and second.shape != first.shape:
@@ -145,7 +176,7 @@ def measure(
 
     from uniformity_monitor._measure.analysis import summarise, unpaired_rows
     from uniformity_monitor._measure.statistics import Statistics
-    from uniformity_monitor.functional._labels import as_labels
+    from uniformity_monitor.functional._labels import as_groups, as_labels
 
     statistics = Statistics()
     rows, width = first.shape
@@ -153,9 +184,12 @@ def measure(
     for start in tqdm(range(0, rows, size), unit="block", delay=2, disable=None, leave=False):
         block = slice(start, start + size)
         z = _floats(first, block)
-        statistics.add(z, None if labels is None else as_labels(labels[block], len(z)))
+        owners, names = (None, {}) if groups is None else as_groups(groups[block], len(z))
+        statistics.group_names |= names
+        classes = None if labels is None else as_labels(labels[block], len(z))
+        statistics.add(z, classes, groups=owners)
         if second:
-            statistics.add_pairs(z, _floats(second, block))
+            statistics.add_pairs(z, _floats(second, block), groups=owners)
     report = summarise(statistics)
     if lost := unpaired_rows(statistics, report):
         what = f"The second view is zero or not finite in {lost:,} of {report.n_samples:,} samples"

@@ -25,7 +25,8 @@ def require_label_key(key: str, names: Sequence[str]) -> None:
     if key not in names:
         known = f" It holds {listing([repr(name) for name in names], most=40)}." if names else ""
         raise BadInput(
-            f"--labels {key!r} does not exist as a file, nor as a column or key of this one.{known}"
+            f"{key!r} does not exist as a file, nor as a column or key of this one. Correct "
+            f"--labels or --groups.{known}"
         )
 
 

@@ -28,6 +28,22 @@ def as_labels(labels: Any, rows: int) -> Tensor:
     return torch.where(exact == exact.round(), exact.long(), exact.view(torch.int64))
 
 
+def as_groups(groups: Any, rows: int) -> tuple[Tensor, dict[int, str]]:
+    """As labels, with the names of those that are not whole numbers."""
+    codes = as_labels(groups, rows)
+    if isinstance(groups, Tensor) and not groups.is_floating_point():
+        return codes, {}
+    values = groups.flatten().tolist() if hasattr(groups, "flatten") else groups
+    named = zip(codes.tolist(), values, strict=True)
+    return codes, {code: str(value) for code, value in named if not isinstance(value, int | Tensor)}
+
+
+def is_one_partition(first: Any, second: Any) -> bool:
+    """Whether two vectors put the same rows together, by whatever names."""
+    a, b = first.tolist(), second.tolist()
+    return len(set(a)) == len(set(b)) == len(set(zip(a, b, strict=True)))
+
+
 def _number(value: Any) -> int:
     value = value.tolist() if hasattr(value, "tolist") else value
     if isinstance(value, list):

@@ -1,6 +1,7 @@
 """Retrieval and nearest neighbours. Whatever float32 leaves in doubt, float64 decides."""
 
 from collections.abc import Iterable, Iterator
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -18,21 +19,29 @@ _STRIP_VALUES_ON_A_DEVICE = 2**23
 _FEWEST_SCREENED = 256
 
 
+class Votes(NamedTuple):
+    counts: Tensor
+    """The rows that win their vote, all usable rows, and the largest class's size. Then, of the
+    classes that repeat: their number, the sum of their recalls, and the sum of 1/size."""
+    right: Tensor
+    """For each row, whether it wins."""
+
+
 def reciprocal_ranks(first: Stack, second: Stack) -> tuple[Tensor, Tensor]:
-    """The sum of 1/rank of each sample's own second view, and the samples with both views."""
-    paired, total = first.usable & second.usable, first.lengths.new_zeros(())
+    """For each sample, 1/rank of its own second view or else 0, and whether it has both views."""
+    paired, found = first.usable & second.usable, torch.zeros_like(first.lengths)
     places = torch.arange(len(first), device=paired.device)
     if can_screen(first) and can_screen(second):
         ranks, sure = screened_ranks(first, second, paired)
-        total, doubtful = ((paired & sure) / ranks).sum(), paired & ~sure
+        found, doubtful = 1 / ranks, paired & ~sure
         first, places = first.where(doubtful), places[doubtful]
     for own, cosines in placed(cosine_strips(first, second), places):
         ranks = (cosines >= cosines.gather(1, own) - TIE).logical_and_(paired).sum(1).clamp_min(1)
-        total = total + (paired.take(own.squeeze(1)) / ranks.double()).sum()
-    return total, paired.sum()
+        found.scatter_(0, own.squeeze(1), 1 / ranks.double())
+    return found * paired, paired
 
 
-def knn_votes(stack: Stack, labels: Tensor, screen: Screen | None = None) -> Tensor:
+def knn_votes(stack: Stack, labels: Tensor, screen: Screen | None = None) -> Votes:
     """As `votes_in`. A `screen` whose pass has been made saves making another."""
     if screen is None and can_screen(stack):
         screen = Screen(stack)
@@ -47,8 +56,8 @@ def knn_votes(stack: Stack, labels: Tensor, screen: Screen | None = None) -> Ten
     return _with_classes(right | _right_in(strips, usable, labels), usable, labels)
 
 
-def votes_in(strips: Iterable[Tensor], usable: Tensor, labels: Tensor) -> Tensor:
-    """The counts of `_with_classes`, from strips of all the scores, which it overwrites."""
+def votes_in(strips: Iterable[Tensor], usable: Tensor, labels: Tensor) -> Votes:
+    """From strips of all the scores, which it overwrites."""
     places = torch.arange(len(labels), device=labels.device)
     return _with_classes(_right_in(placed(strips, places), usable, labels), usable, labels)
 
@@ -88,14 +97,12 @@ def _wins(theirs: Tensor, own: Tensor, counted: Tensor) -> Tensor:
     return (votes * (theirs == own)).amax(1) > (votes * (theirs != own)).amax(1)
 
 
-def _with_classes(right: Tensor, usable: Tensor, labels: Tensor) -> Tensor:
-    """The rows that win their vote, all usable rows, and the largest class's size. Then, of the
-    classes that repeat: their number, the sum of their recalls, and the sum of 1/size."""
+def _with_classes(right: Tensor, usable: Tensor, labels: Tensor) -> Votes:
     sizes = group_sizes(labels, usable)
     weights = (sizes > 1) / sizes.clamp_min(1)
     plain = (right & usable).sum().double(), usable.sum().double(), sizes.amax()
     by_class = weights.sum().round(), (weights * right).sum(), weights.square().sum()
-    return torch.stack([*plain, *by_class])
+    return Votes(torch.stack([*plain, *by_class]), right)
 
 
 def placed(strips: Iterable[Tensor], places: Tensor) -> Iterator[tuple[Tensor, Tensor]]:

@@ -21,7 +21,7 @@ def view_retrieval(z: Tensor, z2: Tensor) -> Tensor:
     """
     require_views(z, z2)
     first, second = Stack.of(z), Stack.of(z2)
-    total, count = _neighbours.reciprocal_ranks(first, second)
+    total, count = map(torch.sum, _neighbours.reciprocal_ranks(first, second))
     finite = first.finite & second.finite
     return finish(finish(total / count.clamp_min(1), z, finite), z2, finite)
 
@@ -37,7 +37,7 @@ def knn_accuracy(z: Tensor, labels: Any) -> Tensor:
     rows = Stack.of(require_matrix(z))
     right, count, *_ = _neighbours.knn_votes(
         rows, as_labels(labels, len(z)).to(rows.lengths.device)
-    )
+    ).counts
     return finish(right / count.clamp_min(1), z, rows.finite)
 
 

@@ -10,6 +10,7 @@ from uniformity_monitor.rules._dimensional import DimensionalCollapse
 from uniformity_monitor.rules._episodes import Finding, Rule, review
 from uniformity_monitor.rules._history import Track
 from uniformity_monitor.rules._misalignment import Misalignment
+from uniformity_monitor.rules._partial import PartialCollapse
 from uniformity_monitor.rules._rows import NonFinite, RepeatedRows, TooFewSamples
 from uniformity_monitor.rules._threshold import Threshold
 
@@ -20,6 +21,7 @@ __all__ = [
     "Finding",
     "Misalignment",
     "NonFinite",
+    "PartialCollapse",
     "RepeatedRows",
     "Rule",
     "Threshold",
@@ -37,6 +39,7 @@ def default_rules() -> list[Rule]:
         CompleteCollapse(),
         DimensionalCollapse(),
         Misalignment(),
+        PartialCollapse(),
         RepeatedRows(),
         TooFewSamples(),
     ]

@@ -14,8 +14,10 @@ from uniformity_monitor.rules._history import History
 from uniformity_monitor.rules._readings import (
     QUALITIES,
     RANK,
+    TOKEN_SHARES,
     is_measurable,
     is_paired,
+    token_shares,
     view_distance,
 )
 from uniformity_monitor.rules._shapes import has_opened_out, looks_collapsed
@@ -32,7 +34,8 @@ from uniformity_monitor.rules._trend import Trend
 
 CLOSENESS = "closeness"
 """1 over the distance between views, so that higher is better for all that is followed."""
-_FOLLOWED = ("spread", RANK, "mean_norm", "row_perplexity", CLOSENESS, *QUALITIES)
+_FOLLOWED: tuple[str, ...] = ("spread", RANK, "mean_norm", "row_perplexity", CLOSENESS, *QUALITIES)
+_FOLLOWED += tuple(TOKEN_SHARES.values())
 
 
 @dataclass(frozen=True)
@@ -61,6 +64,8 @@ class Past:
     """The highest spread of the baseline or any check."""
     open_checks: int = 0
     """How many had opened out. A baseline that does not look collapsed counts as enough."""
+    recalls: Mapping[int, float] = field(default_factory=dict)
+    """By label, the most that two checks in a row have held."""
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -125,10 +130,11 @@ def advance(
 
 
 def _followed(report: Measurement) -> Mapping[str, float]:
+    values = {**report.metrics, **token_shares(report)}
     if not is_paired(report):
-        return report.metrics
+        return values
     distance = view_distance(report)
-    return {**report.metrics, CLOSENESS: 1 / distance if distance else 1e12}
+    return {**values, CLOSENESS: 1 / distance if distance else 1e12}
 
 
 def _before_training(baseline: Measurement, *, pretrained: bool) -> Past:
@@ -159,6 +165,7 @@ def _remembered(course: Course, warmup: int) -> Past:
         widest=max(past.widest, spread),
         lowest_rank=(rank, spread) if is_new_low else past.lowest_rank,
         left_abruptly=has_left_abruptly(course),
+        recalls=_best_recalls(course),
     )
     if looks_collapsed(report):
         return past
@@ -170,6 +177,15 @@ def _remembered(course: Course, warmup: int) -> Past:
     if level.value > past.early_rank.value:
         return replace(past, early_rank=level, left_abruptly=False)
     return past
+
+
+def _best_recalls(course: Course) -> dict[int, float]:
+    best, earlier = course.past.recalls, course.last_counted
+    before = {each.label: each.value for each in earlier.classes} if earlier else {}
+    return {
+        each.label: max(best.get(each.label, 0), min(each.value, before.get(each.label, 0)))
+        for each in course.report.classes
+    }
 
 
 def has_left_abruptly(course: Course) -> bool:

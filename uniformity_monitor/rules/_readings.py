@@ -12,6 +12,7 @@ from uniformity_monitor.rules._thresholds import (
     MIN_SAMPLES,
     POINT_SPREAD,
     SMALL_SPREAD,
+    SPREAD_FLOOR,
     STANDARD_ERRORS,
 )
 
@@ -21,6 +22,8 @@ BY_LABELS = (BALANCED, "knn_accuracy")
 BY_VIEWS = ("view_retrieval", "pair_retrieval")
 QUALITIES = (*BY_LABELS, *BY_VIEWS)
 """In order of authority: where labels and views disagree, labels know the task."""
+TOKEN_SHARES = {"token_spread": "share_within", "token_dependence": "share_between"}
+"""Each measure of tokens, and its name as a share of the larger of the two."""
 
 
 def count(report: Measurement, metric: str) -> int:
@@ -81,6 +84,14 @@ def view_distance(report: Measurement) -> float:
     """
     gap = report.metrics.get("modality_gap", 0)
     return max(report.metrics["alignment"] - gap**2, 0) / (2 * report.metrics["spread"])
+
+
+def token_shares(report: Measurement) -> dict[str, float]:
+    """Tokens that differ in neither way are one point, and have no shares."""
+    larger = max(report.metrics.get(metric, 0) for metric in TOKEN_SHARES)
+    if larger < SPREAD_FLOOR:
+        return {}
+    return {name: report.metrics[metric] / larger for metric, name in TOKEN_SHARES.items()}
 
 
 def skill(report: Measurement, metric: str, value: float | None = None) -> float:

@@ -15,6 +15,7 @@ from uniformity_monitor.rules._causes import (
     advised,
 )
 from uniformity_monitor.rules._episodes import Finding
+from uniformity_monitor.rules._partial import PartialCollapse, part_in
 from uniformity_monitor.rules._readings import (
     count,
     is_point,
@@ -50,6 +51,7 @@ def diagnose(report: Measurement) -> list[tuple[str, Finding]]:
         complete.CompleteCollapse.name: _complete(report),
         dimensional.DimensionalCollapse.name: _dimensional(report),
         misalignment.Misalignment.name: _misaligned(report),
+        PartialCollapse.name: _partial(report),
         RepeatedRows.name: RepeatedRows()([report]),
         TooFewSamples.name: TooFewSamples()([report]),
     }
@@ -78,6 +80,14 @@ def _dimensional(report: Measurement) -> Finding | None:
     if 2 * (dead := count(report, "dead_dims")) >= report.dim:
         return Finding("warning", f"{dead} of {report.dim} dimensions never vary.")
     return None
+
+
+def _partial(report: Measurement) -> Finding | None:
+    part = part_in(report)
+    if part is None or (part.metric == "point_share" and RepeatedRows()([report])):
+        return None
+    facts = f"Partial collapse: {part.words}."
+    return Finding("warning", advised(facts, PartialCollapse.name, *part.causes))
 
 
 def _misaligned(report: Measurement) -> Finding | None:

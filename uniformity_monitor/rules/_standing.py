@@ -17,6 +17,7 @@ from uniformity_monitor.rules._episodes import applies_to, open_alerts
 from uniformity_monitor.rules._history import History
 from uniformity_monitor.rules._misalignment import Misalignment, are_unrelated, describe
 from uniformity_monitor.rules._opening import is_opening_out
+from uniformity_monitor.rules._partial import PartialCollapse
 from uniformity_monitor.rules._quality import quality_holds
 from uniformity_monitor.rules._readings import QUALITIES, is_point, sampling_noise
 from uniformity_monitor.rules._shapes import looks_collapsed
@@ -26,7 +27,13 @@ from uniformity_monitor.rules._thresholds import CLIMB, WARMUP
 
 _BUILT_IN: Mapping[str, Conditional] = {
     rule.name: rule
-    for rule in (CompleteCollapse(), DimensionalCollapse(), Degraded(), Misalignment())
+    for rule in (
+        CompleteCollapse(),
+        DimensionalCollapse(),
+        Degraded(),
+        Misalignment(),
+        PartialCollapse(),
+    )
 }
 
 

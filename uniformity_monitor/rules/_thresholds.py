@@ -56,6 +56,14 @@ REPEATED_SHARE = 0.2
 FEW_CODES = 16
 """A quantiser that uses fewer of its codes has collapsed, however evenly it uses them."""
 
+# Parts of the rows.
+
+CLUMP_SHARE = 0.09
+"""A tenth of the rows, less the luck of the sample. Near-duplicates make up far less."""
+PART_LEFT = 0.1
+"""A group with this share of the others' spread or rank has collapsed, and so have tokens that
+keep this share of their differences. Groups of one topic keep a third or more."""
+
 # Changes, and time.
 
 WARNING_SHARE = 0.75

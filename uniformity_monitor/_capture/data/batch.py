@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -25,9 +25,14 @@ from uniformity_monitor._capture.containers import (
 from uniformity_monitor._capture.data.layout import CLASS_WORDS, Place, find_layout
 from uniformity_monitor._capture.data.views import count_rows, take_rows
 from uniformity_monitor._capture.roles import words
-from uniformity_monitor.functional._labels import as_labels
+from uniformity_monitor.functional._labels import as_groups, as_labels, is_one_partition
 
 _SCORE_WORDS = CLASS_WORDS | {"click", "clicked", "score", "scores", "match", "relevant"}
+
+GROUPS_KEY = "uniformity_monitor.groups"
+"""Where a front end leaves the column of groups, which its collator would not keep."""
+
+_T = TypeVar("_T")
 
 
 @dataclass(frozen=True)
@@ -43,6 +48,8 @@ class Batch:
     """Where pairs have a score, which of them it says belong together."""
     rivals: list[Any] = field(default_factory=list)
     """Views in the form of the last, whose samples do not belong to the first's."""
+    groups: Tensor | None = None
+    group_names: Mapping[int, str] = field(default_factory=dict)
 
     @property
     def rows(self) -> int:
@@ -53,8 +60,13 @@ class Batch:
 
     def take(self, rows: slice | list[int]) -> Batch:
         views, rivals = ([take_rows(v, rows) for v in each] for each in (self.views, self.rivals))
-        labels, matches = (None if t is None else t[rows] for t in (self.labels, self.matches))
-        return Batch(views, labels, self.number, matches=matches, rivals=rivals)
+        labels, matches, groups = (
+            None if each is None else each[rows]
+            for each in (self.labels, self.matches, self.groups)
+        )
+        return Batch(
+            views, labels, self.number, slice(None), matches, rivals, groups, self.group_names
+        )
 
     def to(self, device: torch.device) -> Batch:
         return self._with_parts(lambda part: to_device(part, device))
@@ -64,7 +76,7 @@ class Batch:
         return self.map(host_copy)
 
     def _with_parts(self, function: Callable[[Any], Any]) -> Batch:
-        names = "views", "labels", "matches", "rivals"
+        names = "views", "labels", "matches", "rivals", "groups"
         return replace(self, **{name: function(getattr(self, name)) for name in names})
 
 
@@ -83,9 +95,16 @@ class Reader:
     """From a batch to `Batch.matches`, where the front end knows what its scores mean."""
     negatives: Callable[[Any], list[Any]] | None = None
     """From a batch to its columns of hard negatives, where the front end knows of them."""
+    groups: Callable[[Any], Any] | str | None = None
+    may_lack: tuple[str, ...] = ()
+    """Which of "labels" and "groups" are left out if the first batch has none."""
+    _has_read: bool = False
     _label_places: list[Place | None] = field(default_factory=list)
 
     def __call__(self, raw: Any) -> Batch:
+        whole = raw
+        if isinstance(raw, Mapping) and GROUPS_KEY in raw:
+            raw = {key: value for key, value in raw.items() if key != GROUPS_KEY}
         views, rivals = self._views_of(raw), self.negatives(raw) if self.negatives else []
         if self.towers and len(views) > 1:
             views, rivals = [tuple(views)], [(views[0], rival) for rival in rivals]
@@ -99,19 +118,38 @@ class Reader:
         if self.towers and self.scores is None:
             self.scores = _clicks(raw, rows)
         matches = self.scores(raw) if self.scores else None
-        return Batch(views, self._labels_of(raw, rows), matches=matches, rivals=rivals)
+        groups, names = self._groups_of(whole, rows) or (None, {})
+        labels = self._labels_of(raw, rows, groups)
+        self._has_read = True
+        return Batch(
+            views, labels, matches=matches, rivals=rivals, groups=groups, group_names=names
+        )
 
-    def _labels_of(self, raw: Any, rows: int) -> Tensor | None:
-        if callable(self.labels):
-            try:
-                return as_labels(self.labels(raw), rows)
-            except Exception as error:
-                raise SetupError(
-                    f"labels= failed on a batch of the form {outline(raw)}: {error}"
-                ) from error
+    def _groups_of(self, raw: Any, rows: int) -> tuple[Tensor, dict[int, str]] | None:
+        if (given := self.groups) is None:
+            return None
+        find = given if callable(given) else partial(_column, given)
+        return self._by_the_user("groups", raw, lambda: as_groups(find(raw), rows))
+
+    def _by_the_user(self, argument: str, raw: Any, read: Callable[[], _T]) -> _T | None:
+        try:
+            return read()
+        except Exception as error:
+            if argument in self.may_lack and not self._has_read:
+                setattr(self, argument, None)
+                return None
+            by_name = argument == "groups" and callable(self.groups) and isinstance(error, KeyError)
+            advice = ". For a column that the collator drops, give its name." * by_name
+            raise SetupError(
+                f"{argument}= failed on a batch of the form {outline(raw)}: {error}{advice}"
+            ) from error
+
+    def _labels_of(self, raw: Any, rows: int, groups: Tensor | None) -> Tensor | None:
+        if callable(find := self.labels):
+            return self._by_the_user("labels", raw, lambda: as_labels(find(raw), rows))
         # A tower's ids repeat as labels do.
         if self.labels is None and not self.towers:
-            self._label_places = self._label_places or [_find_labels(raw, rows)]
+            self._label_places = self._label_places or [_find_labels(raw, rows, groups)]
             # Labels that were only found are not worth a check.
             with suppress(KeyError, TypeError, ValueError):
                 if place := self._label_places[0]:
@@ -146,12 +184,32 @@ def is_empty(raw: Any) -> bool:
     return raw is None
 
 
-def _find_labels(batch: Any, rows: int) -> Place | None:
-    """The last vector of whole numbers, one a sample, that repeats. An index does not."""
+def _column(name: str, batch: Any) -> Any:
+    if isinstance(batch, Mapping) and GROUPS_KEY in batch:
+        return batch[GROUPS_KEY]
+    if isinstance(batch, Mapping) and name in batch:
+        return batch[name]
+    if not isinstance(batch, Mapping | Tensor) and hasattr(batch, name):
+        return getattr(batch, name)
+    raise LookupError(f"It has no column {name!r}. Name another, or give a function of the batch.")
+
+
+def _find_labels(batch: Any, rows: int, groups: Tensor | None) -> Place | None:
+    """The last vector of whole numbers, one a sample, that repeats. An index does not.
+
+    The groups are no labels: a tight class is success, and a tight group is not.
+    """
+
+    def are_the_groups(part: Tensor) -> bool:
+        if groups is None or not is_one_partition(part.flatten(), groups):
+            return False
+        # The first batch of a sorted set may have one class and one group.
+        return part.data_ptr() == groups.data_ptr() or len(groups.unique()) > 1
+
     found = [
         (len(part.unique()) < rows, order, place)
         for order, (place, part) in enumerate(_vectors(batch, Place()))
-        if len(part) == rows
+        if len(part) == rows and not are_the_groups(part)
     ]
     return max(found)[2] if found else None
 

@@ -45,6 +45,8 @@ class Layer:
     """Where its features were seen to lie, if not last in tokens and first in maps."""
     arrangement: Arrangement | None = None
     """Where its samples were seen to lie, if not one to a row."""
+    pooled_from: "Layer | None" = None
+    """The tokens, maps or nodes that the model pools into it, with no weights in between."""
 
     @property
     def address(self) -> Address:

@@ -27,6 +27,7 @@ class Target:
 def target_at(value: Value, name: str, note: str, tape: Tape, head: Op | None = None) -> Target:
     """`head` is the operation that the value was chosen for feeding."""
     layer = Layer(name, "", note=note, feature_axis=feature_axis(value))
+    layer = replace(layer, pooled_from=_pooled_from(value, name, tape))
     taking = [c for c in (head.calls() if head else ()) if _first_input(c) is value and c.path]
     if taking:
         path, method = taking[0].site
@@ -35,9 +36,7 @@ def target_at(value: Value, name: str, note: str, tape: Tape, head: Op | None = 
     for anchor in reversed(way_to(value)):
         if calls := tape.returned_by.get(anchor):
             call = max(calls, key=_suits_as_a_name)
-            key = next(key for key, each in call.outputs.items() if each is anchor)
-            item = key_of(key) if key and key.count("[") + key.count(".") == 1 else None
-            path, method = call.site
+            (path, method), item = call.site, _item_of(anchor, call)
             layer = replace(layer, path=path, method=method, item=item, is_picked=True)
             return Target(replace(layer, is_derived=anchor is not value), value, anchor, call)
     return _after_a_bare_matrix(value, layer, tape)
@@ -68,6 +67,7 @@ def named_target(layer: Layer, tape: Tape) -> Target | None:
         item=item,
         is_picked=True,
         is_derived=value is not anchor,
+        pooled_from=_pooled_from(value, layer.name, tape),
         feature_axis=feature_axis(value),
     )
     return Target(layer, value, anchor, call)
@@ -153,6 +153,24 @@ def _after_a_bare_matrix(value: Value, layer: Layer, tape: Tape) -> Target:
         return replace(upstream, layer=place, value=value)
     call = (op and op.scope) or Call("", "forward", None, 0)
     return Target(replace(layer, path=call.path, is_derived=True), value, value, call)
+
+
+def _item_of(value: Value, call: Call) -> str | None:
+    key = next(key for key, each in call.outputs.items() if each is value)
+    return key_of(key) if key and key.count("[") + key.count(".") == 1 else None
+
+
+def _pooled_from(value: Value, name: str, tape: Tape) -> Layer | None:
+    """The last module on the way that gives more than these flat rows, of the same width."""
+    for earlier in reversed(way_to(value)) if value.ndim == 2 else ():
+        is_larger = earlier.size > value.size and value.shape[1] in earlier.shape[1:]
+        # A route ends at the value, before a module around it has returned.
+        calls = [call for call in tape.returned_by.get(earlier, ()) if not call.made(value)]
+        if is_larger and calls:
+            call = max(calls, key=_suits_as_a_name)
+            (path, method), item = call.site, _item_of(earlier, call)
+            return Layer(name, path, item, method=method, feature_axis=feature_axis(earlier))
+    return None
 
 
 def _first_input(call: Call) -> Value | None:

@@ -22,9 +22,10 @@ from uniformity_monitor._capture.isolation.randomness import seed
 from uniformity_monitor._capture.locate.layers import Layer
 from uniformity_monitor._capture.run.bounds import BoundsGuard
 from uniformity_monitor._capture.run.dropout import dropping
-from uniformity_monitor._capture.run.grabs import grabbed, noting_masks
+from uniformity_monitor._capture.run.grabs import grabbed, hearing, noting_masks
 from uniformity_monitor._capture.run.outputs import EACH, Pool, to_rows, to_tokens
 from uniformity_monitor._capture.run.route import USERS_FORWARD, CutRoute, PlainRoute, Route
+from uniformity_monitor._capture.run.some_tokens import some_tokens
 from uniformity_monitor._capture.run.wording import route_text
 from uniformity_monitor._capture.runtime import Runtime
 from uniformity_monitor._capture.taps import call_within
@@ -35,8 +36,12 @@ _MODEL_SEED = 0x0DE1_0000
 
 _T = TypeVar("_T")
 
+SecondView = Literal["given", "dropout", "none"]
+
 Embedded = dict[str, Tensor]
 """Each layer's rows."""
+Unpooled = list[tuple[str, Tensor]]
+"""Layers' names, each with a few tokens of some samples."""
 
 
 @dataclass(frozen=True)
@@ -62,7 +67,7 @@ class Embedder:
         pair: tuple[str, str] | None = None,
     ) -> None:
         self.model, self.runtime, self.pools, self.pair = model, runtime, pools, pair
-        self.second_view: Literal["given", "dropout", "none"] = "given"
+        self.second_view: SecondView = "given"
         self.modules = roles.named_modules(model)
         self.reached: dict[str, Reached] = {}
         self.spare = Batch([])
@@ -71,6 +76,8 @@ class Embedder:
         """What each reached layer's quality is measured by."""
         self.tower_parts: dict[str, tuple[str, ...]] = {}
         """The entries of a view that each tower reads."""
+        self.narrowest: int | None = None
+        """The first columns that are an embedding of their own, as under a Matryoshka loss."""
         self.users_route: PlainRoute | None = None
         if forward is not None:
             text = getattr(forward, "route_text", USERS_FORWARD)
@@ -103,23 +110,26 @@ class Embedder:
         """Fix whatever the model draws for the batch of this number."""
         seed(_MODEL_SEED + number, self.runtime.device)
 
-    def embed(self, batch: Batch, *, tokens: bool = False) -> tuple[Embedded, list[Embedded]]:
+    def embed(
+        self, batch: Batch, *, tokens: bool = False, unpooled: Unpooled | None = None
+    ) -> tuple[Embedded, list[Embedded]]:
         """The kept samples' rows in the first view, and in a pair of views if there is one.
 
-        With `tokens`, a layer that is scored by its tokens gives those.
+        With `tokens`, a layer that is scored by its tokens gives those. `unpooled` is filled from
+        the first view.
         """
         self.seed(batch.number)
         clean, *others = batch.views
         embed = partial(self._embed, keep=batch.keep, tokens=tokens)
         if self._augment is None:
-            first = embed(clean)
+            first = embed(clean, unpooled=unpooled)
             if self.second_view == "dropout":
                 with dropping(self.model):
                     return first, [embed(clean) for _ in range(2)]
             paired = others and self.second_view == "given"
             return first, [first, embed(others[0])] if paired else []
         copies = [self._augment(map_tensors(Tensor.clone, clean)) for _ in range(2)]
-        return embed(clean), list(map(embed, copies))
+        return embed(clean, unpooled=unpooled), list(map(embed, copies))
 
     def embed_rivals(self, batch: Batch) -> list[Embedded]:
         return [self._embed(rival, batch.keep, tokens=True) for rival in batch.rivals]
@@ -129,12 +139,25 @@ class Embedder:
         """Whether a pair is a batch's own two views, and not two copies of the first."""
         return self._augment is None and self.second_view == "given"
 
+    def narrowed(self) -> dict[str, str]:
+        """For each layer that is wider than the narrowest, the name of its first columns."""
+        width = self.narrowest
+        wider = [name for name, each in self.reached.items() if width and each.width > width]
+        return {name: f"{name}_{width}" for name in wider}
+
     def has_a_row_a_sample(self, name: str) -> bool:
         """Whether two views' rows correspond. Their tokens or nodes need not."""
         return EACH not in self.reached[name].note
 
     def rows(self, layer: Layer, output: Any, view: Any, keep: Any) -> tuple[Tensor, str]:
         return to_rows(output, layer, self.pools.get(layer.name), self._own(layer, view), keep)
+
+    def unpooled(self, layer: Layer, output: Any, view: Any, keep: Any) -> Unpooled:
+        """Nothing, if the layer gives flat rows."""
+        tokens = some_tokens(
+            output, layer, self.pools.get(layer.name), self._own(layer, view), keep
+        )
+        return [] if tokens is None else [(layer.name, tokens)]
 
     def text_of(self, route: Route, name: str) -> str:
         return route_text(route, name, self.users_route.text if self.users_route else "")
@@ -207,24 +230,49 @@ class Embedder:
             return None
         return to_tokens(output, layer, self._own(layer, view), keep)
 
-    def _embed(self, view: Any, keep: slice | list[int], *, tokens: bool) -> Embedded:
+    def _embed(
+        self, view: Any, keep: slice | list[int], *, tokens: bool, unpooled: Unpooled | None = None
+    ) -> Embedded:
         total = count_rows(view)
         rows = _in_parts(total, self.most_rows)
         parts = [take_rows(view, slice(own[0], own[-1] + 1)) for own in rows if len(rows) > 1]
         if not parts or count_rows(parts[0]) == total:
-            return self._embed_whole(view, keep, tokens)
+            return self._embed_whole(view, keep, tokens, unpooled)
         kept = np.arange(total)[keep]
         embedded = [
-            self._embed_whole(part, np.flatnonzero(np.isin(own, kept)).tolist(), tokens)
+            self._embed_whole(part, np.flatnonzero(np.isin(own, kept)).tolist(), tokens, unpooled)
             for part, own in zip(parts, rows, strict=True)
         ]
         return {name: padded([each[name] for each in embedded]) for name in embedded[0]}
 
-    def _embed_whole(self, view: Any, keep: Any, tokens: bool) -> Embedded:
+    @contextmanager
+    def _hearing_tokens(
+        self, layers: Sequence[Layer], view: Any, keep: Any, unpooled: Unpooled | None
+    ) -> Iterator[None]:
+        """Where the model does the pooling, its tokens pass by on the way to the layer."""
+
+        def hear(layer: Layer, output: Any) -> None:
+            assert unpooled is not None
+            unpooled.extend(
+                (name, z.clone()) for name, z in self.unpooled(layer, output, view, keep)
+            )
+
+        earlier = [e.pooled_from for e in layers if e.pooled_from and not self.reached[e.name].note]
+        # A tap would make a compiled model recompile.
+        is_heard = earlier and unpooled is not None and not self.is_compiled()
+        with ExitStack() as stack:
+            for layer in earlier if is_heard else ():
+                stack.enter_context(hearing(self.modules, layer.address, partial(hear, layer)))
+            yield
+
+    def _embed_whole(
+        self, view: Any, keep: Any, tokens: bool, unpooled: Unpooled | None
+    ) -> Embedded:
         embeddings = {}
         for route in {id(each.route): each.route for each in self.reached.values()}.values():
             layers = [each.layer for each in self.reached.values() if each.route is route]
-            outputs = self.run(route, layers, view)
+            with self._hearing_tokens(layers, view, keep, unpooled):
+                outputs = self.run(route, layers, view)
             for layer in layers:
                 if layer.name not in outputs:
                     raise RuntimeError(f"{self.text_of(route, layer.name)} no longer runs {layer}.")
@@ -232,6 +280,8 @@ class Embedder:
                 with self._noting_no_memory(view):
                     scored = self._scored(*given) if tokens else None
                     embeddings[layer.name] = self.rows(*given)[0] if scored is None else scored
+                    if unpooled is not None:
+                        unpooled += self.unpooled(*given)
         return embeddings
 
 

@@ -75,6 +75,17 @@ def grabbed(
 
 
 @contextmanager
+def hearing(
+    modules: Mapping[str, nn.Module], address: Address, hear: Callable[[Any], None]
+) -> Iterator[None]:
+    """Pass on what appears at the address while the context lasts, with no copy."""
+    site = _Site({"": address}, lambda _, value: hear(value))
+    with Taps() as taps:
+        taps.add(modules[address.path], address.method, site.around)
+        yield
+
+
+@contextmanager
 def noting_calls(modules: Mapping[str, nn.Module], paths: list[str]) -> Iterator[set[str]]:
     """Which of these modules run while the context lasts."""
     ran: set[str] = set()

@@ -14,10 +14,12 @@ from uniformity_monitor._base import devices
 from uniformity_monitor._capture.data.batch import Batch
 from uniformity_monitor._capture.data.inputs import InputHashes
 from uniformity_monitor._capture.locate.layers import joint_name
-from uniformity_monitor._capture.run.embedder import Embedded, Embedder
+from uniformity_monitor._capture.run.embedder import Embedded, Embedder, Unpooled
+from uniformity_monitor._measure.parts.tokens import PLACES, token_sums
 from uniformity_monitor._measure.samples import padded
 from uniformity_monitor._measure.similarity import as_rows
 from uniformity_monitor._measure.statistics import Statistics
+from uniformity_monitor.functional._stack import lines_in_a_block
 
 Captured = dict[str, Statistics]
 """Each layer's rows on one rank."""
@@ -53,6 +55,7 @@ class _Waiting:
     """For each of its samples, whether it counts."""
     labels: Tensor | None
     matches: Tensor | None
+    groups: Tensor | None
 
 
 class Intake:
@@ -66,8 +69,16 @@ class Intake:
         """By the view's place, and the entries of it that a tower reads."""
         self._form: object = None
         self._bytes = 0
+        self._tokens: dict[str, list[Tensor]] = {}
 
-    def add(self, batch: Batch, outputs: Outputs) -> None:
+    def add(self, batch: Batch, outputs: Outputs, unpooled: Unpooled) -> None:
+        for name, tokens in unpooled:
+            waiting = self._tokens.setdefault(name, [])
+            waiting.append(tokens)
+            if sum(map(len, waiting)) >= lines_in_a_block(tokens, PLACES * tokens.shape[2]):
+                self._sum_tokens(name)
+        for name in outputs.first if batch.group_names else ():
+            self._captured[name].group_names |= batch.group_names
         kept = np.zeros(batch.rows, bool)
         kept[batch.keep] = True
         form = _form_of(batch, outputs, int(kept.sum()))
@@ -75,7 +86,7 @@ class Intake:
         if form != self._form or is_wide or self._bytes > _MOST_WAITING_BYTES:
             self._hand_over()
         self._form = form
-        self._waiting.append(_Waiting(outputs, kept, batch.labels, batch.matches))
+        self._waiting.append(_Waiting(outputs, kept, batch.labels, batch.matches, batch.groups))
         self._bytes += sum(rows.nbytes for each in outputs.all() for rows in each.values())
         for place, view in enumerate([*batch.views, *batch.rivals]):
             for parts in {self._embedder.tower_parts.get(name, ()) for name in outputs.first}:
@@ -83,7 +94,13 @@ class Intake:
 
     def result(self) -> Captured:
         self._hand_over()
+        for name in list(self._tokens):
+            self._sum_tokens(name)
         return self._captured
+
+    def _sum_tokens(self, name: str) -> None:
+        with torch.autocast(self._embedder.runtime.device.type, enabled=False):
+            self._captured[name].add_tokens(token_sums(padded(self._tokens.pop(name))))
 
     def _hand_over(self) -> None:
         waiting, self._waiting, self._bytes = self._waiting, [], 0
@@ -94,21 +111,22 @@ class Intake:
         with torch.autocast(device.type, enabled=False):
             kept = np.concatenate([each.kept for each in waiting])
             chosen = None if kept.all() else torch.from_numpy(np.flatnonzero(kept))
-            labels, matches = (
+            labels, matches, groups = (
                 None if parts[0] is None else _rows_at(torch.cat(parts), chosen)
-                for parts in zip(*((each.labels, each.matches) for each in waiting), strict=True)
+                for parts in zip(*((w.labels, w.matches, w.groups) for w in waiting), strict=True)
             )
             inputs = {key: _rows_at(each.result(device), chosen) for key, each in hashes.items()}
             outputs = _joined([each.outputs for each in waiting])
             waiting.clear()
             matching = None if matches is None else matches.nonzero().squeeze(1)
-            self._add(outputs, inputs, labels, matching, int(kept.sum()))
+            self._add(outputs, inputs, labels, groups, matching, int(kept.sum()))
 
     def _add(
         self,
         outputs: Outputs,
         hashes: dict[tuple[int, tuple[str, ...]], Tensor],
         labels: Tensor | None,
+        groups: Tensor | None,
         matching: Tensor | None,
         samples: int,
     ) -> None:
@@ -122,19 +140,30 @@ class Intake:
 
         def add_search(key: str, rows: list[Tensor], known: list[Tensor]) -> None:
             columns = *rows[:2], torch.stack(known, 1), *rows[2:]
-            captured[key].add_pairs(*(_rows_at(column, matching) for column in columns))
+            owners = None if groups is None else _rows_at(groups, matching)
+            captured[key].add_pairs(*(_rows_at(each, matching) for each in columns), groups=owners)
 
-        for name, z in first.items():
+        def add_layer(key: str, name: str, width: int | None) -> None:
+            def rows_of(*views: Embedded) -> list[Tensor]:
+                return [each[name][..., :width] for each in views]
+
+            (z,) = rows_of(first)
             is_by_sample = name not in embedder.reached or embedder.has_a_row_a_sample(name)
             if not is_by_sample or len(z) != samples:
-                captured[name].add(z)
-                continue
-            captured[name].add(as_rows(z), labels, inputs(0, name))
+                captured[key].add(z)
+                return
+            captured[key].add(as_rows(z), labels, inputs(0, name), groups)
+            captured[key].group_names = captured[name].group_names
             if pair and embedder.compares_given_views:
                 known = [inputs(view, name) for view in range(views)]
-                add_search(name, [each[name] for each in [*pair, *rivals]], known)
+                add_search(key, rows_of(*pair, *rivals), known)
             elif pair:
-                add_search(name, [copy[name] for copy in pair], [inputs(0, name)] * 2)
+                add_search(key, rows_of(*pair), [inputs(0, name)] * 2)
+
+        for name in first:
+            add_layer(name, name, None)
+        for name, key in embedder.narrowed().items():
+            add_layer(key, name, embedder.narrowest)
         if embedder.pair and (joint := str(joint_name(embedder.pair))) in captured:
             query, document = embedder.pair
             documents = 0, *range(views - len(rivals), views)
@@ -149,7 +178,11 @@ def _form_of(batch: Batch, outputs: Outputs, samples: int) -> object:
         for each in outputs.all()
         for name, rows in each.items()
     ]
-    return layers, len(batch.views), batch.labels is None, batch.matches is None
+    return (
+        layers,
+        len(batch.views),
+        [t is None for t in (batch.labels, batch.matches, batch.groups)],
+    )
 
 
 def _joined(batches: list[Outputs]) -> Outputs:

@@ -38,30 +38,30 @@ def to_rows(
         rows, notes = pool(output if layer.item is None else pick(output, layer)[0]), ["pool="]
     else:
         tensor, picked = pick(output, layer, pool)
-        if texts_in_a_sample(view) and _is_float(tensor):
+        if texts_in_a_sample(view) and is_float(tensor):
             tensor, view = _of_first_texts(tensor, view)
         tensor = with_features_last(tensor, layer)
-        if layer.arrangement and _is_float(tensor) and view is not None:
+        if layer.arrangement and is_float(tensor) and view is not None:
             tensor = layer.arrangement.by_sample(tensor, count_rows(view))
-        how = pool or layer.pool or ("each" if _is_by_node(tensor, view) else "mean")
-        if how == "each" and _is_float(tensor) and tensor.ndim > 1:
+        how = pool or layer.pool or ("each" if is_by_node(tensor, view) else "mean")
+        if how == "each" and is_float(tensor) and tensor.ndim > 1:
             rows, what = _each(tensor, view, keep)
             return rows, ", ".join(filter(None, [picked, f"{EACH} {what}"]))
         rows, pooled = pool_rows(tensor, how, view)
         notes = [picked, pooled]
-    if not (_is_float(rows) and rows.ndim == 2):
+    if not (is_float(rows) and rows.ndim == 2):
         raise SetupError(
             f"{layer} gives {outline(rows)}, not floating-point embeddings. Set layers= to "
             "another module, or pool= to a function from its output to an N×d tensor."
         )
     if view is not None and len(rows) != count_rows(view):
         raise RowCountError(f"gave {len(rows)} rows for {count_rows(view)} samples")
-    return _kept(rows, keep), ", ".join(filter(None, notes))
+    return kept_rows(rows, keep), ", ".join(filter(None, notes))
 
 
 def with_features_last(tensor: Any, layer: Layer) -> Any:
     """As tokens, if the layer's features were seen to lie in an unusual place."""
-    if layer.feature_axis and _is_float(tensor) and tensor.ndim > 2:
+    if layer.feature_axis and is_float(tensor) and tensor.ndim > 2:
         return tensor.movedim(layer.feature_axis, -1).flatten(1, -2)
     return tensor
 
@@ -69,15 +69,15 @@ def with_features_last(tensor: Any, layer: Layer) -> Any:
 def to_tokens(output: Any, layer: Layer, view: Any, keep: Any) -> Tensor | None:
     """The N×T×d tokens of the samples in `keep` with their padding at zero, if it gives such."""
     tokens = pick(output, layer, "each")[0]
-    if not _is_float(tokens) or tokens.ndim != 3 or tokens.is_nested:
+    if not is_float(tokens) or tokens.ndim != 3 or tokens.is_nested:
         return None
     # A model may narrow the mask to the tokens that it scores.
-    real = _real_tokens(tokens, view if mask_of(output) is None else output)
+    real = real_tokens(tokens, view if mask_of(output) is None else output)
     unpadded: Tensor = tokens if real is None else tokens.masked_fill(~real.unsqueeze(2), 0)
-    return _kept(unpadded, keep)
+    return kept_rows(unpadded, keep)
 
 
-def _kept(rows: Tensor, keep: slice | list[int]) -> Tensor:
+def kept_rows(rows: Tensor, keep: slice | list[int]) -> Tensor:
     if len(places := np.arange(len(rows))[keep]) < len(rows):
         return rows.index_select(0, devices.moved(torch.from_numpy(places), rows.device))
     # A view, such as that of the first tokens, would keep all of the output in memory.
@@ -115,7 +115,7 @@ def pick(output: Any, layer: Layer, pool: str | None = None) -> tuple[Any, str]:
                 "Correct the brackets in layers=."
             )
         return items[layer.item], ""
-    keys = [key for key, value in items.items() if _is_float(value) and value.ndim > 1]
+    keys = [key for key, value in items.items() if is_float(value) and value.ndim > 1]
     if not isinstance(output, list | tuple) and len(keys) > 1:
         # Whoever names a pooling means the tokens, not the model's own pooled output.
         wanted = (*_TOKEN_KEYS, *_EMBEDDING_KEYS) if pool else _EMBEDDING_KEYS
@@ -132,17 +132,17 @@ def pick(output: Any, layer: Layer, pool: str | None = None) -> tuple[Any, str]:
 
 def pool_rows(tensor: Any, pool: str, view: Any = None) -> tuple[Any, str]:
     """Tokens (N, T, d), maps (N, d, H, W, ...) or the nodes of graphs as N×d."""
-    if _is_by_node(tensor, view):
+    if is_by_node(tensor, view):
         counts = torch.bincount(view.batch, minlength=count_rows(view))
         return _pool_ragged(tensor.split(counts.tolist()), pool, "nodes")
-    if not _is_float(tensor) or tensor.ndim < 3:
+    if not is_float(tensor) or tensor.ndim < 3:
         return tensor, ""
     if tensor.is_nested:
         return _pool_ragged(tensor.unbind(), pool, "tokens")
-    tokens, what = _as_tokens(tensor)
+    tokens, what = as_tokens(tensor)
     if pool == "flatten" or tokens.shape[1] == 1:
         return tensor.flatten(1), "flattened"
-    real = _real_tokens(tokens, view) if what == "token" else None
+    real = real_tokens(tokens, view) if what == "token" else None
     count = f"{tokens.shape[1]} {what}s" if real is None else "the unpadded tokens"
     return _pool_tokens(tokens, pool, real), _WORDS[pool].format(count)
 
@@ -178,7 +178,7 @@ def _each(tensor: Tensor, view: Any, keep: Any) -> tuple[Tensor, str]:
     samples = tensor.size(0) if view is None else count_rows(view)
     kept = torch.zeros(samples, dtype=torch.bool, device=tensor.device)
     kept[keep] = True
-    if _is_by_node(tensor, view):
+    if is_by_node(tensor, view):
         return tensor[kept[view.batch]], "node"
     if tensor.is_nested:
         parts = tensor.unbind()
@@ -187,19 +187,19 @@ def _each(tensor: Tensor, view: Any, keep: Any) -> tuple[Tensor, str]:
         raise RowCountError(f"gave {len(tensor)} rows for {samples} samples")
     if tensor.ndim == 2:
         tensor = tensor.unflatten(0, (samples, -1))
-    tokens, what = _as_tokens(tensor)
-    real = _real_tokens(tokens, view) if what == "token" else None
+    tokens, what = as_tokens(tensor)
+    real = real_tokens(tokens, view) if what == "token" else None
     return tokens[kept].flatten(0, 1) if real is None else tokens[real & kept[:, None]], what
 
 
-def _as_tokens(tensor: Tensor) -> tuple[Tensor, str]:
+def as_tokens(tensor: Tensor) -> tuple[Tensor, str]:
     # A last axis of length 1 is a pooled one-dimensional map, not tokens of width 1.
     if tensor.ndim == 3 and tensor.shape[2] > 1:
         return tensor, "token"
     return tensor.flatten(2).transpose(1, 2), "position"
 
 
-def _real_tokens(tokens: Tensor, view: Any) -> Tensor | None:
+def real_tokens(tokens: Tensor, view: Any) -> Tensor | None:
     mask = mask_of(view)
     if mask is None or len(mask) != len(tokens):
         return None
@@ -214,11 +214,11 @@ def _real_tokens(tokens: Tensor, view: Any) -> Tensor | None:
     return real[:, ends]
 
 
-def _is_by_node(tensor: Any, view: Any) -> bool:
+def is_by_node(tensor: Any, view: Any) -> bool:
     owners = owners_of(view)
-    is_matrix = owners is not None and _is_float(tensor) and tensor.ndim == 2
+    is_matrix = owners is not None and is_float(tensor) and tensor.ndim == 2
     return is_matrix and len(tensor) == len(view.batch) != count_rows(view)
 
 
-def _is_float(value: Any) -> bool:
+def is_float(value: Any) -> bool:
     return isinstance(value, Tensor) and value.is_floating_point()

@@ -14,12 +14,15 @@ from uniformity_monitor._capture.data.lockstep import in_lockstep
 from uniformity_monitor._capture.data.sources import Source
 from uniformity_monitor._capture.isolation.isolated import running_statistics, with_statistics
 from uniformity_monitor._capture.locate.layers import joint_name
-from uniformity_monitor._capture.run.embedder import Embedder
+from uniformity_monitor._capture.run.embedder import Embedder, Unpooled
 from uniformity_monitor._capture.run.intake import Captured, Intake, Outputs
 from uniformity_monitor._capture.run.memory import within_memory
 from uniformity_monitor.functional._rows import pooled
 
 _BAR_AFTER_SECONDS = 2.0
+
+Running = Mapping[str, Tensor]
+"""BatchNorm's running statistics."""
 
 
 def run_pass(
@@ -27,7 +30,7 @@ def run_pass(
     source: Source,
     *,
     together: bool = True,
-    statistics: Mapping[str, Tensor] | None = None,
+    statistics: Running | None = None,
 ) -> Captured:
     """This rank's share of a pass over `source`. Unless `together`, others need not join.
 
@@ -48,9 +51,9 @@ def run_pass(
 
 
 def _pass(
-    embedder: Embedder, source: Source, statistics: Mapping[str, Tensor] | None, *, together: bool
+    embedder: Embedder, source: Source, statistics: Running | None, *, together: bool
 ) -> Captured:
-    runtime, names = embedder.runtime, list(embedder.reached)
+    runtime, names = embedder.runtime, [*embedder.reached, *embedder.narrowed().values()]
     if embedder.pair and set(embedder.pair) <= set(names):
         names.append(str(joint_name(embedder.pair)))
     intake = Intake(embedder, names)
@@ -72,19 +75,21 @@ def _pass(
             stack.enter_context(with_statistics(embedder.model, statistics))
         for batch in stack.enter_context(closing(batches)):
             try:
-                outputs = Outputs(*embedder.embed(batch, tokens=True), embedder.embed_rivals(batch))
+                unpooled: Unpooled = []
+                first, pair = embedder.embed(batch, tokens=True, unpooled=unpooled)
+                outputs = Outputs(first, pair, embedder.embed_rivals(batch))
             except Exception as error:
                 # Many models cannot take a single row, since `squeeze()` drops its batch axis.
                 if batch.rows > 1 or is_out_of_memory(error):
                     raise
                 source.skipped += 1
                 continue
-            intake.add(batch, outputs)
+            intake.add(batch, outputs, unpooled)
             bar.update(len(np.arange(batch.rows)[batch.keep]))
     return runtime.peers.each(intake.result) if together else intake.result()
 
 
-def _of_rank_zero(embedder: Embedder, statistics: Mapping[str, Tensor] | None) -> dict[str, Tensor]:
+def _of_rank_zero(embedder: Embedder, statistics: Running | None) -> dict[str, Tensor]:
     """A collective. Each rank has BatchNorm statistics of its own, and rank 0's are the model's."""
     own = statistics or running_statistics(embedder.model)
     own = {name: tensor for name, tensor in own.items() if tensor.ndim == 1}

@@ -15,7 +15,7 @@ from uniformity_monitor._capture.isolation.isolated import without_autograd
 from uniformity_monitor._capture.isolation.randomness import preserved_rng
 from uniformity_monitor._capture.locate.layers import Layer
 from uniformity_monitor._capture.locate.likeness import are_close
-from uniformity_monitor._capture.run.embedder import Embedded, Embedder
+from uniformity_monitor._capture.run.embedder import Embedded, Embedder, Unpooled
 from uniformity_monitor._capture.run.intake import Captured, Intake, Outputs
 from uniformity_monitor._capture.run.outputs import RowCountError
 from uniformity_monitor._capture.run.overhearer import Overhearer
@@ -47,6 +47,10 @@ class ValidationRows:
         """For each layer, whether the loop's rows were those of its own route, if it has one."""
         self._embedder, self._layers, self._source = embedder, layers, source
         self._unreachable = unreachable
+        self._earlier = {
+            f"the tokens of {each.name}": each.pooled_from for each in layers if each.pooled_from
+        }
+        """Where the model pools tokens into a layer, by names of their own."""
         self._chosen = _chosen_positions(source, n_batches, embedder)
         self._overhearer = Overhearer(self._hear)
         self._gathered: Intake | None = None
@@ -56,6 +60,7 @@ class ValidationRows:
         self._batch: Batch | None = None
         self._wanted_rows: Embedded = {}
         self._all_rows: Embedded = {}
+        self._unpooled: dict[str, Unpooled] = {}
 
     def start(self) -> None:
         self._embedder.refresh()
@@ -63,7 +68,7 @@ class ValidationRows:
         self._source.skipped = 0
 
     def before_batch(self, raw: Any) -> None:
-        self._batch, self._wanted_rows, self._all_rows = None, {}, {}
+        self._batch, self._wanted_rows, self._all_rows, self._unpooled = None, {}, {}, {}
         self._source.skipped += is_empty(raw)
         if not self.listens or self._gathered is None or is_empty(raw):
             return
@@ -74,7 +79,8 @@ class ValidationRows:
             if self._is_heard(batch):
                 # The user's step may write to it.
                 self._batch = replace(batch.map(Tensor.clone), keep=self._wanted(batch))
-                self._overhearer.listen(self._embedder.modules, self._layers, calls=1)
+                earlier = [replace(each, name=name) for name, each in self._earlier.items()]
+                self._overhearer.listen(self._embedder.modules, [*self._layers, *earlier], calls=1)
         except Exception as error:
             self._gathered, self._outcome = None, without_frames(error)
 
@@ -99,7 +105,7 @@ class ValidationRows:
     def forget(self) -> None:
         self._overhearer.pause()
         self._gathered = self._outcome = self._batch = None
-        self._wanted_rows, self._all_rows = {}, {}
+        self._wanted_rows, self._all_rows, self._unpooled = {}, {}, {}
 
     def _nothing_yet(self) -> Intake:
         return Intake(self._embedder, (layer.name for layer in self._layers))
@@ -115,6 +121,11 @@ class ValidationRows:
     def _hear(self, layer: Layer, output: Any, _: Any) -> None:
         assert self._batch is not None
         view, rows = self._batch.views[0], self._embedder.rows
+        giver = self._earlier.get(layer.name, layer)
+        some = self._embedder.unpooled(giver, output, view, self._batch.keep)
+        self._unpooled[layer.name] = [(name, tokens.clone()) for name, tokens in some]
+        if giver is not layer:
+            return
         self._wanted_rows[layer.name] = rows(layer, output, view, self._batch.keep)[0].clone()
         if not self.agrees:
             self._all_rows[layer.name] = rows(layer, output, view, slice(None))[0].clone()
@@ -146,7 +157,8 @@ class ValidationRows:
 
     def _add(self, gathered: Intake, batch: Batch) -> None:
         with without_autograd():
-            gathered.add(batch, Outputs(self._wanted_rows))
+            unpooled = [each for own in self._unpooled.values() for each in own]
+            gathered.add(batch, Outputs(self._wanted_rows), unpooled)
         if not self.agrees:
             self.agrees = self._agreement(batch)
 

@@ -12,6 +12,7 @@ from uniformity_monitor._capture.containers import leaves
 from uniformity_monitor._capture.data.loaders import apart_from_training
 from uniformity_monitor._capture.data.sources import LoaderSource, TrainingSource
 from uniformity_monitor._capture.isolation.randomness import preserved_rng
+from uniformity_monitor._engine.held_out import held_out_sets
 from uniformity_monitor._engine.lifecycle import Lifecycle
 from uniformity_monitor._frameworks.lightning import _compat
 from uniformity_monitor._frameworks.lightning.environment import to_device
@@ -24,7 +25,7 @@ def choose_for_fit(lifecycle: Lifecycle, trainer: Any, batch: Any, *, by_step: b
     collector = lifecycle.collector
     loader, n_batches = evaluation_loader(trainer)
     if collector.settings.held_out is not None:
-        lifecycle.use(collector.held_out_source(batch))
+        lifecycle.use(held_out_sets(collector.embedder, collector.settings, batch))
     elif by_step and _is_usable(loader, n_batches):
         lifecycle.use(collector.loader_source(loader, _VALIDATION))
     elif by_step or not validates(trainer):
@@ -38,7 +39,7 @@ def choose_for_fit(lifecycle: Lifecycle, trainer: Any, batch: Any, *, by_step: b
 def choose_for_evaluation(lifecycle: Lifecycle, trainer: Any) -> None:
     collector = lifecycle.collector
     if collector.settings.held_out is not None:
-        lifecycle.use(collector.held_out_source())
+        lifecycle.use(held_out_sets(collector.embedder, collector.settings))
         return
     name = "the test loader" if trainer.testing else _VALIDATION
     loader, n_batches = evaluation_loader(trainer)

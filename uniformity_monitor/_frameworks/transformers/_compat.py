@@ -28,7 +28,12 @@ def without_unused_columns(
     """As the Trainer's own loaders have them. To build one of those would register it for good."""
     if is_a(dataset, "Dataset") and hasattr(dataset, "column_names"):
         return trainer._remove_unused_columns(dataset), collator
-    return dataset, trainer._get_collator_with_removed_columns(collator)
+    return dataset, removing_unused_columns(trainer, collator)
+
+
+def removing_unused_columns(trainer: Any, collator: Callable[..., Any]) -> Callable[..., Any]:
+    removing: Callable[..., Any] = trainer._get_collator_with_removed_columns(collator)
+    return removing
 
 
 def to_device(trainer: Any, batch: Any) -> Any:

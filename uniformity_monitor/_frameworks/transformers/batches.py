@@ -2,7 +2,6 @@
 
 import copy
 from collections.abc import Callable, Mapping, Sequence, Sized
-from dataclasses import dataclass
 from functools import partial
 from itertools import islice
 from typing import Any
@@ -11,17 +10,27 @@ import torch
 from torch import Tensor, nn
 from torch.utils.data import DataLoader, Dataset, IterableDataset
 
+from uniformity_monitor._base.console import say
 from uniformity_monitor._base.errors import SetupError
 from uniformity_monitor._capture.containers import leaves
+from uniformity_monitor._capture.data.batch import GROUPS_KEY
 from uniformity_monitor._capture.data.loaders import scattered
 from uniformity_monitor._capture.data.sources import LoaderSource, TrainingSource
 from uniformity_monitor._capture.data.views import main_tensor
 from uniformity_monitor._capture.isolation.randomness import preserved_rng, seed
 from uniformity_monitor._capture.sharding import is_a
 from uniformity_monitor._engine.collector import Collector
+from uniformity_monitor._engine.held_out import FIRST, Sets
+from uniformity_monitor._engine.settings import Settings
 from uniformity_monitor._frameworks.transformers import _compat
+from uniformity_monitor._frameworks.transformers.collators import (
+    Tokeniser,
+    WithGroups,
+    tokenizer_of,
+)
 from uniformity_monitor._frameworks.transformers.sentences import (
     DATASET_NAME,
+    LABEL_COLUMNS,
     Row,
     has_negatives,
     input_columns,
@@ -30,47 +39,63 @@ from uniformity_monitor._frameworks.transformers.sentences import (
     matching_scores,
     trains_sentences,
 )
-from uniformity_monitor.functional._labels import as_labels
 
 _TRAINING = "the training set, logged under _train keys. Set eval_dataset for held-out values"
-_LONGEST_TEXT = 512
 _FEWEST_IN_A_BATCH = 2
 _AXES_OF_AN_IMAGE = 3
 
 
-def source_for(collector: Collector, trainer: Any, evaluated: Any = None) -> LoaderSource:
+def sets_for(collector: Collector, trainer: Any, evaluated: Any = None) -> Sets:
     """`evaluated` is the dataset of an evaluation outside training, which may be another."""
-    data, name = _chosen(collector.settings.held_out, trainer, evaluated)
-    with preserved_rng(collector.runtime.device):
-        seed(0, collector.runtime.device)
-        source = _source(collector, trainer, data, name)
-    source.suffix = TrainingSource.suffix if name == _TRAINING else ""
-    return source
+    sets, origin = _chosen(collector.settings.held_out, trainer, evaluated)
+    sources, are_required = {}, collector.settings.held_out is not None
+    for key, data in sets.items():
+        name = f"{origin.rstrip('=')}[{key!r}]" if key else origin
+        try:
+            with preserved_rng(collector.runtime.device):
+                seed(0, collector.runtime.device)
+                sources[key] = _source(collector, trainer, data, name)
+        except Exception as error:
+            if are_required or not sources:
+                raise
+            if collector.runtime.peers.rank == 0:
+                say(f"{name} cannot be read, and is left out. {type(error).__name__}: {error}")
+        else:
+            sources[key].suffix = TrainingSource.suffix if origin == _TRAINING else ""
+    if evaluated is not None and isinstance(trainer.eval_dataset, Mapping) and not are_required:
+        # The Trainer evaluates its sets one at a time, and only some may have groups.
+        sources[FIRST].reader.may_lack = ("groups", "labels")
+    return Sets.of(sources, are_required=are_required)
 
 
-def holds_pairs(held_out: Any, trainer: Any) -> bool:
-    """Whether the samples that would be measured are two texts or more."""
-    data = _chosen(held_out, trainer, None)[0]
-    if not (hasattr(data, "column_names") or isinstance(data, Sequence)):
-        return False
-    first = next(iter(copy.copy(data)), None)
-    return _is_text(first) and len(input_columns(_as_row(first, {}))) > 1
+def holds_pairs(settings: Settings, trainer: Any) -> bool:
+    """Whether the samples of the first set that would be measured are two texts or more."""
+
+    def are_pairs(data: Any) -> bool:
+        if not (hasattr(data, "column_names") or isinstance(data, Sequence)):
+            return False
+        first = next(iter(copy.copy(data)), None)
+        return _is_text(first) and len({*input_columns(_as_row(first, {}))} - {settings.groups}) > 1
+
+    return are_pairs(next(iter(_chosen(settings.held_out, trainer, None)[0].values())))
 
 
-def _chosen(held_out: Any, trainer: Any, evaluated: Any) -> tuple[Any, str]:
+def _chosen(held_out: Any, trainer: Any, evaluated: Any) -> tuple[dict[str, Any], str]:
+    """The sets by name, and where they come from."""
     options = {
         "held_out=": held_out,
         "the evaluated dataset": evaluated,
         "eval_dataset": trainer.eval_dataset,
         _TRAINING: trainer.train_dataset,
     }
-    name, data = next(((k, v) for k, v in options.items() if v is not None), ("", None))
+    origin, data = next(((k, v) for k, v in options.items() if v is not None), ("", None))
     if data is None:
         raise SetupError("The Trainer has no dataset. Set held_out= to a DataLoader or a Dataset.")
-    if isinstance(data, Mapping):
-        key, data = next(iter(data.items()))
-        name = name if name == _TRAINING else f"{name.rstrip('=')}[{key!r}]"
-    return data, name
+    if not isinstance(data, Mapping):
+        return {FIRST: data}, origin
+    if origin == _TRAINING:
+        return {FIRST: next(iter(data.values()))}, origin
+    return {str(key): each for key, each in data.items()}, origin
 
 
 def _source(collector: Collector, trainer: Any, data: Any, name: str) -> LoaderSource:
@@ -85,9 +110,15 @@ def _source(collector: Collector, trainer: Any, data: Any, name: str) -> LoaderS
     may_hold_batches = not isinstance(data, Dataset) and not hasattr(data, "column_names")
     if given and may_hold_batches and _is_a_batch(first, trainer):
         return collector.loader_source(data, name)
+    column = collector.settings.groups
+    if isinstance(first, Mapping):
+        first = {key: value for key, value in first.items() if key != column}
     if trains_sentences(trainer) or (given and _is_text(first)):
         return _text_source(collector, trainer, data, name, collator)
-    data, collator = _compat.without_unused_columns(trainer, data, collator)
+    if isinstance(column, str):
+        collator = WithGroups(_compat.removing_unused_columns(trainer, collator), column)
+    else:
+        data, collator = _compat.without_unused_columns(trainer, data, collator)
     return _batched(collector, trainer, data, collator, name)
 
 
@@ -152,11 +183,18 @@ def _text_source(
     else:
         table: Any = data
         items = [table[index] for index in scattered(len(data), budget)]
+    column = collector.settings.groups
     rows = [_as_row(item, like) for item in items]
+    # The column of groups is no text to embed, so it joins the rows again at the end.
+    groups = (
+        [row.get(column) for row in rows] if isinstance(column, str) and column in rows[0] else []
+    )
+    if column not in (*LABEL_COLUMNS, DATASET_NAME):
+        rows = [{key: value for key, value in row.items() if key != column} for row in rows]
     if name.startswith("held_out") and not set(input_columns(rows[0])) & _mapped_columns(collator):
         rows = [_renamed(row, like) for row in rows]
     if not trains_sentences(trainer):
-        collator = _Tokeniser(_tokenizer_of(trainer))
+        collator = Tokeniser(tokenizer_of(trainer))
         rows = [
             {k: v for k, v in row.items() if isinstance(v, str) or k == label_column(row)}
             for row in rows
@@ -172,7 +210,10 @@ def _text_source(
     dropped = [] if chosen_by_user or negatives else columns[kept:]
     rows = [{key: value for key, value in row.items() if key not in dropped} for row in rows]
     # Texts of like length need little padding, which is most of the cost of short ones.
-    rows.sort(key=lambda row: -sum(len(row[c]) for c in row if isinstance(row[c], str)))
+    if groups:
+        rows = [{**row, GROUPS_KEY: group} for row, group in zip(rows, groups, strict=True)]
+        collator = WithGroups(collator, GROUPS_KEY)
+    rows.sort(key=lambda row: -sum(len(row[c]) for c in columns if isinstance(row.get(c), str)))
     source = _batched(collector, trainer, rows, collator, name)
     if negatives:
         source.reader.negatives = partial(_later_columns, trainer)
@@ -225,37 +266,3 @@ def _mapped_columns(collator: Any) -> set[str]:
     maps = [getattr(collator, name, None) for name in ("prompts", "router_mapping")]
     maps += [inner for each in maps if isinstance(each, Mapping) for inner in each.values()]
     return {name for each in maps if isinstance(each, Mapping) for name in each}
-
-
-def _tokenizer_of(trainer: Any) -> Any:
-    owners = trainer.processing_class, trainer.data_collator
-    found = [each for owner in owners for each in (getattr(owner, "tokenizer", None), owner)]
-    tokenizer = next((each for each in found if is_a(each, "PreTrainedTokenizerBase")), None)
-    if tokenizer is None:
-        raise SetupError(
-            "held_out= holds texts, but the Trainer has no tokenizer. Give it processing_class=, "
-            "or tokenise them as the training set is."
-        )
-    # A fast tokenizer keeps the padding and truncation of its last call, and saves them.
-    return copy.deepcopy(tokenizer)
-
-
-@dataclass(frozen=True)
-class _Tokeniser:
-    tokenizer: Any
-
-    def __call__(self, rows: Sequence[Row]) -> dict[str, Any]:
-        longest = min(self.tokenizer.model_max_length, _LONGEST_TEXT)
-        options = {"padding": True, "truncation": True, "max_length": longest}
-        views = [
-            dict(self.tokenizer([row[name] for row in rows], return_tensors="pt", **options))
-            for name in input_columns(rows[0])
-        ]
-        if (label := label_column(rows[0])) is None:
-            return {"views": views}
-        labels = [row[label] for row in rows]
-        named = isinstance(labels[0], str)
-        return {
-            "views": views,
-            "label": as_labels(labels, len(rows)) if named else torch.tensor(labels),
-        }

@@ -27,6 +27,7 @@ from uniformity_monitor._frameworks.transformers.sentences import (
     as_towers,
     for_sentences,
     has_towers,
+    narrowest_width,
     trains_sentences,
 )
 from uniformity_monitor._frameworks.transformers.stage import Stage
@@ -50,7 +51,8 @@ class TransformersMonitor(Findings, TrainerCallback):
 
     Args:
         held_out: A datasets.Dataset, a list of strings or of pairs, or batches. Without it, the
-            Trainer's eval_dataset is measured, or failing that a sample of its training set.
+            Trainer's eval_dataset is measured, or failing that a sample of its training set. Either
+            may be a dict of several by name.
         max_samples: The most samples in a check. With "auto", None takes one for each 200 that the
             run trains on, from 512 to 2,048; and otherwise 2,048.
         every_n_steps: The optimiser steps between checks. "auto" suits them to the run's length.
@@ -73,6 +75,7 @@ class TransformersMonitor(Findings, TrainerCallback):
         held_out: Any = None,
         views: Callable[[Any], Any] | None = None,
         labels: Callable[[Any], Any] | bool | None = None,
+        groups: Callable[[Any], Any] | str | None = None,
         augment: Callable[[Any], Any] | Literal["dropout"] | None = None,
         forward: Callable[[Any, Any], Any] | None = None,
         pool: Pool | Mapping[str, Pool] | None = None,
@@ -90,11 +93,9 @@ class TransformersMonitor(Findings, TrainerCallback):
         strict: bool = False,
     ) -> None:
         require_extra("transformers", "transformers", "TransformersMonitor")
-        first = next(iter(held_out.values()), None) if isinstance(held_out, Mapping) else None
-        held_out = first if hasattr(first, "column_names") else held_out
         self._suits_samples = max_samples is None
         max_samples = automatic_samples(math.inf) if max_samples is None else max_samples
-        self._settings = Settings.of(locals())
+        self._settings = Settings.of(locals(), finds_sets=True)
         by_epoch = every_n_epochs is not None and every_n_steps == AUTO
         epochs = 1 if every_n_epochs is None else every_n_epochs
         self._cadence = Cadence(epochs, None if by_epoch else every_n_steps)
@@ -123,7 +124,8 @@ class TransformersMonitor(Findings, TrainerCallback):
             samples = automatic_samples(state.max_steps * batch)
             self._settings = replace(self._settings, max_samples=samples)
         collector = self._collector(trainer, None)
-        source = batches.source_for(collector, trainer)
+        sets = batches.sets_for(collector, trainer)
+        self._settings.require_stoppers_among(filter(None, [sets.first_name, *sets.further]))
         folder = os.path.join(args.output_dir, f"healthy{suffix}")
         store = HealthyFolder(trainer, collector.embedder, self._record, key, folder)
         lifecycle = Lifecycle(
@@ -134,7 +136,7 @@ class TransformersMonitor(Findings, TrainerCallback):
             others=[monitor for monitor in _monitors(trainer) if monitor is not self],
             store=store if self._keeps_healthy else None,
         )
-        lifecycle.use(source)
+        lifecycle.use(sets)
         self._stage = Stage(trainer, lifecycle, self._cadence, key)
         self._stage.training_start()
 
@@ -180,12 +182,13 @@ class TransformersMonitor(Findings, TrainerCallback):
         if trains_sentences(trainer):
             chosen = settings.views or settings.forward or any(settings.layers.values())
             unnamed = not chosen and has_towers(trainer.model)
-            if unnamed and batches.holds_pairs(settings.held_out, trainer):
+            if unnamed and batches.holds_pairs(settings, trainer):
                 settings = as_towers(settings)
             settings = for_sentences(settings, trainer)
-        return Collector(
-            unwrapped(trainer.model), settings, environment.runtime_of(trainer), lesson
-        )
+        model, runtime = unwrapped(trainer.model), environment.runtime_of(trainer)
+        collector = Collector(model, settings, runtime, lesson)
+        collector.embedder.narrowest = narrowest_width(trainer)
+        return collector
 
     def _suffix(self, trainer: Any) -> str:
         monitors = _monitors(trainer)
@@ -199,10 +202,10 @@ class TransformersMonitor(Findings, TrainerCallback):
         dataset = getattr(loader, "dataset", None)
         collector = self._collector(trainer, self._record.lesson)
         is_usable = isinstance(dataset, Sized) and len(dataset) > 1
-        source = batches.source_for(collector, trainer, dataset if is_usable else None)
+        sets = batches.sets_for(collector, trainer, dataset if is_usable else None)
         sinks, suffix = Sinks(log=environment.log_path(trainer, self._jsonl)), self._suffix(trainer)
         with closing(Lifecycle(collector, sinks, self._record, trains=False, suffix=suffix)) as own:
-            own.use(source)
+            own.use(sets)
             own.check(None, None, trainer.state.global_step)
             return own.engine.scalars()
 

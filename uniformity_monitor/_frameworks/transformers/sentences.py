@@ -6,7 +6,7 @@ from functools import partial
 from numbers import Real
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from uniformity_monitor._base.errors import SetupError
 from uniformity_monitor._capture.locate.layers import TowerName, joint_name
@@ -36,10 +36,22 @@ def has_towers(model: Any) -> bool:
     return any(is_a(module, "Router") or is_a(module, "Asym") for module in model.children())
 
 
+def narrowest_width(trainer: Any) -> int | None:
+    """The fewest first columns that a Matryoshka loss trains as an embedding of their own."""
+    loss = getattr(trainer, "loss", None)
+    losses = loss.values() if isinstance(loss, Mapping) else [loss]
+    parts = [part for each in losses if isinstance(each, nn.Module) for part in each.modules()]
+    return min(
+        (int(w) for part in parts for w in getattr(part, "matryoshka_dims", ())), default=None
+    )
+
+
 def as_towers(settings: Settings) -> Settings:
     """The settings for a model with towers, either of which can collapse alone."""
     names = "query", "document"
-    stoppers = (*names, str(joint_name(names))) if settings.stop_on_collapse else ()
+    stoppers = tuple(name for name in settings.stop_on_collapse if name not in settings.layers)
+    if settings.names_a_layer_to_stop():
+        stoppers += (*names, str(joint_name(names)))
     return replace(
         settings,
         pair=names,

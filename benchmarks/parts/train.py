@@ -1,0 +1,112 @@
+"""Train one healthy run, and measure its parts."""
+
+from dataclasses import replace
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from benchmarks.detection import runs as scratch
+from benchmarks.detection.data import fashion
+from benchmarks.parts.runs import Classifier, Run
+from benchmarks.records import with_weight_spike
+from benchmarks.wide import runs as wide
+from uniformity_monitor import Report, RepresentationMonitor
+from uniformity_monitor._measure.analysis import summarise
+from uniformity_monitor._measure.parts.tokens import token_sums
+from uniformity_monitor._measure.statistics import Statistics
+
+_ROWS_IN_A_GROUP = 16
+_EPOCHS, _TRAINING, _HELD_OUT, _BATCH, _WIDTH = 15, 1536, 512, 64, 32
+
+
+def train(run: Run) -> dict[str, list[Report]]:
+    """Each layer's baseline, and then its checks."""
+    recipe = run.recipe
+
+    def measure(
+        z: Tensor, *pair: Tensor, labels: Tensor | None, tokens: Tensor | None = None
+    ) -> Report:
+        """With many small groups of no meaning, whose noise must raise nothing."""
+        statistics, groups = Statistics(), torch.arange(len(z)) // _ROWS_IN_A_GROUP
+        statistics.add(z, labels if run.has_labels else None, groups=groups)
+        if pair:
+            statistics.add_pairs(*pair, groups=groups)
+        if tokens is not None:
+            statistics.add_tokens(token_sums(tokens))
+        return summarise(statistics)
+
+    if isinstance(recipe, Classifier):
+        return _classify(recipe, run.has_labels)
+    if isinstance(recipe, scratch.Run):
+        from benchmarks.detection.train import train as from_scratch
+
+        return from_scratch(recipe, measure)
+    if isinstance(recipe, wide.Run):
+        from benchmarks.wide.train import train as of_high_rank
+
+        return {
+            "projector": of_high_rank(
+                recipe, lambda z, z2, labels: measure(z, z, z2, labels=labels)
+            )
+        }
+    from benchmarks.finetune.encoders import load
+    from benchmarks.finetune.train import train as fine_tune
+
+    reports = []
+    for check in fine_tune(recipe):
+        pair = () if check.z2 is None else (check.z, check.z2)
+        report = measure(check.z, *pair, labels=check.labels, tokens=check.tokens)
+        reports.append(replace(report, epoch=0, step=check.step))
+    return {"projector": [with_weight_spike(reports[0], load(recipe.encoder)), *reports[1:]]}
+
+
+class _Network(nn.Module):
+    def __init__(self, encoder: str, classes: int) -> None:
+        super().__init__()
+        self.embed = nn.Conv2d(1, _WIDTH, 2 + (encoder == "conv"), 2)
+        self.position = nn.Parameter(0.02 * torch.randn(49, _WIDTH)) if encoder == "vit" else None
+        if encoder == "vit":
+            blocks = [nn.TransformerEncoderLayer(_WIDTH, 2, 64, 0, batch_first=True) for _ in "12"]
+        else:
+            blocks = [nn.ReLU(), nn.Conv2d(_WIDTH, _WIDTH, 3), nn.BatchNorm2d(_WIDTH), nn.ReLU()]
+        self.tokens = nn.Sequential(*blocks)
+        self.features = nn.Sequential(nn.Linear(_WIDTH, 64), nn.Tanh())
+        self.head = nn.Linear(64, classes)
+
+    def forward(self, images: Tensor) -> Tensor:
+        maps = self.embed(images)
+        if self.position is None:
+            return self.head(self.features(self.tokens(maps).mean((2, 3))))
+        return self.head(self.features(self.tokens(maps.flatten(2).mT + self.position).mean(1)))
+
+
+def _classify(run: Classifier, has_labels: bool) -> dict[str, list[Report]]:
+    """Through a real monitor, whose groups are the darker and the brighter images."""
+    torch.manual_seed(run.seed)
+    pixels, labels = fashion()
+    is_left_out = [
+        run.rare and label == run.garments[0] and row % 10 for row, label in enumerate(labels)
+    ]
+    rows = [r for r, label in enumerate(labels) if label in run.garments and not is_left_out[r]]
+    rows = rows[: _HELD_OUT + _TRAINING]
+    x = F.avg_pool2d(torch.tensor(pixels[rows]).unsqueeze(1) / 255, 2)
+    y = torch.tensor([run.garments.index(labels[row]) for row in rows])
+    network, middle = _Network(run.encoder, len(run.garments)), x.mean((1, 2, 3)).median()
+    optimiser = torch.optim.AdamW(network.parameters(), 3e-3)
+    monitor = RepresentationMonitor(
+        network,
+        ["tokens", "features"],
+        held_out=[(x[:_HELD_OUT], y[:_HELD_OUT])],
+        labels=None if has_labels else False,
+        groups=lambda batch: batch[0].mean((1, 2, 3)) > middle,
+        rules=[],
+        strict=True,
+    )
+    for epoch in range(_EPOCHS):
+        for batch in (_HELD_OUT + torch.randperm(_TRAINING)).split(_BATCH):
+            optimiser.zero_grad()
+            F.cross_entropy(network(x[batch]), y[batch]).backward()
+            optimiser.step()
+        monitor.check(epoch, (epoch + 1) * _TRAINING // _BATCH)
+    return {name: [monitor.baseline[name], *own] for name, own in monitor.history.items()}

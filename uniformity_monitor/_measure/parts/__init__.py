@@ -1,0 +1,1 @@
+"""What an average over all rows hides: clumps, groups, classes, and the tokens of a sample."""

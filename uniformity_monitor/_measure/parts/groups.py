@@ -1,0 +1,156 @@
+"""Each group's spread, rank and quality, by estimates that do not shrink with its size."""
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from uniformity_monitor._base import devices
+from uniformity_monitor._base.parts import FEWEST_IN_A_GROUP, Group
+from uniformity_monitor._measure.parts.members import (
+    Members,
+    column_blocks,
+    one_for_each_input,
+    unpacked,
+)
+from uniformity_monitor.functional._stack import Stack
+
+ROWS_FOR_A_RANK = 64
+_POINT = 1e-13
+"""Rows with less spread differ by rounding, in no real direction."""
+
+Places = NDArray[np.intp]
+
+
+def measure_groups(
+    stack: Stack, members: Members, host: Mapping[str, Tensor], names: Mapping[int, str]
+) -> tuple[Group, ...]:
+    """In the order of their names. It waits for the device once."""
+    if members.groups is None:
+        return ()
+    rows = members.order[np.argsort(members.groups[members.order], kind="stable")]
+    codes, starts = np.unique(members.groups[rows], return_index=True)
+    usable = zip(codes.tolist(), np.split(rows, starts)[1:], strict=True)
+    places = {code: one_for_each_input(own, members.inputs) for code, own in usable}
+    large = {code: own for code, own in places.items() if len(own) >= FEWEST_IN_A_GROUP}
+    shapes = dict(zip(large, _shapes(stack, list(large.values())), strict=True))
+    quality = _qualities(members, host)
+    zeros = Counter(members.groups[host["lengths"].numpy() == 0].tolist())
+
+    def group(code: int) -> Group:
+        name, size = names.get(code, str(code)), len(places.get(code, ()))
+        if zeros[code] >= max(size, FEWEST_IN_A_GROUP):
+            # Zero rows have no direction, but they are one point.
+            return Group(name, size + zeros[code], 0.0, 0.0)
+        return (
+            Group(name, size, *shapes[code], quality.get(code))
+            if code in shapes
+            else Group(name, size)
+        )
+
+    groups = map(group, np.unique(members.groups).tolist())
+    return tuple(sorted(groups, key=lambda group: (len(group.name), group.name)))
+
+
+def worst_of(groups: Sequence[Group]) -> dict[str, float]:
+    """The lowest of each measure, which need not be of one group."""
+    values = {
+        f"worst_group_{name}": [v for group in groups if (v := getattr(group, name)) is not None]
+        for name in ("spread", "rank", "quality")
+    }
+    return {name: min(own) for name, own in values.items() if own}
+
+
+def _shapes(stack: Stack, groups: list[Places]) -> list[tuple[float, float]]:
+    """The spread of all of each group's rows, and the rank of some."""
+    if not groups:
+        return []
+    owners = np.full(len(stack), len(groups))
+    for index, own in enumerate(groups):
+        owners[own] = index
+    chosen = [_spaced(own) for own in groups]
+    shelves, spots = _shelved(chosen)
+    lengths, grams = _sums_and_grams(stack, owners, len(groups), shelves)
+    shapes = []
+    for own, some, length, (shelf, start) in zip(groups, chosen, lengths, spots, strict=True):
+        size, span = len(own), slice(start, start + len(some))
+        spread = max(1 - (float(length) - size) / (size * (size - 1)), 0.0)
+        shapes.append((spread, min(_participation(grams[shelf, span, span]), stack.dim)))
+    return shapes
+
+
+def _spaced(rows: Places) -> Places:
+    count = min(len(rows), ROWS_FOR_A_RANK)
+    return rows[np.arange(1, 2 * count, 2) * len(rows) // (2 * count)]
+
+
+def _shelved(groups: list[Places]) -> tuple[Places, list[tuple[int, int]]]:
+    """Whole groups side by side on shelves of one length, and where each stands."""
+    spots, shelf, start = [], 0, 0
+    for rows in groups:
+        if start + len(rows) > ROWS_FOR_A_RANK:
+            shelf, start = shelf + 1, 0
+        spots.append((shelf, start))
+        start += len(rows)
+    shelves = np.zeros((shelf + 1, ROWS_FOR_A_RANK), np.intp)
+    for rows, (shelf, start) in zip(groups, spots, strict=True):
+        shelves[shelf, start : start + len(rows)] = rows
+    return shelves, spots
+
+
+def _sums_and_grams(
+    stack: Stack, owners: Places, count: int, shelves: Places
+) -> tuple[NDArray[np.float64], NDArray[np.float64]]:
+    """The squared length of each group's sum, and the Gram matrix of each shelf."""
+    both = torch.from_numpy(np.concatenate([owners, shelves.ravel()]))
+    owner, shelved = devices.moved(both, stack.lengths.device).split([len(owners), shelves.size])
+    lengths = stack.lengths.new_zeros(count + 1)
+    grams = stack.lengths.new_zeros(*shelves.shape, ROWS_FOR_A_RANK)
+    for unit in map(stack.unit, column_blocks(stack)):
+        sums = unit.new_zeros(count + 1, unit.shape[1]).index_add_(0, owner, unit)
+        lengths += sums.square_().sum(1)
+        rows = unit.index_select(0, shelved).view(*shelves.shape, -1)
+        grams.baddbmm_(rows, rows.mT)
+    values = torch.cat([lengths, grams.flatten()]).cpu().numpy()
+    return values[:count], values[count + 1 :].reshape(grams.shape)
+
+
+def _participation(gram: NDArray[np.float64]) -> float:
+    """(tr Σ)² / tr Σ², with the unbiased estimate of tr Σ² by Himeno and Yamada (2014)."""
+    n, means = len(gram), gram.mean(0)
+    centred = gram - means - means[:, None] + means.mean()
+    trace = float(centred.trace()) / (n - 1)
+    if trace < _POINT:
+        return 0.0
+    squares = float(np.square(centred).sum()) / (n - 1) ** 2
+    fourth = float(np.square(centred.diagonal()).sum()) / (n - 1)
+    unbiased = (n - 1) * (n - 2) * squares + trace**2 - n * fourth
+    unbiased *= (n - 1) / (n * (n - 2) * (n - 3))
+    return max(trace**2 / unbiased, 1.0) if unbiased > 0 else np.inf
+
+
+def _qualities(members: Members, host: Mapping[str, Tensor]) -> dict[int, float]:
+    """By labels if there are any, and otherwise by views."""
+    assert members.groups is not None
+    if "knn" in host and host["knn"][3] > 1:
+        if members.labels is None:
+            return {}
+        return _means(members.groups[members.order], host["right"].numpy()[members.order])
+    groups = unpacked(host, "groups_of_pairs")
+    if groups is None:
+        return {}
+    reciprocals, paired, _ = host["retrieval"].numpy()
+    return _means(groups[paired > 0], reciprocals[paired > 0])
+
+
+def _means(groups: NDArray[np.int64], values: NDArray[np.float64]) -> dict[int, float]:
+    codes, places, sizes = np.unique(groups, return_inverse=True, return_counts=True)
+    means = np.bincount(places, values, len(codes)) / sizes
+    return {
+        int(code): float(mean)
+        for code, mean, size in zip(codes, means, sizes, strict=True)
+        if size >= FEWEST_IN_A_GROUP
+    }
