@@ -17,6 +17,7 @@ TOP_TO_BOTTOM = [
     {"cli", "callback", "monitor", "metric", "losses"},
     {"_frameworks"},
     {"_engine"},
+    {"_diagnose"},
     {"_capture", "_sinks"},
     {"_plots"},
     {"_measure"},

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from uniformity_monitor import functional, losses, rules
+    from uniformity_monitor._base.diagnosis import Diagnosis
     from uniformity_monitor._frameworks.transformers.callback import TransformersMonitor
     from uniformity_monitor._measure.analysis import analyze
     from uniformity_monitor.callback import UniformityMonitor
@@ -16,6 +17,7 @@ __version__ = "0.2.0"
 
 __all__ = [
     "Alert",
+    "Diagnosis",
     "Report",
     "RepresentationMetric",
     "RepresentationMonitor",
@@ -30,6 +32,7 @@ __all__ = [
 # Names load on first use, so that `functional` needs no Lightning and `--help` no torch.
 _HOMES = {
     "Alert": "report",
+    "Diagnosis": "_base.diagnosis",
     "Report": "report",
     "RepresentationMetric": "metric",
     "RepresentationMonitor": "monitor",

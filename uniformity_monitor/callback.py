@@ -11,14 +11,16 @@ from uniformity_monitor._base.console import say
 from uniformity_monitor._capture.sharding import why_unserved
 from uniformity_monitor._engine.cadence import Cadence
 from uniformity_monitor._engine.collector import Collector
+from uniformity_monitor._engine.findings import Findings
 from uniformity_monitor._engine.keys import suffix_among
 from uniformity_monitor._engine.lifecycle import Lifecycle
-from uniformity_monitor._engine.record import Findings, Record
-from uniformity_monitor._engine.settings import Settings
+from uniformity_monitor._engine.rates import Rates
+from uniformity_monitor._engine.record import Record
+from uniformity_monitor._engine.settings import Settings, require_rate
 from uniformity_monitor._frameworks.lightning.bases import Callback
 from uniformity_monitor._frameworks.lightning.environment import runtime_of, sinks_of
 from uniformity_monitor._frameworks.lightning.handoff import Handoff
-from uniformity_monitor._frameworks.lightning.healthy import HealthyFile
+from uniformity_monitor._frameworks.lightning.healthy import HealthyFile, line_to_go_on
 from uniformity_monitor._frameworks.lightning.stage import Stage
 from uniformity_monitor.report import Alert
 from uniformity_monitor.rules import Rule
@@ -64,7 +66,9 @@ class UniformityMonitor(Findings, Callback):
         stop_on_collapse: Whether a critical alert stops the fit, or the layers and sets that may.
         rules: Replaces `rules.default_rules()`.
         on_alert: Called with each new Alert, on rank 0.
-        keep_healthy_checkpoint: Save `healthy.ckpt` after each check without an alert.
+        keep_healthy_checkpoint: Save `healthy.ckpt` at each check that has no alert, and is
+            as good as the best.
+        resume_lr: On a resume, scale the restored rates and their schedule to this peak.
         extra_metrics: Further functions of `functional` to log, by name.
         embedding_projector: Write the last check's rows for TensorBoard's embedding projector.
         jsonl: The file for reports and alerts. True chooses one, and False writes none.
@@ -75,6 +79,7 @@ class UniformityMonitor(Findings, Callback):
         baseline: Each layer's report from before the first optimiser step.
         alerts: Every alert so far.
         status: The verdict so far: "healthy", "cannot_judge", "warning" or "collapsed".
+        diagnosis: Why and where the latest episode began, or None.
         stop_reason: Why the run was stopped, or None.
         verified: For each layer, whether the monitor's pass matches a real training step.
 
@@ -104,6 +109,7 @@ class UniformityMonitor(Findings, Callback):
         rules: Sequence[Rule] | None = None,
         on_alert: Callable[[Alert], object] | None = None,
         keep_healthy_checkpoint: bool = False,
+        resume_lr: float | None = None,
         extra_metrics: Sequence[str] = (),
         embedding_projector: bool = False,
         jsonl: bool | str | os.PathLike[str] = True,
@@ -113,6 +119,8 @@ class UniformityMonitor(Findings, Callback):
         self._cadence = Cadence(every_n_epochs, every_n_steps)
         self._jsonl = jsonl
         self._keeps_healthy = keep_healthy_checkpoint
+        self._resume_lr = require_rate(resume_lr)
+        self._given_rates: list[float] = []
         self._record = Record()
         self._stage: Stage | None = None
         self._handoff = Handoff()
@@ -139,12 +147,16 @@ class UniformityMonitor(Findings, Callback):
     def on_fit_start(self, trainer: Any, pl_module: Any) -> None:
         if trainer.ckpt_path is None and trainer.global_step == 0:
             self._record = Record()
-        self._record.restart()
+        self._current_record().restart()
+        # Lightning restores the optimisers after this hook.
+        self._given_rates = Rates(trainer.optimizers, []).bases()
 
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
         # Not before: the model may still add modules in its own on_fit_start.
         self._stage = self._stage or self._new_stage(trainer)
         if self._stage:
+            if trainer.ckpt_path is not None or self._record.set_aside:
+                self._stage.take_up(self._given_rates, self._resume_lr)
             self._stage.training_start()
 
     def on_train_batch_start(
@@ -161,7 +173,7 @@ class UniformityMonitor(Findings, Callback):
         self, trainer: Any, pl_module: Any, outputs: Any, batch: Any, batch_idx: int
     ) -> None:
         if self._stage:
-            self._stage.training_batch_end(batch_idx)
+            self._stage.training_batch_end(batch_idx, outputs)
 
     def on_train_epoch_end(self, trainer: Any, pl_module: Any) -> None:
         if self._stage:
@@ -246,7 +258,8 @@ class UniformityMonitor(Findings, Callback):
             trains=trains,
             suffix=suffix,
             others=others,
-            store=HealthyFile(trainer, suffix) if keeps_healthy else None,
+            store=HealthyFile(trainer, suffix, runtime.peers) if keeps_healthy else None,
+            way_back=line_to_go_on,
         )
         return Stage(trainer, lifecycle, self._cadence)
 

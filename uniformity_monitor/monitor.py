@@ -7,25 +7,24 @@ import os
 import weakref
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
-from dataclasses import replace
+from numbers import Real
 from typing import Any, Literal
 
 import torch
 from torch import nn
-from torch.nn.parameter import is_lazy
 
 from uniformity_monitor._base.errors import SetupError
-from uniformity_monitor._base.peers import Peers
-from uniformity_monitor._capture._compat import is_compiled, is_ordinary, unwrapped, wrappers
-from uniformity_monitor._capture.containers import to_device
+from uniformity_monitor._capture._compat import unwrapped
 from uniformity_monitor._capture.run.outputs import Pool
-from uniformity_monitor._capture.runtime import Runtime
-from uniformity_monitor._capture.sharding import root_if_sharded, splits_samples_work, why_unserved
+from uniformity_monitor._capture.sharding import why_unserved
 from uniformity_monitor._engine.collector import Collector
+from uniformity_monitor._engine.findings import Findings
 from uniformity_monitor._engine.held_out import held_out_sets
 from uniformity_monitor._engine.lifecycle import Lifecycle, Phase
-from uniformity_monitor._engine.record import Findings, Record
+from uniformity_monitor._engine.record import Record
 from uniformity_monitor._engine.settings import Layers, Settings
+from uniformity_monitor._frameworks import plain
+from uniformity_monitor._frameworks.transformers.texts import for_a_sentence_model
 from uniformity_monitor._sinks.registry import Sinks, from_arguments
 from uniformity_monitor.report import Alert, Report
 from uniformity_monitor.rules import Rule
@@ -67,6 +66,8 @@ class RepresentationMonitor(Findings):
         stop_on_collapse: Whether a critical alert sets `stop_reason`, or in which layers and sets.
         rules: Replaces `rules.default_rules()`.
         on_alert: Called with each new Alert, on rank 0.
+        keep_healthy_checkpoint: The file for the weights of each check that has no alert, and is as
+            good as the best. True is `healthy.pt`. `restore` loads them.
         extra_metrics: Further functions of `functional` to log, by name.
         embedding_projector: Write the last check's rows for TensorBoard's embedding projector.
         strict: Raise on a fault in a check, instead of warning and going on.
@@ -80,6 +81,7 @@ class RepresentationMonitor(Findings):
         baseline: Each layer's report from when the monitor was built.
         alerts: Every alert so far.
         status: The verdict so far: "healthy", "cannot_judge", "warning" or "collapsed".
+        diagnosis: Why and where the latest episode began, or None.
         stop_reason: Why the loop should stop, or None.
         verified: For each layer, whether the monitor's pass matches a real training step.
 
@@ -107,6 +109,7 @@ class RepresentationMonitor(Findings):
         stop_on_collapse: bool | Sequence[str] = False,
         rules: Sequence[Rule] | None = None,
         on_alert: Callable[[Alert], object] | None = None,
+        keep_healthy_checkpoint: bool | str | os.PathLike[str] = False,
         extra_metrics: Sequence[str] = (),
         embedding_projector: bool = False,
         strict: bool = False,
@@ -122,29 +125,50 @@ class RepresentationMonitor(Findings):
             raise SetupError("Set held_out= to a DataLoader, a Dataset or a list of batches.")
         arguments = {"tensorboard": tensorboard, "mlflow": mlflow, "wandb": wandb}
         self._record = Record()
-        runtime = _runtime_of(model, self._record)
+        runtime = plain.runtime_of(model, self._record)
         if why := why_unserved(*model.modules()):
             raise SetupError(
                 f"The monitor does not serve {why}. Save embeddings and use `analyze`."
             )
+        store = None
+        if keep_healthy_checkpoint:
+            if runtime.sharded_root is not None:
+                raise SetupError("keep_healthy_checkpoint= cannot save a sharded model. Remove it.")
+            path = "healthy.pt" if keep_healthy_checkpoint is True else keep_healthy_checkpoint
+            store = plain.HealthyWeights(
+                unwrapped(model), self._record, runtime.peers, os.path.abspath(path)
+            )
+        settings = for_a_sentence_model(settings, unwrapped(model))
         collector = Collector(unwrapped(model), settings, runtime)
         sets = held_out_sets(collector.embedder, settings)
         with ExitStack() as resources:
             dashboards = from_arguments(arguments, resources) if runtime.peers.rank == 0 else {}
             sinks = Sinks(dashboards, None if jsonl is None else os.fspath(jsonl))
-            self._lifecycle = lifecycle = Lifecycle(collector, sinks, self._record)
+            self._lifecycle = lifecycle = Lifecycle(
+                collector, sinks, self._record, store=store, way_back=plain.line_to_go_on
+            )
             lifecycle.use(sets)
             lifecycle.begin(0, 0)
             lifecycle.guess()
             self._resources = resources.pop_all()
-        self._first_weights = _some_weight(model)
+        self._first_weights = plain.some_weight(model)
+        lifecycle.engine.has_stalled = plain.Stall(collector, self._record)
         self._begin_step()
         weakref.finalize(self, lifecycle.release)
 
-    def check(self, epoch: int | None = None, step: int | None = None) -> dict[str, Report]:
+    def check(
+        self,
+        epoch: int | None = None,
+        step: int | None = None,
+        *,
+        loss: Any = None,
+        optimizer: Any = None,
+    ) -> dict[str, Report]:
         """Measure, judge and log. Returns each layer's report, or nothing after a fault.
 
         Dashboards use `step`, or else `epoch`. Without either, checks are counted as epochs.
+        The latest training `loss` and the `optimizer`, or a list of them, let a diagnosis name
+        more causes.
         """
         if epoch is None and step is None:
             epoch = max(map(len, self.history.values()), default=0)
@@ -153,13 +177,20 @@ class RepresentationMonitor(Findings):
         log_step = (epoch if step is None else step) or 0
         lifecycle = self._lifecycle
         if lifecycle.phase is Phase.RECORDING:
-            moved = _some_weight(lifecycle.collector.embedder.model) != self._first_weights
+            moved = plain.some_weight(lifecycle.collector.embedder.model) != self._first_weights
             # If the weights have moved unseen, the step is compiled, and waiting is of no use.
             moved = lifecycle.collector.runtime.peers.any_of(moved)
             if moved:
                 lifecycle.stop_waiting()
+        optimisers = optimizer if isinstance(optimizer, list | tuple) else [optimizer]
+        lifecycle.release()
+        lifecycle.begin_batch(None, optimisers, epoch, step)
+        lifecycle.end_batch(
+            log_step, torch.tensor(float(loss), device="cpu") if isinstance(loss, Real) else loss
+        )
         reports = lifecycle.check(epoch, step, log_step)
         if reports:
+            lifecycle.healthy.save(step)
             lifecycle.stop_if_collapsed(log_step)
         self._begin_step()
         return reports
@@ -168,7 +199,9 @@ class RepresentationMonitor(Findings):
         """Go on from a checkpoint. A stopped run is judged afresh at its next check."""
         super().load_state_dict(state_dict)
         self._lifecycle.resume()
-        self._first_weights = _some_weight(self._lifecycle.collector.embedder.model)
+        last = self._lifecycle.last_report()
+        self._lifecycle.take_up(0, 0, (last and (last.step or last.epoch)) or 0)
+        self._first_weights = plain.some_weight(self._lifecycle.collector.embedder.model)
 
     def close(self) -> None:
         """Draw the final pictures and wait for pending uploads."""
@@ -184,24 +217,3 @@ class RepresentationMonitor(Findings):
 
     def __exit__(self, *_: object) -> None:
         self.close()
-
-
-def _some_weight(model: nn.Module) -> float:
-    trainable = [p for p in model.parameters() if p.requires_grad and not is_lazy(p)]
-    return sum(float(p.detach().sum()) for p in trainable[-2:] if is_ordinary(p))
-
-
-def _runtime_of(model: nn.Module, record: Record) -> Runtime:
-    device = next((p.device for p in model.parameters()), torch.device("cpu"))
-    peers = Peers.of_this_process(device)
-    if splits_samples_work(model):
-        # Nothing tells which ranks share their samples, so all do.
-        peers = replace(peers, groups=(0,) * peers.size)
-    return Runtime(
-        device=device,
-        peers=peers,
-        transfer=lambda batch: to_device(batch, device, record.lesson.stays_on_host),
-        sharded_root=root_if_sharded(model),
-        progress_bar=peers.rank == 0,
-        observable=not any(map(is_compiled, wrappers(model))),
-    )

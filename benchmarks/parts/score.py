@@ -6,7 +6,7 @@ from benchmarks.parts.runs import KINDS, RUNS
 from benchmarks.parts.store import Layers
 from uniformity_monitor import Alert
 from uniformity_monitor.rules import PartialCollapse, replay
-from uniformity_monitor.rules._causes import without_causes
+from uniformity_monitor.rules._advice import without_advice
 
 
 def alerts_of(layers: Layers) -> list[Alert]:
@@ -26,4 +26,4 @@ def summary(recorded: Mapping[str, Layers]) -> Iterator[str]:
         yield f"| {kind} | {len(own)} | {sum(map(bool, own))} | {stopped} |"
     for run, raised in alerts.items():
         if raised:
-            yield f"- {run.name}: {without_causes(str(raised[0]))}"
+            yield f"- {run.name}: {without_advice(str(raised[0]))}"

@@ -9,7 +9,7 @@ from torch import nn
 
 from tests.models import Collapsing, Model, held_out, rows, train_loader, trainer_with
 from uniformity_monitor import RepresentationMonitor, UniformityMonitor
-from uniformity_monitor._engine.record import grounds_of
+from uniformity_monitor._engine.findings import grounds_of
 from uniformity_monitor._plots import summary_figure
 from uniformity_monitor.cli import main
 

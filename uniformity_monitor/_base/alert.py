@@ -1,6 +1,6 @@
 """An alert, as plain data."""
 
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from typing import Any, Literal
 
 
@@ -10,25 +10,39 @@ class Alert:
 
     Attributes:
         layer: The name that the layer is logged under.
-        rule: The diagnosis, such as "complete_collapse".
+        rule: What is wrong, such as "complete_collapse".
         severity: "warning", "critical" or "recovered". Only a critical alert can stop a run.
-        message: What happened, the numbers, since when, and the usual causes.
+        message: The diagnosis, and then what happened, with the numbers and since when.
         epoch, step: The check that raised the alert.
         since_epoch, since_step: The first check of the episode.
+        diagnosis: The start of the message, which a monitor adds to what the rule found. Equality
+            leaves it out, so an alert equals its replay.
     """
 
     layer: str
     rule: str
     severity: Literal["warning", "critical", "recovered"]
-    message: str
+    message: str = field(compare=False)
     epoch: int | None = None
     step: int | None = None
     since_epoch: int | None = None
     since_step: int | None = None
+    diagnosis: str = field(default="", compare=False, repr=False)
+    finding: str = field(init=False, repr=False)
+    """The rest of the message."""
+
+    def __post_init__(self) -> None:
+        lead = f"{self.diagnosis} " if self.diagnosis else ""
+        object.__setattr__(self, "finding", self.message.removeprefix(lead))
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        # Earlier releases pickled no `finding`.
+        vars(self).update({"finding": state["message"], **state})
 
     def __str__(self) -> str:
         return f"[{self.severity}] {self.layer}: {self.message}"
 
     def to_dict(self) -> dict[str, Any]:
         """The alert as JSON types. `Alert(**data)` is the inverse."""
-        return asdict(self)
+        left_out = ("finding",) if self.diagnosis else ("finding", "diagnosis")
+        return {name: value for name, value in asdict(self).items() if name not in left_out}

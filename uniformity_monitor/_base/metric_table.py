@@ -32,6 +32,8 @@ class MetricInfo:
 
 
 BALANCED = "knn_balanced_accuracy"
+LOST_STEPS = "lost_steps"
+"""The share of the training batches since the last check whose loss was not finite."""
 
 _SPREAD_OUT = "lower is more spread out"
 
@@ -73,6 +75,7 @@ METRICS = {
     "token_spread": MetricInfo("spread of a sample's tokens", "higher", "tokens"),
     "token_dependence": MetricInfo("tokens' dependence on the sample", "higher", "tokens"),
     "skipped_batches": MetricInfo("skipped batches", "lower", "odd batches"),
+    LOST_STEPS: MetricInfo("share of steps without a finite loss", "lower", "odd batches"),
     "alpha_req": MetricInfo("α-ReQ", None, on_request=True),
     "bhattacharyya": MetricInfo("Bhattacharyya distance", "lower", on_request=True),
     "gaussian_kl": MetricInfo("KL divergence", "lower", on_request=True),

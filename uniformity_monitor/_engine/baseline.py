@@ -9,7 +9,7 @@ from uniformity_monitor._base.console import Faults
 from uniformity_monitor._base.metric_table import WEIGHT_SPIKE
 from uniformity_monitor._capture.data.sources import Source
 from uniformity_monitor._capture.run.intake import Captured
-from uniformity_monitor._capture.run.passes import run_pass
+from uniformity_monitor._capture.run.passes import Hear, run_pass
 from uniformity_monitor._engine.held_out import FIRST
 from uniformity_monitor._engine.keys import Keys
 from uniformity_monitor._engine.reports import agreed_reports
@@ -18,9 +18,16 @@ from uniformity_monitor.report import Report
 
 
 def measure_baseline(
-    keys: Keys, source: Source, statistics: Mapping[str, Tensor] | None, faults: Faults
+    keys: Keys,
+    source: Source,
+    statistics: Mapping[str, Tensor] | None,
+    hear: Mapping[str, Hear],
+    faults: Faults,
 ) -> dict[str, Report]:
-    """A collective. `statistics` are BatchNorm's, from before the first forward pass moved them."""
+    """A collective. `statistics` are BatchNorm's, from before the first forward pass moved them.
+
+    `hear` is given each set's batches with their rows.
+    """
     embedder = keys.collector.embedder
     is_sharded = embedder.runtime.sharded_root is not None
     spike = embedder.runtime.peers.from_rank_zero(
@@ -29,8 +36,10 @@ def measure_baseline(
     of_the_weights = {} if spike is None else {WEIGHT_SPIKE: spike}
 
     def capture() -> Captured:
-        first = run_pass(embedder, source, statistics=statistics)
-        return keys.by_key({FIRST: first, **keys.collector.further.capture(embedder, statistics)})
+        first = run_pass(embedder, source, statistics=statistics, hear=hear[FIRST])
+        return keys.by_key(
+            {FIRST: first, **keys.collector.further.capture(embedder, statistics, hear)}
+        )
 
     reports, _ = agreed_reports(capture, (), keys, faults)
     return {

@@ -80,7 +80,8 @@ class Collector:
         """The most that training has run at once, if a step has been seen."""
         self._no_memory: Exception | None = None
         """Why there are no routes, if not even the smallest batch could be tried."""
-        self._sample: Batch | None = None
+        self.sample: Batch | None = None
+        """A few rows of the first batch, on the host."""
         self._rehearsal_loop = Overhearer(lambda *_: None)
         self._views = self._announced = ""
 
@@ -89,9 +90,9 @@ class Collector:
         """How often a check runs the model on each sample."""
         if callable(self.settings.augment) or self.embedder.second_view == "dropout":
             return 3
-        if self._sample is None or self.embedder.second_view != "given":
+        if self.sample is None or self.embedder.second_view != "given":
             return 1
-        return len(self._sample.views) + len(self._sample.rivals)
+        return len(self.sample.views) + len(self.sample.rivals)
 
     @property
     def listens(self) -> bool:
@@ -144,7 +145,7 @@ class Collector:
         except UnclearViewsError as error:
             self.unreached = error
             return
-        self._sample = batch.take(slice(_SAMPLE_ROWS)).on_host()
+        self.sample = batch.take(slice(_SAMPLE_ROWS)).on_host()
         self._rehearse(batch)
         has_pairs = self.runtime.peers.any_of(len(batch.views) > 1)
         if self.shared_batches is not None and isinstance(self.source, LoaderSource):
@@ -184,8 +185,8 @@ class Collector:
         """What the routes give on a few samples, to tell whether they have changed."""
         rows: Embedded = {}
         with suppress(RuntimeError), self.embedder.isolated():
-            if self._sample is not None:
-                rows = self.embedder.embed(Batch(self._sample.to(self.runtime.device).views[:1]))[0]
+            if self.sample is not None:
+                rows = self.embedder.embed(Batch(self.sample.to(self.runtime.device).views[:1]))[0]
         return rows
 
     def note_layers_that_run(self) -> None:

@@ -1,33 +1,33 @@
-"""The Engine makes one check: capture, measure, judge and publish. It knows no framework."""
+"""The Engine makes one check: capture, measure, judge, diagnose. It knows no framework."""
 
-import traceback
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from typing import Any
 
 from torch import Tensor
 
-from uniformity_monitor._base.console import Faults, say
+from uniformity_monitor._base.console import Faults
 from uniformity_monitor._base.errors import without_frames
-from uniformity_monitor._capture.isolation.randomness import preserved_rng
+from uniformity_monitor._base.metric_table import LOST_STEPS
 from uniformity_monitor._capture.run.intake import Captured
+from uniformity_monitor._diagnose.victims import Roll
 from uniformity_monitor._engine import judging, printed
 from uniformity_monitor._engine.baseline import measure_baseline
 from uniformity_monitor._engine.collector import Collector
-from uniformity_monitor._engine.keys import Keys, scalars_of
+from uniformity_monitor._engine.examiner import Examiner
+from uniformity_monitor._engine.findings import Findings
+from uniformity_monitor._engine.held_out import FIRST
+from uniformity_monitor._engine.keys import Keys
 from uniformity_monitor._engine.readiness import prepare_device, require_room
-from uniformity_monitor._engine.record import Findings, Record, grounds_of
+from uniformity_monitor._engine.record import Record
+from uniformity_monitor._engine.reporter import Reporter
 from uniformity_monitor._engine.reports import agreed_reports, source_metrics
-from uniformity_monitor._sinks.base import Embeddings, Update
-from uniformity_monitor._sinks.jsonl import RunLog
-from uniformity_monitor._sinks.publisher import Publisher
+from uniformity_monitor._sinks.base import Embeddings, scalars_of
 from uniformity_monitor._sinks.registry import Sinks
-from uniformity_monitor._sinks.scenes import Scene
 from uniformity_monitor.report import Alert, Report
 from uniformity_monitor.rules._episodes import open_alerts
 from uniformity_monitor.rules._intact import is_intact
 from uniformity_monitor.rules._status import BLIND, UNVERIFIED, status_of
-from uniformity_monitor.rules._verdict import Grounds
+from uniformity_monitor.rules._verdict import run_verdict
 
 _CHECKING = "A check"
 _NO_BASELINE = (
@@ -50,25 +50,22 @@ class Engine:
         others: Sequence[Findings] = (),
     ) -> None:
         """`others` are the run's other monitors, whose alerts count in its verdict."""
-        self._others, self._evaluates = others, False
         self.collector, self.record = collector, record
         self.settings, self.runtime = collector.settings, collector.runtime
         self.faults = Faults(strict=self.settings.strict)
         self.keys = Keys(collector, suffix)
-        self._writes = self.runtime.peers.rank == 0
-        self._publisher = Publisher(sinks if self._writes else Sinks(), self.faults)
-        self._captured: dict[str, Captured] | Exception | None = None
-        self._log_step: int | None = None
-        self._has_checked = False
-        self._embeddings: Embeddings = {}
-        self._causes: list[Alert] | None = None
-        self._unpublished: list[Alert] = []
-        self._has_own_baseline = False
-        self._published_baseline: dict[str, Report] = {}
-        self._unlogged_baseline: dict[str, float] = {}
-        self._said: set[str] = set()
-        self._latest: dict[str, Report] = {}
+        self.reporter = Reporter(self.keys, record, sinks, self.faults, others)
+        self.examiner = Examiner(self.keys, record, self.faults)
+        self.has_stalled: Callable[[], bool] = lambda: False
+        """A collective, for a loop that tells no loss: whether it has trained and moved nothing."""
+        self.is_troubled = False
+        """Whether an episode was open at the latest check."""
         self.checks = self.lost_checks = 0
+        self._captured: dict[str, Captured] | Exception | None = None
+        self._embeddings: Embeddings = {}
+        self._confirmed: list[Alert] | None = None
+        self._has_own_baseline = self._wants_a_second_look = False
+        self._latest: dict[str, Report] = {}
 
     def prepare(self) -> None:
         """A collective."""
@@ -76,7 +73,7 @@ class Engine:
         require_room(self.collector)
         with self.faults.contained(_CHECKING):
             if note := prepare_device(self.collector):
-                self._say_once("memory", note)
+                self.reporter.say_once("memory", note)
 
     def take_baseline(self, statistics: Mapping[str, Tensor] | None) -> None:
         """A collective. It is published once it is known to be of the rows that checks get."""
@@ -87,20 +84,22 @@ class Engine:
             with collector.embedder.isolated():
                 source = collector.source.for_the_baseline()
             if source is None:
-                self._say_once("baseline", _NO_BASELINE)
-            else:
-                self.record.baseline = measure_baseline(self.keys, source, statistics, self.faults)
-                self._has_own_baseline = True
-
-    def take_unlogged_baseline(self) -> dict[str, float]:
-        """Its scalars for step 0, once, for a framework that has loggers of its own."""
-        scalars, self._unlogged_baseline = self._unlogged_baseline, {}
-        return scalars
+                self.reporter.say_once("baseline", _NO_BASELINE)
+                self.examiner.take_start({FIRST: Roll()}, statistics)
+                return
+            rolls = {held_out: Roll() for held_out in (FIRST, *collector.further.tried)}
+            self.record.baseline = measure_baseline(
+                self.keys, source, statistics, rolls, self.faults
+            )
+            self._has_own_baseline = True
+            self.examiner.take_start(rolls, statistics)
 
     def conclude_the_step(self, epoch: int | None, step: int | None) -> None:
         """Tell what the first step showed."""
         self.record.lesson = self.collector.trust.lesson
-        for topic, caution in self.collector.trust.cautions().items() if self._writes else ():
+        for topic, caution in (
+            self.collector.trust.cautions().items() if self.runtime.peers.rank == 0 else ()
+        ):
             self.faults.warn(topic, caution)
         # Where a validation loop gives the rows, it is they that count.
         if not self.collector.listens:
@@ -128,7 +127,7 @@ class Engine:
         With `restart`, a check that succeeds sets an earlier stop aside.
         """
         self.checks += 1
-        self._evaluates = (epoch, step) == (None, None)
+        self.reporter.evaluates = (epoch, step) == (None, None)
         try:
             reports = self._measure(epoch, step)
             self._publish_baseline()
@@ -141,29 +140,33 @@ class Engine:
             return {}
         self._latest = reports
         self._notice(BLIND, judging.why_blind(self.keys.lost()), self.keys.all(), epoch, step)
-        earlier, self._unpublished = self._unpublished, []
-        self._publish(log_step, reports=reports, new_alerts=[*earlier, *alerts])
-        self._tell(alerts)
+        self.reporter.publish_check(log_step, reports, alerts, self.scalars())
+        self.reporter.tell(alerts)
         return reports
 
-    def stop_if_collapsed(self, log_step: int) -> bool:
-        """Whether the run should stop now. If so, the reason is recorded and published."""
-        may_stop = self.keys.stoppers()
+    def stop_if_collapsed(self, log_step: int, way_back: printed.WayBack) -> bool:
+        """A collective: whether the run should stop now. If so, the reason is published."""
+        record, may_stop = self.record, self.keys.stoppers()
         critical = [a for a in self._open() if a.severity == "critical" and a.layer in may_stop]
-        if self.record.stop_reason or self.record.reprieved or not critical:
+        if record.stop_reason or record.reprieved or not critical:
             return False
-        if self._causes is None:
-            rules = self.settings.rules
-            self._causes = self.runtime.peers.from_rank_zero(
-                lambda: judging.still_critical(self.record, critical, rules, self.faults)
+        if self._confirmed is None:
+            self._confirmed = self.runtime.peers.from_rank_zero(
+                lambda: judging.still_critical(record, critical, self.settings.rules, self.faults)
             )
-        if self._causes:
-            reason = printed.why_it_stops(self.record, self._causes, self._open())
-            self.record.stop_reason = reason
-            self.say(reason)
-            last = log_step if self._log_step is None else self._log_step
-            self._publish(last, stop_reason=reason)
-        return bool(self._causes)
+        if not self._confirmed:
+            return False
+        first, found = self._confirmed[0], record.diagnosis
+        is_fresh = found and (found.layer, found.epoch, found.step) == (
+            first.layer,
+            first.epoch,
+            first.step,
+        )
+        if not is_fresh:
+            self._diagnose(first)
+        record.stop_reason = printed.why_it_stops(record, self._confirmed, self._open(), way_back)
+        self.reporter.publish_stop(log_step, record.stop_reason)
+        return True
 
     def scalars(self) -> dict[str, float]:
         """The latest check by logged key."""
@@ -184,19 +187,14 @@ class Engine:
         return quiet and all(map(is_intact, judged))
 
     def say(self, message: str) -> None:
-        if self._writes:
-            say(message)
+        self.reporter.say(message)
 
     def close(self, *, concludes: bool = True) -> None:
         """Of a run's monitors, only the one that `concludes` prints the verdict."""
         self.forget()
-        if self._log_step is not None:
-            self._publish(self._log_step, last=True, embeddings=self._embeddings)
-            self._embeddings = {}
-        self._publisher.close()
-        with self.faults.contained("Publishing"):
-            if concludes and self.checks and (conclusion := self._conclusion()):
-                self.say(conclusion)
+        self.examiner.forget()
+        embeddings, self._embeddings = self._embeddings, {}
+        self.reporter.close(embeddings, concludes=concludes and bool(self.checks))
         if self.lost_checks:
             self.say(f"{self.lost_checks} of {self.checks} checks were lost to faults.")
         self.checks = self.lost_checks = 0
@@ -222,38 +220,27 @@ class Engine:
     ) -> None:
         alerts = judging.notices(rule, troubles, settled, self.record.alerts, epoch, step)
         self.record.alerts += alerts
-        self._unpublished += alerts
-        self._tell(alerts)
+        self.reporter.notice(alerts)
 
     def _go_blind(
         self, error: Exception, epoch: int | None, step: int | None, log_step: int
     ) -> None:
         self.lost_checks, self._latest = self.lost_checks + 1, {}
-        self._begin_the_log()
+        self.reporter.begin_the_log()
         troubles = judging.why_blind(dict.fromkeys(self.keys.all(), error))
         self._notice(BLIND, troubles, [], epoch, step)
-        alerts, self._unpublished = self._unpublished, []
-        if alerts:
-            self._publish(
-                log_step, new_alerts=alerts, fault="".join(traceback.format_exception(error))
-            )
-
-    def _begin_the_log(self) -> None:
-        if self._log_step is None:
-            earlier = [alert for alert in self.record.alerts if alert not in self._unpublished]
-            self._publisher.begin_with(
-                RunLog(self.record.history, earlier, baseline=self.record.baseline)
-            )
+        self.reporter.publish_fault(log_step, error)
 
     def _measure(self, epoch: int | None, step: int | None) -> dict[str, Report]:
         collector, peers = self.collector, self.runtime.peers
+        of_training = {} if self.reporter.evaluates else self.examiner.close_the_notes()
         if self._captured is None:
             self.capture()
         captured, source = self._captured or {}, collector.source
         self.forget()
         if validation := collector.validation:
             collector.trust.agreeing = peers.from_rank_zero(lambda: validation.agrees)
-        if not self._evaluates:
+        if not self.reporter.evaluates:
             self._note_verified(epoch, step)
         unverified = collector.trust.unverified()
         overheard = set(map(self.keys.training, unverified))
@@ -266,9 +253,12 @@ class Engine:
             return self.keys.by_key(captured) | trained
 
         reports, self._embeddings = agreed_reports(by_key, overheard, self.keys, self.faults)
-        extra = source_metrics(source, peers, self._say_once) if source else {}
+        extra = source_metrics(source, peers, self.reporter.say_once) if source else {}
+        if any(report.metrics.get("non_finite_rows") for report in reports.values()):
+            has_stalled = self.has_stalled()
+            of_training |= {LOST_STEPS: 1.0} if has_stalled else {}
         for key, report in reports.items():
-            metrics = report.metrics if key in overheard else {**report.metrics, **extra}
+            metrics = {**report.metrics, **({} if key in overheard else extra), **of_training}
             reports[key] = replace(report, epoch=epoch, step=step, metrics=metrics)
         return reports
 
@@ -281,18 +271,10 @@ class Engine:
         foreign += trust.unverified() if source and source.suffix else []
         for key in (key for name in foreign for key in self.keys.of_layer(name)):
             record.baseline = {other: r for other, r in record.baseline.items() if other != key}
-        if record.baseline and record.baseline != self._published_baseline:
-            self._published_baseline = record.baseline
-            scalars = self._unlogged_baseline = scalars_of(record.baseline)
-            self._send(0, {"baseline": record.baseline, "scalars": scalars}, Scene())
-
-    def _say_once(self, topic: str, message: str) -> None:
-        if topic not in self._said:
-            self._said.add(topic)
-            self.say(message)
+        self.reporter.publish_baseline()
 
     def _judge(self, reports: dict[str, Report]) -> list[Alert]:
-        self._begin_the_log()
+        self.reporter.begin_the_log()
         for layer, report in reports.items():
             self.record.add(layer, report)
         # Rank 0 alone judges, so that a rule with a fault cannot split the ranks.
@@ -300,48 +282,40 @@ class Engine:
         alerts = self.runtime.peers.from_rank_zero(
             lambda: judging.new_alerts(self.record, judged, self.settings.rules, self.faults)
         )
+        alerts = alerts if self.reporter.evaluates else self._diagnosed(alerts)
         self.record.alerts += alerts
-        self.record.reprieved, self._causes = False, None
+        self.record.reprieved, self._confirmed = False, None
         return alerts
 
-    def _publish(self, log_step: int, *, last: bool = False, **news: Any) -> None:
-        checked = "reports" in news
-        news |= {
-            "stopped": self.record.stop_reason is not None,
-            "evaluation": self._evaluates,
-            "scalars": self.scalars() if checked else {},
-            "settings": self.settings.as_json() if checked and not self._has_checked else None,
-        }
-        self._log_step, self._has_checked = log_step, self._has_checked or checked
-        self._send(log_step, news, None, last=last)
+    def _diagnosed(self, alerts: list[Alert]) -> list[Alert]:
+        """A collective: the new alerts, of which the gravest layer's lead with a diagnosis."""
+        troubles = _troubles(alerts)
+        ongoing = _troubles(open_alerts([*self._open(), *alerts]))
+        # A plain loop's batches are heard only from an episode's first check on.
+        subjects = troubles or (ongoing if self._wants_a_second_look else [])
+        self._wants_a_second_look = bool(troubles) and not self.is_troubled
+        self.is_troubled = bool(ongoing)
+        if gravest := run_verdict(subjects).alert:
+            self._diagnose(gravest)
+        if not self.is_troubled:
+            self.examiner.forget()
+        found = self.record.diagnosis
+        if found is None or found.causes:
+            self._wants_a_second_look = False
+        own = [alert for alert in troubles if found and alert.layer == found.layer]
+        led = (replace(a, diagnosis=str(found), message=f"{found} {a.message}") for a in own)
+        by_rule = {(alert.layer, alert.rule): alert for alert in led}
+        return [by_rule.get((alert.layer, alert.rule), alert) for alert in alerts]
 
-    def _scene(self) -> Scene:
-        record, others = self.record, [grounds_of(other) for other in self._others]
-        stops = [record.stop_reason, *(other.stop_reason for other in self._others)]
-        stop_reason = next(filter(None, stops), None)
-        return Scene(record.history, record.baseline, sum(others, self._grounds()), stop_reason)
-
-    def _grounds(self) -> Grounds:
-        self.record.layers = self.keys.all()
-        return self.record.grounds(self.settings.rules)
-
-    def _conclusion(self) -> str:
-        if self._evaluates:
-            return printed.after_an_evaluation(self._scene())
-        return printed.after_a_fit(self._scene(), self.keys.judged_by_layer())
-
-    def _send(self, step: int, news: Any, scene: Scene | None, *, last: bool = False) -> None:
-        with self.faults.contained("Publishing"), preserved_rng(self.runtime.device):
-            update = Update(step=step, layers=self.keys.all(), grounds=self._grounds(), **news)
-            self._publisher.publish(update, scene or self._scene(), last=last)
-
-    def _tell(self, alerts: list[Alert]) -> None:
-        for alert in alerts:
-            self.say(printed.as_printed(alert, self.record.alerts))
-            if self._writes and self.settings.on_alert:
-                with self.faults.contained("on_alert"), preserved_rng(self.runtime.device):
-                    self.settings.on_alert(alert)
+    def _diagnose(self, alert: Alert) -> None:
+        self.record.diagnosis = None
+        with self.faults.contained("A diagnosis"):
+            self.record.diagnosis = self.examiner.diagnose(alert)
 
     def _open(self) -> list[Alert]:
         self.record.layers = self.keys.all()
         return open_alerts(self.record.current_alerts(self.settings.rules))
+
+
+def _troubles(alerts: Sequence[Alert]) -> list[Alert]:
+    return [alert for alert in alerts if status_of(alert) in ("warning", "collapsed")]

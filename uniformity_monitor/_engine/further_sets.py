@@ -1,6 +1,6 @@
 """The held-out sets after the first. They take its routes, and may differ in views and labels."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 
@@ -13,7 +13,7 @@ from uniformity_monitor._capture.data.views import are_equal
 from uniformity_monitor._capture.run.embedder import Embedder, SecondView
 from uniformity_monitor._capture.run.intake import Captured
 from uniformity_monitor._capture.run.memory import within_memory
-from uniformity_monitor._capture.run.passes import Running, run_pass
+from uniformity_monitor._capture.run.passes import Hear, Running, run_pass
 from uniformity_monitor._engine import rehearsal, routing
 from uniformity_monitor._engine.held_out import Sets
 from uniformity_monitor._engine.settings import Settings
@@ -32,12 +32,19 @@ class FurtherSet:
     def __str__(self) -> str:
         return f"{self.source} ({self.contents})"
 
-    def capture(self, embedder: Embedder, statistics: Running | None) -> Captured:
+    def capture(
+        self, embedder: Embedder, statistics: Running | None, hear: Hear | None
+    ) -> Captured:
         """A collective."""
+        with self.taken_up(embedder):
+            return run_pass(embedder, self.source, statistics=statistics, hear=hear)
+
+    @contextmanager
+    def taken_up(self, embedder: Embedder) -> Iterator[None]:
         with _as_it_was_afterwards(embedder):
             embedder.second_view, embedder.spare = self.second_view, self.spare
             self.source.most_rows = embedder.most_rows
-            return run_pass(embedder, self.source, statistics=statistics)
+            yield
 
 
 class FurtherSets:
@@ -49,13 +56,13 @@ class FurtherSets:
         """Why the latest capture lacks some."""
         self._sets, self._is_strict = sets, strict
         self._sources = dict(sets.further) if sets else {}
-        self._tried: dict[str, FurtherSet] = {}
+        self.tried: dict[str, FurtherSet] = {}
 
     def names(self) -> list[str]:
         return list(self._sources)
 
     def in_words(self) -> list[str]:
-        return [f"also {each}" for each in self._tried.values()]
+        return [f"also {each}" for each in self.tried.values()]
 
     def samples(self) -> int:
         """About how many this rank runs."""
@@ -63,12 +70,12 @@ class FurtherSets:
 
     def rehearse(self, layout: list[Place] | None, embedder: Embedder, settings: Settings) -> None:
         """A collective: try the routes that the first set has found."""
-        self._tried = {}
+        self.tried = {}
         if not (self._sets and self._sources and embedder.reached):
             return
         for name, source in list(self._sources.items()):
             try:
-                self._tried[name] = _tried(source, layout, embedder, settings)
+                self.tried[name] = _tried(source, layout, embedder, settings)
             except SetupError as error:
                 if self._sets.are_required or name in settings.stop_on_collapse:
                     raise
@@ -82,12 +89,17 @@ class FurtherSets:
                 "column, or a function from a batch to each sample's group."
             )
 
-    def capture(self, embedder: Embedder, statistics: Running | None = None) -> dict[str, Captured]:
+    def capture(
+        self,
+        embedder: Embedder,
+        statistics: Running | None = None,
+        hear: Mapping[str, Hear] | None = None,
+    ) -> dict[str, Captured]:
         """A collective. A fault costs only its own set, unless the monitor is `strict`."""
         captured, self.lost = {}, {}
-        for name, each in self._tried.items():
+        for name, each in self.tried.items():
             try:
-                captured[name] = each.capture(embedder, statistics)
+                captured[name] = each.capture(embedder, statistics, (hear or {}).get(name))
             except Exception as error:
                 if self._is_strict:
                     raise

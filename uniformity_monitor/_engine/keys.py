@@ -1,8 +1,7 @@
 """The names that layers are logged under."""
 
-from collections.abc import Container, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from math import isfinite
 from typing import TypeVar
 
 from uniformity_monitor._base.errors import SetupError
@@ -11,7 +10,6 @@ from uniformity_monitor._capture.locate.layers import joint_name
 from uniformity_monitor._engine.collector import Collector
 from uniformity_monitor._engine.held_out import FIRST
 from uniformity_monitor._engine.settings import Settings
-from uniformity_monitor.report import Report
 
 _T = TypeVar("_T")
 
@@ -32,6 +30,20 @@ class Keys:
         """Those of the monitor's own batches, in each set and at each width."""
         widths = [name, *filter(None, [self.collector.embedder.narrowed().get(name)])]
         return [self.own(each, held_out) for held_out in self._sets() for each in widths]
+
+    def behind(self, key: str) -> tuple[list[str], str]:
+        """The reached layers, and the set, that a key's rows come from."""
+        embedder, pair = self.collector.embedder, self.collector.settings.pair
+        layers = {name: [name] for name in embedder.reached}
+        layers |= {narrow: [name] for name, narrow in embedder.narrowed().items()}
+        layers |= {str(joint_name(pair)): list(pair)} if pair else {}
+        found = (
+            (names, each)
+            for each in self._sets()
+            for name, names in layers.items()
+            if self.own(name, each) == key
+        )
+        return next(found, ([], FIRST))
 
     def by_key(self, by_set: Mapping[str, Mapping[str, _T]]) -> dict[str, _T]:
         return {
@@ -103,16 +115,6 @@ class Keys:
     def _judged(self, name: str) -> list[str]:
         is_unverified = name in self.collector.trust.unverified()
         return [self.training(name)] if is_unverified else self.of_layer(name)
-
-
-def scalars_of(reports: Mapping[str, Report], collapsed: Container[str] = ()) -> dict[str, float]:
-    """By logged key. Dashboards mangle what is not finite, so it stays out."""
-    return {
-        f"{layer}/{name}": value
-        for layer, report in reports.items()
-        for name, value in {**report.metrics, "collapsed": float(layer in collapsed)}.items()
-        if isfinite(value)
-    }
 
 
 def suffix_among(own: Settings, earlier: Iterable[Settings]) -> str:

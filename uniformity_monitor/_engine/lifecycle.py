@@ -4,10 +4,13 @@ A front end passes on these events, in this order, on every rank:
 
     expect(checks, batches)          the run's length is known
     use(source)                      a check's batches are chosen
+    take_up(epoch, step, …)          only if it resumes: its rates, and its story
     begin(epoch, step)               → RECORDING; the first weights are saved
     for each training batch:
         begin_step(batch)            the first is recorded
+        begin_batch(batch, …)        notes for a diagnosis
         after_backward()             → WATCHING; the routes are cut and proven, the baseline taken
+        end_batch(loss)
         end_step()
         if a check is due:
             check(epoch, step)
@@ -21,12 +24,15 @@ until that phase. After it, no fault reaches the user's loop.
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 from enum import Enum, auto
 from typing import Any
 
 import torch
 
 from uniformity_monitor._base.errors import SetupError, UnsettledError
+from uniformity_monitor._base.moments import is_dated
+from uniformity_monitor._base.resume import Resume, story_of
 from uniformity_monitor._capture.data.sources import Source, TrainingSource
 from uniformity_monitor._capture.isolation.isolated import has_lazy_tensors
 from uniformity_monitor._capture.locate.aims import is_conclusive
@@ -36,9 +42,11 @@ from uniformity_monitor._capture.locate.tape import Tape
 from uniformity_monitor._engine.cadence import too_few_checks
 from uniformity_monitor._engine.collector import Collector, Outlook
 from uniformity_monitor._engine.engine import Engine
+from uniformity_monitor._engine.findings import Findings
 from uniformity_monitor._engine.healthy import HealthyCheckpoint, Store
 from uniformity_monitor._engine.held_out import Sets
-from uniformity_monitor._engine.record import Findings, Record
+from uniformity_monitor._engine.printed import WayBack
+from uniformity_monitor._engine.record import Record
 from uniformity_monitor._sinks.registry import Sinks
 from uniformity_monitor.report import Report
 from uniformity_monitor.rules._intact import is_usable
@@ -66,16 +74,18 @@ class Lifecycle:
         suffix: str = "",
         others: Sequence[Findings] = (),
         store: Store | None = None,
+        way_back: WayBack = lambda path, rate: "",
     ) -> None:
         """`others` are the run's other monitors. `store` keeps the healthy checkpoint."""
         self.collector, self.record = collector, record
         self.engine = Engine(collector, sinks, record, suffix, others)
-        self.healthy = HealthyCheckpoint(store, record, self.engine.faults)
+        self.healthy = HealthyCheckpoint(store, record, collector.runtime.peers, self.engine.faults)
         self.phase = Phase.WAITING if trains else Phase.WATCHING
         self.batches_per_check = math.inf
         self.last_check: tuple[int | None, int | None] | None = None
         """The epoch and step of the latest, whether or not it succeeded."""
-        self._peers = collector.runtime.peers
+        self._peers, self._way_back = collector.runtime.peers, way_back
+        self._examiner = self.engine.examiner
         self._recorder: Recorder | None = None
         self._moment: tuple[int | None, int | None] = 0, 0
         self._needs_a_baseline = trains
@@ -102,6 +112,27 @@ class Lifecycle:
                 if not collector.listens:
                     collector.require_routes()
             collector.announce(self.batches_per_check)
+
+    def take_up(
+        self, epoch: int | None, step: int | None, log_step: int, rate: float | None = None
+    ) -> None:
+        """A collective: the run goes on from the record's last check, or else from this step.
+
+        `rate` is the peak that `resume_lr=` has set.
+        """
+        record, reporter, last = self.record, self.engine.reporter, self.last_report()
+        known = record.set_aside or record.stop_reason
+        with self.engine.faults.contained("Reading the earlier attempt"):
+            known = known or self._peers.from_rank_zero(
+                lambda: self.healthy.word_left() or reporter.logged_stop()
+            )
+        point = (last.epoch, last.step) if last else (epoch, step)
+        record.resumes, record.set_aside = [*record.resumes, Resume(*point, known, rate)], None
+        if rate:
+            record.training = replace(record.training, rate=None)
+        reporter.rewind(log_step)
+        if story := story_of(record.resumes[-1:]):
+            self.engine.say(story)
 
     def begin(self, epoch: int, step: int) -> None:
         """A resumed run keeps the baseline that it had."""
@@ -163,6 +194,18 @@ class Lifecycle:
             self._recorder = Recorder(collector.embedder.model, batch, notice)
         elif self.phase is Phase.WATCHING:
             collector.keep_for_the_check(batch, self._outlook)
+            self._examiner.begin_step(self._outlook, is_troubled=self.engine.is_troubled)
+
+    def begin_batch(
+        self, batch: Any, optimisers: Sequence[Any], epoch: int | None, step: int | None
+    ) -> None:
+        self._examiner.note_settings(optimisers, epoch, step)
+        # The recorder would take the monitor's own operations for training's.
+        self._examiner.begin_batch(batch if self.phase is Phase.WATCHING else None)
+
+    def end_batch(self, step: int, loss: Any, accumulated: int = 1) -> None:
+        """`loss` has been divided by the number of batches that are `accumulated`."""
+        self._examiner.end_batch(step, loss, accumulated)
 
     def after_backward(self, *, is_the_last: bool = True) -> None:
         """The weights are still the first, so this is the time for the baseline.
@@ -181,8 +224,8 @@ class Lifecycle:
 
     def end_step(self) -> None:
         """A step without a backward pass shows nothing, so a few more are recorded."""
-        self.collector.release()
         recording = self._stop_recording()
+        self.release()
         if self.phase is not Phase.RECORDING:
             return
         self._idle_steps += 1
@@ -240,7 +283,7 @@ class Lifecycle:
     def last_report(self) -> Report | None:
         history = self.record.history
         reports = next((history[key] for key in self.engine.keys.all() if key in history), [])
-        return next((report for report in reversed(reports) if report.step is not None), None)
+        return next((report for report in reversed(reports) if is_dated(report)), None)
 
     def prepare_check(self) -> bool:
         """A collective: whether there are batches to measure, and routes unless none will come."""
@@ -256,18 +299,21 @@ class Lifecycle:
 
     def check(self, epoch: int | None, step: int | None, log_step: int) -> dict[str, Report]:
         """Measure, judge and publish. Returns the reports, or nothing after a fault."""
-        self.collector.release()
-        self._stop_recording()
+        self.release()
         self.last_check = epoch, step
         self._moment = self._moment if self.last_check == (None, None) else self.last_check
         reports = self.engine.check(epoch, step, log_step, restart=self._is_resumed)
         self._is_resumed &= not reports
-        if reports and epoch is not None and step is not None and self.healthy.is_kept:
-            self.healthy.note((epoch, step) if self.engine.is_healthy() else None)
+        if reports and self.last_check != (None, None) and self.healthy.is_kept:
+            self.healthy.note((epoch, step) if self.engine.is_healthy() else None, reports)
         return reports
 
     def stop_if_collapsed(self, log_step: int) -> bool:
-        return self.engine.stop_if_collapsed(log_step)
+        """A collective."""
+        stops = self.engine.stop_if_collapsed(log_step, self._way_back)
+        if stops:
+            self.healthy.leave_word(str(self.record.stop_reason))
+        return stops
 
     # The end
 
@@ -275,6 +321,7 @@ class Lifecycle:
         """Take every tap off the model."""
         self._stop_recording()
         self.collector.release()
+        self._examiner.release()
 
     def close(self, *, concludes: bool = True) -> None:
         """Of a run's monitors, only the one that `concludes` prints the verdict."""
@@ -313,6 +360,7 @@ class Lifecycle:
         with collector.suggesting_remedies(tape):
             try:
                 if tape:
+                    self._examiner.learn(tape)
                     collector.learn(tape)
             except SetupError:
                 raise

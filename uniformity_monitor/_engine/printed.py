@@ -1,37 +1,45 @@
 """How alerts and verdicts are worded on the console."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Sequence
 from itertools import takewhile
 
 from uniformity_monitor._base.metric_table import METRICS
 from uniformity_monitor._base.moments import moment, order
+from uniformity_monitor._base.resume import story_of
 from uniformity_monitor._engine.record import Record
 from uniformity_monitor._sinks.scenes import Scene
 from uniformity_monitor.report import Alert
-from uniformity_monitor.rules._causes import without_causes
+from uniformity_monitor.rules._advice import without_advice
 from uniformity_monitor.rules._readings import QUALITIES
 from uniformity_monitor.rules._standing import fall_in, last_healthy
 from uniformity_monitor.rules._status import status_of
 from uniformity_monitor.rules._verdict import Quality, has_a_fit, of_the_fit
 
-
-def as_printed(alert: Alert, alerts: Iterable[Alert]) -> str:
-    """The alert for the console, without causes that its layer's earlier alerts have given."""
-    causes = alert.message.removeprefix(without_causes(alert.message))
-    earlier = takewhile(lambda other: other is not alert, alerts)
-    told = any(other.layer == alert.layer and other.message.endswith(causes) for other in earlier)
-    return without_causes(str(alert)) if told else str(alert)
+WayBack = Callable[[str | None, float | None], str]
+"""From the healthy checkpoint's path and a safe rate, to the line that a front end's user runs."""
 
 
-def why_it_stops(record: Record, causes: Sequence[Alert], ongoing: Sequence[Alert]) -> str:
-    """The stop's reason, and where the run was last healthy."""
+def as_printed(alert: Alert, record: Record) -> str:
+    """The alert for the console, without advice that a cause or an earlier alert has outdone."""
+    advice = alert.message.removeprefix(without_advice(alert.message))
+    earlier = takewhile(lambda other: other is not alert, record.alerts)
+    told = any(other.layer == alert.layer and other.message.endswith(advice) for other in earlier)
+    has_a_cause = alert.diagnosis and record.diagnosis and record.diagnosis.causes
+    return without_advice(str(alert)) if told or has_a_cause else str(alert)
+
+
+def why_it_stops(
+    record: Record, causes: Sequence[Alert], ongoing: Sequence[Alert], way_back: WayBack
+) -> str:
+    """The diagnosis, the stop's reason, where the run was last healthy, and the line to run."""
     layer, history = causes[0].layer, record.history_of(causes[0].layer)
     troubles = [*causes, *(a for a in ongoing if status_of(a) != "cannot_judge")]
     onset = min(order(alert.since_epoch, alert.since_step) for alert in troubles)
     before = [r for r in of_the_fit(record.history[layer]) if order(r.epoch, r.step) < onset]
     fall = fall_in(history, causes[0].rule)
     sentences = [f"Stopped at {moment(history[-1].epoch, history[-1].step)}."]
-    sentences += [f"{each.layer}, {each.rule}. {without_causes(each.message)}" for each in causes]
+    sentences += [str(record.diagnosis)] if record.diagnosis else []
+    sentences += [f"{each.layer}, {each.rule}. {without_advice(each.message)}" for each in causes]
     if last := last_healthy(before, fall):
         sentences.append(f"The last healthy check was at {moment(last.epoch, last.step)}.")
         if fall and fall.metric in last.metrics:
@@ -45,9 +53,21 @@ def why_it_stops(record: Record, causes: Sequence[Alert], ongoing: Sequence[Aler
     if record.healthy_checkpoint:
         epoch, step, path = record.healthy_checkpoint
         sentences.append(f"The checkpoint of {moment(epoch, step)} is kept at {path}.")
-        if step and (last is None or order(epoch, step) > order(last.epoch, last.step)):
+        if step != 0 and (last is None or order(epoch, step) > order(last.epoch, last.step)):
             sentences.append("It is from before the first warning, but after the onset.")
-    return " ".join(sentences)
+    return " ".join([*sentences, *_what_next(record, way_back)])
+
+
+def _what_next(record: Record, way_back: WayBack) -> list[str]:
+    rate = record.diagnosis.safe_rate if record.diagnosis else None
+    if record.healthy_checkpoint is None:
+        lower = f" at a rate of {rate:g}" if rate else ""
+        return [f"Start again{lower}, and keep a way back:", way_back(None, rate)]
+    return [
+        "The model holds the ruined weights until you call monitor.restore(model).",
+        "To go on at a lower rate:" if rate else "Mend the cause, and go on with:",
+        way_back(record.healthy_checkpoint[2], rate),
+    ]
 
 
 def after_a_fit(scene: Scene, judged: Sequence[Sequence[str]]) -> str:
@@ -69,7 +89,8 @@ def after_a_fit(scene: Scene, judged: Sequence[Sequence[str]]) -> str:
         now = of_the_fit(scene.history[alert.layer])[-1].metrics[fall.metric]
         change = f"{alert.layer}: {METRICS[fall.metric].label} {fall.level:.3g} to {now:.3g}"
         shown = [*(shown if len(shown) > 1 else []), change]
-    return f"Verdict: {verdict}" + f" {'; '.join(shown)}." * bool(shown)
+    figures = f"{'; '.join(shown)}." * bool(shown)
+    return " ".join(filter(None, [f"Verdict: {verdict}", figures, story_of(scene.resumes)]))
 
 
 def _change_in_quality(scene: Scene, key: str) -> str:

@@ -2,24 +2,22 @@
 
 from bisect import bisect_left
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
-from typing import TYPE_CHECKING, Any
+from dataclasses import asdict, dataclass, field, replace
+from typing import Any
 
-from uniformity_monitor._base.extras import require_extra
-from uniformity_monitor._base.metric_table import is_joint
+from uniformity_monitor._base.diagnosis import Diagnosis
+from uniformity_monitor._base.resume import Resume
 from uniformity_monitor._base.versions import require_version
 from uniformity_monitor._capture.locate.lesson import Lesson
-from uniformity_monitor._engine.settings import Settings
+from uniformity_monitor._diagnose.start import Start
+from uniformity_monitor._diagnose.training import Training
 from uniformity_monitor.report import Alert, Report
 from uniformity_monitor.rules import Rule
 from uniformity_monitor.rules._history import History, Track
-from uniformity_monitor.rules._status import BLIND, UNVERIFIED, Status
-from uniformity_monitor.rules._verdict import Grounds, grounds, of_the_fit
+from uniformity_monitor.rules._status import BLIND, UNVERIFIED
+from uniformity_monitor.rules._verdict import Grounds, grounds
 
-if TYPE_CHECKING:
-    from matplotlib.figure import Figure
-
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 
 _WHOLE_EIGENVALUES = 16_384
 """A layer's latest reports keep their whole spectra, up to this many eigenvalues."""
@@ -40,8 +38,16 @@ class Record:
     stop_reason: str | None = None
     reprieved: bool = False
     """A stopped run was started again, and trains until its next check whatever the alerts."""
-    healthy_checkpoint: tuple[int, int, str] | None = None
+    healthy_checkpoint: tuple[int | None, int | None, str] | None = None
     """The epoch, step and path of the last checkpoint that was saved with no alert open."""
+    best_kept: dict[str, dict[str, float]] = field(default_factory=dict)
+    """For each layer, the highest qualities that a healthy checkpoint has had."""
+    diagnosis: Diagnosis | None = None
+    training: Training = field(default_factory=Training)
+    start: Start = field(default_factory=Start)
+    resumes: list[Resume] = field(default_factory=list)
+    set_aside: str | None = None
+    """The stop that `restart` has cleared, until the resume is told."""
     verified: dict[str, bool | None] = field(default_factory=dict)
     lesson: Lesson = field(default_factory=Lesson)
     """What this process saw of a training step. Routes are code, so no checkpoint holds them."""
@@ -63,7 +69,7 @@ class Record:
     def restart(self) -> None:
         """Training goes on after a stop."""
         if self.stop_reason is not None:
-            self.stop_reason, self.reprieved = None, True
+            self.set_aside, self.stop_reason, self.reprieved = self.stop_reason, None, True
 
     def current_alerts(self, rules: Iterable[Rule]) -> list[Alert]:
         """The alerts, less those of layers and rules that a resumed run no longer has."""
@@ -95,6 +101,11 @@ class Record:
             "stop_reason": self.stop_reason,
             "reprieved": self.reprieved,
             "healthy_checkpoint": self.healthy_checkpoint,
+            "best_kept": {layer: dict(best) for layer, best in self.best_kept.items()},
+            "diagnosis": self.diagnosis and self.diagnosis.to_dict(),
+            "training": asdict(self.training),
+            "start": self.start.to_dict(),
+            "resumes": list(map(asdict, self.resumes)),
         }
 
     def load(self, state: Mapping[str, Any]) -> None:
@@ -110,91 +121,13 @@ class Record:
         self.stop_reason = state["stop_reason"]
         self.reprieved = state["reprieved"]
         self.healthy_checkpoint = state["healthy_checkpoint"]
-
-
-class Findings:
-    """The attributes that all monitors share."""
-
-    _record: Record
-    _settings: Settings
-
-    @property
-    def history(self) -> dict[str, list[Report]]:
-        """Each layer's reports, oldest first."""
-        return self._current_record().history
-
-    @property
-    def baseline(self) -> dict[str, Report]:
-        """Each layer's report from before the first optimiser step. It is not in `history`."""
-        return self._current_record().baseline
-
-    @property
-    def alerts(self) -> list[Alert]:
-        """Every alert so far."""
-        return self._current_record().alerts
-
-    @property
-    def status(self) -> Status:
-        """The verdict so far: "healthy", "cannot_judge", "warning" or "collapsed"."""
-        record = self._current_record()
-        status = grounds_of(self).verdict(record.stop_reason).status
-        return "cannot_judge" if status == "healthy" and not record.history else status
-
-    @property
-    def stop_reason(self) -> str | None:
-        """Why the run was stopped, or a plain loop should stop; or None."""
-        return self._current_record().stop_reason
-
-    @property
-    def verified(self) -> dict[str, bool | None]:
-        """For each layer, whether the monitor's pass matches a real training step.
-
-        It is None where the two could not be compared, or have not been yet.
-        """
-        return self._current_record().verified or dict.fromkeys(self._settings.layers)
-
-    def to_dataframe(self) -> Any:
-        """The history as a pandas DataFrame: a row for each layer and check, and its metrics."""
-        require_extra("pandas", "pandas", "to_dataframe()")
-        import pandas
-
-        columns = ["layer", "epoch", "step", "n_samples", "dim"]
-        rows = [
-            {"layer": layer, **{name: getattr(r, name) for name in columns[1:]}, **r.metrics}
-            for layer, reports in self.history.items()
-            for r in reports
-        ]
-        table = pandas.DataFrame(rows, columns=None if rows else columns)
-        return table.astype({"epoch": "Int64", "step": "Int64"})
-
-    def plot(self) -> "Figure":
-        """The history as a matplotlib Figure: quality, effective rank, uniformity and spectrum.
-
-        Raises:
-            ValueError: There has been no check yet.
-        """
-        from uniformity_monitor._plots import comparison_figure
-
-        if not self.history:
-            raise ValueError("There is nothing to plot before the first check.")
-        # A pair has no spectrum, and its retrieval is its first tower's.
-        layers = {k: of_the_fit(v) for k, v in self.history.items() if not is_joint(v[-1])}
-        return comparison_figure(layers, self.baseline)
-
-    def state_dict(self) -> dict[str, Any]:
-        """The history and alerts, for a checkpoint."""
-        return self._current_record().state()
-
-    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
-        """Go on from a checkpoint."""
-        self._record.load(state_dict)
-
-    def _current_record(self) -> Record:
-        return self._record
-
-
-def grounds_of(monitor: Findings) -> Grounds:
-    return monitor._current_record().grounds(monitor._settings.rules)
+        # The rest came with version 3.
+        self.best_kept = dict(state.get("best_kept", {}))
+        diagnosis, training, start = map(state.get, ("diagnosis", "training", "start"))
+        self.diagnosis = Diagnosis.from_dict(diagnosis) if diagnosis else None
+        self.training = Training.from_dict(training) if training else Training()
+        self.start = Start.from_dict(start) if start else Start()
+        self.resumes = [Resume(**each) for each in state.get("resumes", ())]
 
 
 def _to_thin(reports: Sequence[Report]) -> Iterator[tuple[int, Report]]:

@@ -19,7 +19,8 @@ from uniformity_monitor._measure.on_request import requested_metric
 from uniformity_monitor._measure.similarity import COSINE, Similarity
 from uniformity_monitor._measure.statistics import Statistics
 from uniformity_monitor._measure.towers import with_joint
-from uniformity_monitor._sinks.base import Embeddings
+from uniformity_monitor._sinks.base import Embeddings, Projected
+from uniformity_monitor.functional._rows import pooled
 from uniformity_monitor.report import Report
 
 _PROJECTOR_ROWS = 2048
@@ -70,7 +71,7 @@ def agreed_reports(
                     metrics |= requested_metric(extra, merged)
             reports[name] = replace(report, metrics=metrics)
             if settings.embedding_projector:
-                embeddings[name] = merged.sample()[:_PROJECTOR_ROWS].float().cpu().numpy()
+                embeddings[name] = _projected(merged)
         return reports, embeddings
 
     with without_autograd(), on_device(runtime.device):
@@ -79,6 +80,24 @@ def agreed_reports(
         mine = runtime.peers.each(own)
         _require_room(sum(rows.nbytes for rows in mine.values()), runtime)
         return runtime.peers.combined(lambda: mine, combine)
+
+
+def _projected(merged: Statistics) -> Projected:
+    """Labels and groups each keep their own rows, which are the same unless they are many."""
+    known = {"label": merged.labelled, "group": merged.grouped}
+    parts = {name: each.batches(merged.capacity) for name, each in known.items() if each.seen}
+    if (
+        len({each.seen for each in known.values() if each.seen}) > 1
+        or merged.seen > merged.capacity
+    ):
+        parts = dict(list(parts.items())[:1])
+    rows = pooled(next(iter(parts.values()))[0]) if parts else merged.sample()
+    names = {"label": {}, "group": merged.group_names}
+    columns = {
+        name: [names[name].get(n, str(n)) for n in pooled(own[1])[:_PROJECTOR_ROWS].tolist()]
+        for name, own in parts.items()
+    }
+    return Projected(rows[:_PROJECTOR_ROWS].float().cpu().numpy(), columns)
 
 
 def _require_room(nbytes: int, runtime: Runtime) -> None:

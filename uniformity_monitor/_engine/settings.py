@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, fields
@@ -112,6 +113,15 @@ class Settings:
         shown = {field.name: _shown(getattr(self, field.name)) for field in fields(self)}
         held_out = None if self.held_out is None else type(self.held_out).__name__
         return {**shown, "held_out": held_out, "rules": [repr(rule) for rule in self.rules]}
+
+
+def require_rate(value: object) -> float | None:
+    """`resume_lr=`."""
+    if value is None:
+        return None
+    if isinstance(value, bool) or not isinstance(value, int | float) or not 0 < value < math.inf:
+        raise SetupError(f"resume_lr= must be a learning rate above 0, got {value!r}.")
+    return float(value)
 
 
 def require_count(value: object, name: str, least: int = 1) -> None:

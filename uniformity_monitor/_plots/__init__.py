@@ -8,11 +8,13 @@ from uniformity_monitor._plots.comparison import (
     from_the_start,
     style_of,
 )
+from uniformity_monitor._plots.diagnosis import diagnosis_figure
 from uniformity_monitor._plots.summary import summary_figure
 
 __all__ = [
     "comparison_charts",
     "comparison_figure",
+    "diagnosis_figure",
     "from_the_start",
     "heatmap_figure",
     "path_figure",

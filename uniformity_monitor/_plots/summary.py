@@ -39,16 +39,18 @@ def summary_figure(
     baseline: Report | None = None,
     *,
     caption: str = "",
+    story: str = "",
 ) -> Figure:
     """`verdict` is the whole run's, and by default that of `alerts` alone.
 
-    A `caption` marks a picture that is not of the fit's course.
+    A `caption` marks a picture that is not of the fit's course. The `story` tells of its resumes.
     """
     now, figure = latest(reports), new_figure(_WIDTH, _HEIGHT, zoom=1.5)
     verdict = verdict or run_verdict(alerts)
     _banner(figure, layer, now, verdict, caption)
     elsewhere = verdict.alert is not None and verdict.alert.layer != layer
-    reason = verdict.reason.removeprefix(f"Since {verdict.since}: ") or "No alert is open."
+    reason = verdict.reason.replace(f"Since {verdict.since}: ", "", 1)
+    reason = " ".join(filter(None, [reason or "No alert is open.", story]))
     text = printable(f"{verdict.cause}. {reason}" if elsewhere else reason, 1000)
     lines = textwrap.wrap(text, 52, max_lines=4, placeholder=" …")
     write(figure, _MARGIN, _BANNER + 7, "\n".join(lines), size=10, linespacing=1.2)
@@ -83,6 +85,8 @@ def _banner(figure: Figure, layer: str, now: Report, verdict: RunVerdict, captio
     headline, fill = verdict.headline, STATUS_COLOURS[verdict.status]
     if verdict.alert and verdict.status == "cannot_judge":
         headline += f": {verdict.alert.rule.replace('_', ' ')}"
+    elif verdict.alert and verdict.alert.layer != layer:
+        headline = f"{printable(verdict.alert.layer, 16)}: {headline.lower()}"
     if caption:
         headline, fill = caption, GREY
     when = f" at {moment(now.epoch, now.step)}" if is_dated(now) else ""

@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from dataclasses import dataclass, field
+from math import isfinite
 from typing import TYPE_CHECKING, Protocol
 
+from uniformity_monitor._base.diagnosis import Diagnosis
+from uniformity_monitor._base.resume import Resume
 from uniformity_monitor.report import Alert, Report
 from uniformity_monitor.rules._verdict import Grounds
 
@@ -13,7 +16,28 @@ if TYPE_CHECKING:
     import numpy as np
     from numpy.typing import NDArray
 
-Embeddings = Mapping[str, "NDArray[np.float32]"]
+
+@dataclass(frozen=True)
+class Projected:
+    """Rows for the embedding projector."""
+
+    rows: NDArray[np.float32]
+    columns: Mapping[str, Sequence[str]] = field(default_factory=dict)
+    """Each row's label and group, where it has them."""
+
+
+Embeddings = Mapping[str, Projected]
+
+
+@dataclass(frozen=True)
+class Rewind:
+    """The run has gone back, and what an earlier attempt wrote beyond that is set aside."""
+
+    resume: Resume
+    step: int
+    """The dashboards' step that it went back to."""
+    scalars: Mapping[str, float]
+    """Those of the last check before it."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -30,6 +54,13 @@ class Update:
     new_alerts: Sequence[Alert] = ()
     grounds: Grounds = field(default_factory=Grounds)
     """What the monitor's verdict rests on, the new alerts too."""
+    diagnosis: Diagnosis | None = None
+    """Set when a new one has been made."""
+    rewind: Rewind | None = None
+    """Set in the first update after a resume."""
+    story: str = ""
+    """Where the run was stopped and resumed, if it ever was."""
+    is_last: bool = False
     stop_reason: str | None = None
     """Set in the one update that announces the stop."""
     fault: str | None = None
@@ -46,6 +77,16 @@ class Update:
     """Rows by layer, if the user asked for the embedding projector."""
     settings: Mapping[str, object] | None = None
     """The monitor's settings as JSON types, in its first update."""
+
+
+def scalars_of(reports: Mapping[str, Report], collapsed: Container[str] = ()) -> dict[str, float]:
+    """By logged key. Dashboards mangle what is not finite, so it stays out."""
+    return {
+        f"{layer}/{name}": value
+        for layer, report in reports.items()
+        for name, value in {**report.metrics, "collapsed": float(layer in collapsed)}.items()
+        if isfinite(value)
+    }
 
 
 class Sink(Protocol):

@@ -4,19 +4,22 @@ import json
 import os
 import warnings
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from contextlib import suppress
+from dataclasses import asdict, dataclass, field
 from itertools import islice
 from pathlib import Path
 
 import fsspec
 from fsspec.core import url_to_fs
 
+from uniformity_monitor._base.diagnosis import Diagnosis
 from uniformity_monitor._base.moments import is_dated, order
+from uniformity_monitor._base.resume import Resume
 from uniformity_monitor._base.versions import require_version
 from uniformity_monitor._sinks.base import Update
 from uniformity_monitor.report import Alert, Report
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 
 
 @dataclass
@@ -27,6 +30,8 @@ class RunLog:
     alerts: list[Alert] = field(default_factory=list)
     stop_reason: str | None = None
     baseline: dict[str, Report] = field(default_factory=dict)
+    diagnosis: Diagnosis | None = None
+    resumes: list[Resume] = field(default_factory=list)
 
 
 def log_lines(
@@ -34,6 +39,7 @@ def log_lines(
     alerts: Iterable[Alert],
     stop_reason: str | None,
     baseline: Mapping[str, Report] | None = None,
+    diagnosis: Diagnosis | None = None,
 ) -> str:
     """Reports, alerts and a stop as JSONL text, which can be appended to earlier text."""
     records: list[dict[str, object]] = [
@@ -45,17 +51,29 @@ def log_lines(
         for layer, reports in history.items()
         for report in reports
     ]
+    if diagnosis:
+        records.append({"type": "diagnosis", "diagnosis": diagnosis.to_dict()})
     records += [{"type": "alert", "alert": alert.to_dict()} for alert in alerts]
     if stop_reason:
         records.append({"type": "stop", "reason": stop_reason})
-    return "".join(json.dumps({"format_version": FORMAT_VERSION, **r}) + "\n" for r in records)
+    return "".join(map(_line, records))
+
+
+def _line(record: Mapping[str, object]) -> str:
+    return json.dumps({"format_version": FORMAT_VERSION, **record}) + "\n"
+
+
+def _resume_line(resume: Resume, layers: Sequence[str]) -> str:
+    """What the lines before it hold of these layers, beyond the resume's moment, is set aside."""
+    return _line({"type": "resume", "layers": list(layers), "resume": asdict(resume)})
 
 
 def update_lines(update: Update) -> str:
     history = {layer: [report] for layer, report in update.reports.items()}
-    fault = {"format_version": FORMAT_VERSION, "type": "fault", "traceback": update.fault}
-    lines = log_lines(history, update.new_alerts, update.stop_reason, update.baseline)
-    return lines + (json.dumps(fault) + "\n" if update.fault else "")
+    rewind = _resume_line(update.rewind.resume, update.layers) if update.rewind else ""
+    news = history, update.new_alerts, update.stop_reason, update.baseline, update.diagnosis
+    fault = _line({"type": "fault", "traceback": update.fault}) if update.fault else ""
+    return rewind + log_lines(*news) + fault
 
 
 class JsonlSink:
@@ -68,7 +86,16 @@ class JsonlSink:
     def begin_with(self, earlier: RunLog) -> None:
         """A resumed run often logs to a new folder, where its log should be whole too."""
         if self._is_new and earlier.history:
-            append(self._path, log_lines(earlier.history, earlier.alerts, None, earlier.baseline))
+            resumes = "".join(_resume_line(each, []) for each in earlier.resumes)
+            given = earlier.history, earlier.alerts, None, earlier.baseline, earlier.diagnosis
+            append(self._path, resumes + log_lines(*given))
+
+    def stop_reason(self) -> str | None:
+        """That of the attempt that wrote to it last, if it is a local file."""
+        with suppress(OSError, ValueError), warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            return read_log(Path(self._path)).stop_reason
+        return None
 
     def write(self, update: Update) -> None:
         if text := update_lines(update):
@@ -109,6 +136,10 @@ def read_log(path: Path) -> RunLog:
                     log.baseline[record["layer"]] = Report.from_dict(record["report"])
                 elif record["type"] == "alert":
                     log.alerts.append(Alert(**record["alert"]))
+                elif record["type"] == "diagnosis":
+                    log.diagnosis = Diagnosis.from_dict(record["diagnosis"])
+                elif record["type"] == "resume":
+                    _rewind(log, Resume(**record["resume"]), record["layers"])
                 elif record["type"] == "stop":
                     log.stop_reason = record["reason"]
             except (KeyError, TypeError) as error:
@@ -120,10 +151,25 @@ def read_log(path: Path) -> RunLog:
     return log
 
 
+def _rewind(log: RunLog, resume: Resume, layers: Sequence[str]) -> None:
+    def stands(entry: Report | Alert | Diagnosis) -> bool:
+        return order(entry.epoch, entry.step) <= order(resume.epoch, resume.step)
+
+    for layer in log.history.keys() & layers:
+        log.history[layer] = list(filter(stands, log.history[layer]))
+    log.history = {layer: reports for layer, reports in log.history.items() if reports}
+    log.alerts = [alert for alert in log.alerts if alert.layer not in layers or stands(alert)]
+    if log.diagnosis and log.diagnosis.layer in layers and not stands(log.diagnosis):
+        log.diagnosis = None
+    # Each of a run's monitors tells of the same resume.
+    log.resumes += [resume] if resume not in log.resumes[-1:] else []
+    log.stop_reason = None
+
+
 def _add_report(log: RunLog, layer: str, report: Report) -> None:
     """A run that resumed from an earlier checkpoint replaces what was logged after it."""
 
-    def superseded(entry: Report | Alert) -> bool:
+    def superseded(entry: Report | Alert | Resume) -> bool:
         return order(entry.epoch, entry.step) >= order(report.epoch, report.step)
 
     reports = log.history.setdefault(layer, [])
@@ -135,4 +181,9 @@ def _add_report(log: RunLog, layer: str, report: Report) -> None:
         if any(map(superseded, islice(filter(is_dated, reversed(reports)), 1))):
             reports[:] = [old for old in reports if not superseded(old)]
             log.alerts = [old for old in log.alerts if old.layer != layer or not superseded(old)]
+            # With no line for a resume, it is a new run in the old one's file.
+            log.diagnosis, log.resumes = (
+                None,
+                [each for each in log.resumes if not superseded(each)],
+            )
     reports.append(report)

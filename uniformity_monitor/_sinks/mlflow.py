@@ -3,17 +3,20 @@
 from __future__ import annotations
 
 import json
+import re
 import time
 from collections.abc import Mapping
 from contextlib import ExitStack
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
 from uniformity_monitor._base.extras import require_extra
 from uniformity_monitor._sinks._compat import log_stepped_image
-from uniformity_monitor._sinks.base import Update
+from uniformity_monitor._sinks.base import Rewind, Update, scalars_of
 from uniformity_monitor._sinks.jsonl import update_lines
 from uniformity_monitor._sinks.names import safe_key, safe_name
 from uniformity_monitor._sinks.tags import alert_log, described, holds_a_fit, own_tags, tag_changes
+from uniformity_monitor.rules._episodes import open_alerts
 from uniformity_monitor.rules._verdict import RunVerdict
 
 if TYPE_CHECKING:
@@ -25,6 +28,14 @@ REPORTS_FOLDER = "uniformity_monitor/reports"
 
 _NOTE = "mlflow.note.content"
 _TRIES_TO_AGREE = 3
+
+
+@dataclass(frozen=True)
+class _Attempt:
+    """A resumed run whose steps an earlier attempt has logged too."""
+
+    number: int
+    overshadowed_until: int
 
 
 class MLflowSink:
@@ -42,6 +53,11 @@ class MLflowSink:
         self._settings: Mapping[str, object] | None = None
         self._stop_reason: str | None = None
         self._last_stamp: int | None = None
+        self._unsent_lines = ""
+        self._rewind: Rewind | None = None
+        self._attempt: _Attempt | None = None
+        self._latest: dict[str, float] = {}
+        self._cards: dict[str, Any] = {}
         self._after_a_fit = False
         """Whether this is an evaluation in a run whose fit has left its verdict."""
 
@@ -50,10 +66,14 @@ class MLflowSink:
         if update.settings is not None:
             self._settings = update.settings
         monitor = safe_name(self._prefix + "-".join(update.layers))
+        self._unsent_lines += update_lines(update)
+        self._rewind = update.rewind or self._rewind
         # The most useful comes first, since the wait at the end of a run is short.
-        self._write_tags(update)
+        self._write_tags(replace(update, rewind=self._rewind))
+        if self._rewind:
+            self._attempt, self._rewind = self._attempt_after(self._rewind, update), None
         self._write_scalars(update)
-        self._write_log(update, monitor)
+        self._write_log(monitor)
         if not self._after_a_fit:
             self._write_texts(update, monitor)
         self._write_pictures(update)
@@ -61,7 +81,7 @@ class MLflowSink:
     def _write_tags(self, update: Update) -> None:
         tags = own_tags(update, self._prefix, self._stop_reason)
         verdict = update.grounds.verdict(self._stop_reason)
-        if (tags, verdict) == self._sent_tags:
+        if (tags, verdict) == self._sent_tags and not update.rewind:
             return
         # Another monitor may write between this one's read and its write, so read again.
         for _ in range(_TRIES_TO_AGREE):
@@ -87,23 +107,42 @@ class MLflowSink:
         from mlflow.entities import Metric
 
         now = time.time_ns() // 1_000_000
-        metrics = [
-            Metric(safe_key(self._prefix + key), value, now, update.step)
-            for key, value in update.scalars.items()
-        ]
+        points = [(key, value, update.step) for key, value in update.scalars.items()]
+        if attempt := self._attempt:
+            own = {} if update.evaluation else _scalars(update)
+            self._latest = own or self._latest
+            points += [(f"attempt_{attempt.number}/{k}", v, update.step) for k, v in own.items()]
+            # MLflow shows the value of the highest step as the run's.
+            if update.is_last and update.step < attempt.overshadowed_until:
+                points += [(k, v, attempt.overshadowed_until) for k, v in self._latest.items()]
+        metrics = [Metric(safe_key(self._prefix + key), v, now, step) for key, v, step in points]
         if metrics:
             self._client.log_batch(self._run_id, metrics, synchronous=True)
 
-    def _write_log(self, update: Update, monitor: str) -> None:
+    def _attempt_after(self, rewind: Rewind, update: Update) -> _Attempt | None:
+        """Points cannot be removed, so curves that overlap an earlier attempt's get a copy."""
+        key = safe_key(f"{self._prefix}{update.layers[0]}/collapsed")
+        # A framework's logger may already have written this check.
+        steps = [each.step for each in self._client.get_metric_history(self._run_id, key)]
+        later = [step for step in steps if step > rewind.step]
+        if later in ([], [update.step]):
+            return None
+        names = self._client.get_run(self._run_id).data.metrics
+        found = (
+            re.search(rf"attempt_(\d+)/{re.escape(update.layers[0])}/", name) for name in names
+        )
+        return _Attempt(1 + max((int(each[1]) for each in found if each), default=1), max(later))
+
+    def _write_log(self, monitor: str) -> None:
         """Artifacts cannot be appended to, so each update is a file, named by its time."""
-        text = update_lines(update)
-        if not text:
+        if not self._unsent_lines:
             return
         if self._last_stamp is None:
             self._last_stamp = self._latest_stored_stamp()
         self._last_stamp = max(self._last_stamp + 1, time.time_ns() // 1000)
         path = f"{REPORTS_FOLDER}/{self._last_stamp:017d}-{monitor}.jsonl"
-        self._client.log_text(self._run_id, text, path)
+        self._client.log_text(self._run_id, self._unsent_lines, path)
+        self._unsent_lines = ""
 
     def _latest_stored_stamp(self) -> int:
         """A run may resume on a machine whose clock is behind."""
@@ -120,7 +159,11 @@ class MLflowSink:
         return max((int(stamp) for stamp in stamps if stamp.isdigit()), default=0)
 
     def _write_texts(self, update: Update, monitor: str) -> None:
-        texts = {f"alerts/{monitor}.txt": alert_log(update.grounds.alerts, self._stop_reason)}
+        texts = {
+            f"alerts/{monitor}.txt": alert_log(
+                update.grounds.alerts, self._stop_reason, update.story
+            )
+        }
         if self._settings is not None:
             texts[f"settings/{monitor}.json"] = json.dumps(dict(self._settings), indent=2)
         for path, text in texts.items():
@@ -138,10 +181,22 @@ class MLflowSink:
                 kind = "evaluation"
             log_stepped_image(client, run_id, picture, safe_key(f"{layer}/{kind}"), update.step)
             if kind == "summary":
+                self._cards[f"{layer}/{kind}"] = picture
                 # The image grid opens on step 0, so the latest verdict gets a place of its own.
                 client.log_image(
                     run_id, picture, f"uniformity_monitor/verdict/{safe_name(layer)}.png"
                 )
+        if update.is_last and self._attempt and update.step < self._attempt.overshadowed_until:
+            for key, card in self._cards.items():
+                log_stepped_image(
+                    client, run_id, card, safe_key(key), self._attempt.overshadowed_until
+                )
+
+
+def _scalars(update: Update) -> dict[str, float]:
+    """From its reports, since it has none where the framework writes them."""
+    collapsed = {a.layer for a in open_alerts(update.grounds.alerts) if a.severity == "critical"}
+    return scalars_of(update.reports, collapsed)
 
 
 def from_argument(run: Run | str, _: ExitStack) -> MLflowSink:

@@ -56,7 +56,10 @@ class Publisher:
             with self._faults.contained(_WRITING_THE_LOG):
                 self._log.begin_with(earlier)
 
-    def publish(self, update: Update, scene: Scene, *, last: bool = False) -> None:
+    def logged_stop(self) -> str | None:
+        return self._log.stop_reason() if self._log else None
+
+    def publish(self, update: Update, scene: Scene) -> None:
         if self._log:
             # At once, so that a crash loses nothing.
             with self._faults.contained(_WRITING_THE_LOG):
@@ -68,7 +71,7 @@ class Publisher:
         if update.baseline and not any(map(_opens_at_step_zero, (s for s, _ in self._sinks))):
             jobs = {}
         else:
-            jobs = jobs_for(update, scene, overview=self._is_overview_due(update, scene, last))
+            jobs = jobs_for(update, scene, overview=self._is_overview_due(update, scene))
         if first:
             self._session.enter_context(self._painter.session())
         if jobs or update.baseline:
@@ -111,12 +114,14 @@ class Publisher:
         while self._failures:
             self._faults.report(*self._failures.popleft())
 
-    def _is_overview_due(self, update: Update, scene: Scene, last: bool) -> bool:
+    def _is_overview_due(self, update: Update, scene: Scene) -> bool:
         if not scene.history:
             return False
         now, verdict = time.monotonic(), scene.verdict
         stale = self._overview_time is None or now - self._overview_time > _OVERVIEW_EVERY_SECONDS
-        wanted = (stale or last or bool(update.new_alerts)) and update.step != self._overview_step
+        wanted = (
+            stale or update.is_last or bool(update.new_alerts)
+        ) and update.step != self._overview_step
         if due := wanted or verdict != self._drawn_verdict:
             self._overview_time, self._overview_step = now, update.step
             self._drawn_verdict = verdict
@@ -141,7 +146,7 @@ class Publisher:
                 continue
             behind = TimeoutError("it has fallen behind, so pictures are being left out")
             self._failures.append((worker.name, behind))
-            if worker.backlog < _UNSENT or update.new_alerts or update.stopped:
+            if worker.backlog < _UNSENT or update.new_alerts or update.stopped or update.rewind:
                 worker.submit(partial(sink.write, replace(update, pictures={}, embeddings={})))
 
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 
 from uniformity_monitor._base.metric_table import is_joint
 from uniformity_monitor._base.moments import is_dated
+from uniformity_monitor._base.resume import Resume, story_of
 from uniformity_monitor._sinks.base import Update
 from uniformity_monitor._sinks.painter import Job
 from uniformity_monitor.report import Alert, Report
@@ -24,6 +25,7 @@ class Scene:
     baseline: Mapping[str, Report] = field(default_factory=dict)
     grounds: Grounds = field(default_factory=Grounds)
     stop_reason: str | None = None
+    resumes: Sequence[Resume] = ()
 
     @property
     def verdict(self) -> RunVerdict:
@@ -35,6 +37,8 @@ def jobs_for(update: Update, scene: Scene, *, overview: bool) -> dict[str, Job]:
     jobs: dict[str, Job] = {}
     for layer, report in update.baseline.items():
         jobs |= _of_layer(layer, [report], Scene(), spectrum=True, caption="Before training")
+    if (found := update.diagnosis) and found.depth:
+        jobs[f"{found.layer}/diagnosis"] = "diagnosis_figure", (found,), {}
     for place, layer in enumerate(layer for layer in update.layers if scene.history.get(layer)):
         reports = scene.history[layer]
         if update.evaluation and is_dated(of_the_fit(reports)[-1]):
@@ -60,7 +64,8 @@ def _of_layer(
     own = [alert for alert in scene.grounds.alerts if alert.layer == layer]
     reports = _some(reports, _CHECKS, own)
     card = layer, reports, own, scene.verdict, scene.baseline.get(layer)
-    jobs: dict[str, Job] = {"summary": ("summary_figure", card, {"caption": caption})}
+    options = {"caption": caption, "story": story_of(scene.resumes)}
+    jobs: dict[str, Job] = {"summary": ("summary_figure", card, options)}
     if not is_joint(reports[-1]):
         jobs["spectrum_history"] = "heatmap_figure", (layer, reports, own), {}
         jobs["path"] = "path_figure", (layer, reports), {}

@@ -16,6 +16,8 @@ _STATUS = "uniformity_monitor.status"
 _LAYER_STATUS = "uniformity_monitor.status_of."
 _FIRST_ALERT = "uniformity_monitor.first_alert"
 _STOP_REASON = "uniformity_monitor.stop_reason"
+_STORY = "uniformity_monitor.story"
+_CAUSE = "uniformity_monitor.cause"
 _EVALUATION = "uniformity_monitor.evaluation_of."
 _ONLY_EVALUATED = "uniformity_monitor.only_evaluated"
 _LEAD = "**Embeddings: "
@@ -23,9 +25,11 @@ _LONGEST_REASON = 1200
 _LONGEST_TAG = 5000
 
 
-def alert_log(alerts: Sequence[Alert], stop_reason: str | None) -> str:
+def alert_log(alerts: Sequence[Alert], stop_reason: str | None, story: str) -> str:
     """In short lines, since MLflow's viewer does not wrap them."""
     entries = [(f"[{alert.severity}] {headline(alert)}", alert.message) for alert in alerts]
+    if story:
+        entries.append(("[resumed]", story))
     if stop_reason:
         entries.append(("[stopped]", stop_reason))
     return (
@@ -50,9 +54,17 @@ def own_tags(update: Update, prefix: str, stop_reason: str | None) -> dict[str, 
     first = next((a for a in alerts if status_of(a) in ("warning", "collapsed")), None)
     if first:
         tags[_FIRST_ALERT] = headline(first)
+    if lead := next((alert.diagnosis for alert in reversed(alerts) if alert.diagnosis), None):
+        tags[_CAUSE] = lead
+    if update.story:
+        tags[_STORY] = update.story
     if stop_reason:
         tags[_STOP_REASON] = stop_reason
     return {key: value[:_LONGEST_TAG] for key, value in tags.items()}
+
+
+def logged_status(stored: Mapping[str, str]) -> str | None:
+    return stored.get(_STATUS)
 
 
 def holds_a_fit(stored: Mapping[str, str]) -> bool:
@@ -67,7 +79,10 @@ def tag_changes(
         return {k: v for k, v in own.items() if k.startswith(_EVALUATION) and v != stored.get(k)}
     wanted: dict[str, str | None] = {**stored, **own}
     wanted[_ONLY_EVALUATED] = "true" if update.evaluation else None
-    if _ONLY_EVALUATED in stored and not update.evaluation:
+    is_ours = any(f" in {layer} at " in stored.get(_FIRST_ALERT, "") for layer in update.layers)
+    if update.rewind and is_ours:
+        wanted[_FIRST_ALERT], wanted[_CAUSE] = own.get(_FIRST_ALERT), own.get(_CAUSE)
+    elif _ONLY_EVALUATED in stored and not update.evaluation:
         wanted[_FIRST_ALERT] = own.get(_FIRST_ALERT)
     elif _FIRST_ALERT in stored:
         wanted[_FIRST_ALERT] = stored[_FIRST_ALERT]
@@ -94,6 +109,7 @@ def described(note: str, tags: Mapping[str, str | None], verdict: RunVerdict) ->
         else f"See {', '.join(elsewhere)}."
     )
     reason = tags.get(_STOP_REASON) or ("No alert is open." if status == "healthy" else why)
+    reason = f"{tags.get(_STORY) or ''} {reason}"
     plain = re.sub(r"([\\`*_\[\]<>#|~])", r"\\\1", " ".join(reason.split())[:_LONGEST_REASON])
     ours = f"{_LEAD}{status.replace('_', ' ')}.** {plain}"
     theirs = re.sub(rf"(\n\n)?{re.escape(_LEAD)}.*", "", note)

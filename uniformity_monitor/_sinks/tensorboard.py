@@ -3,7 +3,9 @@
 import json
 import os
 import re
+import struct
 from contextlib import ExitStack
+from itertools import compress
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +13,7 @@ import numpy as np
 
 from uniformity_monitor._base.errors import SetupError
 from uniformity_monitor._base.metric_table import CHARTED
-from uniformity_monitor._sinks.base import Update
+from uniformity_monitor._sinks.base import Projected, Rewind, Update
 from uniformity_monitor._sinks.names import safe_name
 
 _LOG_EIGENVALUE_BINS = np.linspace(-8.125, 0.125, 34)
@@ -19,7 +21,9 @@ _LOG_EIGENVALUE_BINS = np.linspace(-8.125, 0.125, 34)
 # The patterns name no layer, so one layout serves every monitor that shares the writer.
 _CHARTS = {"Collapsed (0 or 1)": "collapsed"} | {m.chart_title: key for key, m in CHARTED.items()}
 _LAYOUT = {"Embeddings": {title: ["Multiline", [f".+/{key}$"]] for title, key in _CHARTS.items()}}
+_STOP_REASON = "uniformity_monitor/stop_reason"
 _LAYOUT_TAG = b"custom_scalars__config__"
+_LONGEST_SCALAR = 512
 _BYTES_SEARCHED_FOR_LAYOUT = 1 << 24
 
 
@@ -34,6 +38,8 @@ class TensorBoardSink:
         writer, prefix, step = self._writer, self._prefix, update.step
         if update.settings is not None:
             self._group_scalars()
+        if update.rewind:
+            self._set_aside(update.rewind, update)
         for tag, text in _texts(update).items():
             writer.add_text(prefix + tag, text, step)
         for key, value in update.scalars.items():
@@ -45,12 +51,38 @@ class TensorBoardSink:
                 logs = np.log10(np.clip(np.nan_to_num(report.spectrum), 1e-8, 1))
                 tag = f"{prefix}{layer}/log10_eigenvalues"
                 writer.add_histogram(tag, logs, step, bins=_LOG_EIGENVALUE_BINS.tolist())
-        for layer, rows in update.embeddings.items():
-            finite = rows[np.isfinite(rows).all(axis=1)]
-            if len(finite):
-                # The tag becomes a folder's name.
-                writer.add_embedding(finite, global_step=step, tag=safe_name(prefix + layer))
+        for layer, projected in update.embeddings.items():
+            self._project(layer, projected, step)
         writer.flush()
+
+    def _set_aside(self, rewind: Rewind, update: Update) -> None:
+        """TensorBoard drops all that a tag holds from a new point's step on."""
+        tags = [f"{layer}/alerts" for layer in update.layers]
+        if after := rewind.resume.after:
+            text = f"{_literal(str(rewind.resume))}\n\nThat attempt: {_literal(after)}"
+            self._writer.add_text(self._prefix + _STOP_REASON, text, rewind.step)
+            for key, value in rewind.scalars.items():
+                self._writer.add_scalar(self._prefix + key, value, rewind.step)
+        for tag in tags if update.story else ():
+            self._writer.add_text(self._prefix + tag, _literal(str(rewind.resume)), rewind.step + 1)
+
+    def _project(self, layer: str, projected: Projected, step: int) -> None:
+        finite, columns = np.isfinite(projected.rows).all(axis=1), projected.columns
+        cells = [
+            [" ".join(cell.split()) or "-" for cell in own]
+            for own in zip(*columns.values(), strict=True)
+        ]
+        kept = list(compress(cells, np.asarray(finite).tolist()))
+        if finite.any():
+            self._writer.add_embedding(
+                projected.rows[finite],
+                # A single column has no header.
+                metadata=(kept if len(columns) > 1 else [own[0] for own in kept]) or None,
+                metadata_header=list(columns) if len(columns) > 1 else None,
+                global_step=step,
+                # The tag becomes a folder's name.
+                tag=safe_name(self._prefix + layer),
+            )
 
     def _group_scalars(self) -> None:
         """A run has one custom layout and the last one wins, so leave the user's own in place."""
@@ -61,6 +93,22 @@ class TensorBoardSink:
                 if _LAYOUT_TAG in events.read(_BYTES_SEARCHED_FOR_LAYOUT):
                     return
         self._writer.add_custom_scalars(_LAYOUT)
+
+
+def last_step_in(folder: str) -> int:
+    """Of any monitor's curves in the folder's event files, or -1."""
+    from tensorboard.compat.proto.event_pb2 import Event
+
+    last = -1
+    for path in Path(folder).glob("events.out.tfevents.*"):
+        # TensorBoard's own reader checks each picture's bytes in Python, at about 1 MB a second.
+        with path.open("rb") as file:
+            while len(header := file.read(12)) == 12:
+                (length,) = struct.unpack("<Q4x", header)
+                data = file.read(length + 4)[:-4]
+                if len(data) == length and b"/collapsed" in data[:_LONGEST_SCALAR]:
+                    last = max(last, Event.FromString(data).step)
+    return last
 
 
 def from_argument(target: Any, resources: ExitStack) -> TensorBoardSink:
@@ -90,7 +138,10 @@ def _texts(update: Update) -> dict[str, str]:
             f"\n\n{_literal(alert.message)}"
         )
     if update.stop_reason:
-        paragraphs["uniformity_monitor/stop_reason"] = [_literal(update.stop_reason)]
+        paragraphs[_STOP_REASON] = [_literal(update.stop_reason)]
+    if update.story and not update.evaluation and (update.rewind or update.is_last):
+        verdict = "Stopped again." if update.stopped else f"Now: {update.grounds.verdict()}"
+        paragraphs["uniformity_monitor/story"] = [_literal(f"{update.story} {verdict}")]
     if update.settings is not None and update.layers:
         settings = json.dumps(dict(update.settings), ensure_ascii=False)
         paragraphs[f"{update.layers[0]}/settings"] = [_literal(settings)]

@@ -61,11 +61,11 @@ class WandbSink:
         summary, tags = self._run.summary, own_tags(update, self._prefix, self._stop_reason)
         monitor = safe_name(self._prefix + "-".join(update.layers))
         tags[f"uniformity_monitor.alerts.{monitor}"] = alert_log(
-            update.grounds.alerts, self._stop_reason
+            update.grounds.alerts, self._stop_reason, update.story
         )
         if update.settings is not None:
             summary[f"uniformity_monitor.settings.{monitor}"] = json.dumps(dict(update.settings))
-        if tags == self._sent_tags:
+        if tags == self._sent_tags and not update.rewind:
             return
         names = [key for key in summary.keys() if key.startswith("uniformity_monitor.")]  # noqa: SIM118
         for key, value in tag_changes(

@@ -13,6 +13,7 @@ import jinja2
 
 from uniformity_monitor._base.metric_table import HEADLINES, METRICS
 from uniformity_monitor._base.moments import is_dated, moment
+from uniformity_monitor._base.resume import story_of
 from uniformity_monitor._text.tables import group_rows, shown, status_alone
 from uniformity_monitor.cli._console import note, print_table, require_writable
 from uniformity_monitor.cli._ranking import Standing, caveats, rank, usual_metric
@@ -84,7 +85,7 @@ def _render(standings: Sequence[Standing], by: str) -> str:
         by=by,
         by_quality=by in QUALITIES,
         plots=plots,
-        **{f.__name__: f for f in (id, moment, status_alone, group_rows)},
+        **{f.__name__: f for f in (id, moment, status_alone, group_rows, story_of)},
     )
 
 

@@ -16,6 +16,7 @@ from urllib.request import url2pathname
 
 from uniformity_monitor._sinks.jsonl import RunLog, read_log
 from uniformity_monitor._sinks.mlflow import REPORTS_FOLDER
+from uniformity_monitor._sinks.tags import logged_status
 from uniformity_monitor.cli._console import BadInput, listing, note
 from uniformity_monitor.cli._matrix import LOADED_LIMIT
 from uniformity_monitor.rules._history import Track
@@ -128,7 +129,7 @@ def _from_mlflow(run_id: str, tracking_uri: str | None) -> LoggedRun:
     with tempfile.TemporaryDirectory() as scratch:
         try:
             client = MlflowClient(tracking_uri)
-            name = client.get_run(run_id).info.run_name or run_id
+            stored = client.get_run(run_id)
             parts = []
             if client.list_artifacts(run_id, REPORTS_FOLDER):
                 folder = client.download_artifacts(run_id, REPORTS_FOLDER, scratch)
@@ -145,7 +146,13 @@ def _from_mlflow(run_id: str, tracking_uri: str | None) -> LoggedRun:
             )
         joined = Path(scratch, "joined.jsonl")
         joined.write_bytes(b"\n".join(part.read_bytes() for part in parts))
-        return LoggedRun(run_id, name, _read(joined, run_id))
+        run = LoggedRun(run_id, stored.info.run_name or run_id, _read(joined, run_id))
+    if (status := logged_status(stored.data.tags)) not in (None, run.verdict.status):
+        note(
+            f"{run.name} is tagged {status}, and its stored checks say {run.verdict.status}. Some "
+            "never reached MLflow, so give the run's own .jsonl file instead."
+        )
+    return run
 
 
 def _first_cause(error: BaseException) -> str:

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import ClassVar
 
 from uniformity_monitor._base.measurement import Measurement
-from uniformity_monitor.rules._causes import CENTRE
+from uniformity_monitor.rules._advice import CENTRE
 from uniformity_monitor.rules._conditions import (
     NEVER,
     Condition,

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
 from uniformity_monitor._base.measurement import Measurement
-from uniformity_monitor.rules._causes import advised, with_causes
+from uniformity_monitor.rules._advice import advised
 from uniformity_monitor.rules._course import Course, advance, checks_between
 from uniformity_monitor.rules._episodes import Finding
 from uniformity_monitor.rules._history import History
@@ -31,8 +31,8 @@ class Trouble:
     is_grave: bool = True
     """Whether it is past the line for a stop, and not only that for a warning."""
     advice: str = ""
-    causes: tuple[str, ...] = ()
-    """The likely ones, where it is not the run's course that suggests them."""
+    checks: tuple[str, ...] = ()
+    """What to look for, if not what suits its rule."""
 
 
 @dataclass(frozen=True)
@@ -94,10 +94,7 @@ class Conditional:
         lost = "" if trouble.metric in QUALITIES else loss_in_words(course)
         facts = "; ".join(filter(None, [trouble.words, lost]))
         facts = ". ".join(filter(None, [facts, trouble.advice]))
-        if trouble.causes:
-            message = advised(f"{title}: {facts}.", self.name, *trouble.causes)
-        else:
-            message = with_causes(f"{title}: {facts}.", self.name, course)
+        message = advised(f"{title}: {facts}.", self.name, *trouble.checks)
         return Finding("critical" if stopping else "warning", message, standing.warned.checks)
 
     def can_judge(self, report: Measurement) -> bool:

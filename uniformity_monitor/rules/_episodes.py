@@ -21,7 +21,7 @@ class Finding:
 
     Attributes:
         severity: "warning", or "critical" if the run may be stopped for it.
-        message: What happened, with the numbers and the usual causes.
+        message: What happened, with the numbers.
         checks: How many of the latest checks the trouble has lasted.
     """
 
@@ -156,4 +156,5 @@ def _recovery(rule: Rule, history: Sequence[Measurement], episode: Alert) -> Ale
         f"The {rule.name} episode{began} is over at {moment(now.epoch, now.step)}: "
         f"{', '.join(figures) or f'{now.n_samples} rows were measured'}."
     )
-    return replace(episode, severity="recovered", message=message, epoch=now.epoch, step=now.step)
+    ended = replace(episode, severity="recovered", message=message, diagnosis="")
+    return replace(ended, epoch=now.epoch, step=now.step)

@@ -22,7 +22,7 @@ from uniformity_monitor.rules._thresholds import (
     STANDARD_ERRORS,
 )
 
-_CAUSES = (
+_CHECKS = (
     "inputs that the tokenizer does not know",
     "too few such samples in training",
     "preprocessing that differs for them",
@@ -68,7 +68,7 @@ def group_in(report: Measurement, baseline: Measurement | None, *, held: bool) -
     names = ", ".join(map(repr, others[:_MOST_NAMED])) + ", …" * (len(others) > _MOST_NAMED)
     also = f". {len(others)} more of {len(found)} groups are in trouble: {names}" * bool(others)
     words = f"group {worst!r}, of {now.by_name[worst].n_samples} samples, {troubles[worst].words}"
-    return replace(troubles[worst], words=words + also, causes=_CAUSES)
+    return replace(troubles[worst], words=words + also, checks=_CHECKS)
 
 
 def _trouble(group: Group, now: _Peers, then: _Peers | None, held: bool) -> Trouble | None:

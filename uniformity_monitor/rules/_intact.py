@@ -1,10 +1,19 @@
 """Whether weights are worth keeping. Damage begins before an alert, so this is stricter."""
 
+from collections.abc import Mapping
+
 from uniformity_monitor._base.measurement import Measurement
 from uniformity_monitor.rules._course import course_of
 from uniformity_monitor.rules._history import LOOK_BACK, History
 from uniformity_monitor.rules._quality import is_retrieval_at_its_ceiling, losses
-from uniformity_monitor.rules._readings import RANK, count, is_zero
+from uniformity_monitor.rules._readings import (
+    QUALITIES,
+    RANK,
+    beats_chance,
+    count,
+    is_zero,
+    sampling_noise,
+)
 from uniformity_monitor.rules._thresholds import CLIMB, POINT_SPREAD
 
 
@@ -26,3 +35,16 @@ def is_intact(history: History) -> bool:
         return True
     recent = [*([course.start] if course.pretrained else []), *history[-LOOK_BACK:]][-LOOK_BACK:]
     return all(CLIMB * now.metrics[m] >= r.metrics[m] for m in ("spread", RANK) for r in recent)
+
+
+def is_near_the_best(report: Measurement, best: Mapping[str, float]) -> bool:
+    """Whether its first quality that has beaten chance is within noise of the `best` so far."""
+    for metric in (name for name in QUALITIES if name in report.metrics and name in best):
+        if beats_chance(report, metric, level := best[metric]):
+            return report.metrics[metric] >= level - sampling_noise(report, metric, level)
+    return True
+
+
+def with_its_qualities(best: Mapping[str, float], report: Measurement) -> dict[str, float]:
+    own = {name: report.metrics[name] for name in QUALITIES if name in report.metrics}
+    return {name: max(value, best.get(name, value)) for name, value in own.items()}

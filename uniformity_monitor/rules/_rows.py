@@ -5,7 +5,8 @@ from dataclasses import dataclass
 from typing import ClassVar
 
 from uniformity_monitor._base.measurement import Measurement
-from uniformity_monitor.rules._causes import advised
+from uniformity_monitor._base.metric_table import LOST_STEPS
+from uniformity_monitor.rules._advice import advised
 from uniformity_monitor.rules._course import course_of
 from uniformity_monitor.rules._episodes import Finding
 from uniformity_monitor.rules._readings import (
@@ -19,6 +20,7 @@ from uniformity_monitor.rules._readings import (
 )
 from uniformity_monitor.rules._settings import require_count, require_number
 from uniformity_monitor.rules._thresholds import (
+    CEILING,
     FEW_CODES,
     MIN_SAMPLES,
     RANK_LEFT,
@@ -29,11 +31,12 @@ from uniformity_monitor.rules._thresholds import (
 
 @dataclass(frozen=True, kw_only=True)
 class NonFinite:
-    """Rows hold NaN or infinity. Any such row is a warning.
+    """Rows hold NaN or infinity, or the training loss does. Any such row is a warning.
 
     Attributes:
         share: The share of the rows that must be non-finite for a critical alert.
-        patience: The checks in a row that must reach `share`.
+        patience: The checks in a row that must reach `share`. A loss that is hardly ever finite
+            is critical after one more.
     """
 
     name: ClassVar[str] = "non_finite"
@@ -47,20 +50,26 @@ class NonFinite:
         require_count(self, "patience", 1)
 
     def __call__(self, history: Sequence[Measurement]) -> Finding | None:
-        bad = count(history[-1], "non_finite_rows")
-        if not bad:
+        now = history[-1]
+        bad = count(now, "non_finite_rows")
+        facts = [f"{bad} of {rows_seen(now)} rows hold NaN or infinity"] * bool(bad)
+        if (lost := now.metrics.get(LOST_STEPS, 0)) >= 1 / 2:
+            facts.append(f"{lost:.0%} of the steps since the last check had no finite loss")
+        if not facts:
             return None
-        lasting = latest(history, self._is_widespread, self.patience) == self.patience
-        return Finding(
-            "critical" if lasting else "warning",
-            f"Non-finite output: {bad} of {rows_seen(history[-1])} rows hold NaN or infinity. "
-            "Usual causes: too high a learning rate, float16 overflow, a division by a zero norm "
-            "or variance in the loss, or NaN in the inputs.",
-            self.patience if lasting else 1,
-        )
+        is_widespread = latest(history, self._is_widespread, self.patience) == self.patience
+        # One check more, since a loss may be masked out for a while and come back.
+        is_stuck = latest(history, _trains_nothing, self.patience + 1) > self.patience
+        checks = self.patience + 1 if is_stuck else self.patience if is_widespread else 1
+        message = advised(f"Non-finite output: {', and '.join(facts)}.", self.name)
+        return Finding("critical" if is_widespread or is_stuck else "warning", message, checks)
 
     def _is_widespread(self, report: Measurement) -> bool:
         return count(report, "non_finite_rows") >= max(self.share * rows_seen(report), 1)
+
+
+def _trains_nothing(report: Measurement) -> bool:
+    return report.metrics.get(LOST_STEPS, 0) >= CEILING
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -131,5 +140,5 @@ class RepeatedRows:
             f"Repeated rows: {now.n_samples - distinct:.0f} of {rows} rows repeat another. The "
             f"{distinct:.0f} different ones count as {used:.3g} evenly used."
         )
-        causes = "duplicate or empty inputs", "a quantiser that uses few of its codes"
-        return Finding("warning", advised(facts, self.name, *causes))
+        checks = "duplicate or empty inputs", "a quantiser that uses few of its codes"
+        return Finding("warning", advised(facts, self.name, *checks))

@@ -6,14 +6,7 @@ from uniformity_monitor._base.metric_table import is_joint
 from uniformity_monitor.rules import _complete as complete
 from uniformity_monitor.rules import _dimensional as dimensional
 from uniformity_monitor.rules import _misalignment as misalignment
-from uniformity_monitor.rules._causes import (
-    CENTRE,
-    HIGH_RATE,
-    NO_GUARD,
-    NO_REPULSION,
-    UNPAIRED,
-    advised,
-)
+from uniformity_monitor.rules._advice import CENTRE, advised
 from uniformity_monitor.rules._episodes import Finding
 from uniformity_monitor.rules._partial import PartialCollapse, part_in
 from uniformity_monitor.rules._readings import (
@@ -31,7 +24,7 @@ from uniformity_monitor.rules._shapes import (
     mean_dominates,
 )
 
-_COMPLETE = "complete_collapse", NO_REPULSION, HIGH_RATE
+_COMPLETE = complete.CompleteCollapse.name
 
 
 def snapshot_alerts(layer: str, report: Measurement) -> list[Alert]:
@@ -61,10 +54,10 @@ def diagnose(report: Measurement) -> list[tuple[str, Finding]]:
 def _complete(report: Measurement) -> Finding | None:
     numbers = complete.describe(report)
     if is_point(report):
-        return Finding("critical", advised(f"Complete collapse: {numbers}.", *_COMPLETE))
+        return Finding("critical", advised(f"Complete collapse: {numbers}.", _COMPLETE))
     if is_swamped(report):
         note = "An untrained network looks the same."
-        return Finding("critical", advised(f"Complete collapse: {numbers}. {note}", *_COMPLETE))
+        return Finding("critical", advised(f"Complete collapse: {numbers}. {note}", _COMPLETE))
     if mean_dominates(report):
         advice = CENTRE if is_narrow_cone(report) else "That is usual after a ReLU"
         return Finding("warning", f"A shared mean dominates: {numbers}. {advice}.")
@@ -76,7 +69,7 @@ def _dimensional(report: Measurement) -> Finding | None:
         return None
     if is_flat(report) or has_no_tail(report):
         facts = f"Dimensional collapse: {dimensional.describe(report)}."
-        return Finding("critical", advised(facts, "dimensional_collapse", NO_GUARD, HIGH_RATE))
+        return Finding("critical", advised(facts, "dimensional_collapse"))
     if 2 * (dead := count(report, "dead_dims")) >= report.dim:
         return Finding("warning", f"{dead} of {report.dim} dimensions never vary.")
     return None
@@ -87,11 +80,11 @@ def _partial(report: Measurement) -> Finding | None:
     if part is None or (part.metric == "point_share" and RepeatedRows()([report])):
         return None
     facts = f"Partial collapse: {part.words}."
-    return Finding("warning", advised(facts, PartialCollapse.name, *part.causes))
+    return Finding("warning", advised(facts, PartialCollapse.name, *part.checks))
 
 
 def _misaligned(report: Measurement) -> Finding | None:
     if not misalignment.are_unrelated(report):
         return None
     facts = f"Views are not aligned: {misalignment.describe(report)}."
-    return Finding("warning", advised(facts, "misalignment", *UNPAIRED))
+    return Finding("warning", advised(facts, "misalignment"))

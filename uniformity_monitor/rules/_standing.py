@@ -5,9 +5,9 @@ from dataclasses import replace
 
 from uniformity_monitor._base.alert import Alert
 from uniformity_monitor._base.measurement import Measurement
-from uniformity_monitor._base.metric_table import is_joint
+from uniformity_monitor._base.metric_table import METRICS, is_joint
 from uniformity_monitor._base.moments import is_dated
-from uniformity_monitor.rules._causes import without_causes
+from uniformity_monitor.rules._advice import without_advice
 from uniformity_monitor.rules._complete import CompleteCollapse
 from uniformity_monitor.rules._conditions import Conditional, Trouble, troubles_at
 from uniformity_monitor.rules._course import course_of
@@ -58,6 +58,19 @@ def fall_in(history: History, rule: str) -> Trouble | None:
     return max(troubles.values(), key=lambda trouble: trouble.is_grave, default=None)
 
 
+def fall_in_words(history: History, rule: str) -> str:
+    """Such as "spread fell from 0.9 to 0.01", or nothing if no measure has."""
+    fall = fall_in(history, rule)
+    if fall is None or fall.metric not in history[-1].metrics:
+        return ""
+    label, now = METRICS[fall.metric].label, history[-1].metrics[fall.metric]
+    return (
+        f"{label} came to {now:.3g}"
+        if fall.level is None
+        else f"{label} fell from {fall.level:.3g} to {now:.3g}"
+    )
+
+
 def last_healthy(reports: Sequence[Measurement], fall: Trouble | None) -> Measurement | None:
     """The last that did not look collapsed, and had the measure that fell near its level."""
 
@@ -90,7 +103,7 @@ def _doubt(history: History) -> str:
         return f"It may still be opening out: {troubles[0].words}."
     if not is_joint(now) and looks_collapsed(now):
         found = next(finding for _, finding in diagnose(now) if finding.severity == "critical")
-        return f"No rule has raised an alert. On its own: {without_causes(found.message)}"
+        return f"No rule has raised an alert. On its own: {without_advice(found.message)}"
     if are_unrelated(now) and not quality_holds(course):
         return f"Its views have not begun to align: {describe(now)}."
     return ""

@@ -8,7 +8,7 @@ from uniformity_monitor._base.alert import Alert
 from uniformity_monitor._base.measurement import Measurement
 from uniformity_monitor._base.metric_table import METRICS
 from uniformity_monitor._base.moments import is_dated, moment
-from uniformity_monitor.rules._causes import without_causes
+from uniformity_monitor.rules._advice import without_advice
 from uniformity_monitor.rules._conditions import Trouble
 from uniformity_monitor.rules._episodes import open_alerts
 from uniformity_monitor.rules._history import History
@@ -58,7 +58,7 @@ class RunVerdict:
 
     @property
     def reason(self) -> str:
-        return without_causes(self.alert.message) if self.alert else self.stop_reason or ""
+        return without_advice(self.alert.message) if self.alert else self.stop_reason or ""
 
     def __str__(self) -> str:
         stopped = " The run was stopped." if self.stop_reason else ""

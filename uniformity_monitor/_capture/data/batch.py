@@ -8,6 +8,7 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, TypeVar
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -50,6 +51,8 @@ class Batch:
     """Views in the form of the last, whose samples do not belong to the first's."""
     groups: Tensor | None = None
     group_names: Mapping[int, str] = field(default_factory=dict)
+    places: tuple[int, ...] = ()
+    """Its samples' places in the held-out set, where those are known."""
 
     @property
     def rows(self) -> int:
@@ -64,12 +67,17 @@ class Batch:
             None if each is None else each[rows]
             for each in (self.labels, self.matches, self.groups)
         )
-        return Batch(
-            views, labels, self.number, slice(None), matches, rivals, groups, self.group_names
-        )
+        places = tuple(np.array(self.places)[rows].tolist()) if self.places else ()
+        parts: dict[str, Any] = {
+            "labels": labels,
+            "matches": matches,
+            "groups": groups,
+            "places": places,
+        }
+        return replace(self, views=views, rivals=rivals, keep=slice(None), **parts)
 
-    def to(self, device: torch.device) -> Batch:
-        return self._with_parts(lambda part: to_device(part, device))
+    def to(self, device: torch.device, stays: Callable[[Tensor], bool] | None = None) -> Batch:
+        return self._with_parts(lambda part: to_device(part, device, stays))
 
     def on_host(self) -> Batch:
         """A copy that training cannot write to."""

@@ -2,11 +2,11 @@
 
 import math
 from collections import deque
-from collections.abc import Generator, Iterable
+from collections.abc import Generator, Iterable, Sequence
 from contextlib import closing
 from dataclasses import replace
 from functools import cached_property
-from itertools import islice
+from itertools import accumulate, islice
 from typing import Any, Protocol
 
 import torch
@@ -89,6 +89,9 @@ class LoaderSource:
         self._stream = loaders.SteadyStream(loader)
         self._chosen_rows: list[list[int]] = []
         """For a sorted list of batches, the rows to measure of each that is read."""
+        self._chosen_starts: list[int] = []
+        self.origins: Sequence[int] | None = None
+        """Each sample's place in the user's set, if the loader has them in another order."""
 
     def __str__(self) -> str:
         name = self.name.rstrip("=")
@@ -145,7 +148,7 @@ class LoaderSource:
         left = peers.share(self.budget) if self.splits_itself else self.budget
         self.skipped = 0
         with closing(self._read(mine)) as batches:
-            for batch in map(self._chosen_part, batches):
+            for batch in map(self._chosen_part, self._with_places(batches)):
                 if self._is_mine(batch.number):
                     yield replace(batch, keep=slice(left))
                 left -= batch.rows
@@ -185,7 +188,21 @@ class LoaderSource:
         if len(every[:budget].unique()) < len(every.unique()):
             chosen = loaders.scattered_over({k: len(v) for k, v in labels.items()}, budget)
             self._chosen_rows = list(chosen.values())
+            starts = dict(
+                zip(labels, accumulate(map(len, labels.values()), initial=0), strict=False)
+            )
+            self._chosen_starts = [starts[number] for number in chosen]
             self._stream = loaders.SteadyStream([self.loader[number] for number in chosen])
+
+    def _with_places(self, batches: Iterable[Batch]) -> Generator[Batch, None, None]:
+        indices, start = self._indices, 0
+        for batch in batches:
+            start = self._chosen_starts[batch.number] if self._chosen_starts else start
+            own = range(start, start + batch.rows) if indices is None else indices[batch.number]
+            start += batch.rows
+            is_known = len(own) == batch.rows and not self.splits_itself
+            places = (self.origins[place] if self.origins else place for place in own)
+            yield replace(batch, places=tuple(places)) if is_known else batch
 
     def _chosen_part(self, batch: Batch) -> Batch:
         part = batch.take(self._chosen_rows[batch.number]) if self._chosen_rows else batch

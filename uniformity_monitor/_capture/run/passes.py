@@ -1,6 +1,6 @@
 """The monitor's own pass: a source in, each layer's statistics out."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import ExitStack, closing
 from functools import partial
 
@@ -10,6 +10,7 @@ from tqdm import tqdm
 
 from uniformity_monitor._base import devices
 from uniformity_monitor._base.errors import is_out_of_memory
+from uniformity_monitor._capture.data.batch import Batch
 from uniformity_monitor._capture.data.lockstep import in_lockstep
 from uniformity_monitor._capture.data.sources import Source
 from uniformity_monitor._capture.isolation.isolated import running_statistics, with_statistics
@@ -23,6 +24,7 @@ _BAR_AFTER_SECONDS = 2.0
 
 Running = Mapping[str, Tensor]
 """BatchNorm's running statistics."""
+Hear = Callable[[Batch, Outputs], None]
 
 
 def run_pass(
@@ -31,17 +33,19 @@ def run_pass(
     *,
     together: bool = True,
     statistics: Running | None = None,
+    hear: Hear | None = None,
 ) -> Captured:
     """This rank's share of a pass over `source`. Unless `together`, others need not join.
 
-    `statistics` are running statistics to normalise by, in place of the model's.
+    `statistics` are running statistics to normalise by, in place of the model's. `hear` is given
+    each batch with its rows.
     """
     if not embedder.reached:
         return {}
     together = together and embedder.runtime.peers.size > 1
     if together:
         statistics = _of_rank_zero(embedder, statistics)
-    work = partial(_pass, embedder, source, statistics, together=together)
+    work = partial(_pass, embedder, source, statistics, hear, together=together)
     try:
         captured = within_memory(work, embedder, source, together=together)
     finally:
@@ -51,7 +55,12 @@ def run_pass(
 
 
 def _pass(
-    embedder: Embedder, source: Source, statistics: Running | None, *, together: bool
+    embedder: Embedder,
+    source: Source,
+    statistics: Running | None,
+    hear: Hear | None,
+    *,
+    together: bool,
 ) -> Captured:
     runtime, names = embedder.runtime, [*embedder.reached, *embedder.narrowed().values()]
     if embedder.pair and set(embedder.pair) <= set(names):
@@ -85,6 +94,8 @@ def _pass(
                 source.skipped += 1
                 continue
             intake.add(batch, outputs, unpooled)
+            if hear:
+                hear(batch, outputs)
             bar.update(len(np.arange(batch.rows)[batch.keep]))
     return runtime.peers.each(intake.result) if together else intake.result()
 

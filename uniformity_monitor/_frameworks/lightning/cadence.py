@@ -12,7 +12,7 @@ class Pace:
     def __init__(self, trainer: Any, cadence: Cadence) -> None:
         self._trainer, self._cadence = trainer, cadence
         self._steps = math.inf
-        self._step_before = 0
+        self.step_before = 0
         self._steps_in_a_batch = 1
         self._batches_done = 0
         self._last_length = math.inf
@@ -21,7 +21,7 @@ class Pace:
     def _every_n_steps(self) -> int | None:
         given = self._cadence.every_n_steps
         return (
-            automatic_interval(self._steps, self._step_before) if isinstance(given, str) else given
+            automatic_interval(self._steps, self.step_before) if isinstance(given, str) else given
         )
 
     def training_start(self, *, at_each_validation: bool) -> float:
@@ -53,11 +53,11 @@ class Pace:
         return float(self._last_length if math.isinf(length) else length)
 
     def batch_start(self) -> None:
-        self._step_before = self._trainer.global_step
+        self.step_before = self._trainer.global_step
 
     def batch_end(self, index: int) -> None:
         self._batches_done = index + 1
-        self._steps_in_a_batch = max(self._trainer.global_step - self._step_before, 1)
+        self._steps_in_a_batch = max(self._trainer.global_step - self.step_before, 1)
 
     def epoch_end(self) -> None:
         self._last_length, self._batches_done = self._batches_done or math.inf, 0
@@ -65,7 +65,7 @@ class Pace:
     def step_is_due(self) -> bool:
         """Whether this batch passed a multiple: with two optimisers, steps come two at a time."""
         n = self._every_n_steps
-        return n is not None and self._trainer.global_step // n > self._step_before // n
+        return n is not None and self._trainer.global_step // n > self.step_before // n
 
     def batches_to_check(self, *, epoch_is_due: bool) -> float:
         """The batches until the next check that is foreseen, with the one that begins now."""

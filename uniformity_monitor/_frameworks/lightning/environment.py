@@ -1,5 +1,6 @@
 """What the monitor needs to know of a Trainer, from either of Lightning's two packages."""
 
+import math
 import os
 import re
 import time
@@ -13,9 +14,11 @@ from uniformity_monitor._capture._compat import is_compiled
 from uniformity_monitor._capture.runtime import Runtime
 from uniformity_monitor._capture.sharding import is_a, root_if_sharded
 from uniformity_monitor._capture.taps import replaced_method
+from uniformity_monitor._engine.rates import Rates
 from uniformity_monitor._engine.settings import is_loggable
 from uniformity_monitor._frameworks.lightning import _compat
 from uniformity_monitor._sinks.registry import DASHBOARDS, Sinks
+from uniformity_monitor._sinks.tensorboard import last_step_in
 
 
 def runtime_of(trainer: Any) -> Runtime:
@@ -56,6 +59,23 @@ def to_device(trainer: Any, batch: Any) -> Any:
     batch = trainer.precision_plugin.convert_input(batch)
     batch = _compat.before_batch_transfer(trainer.lightning_module, batch)
     return trainer.strategy.batch_to_device(batch, dataloader_idx=0)
+
+
+def rates_of(trainer: Any) -> Rates:
+    steps = trainer.estimated_stepping_batches
+    steps = math.inf if steps < 0 else steps
+    epochs = trainer.max_epochs if (trainer.max_epochs or 0) > 0 else math.inf
+    configs = trainer.lr_scheduler_configs
+    lengths = [steps if each.interval == "step" else epochs for each in configs]
+    schedulers = [(c.scheduler, n / c.frequency) for c, n in zip(configs, lengths, strict=True)]
+    return Rates(trainer.optimizers, schedulers)
+
+
+def step_after_the_curves(trainer: Any) -> int:
+    """The first that a monitor's curves in TensorBoard have not reached."""
+    boards = [logger for logger in trainer.loggers if is_a(logger, "TensorBoardLogger")]
+    folders = [logger.log_dir for logger in boards if trainer.is_global_zero]
+    return max((last_step_in(folder) + 1 for folder in folders), default=0)
 
 
 def _peers_of(trainer: Any) -> Peers:

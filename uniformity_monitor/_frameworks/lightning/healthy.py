@@ -1,11 +1,16 @@
-"""The checkpoint of the last check that left no alert open."""
+"""The healthy checkpoint as Lightning saves it."""
 
 import os
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+from fsspec.core import url_to_fs
+
+from uniformity_monitor._base.peers import Peers
+from uniformity_monitor._capture.sharding import is_a
 from uniformity_monitor._capture.taps import Taps
+from uniformity_monitor._engine.healthy import draft_of, put_in_place, remove
 
 
 @dataclass(frozen=True)
@@ -14,6 +19,7 @@ class HealthyFile:
 
     trainer: Any
     suffix: str
+    peers: Peers
 
     @property
     def path(self) -> str:
@@ -27,15 +33,48 @@ class HealthyFile:
         return list(self.trainer.optimizers)
 
     def save(self) -> None:
+        draft = draft_of(self.path)
         try:
-            self.trainer.save_checkpoint(self.path)
-        except Exception:
-            # The other ranks are waiting at the barrier that ends save_checkpoint.
-            self.trainer.strategy.barrier()
-            raise
+            self._write(draft)
+            # A plugin may keep its checkpoints where no file shows, and so none can be renamed.
+            has_a_draft = self.peers.from_rank_zero(lambda: url_to_fs(draft)[0].exists(draft))
+            if has_a_draft:
+                self.peers.from_rank_zero(lambda: put_in_place(draft, self.path))
+            else:
+                self._write(self.path)
+                self.trainer.strategy.remove_checkpoint(draft)
+        finally:
+            if self.peers.rank == 0:
+                remove(draft)
 
     def remove(self) -> None:
         self.trainer.strategy.remove_checkpoint(self.path)
+
+    def _write(self, path: str) -> None:
+        """A collective. It fails on all ranks if it does on one, and returns once it is whole."""
+        strategy, plugin = self.trainer.strategy, self.trainer.strategy.checkpoint_io
+
+        def write() -> None:
+            if is_a(plugin, "AsyncCheckpointIO"):
+                strategy.checkpoint_io = plugin.checkpoint_io
+            try:
+                self.trainer.save_checkpoint(path)
+            except Exception:
+                # The other ranks are waiting at the barrier that ends save_checkpoint.
+                strategy.barrier()
+                raise
+            finally:
+                if is_a(plugin, "AsyncCheckpointIO"):
+                    strategy.checkpoint_io = plugin
+
+        self.peers.each(write)
+
+
+def line_to_go_on(path: str | None, rate: float | None) -> str:
+    if path is None:
+        return "UniformityMonitor(..., keep_healthy_checkpoint=True)"
+    monitor = f", callbacks=[UniformityMonitor(..., resume_lr={rate:g})]" if rate else ""
+    return f"Trainer(...{monitor}).fit(model, ..., ckpt_path={path!r})"
 
 
 def after_the_models_hook(module: Any, hook: str, then: Callable[[], None]) -> Taps:

@@ -1,16 +1,19 @@
 """One fit, validation or test under Lightning: when to check, to log and to stop."""
 
 import math
+from collections.abc import Mapping
 from typing import Any
 
 from uniformity_monitor._capture.taps import Taps
 from uniformity_monitor._engine.cadence import Cadence
-from uniformity_monitor._engine.keys import scalars_of
 from uniformity_monitor._engine.lifecycle import Lifecycle, Phase
+from uniformity_monitor._engine.rates import overridden
 from uniformity_monitor._frameworks.lightning import batches, scalars
 from uniformity_monitor._frameworks.lightning._compat import logger_step, skipped_epoch_end
 from uniformity_monitor._frameworks.lightning.cadence import Pace
+from uniformity_monitor._frameworks.lightning.environment import rates_of, step_after_the_curves
 from uniformity_monitor._frameworks.lightning.healthy import after_the_models_hook
+from uniformity_monitor._sinks.base import scalars_of
 
 
 class Stage:
@@ -23,6 +26,17 @@ class Stage:
         self._held_patience: dict[int, int] = {}
         self._evaluation_checks = False
         """Whether the evaluation now running ends in a check."""
+
+    def take_up(self, given: list[float], resume_lr: float | None) -> None:
+        """The fit goes on from a checkpoint, or after a stop. `given` are the model's own rates."""
+        trainer, rates = self._trainer, rates_of(self._trainer)
+        if resume_lr:
+            rates.scale_to(resume_lr)
+        elif note := overridden(given, rates.bases()):
+            self._engine.say(note)
+        self.lifecycle.take_up(
+            trainer.current_epoch, trainer.global_step, logger_step(trainer), resume_lr
+        )
 
     def training_start(self) -> None:
         """Make the check that Lightning skips when it resumes from an epoch's last batch."""
@@ -47,14 +61,20 @@ class Stage:
             self._pace.batches_to_check(epoch_is_due=epoch_is_due),
             may_check_early=epoch_is_due and math.isinf(self._pace.epoch_length),
         )
+        trainer = self._trainer
+        self.lifecycle.begin_batch(
+            batch, trainer.optimizers, trainer.current_epoch, trainer.global_step
+        )
 
     def backward_end(self) -> None:
         if not self._is_inside_a_sharded_forward():
             self.lifecycle.after_backward(is_the_last=len(self._trainer.optimizers) < 2)
 
-    def training_batch_end(self, index: int) -> None:
+    def training_batch_end(self, index: int, outputs: Any) -> None:
         trainer, epoch = self._trainer, self._trainer.current_epoch
         self.lifecycle.end_step()
+        loss = outputs.get("loss") if isinstance(outputs, Mapping) else outputs
+        self.lifecycle.end_batch(self._pace.step_before, loss, trainer.accumulate_grad_batches)
         self._log_baseline()
         self._pace.batch_end(index)
         checked = self._pace.step_is_due() and self._check(epoch, logger_step(trainer))
@@ -108,8 +128,13 @@ class Stage:
         trainer, epoch = self._trainer, self._trainer.current_epoch
         if not self._fitting:
             self.lifecycle.require_routes()
-        if self._evaluation_checks and self._check(epoch, logger_step(trainer)):
-            scalars.log(trainer, self._engine)
+        step = logger_step(trainer)
+        # TensorBoard drops all of a curve that lies beyond a new point.
+        own_step = step if self._fitting else max(step, step_after_the_curves(trainer))
+        if self._evaluation_checks and self._check(epoch, own_step):
+            scalars.log(trainer, self._engine, to_loggers=own_step == step)
+            if own_step != step:
+                scalars.log_directly(trainer, self._engine, own_step)
             self._stop_if_due(epoch + trainer.is_last_batch)
         self.lifecycle.end_evaluation()
         if self._fitting and not trainer.sanity_checking:
@@ -141,7 +166,7 @@ class Stage:
         return is_sharded and not self._trainer.lightning_module.automatic_optimization
 
     def _log_baseline(self) -> None:
-        if values := self._engine.take_unlogged_baseline():
+        if values := self._engine.reporter.take_unlogged_baseline():
             scalars.log_directly(self._trainer, self._engine, 0, values)
 
     def _follows_validation(self) -> bool:

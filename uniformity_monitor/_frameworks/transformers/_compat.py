@@ -51,3 +51,19 @@ def save_progress(trainer: Any, folder: str) -> None:
     if hasattr(trainer, "_save_scaler"):
         trainer._save_scaler(folder)
     trainer._save_rng_state(folder)
+
+
+def sentence_model_like(model: Any, folder: str) -> Any:
+    """A saved sentence model on the host, with the classes of `model` where it has its own."""
+    options = {"device": "cpu", "trust_remote_code": getattr(model, "trust_remote_code", False)}
+    if not hasattr(model, "_load_with_module_classes"):
+        return type(model)(folder, **options)
+    classes = {
+        f"{type(part).__module__}.{type(part).__name__}": type(part) for part in model.modules()
+    }
+    return type(model)._load_with_module_classes(folder, classes, **options)
+
+
+def output_folder(trainer: Any) -> str:
+    """In a search, that of the trial."""
+    return str(trainer._get_output_dir(getattr(trainer, "_trial", None)))

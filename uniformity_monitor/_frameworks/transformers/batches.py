@@ -32,9 +32,11 @@ from uniformity_monitor._frameworks.transformers.sentences import (
     DATASET_NAME,
     LABEL_COLUMNS,
     Row,
+    as_row,
     has_negatives,
     input_columns,
     is_default_views,
+    is_text,
     label_column,
     matching_scores,
     trains_sentences,
@@ -75,7 +77,7 @@ def holds_pairs(settings: Settings, trainer: Any) -> bool:
         if not (hasattr(data, "column_names") or isinstance(data, Sequence)):
             return False
         first = next(iter(copy.copy(data)), None)
-        return _is_text(first) and len({*input_columns(_as_row(first, {}))} - {settings.groups}) > 1
+        return is_text(first) and len({*input_columns(as_row(first, {}))} - {settings.groups}) > 1
 
     return are_pairs(next(iter(_chosen(settings.held_out, trainer, None)[0].values())))
 
@@ -113,7 +115,7 @@ def _source(collector: Collector, trainer: Any, data: Any, name: str) -> LoaderS
     column = collector.settings.groups
     if isinstance(first, Mapping):
         first = {key: value for key, value in first.items() if key != column}
-    if trains_sentences(trainer) or (given and _is_text(first)):
+    if trains_sentences(trainer) or (given and is_text(first)):
         return _text_source(collector, trainer, data, name, collator)
     if isinstance(column, str):
         collator = WithGroups(_compat.removing_unused_columns(trainer, collator), column)
@@ -164,15 +166,6 @@ def _axes_of_a_sample(item: Mapping[str, Any], trainer: Any) -> int:
     return _AXES_OF_AN_IMAGE if "pixel_values" in item else 1
 
 
-def _is_text(item: Any) -> bool:
-    """Whether it is a sample that the Trainer's collator, which expects tokens, cannot take."""
-    if isinstance(item, Mapping):
-        columns = input_columns(item)
-        tokenised = any(name.endswith("input_ids") for name in columns)
-        return not tokenised and any(isinstance(item[name], str) for name in columns)
-    return isinstance(item, str) or (isinstance(item, list | tuple) and isinstance(item[0], str))
-
-
 def _text_source(
     collector: Collector, trainer: Any, data: Any, name: str, collator: Callable[..., Any]
 ) -> LoaderSource:
@@ -180,11 +173,13 @@ def _text_source(
     budget, like = collector.settings.max_samples, _training_row(trainer)
     if isinstance(data, IterableDataset) or not isinstance(data, Sized):
         items = list(islice(copy.copy(data), budget))
+        places = list(range(len(items)))
     else:
         table: Any = data
-        items = [table[index] for index in scattered(len(data), budget)]
+        places = scattered(len(data), budget)
+        items = [table[index] for index in places]
     column = collector.settings.groups
-    rows = [_as_row(item, like) for item in items]
+    rows = [as_row(item, like) for item in items]
     # The column of groups is no text to embed, so it joins the rows again at the end.
     groups = (
         [row.get(column) for row in rows] if isinstance(column, str) and column in rows[0] else []
@@ -209,12 +204,14 @@ def _text_source(
     kept = 2 if matches or collector.settings.pair else 1
     dropped = [] if chosen_by_user or negatives else columns[kept:]
     rows = [{key: value for key, value in row.items() if key not in dropped} for row in rows]
-    # Texts of like length need little padding, which is most of the cost of short ones.
     if groups:
         rows = [{**row, GROUPS_KEY: group} for row, group in zip(rows, groups, strict=True)]
         collator = WithGroups(collator, GROUPS_KEY)
-    rows.sort(key=lambda row: -sum(len(row[c]) for c in columns if isinstance(row.get(c), str)))
-    source = _batched(collector, trainer, rows, collator, name)
+    # Texts of like length need little padding, which is most of the cost of short ones.
+    lengths = [sum(len(row[c]) for c in columns if isinstance(row.get(c), str)) for row in rows]
+    order = sorted(range(len(rows)), key=lambda index: -lengths[index])
+    source = _batched(collector, trainer, [rows[index] for index in order], collator, name)
+    source.origins = [places[index] for index in order]
     if negatives:
         source.reader.negatives = partial(_later_columns, trainer)
     if len(columns) > 1 and source.reader.labels is None:
@@ -242,16 +239,6 @@ def _training_row(trainer: Any) -> Row:
     data = next(iter(data.values())) if isinstance(data, Mapping) else data
     known = trains_sentences(trainer) and data is not None
     return next(iter(copy.copy(data)), {}) if known else {}
-
-
-def _as_row(item: Any, like: Row) -> Row:
-    dataset = {DATASET_NAME: like[DATASET_NAME]} if DATASET_NAME in like else {}
-    if isinstance(item, Mapping):
-        return {**dataset, **item}
-    parts = list(item) if isinstance(item, list | tuple) else [item]
-    label = {"label": parts.pop()} if len(parts) > 1 and isinstance(parts[-1], int | float) else {}
-    names = [*input_columns(like), *(f"text_{index}" for index in range(len(parts)))]
-    return {**dict(zip(names, parts, strict=False)), **label, **dataset}
 
 
 def _renamed(row: Row, like: Row) -> Row:

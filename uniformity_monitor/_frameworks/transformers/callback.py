@@ -6,6 +6,7 @@ import os
 from collections.abc import Callable, Mapping, Sequence, Sized
 from contextlib import ExitStack, closing
 from dataclasses import replace
+from functools import partial
 from typing import Any, Literal
 
 from uniformity_monitor._base.console import say
@@ -15,16 +16,22 @@ from uniformity_monitor._capture.locate.lesson import Lesson
 from uniformity_monitor._capture.run.outputs import Pool
 from uniformity_monitor._engine.cadence import AUTO, Cadence, automatic_samples
 from uniformity_monitor._engine.collector import Collector
+from uniformity_monitor._engine.findings import Findings
 from uniformity_monitor._engine.keys import suffix_among
 from uniformity_monitor._engine.lifecycle import Lifecycle
-from uniformity_monitor._engine.record import Findings, Record
-from uniformity_monitor._engine.settings import Layers, Settings
+from uniformity_monitor._engine.record import Record
+from uniformity_monitor._engine.settings import Layers, Settings, require_rate
 from uniformity_monitor._frameworks.transformers import batches, environment
-from uniformity_monitor._frameworks.transformers._compat import calling_trainer
+from uniformity_monitor._frameworks.transformers._compat import calling_trainer, output_folder
 from uniformity_monitor._frameworks.transformers.bases import TrainerCallback
-from uniformity_monitor._frameworks.transformers.healthy import HealthyFolder
+from uniformity_monitor._frameworks.transformers.healthy import (
+    HealthyFolder,
+    line_to_go_on,
+    load_weights,
+)
 from uniformity_monitor._frameworks.transformers.sentences import (
     as_towers,
+    first_columns,
     for_sentences,
     has_towers,
     narrowest_width,
@@ -57,7 +64,8 @@ class TransformersMonitor(Findings, TrainerCallback):
             run trains on, from 512 to 2,048; and otherwise 2,048.
         every_n_steps: The optimiser steps between checks. "auto" suits them to the run's length.
         every_n_epochs: Check at the end of every n-th epoch instead.
-        keep_healthy_checkpoint: Save `healthy` in `output_dir` after each check without an alert.
+        keep_healthy_checkpoint: Save `healthy` in `output_dir` at each check that has no alert,
+            and is as good as the best.
 
     The other arguments, and the attributes, are those of `UniformityMonitor`.
 
@@ -87,6 +95,7 @@ class TransformersMonitor(Findings, TrainerCallback):
         rules: Sequence[Rule] | None = None,
         on_alert: Callable[[Alert], object] | None = None,
         keep_healthy_checkpoint: bool = False,
+        resume_lr: float | None = None,
         extra_metrics: Sequence[str] = (),
         embedding_projector: bool = False,
         jsonl: bool | str | os.PathLike[str] = True,
@@ -101,6 +110,7 @@ class TransformersMonitor(Findings, TrainerCallback):
         self._cadence = Cadence(epochs, None if by_epoch else every_n_steps)
         self._jsonl = jsonl
         self._keeps_healthy = keep_healthy_checkpoint
+        self._resume_lr = require_rate(resume_lr)
         self._record = Record()
         self._stage: Stage | None = None
         self._resources = ExitStack()
@@ -112,7 +122,8 @@ class TransformersMonitor(Findings, TrainerCallback):
         suffix = self._suffix(trainer)
         key = f"uniformity_monitor: {', '.join(self._settings.layers)}{suffix}"
         self._record = Record()
-        if state.global_step and key in state.stateful_callbacks:
+        is_resumed = bool(state.global_step) or key in state.stateful_callbacks
+        if key in state.stateful_callbacks:
             self._record.load(json.loads(state.stateful_callbacks[key]))
             self._record.restart()
         if why := environment.why_it_stays_out(trainer):
@@ -126,7 +137,7 @@ class TransformersMonitor(Findings, TrainerCallback):
         collector = self._collector(trainer, None)
         sets = batches.sets_for(collector, trainer)
         self._settings.require_stoppers_among(filter(None, [sets.first_name, *sets.further]))
-        folder = os.path.join(args.output_dir, f"healthy{suffix}")
+        folder = os.path.join(output_folder(trainer), f"healthy{suffix}")
         store = HealthyFolder(trainer, collector.embedder, self._record, key, folder)
         lifecycle = Lifecycle(
             collector,
@@ -135,9 +146,13 @@ class TransformersMonitor(Findings, TrainerCallback):
             suffix=suffix,
             others=[monitor for monitor in _monitors(trainer) if monitor is not self],
             store=store if self._keeps_healthy else None,
+            way_back=line_to_go_on,
         )
+        lifecycle.engine.examiner.loss_object = getattr(trainer, "loss", None)
         lifecycle.use(sets)
         self._stage = Stage(trainer, lifecycle, self._cadence, key)
+        if is_resumed:
+            self._stage.take_up(self._resume_lr)
         self._stage.training_start()
 
     def on_step_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
@@ -177,6 +192,9 @@ class TransformersMonitor(Findings, TrainerCallback):
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_stage": None, "_resources": ExitStack()}
 
+    def _load_weights(self, model: Any, path: str) -> None:
+        load_weights(model, path)
+
     def _collector(self, trainer: Any, lesson: Lesson | None) -> Collector:
         settings = self._settings
         if trains_sentences(trainer):
@@ -184,7 +202,7 @@ class TransformersMonitor(Findings, TrainerCallback):
             unnamed = not chosen and has_towers(trainer.model)
             if unnamed and batches.holds_pairs(settings, trainer):
                 settings = as_towers(settings)
-            settings = for_sentences(settings, trainer)
+            settings = for_sentences(settings, partial(first_columns, trainer))
         model, runtime = unwrapped(trainer.model), environment.runtime_of(trainer)
         collector = Collector(model, settings, runtime, lesson)
         collector.embedder.narrowest = narrowest_width(trainer)

@@ -58,4 +58,6 @@ def sinks_of(trainer: Any, jsonl: bool | str | os.PathLike[str], resources: Exit
 def log_path(trainer: Any, jsonl: bool | str | os.PathLike[str]) -> str | None:
     if not isinstance(jsonl, bool):
         return os.fspath(jsonl)
-    return os.path.join(trainer.args.output_dir, "uniformity_monitor.jsonl") if jsonl else None
+    # The Trainer pushes all of its folder to the Hub, but for names that begin with `_`.
+    name = "_" * trainer.args.push_to_hub + "uniformity_monitor.jsonl"
+    return os.path.join(_compat.output_folder(trainer), name) if jsonl else None

@@ -61,7 +61,7 @@ def as_towers(settings: Settings) -> Settings:
     )
 
 
-def for_sentences(settings: Settings, trainer: Any) -> Settings:
+def for_sentences(settings: Settings, views: Callable[[Any], Any]) -> Settings:
     """The settings, with what `encode` returns as the default layer, or as each of a pair."""
     by_column = settings.pair and all(isinstance(p, TowerName) for p in settings.layers.values())
     layers = {
@@ -71,7 +71,7 @@ def for_sentences(settings: Settings, trainer: Any) -> Settings:
     return replace(
         settings,
         layers=layers,
-        views=settings.views or partial(_columns, trainer),
+        views=settings.views or views,
         forward=settings.forward or _Encode(),
     )
 
@@ -92,12 +92,12 @@ class _Encode:
         return output
 
 
-def _columns(trainer: Any, batch: Any) -> Any:
+def first_columns(trainer: Any, batch: Any) -> Any:
     return trainer.collect_features(batch)[0][:2]
 
 
 def is_default_views(views: Callable[[Any], Any] | None) -> bool:
-    return views is None or getattr(views, "func", None) is _columns
+    return views is None or getattr(views, "func", None) is first_columns
 
 
 def label_column(row: Row) -> str | None:
@@ -106,6 +106,28 @@ def label_column(row: Row) -> str | None:
 
 def input_columns(row: Row) -> list[str]:
     return [name for name in row if name not in (label_column(row), DATASET_NAME)]
+
+
+def is_text(item: Any) -> bool:
+    """Whether it is a sample that the Trainer's collator, which expects tokens, cannot take."""
+    if isinstance(item, Mapping):
+        columns = input_columns(item)
+        tokenised = any(name.endswith("input_ids") for name in columns)
+        return not tokenised and any(isinstance(item[name], str) for name in columns)
+    return isinstance(item, str) or (
+        isinstance(item, list | tuple) and isinstance(next(iter(item), None), str)
+    )
+
+
+def as_row(item: Any, like: Row) -> Row:
+    """With the column names of `like`, by position."""
+    dataset = {DATASET_NAME: like[DATASET_NAME]} if DATASET_NAME in like else {}
+    if isinstance(item, Mapping):
+        return {**dataset, **item}
+    parts = list(item) if isinstance(item, list | tuple) else [item]
+    label = {"label": parts.pop()} if len(parts) > 1 and isinstance(parts[-1], int | float) else {}
+    names = [*input_columns(like), *(f"text_{index}" for index in range(len(parts)))]
+    return {**dict(zip(names, parts, strict=False)), **label, **dataset}
 
 
 def has_negatives(row: Row, settings: Settings) -> bool:

@@ -9,9 +9,10 @@ from uniformity_monitor._base.errors import SetupError
 from uniformity_monitor._capture.sharding import is_a
 from uniformity_monitor._capture.taps import replaced_method
 from uniformity_monitor._engine.cadence import AUTO, Cadence, automatic_interval
-from uniformity_monitor._engine.keys import scalars_of
 from uniformity_monitor._engine.lifecycle import Lifecycle, Phase
+from uniformity_monitor._engine.rates import Rates, overridden
 from uniformity_monitor._frameworks.transformers.healthy import epoch_of, store_record
+from uniformity_monitor._sinks.base import scalars_of
 
 _WORST = 1e30
 
@@ -22,6 +23,19 @@ class Stage:
         self.trainer, self._lifecycle, self._engine = trainer, lifecycle, lifecycle.engine
         self._cadence, self._key = cadence, key
         self._for_the_step, self._for_the_run = ExitStack(), ExitStack()
+
+    def take_up(self, resume_lr: float | None) -> None:
+        """The run goes on from a checkpoint."""
+        trainer, state = self.trainer, self.trainer.state
+        rates = Rates([trainer.optimizer], [(trainer.lr_scheduler, state.max_steps)])
+        given = trainer.args.learning_rate
+        # An optimiser of the user's own takes no rate from the arguments.
+        is_in_use = getattr(trainer.optimizer, "defaults", {}).get("lr", given) == given
+        if resume_lr:
+            rates.scale_to(resume_lr)
+        elif is_in_use and (note := overridden([given], rates.bases())):
+            self._engine.say(note)
+        self._lifecycle.take_up(epoch_of(state), state.global_step, state.global_step, resume_lr)
 
     def training_start(self) -> None:
         trainer, state, lifecycle = self.trainer, self.trainer.state, self._lifecycle
@@ -40,11 +54,10 @@ class Stage:
     def step_start(self) -> None:
         trainer = self.trainer
         self._for_the_step.close()
-        if self._lifecycle.phase is Phase.RECORDING:
-            # No hook is given the batch, or learns of an error.
-            recorded = partial(self._recorded_step, trainer.training_step)
-            self._for_the_step.enter_context(replaced_method(trainer, "training_step", recorded))
-        else:
+        # No hook is given the batch or its loss, or learns of an error.
+        heard = partial(self._heard_step, trainer.training_step)
+        self._for_the_step.enter_context(replaced_method(trainer, "training_step", heard))
+        if self._lifecycle.phase is not Phase.RECORDING:
             calls = trainer.args.gradient_accumulation_steps
             self._lifecycle.begin_step(None, self._steps_to_check() * calls - calls, calls=calls)
 
@@ -73,11 +86,28 @@ class Stage:
         self._for_the_run.close()
         self._lifecycle.close(concludes=concludes)
 
+    def _heard_step(
+        self, training_step: Callable[..., Any], model: Any, inputs: Any, *rest: Any, **named: Any
+    ) -> Any:
+        trainer, lifecycle, state = self.trainer, self._lifecycle, self.trainer.state
+        lifecycle.begin_batch(inputs, [trainer.optimizer], epoch_of(state), state.global_step)
+        is_recorded = lifecycle.phase is Phase.RECORDING
+        step = partial(self._recorded_step, training_step) if is_recorded else training_step
+        try:
+            loss = step(model, inputs, *rest, **named)
+        except BaseException:
+            self._for_the_step.close()
+            lifecycle.release()
+            raise
+        accumulated = trainer.args.gradient_accumulation_steps
+        accumulated = getattr(trainer, "current_gradient_accumulation_steps", accumulated)
+        lifecycle.end_batch(state.global_step, loss, accumulated)
+        return loss
+
     def _recorded_step(
         self, training_step: Callable[..., Any], model: Any, inputs: Any, *rest: Any, **named: Any
     ) -> Any:
         lifecycle = self._lifecycle
-        self._for_the_step.close()
         inputs = self._engine.runtime.transfer(inputs)
         # DeepSpeed steps its optimiser before `training_step` returns.
         lifecycle.begin_step(inputs, reports_backward=not self.trainer.is_deepspeed_enabled)

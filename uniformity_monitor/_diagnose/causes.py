@@ -1,0 +1,203 @@
+"""Each cause is a function from the evidence to a sentence with its numbers, or to None."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from uniformity_monitor._diagnose.evidence import Evidence
+from uniformity_monitor.rules._thresholds import POINT_SPREAD
+
+_OTHER_SCALE = 10
+"""Augmentations change the inputs' deviation by less than this factor."""
+_STANDARD_ERRORS = 3
+_GROWN, _BLOWN_UP, _SHRUNK, _WORN = 1.5, 5, 0.3, 0.7
+"""Of the weights' norm. The milder ones count only beside other signs."""
+_STEP_FROM_SCRATCH, _STEP_IN_A_FINE_TUNE = 0.5, 0.004
+"""The share of a weight's size above which a step is too long."""
+_SAFE_STEP_IN_A_FINE_TUNE = 0.0005
+_HEAVY_DECAY = 0.005
+"""The share of each weight that a step removes. Usual recipes stay below a tenth of it."""
+_DIVERGED = 10
+_DEAD, _ONCE_ALIVE = 0.9, 0.7
+_SOUND_IN_TRAINING = 4
+"""Eval mode is at fault if train mode gives this many times its spread times its rank."""
+
+
+def inputs(e: Evidence) -> str | None:
+    trained, held_out = e.trained_inputs, e.held_out_inputs
+    if e.training.broke_on_an_input:
+        return (
+            f"a training input held NaN or infinity at step {e.training.broke_at}, and the loss "
+            "has not been finite since"
+        )
+    is_spoilt = e.layer is not None and e.layer.spread is None
+    for kind, given in (("training", trained), ("held-out", held_out)):
+        if is_spoilt and given and not given.are_finite:
+            return f"the {kind} inputs hold NaN or infinity"
+    if not (trained and held_out and trained.are_finite and held_out.deviation > 0):
+        return None
+    if 1 / _OTHER_SCALE < trained.deviation / held_out.deviation < _OTHER_SCALE:
+        return None
+    return (
+        f"training's inputs deviate by {trained.deviation:.2g} across a batch, and held-out ones "
+        f"by {held_out.deviation:.2g}"
+    )
+
+
+def pairs(e: Evidence) -> str | None:
+    trained, held_out = e.trained_pairs, e.held_out_pairs
+    if not (trained and held_out):
+        return None
+    lead, own_lead = held_out.share - 1 / 2, trained.share - 1 / 2
+    noise = (trained.noise**2 + held_out.noise**2) ** 0.5
+    if lead - own_lead < _STANDARD_ERRORS * noise or own_lead > max(lead / 3, 2 * trained.noise):
+        return None
+    return (
+        f"in training's own pairs a sample's partner is nearer than {trained.share:.0%} of the "
+        f"others, where 50% is chance, and in held-out pairs than {held_out.share:.0%}"
+    )
+
+
+def learning_rate(e: Evidence) -> str | None:
+    rate = e.training.rate
+    if rate and e.has_just_jumped(rate) and (e.growth > _GROWN or not e.is_loss_improving):
+        rise = f"the rate rose from {rate.jumped_from:.2g} to {rate.jumped_to:.2g}"
+        return f"{rise} at {rate.jumped_at}{_and_the_harm(e)}"
+    if e.growth < _WORN:
+        return None
+    if rate and e.step_share > (_STEP_IN_A_FINE_TUNE if e.is_pretrained else _STEP_FROM_SCRATCH):
+        is_harmful = e.growth > _GROWN or not e.is_loss_improving
+        step = f"at a rate of {rate.peak:.2g} each step moves a weight by up to {e.step_share:.1%}"
+        return f"{step} of its size{_and_the_harm(e)}" if is_harmful else None
+    first, highest = e.training.first_loss, e.training.highest_loss
+    has_diverged = first and highest and e.are_weights_spoilt and highest > _DIVERGED * abs(first)
+    at_the_rate = f" at a rate of {rate.peak:.2g}" if rate else ""
+    if has_diverged:
+        return f"the loss rose from {first:.3g} to {highest:.3g}{at_the_rate}, and then to NaN"
+    # Adam's short steps add up to much in a long run.
+    if e.growth > _BLOWN_UP and not e.training.is_adaptive:
+        return f"the weights' norm grew {e.growth:.3g}-fold{at_the_rate}"
+    return None
+
+
+def weight_decay(e: Evidence) -> str | None:
+    decay, rate = e.training.decay, e.training.rate
+    is_heavy = decay and rate and decay.peak * rate.peak > _HEAVY_DECAY
+    is_suspect = e.is_pretrained or e.has_just_jumped(decay)
+    if e.growth >= (1 if is_heavy else _WORN if is_suspect else _SHRUNK):
+        return None
+    shrunk = f"the weights' norm has fallen to {100 * e.growth:.2g}% of its start"
+    if decay and e.has_just_jumped(decay):
+        rise = f"the weight decay rose from {decay.jumped_from:.2g} to {decay.jumped_to:.2g}"
+        return f"{rise} at {decay.jumped_at}, and {shrunk}"
+    if decay and rate and decay.peak:
+        return f"{shrunk}, under a weight decay of {decay.peak:.2g} at a rate of {rate.peak:.2g}"
+    return shrunk
+
+
+def overflow(e: Evidence) -> str | None:
+    if e.are_weights_spoilt or (e.held_out_inputs and not e.held_out_inputs.are_finite):
+        return None
+    has_sound_statistics = e.with_batch_statistics is None or e.with_batch_statistics.spread is None
+    spoilt = next((each for each in e.profile.points if each.spread is None), None)
+    if spoilt and spoilt.is_half and has_sound_statistics:
+        return f"`{spoilt.module}` passes float16's limit of 65,504, though all weights are finite"
+    is_in_half = any(each.is_half for each in e.profile.points)
+    if is_in_half and not spoilt and e.training.broke_at is not None:
+        return (
+            f"in float16, whose limit is 65,504, the loss has not been finite since step "
+            f"{e.training.broke_at}, though the weights and the rows are"
+        )
+    return None
+
+
+def batch_norm(e: Evidence) -> str | None:
+    stored, fresh = e.layer, e.with_batch_statistics
+    if not (stored and fresh and fresh.spread):
+        return None
+    sound = f"with each batch's own they are {fresh.spread:.2g} and {fresh.rank:.3g}"
+    if stored.spread is None:
+        return f"with BatchNorm's running statistics its spread and rank are NaN, and {sound}"
+    if fresh.spread * fresh.rank < _SOUND_IN_TRAINING * stored.spread * stored.rank:
+        return None
+    return (
+        f"with BatchNorm's running statistics the layer's spread is {stored.spread:.2g} and its "
+        f"rank {stored.rank:.3g}, and {sound}"
+    )
+
+
+def dead_units(e: Evidence) -> str | None:
+    before = {each.call: each.dead for each in e.first_profile.points}
+    is_constant = e.layer is not None and (e.layer.spread or 0) < POINT_SPREAD
+    for point in e.profile.points:
+        was = before.get(point.call)
+        # A residual branch may be made to start at zero.
+        if point.dead >= _DEAD and (is_constant or (was is not None and was < _ONCE_ALIVE)):
+            earlier = "" if was is None else f", against {was:.0%} at the start"
+            units = f"{point.dead:.0%} of the units at `{point.module}`"
+            return f"{units} are zero for every sample{earlier}"
+    return None
+
+
+def loss(e: Evidence) -> str | None:
+    training, named = e.training, f", {e.loss_object}," if e.loss_object else ""
+    are_rows_finite = e.layer is not None and e.layer.spread is not None
+    if training.broke_at is not None and are_rows_finite and not e.are_weights_spoilt:
+        return (
+            f"the loss{named} has not been finite since step {training.broke_at}, though the "
+            "weights and the rows are"
+        )
+    if not e.is_loss_improving:
+        return None
+    return (
+        f"the training loss{named} has improved from {training.first_loss:.3g} to "
+        f"{training.loss:.3g}{e.fall and ' while '}{e.fall}, so it does not resist this"
+    )
+
+
+def _and_the_harm(e: Evidence) -> str:
+    training = e.training
+    if e.are_weights_spoilt:
+        return ", and the weights are no longer finite"
+    if e.growth > _GROWN:
+        return f", and the weights' norm grew {e.growth:.3g}-fold"
+    if training.loss is None or training.best_loss is None:
+        return ""
+    return f", and the loss has gone from {training.best_loss:.3g} to {training.loss:.3g}"
+
+
+@dataclass(frozen=True)
+class Cause:
+    find: Callable[[Evidence], str | None]
+    remedy: str
+
+
+CAUSES = {
+    "inputs": Cause(inputs, "Look at a training batch as the model gets it."),
+    "pairs": Cause(pairs, "Look for a shuffle or an offset that moves one view and not the other."),
+    "learning_rate": Cause(learning_rate, "Lower the rate."),
+    "weight_decay": Cause(weight_decay, "Lower the weight decay."),
+    "overflow": Cause(overflow, "Train in bfloat16 or float32."),
+    "dead_units": Cause(dead_units, "Put a norm before those units, or use a leaky activation."),
+    "batch_norm": Cause(batch_norm, "Let BatchNorm's running statistics follow training."),
+    "loss": Cause(loss, "Check the loss's settings, and the part of it that keeps samples apart."),
+}
+"""An earlier one can bring about a later one, so it is the likelier when both show."""
+
+
+def causes_in(evidence: Evidence) -> dict[str, str]:
+    """The sentence of each cause that shows, the likeliest first."""
+    found = {name: text for name, cause in CAUSES.items() if (text := cause.find(evidence))}
+    # A loss can improve through any other fault, so it is to blame only if nothing else is.
+    return {name: text for name, text in found.items() if name != "loss" or len(found) == 1}
+
+
+def safe_rate(e: Evidence) -> float | None:
+    """The rate from before a jump, or else a tenth of the peak or less."""
+    rate = e.training.rate
+    if rate is None:
+        return None
+    safe = rate.jumped_from if e.has_just_jumped(rate) and rate.jumped_from else rate.peak / 10
+    if e.step_share:
+        share = _SAFE_STEP_IN_A_FINE_TUNE if e.is_pretrained else _STEP_FROM_SCRATCH / 10
+        safe = min(safe, rate.peak * share / e.step_share)
+    return float(f"{safe:.1g}")

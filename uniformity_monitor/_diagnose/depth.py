@@ -1,0 +1,222 @@
+"""How far apart a few samples' rows are at each module on a layer's route."""
+
+import math
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from uniformity_monitor._base.diagnosis import Depth
+from uniformity_monitor._capture import roles
+from uniformity_monitor._capture._compat import is_compiled, is_ordinary
+from uniformity_monitor._capture.containers import leaves
+from uniformity_monitor._capture.data.views import count_rows
+from uniformity_monitor._capture.locate.layers import Layer
+from uniformity_monitor._capture.run.embedder import Embedder
+from uniformity_monitor._capture.run.grabs import first_argument
+from uniformity_monitor._capture.run.outputs import is_by_node, pool_rows
+from uniformity_monitor._capture.taps import Taps
+from uniformity_monitor._diagnose.rows import Matrix, narrowed, on_host, spread_and_rank
+from uniformity_monitor.rules._thresholds import POINT_SPREAD
+
+_WIDTH = 128
+_SILENT = 1e-6
+_LEAST_DAMAGE, _SURE_DAMAGE = math.log(2), math.log(20)
+"""Healthy training moves a module's spread times its rank too, but seldom twentyfold."""
+
+
+@dataclass(frozen=True)
+class Point:
+    """One call of a module."""
+
+    module: str
+    route: int
+    turn: int
+    """How many calls of the module come before it on the route. Below 0 it is a layer itself."""
+    spread: float | None
+    """None if some row is not finite."""
+    rank: float
+    dead: float
+    """The share of its units, or of those that it is given, that are zero for every sample."""
+    is_half: bool
+
+    @property
+    def call(self) -> tuple[str, int, int]:
+        return self.module, self.route, self.turn
+
+
+@dataclass(frozen=True)
+class Profile:
+    points: tuple[Point, ...] = ()
+    """In the order in which the calls end, and after each route its layers."""
+    entry: str | None = None
+    """The first module with weights that the first route calls."""
+
+    @staticmethod
+    def from_dict(data: Mapping[str, Any]) -> "Profile":
+        return Profile(tuple(Point(**each) for each in data["points"]), data["entry"])
+
+
+def profile_of(embedder: Embedder, views: Sequence[Any], only: str | None = None) -> Profile:
+    """Of all the layers' routes, or of `only` one's as far as that layer. Isolate the model."""
+    reached, points, entries = embedder.reached, [], []
+    for number, route in enumerate({id(e.route): e.route for e in reached.values()}.values()):
+        layers = [each.layer for each in reached.values() if each.route is route]
+        wanted = [layer for layer in layers if only in (None, layer.name)]
+        if not wanted:
+            continue
+        listener, own = _Listener(), []
+        for view in views:
+            embedder.seed(0)
+            with listener.hearing(embedder.modules, view):
+                outputs = embedder.run(route, layers, view)
+            rows = (embedder.rows(e, outputs[e.name], view, slice(None))[0] for e in wanted)
+            own.append(list(map(_kept, rows)))
+        calls = listener.calls_in_all(len(views))
+        calls = _as_far_as(wanted[0], calls) if only else calls
+        points += [listener.point(call, number) for call in calls]
+        for layer, parts in zip(wanted, zip(*own, strict=True), strict=True):
+            call = layer.path, number, -1 - layers.index(layer)
+            points.append(_point(call, list(parts), [], is_half=False))
+        entries.append(listener.entry)
+    return Profile(tuple(points), entries[0])
+
+
+def _as_far_as(layer: Layer, calls: list[tuple[str, int]]) -> list[tuple[str, int]]:
+    """Its route may go on to other layers."""
+    inside = [i for i, (path, _) in enumerate(calls) if roles.is_within(path, layer.path)]
+    if not inside or layer.is_derived:
+        return calls
+    return calls[: inside[0] if layer.read_input else inside[-1] + 1]
+
+
+def compared(now: Profile, baseline: Profile | None) -> tuple[Depth, ...]:
+    before = {each.call: each for each in (baseline or Profile()).points}
+
+    def depth(point: Point) -> Depth:
+        earlier = before.get(point.call)
+        then = (earlier.spread, earlier.rank) if earlier else ()
+        return Depth(point.module, point.spread, point.rank, *then)
+
+    return tuple(map(depth, now.points))
+
+
+def first_damaged(depths: Sequence[Depth]) -> str | None:
+    """The first module whose rows have lost much of what the worst one's have."""
+    if not depths:
+        return None
+    if depths[-1].spread is None:
+        return next(each.module for each in depths if each.spread is None)
+    damages = list(map(damage, depths))
+    line = min(max(max(damages) / 2, _LEAST_DAMAGE), _SURE_DAMAGE)
+    damaged = [each for each, own in zip(depths, damages, strict=True) if own >= line]
+    if damaged and damages[-1] >= _LEAST_DAMAGE / 2:
+        return damaged[0].module
+    # A fault that was there from the start has left the baseline no better.
+    alive = [place for place, each in enumerate(depths) if (each.spread or 0) >= POINT_SPREAD]
+    after = depths[alive[-1] + 1 :] if alive else depths
+    return after[0].module if after else None
+
+
+def damage(depth: Depth) -> float:
+    """The logarithm of how many times its spread times its rank has fallen."""
+    if depth.spread is None or depth.baseline_spread is None or depth.baseline_rank is None:
+        return 0.0
+    if depth.baseline_spread < POINT_SPREAD:
+        return 0.0
+    now = max(depth.spread, POINT_SPREAD**2) * max(depth.rank, 1)
+    return math.log(depth.baseline_spread * max(depth.baseline_rank, 1) / now)
+
+
+def _tappable(modules: Mapping[str, nn.Module]) -> Iterator[tuple[str, nn.Module]]:
+    """A tap inside a compiled module would make it compile again."""
+    sealed = [
+        p for p, m in modules.items() if is_compiled(m) or isinstance(m, torch.jit.ScriptModule)
+    ]
+    seen: set[int] = set()
+    for path, module in modules.items():
+        is_inside = any(roles.is_within(path, outer) and path != outer for outer in sealed)
+        if id(module) not in seen and not is_inside and roles.has_forward(module):
+            seen.add(id(module))
+            yield path, module
+
+
+class _Listener:
+    def __init__(self) -> None:
+        self.entry: str | None = None
+        self._view: Any = None
+        self._turns: Counter[str] = Counter()
+        self._outputs: dict[tuple[str, int], list[Tensor]] = {}
+        self._inputs: dict[tuple[str, int], list[Tensor]] = {}
+        self._in_half: set[tuple[str, int]] = set()
+
+    @contextmanager
+    def hearing(self, modules: Mapping[str, nn.Module], view: Any) -> Iterator[None]:
+        self._view, self._turns = view, Counter()
+        with Taps() as taps:
+            for path, module in _tappable(modules):
+                taps.add(module, "forward", partial(self._around, path, module))
+            yield
+
+    def _around(
+        self, path: str, module: nn.Module, method: Callable[..., Any], args: Any, kwargs: Any
+    ) -> Any:
+        call = path, self._turns[path]
+        self._turns[path] += 1
+        if self.entry is None and roles.has_parameters(module):
+            self.entry = path
+        # An activation that is a function has no module, so its units are seen by the next one.
+        has_own_weights = any(True for _ in module.parameters(recurse=False))
+        if has_own_weights and self._outputs:
+            self._keep(self._inputs, call, first_argument(args, kwargs))
+        output = method(*args, **kwargs)
+        self._keep(self._outputs, call, output)
+        return output
+
+    def calls_in_all(self, batches: int) -> list[tuple[str, int]]:
+        return [call for call, parts in self._outputs.items() if len(parts) == batches]
+
+    def point(self, call: tuple[str, int], route: int) -> Point:
+        own, given = self._outputs[call], self._inputs.get(call, [])
+        return _point((call[0], route, call[1]), own, given, is_half=call in self._in_half)
+
+    def _keep(self, kept: dict[tuple[str, int], list[Tensor]], call: Any, holder: Any) -> None:
+        view = self._view
+        floats = (t for t in leaves(holder) if t.is_floating_point() and is_ordinary(t))
+        by_sample = (
+            t for t in floats if t.ndim > 1 and (len(t) == count_rows(view) or is_by_node(t, view))
+        )
+        if (tensor := next(by_sample, None)) is None or not tensor.numel():
+            return
+        rows, parts = _kept(pool_rows(tensor, "mean", view)[0]), kept.setdefault(call, [])
+        # Attention's weights are as wide as the batch is long.
+        if not parts or parts[0].shape[1] == rows.shape[1]:
+            parts.append(rows)
+        if tensor.dtype == torch.float16:
+            self._in_half.add(call)
+
+
+def _kept(rows: Tensor) -> Tensor:
+    """Some of the columns, and NaN where any of a row is not finite."""
+    return narrowed(rows, _WIDTH).float().where(rows.isfinite().all(1, keepdim=True), math.nan)
+
+
+def _point(
+    call: tuple[str, int, int], outputs: list[Tensor], inputs: list[Tensor], *, is_half: bool
+) -> Point:
+    rows = on_host(outputs)
+    dead = max(_dead_share(rows), _dead_share(on_host(inputs)) if inputs else 0)
+    if not np.isfinite(rows).all():
+        return Point(*call, None, 0.0, 0.0, is_half)
+    spread, rank = (float(f"{value:.3g}") for value in spread_and_rank(rows))
+    return Point(*call, spread, rank, round(dead, 3), is_half)
+
+
+def _dead_share(rows: Matrix) -> float:
+    return float((np.abs(rows).max(0) < _SILENT).mean())

@@ -1,0 +1,79 @@
+"""All that is known when a cause is sought. What a front end lacks is None."""
+
+import math
+from dataclasses import dataclass, field
+
+from uniformity_monitor._base.diagnosis import Depth
+from uniformity_monitor._diagnose.depth import Point, Profile
+from uniformity_monitor._diagnose.experiments import Inputs, Matching
+from uniformity_monitor._diagnose.training import Setting, Training
+from uniformity_monitor._diagnose.weights import Weights
+
+_GAIN, _SETBACK, _NEAR_CHANCE = 0.05, 0.25, 0.02
+_CHECKS_BEFORE_AN_ONSET = 3
+
+
+@dataclass(frozen=True, kw_only=True)
+class Evidence:
+    training: Training = field(default_factory=Training)
+    checks_since_onset: int = 1
+    fall: str = ""
+    """In words, what the rule has seen."""
+    is_pretrained: bool = False
+    batch_size: int = 0
+    loss_object: str = ""
+    weights: Weights | None = None
+    first_weights: Weights | None = None
+    profile: Profile = field(default_factory=Profile)
+    first_profile: Profile = field(default_factory=Profile)
+    depth: tuple[Depth, ...] = ()
+    with_batch_statistics: Point | None = None
+    trained_pairs: Matching | None = None
+    held_out_pairs: Matching | None = None
+    trained_inputs: Inputs | None = None
+    held_out_inputs: Inputs | None = None
+
+    @property
+    def layer(self) -> Point | None:
+        return self.profile.points[-1] if self.profile.points else None
+
+    @property
+    def growth(self) -> float:
+        """Of the weights' norm since the start. It is 1 if that is unknown."""
+        if not (self.weights and self.first_weights and self.first_weights.norm):
+            return 1.0
+        return 1.0 if self.weights.norm is None else self.weights.norm / self.first_weights.norm
+
+    @property
+    def are_weights_spoilt(self) -> bool:
+        return self.weights is not None and self.weights.norm is None
+
+    @property
+    def step_share(self) -> float:
+        """About how far a step at the peak rate moves a weight, as a share of its first size."""
+        rate, first = self.training.rate, self.first_weights
+        is_known = self.training.is_adaptive and rate and first and first.typical
+        return rate.peak / first.typical if is_known and rate and first else 0.0
+
+    @property
+    def is_loss_improving(self) -> bool:
+        """Whether it is well below its start, near its best, and not that of guessing."""
+        training = self.training
+        first, best, now = training.first_loss, training.best_loss, training.loss
+        if first is None or best is None or now is None or training.broke_at is not None:
+            return False
+        has_gained = now < first - _GAIN * abs(first)
+        return has_gained and now <= best + _SETBACK * (first - best) and not self.is_loss_at_chance
+
+    @property
+    def is_loss_at_chance(self) -> bool:
+        """A softmax over a batch's samples, or over both its views, that knows nothing."""
+        size, now = self.batch_size, self.training.loss
+        chances = [math.log(size), math.log(2 * size - 1)] if size > 1 else []
+        return now is not None and any(abs(now / chance - 1) < _NEAR_CHANCE for chance in chances)
+
+    def has_just_jumped(self, setting: Setting | None) -> bool:
+        if setting is None or not setting.jumped_at:
+            return False
+        age = self.training.checks - setting.jumped_after_checks
+        return age <= self.checks_since_onset + _CHECKS_BEFORE_AN_ONSET

@@ -1,0 +1,152 @@
+"""Passes that a diagnosis makes on a few samples. The model must be isolated for each."""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+
+from uniformity_monitor._capture import roles
+from uniformity_monitor._capture.containers import map_tensors
+from uniformity_monitor._capture.data.batch import Batch
+from uniformity_monitor._capture.data.views import main_tensor, mask_of
+from uniformity_monitor._capture.isolation.isolated import running_statistics, with_statistics
+from uniformity_monitor._capture.locate.layers import Layer
+from uniformity_monitor._capture.run.embedder import Embedder
+from uniformity_monitor._capture.run.grabs import first_argument, grabbed
+from uniformity_monitor._capture.taps import Taps
+from uniformity_monitor._diagnose.depth import Point, profile_of
+from uniformity_monitor._diagnose.rows import Matrix, on_host, rivals_ahead
+from uniformity_monitor._diagnose.witness import Arguments
+from uniformity_monitor._measure.similarity import as_rows
+
+_FEWEST_ROWS = 3
+
+
+@dataclass(frozen=True)
+class Matching:
+    """The share of a batch's other samples that lie further than one's own partner."""
+
+    share: float
+    """A half is chance, whatever the batch's size."""
+    samples: int
+
+    @property
+    def noise(self) -> float:
+        """The standard error at chance, where each sample's share is uniform."""
+        return math.sqrt(1 / 12 / self.samples)
+
+
+@dataclass(frozen=True)
+class Inputs:
+    """What the route's first module is given."""
+
+    deviation: float
+    """Across a batch's samples, averaged over their entries."""
+    are_finite: bool
+
+
+def with_batch_statistics(embedder: Embedder, name: str, views: Sequence[Any]) -> Point | None:
+    """The layer when BatchNorm normalises as in training, if the model has any."""
+    model = embedder.model
+    copies = {key: tensor.clone() for key, tensor in running_statistics(model).items()}
+    if not copies:
+        return None
+    for key in copies:
+        model.get_submodule(key.rpartition(".")[0]).training = True
+    with with_statistics(model, copies):
+        return profile_of(embedder, views, name).points[-1]
+
+
+def matching_of_batches(embedder: Embedder, name: str, batches: Sequence[Batch]) -> Matching | None:
+    """Of their two views, or of the two towers."""
+    pairs = []
+    for batch in batches:
+        first, views = embedder.embed(batch)
+        both = [first[tower] for tower in embedder.pair] if embedder.pair else []
+        both = both or [each[name] for each in views]
+        kept = slice(None) if batch.matches is None else batch.matches.tolist()
+        pairs += [[on_host([as_rows(rows)])[kept] for rows in both]] if both else []
+    return _matching(pairs)
+
+
+def matching_of_calls(
+    embedder: Embedder, name: str, entry: str, steps: Sequence[Sequence[Arguments]]
+) -> Matching | None:
+    """Of each step's first call of the `entry`, with whichever later call suits it best."""
+    rows = [[_rows_of_call(embedder, name, entry, call) for call in calls] for calls in steps]
+    later = range(1, max(map(len, rows), default=0))
+    found = [_matching([[own[0], own[i]] for own in rows if len(own) > i]) for i in later]
+    return max(filter(None, found), key=lambda each: each.share, default=None)
+
+
+def calls_on(
+    embedder: Embedder, name: str, entry: str, batches: Sequence[Batch]
+) -> list[list[Arguments]]:
+    """What the `entry` is given for each batch: its pair of views, or its only one."""
+    heard: list[Arguments] = []
+
+    def around(method: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        heard.append(map_tensors(Tensor.clone, (args, kwargs)))
+        return method(*args, **kwargs)
+
+    steps = []
+    with Taps() as taps, _alone(embedder, name):
+        taps.add(embedder.modules[entry], "forward", around)
+        for batch in batches:
+            has_a_pair = bool(embedder.embed(batch)[1])
+            steps.append(heard[-2:] if has_a_pair else heard[:1])
+            heard.clear()
+    return steps
+
+
+def inputs_of(steps: Sequence[Sequence[Arguments]]) -> Inputs | None:
+    """Of whichever of a step's first two calls varies the least."""
+    mains = [[main_tensor(_given(call)) for call in calls[:2]] for calls in steps]
+    usable = [[t for t in own if t is not None and len(t) >= _FEWEST_ROWS] for own in mains]
+    deviations = [[float(t.float().std(0).mean()) for t in own] for own in usable if own]
+    if not deviations:
+        return None
+    are_finite = all(math.isfinite(each) for own in deviations for each in own)
+    return Inputs(float(np.median([min(own) for own in deviations])), are_finite)
+
+
+def _given(call: Arguments) -> Any:
+    args, kwargs = call
+    return args[0] if args else kwargs
+
+
+def _rows_of_call(embedder: Embedder, name: str, entry: str, call: Arguments) -> Matrix:
+    """The layer's if it lies inside the `entry`, and otherwise that module's own."""
+    layer = embedder.reached[name].layer
+    is_inside = roles.is_within(layer.path, entry) and layer.method == "forward"
+    layer = replace(layer, is_picked=False) if is_inside else Layer(name, entry)
+    args, kwargs = map_tensors(Tensor.clone, call)
+    masked = next(
+        (e for e in (kwargs, first_argument(args, kwargs)) if mask_of(e) is not None), None
+    )
+    work = partial(embedder.modules[entry], *args, **kwargs)
+    with embedder.runtime.context():
+        found, _ = grabbed(work, {name: layer.address}, embedder.modules, may_stop=True)
+    return on_host([embedder.rows(layer, found[name], masked, slice(None))[0]])
+
+
+def _matching(pairs: Sequence[Sequence[Matrix]]) -> Matching | None:
+    alike = [(a, b) for a, b in pairs if a.shape == b.shape and len(a) >= _FEWEST_ROWS]
+    shares = [share for a, b in alike for share in 1 - rivals_ahead(a, b) / (len(a) - 1)]
+    return Matching(float(np.mean(shares)), len(shares)) if shares else None
+
+
+@contextmanager
+def _alone(embedder: Embedder, name: str) -> Iterator[None]:
+    """Run no other layer's route."""
+    reached = embedder.reached
+    embedder.reached = {name: reached[name]}
+    try:
+        yield
+    finally:
+        embedder.reached = reached

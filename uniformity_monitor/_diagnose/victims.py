@@ -1,0 +1,98 @@
+"""The samples, classes and groups that were hit worst."""
+
+from collections.abc import Mapping
+from statistics import median
+from typing import TypeVar
+
+import numpy as np
+from torch import Tensor
+
+from uniformity_monitor._base.measurement import Measurement
+from uniformity_monitor._base.peers import Peers
+from uniformity_monitor._capture.data.batch import Batch
+from uniformity_monitor._capture.run.intake import Outputs
+from uniformity_monitor._diagnose.rows import Matrix, distances, narrowed, on_host, rivals_ahead
+from uniformity_monitor._measure.similarity import as_rows
+from uniformity_monitor.rules._thresholds import QUALITY_LOST, ROUNDING_SPREAD
+
+_WIDTH, _MOST_SAMPLES, _NEIGHBOUR = 512, 4096, 5
+_NAMED_SAMPLES, _NAMED_PARTS = 20, 3
+_SPOILT = -1000
+
+_Name = TypeVar("_Name", int, str)
+
+Standings = dict[int, int]
+"""By a sample's place, how well it is told from the others, in tenths of a natural logarithm."""
+
+
+class Roll:
+    """Hears a pass, and keeps each layer's rows with their samples' places."""
+
+    def __init__(self) -> None:
+        self._places: dict[str, list[int]] = {}
+        self._views: dict[str, list[list[Tensor]]] = {}
+
+    def __call__(self, batch: Batch, outputs: Outputs) -> None:
+        places = np.array(batch.places, int)[batch.keep].tolist() if batch.places else []
+        for name, rows in outputs.first.items():
+            known = self._places.setdefault(name, [])
+            if places and len(rows) == len(places) and len(known) < _MOST_SAMPLES:
+                known += places
+                views = [outputs.first, *outputs.pair]
+                kept = [narrowed(as_rows(each[name]), _WIDTH).contiguous() for each in views]
+                self._views.setdefault(name, []).append(kept)
+
+    def standings(self, name: str, peers: Peers) -> Standings:
+        """A collective."""
+
+        def own() -> tuple[list[int], list[Matrix]]:
+            views = zip(*self._views.get(name, []), strict=False)
+            return self._places.get(name, []), list(map(on_host, views))
+
+        return peers.combined(own, _standings)
+
+
+def _standings(by_rank: list[tuple[list[int], list[Matrix]]]) -> Standings:
+    by_rank = [each for each in by_rank if each[0]]
+    # A pass that ran out of memory has begun again.
+    places, rows = np.unique([p for own, _ in by_rank for p in own], return_index=True)
+    if len(places) <= _NEIGHBOUR:
+        return {}
+    places, rows = places[:_MOST_SAMPLES], rows[:_MOST_SAMPLES]
+    first, *pair = (np.concatenate(v)[rows] for v in zip(*(v for _, v in by_rank), strict=False))
+    room = np.partition(distances(first, first), _NEIGHBOUR)[:, _NEIGHBOUR]
+    standing = np.log(room.clip(ROUNDING_SPREAD))
+    if pair:
+        standing -= np.log1p(rivals_ahead(*pair))
+    tenths = np.where(np.isfinite(first).all(1), np.round(10 * standing), _SPOILT)
+    return dict(zip(places.tolist(), tenths.astype(int).tolist(), strict=True))
+
+
+def worst_samples(now: Standings, baseline: Standings) -> tuple[int, ...]:
+    """Those that have lost the most of their room and of their match, or that have the least."""
+    change = {place: value - baseline.get(place, 0) for place, value in now.items()}
+    return tuple(sorted(change, key=change.__getitem__)[:_NAMED_SAMPLES])
+
+
+def worst_classes(now: Measurement, baseline: Measurement | None) -> tuple[int, ...]:
+    def recalls(report: Measurement | None) -> dict[int, float]:
+        return {each.label: each.value for each in report.classes} if report else {}
+
+    return _hit_worst(recalls(now), recalls(baseline))
+
+
+def worst_groups(now: Measurement, baseline: Measurement | None) -> tuple[str, ...]:
+    def by(measure: str, report: Measurement | None) -> dict[str, float]:
+        values = {each.name: getattr(each, measure) for each in report.groups} if report else {}
+        return {name: value for name, value in values.items() if value is not None}
+
+    found = (_hit_worst(by(m, now), by(m, baseline)) for m in ("spread", "quality", "rank"))
+    return next(filter(None, found), ())
+
+
+def _hit_worst(now: Mapping[_Name, float], before: Mapping[_Name, float]) -> tuple[_Name, ...]:
+    """Those that have kept a clearly smaller share than the typical one has."""
+    kept = {name: value / before[name] for name, value in now.items() if before.get(name)}
+    line = min(median(kept.values()), 1) * (1 - 2 * QUALITY_LOST) if kept else 0
+    worst = sorted(kept, key=kept.__getitem__)[:_NAMED_PARTS]
+    return tuple(name for name in worst if kept[name] < line)

@@ -1,0 +1,93 @@
+"""What a plain loop has in place of a Trainer: its device, its checkpoint, and a stall."""
+
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+from torch.nn.parameter import is_lazy
+
+from uniformity_monitor._base.peers import Peers
+from uniformity_monitor._capture._compat import is_compiled, is_ordinary, wrappers
+from uniformity_monitor._capture.containers import to_device
+from uniformity_monitor._capture.runtime import Runtime
+from uniformity_monitor._capture.sharding import root_if_sharded, splits_samples_work
+from uniformity_monitor._engine.collector import Collector
+from uniformity_monitor._engine.healthy import draft_of, put_in_place, remove
+from uniformity_monitor._engine.record import Record
+
+
+@dataclass(frozen=True)
+class HealthyWeights:
+    """The model's `state_dict`, and the monitor's as `monitor`. The loop owns all the rest."""
+
+    model: nn.Module
+    record: Record
+    peers: Peers
+    path: str
+    optimisers: tuple[Any, ...] = ()
+
+    def save(self) -> None:
+        self.peers.from_rank_zero(self._write)
+
+    def remove(self) -> None:
+        self.peers.from_rank_zero(lambda: remove(self.path))
+
+    def _write(self) -> None:
+        draft = draft_of(self.path)
+        Path(draft).parent.mkdir(parents=True, exist_ok=True)
+        try:
+            torch.save(
+                {"state_dict": self.model.state_dict(), "monitor": self.record.state()}, draft
+            )
+            put_in_place(draft, self.path)
+        finally:
+            remove(draft)
+
+
+class Stall:
+    """Whether no weight has moved since it was last asked, in a loop that has been seen to train.
+
+    A GradScaler skips each step whose loss is not finite, and tells nobody.
+    """
+
+    def __init__(self, collector: Collector, record: Record) -> None:
+        self._collector, self._record = collector, record
+        self._weight: float | None = None
+
+    def __call__(self) -> bool:
+        """A collective."""
+        before, self._weight = self._weight, some_weight(self._collector.embedder.model)
+        is_blind = self._record.training.loss is None and self._record.training.broke_at is None
+        trains = bool(self._collector.trust.lesson.located)
+        return self._collector.runtime.peers.all_of(is_blind and trains and before == self._weight)
+
+
+def line_to_go_on(path: str | None, rate: float | None) -> str:
+    if path is None:
+        return "RepresentationMonitor(..., keep_healthy_checkpoint=True)"
+    optimiser = f"; optimizer = type(optimizer)(model.parameters(), lr={rate:g})" if rate else ""
+    return f"monitor.restore(model){optimiser}"
+
+
+def some_weight(model: nn.Module) -> float:
+    """A number that changes when the model is trained."""
+    trainable = [p for p in model.parameters() if p.requires_grad and not is_lazy(p)]
+    return sum(float(p.detach().sum()) for p in trainable[-2:] if is_ordinary(p))
+
+
+def runtime_of(model: nn.Module, record: Record) -> Runtime:
+    device = next((p.device for p in model.parameters()), torch.device("cpu"))
+    peers = Peers.of_this_process(device)
+    if splits_samples_work(model):
+        # Nothing tells which ranks share their samples, so all do.
+        peers = replace(peers, groups=(0,) * peers.size)
+    return Runtime(
+        device=device,
+        peers=peers,
+        transfer=lambda batch: to_device(batch, device, record.lesson.stays_on_host),
+        sharded_root=root_if_sharded(model),
+        progress_bar=peers.rank == 0,
+        observable=not any(map(is_compiled, wrappers(model))),
+    )
