@@ -1,4 +1,4 @@
-"""Fine-tune all-MiniLM-L6-v2 twice. The second run's learning rate is too high, and it is stopped.
+"""Fine-tune all-MiniLM-L6-v2 at too high a rate. It is stopped, and resumed at a lower one.
 
 The pairs are WordNet's nouns and their definitions (Princeton University), from Debian's
 wordnet-base. Give the path of another copy's data.noun as the argument.
@@ -19,6 +19,7 @@ from sentence_transformers.sentence_transformer.losses import MultipleNegativesR
 from uniformity_monitor import TransformersMonitor
 
 MODEL = "sentence-transformers/all-MiniLM-L6-v2"
+FOLDER, RATE = "runs/minilm", 2e-3
 NOUNS = Path("/usr/share/wordnet/data.noun")
 
 
@@ -31,15 +32,15 @@ def definitions(path: Path, count: int) -> Dataset:
     return Dataset.from_list([{"anchor": word, "positive": text} for word, text in chosen])
 
 
-def fine_tune(data: Dataset, learning_rate: float) -> TransformersMonitor:
+def fine_tune(data: Dataset, resume_lr: float | None = None) -> TransformersMonitor:
     model = SentenceTransformer(MODEL)
     model.max_seq_length = 32
-    monitor = TransformersMonitor(stop_on_collapse=True)
+    monitor = TransformersMonitor(stop_on_collapse=True, keep_healthy_checkpoint=True, resume_lr=resume_lr)
     SentenceTransformerTrainer(
         model,
         SentenceTransformerTrainingArguments(
-            f"runs/minilm-{learning_rate}",
-            learning_rate=learning_rate,
+            FOLDER,
+            learning_rate=RATE,
             num_train_epochs=1,
             per_device_train_batch_size=16,
             report_to="tensorboard",
@@ -51,15 +52,17 @@ def fine_tune(data: Dataset, learning_rate: float) -> TransformersMonitor:
         eval_dataset=data.select(range(256)),
         loss=MultipleNegativesRankingLoss(model),
         callbacks=[monitor],
-    ).train()
+    ).train(resume_from_checkpoint=f"{FOLDER}/healthy" if resume_lr else None)
+    reports = [monitor.baseline["projector"], *monitor.history["projector"]]
+    print("Retrieval by check:", *(f"{r.metrics['view_retrieval']:.3f}" for r in reports))
+    print("The monitor stopped this run." if monitor.stop_reason else "It ran to its end.")
     return monitor
 
 
 if __name__ == "__main__":
     pairs = definitions(Path(*sys.argv[1:2] or [NOUNS]), 256 + 1600)
-    for rate in (2e-5, 2e-3):
-        print(f"\n== MiniLM, learning rate {rate} ==")
-        monitor = fine_tune(pairs, rate)
-        reports = [monitor.baseline["projector"], *monitor.history["projector"]]
-        print("Retrieval by check:", *(f"{r.metrics['view_retrieval']:.2f}" for r in reports))
-        print("The monitor stopped this run." if monitor.stop_reason else "It ran to its end.")
+    print(f"\n== MiniLM, learning rate {RATE} ==")
+    diagnosis = fine_tune(pairs).diagnosis
+    if diagnosis and diagnosis.safe_rate:
+        print(f"\n== Resumed from its healthy checkpoint at {diagnosis.safe_rate} ==")
+        fine_tune(pairs, resume_lr=diagnosis.safe_rate)

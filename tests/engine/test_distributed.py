@@ -199,3 +199,19 @@ def test_sets_and_their_parts_are_those_of_one_process(ranks):
         assert len(report.groups) == 2
         for own, other in zip(report.groups, expected.groups, strict=True):
             assert vars(own) == pytest.approx(vars(other))
+
+
+@pytest.mark.parametrize(
+    ("scenario", "cause", "module"),
+    [
+        ("mispaired", "pairs", None),
+        ("stale", "batch_norm", "backbone.4"),
+        ("FSDP2, a collapse", None, "projector.1"),
+    ],
+)
+def test_all_ranks_have_one_diagnosis(ranks, scenario, cause, module):
+    first, second = (rank[scenario]["diagnosis"] for rank in ranks)
+    assert first == second
+    assert cause is None or first.causes[0] == cause
+    assert module in (None, first.module)
+    assert len(set(first.samples)) == 20

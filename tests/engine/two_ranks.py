@@ -21,6 +21,7 @@ from torch.distributed.fsdp import (
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 from torch.utils.data import DataLoader, Dataset
 
+from tests.diagnose import faults
 from tests.models import (
     X2,
     Collapsing,
@@ -65,6 +66,7 @@ def fit(monitor, *callbacks, model=None, data=None, validation=None, strategy=No
         "baseline": monitor.baseline,
         "alerts": monitor.alerts,
         "verified": monitor.verified,
+        "diagnosis": monitor.diagnosis,
         "stop_reason": monitor.stop_reason,
         "step": trainer.global_step,
         "logged": dict(trainer.callback_metrics),
@@ -141,6 +143,10 @@ class Sharded(Model):
     def configure_model(self):
         for part in (self.backbone, self.projector):
             fully_shard(part, mesh=self.device_mesh["data_parallel"])
+
+
+class ShardedAndCollapsing(Sharded, Collapsing):
+    pass
 
 
 class ShardedWithTeacher(Sharded):
@@ -251,6 +257,21 @@ SCENARIOS = {
         model=Collapsing(),
         max_epochs=30,
         logger=TensorBoardLogger("logs", version=0),
+    ),
+    **{
+        fault: lambda rank, fault=fault: fit(
+            strict(held_out=faults.held_out(), stop_on_collapse=True),
+            model=faults.Faulty(fault),
+            data=faults.training(),
+            max_epochs=16,
+        )
+        for fault in ("mispaired", "stale")
+    },
+    "FSDP2, a collapse": lambda rank: fit(
+        strict(held_out=held_out(batch_size=30), stop_on_collapse=True),
+        model=ShardedAndCollapsing(),
+        strategy=by_data(),
+        max_epochs=30,
     ),
     "a fault": lambda rank: fit(
         UniformityMonitor(held_out=held_out(), forward=fails_on_rank_one, jsonl=False)

@@ -59,9 +59,11 @@ def test_the_demo_stops_only_the_run_without_stop_gradient():
     assert "mlflow ui --backend-store-uri sqlite:///" in broken
 
 
-def test_the_fine_tune_with_too_high_a_rate_is_stopped():
+def test_the_fine_tune_with_too_high_a_rate_is_stopped_and_resumed():
     output = run(sys.executable, ROOT / "examples" / "finetune.py")
-    good, ruined = output.split("learning rate 0.002")
-    assert "It ran to its end." in good
-    assert "[warning]" not in good
-    assert re.search("Stopped at .* view retrieval has fallen from", ruined)
+    ruined, resumed = output.split("== Resumed")
+    assert re.search(r"Stopped at .* Cause: at a rate of 0\.002 .* retrieval has fallen", ruined)
+    assert "It ran to its end." in resumed
+    assert "[warning]" not in resumed
+    first, *_, last = map(float, re.search("Retrieval by check: (.*)", resumed)[1].split())
+    assert last > first

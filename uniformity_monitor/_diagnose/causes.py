@@ -85,12 +85,12 @@ def weight_decay(e: Evidence) -> str | None:
     is_suspect = e.is_pretrained or e.has_just_jumped(decay)
     if e.growth >= (1 if is_heavy else _WORN if is_suspect else _SHRUNK):
         return None
-    shrunk = f"the weights' norm has fallen to {100 * e.growth:.2g}% of its start"
+    shrunk = f"the weights' norm has fallen to {e.growth:.2g} of its start"
     if decay and e.has_just_jumped(decay):
-        rise = f"the weight decay rose from {decay.jumped_from:.2g} to {decay.jumped_to:.2g}"
+        rise = f"the weight decay rose from {decay.jumped_from:.2g} to {decay.jumped_to:.3g}"
         return f"{rise} at {decay.jumped_at}, and {shrunk}"
     if decay and rate and decay.peak:
-        return f"{shrunk}, under a weight decay of {decay.peak:.2g} at a rate of {rate.peak:.2g}"
+        return f"{shrunk}, under a weight decay of {decay.peak:.3g} at a rate of {rate.peak:.2g}"
     return shrunk
 
 

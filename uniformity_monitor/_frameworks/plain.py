@@ -68,7 +68,8 @@ def line_to_go_on(path: str | None, rate: float | None) -> str:
     if path is None:
         return "RepresentationMonitor(..., keep_healthy_checkpoint=True)"
     optimiser = f"; optimizer = type(optimizer)(model.parameters(), lr={rate:g})" if rate else ""
-    return f"monitor.restore(model){optimiser}"
+    record = f"monitor.load_state_dict(torch.load({path!r})['monitor'])"
+    return f"monitor.restore(model); {record}{optimiser}"
 
 
 def some_weight(model: nn.Module) -> float:

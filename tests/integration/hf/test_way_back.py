@@ -1,0 +1,172 @@
+"""The healthy checkpoint, `restore` and `resume_lr=` under Hugging Face Trainers."""
+
+import copy
+import os
+import shutil
+from pathlib import Path
+from unittest import mock
+
+import peft
+import pytest
+import torch
+import transformers as hf
+from datasets import Dataset
+from huggingface_hub.utils import filter_repo_objects
+from sentence_transformers import SentenceTransformerTrainer, SentenceTransformerTrainingArguments
+from sentence_transformers.sentence_transformer.losses import MultipleNegativesRankingLoss
+
+from tests.integration.hf import tiny
+from tests.integration.test_transformers import bert
+from tests.naive import assert_matches
+from uniformity_monitor import RepresentationMonitor, TransformersMonitor
+from uniformity_monitor._frameworks.transformers import _compat
+from uniformity_monitor.rules import Threshold
+
+TEXTS = tiny.texts(96)
+PAIRS = Dataset.from_dict({"anchor": TEXTS, "positive": tiny.reworded(TEXTS)})
+ROWS = [{"input_ids": [2, 5 + i, 9 + i % 7, 3], "label": i % 3} for i in range(64)]
+
+
+def keeping(**settings):
+    options = {"every_n_steps": 2, "keep_healthy_checkpoint": True, "rules": [], "strict": True}
+    return TransformersMonitor(**options | settings)
+
+
+def classifier(monitor, model=None, *others, **arguments):
+    hf.set_seed(0)
+    model = model or bert(hf.BertForSequenceClassification, num_labels=3)
+    args = tiny.arguments(**{"learning_rate": 1e-5} | arguments)
+    return hf.Trainer(model, args, train_dataset=ROWS, eval_dataset=ROWS, callbacks=[monitor, *others])
+
+
+def sentences(monitor, **arguments):
+    model, args = tiny.sentence_model(), tiny.arguments(SentenceTransformerTrainingArguments, **arguments)
+    loss = MultipleNegativesRankingLoss(model)
+    return SentenceTransformerTrainer(model, args, PAIRS, PAIRS, loss, callbacks=[monitor])
+
+
+class Wrapper(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.inner = bert(hf.BertForSequenceClassification, num_labels=3)
+
+    def forward(self, input_ids, labels):
+        return self.inner(input_ids, labels=labels)
+
+
+def with_lora():
+    inner = bert(hf.BertForSequenceClassification, num_labels=3)
+    return peft.get_peft_model(inner, peft.LoraConfig(task_type="SEQ_CLS"))
+
+
+TRAINERS = {
+    "a classifier": classifier,
+    "LoRA": lambda monitor: classifier(monitor, with_lora()),
+    "a module": lambda monitor: classifier(monitor, Wrapper()),
+    "a sentence model": lambda monitor: sentences(monitor, learning_rate=1e-5),
+}
+
+
+@pytest.mark.parametrize("kind", TRAINERS)
+def test_restore(kind):
+    trainer = TRAINERS[kind](monitor := keeping())
+    trainer.train()
+    model, kept = trainer.model, copy.deepcopy(trainer.model.state_dict())
+    for weight in filter(lambda each: each.requires_grad, model.parameters()):
+        weight.data.fill_(7)
+    monitor.restore(model)
+    torch.testing.assert_close(model.state_dict(), kept, rtol=0, atol=0)
+
+
+def test_resume_lr_keeps_the_step_and_the_place_in_the_data(capsys):
+    def run(path=None, until=10, rate=1e-5, **settings):
+        class Noting(hf.TrainerCallback):
+            def on_step_begin(self, args, state, control, optimizer=None, **_):
+                rates[state.global_step] = optimizer.param_groups[0]["lr"]
+                control.should_training_stop = state.global_step + 1 == until
+
+        def hear(module, args, kwargs):
+            if module.training:
+                batches[trainer.state.global_step] = kwargs["input_ids"].tolist()
+
+        rates, batches = {}, {}
+        options = {"max_steps": 10, "warmup_steps": 3, "learning_rate": rate}
+        trainer = classifier(keeping(**settings), None, Noting(), **options)
+        trainer.model.register_forward_pre_hook(hear, with_kwargs=True)
+        trainer.train(path)
+        return rates, batches
+
+    rates, batches = run()
+    run(until=2)
+    shutil.copytree("out/healthy", "early")
+    once, twice = run("early", 6, resume_lr=1e-6), run("out/healthy", resume_lr=1e-6)
+    assert once[0] | twice[0] == pytest.approx({s: r / 10 for s, r in rates.items() if s >= 2})
+    assert once[1] | twice[1] == {step: batch for step, batch in batches.items() if step >= 2}
+    assert "is ignored" not in capsys.readouterr().out
+    assert run("early", rate=3e-7)[0][3] == pytest.approx(1e-5)
+    assert "rate of 1e-05, so your 3e-07 is ignored" in capsys.readouterr().out
+
+
+def test_a_failed_save_leaves_the_one_before(monkeypatch):
+    save = _compat.save_progress
+
+    def failing(trainer, folder):
+        if trainer.state.global_step > 2:
+            raise OSError("No space")
+        save(trainer, folder)
+
+    monkeypatch.setattr(_compat, "save_progress", failing)
+    with pytest.warns(match="No space"):
+        classifier(keeping(strict=False), max_steps=6).train()
+    assert hf.TrainerState.load_from_json("out/healthy/trainer_state.json").global_step == 2
+    assert Path("out/healthy/optimizer.pt").exists()
+
+
+@pytest.mark.parametrize("has_links", [True, False])
+def test_an_earlier_releases_folder_is_replaced(has_links, monkeypatch):
+    Path("out/healthy").mkdir(parents=True)
+    Path("out/healthy/old").touch()
+    if not has_links:
+        monkeypatch.setattr(os, "symlink", mock.Mock(side_effect=OSError))
+    classifier(keeping()).train()
+    assert hf.TrainerState.load_from_json("out/healthy/trainer_state.json").global_step == 4
+    assert len([path for path in Path("out").iterdir() if "healthy" in path.name]) == 1 + has_links
+    assert not Path("out/healthy/old").exists()
+
+
+def test_nothing_of_the_monitors_is_pushed_to_the_hub():
+    def pushed(callback):
+        def upload(*_, folder_path, ignore_patterns, **__):
+            paths = filter(Path.is_file, Path(folder_path).glob("**/*"))
+            files = [path.relative_to(folder_path).as_posix() for path in paths]
+            sent.update(filter_repo_objects(files, ignore_patterns=ignore_patterns))
+            return mock.Mock()
+
+        sent = set()
+        shutil.rmtree("out", ignore_errors=True)
+        with mock.patch.multiple("huggingface_hub.HfApi", create_repo=mock.Mock(), upload_folder=upload):
+            classifier(callback, push_to_hub=True, save_strategy="steps", save_steps=2).train()
+        return sent
+
+    assert pushed(hf.TrainerCallback()) == pushed(keeping()) != set()
+    assert Path("out/healthy/optimizer.pt").exists()
+
+
+def test_the_loss_object_is_quoted():
+    late = Threshold("spread", above=0, warmup=5)
+    monitor = TransformersMonitor(every_n_steps=6, rules=[late], strict=True)
+    sentences(monitor, max_steps=42).train()
+    assert "MultipleNegativesRankingLoss(scale=20" in monitor.diagnosis.evidence["loss"]
+    assert set(monitor.diagnosis.samples) < set(range(len(PAIRS)))
+
+
+@pytest.mark.parametrize("form", ["pairs", "a table"])
+def test_a_plain_loop_takes_texts_for_a_sentence_model(form):
+    model = tiny.sentence_model()
+    held_out = PAIRS if form == "a table" else list(zip(*PAIRS[:].values(), strict=True))
+    monitor = RepresentationMonitor(model, held_out=held_out, strict=True)
+    features = [model.preprocess(list(PAIRS[column])[:16]) for column in PAIRS.column_names]
+    MultipleNegativesRankingLoss(model)(features, None).backward()
+    a, b = (model.encode(list(PAIRS[c]), convert_to_tensor=True) for c in PAIRS.column_names)
+    assert_matches(monitor.check()["projector"].metrics, a, (a, b), tolerance=1e-4, relative=1e-4)
+    assert monitor.verified == {"projector": True}
