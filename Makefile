@@ -10,7 +10,7 @@ export MLFLOW_DISABLE_TELEMETRY := true
 export HF_HUB_DISABLE_TELEMETRY := 1
 export LIGHTLY_DID_VERSION_CHECK := True
 
-.PHONY: demo-finetune demo test test-slow lint test-integration bench detection pictures gpu-check
+.PHONY: demo-finetune demo test test-slow test-floors lint test-integration bench detection causes pictures gpu-check
 
 demo: .venv/demo-installed
 	$(BIN)/python examples/demo.py
@@ -23,6 +23,10 @@ test: .venv/dev-installed
 
 test-slow: .venv/dev-installed
 	OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist loadfile -m slow
+
+# The oldest releases that pyproject.toml allows. Some have no build for a later Python than 3.10.
+test-floors: .venv-floors/installed
+	OMP_NUM_THREADS=1 .venv-floors/bin/pytest -n 2 --dist loadfile -m "not slow"
 
 lint: .venv/dev-installed
 	$(BIN)/ruff check .
@@ -46,12 +50,21 @@ detection: .venv/dev-installed
 	$(BIN)/python -m benchmarks.wide score
 	$(BIN)/python -m benchmarks.parts score
 
+causes: .venv-integration/installed
+	$(VISION)/python -m benchmarks.causes test
+
 pictures: .venv/dev-installed
 	$(BIN)/python -m benchmarks.pictures
 
 .venv/%-installed: pyproject.toml constraints.txt
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet -c constraints.txt -e ".[$*]"
+	touch $@
+
+.venv-floors/installed: pyproject.toml
+	test -x .venv-floors/bin/pip || $(PYTHON) -m venv .venv-floors
+	$(PYTHON) tests/floors.py > .venv-floors/floors.txt
+	.venv-floors/bin/pip install --quiet -c .venv-floors/floors.txt -e ".[dev,wandb]"
 	touch $@
 
 # The package goes in last, so that two environments made side by side do not build it at once.

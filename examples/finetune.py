@@ -35,7 +35,9 @@ def definitions(path: Path, count: int) -> Dataset:
 def fine_tune(data: Dataset, resume_lr: float | None = None) -> TransformersMonitor:
     model = SentenceTransformer(MODEL)
     model.max_seq_length = 32
-    monitor = TransformersMonitor(stop_on_collapse=True, keep_healthy_checkpoint=True, resume_lr=resume_lr)
+    monitor = TransformersMonitor(
+        stop_on_collapse=True, keep_healthy_checkpoint=True, resume_lr=resume_lr
+    )
     SentenceTransformerTrainer(
         model,
         SentenceTransformerTrainingArguments(

@@ -16,7 +16,7 @@ from tests.engine.test_towers import FORMS, batches_of, loader
 from tests.models import Collapsing, Validated, held_out, rows, train_loader, trainer_with
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md"))]
 
 
 def snippets(page):
@@ -24,8 +24,8 @@ def snippets(page):
 
 
 def without_extras(page):
-    """The integration tests run the others."""
-    return [snippet for snippet in snippets(page) if "sentence_transformers" not in snippet]
+    """The tests of Hugging Face Trainers run the others."""
+    return [snippet for snippet in snippets(page) if "transformers" not in snippet]
 
 
 def names_for_snippets():
@@ -37,6 +37,7 @@ def names_for_snippets():
         "Trainer": partial(L.Trainer, max_epochs=2, accelerator="cpu", enable_progress_bar=False),
         "UniformityMonitor": uniformity_monitor.UniformityMonitor,
         "model": model,
+        "build_model": lambda rate: Validated(),
         "train_loader": train_loader(),
         "loader": held_out(),
         "checkpoints": ["model.ckpt"],
@@ -50,12 +51,29 @@ def names_for_snippets():
 
 @pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:You defined a `validation_step`", "ignore:.*exists")
-@pytest.mark.parametrize("page", list(filter(without_extras, PAGES)), ids=lambda page: page.name)
+@pytest.mark.parametrize(
+    "page", list(filter(without_extras, PAGES[1:])), ids=lambda page: page.name
+)
 def test_snippets(page, monkeypatch):
     names = names_for_snippets()
     monkeypatch.setattr("lightning.Trainer", names["Trainer"])
     for snippet in without_extras(page):
         exec(compile(snippet, str(page), "exec"), names)
+
+
+def test_the_recipe_prunes_a_collapsed_trial():
+    models = [Validated(), Collapsing(bad=range(1, 99))]
+    names = names_for_snippets() | {"build_model": lambda rate: models.pop(0)}
+    names["Trainer"] = partial(names["Trainer"], max_epochs=6)
+    (recipe,) = without_extras(ROOT / "docs/sweeps.md")
+    exec(recipe.replace("n_trials=20", "n_trials=2"), names)
+    assert [trial.state.name for trial in names["study"].trials] == ["COMPLETE", "PRUNED"]
+
+
+@pytest.mark.slow
+def test_the_readmes_first_example_runs_as_it_stands(capsys):
+    exec(snippets(ROOT / "README.md")[0], {})
+    assert "Cause: the rate rose" in capsys.readouterr().out
 
 
 def test_the_recipe_finds_the_last_good_checkpoint():

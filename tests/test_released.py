@@ -1,13 +1,18 @@
 """A program written against an earlier release keeps working. The fixtures are never rewritten."""
 
 import json
-from importlib.metadata import version
+import re
 from pathlib import Path
 
 import pytest
+import torch
+from packaging.version import Version
+from torch import nn
 
 import uniformity_monitor
 from tests import surface
+from tests.naive import assert_matches
+from uniformity_monitor import RepresentationMonitor
 
 FIXTURES = sorted(Path(__file__).parent.glob("fixtures/surface/*.json"))
 
@@ -18,15 +23,21 @@ def released(request):
 
 
 def test_names_and_arguments(released):
-    now = surface.signatures()
-    for name in now:
-        # The default was "mean", and still is unless training pools otherwise or rows are nodes.
-        if "pool" in released["signatures"].get(name, {}):
-            released["signatures"][name]["pool"]["default"] = "None"
+    now, changed = surface.signatures(), set()
     for name, arguments in released["signatures"].items():
-        assert {argument: now[name].get(argument) for argument in arguments} == arguments, name
+        for argument, then in arguments.items():
+            assert now[name][argument]["place"] == then["place"], (name, argument)
+            changed.add((argument, then["default"], now[name][argument]["default"]))
         added = [now[name][argument] for argument in now[name].keys() - arguments.keys()]
         assert all(argument["default"] != "required" for argument in added), name
+    # The next test holds this one to what it did.
+    assert {each for each in changed if each[1] != each[2]} <= {("pool", "'mean'", "None")}
+
+
+def test_tokens_are_still_averaged_unless_training_pools_otherwise():
+    model, tokens = nn.Linear(4, 8), torch.randn(64, 5, 4)
+    (report,) = RepresentationMonitor(model, "output", held_out=[tokens]).check().values()
+    assert_matches(report.metrics, model(tokens).mean(1))
 
 
 def test_flags(released):
@@ -37,5 +48,9 @@ def test_logged_keys(released, tmp_path):
     assert set(released["keys"]) <= set(surface.logged_keys(str(tmp_path)))
 
 
-def test_the_version_is_the_installed_one():
-    assert uniformity_monitor.__version__ == version("uniformity-monitor")
+def test_the_changelog_leads_with_this_version_and_has_each_release():
+    changelog = (Path(__file__).parents[1] / "CHANGELOG.md").read_text(encoding="utf-8")
+    versions = re.findall(r"^## (\S+)", changelog, re.M)
+    assert versions[0] == uniformity_monitor.__version__
+    assert versions == sorted(set(versions), key=Version, reverse=True)
+    assert {path.stem for path in FIXTURES} <= set(versions)

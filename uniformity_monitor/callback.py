@@ -89,6 +89,7 @@ class UniformityMonitor(Findings, Callback):
             warning, unless `strict` is set.
     """
 
+    # LightningCLI saves a value as the first type that takes it, so functions come last.
     def __init__(
         self,
         layers: str | list[str] | dict[str, str] | Sequence[str] | Mapping[str, str] | None = None,
@@ -96,11 +97,15 @@ class UniformityMonitor(Findings, Callback):
         pair: tuple[str, str] | Sequence[str] | None = None,
         held_out: Any = None,
         views: Callable[[Any], Any] | None = None,
-        labels: Callable[[Any], Any] | bool | None = None,
-        groups: Callable[[Any], Any] | str | None = None,
-        augment: Callable[[Any], Any] | Literal["dropout"] | None = None,
+        labels: bool | Callable[[Any], Any] | None = None,
+        groups: str | Callable[[Any], Any] | None = None,
+        augment: Literal["dropout"] | Callable[[Any], Any] | None = None,
         forward: Callable[[Any, Any], Any] | None = None,
-        pool: str | Callable[[Any], Any] | Mapping[str, str | Callable[[Any], Any]] | None = None,
+        pool: str
+        | dict[str, str]
+        | Mapping[str, str | Callable[[Any], Any]]
+        | Callable[[Any], Any]
+        | None = None,
         similarity: str | Callable[[Any, Any], Any] | None = None,
         max_samples: int = 2048,
         every_n_epochs: int = 1,

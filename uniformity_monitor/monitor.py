@@ -122,7 +122,10 @@ class RepresentationMonitor(Findings):
         if not isinstance(model, nn.Module):
             raise SetupError(f"The first argument must be the model, got {type(model).__name__}.")
         if settings.held_out is None:
-            raise SetupError("Set held_out= to a DataLoader, a Dataset or a list of batches.")
+            raise SetupError(
+                "A plain loop has no loaders that the monitor could find. Set held_out= to a "
+                "DataLoader, a Dataset or a list of batches; some of training's will do."
+            )
         arguments = {"tensorboard": tensorboard, "mlflow": mlflow, "wandb": wandb}
         self._record = Record()
         runtime = plain.runtime_of(model, self._record)

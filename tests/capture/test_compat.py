@@ -171,3 +171,8 @@ def test_a_dispatch_mode_sees_each_kernel_and_its_arguments_names():
     with Noting():
         X.index_select(0, index)
     assert seen == [["self", "dim", "index"]]
+
+
+def test_the_largest_of_each_shows_what_is_not_finite():
+    tensors = [torch.tensor([1.0, v]).half() for v in (-6e4, -torch.inf, torch.nan)]
+    assert str([float(each) for each in _compat.largest_of_each(tensors)]) == "[60000.0, inf, nan]"

@@ -2,6 +2,7 @@
 
 import base64
 import os
+import re
 import socket
 import sqlite3
 from contextlib import closing
@@ -14,6 +15,7 @@ import pytest
 import torch
 from click.testing import CliRunner
 
+from tests.diagnose.faults import Faulty, fit
 from uniformity_monitor import Alert, analyze, rules
 from uniformity_monitor._sinks.base import Update
 from uniformity_monitor._sinks.jsonl import append, log_lines
@@ -228,3 +230,13 @@ def test_a_server_that_is_down():
         reserved.bind(("127.0.0.1", 0))
         uri = f"http://127.0.0.1:{reserved.getsockname()[1]}"
         assert "refused" in run("replay", UNKNOWN_ID, "--tracking-uri", uri, code=2)
+
+
+def test_the_page_of_a_sweep_tells_its_runs_apart():
+    logs = [f"{'long-name-' * 9}{rate}/log.jsonl" for rate in (0.001, 0.002)]
+    for log, rate in zip(logs, (0.001, 0.002), strict=True):
+        fit(Faulty(rate=rate), jsonl=log, trainer={"max_epochs": 2})
+    assert CliRunner().invoke(main, ["report", *logs]).exit_code == 0
+    page = Path("report.html").read_text()
+    assert sorted(re.findall('class="settings">(.*?)<', page)) == ["lr=0.001", "lr=0.002"]
+    assert len(re.findall(r">long-name-lo…\S{19}0\.00[12]</a>", page)) == 2

@@ -85,9 +85,10 @@ def counts_of_each_step(model, data, **settings):
     return each_step
 
 
-def test_between_checks_of_held_out_samples_nothing_is_asked():
+def test_between_checks_of_held_out_samples_a_step_takes_one_operation():
     later = counts_of_each_step(Validated(), loader_of(rows(), rows()), held_out=held_out())[1:]
-    assert not any(step.operations or step.waits for step in later)
+    assert {step.operations.total() for step in later} == {1}
+    assert not any(step.waits or step.bytes_to_host for step in later)
 
 
 @pytest.mark.parametrize("is_a_stream", [False, True])

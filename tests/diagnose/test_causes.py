@@ -149,7 +149,9 @@ def test_the_samples_and_groups_that_were_hit(form):
         model,
         held_out=data[form],
         max_samples=600,
-        groups=lambda batch: (batch[0][:, 0] >= 0.8) * 9 + (batch[0][:, 1] > 0) * (batch[0][:, 0] < 0.8),
+        groups=lambda batch: (
+            (batch[0][:, 0] >= 0.8) * 9 + (batch[0][:, 1] > 0) * (batch[0][:, 0] < 0.8)
+        ),
         strict=True,
     )
     model.is_on = True
@@ -186,7 +188,9 @@ def test_it_is_frozen_and_is_kept_by_a_checkpoint_and_the_log():
 
 def test_an_alert_leads_with_it_and_still_equals_its_replay():
     seen = []
-    monitor = UniformityMonitor(held_out=held_out(), on_alert=lambda _: seen.append(monitor.diagnosis))
+    monitor = UniformityMonitor(
+        held_out=held_out(), on_alert=lambda _: seen.append(monitor.diagnosis)
+    )
     trainer_with(monitor, max_epochs=7).fit(Collapsing(), train_loader())
     replayed = rules.replay(monitor.history["projector"], baseline=monitor.baseline["projector"])
     assert monitor.alerts == replayed == [Alert(**a.to_dict()) for a in monitor.alerts]

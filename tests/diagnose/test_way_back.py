@@ -89,7 +89,9 @@ def test_a_failed_or_killed_save_leaves_the_one_before(error):
                 raise error
 
     trainer = trainer_with(UniformityMonitor(held_out=X, **KEEP), plugins=[Failing()])
-    with pytest.warns(match="No space") if isinstance(error, OSError) else pytest.raises(SystemExit):
+    with (
+        pytest.warns(match="No space") if isinstance(error, OSError) else pytest.raises(SystemExit)
+    ):
         trainer.fit(Model(), train_loader())
     assert torch.load("healthy.ckpt")["global_step"] == 4
     assert [path.name for path in Path().glob("*healthy*")] == ["healthy.ckpt"]

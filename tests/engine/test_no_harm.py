@@ -2,7 +2,6 @@
 
 import pickle
 import random
-import warnings
 
 import lightning.pytorch as L
 import numpy as np
@@ -105,29 +104,21 @@ def test_the_run_is_bit_identical(make_monitor, loader_options, validation):
     assert outcome(make_monitor, loader_options, validation) == expected
 
 
-def test_steps_after_the_first_run_no_tap_and_no_tensor_operation():
-    operations = []
+def test_only_the_first_step_and_those_just_before_a_check_are_tapped():
+    tapped = []
 
-    class Recording(torch.overrides.TorchFunctionMode):
-        def __torch_function__(self, function, types, args=(), kwargs=None):
-            operations.append(function)
-            return function(*args, **(kwargs or {}))
-
-    class Recorded(UniformityMonitor):
+    class Looking(UniformityMonitor):
         def on_train_batch_start(self, trainer, model, *args):
-            with Recording() if trainer.global_step else warnings.catch_warnings():
-                super().on_train_batch_start(trainer, model, *args)
-            assert is_untapped(model) or not trainer.global_step
+            super().on_train_batch_start(trainer, model, *args)
+            tapped.extend([] if is_untapped(model) else [trainer.global_step])
 
         def on_train_batch_end(self, trainer, model, *args):
-            with Recording() if trainer.global_step > 1 else warnings.catch_warnings():
-                super().on_train_batch_end(trainer, model, *args)
+            super().on_train_batch_end(trainer, model, *args)
             assert is_untapped(model)
 
-    monitor = Recorded(held_out=held_out())
-    trainer_with(monitor).fit(Model(), train_loader())
-    assert len(monitor.history["projector"]) == 2
-    assert operations == []
+    data = DataLoader([(x, x) for x in torch.randn(640, 16)], 64)
+    trainer_with(Looking(held_out=held_out())).fit(Model(), data)
+    assert tapped == [0, 8, 9, 18, 19]
 
 
 def test_a_compiled_model_is_not_compiled_again():

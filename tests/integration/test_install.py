@@ -1,7 +1,6 @@
 """Installed outside the checkout, the package runs the README's snippet; and the demo works."""
 
 import re
-import shutil
 import site
 import subprocess
 import sys
@@ -11,13 +10,9 @@ import pytest
 
 from tests.test_docs import ROOT, snippets
 
-SETUP = """
-from tests.models import Model, held_out, train_loader
-model, loader, train_loader = Model(), held_out(), train_loader()
-"""
 CHECK = """
 import uniformity_monitor
-assert trainer.callback_metrics["projector/vne"] > 0
+assert monitor.stop_reason
 print(uniformity_monitor.__file__)
 """
 
@@ -39,9 +34,8 @@ def test_the_readme_snippet_runs_from_an_installed_copy(source, tmp_path):
     # A path in a .pth file lends the large dependencies, but not the editable install among them.
     (packages,) = tmp_path.glob("env/lib/*/site-packages")
     (packages / "dependencies.pth").write_text(site.getsitepackages()[0])
-    shutil.copytree(ROOT / "tests", "tests", ignore=shutil.ignore_patterns("fixtures"))
 
-    program = SETUP + snippets(ROOT / "README.md")[0] + CHECK
+    program = snippets(ROOT / "README.md")[0] + CHECK
     assert run(python, "-c", program).splitlines()[-1].startswith(str(packages))
     assert (packages / "uniformity_monitor" / "py.typed").exists()
     (log,) = Path("lightning_logs").glob("*/*.jsonl")

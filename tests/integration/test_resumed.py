@@ -2,8 +2,8 @@
 
 import json
 import time
-from urllib.error import HTTPError
 from types import SimpleNamespace
+from urllib.error import HTTPError
 from urllib.parse import urlencode
 from urllib.request import urlopen
 
@@ -83,12 +83,17 @@ def test_mlflow(run):
     assert data.metrics["projector/vne"] == pytest.approx(run.ranks[-1])
     assert data.metrics["projector/collapsed"] == 0
     clean = run.client.get_metric_history(run.run_id, "attempt_2/projector/vne")
-    assert {point.step: point.value for point in clean} == dict(zip((55, 63), run.ranks[6:], strict=True))
+    assert {point.step: point.value for point in clean} == dict(
+        zip((55, 63), run.ranks[6:], strict=True)
+    )
 
 
 def test_wandb(run):
     summary = run.wandb.summary
-    assert (summary["uniformity_monitor.status"], STORY in summary["uniformity_monitor.story"]) == ("healthy", True)
+    assert (summary["uniformity_monitor.status"], STORY in summary["uniformity_monitor.story"]) == (
+        "healthy",
+        True,
+    )
     assert not {"uniformity_monitor.first_alert", "uniformity_monitor.stop_reason"} & summary.keys()
     assert "[resumed]" in summary["uniformity_monitor.alerts.projector"]
     assert any("Cause: the rate rose" in alert.text for alert in run.wandb.alerts)

@@ -119,7 +119,7 @@ def test_axes_hold_still_through_a_collapse_and_bad_rows(draw):
         (ALERTS, "Collapsed since epoch 1 (step 20)", "#D55E00"),
         ([*ALERTS, alert("recovered", 4)], "No collapse detected", "#009E73"),
         ([alert("warning", 0, rule="too_few_samples")], "Cannot judge", "#666666"),
-        ([alert("critical", 4, layer="backbone")], "Collapsed since", "#D55E00"),
+        ([alert("critical", 4, layer="backbone")], "backbone: collapsed since", "#D55E00"),
     ],
 )
 def test_the_summary_leads_with_the_verdict(alerts, headline, colour):
@@ -218,3 +218,12 @@ def test_drawing_needs_neither_pyplot_nor_torch():
     loaded = subprocess.check_output([sys.executable, "-c", code], text=True).split()
     assert "matplotlib.figure" in loaded
     assert not {"matplotlib.pyplot", "torch"} & set(loaded)
+
+
+def test_close_qualities_fill_their_chart_beside_a_collapsed_run():
+    def run(level):
+        return [replace(r, metrics={**r.metrics, "view_retrieval": level}) for r in HISTORY]
+
+    title, figure = next(iter(plots.comparison_charts([*map(run, (0.95, 0.97, 0.1))]).items()))
+    assert (title, figure.axes[0].get_ylim()) == ("View retrieval", pytest.approx((0.948, 0.972)))
+    assert "near the best" in words(figure)

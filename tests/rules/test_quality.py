@@ -51,7 +51,7 @@ def test_a_loss_before_the_first_check_warns_at_once_and_stops_within_its_patien
         "Loss of quality: view retrieval has fallen from 0.58 at the start to 0.3"
         in critical.message
     )
-    assert "docs/remedies.md#degraded" in critical.message
+    assert "To check: whether the held-out samples" in critical.message
     assert len(critical.message) < 320
 
 

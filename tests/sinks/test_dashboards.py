@@ -21,8 +21,8 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from tensorboard.plugin_util import markdown_to_safe_html
 from torch.utils.tensorboard import SummaryWriter
 
-from uniformity_monitor import Alert, analyze
-from uniformity_monitor._sinks.base import Update
+from uniformity_monitor import Alert, RepresentationMonitor, analyze
+from uniformity_monitor._sinks.base import Projected, Update
 from uniformity_monitor._sinks.jsonl import read_log
 from uniformity_monitor._sinks.mlflow import REPORTS_FOLDER, MLflowSink
 from uniformity_monitor._sinks.tensorboard import TensorBoardSink
@@ -116,11 +116,30 @@ def test_user_text_is_not_markup_in_tensorboard(writer):
 
 def test_the_projector_gets_finite_rows_inside_the_run_folder(writer, tmp_path):
     rows = np.array([[1, 2], [np.nan, 0], [3, 4]], dtype=np.float32)
-    embeddings = dict.fromkeys(ODD_NAMES, rows)
+    embeddings = dict.fromkeys(ODD_NAMES, Projected(rows))
     TensorBoardSink(writer).write(Update(step=3, layers=ODD_NAMES, embeddings=embeddings))
     files = list(tmp_path.glob("run/00003/*/tensors.tsv"))
     assert len(files) == len(ODD_NAMES)
     np.testing.assert_array_equal(np.loadtxt(files[0]), [[1, 2], [3, 4]])
+
+
+@pytest.mark.parametrize(
+    "groups", [None, lambda batch: ["up" if v > 0 else "down" for v in batch[0][:, 1]]]
+)
+def test_the_projectors_rows_have_their_labels_and_groups(groups):
+    x = torch.randn(40, 4, generator=torch.Generator().manual_seed(0))
+    given = {"held_out": [(x, (x[:, 0] > 0).long())], "groups": groups, "tensorboard": "run"}
+    model = torch.nn.Linear(4, 4, bias=False)
+    torch.nn.init.eye_(model.weight)
+    with RepresentationMonitor(model, embedding_projector=True, strict=True, **given) as monitor:
+        monitor.check()
+    (folder,) = Path("run").glob("*/projector")
+    lines = [line.split("\t") for line in (folder / "metadata.tsv").read_text().splitlines()]
+    expected = [
+        [str(int(a > 0)), "up" if b > 0 else "down"]
+        for a, b, *_ in np.loadtxt(folder / "tensors.tsv")
+    ]
+    assert lines == ([["label", "group"], *expected] if groups else [row[:1] for row in expected])
 
 
 @pytest.mark.parametrize("own_layout", [False, True])

@@ -101,6 +101,11 @@ def copies_of(tensors: list[Tensor]) -> list[Tensor]:
     return list(torch._foreach_mul(tensors, 1)) if tensors else []
 
 
+def largest_of_each(tensors: list[Tensor]) -> list[Tensor]:
+    """In size, by one operation. It is NaN for a tensor that holds one."""
+    return list(torch._foreach_norm(tensors, torch.inf)) if tensors else []
+
+
 def overwrite(tensors: list[Tensor], values: list[Tensor]) -> None:
     """In one operation, of which a graph that has saved them does not learn."""
     with ExitStack() as stack:

@@ -1,6 +1,6 @@
 """Each cause is a function from the evidence to a sentence with its numbers, or to None."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
 from uniformity_monitor._diagnose.evidence import Evidence
@@ -66,8 +66,9 @@ def learning_rate(e: Evidence) -> str | None:
         return None
     if rate and e.step_share > (_STEP_IN_A_FINE_TUNE if e.is_pretrained else _STEP_FROM_SCRATCH):
         is_harmful = e.growth > _GROWN or not e.is_loss_improving
-        step = f"at a rate of {rate.peak:.2g} each step moves a weight by up to {e.step_share:.1%}"
-        return f"{step} of its size{_and_the_harm(e)}" if is_harmful else None
+        share = f"{e.step_share:.1%} of" if e.step_share < 1 else f"{e.step_share:.3g} times"
+        step = f"at a rate of {rate.peak:.2g} each step moves a weight by up to {share} its size"
+        return f"{step}{_and_the_harm(e)}" if is_harmful else None
     first, highest = e.training.first_loss, e.training.highest_loss
     has_diverged = first and highest and e.are_weights_spoilt and highest > _DIVERGED * abs(first)
     at_the_rate = f" at a rate of {rate.peak:.2g}" if rate else ""
@@ -184,9 +185,13 @@ CAUSES = {
 """An earlier one can bring about a later one, so it is the likelier when both show."""
 
 
-def causes_in(evidence: Evidence) -> dict[str, str]:
-    """The sentence of each cause that shows, the likeliest first."""
-    found = {name: text for name, cause in CAUSES.items() if (text := cause.find(evidence))}
+def causes_in(evidence: Evidence, earlier: Mapping[str, str]) -> dict[str, str]:
+    """The sentence of each cause that shows, the likeliest first.
+
+    What showed `earlier` in the episode still counts, since a ruined model hides much.
+    """
+    texts = {name: cause.find(evidence) or earlier.get(name) for name, cause in CAUSES.items()}
+    found = {name: text for name, text in texts.items() if text}
     # A loss can improve through any other fault, so it is to blame only if nothing else is.
     return {name: text for name, text in found.items() if name != "loss" or len(found) == 1}
 

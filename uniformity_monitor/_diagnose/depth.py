@@ -142,7 +142,7 @@ def _tappable(modules: Mapping[str, nn.Module]) -> Iterator[tuple[str, nn.Module
     seen: set[int] = set()
     for path, module in modules.items():
         is_inside = any(roles.is_within(path, outer) and path != outer for outer in sealed)
-        if id(module) not in seen and not is_inside and roles.has_forward(module):
+        if id(module) not in seen and not is_inside:
             seen.add(id(module))
             yield path, module
 

@@ -7,11 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from uniformity_monitor._capture._compat import is_ordinary
+from uniformity_monitor._capture._compat import is_ordinary, largest_of_each
 from uniformity_monitor._capture.containers import leaves
 from uniformity_monitor._diagnose.training import Batch
 
-_INPUTS = 2
+_INPUTS = 4
 _LOOSE_NUMBERS = 1024
 """A device gives each of them a block of its own, so more are joined."""
 
@@ -19,25 +19,26 @@ _LOOSE_NUMBERS = 1024
 class Journal:
     def __init__(self) -> None:
         self._batches: list[tuple[int, int, float]] = []
-        """Each one's step, how many means of inputs follow its loss, and the loss's factor."""
+        """Each one's step, how many of its inputs' largest values follow its loss, and a factor."""
         self._numbers: list[Tensor] = []
         self._joined: list[Tensor] = []
-        self._means: list[Tensor] = []
+        self._largest: list[Tensor] = []
 
     def begin_batch(self, batch: Any) -> None:
-        """A mean is finite only if all of its tensor is."""
         inputs = [t for t in leaves(batch) if t.is_floating_point() and is_ordinary(t)]
         with torch.no_grad():
-            self._means = [t.mean() for t in inputs if t.ndim > 1 and t.numel()][:_INPUTS]
+            self._largest = largest_of_each(
+                [t for t in inputs if t.ndim > 1 and t.numel()][:_INPUTS]
+            )
 
     def end_batch(self, step: int, loss: Any, factor: float = 1) -> None:
         """`factor` undoes the framework's division of the loss among accumulated batches."""
-        means, self._means = self._means, []
+        largest, self._largest = self._largest, []
         if not isinstance(loss, Tensor) or loss.numel() != 1 or not is_ordinary(loss):
             return
         loss = loss.detach() if loss.requires_grad else loss
-        self._numbers += [loss.reshape(()) if loss.ndim else loss, *means]
-        self._batches.append((step, len(means), factor))
+        self._numbers += [loss.reshape(()) if loss.ndim else loss, *largest]
+        self._batches.append((step, len(largest), factor))
 
     def tidy(self) -> None:
         """One operation now and then. Call it in a step that has few others."""

@@ -8,6 +8,7 @@ from torch import Tensor
 from uniformity_monitor._base.console import Faults
 from uniformity_monitor._base.errors import without_frames
 from uniformity_monitor._base.metric_table import LOST_STEPS
+from uniformity_monitor._base.moments import order
 from uniformity_monitor._capture.run.intake import Captured
 from uniformity_monitor._diagnose.victims import Roll
 from uniformity_monitor._engine import judging, printed
@@ -308,9 +309,11 @@ class Engine:
         return [by_rule.get((alert.layer, alert.rule), alert) for alert in alerts]
 
     def _diagnose(self, alert: Alert) -> None:
-        self.record.diagnosis = None
+        earlier, self.record.diagnosis = self.record.diagnosis, None
+        onsets = (order(each.since_epoch, each.since_step) for each in _troubles(self._open()))
+        is_ongoing = earlier and any(at <= order(earlier.epoch, earlier.step) for at in onsets)
         with self.faults.contained("A diagnosis"):
-            self.record.diagnosis = self.examiner.diagnose(alert)
+            self.record.diagnosis = self.examiner.diagnose(alert, earlier if is_ongoing else None)
 
     def _open(self) -> list[Alert]:
         self.record.layers = self.keys.all()

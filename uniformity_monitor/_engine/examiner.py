@@ -133,8 +133,8 @@ class Examiner:
     def forget(self) -> None:
         self._heard = []
 
-    def diagnose(self, alert: Alert) -> Diagnosis:
-        """A collective."""
+    def diagnose(self, alert: Alert, earlier: Diagnosis | None) -> Diagnosis:
+        """A collective. `earlier` is of the same episode."""
         record, key = self._record, alert.layer
         history, baseline = record.history_of(key), record.baseline.get(key)
         now, onset = history[-1], order(alert.since_epoch, alert.since_step)
@@ -156,7 +156,7 @@ class Examiner:
         with self._faults.contained(_DIAGNOSING):
             if self._embedder.reached and not self._is_sharded:
                 evidence = self._with_trainings_own(evidence)
-        found = causes.causes_in(evidence)
+        found = causes.causes_in(evidence, earlier.evidence if earlier else {})
         diagnosis = Diagnosis(
             layer=key,
             epoch=now.epoch,

@@ -70,7 +70,7 @@ class HealthyCheckpoint:
         earlier, best = record.healthy_checkpoint, record.best_kept
         with self._faults.contained(_SAVING):
             # First, since the checkpoint holds the record.
-            record.healthy_checkpoint = *due, self._store.path
+            record.healthy_checkpoint = *due, (path := self._store.path)
             own = {k: with_its_qualities(best.get(k, {}), r) for k, r in self._reports.items()}
             record.best_kept = best | own
             try:
@@ -80,7 +80,7 @@ class HealthyCheckpoint:
                 record.healthy_checkpoint, record.best_kept = earlier, best
                 raise
             if self._writes:
-                remove(_note_beside(self._store.path))
+                remove(_note_beside(path))
 
     def withdraw_the_first(self) -> None:
         """The first weights are saved before they can be measured, and may turn out to be bad."""

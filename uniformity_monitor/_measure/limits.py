@@ -9,6 +9,7 @@ from uniformity_monitor._base.metric_table import EXACT_ROWS
 LARGEST_SIDE = 16_384
 """The eigenvalues of a larger matrix take too long to wait for."""
 _CONTAINER_LIMIT = Path("/sys/fs/cgroup/memory.max")
+_OWN_PAGES = Path("/proc/self/statm")
 _GIB = 2**30
 _VALUES_IN_A_BLOCK = 2**23
 
@@ -48,4 +49,11 @@ def host_bytes() -> int | None:
     with suppress(AttributeError, ValueError, OSError):
         limits.append(os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"))
         limits.append(int(_CONTAINER_LIMIT.read_text()))
+    with suppress(ImportError, ValueError, OSError):
+        import resource
+
+        if (space := resource.getrlimit(resource.RLIMIT_AS)[0]) != resource.RLIM_INFINITY:
+            limits.append(space)
+            mapped = int(_OWN_PAGES.read_text().split()[0]) * resource.getpagesize()
+            limits.append(max(space - mapped, 1))
     return min(limits, default=None)

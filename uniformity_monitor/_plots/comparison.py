@@ -8,12 +8,22 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
+from matplotlib.ticker import MaxNLocator
 
 from uniformity_monitor._base.metric_table import METRICS
 from uniformity_monitor._plots import panels
-from uniformity_monitor._plots.canvas import PALETTE, new_axes, new_figure, note, printable, write
-from uniformity_monitor._plots.series import Clock, eigenvalues, latest, rank_limit
+from uniformity_monitor._plots.canvas import (
+    PALETTE,
+    mark,
+    new_axes,
+    new_figure,
+    note,
+    printable,
+    write,
+)
+from uniformity_monitor._plots.series import Clock, eigenvalues, latest, rank_limit, values
 from uniformity_monitor.report import Report
+from uniformity_monitor.rules._readings import QUALITIES
 from uniformity_monitor.rules._verdict import Quality
 
 Histories = Sequence[Sequence[Report]]
@@ -25,6 +35,7 @@ _WIDTH, _ROW, _KEY_ROW = 440, 330, 22
 _DASHES = ("-", "--")
 _GREY = "#BBBBBB"
 _LABEL_HEIGHT = 0.062
+_NEAR_THE_BEST = 0.75
 
 
 def style_of(index: int) -> dict[str, Any]:
@@ -80,7 +91,6 @@ def _chart(figure: Figure, left: int, top: int, kind: str, histories: Histories)
     title = titles.get(kind) or (
         METRICS[kind].chart_title if METRICS[kind].reading else METRICS[kind].title
     )
-    write(figure, left + 66, top + 8, title, weight="bold")
     axes = new_axes(figure, left + 66, top + 32, 335, 250)
     limit = max(rank_limit(reports[-1]) for reports in histories)
     clock, against = Clock.of(*histories), panels.path_metric(*histories)
@@ -91,6 +101,8 @@ def _chart(figure: Figure, left: int, top: int, kind: str, histories: Histories)
     else:
         panels.metric_axes(axes, kind, limit)
         panels.padded_time_axis(axes, clock, *histories)
+    is_cut = kind in QUALITIES and len(histories) > 1 and _enlarge(axes, kind, histories)
+    write(figure, left + 66, top + 8, title + ", near the best" * is_cut, weight="bold")
     for index, reports in enumerate(histories):
         style, now = style_of(index), reports[-1]
         if kind == "spectrum":
@@ -104,6 +116,23 @@ def _chart(figure: Figure, left: int, top: int, kind: str, histories: Histories)
     return title
 
 
+def _enlarge(axes: Axes, metric: str, histories: Histories) -> bool:
+    """Fit the axis to the later checks of the runs that end well. True if others then leave it."""
+    curves = [own[np.isfinite(own)] for own in (values(each, metric) for each in histories)]
+    curves = [own for own in curves if len(own)]
+    best = max((own[-1] for own in curves), default=0)
+    later = [own[len(own) // 3 :] for own in curves if own[-1] >= _NEAR_THE_BEST * best]
+    if len(later) < 2:
+        return False
+    low, high = min(map(min, later)), max(map(max, curves))
+    margin = max((high - low) / 10, 0.002)
+    low, high = low - margin, high + margin
+    ticks = MaxNLocator(5, steps=[1, 2, 5, 10]).tick_values(low, high)
+    mark(axes.yaxis, METRICS[metric].label, {y: f"{y:.3g}" for y in ticks if low <= y <= high})
+    axes.set_ylim(low, high)
+    return any(own.min() < low for own in curves)
+
+
 def _number_the_ends(axes: Axes) -> None:
     """In the right margin, in the order of the curves' ends and never on top of one another."""
     to_share = axes.transData + axes.transAxes.inverted()
@@ -111,7 +140,7 @@ def _number_the_ends(axes: Axes) -> None:
         i: np.asarray(line.get_xydata()) for i, line in enumerate(list(axes.lines)[:NUMBERED])
     }
     known = {i: xy[np.isfinite(xy).all(1)] for i, xy in points.items()}
-    ends = {i: to_share.transform(xy[-1]) for i, xy in known.items() if len(xy)}
+    ends = {i: to_share.transform(xy[-1]).clip(0, 1) for i, xy in known.items() if len(xy)}
     order = sorted(ends, key=lambda index: (ends[index][1], -index))
     steps = _LABEL_HEIGHT * np.arange(len(order))
     heights = np.array([ends[index][1] for index in order]) - steps

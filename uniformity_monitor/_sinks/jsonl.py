@@ -32,6 +32,7 @@ class RunLog:
     baseline: dict[str, Report] = field(default_factory=dict)
     diagnosis: Diagnosis | None = None
     resumes: list[Resume] = field(default_factory=list)
+    hyperparameters: dict[str, str] = field(default_factory=dict)
 
 
 def log_lines(
@@ -77,11 +78,13 @@ def update_lines(update: Update) -> str:
 
 
 class JsonlSink:
-    def __init__(self, path: str) -> None:
+    def __init__(self, path: str, hyperparameters: Mapping[str, object] | None = None) -> None:
         """`path` is local, or a URL of any store that fsspec knows."""
         self._path = path if "://" in path else os.path.abspath(path)
         store, name = url_to_fs(self._path)
         self._is_new = not store.exists(name)
+        given = (hyperparameters or {}).items()
+        self._unwritten = {str(k): str(v) for k, v in given if isinstance(v, str | int | float)}
 
     def begin_with(self, earlier: RunLog) -> None:
         """A resumed run often logs to a new folder, where its log should be whole too."""
@@ -99,7 +102,8 @@ class JsonlSink:
 
     def write(self, update: Update) -> None:
         if text := update_lines(update):
-            append(self._path, text)
+            own, self._unwritten = self._unwritten, {}
+            append(self._path, _line({"type": "hyperparameters", "values": own}) * bool(own) + text)
 
 
 def append(path: Path | str, text: str) -> None:
@@ -140,6 +144,8 @@ def read_log(path: Path) -> RunLog:
                     log.diagnosis = Diagnosis.from_dict(record["diagnosis"])
                 elif record["type"] == "resume":
                     _rewind(log, Resume(**record["resume"]), record["layers"])
+                elif record["type"] == "hyperparameters":
+                    log.hyperparameters = dict(record["values"])
                 elif record["type"] == "stop":
                     log.stop_reason = record["reason"]
             except (KeyError, TypeError) as error:

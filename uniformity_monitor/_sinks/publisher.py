@@ -36,7 +36,7 @@ class Publisher:
 
     def __init__(self, sinks: Sinks, faults: Faults) -> None:
         self._faults = faults
-        self._log = JsonlSink(sinks.log) if sinks.log else None
+        self._log = JsonlSink(sinks.log, sinks.hyperparameters) if sinks.log else None
         self._take_scalars = sinks.take_scalars
         self._failures: deque[tuple[str, Exception]] = deque(maxlen=16)
         self._drawing = Worker("Drawing", self._failures, _PAINTER_PATIENCE)

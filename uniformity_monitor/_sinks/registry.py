@@ -47,6 +47,8 @@ class Sinks:
     log: str | None = None
     take_scalars: bool = True
     """False where the framework's own loggers write the scalars."""
+    hyperparameters: Mapping[str, object] = field(default_factory=dict)
+    """The run's own, which tell it from the others of a sweep."""
 
 
 def from_arguments(arguments: Mapping[str, Any], resources: ExitStack) -> dict[str, Sink]:

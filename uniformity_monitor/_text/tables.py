@@ -5,6 +5,7 @@ import textwrap
 from collections.abc import Mapping, Sequence
 from html import escape
 
+from uniformity_monitor._base.alert import Alert
 from uniformity_monitor._base.measurement import Measurement
 from uniformity_monitor._base.moments import is_dated, moment
 from uniformity_monitor.rules._readings import QUALITIES, count
@@ -61,8 +62,9 @@ def group_rows(report: Measurement) -> Rows:
     return [("group", "samples", "spread", "rank", "quality"), *rows] if rows else []
 
 
-def verdict_text(report: Measurement, name: str = "") -> str:
-    headline, *reasons = _verdict(report, name)
+def verdict_text(report: Measurement, name: str = "", alerts: Sequence[Alert] | None = None) -> str:
+    """From the `alerts`, or else from the report alone."""
+    headline, *reasons = _verdict(report, name, alerts)
     return "\n".join([headline, *(textwrap.indent(textwrap.fill(r, 78), "  ") for r in reasons)])
 
 
@@ -113,10 +115,12 @@ def _rows(report: Measurement) -> Rows:
     return [("metric", "value", "if isotropic"), *rows]
 
 
-def _verdict(report: Measurement, name: str = "") -> list[str]:
+def _verdict(
+    report: Measurement, name: str = "", alerts: Sequence[Alert] | None = None
+) -> list[str]:
     """A headline, and the reasons for it."""
     try:
-        alerts = snapshot_alerts(name, report)
+        alerts = snapshot_alerts(name, report) if alerts is None else alerts
     except KeyError as error:
         return [f"No verdict, since the report lacks {error}."]
     scope = f" on {name}" if name else " on this check alone" if is_dated(report) else ""

@@ -11,7 +11,7 @@ from uniformity_monitor.cli._console import COLLAPSE, Commands
 
 __all__ = ["main"]
 
-_INPUT = click.Path(exists=True, dir_okay=False, path_type=Path)
+_INPUT = click.Path(exists=True, path_type=Path)
 _OUTPUT = click.Path(dir_okay=False, writable=True, path_type=Path)
 
 _tracking_uri = click.option(
@@ -31,7 +31,7 @@ def main() -> None:
     \b
     Exit codes:
       0  done, and for inspect: no collapse
-      1  inspect found a collapse
+      1  inspect found a collapse, or a ruin beside the baseline
       2  bad input
       3  an unexpected error
     """
@@ -40,6 +40,10 @@ def main() -> None:
 @main.command()
 @click.argument("file", metavar="FILE...", type=_INPUT, nargs=-1, required=True)
 @click.option("--second-view", type=_INPUT, help="The same samples again, for alignment.")
+@click.option(
+    "--baseline", type=_INPUT, help="The same samples' earlier embeddings, to judge FILE against."
+)
+@click.option("--baseline-second-view", type=_INPUT, help="As --second-view, for the baseline.")
 @click.option(
     "--labels",
     metavar="FILE|NAME",
@@ -66,9 +70,10 @@ def inspect(file: tuple[Path, ...], **options: Any) -> None:
     """Print a report and a verdict for saved embeddings.
 
     Each FILE has a row for each sample: .npy, .npz, .pt, .safetensors, .parquet, .arrow,
-    .feather, .h5, .jsonl, .csv, .tsv, .fvecs, or word vectors in .txt or .vec. Several files
-    are shown side by side.
-    The exit code is 0 if they are healthy, 1 if any has collapsed and 2 for bad input.
+    .feather, .h5, .jsonl, .csv, .tsv, .fvecs, or word vectors in .txt or .vec. A folder of
+    shards is one FILE. Several are shown side by side.
+    The exit code is 0 if they are healthy, 1 if any has collapsed or is ruined beside the
+    baseline, and 2 for bad input.
     """
     from uniformity_monitor.cli._inspection import inspect_files
 

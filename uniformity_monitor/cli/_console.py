@@ -10,6 +10,8 @@ from typing import Any
 
 import click
 
+from uniformity_monitor._base.errors import is_out_of_memory
+
 COLLAPSE, BAD_INPUT, CRASH = 1, 2, 3
 _INTERRUPTED, _PIPE_CLOSED = 130, 141
 
@@ -39,6 +41,8 @@ class Commands(click.Group):
         except Exception as error:
             if isinstance(error, OSError) and error.filename:
                 raise BadInput(f"{error.filename}: {error.strerror}.") from error
+            if isinstance(error, MemoryError) or is_out_of_memory(error):
+                raise BadInput("There is not enough memory. Save a sample of the rows.") from error
             traceback.print_exc()
             ctx.exit(CRASH)
 

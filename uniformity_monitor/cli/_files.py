@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -12,10 +13,19 @@ from uniformity_monitor.cli._console import BadInput, listing
 from uniformity_monitor.cli._formats import FORMATS
 from uniformity_monitor.cli._labels import require_label_key
 from uniformity_monitor.cli._matrix import Matrix, Request
+from uniformity_monitor.cli._shards import joined, shards_in
 
 
 def read_matrix(path: Path, request: Request) -> Matrix:
-    """The embeddings in `path`."""
+    """The embeddings in a file, or in a folder of shards."""
+    read = partial(_read_file, request=request)
+    matrix = joined(shards_in(path), read) if path.is_dir() else read(path)
+    with _naming(path):
+        _require_measurable(*matrix.shape)
+    return matrix
+
+
+def _read_file(path: Path, request: Request) -> Matrix:
     suffix = path.suffix.lower()
     with _naming(path):
         if not path.is_file():
@@ -28,7 +38,6 @@ def read_matrix(path: Path, request: Request) -> Matrix:
                 f"Use one of {listing(list(FORMATS), most=len(FORMATS))}."
             )
         matrix = FORMATS[suffix].read(path, request)
-        _require_measurable(*matrix.shape)
         if request.labels is not None and matrix.labels is None:
             require_label_key(request.labels, ())
 
@@ -41,6 +50,7 @@ def read_matrix(path: Path, request: Request) -> Matrix:
 
 def is_container(path: Path) -> bool:
     """Whether the file's arrays or columns of vectors have keys."""
+    path = _first_file(path)
     form = FORMATS.get(path.suffix.lower())
     with _naming(path):
         return form is not None and form.has_keys(path)
@@ -48,8 +58,12 @@ def is_container(path: Path) -> bool:
 
 def is_table(path: Path) -> bool:
     """Whether the file has columns."""
-    form = FORMATS.get(path.suffix.lower())
+    form = FORMATS.get(_first_file(path).suffix.lower())
     return form is not None and form.has_columns
+
+
+def _first_file(path: Path) -> Path:
+    return shards_in(path)[0] if path.is_dir() else path
 
 
 @contextmanager

@@ -2,35 +2,23 @@
 
 from __future__ import annotations
 
-import json
 import os
-from collections.abc import Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import TYPE_CHECKING
-
-import click
-import numpy as np
 
 from uniformity_monitor._base.parts import FEWEST_IN_A_GROUP
 from uniformity_monitor._measure.limits import most_rows, why_too_large
 from uniformity_monitor._text.tables import (
-    aligned,
-    group_rows,
-    metrics_text,
-    side_by_side,
     status_alone,
-    verdict_text,
 )
 from uniformity_monitor.cli._console import BadInput, note, require_writable
 from uniformity_monitor.cli._files import is_container, is_table, read_matrix
 from uniformity_monitor.cli._labels import read_labels
 from uniformity_monitor.cli._matrix import Matrix, Request
+from uniformity_monitor.cli._verdicts import show, show_beside_the_last
 from uniformity_monitor.report import Report
 from uniformity_monitor.rules._status import Status
-
-if TYPE_CHECKING:
-    from torch import Tensor
 
 Views = list[tuple[Path, str | None]]
 
@@ -42,6 +30,8 @@ def inspect_files(
     files: Sequence[Path],
     *,
     second_view: Path | None,
+    baseline: Path | None,
+    baseline_second_view: Path | None,
     labels: str | None,
     groups: str | None,
     as_json: bool,
@@ -58,36 +48,81 @@ def inspect_files(
             "--second-view pairs with one FILE. Inspect each pair on its own, or keep both views "
             "in each file and pass --second-key."
         )
-    names = _names(files)
+    if bool(baseline_second_view) != bool(baseline and second_view):
+        raise BadInput(
+            "To compare view retrieval, give --second-view for FILE, and --baseline with "
+            "--baseline-second-view. Give all three, or leave out the second views."
+        )
+    earlier = [baseline] if baseline else []
+    names = _names([*files, *earlier])
+    files = [*files, *earlier]
+    seconds = [*[second_view] * (len(files) - len(earlier)), *[baseline_second_view] * len(earlier)]
     # In a mixed list, the key is for the files that have keys.
     keyed = [file for file in files if key is not None and is_container(file)] or files
-    views = [_views(f, key if f in keyed else None, second_view, second_key) for f in files]
-    paths = [*files, *filter(None, [second_view])]
+    views = [
+        _views(file, key if file in keyed else None, second, second_key)
+        for file, second in zip(files, seconds, strict=True)
+    ]
+    paths = [*files, *filter(None, seconds)]
     request = Request(None, None, header, keep, drop)
     if request.shapes_a_table and not any(map(is_table, paths)):
         raise BadInput(f"--header, --keep and --drop are for tables, and {files[0]} is not one.")
     paths += [Path(name) for name in (labels, groups) if name and _is_file(name)]
     pictures = _pictures(plot, len(files), paths) if plot else []
 
-    reports = {n: _report(v, request, labels, groups) for n, v in zip(names, views, strict=True)}
+    reports, comparisons = {}, {}
+    start = _read(views[-1], request, labels, groups, may_lack=True) if baseline else None
+    for name, own in zip(names[: len(files) - len(earlier)], views, strict=False):
+        samples = _read(own, request, labels, groups)
+        start = start and _of_the_same(start, samples)
+        reports[name] = _report(samples, labels, groups)
+        if start:
+            from uniformity_monitor.cli._neighbours import neighbours_kept
+
+            comparisons[name] = neighbours_kept(samples.matrices[0], start.matrices[0])
+    if start:
+        reports[names[-1]] = _report(start, None, None)
     for picture, (name, report) in zip(pictures, reports.items(), strict=False):
         from uniformity_monitor._plots import spectrum_figure
 
         spectrum_figure(name, [report]).savefig(picture)
         if picture != plot:
             note(f"Saved the spectrum of {name} as {picture}.")
-    _show(reports, as_json)
+    if start:
+        return show_beside_the_last(reports, comparisons, as_json)
+    show(reports, as_json)
     return [status_alone(report) for report in reports.values()]
 
 
-def _report(views: Views, request: Request, labels: str | None, groups: str | None) -> Report:
+@dataclass(frozen=True)
+class _Samples:
+    path: Path
+    matrices: list[Matrix]
+    labels: Sequence[object] | None
+    groups: Sequence[object] | None
+
+
+def _read(
+    views: Views,
+    request: Request,
+    labels: str | None,
+    groups: str | None,
+    *,
+    may_lack: bool = False,
+) -> _Samples:
+    """A baseline `may_lack` the column of labels or groups, since it is given the new file's."""
     (path, key), *others = views
     own = [name for name in dict.fromkeys([labels, groups]) if name and not _is_file(name)]
-    # A reader takes one such column at a time, and must take neither for a dimension.
-    reads = {
-        name: read_matrix(path, _taking(name, own, replace(request, key=key), path))
-        for name in own or [""]
-    }
+    try:
+        # A reader takes one such column at a time, and must take neither for a dimension.
+        reads = {
+            name: read_matrix(path, _taking(name, own, replace(request, key=key), path))
+            for name in own or [""]
+        }
+    except BadInput:
+        if not (may_lack and own):
+            raise
+        return _read(views, request, None, None)
     first = next(iter(reads.values()))
     matrices = [first, *(read_matrix(path, replace(request, key=key)) for path, key in others)]
     for (where, _), matrix in zip(views, matrices, strict=True):
@@ -99,9 +134,30 @@ def _report(views: Views, request: Request, labels: str | None, groups: str | No
             return reads[name].labels if name else None
         return read_labels(Path(name), first.shape[0])
 
-    report = measure(*matrices, labels=values_of(labels or None), groups=values_of(groups or None))
+    return _Samples(path, matrices, values_of(labels or None), values_of(groups or None))
+
+
+def _of_the_same(baseline: _Samples, new: _Samples) -> _Samples:
+    """The baseline with the new file's labels and groups, if it is of the same samples."""
+    rows, own_rows = (each.matrices[0].shape[0] for each in (new, baseline))
+    remedy = "A baseline must hold the same samples, row for row."
+    if rows != own_rows:
+        raise BadInput(
+            f"{new.path} has {rows:,} rows, and {baseline.path} has {own_rows:,}. {remedy}"
+        )
+    for row, pair in enumerate(zip(new.labels or (), baseline.labels or (), strict=False), 1):
+        if pair[0] != pair[1] and str(pair[0]) != str(pair[1]):
+            raise BadInput(
+                f"{new.path} and {baseline.path} differ in row {row:,}'s label. {remedy}"
+            )
+    return replace(baseline, labels=new.labels, groups=new.groups)
+
+
+def _report(samples: _Samples, labels: str | None, groups: str | None) -> Report:
+    """`labels` and `groups` are the options, for a note on one that was of no use."""
+    report = measure(*samples.matrices, labels=samples.labels, groups=samples.groups)
     if labels and "knn_accuracy" not in report.metrics:
-        where_from = f"{path}: {labels!r}" if labels in own else labels
+        where_from = labels if _is_file(labels) else f"{samples.path}: {labels!r}"
         note(f"{where_from} has fewer than two classes that repeat, so there is no kNN accuracy.")
     if groups and "worst_group_spread" not in report.metrics:
         note(f"No group of {groups!r} has {FEWEST_IN_A_GROUP} rows, so none is judged.")
@@ -111,24 +167,6 @@ def _report(views: Views, request: Request, labels: str | None, groups: str | No
 def _taking(name: str, among: Sequence[str], request: Request, path: Path) -> Request:
     others = [other for other in among if other != name and is_table(path)]
     return replace(request, labels=name or None, drop=(*request.drop, *others))
-
-
-def _show(reports: Mapping[str, Report], as_json: bool) -> None:
-    if len(reports) == 1:
-        (report,) = reports.values()
-        click.echo(report.to_json() if as_json else metrics_text(report))
-        click.echo(verdict_text(report), err=as_json)
-        return
-    if as_json:
-        for name, report in reports.items():
-            click.echo(json.dumps({"file": name, **report.to_dict()}))
-    else:
-        click.echo(side_by_side(reports))
-        for name, report in reports.items():
-            if report.groups:
-                click.echo(f"{name}\n{aligned(group_rows(report))}\n")
-    for name, report in reports.items():
-        click.echo(verdict_text(report, name), err=as_json)
 
 
 def _names(files: Sequence[Path]) -> list[str]:
@@ -183,13 +221,13 @@ def measure(
     size = max(_BLOCK_VALUES // width, 1)
     for start in tqdm(range(0, rows, size), unit="block", delay=2, disable=None, leave=False):
         block = slice(start, start + size)
-        z = _floats(first, block)
+        z = first.floats(block)
         owners, names = (None, {}) if groups is None else as_groups(groups[block], len(z))
         statistics.group_names |= names
         classes = None if labels is None else as_labels(labels[block], len(z))
         statistics.add(z, classes, groups=owners)
         if second:
-            statistics.add_pairs(z, _floats(second, block), groups=owners)
+            statistics.add_pairs(z, second.floats(block), groups=owners)
     report = summarise(statistics)
     if lost := unpaired_rows(statistics, report):
         what = f"The second view is zero or not finite in {lost:,} of {report.n_samples:,} samples"
@@ -211,16 +249,3 @@ def _views(file: Path, key: str | None, second_view: Path | None, second_key: st
         if name is not None and not is_container(path):
             raise BadInput(f"{path} holds one matrix and no keys. Leave out the key {name!r}.")
     return views
-
-
-def _floats(matrix: Matrix, block: slice) -> Tensor:
-    """A block of rows in float32 or float64, whichever holds its values exactly."""
-    import torch
-
-    values = matrix.source(block)
-    if isinstance(values, np.ndarray):
-        narrow = np.can_cast(values.dtype, np.float32)
-        return torch.from_numpy(np.array(values, np.float32 if narrow else np.float64, order="C"))
-    narrow = values.element_size() < 4 or values.dtype == torch.float32
-    z: Tensor = values.to(torch.float32 if narrow else torch.float64)
-    return z

@@ -3,9 +3,14 @@
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
 
 from uniformity_monitor.cli._console import BadInput
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 GIB = 2**30
 
@@ -46,6 +51,20 @@ class Matrix:
     source: Callable[[slice], Any]
     notes: tuple[str, ...] = ()
     labels: Sequence[object] | None = None
+
+    def floats(self, block: slice) -> "Tensor":
+        """A block of rows in float32 or float64, whichever holds its values exactly."""
+        import torch
+
+        values = self.source(block)
+        if isinstance(values, np.ndarray):
+            narrow = np.can_cast(values.dtype, np.float32)
+            return torch.from_numpy(
+                np.array(values, np.float32 if narrow else np.float64, order="C")
+            )
+        narrow = values.element_size() < 4 or values.dtype == torch.float32
+        z: Tensor = values.to(torch.float32 if narrow else torch.float64)
+        return z
 
 
 def require_size(size: int, limit: int, what: str) -> None:

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import base64
 import io
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -27,6 +28,7 @@ if TYPE_CHECKING:
 _PICTURED = 10
 """So many runs get pictures of their own, which take most of the time and of the page's size."""
 _SPARK_POINTS = 50
+_LONGEST_NAME, _LONGEST_VALUE, _SHOWN_SETTINGS = 36, 24, 6
 
 
 def write_page(
@@ -67,7 +69,7 @@ def _render(standings: Sequence[Standing], by: str) -> str:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    environment.filters.update(shown=shown, png=_png, columns=_columns, spark=_spark)
+    environment.filters.update(shown=shown, png=_png, columns=_columns, spark=_spark, short=_short)
     environment.tests.update(dated=is_dated)
     baselines = [s.run.log.baseline.get(s.layer) for s in standings]
     # The best runs and the worst.
@@ -80,6 +82,7 @@ def _render(standings: Sequence[Standing], by: str) -> str:
         ),
         layers=list(dict.fromkeys(s.layer for s in standings)),
         caveats=caveats(standings),
+        settings=_differences([s.run.log.hyperparameters for s in standings]),
         metrics=list(dict.fromkeys([by, *_columns([s.latest for s in standings])])),
         info=METRICS,
         by=by,
@@ -87,6 +90,27 @@ def _render(standings: Sequence[Standing], by: str) -> str:
         plots=plots,
         **{f.__name__: f for f in (id, moment, status_alone, group_rows, story_of)},
     )
+
+
+def _differences(runs: Sequence[Mapping[str, str]]) -> list[str]:
+    """For each run, those of its hyperparameters that tell it from the others."""
+    names = dict.fromkeys(name for run in runs for name in run)
+    varied = [name for name in names if len({run[name] for run in runs if name in run}) > 1]
+    # Each run has a folder and a name of its own, which say nothing.
+    varied.sort(key=lambda name: max(len(run.get(name, "")) for run in runs) > _LONGEST_VALUE)
+    pairs = ([f"{k}={_value(run[k])}" for k in varied if k in run] for run in runs)
+    return [", ".join(own[:_SHOWN_SETTINGS]) for own in pairs]
+
+
+def _value(text: str) -> str:
+    with suppress(ValueError):
+        return text if text.isdigit() else f"{float(text):.3g}"
+    return _short(text, _LONGEST_VALUE)
+
+
+def _short(text: str, limit: int = _LONGEST_NAME) -> str:
+    """Names tend to differ at the end."""
+    return text if len(text) <= limit else f"{text[: limit // 3]}…{text[-2 * limit // 3 :]}"
 
 
 def _start(standing: Standing, metric: str) -> str:

@@ -147,6 +147,7 @@ def _from_mlflow(run_id: str, tracking_uri: str | None) -> LoggedRun:
         joined = Path(scratch, "joined.jsonl")
         joined.write_bytes(b"\n".join(part.read_bytes() for part in parts))
         run = LoggedRun(run_id, stored.info.run_name or run_id, _read(joined, run_id))
+    run.log.hyperparameters = dict(stored.data.params)
     if (status := logged_status(stored.data.tags)) not in (None, run.verdict.status):
         note(
             f"{run.name} is tagged {status}, and its stored checks say {run.verdict.status}. Some "

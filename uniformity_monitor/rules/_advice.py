@@ -3,9 +3,10 @@
 _LEAD = " To check: "
 CENTRE = "Its rows are still told apart, so subtract their mean before you compare them by cosine"
 
+_OR_ADD = " (or add WassersteinLoss or VNELoss)"
 _BY_RULE = {
-    "complete_collapse": "that the part of the method that keeps samples apart gets a gradient",
-    "dimensional_collapse": "the method's stop-gradient, predictor, covariance term or temperature",
+    "complete_collapse": f"that whatever keeps samples apart gets a gradient{_OR_ADD}",
+    "dimensional_collapse": f"the stop-gradient, predictor or covariance term{_OR_ADD}",
     "degraded": "whether the held-out samples are of the task that you train for",
     "misalignment": "that both views are of one sample, and that augmentation leaves its content",
     "non_finite": "which is the first not to be finite: an input, the loss or a weight",

@@ -123,7 +123,8 @@ def _shrunk(rule: CompleteCollapse, course: Course, held_before: bool) -> Troubl
         return None
     if not level or now >= level * (rule.fall if held_before else rule.fall**2):
         return None
-    return Trouble("mean_norm", f"the mean norm has shrunk from {level:.3g} to {now:.3g}", level)
+    words = f"the mean norm has shrunk from {level:.3g} to {now:.3g}"
+    return Trouble("mean_norm", words, level, checks=("hard-negative mining", "weight decay"))
 
 
 # The stop.

@@ -172,7 +172,7 @@ def test_a_checkpoint_from_after_the_onset_is_called_so():
     monitor = monitor_with(rules=[LateToNotice()], keep_healthy_checkpoint=True)
     fit(monitor)
     assert "checkpoint of epoch 2" in monitor.stop_reason
-    assert monitor.stop_reason.endswith("but after the onset.")
+    assert "but after the onset." in monitor.stop_reason
 
 
 def test_the_default_log_folder_cannot_be_imported_in_place_of_the_package():

@@ -1,6 +1,9 @@
 """Each way to set up a Trainer, against values computed directly from the model."""
 
+import json
+import os
 from collections.abc import Sequence
+from pathlib import Path
 
 import lightning.pytorch as L
 import pytest
@@ -272,3 +275,27 @@ def test_augmentation_for_training_only_is_not_applied():
 
     model = Augmenting()
     assert_measured(fit(model)[0], model, prefix="projector/")
+
+
+@pytest.mark.parametrize(
+    "given",
+    [
+        {"layers": {"a": "projector"}, "labels": False, "pool": {"a": "mean"}},
+        {"layers": ["projector"], "pool": "max", "augment": "dropout", "every_n_steps": "auto"},
+        {"stop_on_collapse": ["projector"], "similarity": "dot", "jsonl": False, "resume_lr": 0.1},
+    ],
+)
+def test_the_config_that_lightning_cli_saves_loads_again(given, monkeypatch):
+    def run(config):
+        cli = LightningCLI(Validated, Data, args=["fit", "--config", str(config)])
+        return cli.trainer.callbacks[0], Path(cli.trainer.log_dir, "config.yaml")
+
+    monitor = {"class_path": "uniformity_monitor.UniformityMonitor", "init_args": given}
+    quiet = {"max_epochs": 1, "accelerator": "cpu", "enable_progress_bar": False}
+    config = {"seed_everything": 0, "trainer": {**quiet, "callbacks": [monitor]}}
+    Path("given.yaml").write_text(json.dumps(config))
+    monkeypatch.setattr("sys.argv", ["train.py"])
+    monkeypatch.setattr("os.environ", os.environ.copy())
+    first, saved = run("given.yaml")
+    second, _ = run(saved)
+    assert (second._settings, second.history) == (first._settings, first.history)

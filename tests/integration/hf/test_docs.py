@@ -11,8 +11,8 @@ from tests.test_docs import PAGES, snippets, without_extras
 SNIPPETS = {p.name: s for p in PAGES for s in snippets(p) if s not in without_extras(p)}
 
 
-def test_each_has_a_test_here():
-    assert SNIPPETS.keys() == {"fine-tuning.md", "notebook.md"}
+def test_each_has_a_test():
+    assert SNIPPETS.keys() == {"fine-tuning.md", "notebook.md", "sweeps.md"}
 
 
 def test_fine_tuning(capsys):

@@ -108,4 +108,5 @@ def test_an_evaluation_of_sets_of_which_one_has_no_groups():
     )
     trainer.train()
     assert "token_spread" in monitor.history["bert.encoder"][-1].metrics
-    assert {"eval_a_bert.encoder/vne", "eval_b_bert.encoder/vne"} <= trainer.evaluate().keys()
+    results = trainer.evaluate()
+    assert all(f"eval_{name}_bert.encoder/vne" in results for name in "ab")

@@ -36,11 +36,16 @@ def classifier(monitor, model=None, *others, **arguments):
     hf.set_seed(0)
     model = model or bert(hf.BertForSequenceClassification, num_labels=3)
     args = tiny.arguments(**{"learning_rate": 1e-5} | arguments)
-    return hf.Trainer(model, args, train_dataset=ROWS, eval_dataset=ROWS, callbacks=[monitor, *others])
+    return hf.Trainer(
+        model, args, train_dataset=ROWS, eval_dataset=ROWS, callbacks=[monitor, *others]
+    )
 
 
 def sentences(monitor, **arguments):
-    model, args = tiny.sentence_model(), tiny.arguments(SentenceTransformerTrainingArguments, **arguments)
+    model, args = (
+        tiny.sentence_model(),
+        tiny.arguments(SentenceTransformerTrainingArguments, **arguments),
+    )
     loss = MultipleNegativesRankingLoss(model)
     return SentenceTransformerTrainer(model, args, PAIRS, PAIRS, loss, callbacks=[monitor])
 
@@ -144,7 +149,9 @@ def test_nothing_of_the_monitors_is_pushed_to_the_hub():
 
         sent = set()
         shutil.rmtree("out", ignore_errors=True)
-        with mock.patch.multiple("huggingface_hub.HfApi", create_repo=mock.Mock(), upload_folder=upload):
+        with mock.patch.multiple(
+            "huggingface_hub.HfApi", create_repo=mock.Mock(), upload_folder=upload
+        ):
             classifier(callback, push_to_hub=True, save_strategy="steps", save_steps=2).train()
         return sent
 

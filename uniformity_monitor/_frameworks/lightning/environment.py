@@ -4,7 +4,7 @@ import math
 import os
 import re
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
@@ -101,7 +101,18 @@ def sinks_of(trainer: Any, names: Iterable[str], jsonl: bool | str | os.PathLike
         for dashboard in DASHBOARDS.values()
         if is_a(logger, dashboard.logger_class)
     }
-    return Sinks(dashboards, _log_path(trainer, jsonl), take_scalars=False)
+    log, chosen = _log_path(trainer, jsonl), _hyperparameters(trainer)
+    return Sinks(dashboards, log, take_scalars=False, hyperparameters=chosen)
+
+
+def _hyperparameters(trainer: Any) -> dict[str, object]:
+    """Those that the model has saved, or else its optimiser's."""
+    if trainer.state.fn != "fit":
+        return {}
+    stated = getattr(trainer.lightning_module, "hparams", None)
+    defaults = next((getattr(each, "defaults", {}) for each in trainer.optimizers), {})
+    of_the_optimiser = {name: defaults.get(name) for name in ("lr", "weight_decay")}
+    return dict(stated) if isinstance(stated, Mapping) and stated else of_the_optimiser
 
 
 def _log_path(trainer: Any, jsonl: bool | str | os.PathLike[str]) -> str | None:

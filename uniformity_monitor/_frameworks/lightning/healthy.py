@@ -23,6 +23,7 @@ class HealthyFile:
 
     @property
     def path(self) -> str:
+        """A collective, since `log_dir` is."""
         trainer = self.trainer
         folder = getattr(trainer.checkpoint_callback, "dirpath", None) or trainer.log_dir
         # Without "last" in the name, which `ckpt_path="last"` would pick up.
@@ -33,15 +34,16 @@ class HealthyFile:
         return list(self.trainer.optimizers)
 
     def save(self) -> None:
-        draft = draft_of(self.path)
+        path = self.path
+        draft = draft_of(path)
         try:
             self._write(draft)
             # A plugin may keep its checkpoints where no file shows, and so none can be renamed.
             has_a_draft = self.peers.from_rank_zero(lambda: url_to_fs(draft)[0].exists(draft))
             if has_a_draft:
-                self.peers.from_rank_zero(lambda: put_in_place(draft, self.path))
+                self.peers.from_rank_zero(lambda: put_in_place(draft, path))
             else:
-                self._write(self.path)
+                self._write(path)
                 self.trainer.strategy.remove_checkpoint(draft)
         finally:
             if self.peers.rank == 0:

@@ -1,13 +1,16 @@
 """Hand a check's scalars to Lightning's loggers, and to the callbacks that read them."""
 
 import math
-from collections.abc import Container, Iterable, Mapping
+from collections.abc import Container, Iterable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import Any
 
 import torch
 
 from uniformity_monitor._base.metric_table import METRICS
 from uniformity_monitor._capture.sharding import is_a
+from uniformity_monitor._capture.taps import replaced_method
 from uniformity_monitor._engine.engine import Engine
 
 _HUGE = 1e30
@@ -34,6 +37,22 @@ def log_directly(
     for logger in trainer.loggers:
         with engine.faults.contained(f"Logging to {type(logger).__name__}"):
             logger.log_metrics(values or engine.scalars(), step=step)
+
+
+@contextmanager
+def moved_to(step: int, trainer: Any, engine: Engine) -> Iterator[None]:
+    """A new Trainer evaluates at step 0, and TensorBoard drops a curve beyond a new point."""
+
+    def log_metrics(log: Any, metrics: Mapping[str, float], *args: Any, **kwargs: Any) -> None:
+        log({key: value for key, value in metrics.items() if key not in own}, *args, **kwargs)
+        log({key: value for key, value in metrics.items() if key in own}, step)
+
+    own = engine.scalars()
+    with ExitStack() as stack:
+        for logger in (each for each in trainer.loggers if is_a(each, "TensorBoardLogger")):
+            apart = partial(log_metrics, logger.log_metrics)
+            stack.enter_context(replaced_method(logger, "log_metrics", apart))
+        yield
 
 
 def supply(trainer: Any, scalars: Mapping[str, float]) -> None:

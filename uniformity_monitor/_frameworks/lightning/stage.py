@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping
+from contextlib import ExitStack
 from typing import Any
 
 from uniformity_monitor._capture.taps import Taps
@@ -22,7 +23,7 @@ class Stage:
         self._trainer, self._cadence = trainer, cadence
         self._pace = Pace(trainer, cadence)
         self._fitting = trainer.state.fn == "fit"
-        self._saving = Taps()
+        self._saving, self._until_closed = Taps(), ExitStack()
         self._held_patience: dict[int, int] = {}
         self._evaluation_checks = False
         """Whether the evaluation now running ends in a check."""
@@ -129,12 +130,11 @@ class Stage:
         if not self._fitting:
             self.lifecycle.require_routes()
         step = logger_step(trainer)
-        # TensorBoard drops all of a curve that lies beyond a new point.
         own_step = step if self._fitting else max(step, step_after_the_curves(trainer))
         if self._evaluation_checks and self._check(epoch, own_step):
-            scalars.log(trainer, self._engine, to_loggers=own_step == step)
+            scalars.log(trainer, self._engine)
             if own_step != step:
-                scalars.log_directly(trainer, self._engine, own_step)
+                self._until_closed.enter_context(scalars.moved_to(own_step, trainer, self._engine))
             self._stop_if_due(epoch + trainer.is_last_batch)
         self.lifecycle.end_evaluation()
         if self._fitting and not trainer.sanity_checking:
@@ -145,6 +145,7 @@ class Stage:
 
     def close(self, *, concludes: bool) -> None:
         self._saving.remove()
+        self._until_closed.close()
         self.lifecycle.close(concludes=concludes)
 
     def _begin(self, batch: Any) -> None:

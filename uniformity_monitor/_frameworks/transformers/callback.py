@@ -29,6 +29,7 @@ from uniformity_monitor._frameworks.transformers.healthy import (
     line_to_go_on,
     load_weights,
 )
+from uniformity_monitor._frameworks.transformers.results import offer, with_results_by_name
 from uniformity_monitor._frameworks.transformers.sentences import (
     as_towers,
     first_columns,
@@ -54,7 +55,7 @@ class TransformersMonitor(Findings, TrainerCallback):
         print(monitor.stop_reason or monitor.history["projector"][-1])
 
     It watches the sentence embedding, or in a plain Trainer the projector or else the encoder. Its
-    values, pictures and alerts go to the dashboards that `report_to` names.
+    values go wherever `report_to` says. Pictures and alerts go to TensorBoard, MLflow and W&B.
 
     Args:
         held_out: A datasets.Dataset, a list of strings or of pairs, or batches. Without it, the
@@ -115,10 +116,17 @@ class TransformersMonitor(Findings, TrainerCallback):
         self._stage: Stage | None = None
         self._resources = ExitStack()
 
+    def on_init_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        trainer = calling_trainer(state)
+        with_results_by_name(trainer)
+        # The Trainer tells no callback of an error, or of Ctrl-C.
+        trainer.train = partial(self._train, trainer.train)
+
     def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        # The Trainer tells no callback of an error, so the last run may still be open.
+        # A monitor that was added later has missed `on_init_end`, so its last run may be open.
         self._finish()
         trainer = calling_trainer(state)
+        with_results_by_name(trainer)
         suffix = self._suffix(trainer)
         key = f"uniformity_monitor: {', '.join(self._settings.layers)}{suffix}"
         self._record = Record()
@@ -179,7 +187,7 @@ class TransformersMonitor(Findings, TrainerCallback):
             timed = [key for key in metrics if key.endswith("_runtime")]
             # In training, the values are of one dataset whichever is evaluated.
             prefix = timed[-1].removesuffix("_runtime") if timed and not self._stage else "eval"
-            metrics.update({f"{prefix}_{key}": value for key, value in values.items()})
+            offer(metrics, {f"{prefix}_{key}": value for key, value in values.items()})
 
     def on_log(self, args: Any, state: Any, control: Any, logs: Any = None, **_: Any) -> None:
         # The run's last log. By on_train_end, the callbacks before this one have closed their runs.
@@ -191,6 +199,12 @@ class TransformersMonitor(Findings, TrainerCallback):
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_stage": None, "_resources": ExitStack()}
+
+    def _train(self, train: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        try:
+            return train(*args, **kwargs)
+        finally:
+            self._finish()
 
     def _load_weights(self, model: Any, path: str) -> None:
         load_weights(model, path)

@@ -17,6 +17,11 @@ from uniformity_monitor._capture.sharding import (
 from uniformity_monitor._frameworks.transformers import _compat
 from uniformity_monitor._sinks.registry import DASHBOARDS, Sinks
 
+_HYPERPARAMETERS = (
+    *("learning_rate", "weight_decay", "warmup_steps", "per_device_train_batch_size"),
+    *("gradient_accumulation_steps", "num_train_epochs", "seed"),
+)
+
 
 def why_it_stays_out(trainer: Any) -> str:
     """In words, a set-up that the monitor cannot be sure to leave unharmed."""
@@ -52,7 +57,12 @@ def sinks_of(trainer: Any, jsonl: bool | str | os.PathLike[str], resources: Exit
         for dashboard in DASHBOARDS.values()
         if is_a(callback, dashboard.callback_class)
     }
-    return Sinks({title: sink for title, sink in found.items() if sink}, log_path(trainer, jsonl))
+    chosen = {name: getattr(trainer.args, name, None) for name in _HYPERPARAMETERS}
+    return Sinks(
+        {title: sink for title, sink in found.items() if sink},
+        log_path(trainer, jsonl),
+        hyperparameters=chosen | (trainer.state.trial_params or {}),
+    )
 
 
 def log_path(trainer: Any, jsonl: bool | str | os.PathLike[str]) -> str | None:

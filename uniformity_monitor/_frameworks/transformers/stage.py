@@ -6,12 +6,14 @@ from functools import partial
 from typing import Any
 
 from uniformity_monitor._base.errors import SetupError
+from uniformity_monitor._capture.isolation.randomness import preserved_rng
 from uniformity_monitor._capture.sharding import is_a
 from uniformity_monitor._capture.taps import replaced_method
 from uniformity_monitor._engine.cadence import AUTO, Cadence, automatic_interval
 from uniformity_monitor._engine.lifecycle import Lifecycle, Phase
 from uniformity_monitor._engine.rates import Rates, overridden
 from uniformity_monitor._frameworks.transformers.healthy import epoch_of, store_record
+from uniformity_monitor._frameworks.transformers.results import tell_integrations
 from uniformity_monitor._sinks.base import scalars_of
 
 _WORST = 1e30
@@ -121,6 +123,7 @@ class Stage:
 
     def _after_the_baseline(self) -> None:
         self._store()
+        self._tell_integrations(self._engine.reporter.take_unlogged_baseline())
         key, measured = self._watched_key(), self.fresh_values()
         if key and measured and key not in measured:
             raise SetupError(
@@ -151,10 +154,15 @@ class Stage:
         if not is_ready:
             return
         if lifecycle.check(epoch, step, step):
+            self._tell_integrations(self._engine.scalars())
             lifecycle.healthy.save(step)
             if lifecycle.stop_if_collapsed(step):
                 control.should_training_stop = True
         self._store()
+
+    def _tell_integrations(self, scalars: dict[str, float]) -> None:
+        with preserved_rng(self._engine.runtime.device):
+            tell_integrations(self.trainer, scalars, self._engine.faults)
 
     def _store(self) -> None:
         with self._engine.faults.contained("Storing the monitor's state"):

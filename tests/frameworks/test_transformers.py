@@ -1,0 +1,129 @@
+"""A small Hugging Face Trainer is as it would be without the monitor."""
+
+import json
+import os
+import pickle
+from pathlib import Path
+
+import optuna
+import pytest
+import torch
+import transformers as hf
+from transformers.trainer_utils import default_compute_objective
+
+from tests.naive import assert_matches
+from tests.test_docs import ROOT, snippets
+from uniformity_monitor import TransformersMonitor
+from uniformity_monitor._sinks.jsonl import read_log
+from uniformity_monitor._sinks.painter import Painter
+
+IDS = torch.randint(1, 50, (96, 8), generator=torch.Generator().manual_seed(0))
+ROWS = [{"input_ids": ids, "labels": int(ids[0] % 3)} for ids in IDS]
+KEY = "eval_projector/vne"
+
+
+def bert():
+    sizes = {"hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 2}
+    config = hf.BertConfig(vocab_size=50, num_hidden_layers=1, num_labels=3, **sizes)
+    return hf.BertForSequenceClassification(config)
+
+
+def arguments(**options):
+    quiet = {"report_to": [], "save_strategy": "no", "disable_tqdm": True, "use_cpu": True}
+    steps = {"max_steps": 4, "logging_steps": 1, "eval_strategy": "steps", "eval_steps": 2}
+    return hf.TrainingArguments("out", **quiet | steps | options)
+
+
+def trainer_with(*callbacks, **options):
+    data = {"train_dataset": ROWS, "eval_dataset": ROWS}
+    return hf.Trainer(args=arguments(**options), model_init=bert, callbacks=[*callbacks], **data)
+
+
+class Listening(hf.TrainerCallback):
+    def __init__(self):
+        self.logs, self.results = [], []
+
+    def on_log(self, args, state, control, logs=None, **_):
+        self.logs.append((state.global_step, dict(logs)))
+
+    def on_evaluate(self, args, state, control, metrics=None, **_):
+        self.results.append(metrics)
+
+
+def untimed(values):
+    return {k: v for k, v in values.items() if not k.endswith(("runtime", "per_second"))}
+
+
+def test_its_weights_history_and_results_are_its_own():
+    monitor, listener = TransformersMonitor(every_n_steps=2, strict=True), Listening()
+    alone, watched = trainer_with(), trainer_with(monitor, listener)
+    alone.train(), watched.train()
+    torch.testing.assert_close(watched.model.state_dict(), alone.model.state_dict(), rtol=0, atol=0)
+    histories = [list(map(untimed, each.state.log_history)) for each in (watched, alone)]
+    assert histories[0] == histories[1]
+    results = watched.evaluate()
+    assert untimed(results) == untimed(alone.evaluate())
+    assert default_compute_objective(results) == results["eval_loss"]
+    assert not any("projector" in key for each in listener.results for key in each)
+    assert json.loads(json.dumps(results)) == pickle.loads(pickle.dumps(results)) == results
+
+    report = monitor.history["projector"][1]
+    assert_matches(report.metrics, watched.model.eval().bert(IDS).pooler_output, tolerance=1e-4)
+    assert listener.results[1][KEY] == report.metrics["vne"]
+    assert KEY in results
+    assert results[KEY] == results.get(KEY) == pytest.approx(report.metrics["vne"], abs=1e-5)
+
+
+def test_every_integration_gets_the_values_at_their_steps(capsys):
+    monitor, listener = TransformersMonitor(every_n_steps=2, strict=True), Listening()
+    trainer_with(listener, monitor).train()
+    ours = {step: logs["projector/vne"] for step, logs in listener.logs if "projector/vne" in logs}
+    reports = [monitor.baseline["projector"], *monitor.history["projector"]]
+    assert ours == {report.step: report.metrics["vne"] for report in reports}
+    assert [step for step, logs in listener.logs if "loss" in logs] == [1, 2, 3, 4]
+    assert "projector/vne" not in capsys.readouterr().out
+
+
+def test_each_trial_of_a_search_has_its_own_files_and_may_ask_for_a_value():
+    monitor = TransformersMonitor(every_n_steps=2, keep_healthy_checkpoint=True, strict=True)
+    best = trainer_with(monitor).hyperparameter_search(
+        lambda trial: {"learning_rate": [1e-5, 1e-3][trial.number]},
+        lambda metrics: metrics[KEY],
+        n_trials=2,
+        direction="maximize",
+    )
+    logs = [read_log(Path(f"out/run-{trial}/uniformity_monitor.jsonl")) for trial in range(2)]
+    assert [log.hyperparameters["learning_rate"] for log in logs] == ["1e-05", "0.001"]
+    assert best.objective == max(log.history["projector"][-1].metrics["vne"] for log in logs)
+    assert all(Path(f"out/run-{trial}/healthy/optimizer.pt").exists() for trial in range(2))
+
+
+def test_the_manuals_recipe_prunes_a_collapsed_trial():
+    (recipe,) = (s for s in snippets(ROOT / "docs/sweeps.md") if "hyperparameter_search" in s)
+    study = {"storage": "sqlite:///study.db", "study_name": "rates"}
+    first = optuna.create_study(**study)
+    first.enqueue_trial({"rate": 1e-4}), first.enqueue_trial({"rate": 1.0})
+    names = {"build_model": bert, "args": arguments(max_steps=60, eval_strategy="no")}
+    names |= {"train_data": ROWS, "eval_data": ROWS}
+    options = f"n_trials=2, load_if_exists=True, **{study!r}"
+    exec(recipe.replace("n_trials=20", options), names)
+    assert [trial.state.name for trial in first.trials] == ["COMPLETE", "PRUNED"]
+    assert names["best"].hyperparameters == {"rate": 1e-4}
+
+
+def test_ctrl_c_ends_the_drawing_process(monkeypatch):
+    class Interrupting(hf.TrainerCallback):
+        def on_step_end(self, args, state, control, **_):
+            if state.global_step == 3:
+                started.extend(painter._processes)
+                raise KeyboardInterrupt
+
+    painter, started = Painter(), []
+    monkeypatch.setattr("uniformity_monitor._sinks.publisher.painter_of", lambda _: painter)
+    trainer = trainer_with(
+        TransformersMonitor(every_n_steps=2), Interrupting(), report_to="tensorboard"
+    )
+    with pytest.raises(KeyboardInterrupt):
+        trainer.train()
+    with pytest.raises(ProcessLookupError):
+        os.kill(started[0].pid, 0)

@@ -1,0 +1,53 @@
+"""How many of each sample's nearest neighbours two embeddings of it share."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from uniformity_monitor.cli._matrix import Matrix
+
+NEIGHBOURS = 10
+_MOST_SAMPLES, _MOST_VALUES, _BLOCK_VALUES = 4096, 2**25, 2**22
+
+
+@dataclass(frozen=True)
+class Kept:
+    share: float
+    chance: float
+    samples: int
+
+    def __str__(self) -> str:
+        return (
+            f"{self.share:.1%} of each sample's {NEIGHBOURS} nearest neighbours are kept, among "
+            f"{self.samples:,} samples (chance is {self.chance:.1%})."
+        )
+
+
+def neighbours_kept(new: Matrix, baseline: Matrix) -> Kept | None:
+    """By cosine, among the samples that both have a usable row for. None if they are too few."""
+    rows, most = new.shape[0], _MOST_VALUES // max(new.shape[1], baseline.shape[1])
+    chosen = np.sort(np.random.RandomState(0).permutation(rows)[: min(most, _MOST_SAMPLES)])
+    both = [_unit_rows(matrix, chosen) for matrix in (new, baseline)]
+    usable = both[0].isfinite().all(1) & both[1].isfinite().all(1)
+    if (samples := int(usable.sum())) <= 2 * NEIGHBOURS:
+        return None
+    ours, theirs = (_nearest(each[usable]) for each in both)
+    share = (ours.unsqueeze(2) == theirs.unsqueeze(1)).any(2).double().mean()
+    return Kept(float(share), NEIGHBOURS / (samples - 1), samples)
+
+
+def _unit_rows(matrix: Matrix, chosen: np.ndarray) -> Tensor:
+    size = max(_BLOCK_VALUES // matrix.shape[1], 1)
+    blocks = (
+        matrix.floats(slice(start, start + size))[chosen[chosen // size == start // size] - start]
+        for start in (size * np.unique(chosen // size)).tolist()
+    )
+    rows = torch.cat([block.double() for block in blocks])
+    unit: Tensor = rows / rows.norm(dim=1, keepdim=True)
+    return unit
+
+
+def _nearest(rows: Tensor) -> Tensor:
+    return (rows @ rows.T).fill_diagonal_(-torch.inf).topk(NEIGHBOURS).indices

@@ -1,0 +1,42 @@
+"""The verdict on one matrix beside the same samples' earlier one."""
+
+import math
+from dataclasses import replace
+
+from uniformity_monitor._base.alert import Alert
+from uniformity_monitor._base.measurement import Measurement
+from uniformity_monitor._base.metric_table import WEIGHT_SPIKE
+from uniformity_monitor.rules._complete import CompleteCollapse
+from uniformity_monitor.rules._degraded import Degraded
+from uniformity_monitor.rules._dimensional import DimensionalCollapse
+from uniformity_monitor.rules._history import History
+from uniformity_monitor.rules._partial import PartialCollapse
+from uniformity_monitor.rules._readings import RANK, isotropic_rank
+from uniformity_monitor.rules._snapshot import snapshot_alerts
+from uniformity_monitor.rules._thresholds import PATIENCE, WARMUP
+
+
+def alerts_against(layer: str, report: Measurement, baseline: Measurement) -> list[Alert]:
+    """As for a fine-tune that began at the baseline, and has stayed at the report for good."""
+    checks = range(1, 2 * (WARMUP + PATIENCE))
+    history = History((replace(report, epoch=n) for n in checks), _as_a_start(baseline, report))
+    rules = Degraded(), CompleteCollapse(), DimensionalCollapse(), PartialCollapse()
+    alerts = {alert.rule: alert for alert in snapshot_alerts(layer, report)}
+    for rule in rules:
+        found, alone = rule(history), alerts.get(rule.name)
+        if found and not (alone and alone.severity == "critical" != found.severity):
+            message = found.message.replace("at the start", "in the baseline")
+            alerts[rule.name] = Alert(
+                layer=layer, rule=rule.name, severity=found.severity, message=message
+            )
+    return list(alerts.values())
+
+
+def _as_a_start(baseline: Measurement, report: Measurement) -> Measurement:
+    """Another model owes the baseline neither its scale, nor more rank than it has room for."""
+    owed = {
+        "mean_norm": report.metrics["mean_norm"],
+        RANK: min(baseline.metrics[RANK], max(isotropic_rank(report), 1)),
+    }
+    reference = {**baseline.reference, WEIGHT_SPIKE: math.inf}
+    return replace(baseline, epoch=0, metrics={**baseline.metrics, **owed}, reference=reference)
