@@ -13,7 +13,7 @@ from benchmarks.finetune.score import Recording, by_the_rules
 from benchmarks.finetune.store import read
 from examples.demo import train
 from uniformity_monitor import _plots as plots
-from uniformity_monitor._engine.record import grounds_of
+from uniformity_monitor._engine.findings import grounds_of
 from uniformity_monitor._plots.canvas import BLUE, GREY, ORANGE, VERMILION
 from uniformity_monitor.rules._thresholds import QUALITY_LOST, WARNING_SHARE
 from uniformity_monitor.rules._verdict import Quality
@@ -36,6 +36,7 @@ def demo() -> dict[str, list[Figure]]:
     heatmap = plots.heatmap_figure(*run, monitor.alerts)
     return {
         "demo": [card],
+        "diagnosis": [plots.diagnosis_figure(monitor.diagnosis)],
         "dashboard-charts": [plots.spectrum_figure(*run), heatmap, plots.path_figure(*run)],
     }
 

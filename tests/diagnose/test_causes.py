@@ -15,6 +15,8 @@ from tests.diagnose import faults
 from tests.diagnose.faults import Faulty, fit
 from tests.models import Collapsing, Model, held_out, loader_of, rows, train_loader, trainer_with
 from uniformity_monitor import Alert, RepresentationMonitor, UniformityMonitor, rules
+from uniformity_monitor._base.diagnosis import Depth
+from uniformity_monitor._diagnose.depth import first_damaged
 from uniformity_monitor._sinks.jsonl import read_log
 
 EXPECTED = {
@@ -65,6 +67,11 @@ def test_the_depths_are_those_of_each_modules_rows():
         found = by_module[f"backbone.{end}"]
         wanted = [m[name] for m in (now, then) for name in ("spread", "centred_effective_rank")]
         assert dataclasses.astuple(found)[1:] == pytest.approx(wanted, rel=0.01)
+
+
+def test_a_spread_that_has_opened_out_hides_no_fall_in_rank():
+    depths = [Depth("stem", 0.9, 30, 0.5, 35), Depth("head", 0.9, 2, 0.06, 30)]
+    assert first_damaged(depths) == "head"
 
 
 def loop(model, epochs=14, *, tells=False, **settings):

@@ -51,6 +51,23 @@ def test_log_and_state_version_2():
     assert monitor.stop_reason == log.stop_reason != None  # noqa: E711
 
 
+def test_log_and_state_version_3():
+    """Of a run that was stopped, resumed, and stopped again."""
+    log, monitor = read_log(FIXTURES / "log-v3.jsonl"), UniformityMonitor(held_out=held_out())
+    state = torch.load(FIXTURES / "callbacks-v3.pt", weights_only=True)[monitor.state_key]
+    monitor.load_state_dict(state)
+    assert [report.epoch for report in log.history["projector"]] == list(range(9))
+    assert ([(r.step, r.rate) for r in log.resumes], log.hyperparameters) == (
+        [(48, 1e-3)],
+        {"rate": "0.002"},
+    )
+    assert (log.diagnosis.causes[0], log.diagnosis.module) == ("learning_rate", "backbone.0")
+    for name in ("baseline", "history", "alerts", "stop_reason", "diagnosis"):
+        assert getattr(monitor, name) == getattr(log, name), name
+    for name in ("training", "start", "resumes", "best_kept"):
+        assert monitor.state_dict()[name] == state[name], name
+
+
 def test_a_log_of_version_1_replays():
     result = CliRunner().invoke(main, ["replay", str(FIXTURES / "log-v1.jsonl")])
     assert (result.exit_code, "complete collapse" in result.output.lower()) == (0, True)

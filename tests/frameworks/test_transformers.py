@@ -3,6 +3,7 @@
 import json
 import os
 import pickle
+import shutil
 from pathlib import Path
 
 import optuna
@@ -109,6 +110,16 @@ def test_the_manuals_recipe_prunes_a_collapsed_trial():
     exec(recipe.replace("n_trials=20", options), names)
     assert [trial.state.name for trial in first.trials] == ["COMPLETE", "PRUNED"]
     assert names["best"].hyperparameters == {"rate": 1e-4}
+
+
+def test_a_trainer_state_of_version_2_resumes():
+    trainer_with(save_strategy="steps", save_steps=2).train()
+    stored = ROOT / "tests/fixtures/formats/trainer_state-v2.json"
+    shutil.copy(stored, "out/checkpoint-2/trainer_state.json")
+    monitor = TransformersMonitor(every_n_steps=2, strict=True)
+    trainer_with(monitor).train("out/checkpoint-2")
+    assert [report.step for report in monitor.history["projector"]] == [2, 4]
+    assert repr(monitor.baseline["projector"].metrics["vne"]) in stored.read_text()
 
 
 def test_ctrl_c_ends_the_drawing_process(monkeypatch):

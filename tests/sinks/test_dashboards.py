@@ -95,6 +95,16 @@ def test_tensorboard_gets_everything_on_the_step_of_the_update(writer):
         assert part in text
 
 
+def test_no_stroke_is_lost_when_tensorboard_drops_pixels(writer):
+    picture = np.full((60, 630, 3), 255, np.uint8)
+    picture[:, 10:620:10] = picture[:, 11:620:10] = 0
+    TensorBoardSink(writer).write(check(0, pictures={"projector/summary": picture}))
+    (image,) = events(writer).Images("projector/summary")
+    card = Image.open(io.BytesIO(image.encoded_image_string)).resize((244, 1), Image.NEAREST)
+    is_inked = np.asarray(card)[0, :, 0] < 200
+    assert (is_inked[1:] & ~is_inked[:-1]).sum() == 61
+
+
 def test_tensorboard_takes_empty_and_zero_spectra(writer):
     reports = {"empty": analyze(torch.zeros(4, 4)), "point": analyze(torch.ones(4, 4))}
     TensorBoardSink(writer).write(Update(step=0, layers=list(reports), reports=reports))

@@ -125,13 +125,17 @@ def first_damaged(depths: Sequence[Depth]) -> str | None:
 
 
 def damage(depth: Depth) -> float:
-    """The logarithm of how many times its spread times its rank has fallen."""
+    """The logarithm of how many times its spread and its rank have fallen, together.
+
+    An untrained network's spread always rises, so a rise in one makes up for nothing.
+    """
     if depth.spread is None or depth.baseline_spread is None or depth.baseline_rank is None:
         return 0.0
     if depth.baseline_spread < POINT_SPREAD:
         return 0.0
-    now = max(depth.spread, POINT_SPREAD**2) * max(depth.rank, 1)
-    return math.log(depth.baseline_spread * max(depth.baseline_rank, 1) / now)
+    of_spread = depth.baseline_spread / max(depth.spread, POINT_SPREAD**2)
+    of_rank = depth.baseline_rank / max(depth.rank, 1)
+    return math.log(max(of_spread, 1) * max(of_rank, 1))
 
 
 def _tappable(modules: Mapping[str, nn.Module]) -> Iterator[tuple[str, nn.Module]]:

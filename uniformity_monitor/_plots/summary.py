@@ -1,4 +1,4 @@
-"""One card with the run's verdict and a layer's course. It stays readable at 325 pixels."""
+"""One card with the run's verdict and a layer's course. It stays readable at 244 pixels."""
 
 import textwrap
 from collections.abc import Mapping, Sequence

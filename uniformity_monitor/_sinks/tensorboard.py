@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from PIL import Image
 
 from uniformity_monitor._base.errors import SetupError
 from uniformity_monitor._base.metric_table import CHARTED
@@ -24,6 +25,7 @@ _LAYOUT = {"Embeddings": {title: ["Multiline", [f".+/{key}$"]] for title, key in
 _STOP_REASON = "uniformity_monitor/stop_reason"
 _LAYOUT_TAG = b"custom_scalars__config__"
 _LONGEST_SCALAR = 512
+_CARD_WIDTH = 244
 _BYTES_SEARCHED_FOR_LAYOUT = 1 << 24
 
 
@@ -45,7 +47,7 @@ class TensorBoardSink:
         for key, value in update.scalars.items():
             writer.add_scalar(prefix + key, value, step)
         for key, picture in update.pictures.items():
-            writer.add_image(prefix + key, picture, step, dataformats="HWC")
+            writer.add_image(prefix + key, _for_a_card(picture), step, dataformats="HWC")
         for layer, report in update.reports.items():
             if report.spectrum:
                 logs = np.log10(np.clip(np.nan_to_num(report.spectrum), 1e-8, 1))
@@ -127,6 +129,15 @@ def from_logger(logger: Any, prefix: str) -> TensorBoardSink:
 
 def from_trainer_callback(callback: Any, _: ExitStack) -> TensorBoardSink | None:
     return callback.tb_writer and TensorBoardSink(callback.tb_writer)
+
+
+def _for_a_card(picture: Any) -> Any:
+    """TensorBoard shrinks a picture by dropping pixels. This makes each stroke two pixels wide."""
+    height, width, _ = picture.shape
+    if width <= 2 * _CARD_WIDTH:
+        return picture
+    size = 2 * _CARD_WIDTH, round(2 * _CARD_WIDTH * height / width)
+    return np.array(Image.fromarray(picture).resize(size, Image.Resampling.BILINEAR))
 
 
 def _texts(update: Update) -> dict[str, str]:

@@ -1,11 +1,13 @@
 """Each private name of the Trainer that the monitor uses."""
 
 import os
+from types import SimpleNamespace
 
 import pytest
 import torch
 import transformers as hf
 from datasets import Dataset
+from transformers.trainer_utils import HPSearchBackend
 
 from tests.integration.hf import tiny
 from tests.integration.test_transformers import bert
@@ -52,3 +54,17 @@ def test_a_checkpoint_has_what_the_trainers_own_has(trainer):
     _compat.save_weights(trainer, "ours")
     _compat.save_progress(trainer, "ours")
     assert {*os.listdir("ours"), "trainer_state.json"} == set(os.listdir("out/checkpoint-1"))
+
+
+def test_a_sentence_model_is_read_back():
+    (model := tiny.sentence_model()).save("saved")
+    torch.testing.assert_close(
+        _compat.sentence_model_like(model, "saved").state_dict(), model.state_dict()
+    )
+
+
+def test_the_folder_is_the_trainers_own_or_the_trials(trainer):
+    assert _compat.output_folder(trainer) == "out"
+    trainer.hp_search_backend = HPSearchBackend.OPTUNA
+    trainer._trial = SimpleNamespace(number=3)
+    assert _compat.output_folder(trainer) == os.path.join("out", "run-3")
