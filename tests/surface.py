@@ -76,7 +76,7 @@ def logged_keys(folder):
     extras = ["bhattacharyya", "gaussian_kl", "lidar", "stable_rank", "total_correlation"]
     monitors = [
         UniformityMonitor(held_out=held_out(), stop_on_collapse=True, extra_metrics=extras),
-        UniformityMonitor("backbone"),
+        UniformityMonitor("backbone", strict=True),
     ]
     trainer = trainer_with(*monitors, logger=[board, store], max_epochs=9, limit_val_batches=0)
     trainer.fit(Collapsing(), train_loader())

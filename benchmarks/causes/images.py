@@ -110,6 +110,12 @@ class Faulty(L.LightningModule):
         return own[first][1]
 
     @torch.no_grad()
+    def adapt_statistics(self, images: Tensor) -> None:
+        """BatchNorm's move to new data would be a second fault."""
+        for batch in images[:1280].split(64):
+            self.backbone(torch.cat(self.views_of(batch)))
+
+    @torch.no_grad()
     def _make_it_overflow(self) -> None:
         self._second_of(nn.Linear).weight.mul_(5e5)
 
@@ -118,6 +124,8 @@ def train(run: Run) -> tuple[UniformityMonitor, tuple[str, ...]]:
     torch.manual_seed(0)
     model = Faulty(run)
     images, held_out, _ = load(model.dataset)
+    if model.is_pretrained:
+        model.adapt_statistics(images)
     size, samples = (32, 192) if model.is_pretrained else (128, 512)
     monitor = UniformityMonitor(
         held_out=DataLoader(TensorDataset(*model.views_of(held_out[:samples])), size),

@@ -119,6 +119,7 @@ def test_a_remote_log_is_written_through_fsspec(jsonl, root):
     trainer_with(monitor, default_root_dir=root).fit(Model(), train_loader())
     (text,) = fsspec.filesystem("memory").cat(f"{root or 'memory://given'}/**/*.jsonl").values()
     assert [json.loads(line)["type"] for line in text.splitlines()] == [
+        "hyperparameters",
         "baseline",
         "report",
         "report",

@@ -59,13 +59,14 @@ def pairs(e: Evidence) -> str | None:
 
 def learning_rate(e: Evidence) -> str | None:
     rate = e.training.rate
-    if rate and e.has_just_jumped(rate) and (e.growth > _GROWN or not e.is_loss_improving):
+    is_harmful = e.growth > _GROWN or not e.is_loss_improving
+    is_long = e.step_share > (_STEP_IN_A_FINE_TUNE if e.is_pretrained else _STEP_FROM_SCRATCH)
+    if rate and e.has_just_jumped(rate) and (is_harmful or is_long):
         rise = f"the rate rose from {rate.jumped_from:.2g} to {rate.jumped_to:.2g}"
         return f"{rise} at {rate.jumped_at}{_and_the_harm(e)}"
     if e.growth < _WORN:
         return None
-    if rate and e.step_share > (_STEP_IN_A_FINE_TUNE if e.is_pretrained else _STEP_FROM_SCRATCH):
-        is_harmful = e.growth > _GROWN or not e.is_loss_improving
+    if rate and is_long:
         share = f"{e.step_share:.1%} of" if e.step_share < 1 else f"{e.step_share:.3g} times"
         step = f"at a rate of {rate.peak:.2g} each step moves a weight by up to {share} its size"
         return f"{step}{_and_the_harm(e)}" if is_harmful else None
@@ -161,9 +162,12 @@ def _and_the_harm(e: Evidence) -> str:
         return ", and the weights are no longer finite"
     if e.growth > _GROWN:
         return f", and the weights' norm grew {e.growth:.3g}-fold"
-    if training.loss is None or training.best_loss is None:
+    if training.loss is None or training.best_loss is None or e.is_loss_improving:
         return ""
-    return f", and the loss has gone from {training.best_loss:.3g} to {training.loss:.3g}"
+    best, now = f"{training.best_loss:.3g}", f"{training.loss:.3g}"
+    if best == now:
+        return f", and the loss is still {now}"
+    return f", and the loss has gone from {best} to {now}"
 
 
 @dataclass(frozen=True)

@@ -85,7 +85,9 @@ def after_a_fit(scene: Scene, judged: Sequence[Sequence[str]]) -> str:
         if (changes := [each for key in keys if (each := _change_in_quality(scene, key))])
     ]
     shown = qualities[0] if qualities else []
-    if alert and fall and fall.level is not None and fall.metric not in QUALITIES:
+    # The alert may be another monitor's.
+    is_ours = alert and alert.layer in scene.history
+    if alert and is_ours and fall and fall.level is not None and fall.metric not in QUALITIES:
         now = of_the_fit(scene.history[alert.layer])[-1].metrics[fall.metric]
         change = f"{alert.layer}: {METRICS[fall.metric].label} {fall.level:.3g} to {now:.3g}"
         shown = [*(shown if len(shown) > 1 else []), change]

@@ -114,16 +114,21 @@ def deterministic():
     ],
 )
 def test_a_resumed_run_equals_an_unbroken_one(cadence, options, saving, step):
-    runs = []
+    runs, diagnoses = [], []
     for resume in (None, f"step={step}.ckpt"):
         monitor = monitor_with(jsonl="log.jsonl", **cadence)
         saver = ModelCheckpoint(".", "{step}", save_top_k=-1, **saving)
         trainer = fit(monitor, saver, model=deterministic(), resume=resume, **options)
         log = read_log(Path("log.jsonl"))
-        runs.append((monitor.history, monitor.alerts, monitor.stop_reason, trainer.global_step))
-        assert (log.history, log.alerts, log.stop_reason) == runs[-1][:3]
-    assert runs[0][2] is not None
+        assert (log.history, log.alerts) == (monitor.history, monitor.alerts)
+        assert log.stop_reason == monitor.stop_reason
+        stop = monitor.stop_reason.replace(str(monitor.diagnosis), "")
+        runs.append((monitor.history, monitor.alerts, stop, trainer.global_step))
+        diagnoses.append(str(monitor.diagnosis))
     assert runs[1] == runs[0]
+    # This checkpoint comes just before a check, and holds none of that epoch's losses.
+    if "every_n_train_steps" not in saving:
+        assert diagnoses[1] == diagnoses[0]
 
 
 @pytest.mark.parametrize(
