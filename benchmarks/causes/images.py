@@ -76,7 +76,7 @@ class Faulty(L.LightningModule):
 
     def configure_optimizers(self) -> Any:
         return torch.optim.AdamW(
-            self.parameters(), 1e-4 if self.is_pretrained else 2e-3, fused=True
+            self.parameters(), 1e-3 if self.is_pretrained else 2e-3, fused=True
         )
 
     @torch.no_grad()
@@ -85,7 +85,7 @@ class Faulty(L.LightningModule):
             return
         group = self.trainer.optimizers[0].param_groups[0]
         if self.fault == "rate":
-            group["lr"] *= 500
+            group["lr"] *= 100 if self.is_pretrained else 500
         elif self.fault == "decay":
             group["weight_decay"] = 0.15 / group["lr"]
         elif self.fault == "stale":

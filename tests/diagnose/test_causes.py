@@ -16,7 +16,11 @@ from tests.diagnose.faults import Faulty, fit
 from tests.models import Collapsing, Model, held_out, loader_of, rows, train_loader, trainer_with
 from uniformity_monitor import Alert, RepresentationMonitor, UniformityMonitor, rules
 from uniformity_monitor._base.diagnosis import Depth
+from uniformity_monitor._diagnose.causes import causes_in
 from uniformity_monitor._diagnose.depth import first_damaged
+from uniformity_monitor._diagnose.evidence import Evidence
+from uniformity_monitor._diagnose.training import Batch, Training, with_batches, with_settings
+from uniformity_monitor._diagnose.weights import Weights
 from uniformity_monitor._sinks.jsonl import read_log
 
 EXPECTED = {
@@ -72,6 +76,17 @@ def test_the_depths_are_those_of_each_modules_rows():
 def test_a_spread_that_has_opened_out_hides_no_fall_in_rank():
     depths = [Depth("stem", 0.9, 30, 0.5, 35), Depth("head", 0.9, 2, 0.06, 30)]
     assert first_damaged(depths) == "head"
+
+
+@pytest.mark.parametrize(("losses", "is_blamed"), [((4, 3, 2, 5), False), ((4, 5, 5, 5), True)])
+def test_a_rate_that_a_fine_tune_has_borne_is_not_blamed(losses, is_blamed):
+    optimiser = torch.optim.Adam(Model().parameters(), 1e-3)
+    course = with_settings(Training(), [optimiser], 0, 0)
+    for step, loss in enumerate(losses):
+        course = with_batches(course, [Batch(step, loss, has_finite_inputs=True)])
+    weights = {"weights": Weights(1, 400), "first_weights": Weights(1, 400)}
+    found = causes_in(Evidence(training=course, is_pretrained=True, **weights), {})
+    assert ("learning_rate" in found) == is_blamed
 
 
 def loop(model, epochs=14, *, tells=False, **settings):

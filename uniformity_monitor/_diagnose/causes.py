@@ -66,7 +66,7 @@ def learning_rate(e: Evidence) -> str | None:
         return f"{rise} at {rate.jumped_at}{_and_the_harm(e)}"
     if e.growth < _WORN:
         return None
-    if rate and is_long:
+    if rate and is_long and (e.growth > _BLOWN_UP or not e.has_borne_the_rate):
         share = f"{e.step_share:.1%} of" if e.step_share < 1 else f"{e.step_share:.3g} times"
         step = f"at a rate of {rate.peak:.2g} each step moves a weight by up to {share} its size"
         return f"{step}{_and_the_harm(e)}" if is_harmful else None

@@ -10,7 +10,7 @@ from uniformity_monitor._diagnose.training import Setting, Training
 from uniformity_monitor._diagnose.weights import Weights
 
 _GAIN, _SETBACK, _NEAR_CHANCE = 0.05, 0.25, 0.02
-_CHECKS_BEFORE_AN_ONSET = 3
+_CHECKS_BEFORE_AN_ONSET, _CHECKS_AT_A_RATE = 3, 2
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -64,6 +64,16 @@ class Evidence:
             return False
         has_gained = now < first - _GAIN * abs(first)
         return has_gained and now <= best + _SETBACK * (first - best) and not self.is_loss_at_chance
+
+    @property
+    def has_borne_the_rate(self) -> bool:
+        """Whether the loss was still gaining at the peak rate, before the trouble began."""
+        training, rate = self.training, self.training.rate
+        first, best = training.first_loss, training.best_loss
+        if rate is None or first is None or best is None or best >= first - _GAIN * abs(first):
+            return False
+        last_good = min(training.best_at_check, training.checks - self.checks_since_onset)
+        return last_good - rate.peaked_after_checks >= _CHECKS_AT_A_RATE
 
     @property
     def is_loss_at_chance(self) -> bool:

@@ -21,13 +21,16 @@ class Setting:
 
     now: float = 0.0
     peak: float = 0.0
+    peaked_after_checks: int = 0
     jumped_from: float = 0.0
     jumped_to: float = 0.0
     jumped_at: str = ""
     jumped_after_checks: int = 0
 
     def then(self, value: float, when: str, checks: int, *, may_jump: bool) -> "Setting":
-        later = replace(self, now=value, peak=max(self.peak, value))
+        later = replace(self, now=value)
+        if value > self.peak:
+            later = replace(later, peak=value, peaked_after_checks=checks)
         if not (may_jump and value > JUMP * self.peak):
             return later
         return replace(
@@ -48,6 +51,7 @@ class Training:
     """Whether a step moves each weight by about the rate, as Adam's does."""
     first_loss: float | None = None
     best_loss: float | None = None
+    best_at_check: int = 0
     highest_loss: float | None = None
     loss: float | None = None
     """Around the latest check that had a finite one."""
@@ -108,11 +112,13 @@ def with_batches(training: Training, batches: Sequence[Batch]) -> Training:
     # A ruin may take only a few steps, so the first loss is taken from very few.
     first = median(losses[: min(few, 3)]) if training.first_loss is None else training.first_loss
     now = median(losses[-few:])
+    best = first if training.best_loss is None else training.best_loss
     return replace(
         training,
         first_loss=first,
         loss=now,
-        best_loss=min(now, first if training.best_loss is None else training.best_loss),
+        best_loss=min(now, best),
+        best_at_check=training.checks if now < best else training.best_at_check,
         highest_loss=max(*losses, training.highest_loss or first),
     )
 
