@@ -9,7 +9,7 @@ import lightning.pytorch as L
 import pytest
 import pytorch_lightning as pl
 import torch
-from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint, WeightAveraging
+from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint
 from lightning.pytorch.cli import LightningCLI
 from torch.utils.data import DataLoader
 
@@ -185,12 +185,13 @@ def test_evaluation_without_a_fit(stage, given):
     assert_measured(results, model, x2=None, prefix="projector/")
 
 
+@pytest.mark.skipif(not hasattr(L.callbacks, "WeightAveraging"), reason="It is new in 2.6.")
 @pytest.mark.parametrize("given", [True, False])
 def test_weight_averaging_gives_the_same_in_either_order(given):
     histories = []
     for order in (1, -1):
         monitor = UniformityMonitor(held_out=held_out() if given else None, strict=True)
-        model, callbacks = Validated(), [monitor, WeightAveraging()][::order]
+        model, callbacks = Validated(), [monitor, L.callbacks.WeightAveraging()][::order]
         trainer_with(*callbacks).fit(model, train_loader(), loader_of(X))
         histories.append(monitor.history)
     assert histories[0] == histories[1]
