@@ -43,6 +43,14 @@ def test_with_labels(new, verdict, code):
     assert result.exit_code == code
 
 
+@pytest.mark.parametrize("value", [0, np.nan])
+def test_rows_that_the_new_model_has_lost_are_a_ruin(value):
+    new = OLD.copy()
+    new[::5] = value
+    found = beside(new)
+    assert (found.exit_code, "and 0 in the baseline" in " ".join(found.output.split())) == (1, True)
+
+
 def test_a_loss_of_quality_shows_only_beside_the_baseline():
     assert "in the baseline to" in " ".join(
         beside(OLD + 2 * NOISE, "--labels", "y.npy").stdout.split()

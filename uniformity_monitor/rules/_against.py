@@ -11,9 +11,16 @@ from uniformity_monitor.rules._degraded import Degraded
 from uniformity_monitor.rules._dimensional import DimensionalCollapse
 from uniformity_monitor.rules._history import History
 from uniformity_monitor.rules._partial import PartialCollapse
-from uniformity_monitor.rules._readings import RANK, isotropic_rank
+from uniformity_monitor.rules._readings import RANK, count, isotropic_rank, rows_seen
+from uniformity_monitor.rules._rows import NonFinite, RepeatedRows
 from uniformity_monitor.rules._snapshot import snapshot_alerts
-from uniformity_monitor.rules._thresholds import PATIENCE, WARMUP
+from uniformity_monitor.rules._thresholds import CLUMP_SHARE, PATIENCE, WARMUP
+
+_LOST_ROWS = (
+    (NonFinite.name, "non_finite_rows", "hold NaN or infinity"),
+    (RepeatedRows.name, "zero_rows", "are zero"),
+)
+"""No measure of quality or shape includes such rows, so they are counted."""
 
 
 def alerts_against(layer: str, report: Measurement, baseline: Measurement) -> list[Alert]:
@@ -29,6 +36,11 @@ def alerts_against(layer: str, report: Measurement, baseline: Measurement) -> li
             alerts[rule.name] = Alert(
                 layer=layer, rule=rule.name, severity=found.severity, message=message
             )
+    for name, metric, kind in _LOST_ROWS:
+        now, before = count(report, metric), count(baseline, metric)
+        if now - before >= CLUMP_SHARE * rows_seen(report):
+            message = f"{now} of {rows_seen(report)} rows {kind}, and {before} in the baseline."
+            alerts[name] = Alert(layer=layer, rule=name, severity="critical", message=message)
     return list(alerts.values())
 
 
