@@ -176,3 +176,9 @@ def test_a_dispatch_mode_sees_each_kernel_and_its_arguments_names():
 def test_the_largest_of_each_shows_what_is_not_finite():
     tensors = [torch.tensor([1.0, v]).half() for v in (-6e4, -torch.inf, torch.nan)]
     assert str([float(each) for each in _compat.largest_of_each(tensors)]) == "[60000.0, inf, nan]"
+
+
+def test_a_schedule_is_read_ahead_and_left_where_it_is():
+    schedule = torch.optim.lr_scheduler.MultiStepLR(torch.optim.SGD(head().parameters(), 1), [5], 3)
+    assert [_compat.rate_at(schedule, step) for step in (4, 5)] == [1, 3]
+    assert (schedule.last_epoch, _compat.rate_at(object(), 5)) == (0, 0)

@@ -20,7 +20,7 @@ from uniformity_monitor._diagnose.causes import causes_in
 from uniformity_monitor._diagnose.depth import first_damaged
 from uniformity_monitor._diagnose.evidence import Evidence
 from uniformity_monitor._diagnose.training import Batch, Training, with_batches, with_settings
-from uniformity_monitor._diagnose.weights import Weights
+from uniformity_monitor._diagnose.weights import Weights, weights_of
 from uniformity_monitor._sinks.jsonl import read_log
 
 EXPECTED = {
@@ -80,13 +80,55 @@ def test_a_spread_that_has_opened_out_hides_no_fall_in_rank():
 
 @pytest.mark.parametrize(("losses", "is_blamed"), [((4, 3, 2, 5), False), ((4, 5, 5, 5), True)])
 def test_a_rate_that_a_fine_tune_has_borne_is_not_blamed(losses, is_blamed):
-    optimiser = torch.optim.Adam(Model().parameters(), 1e-3)
-    course = with_settings(Training(), [optimiser], 0, 0)
-    for step, loss in enumerate(losses):
-        course = with_batches(course, [Batch(step, loss, has_finite_inputs=True)])
+    course = course_of(torch.optim.Adam(Model().parameters(), 1e-3), *losses)
     weights = {"weights": Weights(1, 400), "first_weights": Weights(1, 400)}
     found = causes_in(Evidence(training=course, is_pretrained=True, **weights), {})
     assert ("learning_rate" in found) == is_blamed
+
+
+def course_of(optimiser, *losses):
+    course = with_settings(Training(), [optimiser], 0, 0)
+    for step, loss in enumerate(losses):
+        course = with_batches(course, [Batch(step, loss, has_finite_inputs=True)])
+    return course
+
+
+def test_a_nan_alone_does_not_convict_a_fine_tunes_rate():
+    course = course_of(torch.optim.Adam(Model().parameters(), 1e-3), 4, torch.nan)
+    weights = {"weights": Weights(None, 400), "first_weights": Weights(1, 400)}
+    assert not causes_in(Evidence(training=course, is_pretrained=True, **weights), {})
+
+
+@pytest.mark.parametrize(("rate", "is_blamed"), [(5e-4, False), (2e-2, True)])
+def test_adapters_bear_longer_steps(rate, is_blamed):
+    model = nn.Sequential(nn.Linear(256, 256).requires_grad_(False), nn.Linear(256, 4))
+    course = course_of(torch.optim.Adam(model[1].parameters(), rate), 4, 5, 5)
+    weights = dict.fromkeys(("weights", "first_weights"), weights_of(model))
+    found = causes_in(Evidence(training=course, is_pretrained=True, **weights), {})
+    assert ("learning_rate" in found) == is_blamed
+
+
+def test_a_warm_up_by_epochs_is_no_jump():
+    optimiser, course = torch.optim.Adam(Model().parameters(), 1e-3), Training()
+    schedule = torch.optim.lr_scheduler.LambdaLR(optimiser, [1e-3, 0.5, 1, 50].__getitem__)
+    jumps = []
+    for epoch in range(4):
+        if epoch:
+            optimiser.step(), schedule.step()
+        course = with_settings(course, [optimiser], epoch, 20 * epoch)
+        jumps.append(course.rate.jumped_at)
+    assert jumps == ["", "", "", "step 60"]
+
+
+def test_a_negated_cosine_that_starts_near_its_floor_still_improves():
+    course = course_of(torch.optim.SGD(Model().parameters()), -0.97, -0.99, -0.999)
+    assert list(causes_in(Evidence(training=course), {})) == ["loss"]
+
+
+def test_weights_that_shrink_without_a_decay():
+    course = course_of(torch.optim.SGD(Model().parameters()), 4, 4)
+    weights = {"weights": Weights(0.1, 400), "first_weights": Weights(1, 400)}
+    assert "has no decay" in causes_in(Evidence(training=course, **weights), {})["weight_decay"]
 
 
 def loop(model, epochs=14, *, tells=False, **settings):

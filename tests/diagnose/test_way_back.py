@@ -42,9 +42,13 @@ def test_restore_says_what_it_lacks():
 def test_the_stops_last_line_runs_in_a_plain_loop():
     monitor = loop(model := Faulty("rate"), tells=True, **KEEP)
     names = {"monitor": monitor, "model": model, "torch": torch}
-    names["optimizer"] = model.configure_optimizers()
+    groups = [(model.backbone, 1), (model.projector, 1e-4)]
+    optimiser = torch.optim.Adam([{"params": m.parameters(), "lr": lr} for m, lr in groups])
+    optimiser.step()
+    names["optimizer"] = optimiser
     exec(monitor.stop_reason.rpartition("rate: ")[2], names)
-    assert names["optimizer"].defaults["lr"] == faults.RATE
+    assert [group["lr"] for group in optimiser.param_groups] == [faults.RATE, 1e-4]
+    assert not optimiser.state
     monitor.check(faults.EPOCH)
     assert (monitor.stop_reason, monitor.status) == (None, "healthy")
 
@@ -107,6 +111,7 @@ SCHEDULES = {
     "none": lambda o: None,
     "warm-up": lambda o: schedules.LambdaLR(o, lambda step: min(step / 10, 1)),
     "a factor above 1": lambda o: schedules.LambdaLR(o, lambda step: 1 + 2 * (step >= 12)),
+    "a rise ahead": lambda o: schedules.MultiStepLR(o, [14], gamma=3),
     "one cycle": lambda o: schedules.OneCycleLR(o, [0.01, 0.001], 20, pct_start=0.6),
     "cyclic": lambda o: schedules.CyclicLR(o, [0.001, 0.0001], [0.01, 0.001], 5),
     "in sequence": lambda o: schedules.SequentialLR(
@@ -154,6 +159,28 @@ def test_a_changed_rate_that_the_checkpoint_overrides_is_told(schedule, capsys):
     assert "learning rate" not in capsys.readouterr().out
     rates_of_a_fit(schedule, 3, "after-2.ckpt", rate=2e-4)
     assert "rate of 0.01, so your 0.0002 is ignored" in capsys.readouterr().out
+
+
+def test_a_plateau_is_neither_undone_by_a_second_resume_nor_taken_for_a_changed_rate(capsys):
+    def rate_after(epochs, path=None, **settings):
+        def optimisers():
+            optimiser = torch.optim.Adam(model.parameters(), 0.02)
+            plateau = schedules.ReduceLROnPlateau(optimiser, factor=0.5, patience=0)
+            return [optimiser], [{"scheduler": plateau, "monitor": "flat"}]
+
+        model = Model()
+        model.configure_optimizers = optimisers
+        model.on_train_batch_end = lambda *_: model.log("flat", 1.0)
+        monitor = UniformityMonitor(held_out=X, strict=True, jsonl=False, **settings)
+        trainer = trainer_with(monitor, max_epochs=epochs)
+        trainer.fit(model, train_loader(), ckpt_path=path)
+        trainer.save_checkpoint(f"after-{epochs}.ckpt")
+        return trainer.optimizers[0].param_groups[0]["lr"]
+
+    assert (rate_after(2), rate_after(3, "after-2.ckpt")) == (0.01, 0.005)
+    assert "is ignored" not in capsys.readouterr().out
+    assert rate_after(3, "after-2.ckpt", resume_lr=0.004) == pytest.approx(0.002)
+    assert rate_after(4, "after-3.ckpt", resume_lr=0.004) == pytest.approx(0.001)
 
 
 @pytest.mark.parametrize("value", [0, -1, "1e-4", True, float("nan")])

@@ -59,9 +59,9 @@ class Diagnosis:
         sentences = sentences or ["The cause is unknown."]
         if self.module is not None:
             sentences.append(f"It first shows in `{self.module or 'output'}`.")
-        for kind, names in (("classes", self.classes), ("groups", self.groups)):
-            if names:
-                sentences.append(f"The {kind} hit worst are {', '.join(map(str, names))}.")
+        hit = [*(f"class {c}" for c in self.classes), *(f"group {g}" for g in self.groups)]
+        if hit:
+            sentences.append(f"Hit worst: {', '.join(hit)}.")
         return " ".join(filter(None, [*sentences, self.remedy]))
 
     def to_dict(self) -> dict[str, Any]:

@@ -207,3 +207,12 @@ def stop_workers(iterator: Any) -> None:
         iterator.close()
     elif hasattr(iterator, "_shutdown_workers"):
         iterator._shutdown_workers()
+
+
+def rate_at(scheduler: Any, step: int) -> float:
+    """The highest that it gives any group at that step, or 0 if it has no formula for that."""
+    if not hasattr(scheduler, "_get_closed_form_lr"):
+        return 0
+    ahead = copy.copy(scheduler)
+    ahead.last_epoch = step
+    return float(max(ahead._get_closed_form_lr()))

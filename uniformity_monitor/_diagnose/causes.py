@@ -11,9 +11,9 @@ _OTHER_SCALE = 10
 _STANDARD_ERRORS = 3
 _GROWN, _BLOWN_UP, _SHRUNK, _WORN = 1.5, 5, 0.3, 0.7
 """Of the weights' norm. The milder ones count only beside other signs."""
-_STEP_FROM_SCRATCH, _STEP_IN_A_FINE_TUNE = 0.5, 0.004
+_STEP_FROM_SCRATCH, _STEP_OF_ADAPTERS, _STEP_IN_A_FINE_TUNE = 0.5, 0.05, 0.004
 """The share of a weight's size above which a step is too long."""
-_SAFE_STEP_IN_A_FINE_TUNE = 0.0005
+_SAFETY = 8
 _HEAVY_DECAY = 0.005
 """The share of each weight that a step removes. Usual recipes stay below a tenth of it."""
 _DIVERGED = 10
@@ -60,19 +60,21 @@ def pairs(e: Evidence) -> str | None:
 def learning_rate(e: Evidence) -> str | None:
     rate = e.training.rate
     is_harmful = e.growth > _GROWN or not e.is_loss_improving
-    is_long = e.step_share > (_STEP_IN_A_FINE_TUNE if e.is_pretrained else _STEP_FROM_SCRATCH)
+    is_long = e.step_share > _longest_step(e)
     if rate and e.has_just_jumped(rate) and (is_harmful or is_long):
-        rise = f"the rate rose from {rate.jumped_from:.2g} to {rate.jumped_to:.2g}"
+        rise = f"the rate rose from {_short(rate.jumped_from)} to {_short(rate.jumped_to)}"
         return f"{rise} at {rate.jumped_at}{_and_the_harm(e)}"
     if e.growth < _WORN:
         return None
     if rate and is_long and (e.growth > _BLOWN_UP or not e.has_borne_the_rate):
         share = f"{e.step_share:.1%} of" if e.step_share < 1 else f"{e.step_share:.3g} times"
-        step = f"at a rate of {rate.peak:.2g} each step moves a weight by up to {share} its size"
-        return f"{step}{_and_the_harm(e)}" if is_harmful else None
+        step = f"each step moves a weight by up to {share} its size{_and_the_harm(e)}"
+        explains_a_nan = e.are_weights_spoilt and e.step_share > _STEP_FROM_SCRATCH
+        if e.growth > _GROWN or e.may_loss_be_worse or explains_a_nan:
+            return f"at a rate of {_short(rate.peak)} {step}"
     first, highest = e.training.first_loss, e.training.highest_loss
     has_diverged = first and highest and e.are_weights_spoilt and highest > _DIVERGED * abs(first)
-    at_the_rate = f" at a rate of {rate.peak:.2g}" if rate else ""
+    at_the_rate = f" at a rate of {_short(rate.peak)}" if rate else ""
     if has_diverged:
         return f"the loss rose from {first:.3g} to {highest:.3g}{at_the_rate}, and then to NaN"
     # Adam's short steps add up to much in a long run.
@@ -89,11 +91,11 @@ def weight_decay(e: Evidence) -> str | None:
         return None
     shrunk = f"the weights' norm has fallen to {e.growth:.2g} of its start"
     if decay and e.has_just_jumped(decay):
-        rise = f"the weight decay rose from {decay.jumped_from:.2g} to {decay.jumped_to:.3g}"
+        rise = f"the weight decay rose from {decay.jumped_from:g} to {decay.jumped_to:g}"
         return f"{rise} at {decay.jumped_at}, and {shrunk}"
     if decay and rate and decay.peak:
-        return f"{shrunk}, under a weight decay of {decay.peak:.3g} at a rate of {rate.peak:.2g}"
-    return shrunk
+        return f"{shrunk}, under a weight decay of {decay.peak:g} at a rate of {_short(rate.peak)}"
+    return f"{shrunk}, though the optimiser has no decay" if decay else shrunk
 
 
 def overflow(e: Evidence) -> str | None:
@@ -156,6 +158,18 @@ def loss(e: Evidence) -> str | None:
     )
 
 
+def _longest_step(e: Evidence) -> float:
+    if not e.is_pretrained:
+        return _STEP_FROM_SCRATCH
+    trains_adapters = e.first_weights is not None and e.first_weights.are_adapters
+    return _STEP_OF_ADAPTERS if trains_adapters else _STEP_IN_A_FINE_TUNE
+
+
+def _short(rate: float) -> str:
+    """Two digits, and 100 rather than 1e+02."""
+    return f"{float(f'{rate:.2g}'):g}"
+
+
 def _and_the_harm(e: Evidence) -> str:
     training = e.training
     if e.are_weights_spoilt:
@@ -180,11 +194,15 @@ CAUSES = {
     "inputs": Cause(inputs, "Look at a training batch as the model gets it."),
     "pairs": Cause(pairs, "Look for a shuffle or an offset that moves one view and not the other."),
     "learning_rate": Cause(learning_rate, "Lower the rate."),
-    "weight_decay": Cause(weight_decay, "Lower the weight decay."),
+    "weight_decay": Cause(
+        weight_decay, "Lower the weight decay, or the loss's penalty on weights."
+    ),
     "overflow": Cause(overflow, "Train in bfloat16 or float32."),
     "dead_units": Cause(dead_units, "Put a norm before those units, or use a leaky activation."),
     "batch_norm": Cause(batch_norm, "Let BatchNorm's running statistics follow training."),
-    "loss": Cause(loss, "Check the loss's settings, and the part of it that keeps samples apart."),
+    "loss": Cause(
+        loss, "Check the loss's settings and labels, and what in it keeps samples apart."
+    ),
 }
 """An earlier one can bring about a later one, so it is the likelier when both show."""
 
@@ -200,6 +218,12 @@ def causes_in(evidence: Evidence, earlier: Mapping[str, str]) -> dict[str, str]:
     return {name: text for name, text in found.items() if name != "loss" or len(found) == 1}
 
 
+def remedy_for(cause: str, e: Evidence) -> str:
+    if cause == "learning_rate" and e.has_just_jumped(e.training.rate):
+        return "Mend whatever raises the rate there."
+    return CAUSES[cause].remedy
+
+
 def safe_rate(e: Evidence) -> float | None:
     """The rate from before a jump, or else a tenth of the peak or less."""
     rate = e.training.rate
@@ -207,6 +231,5 @@ def safe_rate(e: Evidence) -> float | None:
         return None
     safe = rate.jumped_from if e.has_just_jumped(rate) and rate.jumped_from else rate.peak / 10
     if e.step_share:
-        share = _SAFE_STEP_IN_A_FINE_TUNE if e.is_pretrained else _STEP_FROM_SCRATCH / 10
-        safe = min(safe, rate.peak * share / e.step_share)
+        safe = min(safe, rate.peak * _longest_step(e) / _SAFETY / e.step_share)
     return float(f"{safe:.1g}")

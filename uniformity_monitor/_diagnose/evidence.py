@@ -62,8 +62,19 @@ class Evidence:
         first, best, now = training.first_loss, training.best_loss, training.loss
         if first is None or best is None or now is None or training.broke_at is not None:
             return False
-        has_gained = now < first - _GAIN * abs(first)
+        # A negated cosine may start near its floor of -1, with little left to gain.
+        room = first + 1 if -1 < first < -1 / 2 and best > -1 - _GAIN else abs(first)
+        has_gained = now < first - _GAIN * room
         return has_gained and now <= best + _SETBACK * (first - best) and not self.is_loss_at_chance
+
+    @property
+    def may_loss_be_worse(self) -> bool:
+        """Whether it is unknown, at chance, or clearly above its best. A NaN has many causes."""
+        best, now = self.training.best_loss, self.training.loss
+        if best is None or now is None:
+            return not self.are_weights_spoilt
+        has_risen = now > best + _GAIN * abs(best) and not self.is_loss_improving
+        return has_risen or self.is_loss_at_chance
 
     @property
     def has_borne_the_rate(self) -> bool:

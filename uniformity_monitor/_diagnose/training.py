@@ -13,6 +13,7 @@ JUMP = 4
 _FIRST_STEPS = 10
 """A warm-up from nearly nothing multiplies the rate in these."""
 _LOSSES_AT_AN_END = 16
+_ROUNDING = 1.001
 
 
 @dataclass(frozen=True)
@@ -90,13 +91,17 @@ def with_settings(
     decay = max((each for each in decays if isinstance(each, int | float)), default=0)
     may_jump = training.rate is not None and (step is None or step >= _FIRST_STEPS)
 
-    def later(setting: Setting | None, value: float) -> Setting:
-        when = moment(epoch if step is None else None, step)
-        return (setting or Setting()).then(float(value), when, training.checks, may_jump=may_jump)
+    def later(setting: Setting | None, value: float, planned: float = 0) -> Setting:
+        """A warm-up by epochs climbs to the `planned` value in leaps, which are no fault."""
+        when, counts = moment(epoch if step is None else None, step), may_jump and value > planned
+        return (setting or Setting()).then(float(value), when, training.checks, may_jump=counts)
+
+    planned = fastest.get("max_lr", fastest.get("initial_lr"))
+    planned = _ROUNDING * planned if isinstance(planned, int | float) else 0
 
     return replace(
         training,
-        rate=later(training.rate, fastest["lr"]),
+        rate=later(training.rate, fastest["lr"], planned),
         decay=later(training.decay, decay),
         is_adaptive="betas" in fastest or "eps" in fastest,
     )

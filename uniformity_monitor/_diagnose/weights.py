@@ -11,6 +11,7 @@ from torch import nn
 from uniformity_monitor._capture._compat import is_ordinary
 
 _MOST_SETTINGS, _MOST_LOSSES = 6, 3
+_ADAPTERS = 0.1
 
 
 @dataclass(frozen=True)
@@ -18,6 +19,8 @@ class Weights:
     norm: float | None
     """None if some are not finite."""
     count: int
+    are_adapters: bool = False
+    """Whether they are a small part of a model that is otherwise frozen."""
 
     @property
     def typical(self) -> float:
@@ -39,7 +42,9 @@ def weights_of(model: nn.Module) -> Weights | None:
         norm = math.hypot(
             *torch.stack([each.float().to(norms[0].device) for each in norms]).tolist()
         )
-    return Weights(norm if math.isfinite(norm) else None, sum(w.numel() for w in matrices))
+    count = sum(w.numel() for w in matrices)
+    frozen = sum(w.numel() for w in model.parameters() if not w.requires_grad)
+    return Weights(norm if math.isfinite(norm) else None, count, count < _ADAPTERS * frozen)
 
 
 def loss_in_words(stated: Any, model: nn.Module) -> str:

@@ -168,7 +168,7 @@ class Examiner:
             classes=victims.worst_classes(now, baseline),
             groups=victims.worst_groups(now, baseline),
             depth=evidence.depth,
-            remedy=next((causes.CAUSES[name].remedy for name in found), ""),
+            remedy=next((causes.remedy_for(name, evidence) for name in found), ""),
             safe_rate=causes.safe_rate(evidence) if "learning_rate" in found else None,
         )
         return self._peers.from_rank_zero(lambda: diagnosis)

@@ -39,7 +39,7 @@ def why_it_stops(
     fall = fall_in(history, causes[0].rule)
     sentences = [f"Stopped at {moment(history[-1].epoch, history[-1].step)}."]
     sentences += [str(record.diagnosis)] if record.diagnosis else []
-    sentences += [f"{each.layer}, {each.rule}. {without_advice(each.message)}" for each in causes]
+    sentences += [f"Critical: {a.layer}, {a.rule}. {without_advice(a.message)}" for a in causes]
     if last := last_healthy(before, fall):
         sentences.append(f"The last healthy check was at {moment(last.epoch, last.step)}.")
         if fall and fall.metric in last.metrics:
@@ -64,7 +64,7 @@ def _what_next(record: Record, way_back: WayBack) -> list[str]:
         lower = f" at a rate of {rate:g}" if rate else ""
         return [f"Start again{lower}, and keep a way back:", way_back(None, rate)]
     return [
-        "The model holds the ruined weights until you call monitor.restore(model).",
+        "Before you save the model, put those weights back with monitor.restore(model).",
         "To go on at a lower rate:" if rate else "Mend the cause, and go on with:",
         way_back(record.healthy_checkpoint[2], rate),
     ]

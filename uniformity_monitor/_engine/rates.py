@@ -4,7 +4,11 @@ import math
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
+
+from uniformity_monitor._capture._compat import rate_at
+from uniformity_monitor._diagnose.training import Setting
 
 _OF_A_GROUP = ("lr", "initial_lr", "max_lr", "min_lr", "swa_lr")
 _OF_A_SCHEDULER = ("_lr", "_lrs", "eta_min", "base_values", "lr_min", "lr_init")
@@ -34,12 +38,20 @@ class Rates:
             )
         ]
         cycles = [r for each, _ in self._schedulers() for r in getattr(each, "max_lrs", ())]
+        rises = [
+            _highest(partial(rate_at, scheduler), steps)
+            for scheduler, steps in self._schedulers()
+            if getattr(scheduler, "gamma", 0) > 1
+        ]
         now = [float(group["lr"]) for group in self._groups()]
-        return float(max([*(by_a_function or self.bases()), *cycles, *now], default=0))
+        return float(max([*(by_a_function or self.bases()), *cycles, *rises, *now], default=0))
 
     def scale_to(self, peak: float) -> None:
         """Groups keep their ratios, and the schedule its shape."""
         now = self.peak()
+        # A later resume then knows the peak, though a plateau may have lowered the rate since.
+        for group in self._groups():
+            group.setdefault("initial_lr", float(group["lr"]))
         if not now or math.isclose(now, peak):
             return
         for group in self._groups():
@@ -57,12 +69,16 @@ class Rates:
         return [(part, steps) for each, steps in self.schedulers for part in _parts(each)]
 
 
-def overridden(given: Iterable[float], restored: Sequence[float]) -> str:
-    """What to tell a user whose rates the checkpoint does not have, or nothing."""
-    lost = [
-        rate for rate in given if not any(math.isclose(rate, r, rel_tol=1e-6) for r in restored)
-    ]
-    if not (lost and restored):
+def overridden(given: Iterable[float], restored: Sequence[float], seen: Setting | None) -> str:
+    """What to tell a user whose rates the checkpoint does not have, or nothing.
+
+    Some schedules keep no first rates, so the peak that was `seen` stands for them.
+    """
+    if not any(restored):
+        return ""
+    known = [*restored, *(r * seen.peak / max(restored) for r in restored if seen)]
+    lost = [rate for rate in given if not any(math.isclose(rate, r, rel_tol=1e-6) for r in known)]
+    if not lost:
         return ""
     return (
         f"The checkpoint has restored its own learning rate of {max(restored):.3g}, so your "

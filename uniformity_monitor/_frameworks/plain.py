@@ -67,9 +67,12 @@ class Stall:
 def line_to_go_on(path: str | None, rate: float | None) -> str:
     if path is None:
         return "RepresentationMonitor(..., keep_healthy_checkpoint=True)"
-    optimiser = f"; optimizer = type(optimizer)(model.parameters(), lr={rate:g})" if rate else ""
     record = f"monitor.load_state_dict(torch.load({path!r})['monitor'])"
-    return f"monitor.restore(model); {record}{optimiser}"
+    # The optimiser's momentum is that of the ruin, and may be NaN.
+    line = f"monitor.restore(model); {record}; optimizer.state.clear()"
+    if not rate:
+        return line
+    return f"{line}; [g.update(lr=min(g['lr'], {rate:g})) for g in optimizer.param_groups]"
 
 
 def some_weight(model: nn.Module) -> float:

@@ -33,7 +33,7 @@ class Stage:
         trainer, rates = self._trainer, rates_of(self._trainer)
         if resume_lr:
             rates.scale_to(resume_lr)
-        elif note := overridden(given, rates.bases()):
+        elif note := overridden(given, rates.bases(), self.lifecycle.record.training.rate):
             self._engine.say(note)
         self.lifecycle.take_up(
             trainer.current_epoch, trainer.global_step, logger_step(trainer), resume_lr

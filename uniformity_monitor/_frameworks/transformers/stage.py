@@ -30,12 +30,12 @@ class Stage:
         """The run goes on from a checkpoint."""
         trainer, state = self.trainer, self.trainer.state
         rates = Rates([trainer.optimizer], [(trainer.lr_scheduler, state.max_steps)])
-        given = trainer.args.learning_rate
+        given, seen = trainer.args.learning_rate, self._lifecycle.record.training.rate
         # An optimiser of the user's own takes no rate from the arguments.
         is_in_use = getattr(trainer.optimizer, "defaults", {}).get("lr", given) == given
         if resume_lr:
             rates.scale_to(resume_lr)
-        elif is_in_use and (note := overridden([given], rates.bases())):
+        elif is_in_use and (note := overridden([given], rates.bases(), seen)):
             self._engine.say(note)
         self._lifecycle.take_up(epoch_of(state), state.global_step, state.global_step, resume_lr)
 
