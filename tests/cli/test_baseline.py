@@ -139,6 +139,20 @@ def test_a_folder_that_is_not_one_matrix_is_refused(files, words):
     assert (result.exit_code, words in result.output) == (2, True)
 
 
+@pytest.mark.parametrize("suffix", ["csv", "parquet", "jsonl"])
+@pytest.mark.parametrize("as_views", [False, True])
+def test_columns_in_another_order_are_not_matched_by_place(suffix, as_views):
+    Path("shards").mkdir()
+    part, paths = pd.DataFrame(OLD).add_prefix("e"), [f"shards/{n}.{suffix}" for n in "ab"]
+    for path, each in zip(paths, [part, part.iloc[:, ::-1]], strict=True):
+        if suffix == "jsonl":
+            each.to_json(path, orient="records", lines=True)
+        else:
+            getattr(each, f"to_{suffix}")(path, index=False)
+    result = inspect(paths[0], "--second-view", paths[1]) if as_views else inspect("shards")
+    assert (result.exit_code, "the same columns in different orders" in result.output) == (2, True)
+
+
 @pytest.mark.skipif(sys.platform != "linux", reason="Other systems do not hold a process to it.")
 def test_a_matrix_that_the_address_space_cannot_hold_is_refused():
     np.lib.format.open_memmap("large.npy", "w+", np.float32, (16_000, 16_000))

@@ -15,7 +15,7 @@ from uniformity_monitor._text.tables import (
 from uniformity_monitor.cli._console import BadInput, note, require_writable
 from uniformity_monitor.cli._files import is_container, is_table, read_matrix
 from uniformity_monitor.cli._labels import read_labels
-from uniformity_monitor.cli._matrix import Matrix, Request
+from uniformity_monitor.cli._matrix import Matrix, Request, require_one_order
 from uniformity_monitor.cli._verdicts import show, show_beside_the_last
 from uniformity_monitor.report import Report
 from uniformity_monitor.rules._status import Status
@@ -126,6 +126,7 @@ def _read(
     first = next(iter(reads.values()))
     matrices = [first, *(read_matrix(path, replace(request, key=key)) for path, key in others)]
     for (where, _), matrix in zip(views, matrices, strict=True):
+        require_one_order(f"{where} and {path}", matrix.dimensions, first.dimensions)
         for text in matrix.notes:
             note(f"{where}: {text}")
 

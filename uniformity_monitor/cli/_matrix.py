@@ -45,12 +45,14 @@ class Matrix:
         source: Gives a NumPy array or a tensor for a slice of the rows.
         notes: Each choice that the reader made, such as a column that it left out.
         labels: One for each row, if the request named a column or a key for them.
+        dimensions: Their names, if each is a column of its own.
     """
 
     shape: tuple[int, int]
     source: Callable[[slice], Any]
     notes: tuple[str, ...] = ()
     labels: Sequence[object] | None = None
+    dimensions: tuple[str, ...] = ()
 
     def floats(self, block: slice) -> "Tensor":
         """A block of rows in float32 or float64, whichever holds its values exactly."""
@@ -65,6 +67,12 @@ class Matrix:
         narrow = values.element_size() < 4 or values.dtype == torch.float32
         z: Tensor = values.to(torch.float32 if narrow else torch.float64)
         return z
+
+
+def require_one_order(files: str, first: Sequence[str], second: Sequence[str]) -> None:
+    """Dimensions are matched by place, so the same names in another order would mix them up."""
+    if first != second and sorted(first) == sorted(second):
+        raise BadInput(f"{files} have the same columns in different orders. Save them in one.")
 
 
 def require_size(size: int, limit: int, what: str) -> None:

@@ -9,7 +9,7 @@ from typing import Any
 
 from uniformity_monitor.cli._console import BadInput, listing
 from uniformity_monitor.cli._formats import FORMATS
-from uniformity_monitor.cli._matrix import Matrix
+from uniformity_monitor.cli._matrix import Matrix, require_one_order
 
 
 def shards_in(folder: Path) -> list[Path]:
@@ -33,8 +33,10 @@ def joined(shards: Sequence[Path], read: Callable[[Path], Matrix]) -> Matrix:
     shapes: list[tuple[int, int]] = []
     notes: dict[str, None] = {}
     labels: list[object] = []
+    dimensions = opened(shards[0]).dimensions
     for shard in shards:
         matrix = opened(shard)
+        require_one_order(f"{shard} and {shards[0].name}", matrix.dimensions, dimensions)
         shapes.append(matrix.shape)
         notes |= dict.fromkeys(matrix.notes)
         labels += matrix.labels or ()
@@ -57,7 +59,7 @@ def joined(shards: Sequence[Path], read: Callable[[Path], Matrix]) -> Matrix:
         return torch.cat(parts)
 
     order = f"Joined {len(shards):,} shards, from {shards[0].name} to {shards[-1].name}."
-    return Matrix((rows, shapes[0][1]), source, (order, *notes), labels or None)
+    return Matrix((rows, shapes[0][1]), source, (order, *notes), labels or None, dimensions)
 
 
 def _natural(path: Path) -> tuple[list[Any], str]:

@@ -97,7 +97,7 @@ def _read(path: Path, kind: str, batches: Batches, request: Request) -> Matrix:
             parts = (_columns(batch)[key].to_pylist() for batch in batches([key], size))
             labels = label_vector(key, [label for part in parts for label in part])
     source = _in_order(lambda: (block for block, _ in blocks(width)), rows)
-    return Matrix((rows, width), source, notes, labels)
+    return Matrix((rows, width), source, notes, labels, chosen.parts)
 
 
 def _require_small_batches(metadata: Any, rows: int, fields: tuple[str, ...] | None) -> None:

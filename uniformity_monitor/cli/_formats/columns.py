@@ -118,6 +118,7 @@ def read_records(
         matrix.__getitem__,
         (*notes, *vectors.gap_notes(chosen.name, gaps, len(matrix))),
         None if label_key is None else label_vector(label_key, labels),
+        chosen.parts,
     )
 
 

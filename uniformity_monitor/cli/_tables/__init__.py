@@ -21,7 +21,7 @@ def read_table(table: Table, layout: Layout, request: Request) -> Matrix:
     """The embeddings in a table. The options settle what would otherwise be inferred."""
     choice = Choice.of(layout, request.keep, request.drop)
     label = None if request.labels is None else label_column(request.labels, layout)
-    taken = {} if label is None else {label: "the labels"}
+    taken = {} if label is None else {label: "the labels or groups"}
     choice = replace(choice, dropped=choice.dropped.union(taken))
     left_out = choice.by_name_and_text() | taken
     parsed = [column for column in range(layout.width) if column not in left_out]
@@ -33,7 +33,8 @@ def read_table(table: Table, layout: Layout, request: Request) -> Matrix:
     require_no_totals(values, body.last_row)
     notes = [*layout.notes, *left_out_notes(layout, left_out), *doubts, *body.notes(features)]
     labels = label_vector(request.labels, body.labels) if request.labels else None
-    return Matrix((len(values), len(features)), values.__getitem__, tuple(notes), labels)
+    names = tuple(map(layout.name, features))
+    return Matrix((len(values), len(features)), values.__getitem__, tuple(notes), labels, names)
 
 
 def label_column(name: str, layout: Layout) -> int:

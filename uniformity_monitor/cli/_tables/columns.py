@@ -56,7 +56,7 @@ class Choice:
             reasons |= dict.fromkeys(unlike, "not named like the numbered columns")
         reasons |= self._other_families(sorted(numbered - self.kept - self.dropped))
         reasons = {column: why for column, why in reasons.items() if column not in self.kept}
-        return reasons | dict.fromkeys(self.dropped, "--drop")
+        return reasons | dict.fromkeys(self.dropped, "named in an option")
 
     def by_value(self, body: Body) -> tuple[dict[int, str], list[str]]:
         """The further columns to leave out, and notes on the doubtful ones that stay."""
