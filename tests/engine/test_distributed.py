@@ -96,7 +96,8 @@ def test_the_pass_is_shared(ranks):
     # and on held-out rows, once in the proof and three times in the rehearsal.
     start_up = 4 * 16 + 15 + 4 * 16
     checks, views, half_of_the_batches = 3, 2, 3
-    expected = start_up + checks * views * half_of_the_batches * 16
+    baseline_by_depth = half_of_the_batches * 16
+    expected = start_up + baseline_by_depth + checks * views * half_of_the_batches * 16
     assert [rank["held out"]["rows_run"] for rank in ranks] == [expected, expected]
 
 

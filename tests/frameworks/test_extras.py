@@ -7,7 +7,9 @@ import pytest
 
 PROGRAM = """
 import sys
-sys.modules.update(transformers=None, wandb=None)
+import torchmetrics  # It imports transformers if pip lists it, so it goes first.
+parts = [name for name in sys.modules if name.startswith("transformers.")]
+sys.modules.update(dict.fromkeys(["transformers", "wandb", *parts]))
 import pytest, torch
 from uniformity_monitor import *
 

@@ -181,7 +181,7 @@ def test_of_many_layers_each_gets_its_verdict_and_those_with_alerts_their_histor
         monitor.check()
     events = events_in("logs")
     latest = {tag: events.Images(tag)[-1].step for tag in events.Tags()["images"]}
-    assert len(latest) == 4 * 8
+    assert (latest.pop("7/diagnosis"), len(latest)) == (1, 4 * 8)
     assert {tag for tag, step in latest.items() if not step} == {"6/path", "6/spectrum_history"}
 
 
