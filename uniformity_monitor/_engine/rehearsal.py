@@ -13,6 +13,7 @@ from uniformity_monitor._capture.data.views import are_equal
 from uniformity_monitor._capture.locate.layers import is_a_word, joint_name
 from uniformity_monitor._capture.run.dropout import DROPOUT
 from uniformity_monitor._capture.run.embedder import Embedded, Embedder
+from uniformity_monitor._capture.run.route import CutRoute
 from uniformity_monitor._capture.run.stated import stated_similarity
 from uniformity_monitor._capture.run.tower_inputs import parts_read
 from uniformity_monitor._engine.settings import Settings
@@ -137,7 +138,8 @@ def _require_alike(
         first, second
     )
     if embedder.modules[a.path] is embedder.modules[b.path] and a.item == b.item and not are_made:
-        raise refusal(
+        is_from_a_step = all(isinstance(embedder.reached[name].route, CutRoute) for name in towers)
+        raise (SetupError if is_from_a_step else refusal)(
             f"pair= needs two different layers, but {a} and {b} are one module. For one network "
             "and two inputs, set views= instead."
         )

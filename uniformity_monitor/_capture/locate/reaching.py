@@ -92,11 +92,11 @@ def _reach(embedder: Embedder, layer: Layer, view: Any, shared: Sequence[PlainRo
             except RowCountError as error:
                 uneven = uneven or error
                 attempts.setdefault(route.text, str(error))
-    if uneven and embedder.pair:
-        raise LayerError(
-            f"pair= needs one row a sample from each tower, but {layer} {uneven}. If the batch "
-            "holds negatives, set views= to a function that returns it without them."
-        )
+        if uneven and embedder.pair:
+            raise LayerError(
+                f"pair= needs one row a sample from each tower, but {layer} {uneven}. If the batch "
+                "holds negatives, set views= to a function that returns it without them."
+            )
     raise _unreached(layer, view, attempts) from cause
 
 
