@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
 from uniformity_monitor._base.devices import moved
-from uniformity_monitor._capture._compat import is_pytree
+from uniformity_monitor._capture._compat import copies_of, is_ordinary, is_pytree
 
 _DEEPEST = 6
 
@@ -102,6 +102,17 @@ def map_parts(
 
 def map_tensors(function: Callable[[Tensor], Any], data: Any) -> Any:
     return map_parts(function, data, is_tensor)
+
+
+def cloned(data: Any) -> Any:
+    """With a copy of each tensor. A text's ids and masks take one operation between them."""
+    ids = {id(part): part for part in leaves(data) if _holds_ids(part)}
+    copies = dict(zip(ids, copies_of(list(ids.values())), strict=True))
+    return map_tensors(lambda t: copies.pop(id(t)) if id(t) in copies else t.clone(), data)
+
+
+def _holds_ids(part: Any) -> bool:
+    return type(part) is Tensor and part.dtype == torch.int64 and is_ordinary(part)
 
 
 def to_device(

@@ -8,10 +8,9 @@ from functools import partial
 from typing import Any
 
 import numpy as np
-from torch import Tensor
 
 from uniformity_monitor._capture import roles
-from uniformity_monitor._capture.containers import map_tensors
+from uniformity_monitor._capture.containers import cloned
 from uniformity_monitor._capture.data.batch import Batch
 from uniformity_monitor._capture.data.views import main_tensor, mask_of
 from uniformity_monitor._capture.isolation.isolated import running_statistics, with_statistics
@@ -91,7 +90,7 @@ def calls_on(
     heard: list[Arguments] = []
 
     def around(method: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-        heard.append(map_tensors(Tensor.clone, (args, kwargs)))
+        heard.append(cloned((args, kwargs)))
         return method(*args, **kwargs)
 
     steps = []
@@ -125,7 +124,7 @@ def _rows_of_call(embedder: Embedder, name: str, entry: str, call: Arguments) ->
     layer = embedder.reached[name].layer
     is_inside = roles.is_within(layer.path, entry) and layer.method == "forward"
     layer = replace(layer, is_picked=False) if is_inside else Layer(name, entry)
-    args, kwargs = map_tensors(Tensor.clone, call)
+    args, kwargs = cloned(call)
     masked = next(
         (e for e in (kwargs, first_argument(args, kwargs)) if mask_of(e) is not None), None
     )

@@ -23,18 +23,25 @@ def test_a_check_of_texts_and_the_steps_between():
     texts = tiny.texts(counts.ROWS, 5)
     held_out = pairs(texts, tiny.reworded(texts))
 
+    def model():
+        """With a real vocabulary's size. Without it, BERT's two small buffers are a tenth of it."""
+        made = tiny.sentence_model()
+        made[0].auto_model.resize_token_embeddings(30522, mean_resizing=False)
+        return made
+
     def last_check(size):
+        made = model()
         monitor = TransformersMonitor(held_out=held_out, max_samples=len(texts), every_n_steps=2)
         sizes = {"per_device_train_batch_size": 8, "per_device_eval_batch_size": size}
         with StrictDevice().enforced() as strict:
-            trainer = trainer_of(monitor, before=[counting := Counting(strict)], **sizes)
+            trainer = trainer_of(monitor, made, before=[counting := Counting(strict)], **sizes)
             trainer.train()
         between, checking = counting.steps[2:]
         assert between.operations.total() == between.waits.total() == 0
         assert monitor.history["projector"][-1].n_samples == counts.ROWS
         return counts.ROWS // size, checking
 
-    cost = counts.Cost.between(last_check(256), last_check(8), counts.size_of(tiny.bert()))
+    cost = counts.Cost.between(last_check(256), last_check(8), counts.size_of(model()))
     assert cost.is_within_limits(), cost
 
 

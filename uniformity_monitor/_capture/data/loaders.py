@@ -21,7 +21,7 @@ from uniformity_monitor._capture._compat import (
     without_shared_workers,
     workers_are_alive,
 )
-from uniformity_monitor._capture.containers import leaves, map_tensors
+from uniformity_monitor._capture.containers import cloned, leaves, map_tensors
 from uniformity_monitor._capture.isolation.randomness import is_generator, seed, seeded_for_now
 from uniformity_monitor._capture.isolation.reach import private_copy, reachable
 from uniformity_monitor._capture.sharding import is_a
@@ -279,7 +279,7 @@ class SteadyStream:
                     self._read = (
                         [*self._read, map_tensors(host_copy, batch)] if self._may_hold else []
                     )
-                yield number, map_tensors(torch.Tensor.clone, batch)
+                yield number, cloned(batch)
 
     def end_pass(self) -> bool:
         """Whether this pass differed from the one before."""
@@ -313,7 +313,7 @@ class _SeededBatches(data.Dataset[Any]):
             batch = self.collate(fetch(indices) if fetch else [self.dataset[i] for i in indices])
         # Batches are kept for a while, and another function may fill the same memory again.
         is_fresh = self.collate is data.default_collate
-        return batch if is_fresh else map_tensors(torch.Tensor.clone, batch)
+        return batch if is_fresh else cloned(batch)
 
     @cached_property
     def _generators(self) -> list[Any]:

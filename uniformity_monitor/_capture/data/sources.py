@@ -13,7 +13,7 @@ import torch
 
 from uniformity_monitor._base.devices import parked
 from uniformity_monitor._base.errors import SetupError, without_frames
-from uniformity_monitor._capture.containers import leaves, map_tensors, to_device
+from uniformity_monitor._capture.containers import cloned, leaves, map_tensors, to_device
 from uniformity_monitor._capture.data import loaders
 from uniformity_monitor._capture.data.batch import Batch, Reader, is_empty
 from uniformity_monitor._capture.data.views import main_tensor
@@ -248,7 +248,7 @@ class TrainingSource:
     ) -> None:
         """`preview` reads the training set apart from training, if that can be done."""
         # A copy, since the step may write to its batch.
-        self._first = map_tensors(torch.Tensor.clone, first)
+        self._first = cloned(first)
         self._has_parked = False
         self._preview = preview
         self._budget = budget

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from uniformity_monitor._base.errors import is_out_of_memory
 from uniformity_monitor._capture import roles
 from uniformity_monitor._capture._compat import is_compiled
-from uniformity_monitor._capture.containers import map_tensors
+from uniformity_monitor._capture.containers import cloned
 from uniformity_monitor._capture.data.batch import Batch
 from uniformity_monitor._capture.data.views import MASK_KEY, count_rows, take_rows
 from uniformity_monitor._capture.isolation.isolated import isolated, unfused
@@ -128,7 +128,7 @@ class Embedder:
                     return first, [embed(clean) for _ in range(2)]
             paired = others and self.second_view == "given"
             return first, [first, embed(others[0])] if paired else []
-        copies = [self._augment(map_tensors(Tensor.clone, clean)) for _ in range(2)]
+        copies = [self._augment(cloned(clean)) for _ in range(2)]
         return embed(clean, unpooled=unpooled), list(map(embed, copies))
 
     def embed_rivals(self, batch: Batch) -> list[Embedded]:
@@ -169,7 +169,7 @@ class Embedder:
         root = self.runtime.sharded_root
         with self._noting_no_memory(view), self.runtime.context(), ExitStack() as stack:
             # A copy, since the model may write to its input and the user may keep the batch.
-            own = map_tensors(Tensor.clone, view)
+            own = cloned(view)
             # The fused path runs none of a block's parts, and heeds only CUDA's autocast.
             if torch.is_autocast_enabled("cpu") or any(map(self._is_in_a_fused_block, layers)):
                 stack.enter_context(unfused())

@@ -1,6 +1,7 @@
 """A few tokens, patches or nodes of each sample, taken before they are pooled."""
 
 from contextlib import suppress
+from functools import lru_cache
 from typing import Any
 
 import torch
@@ -60,9 +61,17 @@ def _spread_over(tokens: Tensor) -> Tensor:
 
 def _of_texts(tokens: Tensor, real: Tensor) -> Tensor:
     """The padding may be on either side."""
-    ordered = real.view(torch.uint8).sort(dim=1, descending=True, stable=True)
-    is_real, places = (each[:, 1::_TEXT_STRIDE][:, :PLACES].unsqueeze(2) for each in ordered)
-    return tokens.gather(1, places.expand(-1, -1, tokens.shape[2])) * is_real
+    samples, ranks = _wanted(len(tokens), tokens.device)
+    # A text that is too short gets the place after its end, which holds zeros.
+    places = torch.searchsorted(real.cumsum(1), ranks)
+    return torch.nn.functional.pad(tokens, (0, 0, 0, 1))[samples, places]
+
+
+@lru_cache(4)
+def _wanted(samples: int, device: torch.device) -> tuple[Tensor, Tensor]:
+    """The samples' numbers, and the ranks of their tokens. Kept, to save each batch's launches."""
+    ranks = 2 + _TEXT_STRIDE * torch.arange(PLACES, device=device)
+    return torch.arange(samples, device=device).unsqueeze(1), ranks.repeat(samples, 1)
 
 
 def _of_graphs(nodes: Tensor, owners: Tensor, graphs: int) -> Tensor:

@@ -84,8 +84,8 @@ class _Encode:
             return [self(model, column).get(_EMBEDDING) for column in features]
         output = dict(model(dict(features)))
         if _EMBEDDING in output:
-            rows = output[_EMBEDDING][..., : getattr(model, "truncate_dim", None)]
-            output[_EMBEDDING] = rows.to_dense()
+            rows, width = output[_EMBEDDING], getattr(model, "truncate_dim", None)
+            output[_EMBEDDING] = (rows[..., :width] if width else rows).to_dense()
         elif _TOKENS in output:
             # A model with a vector for each token has no other embedding.
             output[_EMBEDDING] = output[_TOKENS]
