@@ -170,7 +170,8 @@ def test_mlflow_shows_stepped_pictures_in_the_image_grid(page, sweep):
     page.goto(f"{sweep.runs}?compareRunsMode=CHART")
     page.get_by_placeholder("Search metric charts").fill("no curve, so only the image grids")
     cards = page.get_by_test_id("experiment-view-compare-runs-card")
-    expect(cards).to_have_count(5)
+    expect(cards).to_have_count(6)
+    expect(cards.filter(has_text="projector/diagnosis")).to_have_count(1)
     for card in cards.filter(has_not_text="evaluation").all():
         card.scroll_into_view_if_needed()
         step_box = card.locator("input[type=number]")

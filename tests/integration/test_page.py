@@ -63,8 +63,9 @@ def test_a_sweep_with_long_names(page, screen):
     if screen == "phone":
         page.set_viewport_size(PHONE)
     show(page, *logs)
-    names = page.locator(".runs .name a").all_inner_texts()
-    assert sorted(names) == sorted(f"{stem}{rate}" for rate in rates)
+    links = page.locator(".runs .name a").all()
+    ends = {link.get_attribute("title"): link.inner_text().rpartition("_lr")[2] for link in links}
+    assert ends == {f"{stem}{rate}": str(rate) for rate in rates}
     scores = [float(text.split()[0]) for text in page.locator("td.ranked").all_inner_texts()]
     assert scores == sorted(scores, reverse=True)
     expect(page.locator("th.ranked")).to_have_text("View retrieval")

@@ -101,7 +101,8 @@ def test_losses_are_measured_and_left_alone(loss):
     assert [report.step for report in monitor.history["projector"]] == [1, 2, 3, 4]
     assert monitor.verified == {"projector": True}
     assert_encodes(monitor.history["projector"][-1], trainer.model)
-    assert not {"training_step", "evaluation_loop"} & vars(trainer).keys()
+    replaced = {name for name in vars(trainer) if callable(getattr(type(trainer), name, None))}
+    assert replaced == {"train", "evaluate", "evaluation_loop"}
 
 
 @pytest.mark.parametrize(
