@@ -117,8 +117,9 @@ def test_a_key_of_the_users_own_does_not_change_the_cadence():
 def test_a_remote_log_is_written_through_fsspec(jsonl, root):
     monitor = UniformityMonitor(held_out=X, jsonl=jsonl, strict=True)
     trainer_with(monitor, default_root_dir=root).fit(Model(), train_loader())
-    (text,) = fsspec.filesystem("memory").cat(f"{root or 'memory://given'}/**/*.jsonl").values()
-    assert [json.loads(line)["type"] for line in text.splitlines()] == [
+    files = fsspec.filesystem("memory")
+    (log,) = (path for path in files.find(root or "memory://given") if path.endswith(".jsonl"))
+    assert [json.loads(line)["type"] for line in files.cat(log).splitlines()] == [
         "hyperparameters",
         "baseline",
         "report",

@@ -109,7 +109,9 @@ class JsonlSink:
 def append(path: Path | str, text: str) -> None:
     """Add `text` to the log, on a new line even if the last write was cut short."""
     if "://" in str(path):
-        with fsspec.open(path, "ab") as remote:
+        # Some file systems append only to a file that is there.
+        files, place = fsspec.core.url_to_fs(path)
+        with fsspec.open(path, "ab" if files.exists(place) else "wb") as remote:
             remote.write(text.encode())
         return
     Path(path).parent.mkdir(parents=True, exist_ok=True)
