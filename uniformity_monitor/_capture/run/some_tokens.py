@@ -56,7 +56,7 @@ def _spread_over(tokens: Tensor) -> Tensor:
     length = tokens.shape[1]
     stride = max((length - 1) // PLACES - 1, 0) | 1
     start = max((length - stride * (PLACES - 1)) // 2, 0)
-    return tokens[:, start::stride][:, :PLACES]
+    return tokens[:, start : start + stride * PLACES : stride]
 
 
 def _of_texts(tokens: Tensor, real: Tensor) -> Tensor:
