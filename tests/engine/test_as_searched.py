@@ -6,7 +6,7 @@ import pytest
 import torch
 from scipy.spatial.distance import cdist
 from sklearn.metrics import balanced_accuracy_score
-from sklearn.neighbors import NearestNeighbors
+from sklearn.neighbors import KNeighborsClassifier
 from torch import nn
 
 from tests.models import loader_of, rows, trainer_with
@@ -43,8 +43,7 @@ def in_batches(*columns, size=48):
 
 def votes(scores, labels):
     distances = (1 + scores.max() - scores) * (1 - np.eye(len(scores)))
-    nearest = NearestNeighbors(n_neighbors=5, metric="precomputed").fit(distances).kneighbors()[1]
-    return np.array([np.bincount(each).argmax() for each in np.asarray(labels)[nearest]])
+    return KNeighborsClassifier(5, metric="precomputed").fit(distances, labels).predict(None)
 
 
 @pytest.mark.parametrize("similarity", SCORES, ids=["cosine", "dot", "euclidean", "a function"])

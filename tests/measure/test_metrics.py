@@ -189,6 +189,7 @@ def test_autocast_and_reduced_matmul_precision_change_nothing():
         assert by_function(z) == plain
 
 
+@pytest.mark.skipif(torch.__version__ < "2.9", reason="Older releases have no such switch.")
 def test_the_newer_tf32_switch_changes_nothing():
     z = INPUTS["tall"]()
     with cuda_matmul_precision("tf32"):

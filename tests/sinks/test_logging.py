@@ -87,7 +87,7 @@ def test_a_stopped_run_in_both_dashboards(store):
 
     run = client.get_run(flow.run_id)
     assert run.data.tags["uniformity_monitor.stop_reason"] == monitor.stop_reason
-    files = Path(client.download_artifacts(flow.run_id, "images", ".")).glob("*.png")
+    files = Path(run.info.artifact_uri.removeprefix("file://"), "images").glob("*.png")
     spectra = {
         int(found[1]): file
         for file in files
