@@ -223,7 +223,7 @@ def test_a_later_test_does_not_write_behind_the_fits_curves():
 
 
 @pytest.mark.slow
-def test_checks_that_mlflow_refused_for_a_while_still_reach_its_log(monkeypatch):
+def test_checks_that_mlflow_refused_for_a_while_still_reach_its_log(monkeypatch, tmp_path):
     from mlflow import MlflowClient
 
     log_text, refused = MlflowClient.log_text, []
@@ -235,11 +235,13 @@ def test_checks_that_mlflow_refused_for_a_while_still_reach_its_log(monkeypatch)
         log_text(client, run_id, text, path)
 
     monkeypatch.setattr(MlflowClient, "log_text", flaky)
-    logger = MLFlowLogger(tracking_uri="sqlite:///mlflow.db")
+    # MLflow keeps one connection for each address, whatever the working directory.
+    uri = f"sqlite:///{tmp_path}/mlflow.db"
+    logger = MLFlowLogger(tracking_uri=uri)
     options = {"trainer": {"logger": logger, "max_epochs": 10}, "stop_on_collapse": False}
     with pytest.warns(match="500"):
         fit(Faulty("dead"), strict=False, **options)
-    arguments = ["report", logger.run_id, "--tracking-uri", "sqlite:///mlflow.db"]
+    arguments = ["report", logger.run_id, "--tracking-uri", uri]
     output = CliRunner().invoke(main, arguments).output
     assert "collapsed" in output
     assert "never reached" not in output
