@@ -1,6 +1,7 @@
 """A check's values for a Trainer's results and integrations, without changing what those are."""
 
 import copy
+from collections import OrderedDict
 from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
@@ -38,11 +39,17 @@ class Results(dict[str, Any]):
         return Results(self, self.by_name)
 
     def __reduce__(self) -> Any:
-        return dict, (dict(self),)
+        # `torch.load` allows a call of OrderedDict, and none of dict.
+        return OrderedDict, (list(self.items()),)
 
 
 def with_results_by_name(trainer: Any) -> None:
     """Have this one Trainer return Results, since no callback can replace what it returns."""
+    from yaml.representer import Representer, SafeRepresenter
+
+    # PyYAML knows a value by its exact type.
+    for representer in (SafeRepresenter, Representer):
+        representer.add_representer(Results, SafeRepresenter.represent_dict)
     if not isinstance(vars(trainer).get("evaluate"), _Evaluate):
         evaluate = trainer.evaluate = _Evaluate(trainer.evaluate)
         trainer.evaluation_loop = partial(evaluate.loop, trainer.evaluation_loop)
