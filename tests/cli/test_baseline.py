@@ -30,17 +30,37 @@ def beside(new, *options, old=OLD):
         (OLD + 0.2 * NOISE, "healthy", 0),
         (1e-3 * OLD @ DRAW.normal(size=(48, 512)), "healthy", 0),
         (np.eye(6)[LABELS] + 0.1 * NOISE[:, :6], "healthy", 0),
+        (OLD + 8 * NOISE[0], "warning", 0),
+        (OLD + 2 * NOISE + 16 * NOISE[0], "collapsed", 1),
         (OLD + 2 * NOISE, "collapsed", 1),
         (DRAW.normal(size=(600, 256)), "collapsed", 1),
         (1 + 1e-5 * OLD, "collapsed", 1),
         (np.where(LABELS[:, None] < 4, np.nan, OLD), "collapsed", 1),
     ],
-    ids=["as good", "wider", "narrow and better", "worse", "noise", "a point", "NaN"],
+    ids=[
+        *("as good", "wider", "narrow and better", "a cone", "a worse cone"),
+        *("worse", "noise", "a point", "NaN"),
+    ],
 )
 def test_with_labels(new, verdict, code):
     result = beside(new, "--labels", "y.npy")
     assert f"Verdict on new.npy beside old.npy: {verdict}" in result.stdout
     assert result.exit_code == code
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "verdict"),
+    [
+        (np.nan * OLD, NOISE, "cannot judge"),
+        (NOISE, NOISE + 0.3 * OLD[::-1, ::-1], "cannot judge"),
+        (NOISE, 2 * NOISE + 3 * np.eye(48)[LABELS], "healthy"),
+    ],
+    ids=["NaN", "both at chance", "better than chance"],
+)
+def test_a_baseline_that_could_show_no_loss_earns_no_green(old, new, verdict):
+    result = beside(new, "--labels", "y.npy", old=old)
+    assert (result.exit_code, f"old.npy: {verdict}" in result.stdout) == (0, True)
+    assert "Without --labels" not in result.stderr
 
 
 @pytest.mark.parametrize("value", [0, np.nan])

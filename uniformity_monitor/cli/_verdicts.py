@@ -52,7 +52,7 @@ def show_beside_the_last(
     *_, (baseline_name, baseline) = reports.items()
     if not as_json:
         click.echo(side_by_side({baseline_name: baseline, **reports}))
-    if not any(metric in baseline.metrics for metric in QUALITIES):
+    if not any(metric in each.metrics for each in reports.values() for metric in QUALITIES):
         note("Without --labels or second views only the shapes are compared, and noise would pass.")
     statuses = []
     for name, own in kept.items():

@@ -6,14 +6,25 @@ from dataclasses import replace
 from uniformity_monitor._base.alert import Alert
 from uniformity_monitor._base.measurement import Measurement
 from uniformity_monitor._base.metric_table import WEIGHT_SPIKE
+from uniformity_monitor.rules._advice import without_advice
 from uniformity_monitor.rules._complete import CompleteCollapse
+from uniformity_monitor.rules._course import Course, course_of
 from uniformity_monitor.rules._degraded import Degraded
 from uniformity_monitor.rules._dimensional import DimensionalCollapse
 from uniformity_monitor.rules._history import History
 from uniformity_monitor.rules._partial import PartialCollapse
-from uniformity_monitor.rules._readings import RANK, count, isotropic_rank, rows_seen
+from uniformity_monitor.rules._quality import losses, quality_holds
+from uniformity_monitor.rules._readings import (
+    QUALITIES,
+    RANK,
+    count,
+    is_measurable,
+    isotropic_rank,
+    rows_seen,
+)
 from uniformity_monitor.rules._rows import NonFinite, RepeatedRows
 from uniformity_monitor.rules._snapshot import snapshot_alerts
+from uniformity_monitor.rules._status import NOT_CHECKED
 from uniformity_monitor.rules._thresholds import CLUMP_SHARE, PATIENCE, WARMUP
 
 _LOST_ROWS = (
@@ -29,10 +40,13 @@ def alerts_against(layer: str, report: Measurement, baseline: Measurement) -> li
     history = History((replace(report, epoch=n) for n in checks), _as_a_start(baseline, report))
     rules = Degraded(), CompleteCollapse(), DimensionalCollapse(), PartialCollapse()
     alerts = {alert.rule: alert for alert in snapshot_alerts(layer, report)}
+    course = course_of(history)
     for rule in rules:
         found, alone = rule(history), alerts.get(rule.name)
-        if found and not (alone and alone.severity == "critical" != found.severity):
-            message = found.message.replace("at the start", "in the baseline")
+        # Only a quality that holds outweighs a shape that is collapsed on its own.
+        stands = alone and alone.severity == "critical" and not quality_holds(course)
+        if found and (found.severity == "critical" or not stands):
+            message = without_advice(found.message).replace("at the start", "in the baseline")
             alerts[rule.name] = Alert(
                 layer=layer, rule=rule.name, severity=found.severity, message=message
             )
@@ -41,7 +55,20 @@ def alerts_against(layer: str, report: Measurement, baseline: Measurement) -> li
         if now - before >= CLUMP_SHARE * rows_seen(report):
             message = f"{now} of {rows_seen(report)} rows {kind}, and {before} in the baseline."
             alerts[name] = Alert(layer=layer, rule=name, severity="critical", message=message)
+    if not alerts and (doubt := _why_no_harm_could_show(course)):
+        return [Alert(layer=layer, rule=NOT_CHECKED, severity="warning", message=doubt)]
     return list(alerts.values())
+
+
+def _why_no_harm_could_show(course: Course) -> str:
+    if not is_measurable(course.start):
+        return f"The baseline has {course.start.n_samples} usable rows, too few to compare with."
+    if any(metric in course.report.metrics for metric in QUALITIES) and not losses(course):
+        return (
+            "Quality is near chance in both, so a loss would not show. Check that the labels or "
+            "second views are in the order of the rows."
+        )
+    return ""
 
 
 def _as_a_start(baseline: Measurement, report: Measurement) -> Measurement:
