@@ -45,7 +45,7 @@ def test_two_classes_in_one_direction_are_no_collapse(name, content):
         ("y.npy", b"", "could not be read"),
         ("y.npy", np.eye(90), "one number or word a row"),
         ("y.npy", np.array([None] * 90), "could not be read"),
-        ("y.npy", LABELS[:9], "9 labels for 90 rows"),
+        ("y.npy", LABELS[:9], "9 values for the 90 rows of"),
     ],
 )
 def test_labels_that_do_not_fit_are_bad_input(name, content, words):

@@ -133,7 +133,7 @@ def _read(
     def values_of(name: str | None) -> Sequence[object] | None:
         if name is None or name in own:
             return reads[name].labels if name else None
-        return read_labels(Path(name), first.shape[0])
+        return read_labels(Path(name), first.shape[0], path)
 
     return _Samples(path, matrices, values_of(labels or None), values_of(groups or None))
 

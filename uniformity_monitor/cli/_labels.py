@@ -11,13 +11,14 @@ from uniformity_monitor.cli._matrix import LOADED_LIMIT
 _REMEDY = "Give a .npy vector, or text with one label a line."
 
 
-def read_labels(path: Path, rows: int) -> list[object]:
+def read_labels(path: Path, rows: int, of: Path) -> list[object]:
+    """One for each of the `rows` of the embeddings in `of`."""
     if path.stat().st_size > LOADED_LIMIT:
         raise BadInput(f"{path} is too large for labels: the limit is 1 GiB.")
     labels = _from_array(path) if path.suffix.lower() == ".npy" else _from_text(path)
     if len(labels) != rows:
         header = " If its first line is a header, remove it." * (len(labels) == rows + 1)
-        raise BadInput(f"{path} has {len(labels):,} labels for {rows:,} rows.{header}")
+        raise BadInput(f"{path} has {len(labels):,} values for the {rows:,} rows of {of}.{header}")
     return labels
 
 

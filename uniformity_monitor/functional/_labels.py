@@ -9,17 +9,17 @@ from torch import Tensor
 from uniformity_monitor.functional._rows import where_float64_works
 
 
-def as_labels(labels: Any, rows: int) -> Tensor:
-    """One int64 for each row, equal where the labels are."""
+def as_labels(labels: Any, rows: int, kind: str = "label") -> Tensor:
+    """One int64 for each row, equal where the labels are. `kind` is what errors call one."""
     if not isinstance(labels, Tensor):
         values = labels.tolist() if hasattr(labels, "tolist") else labels
         if not isinstance(values, list | tuple | range):
-            raise TypeError(f"`labels` must hold one label a row, got {type(labels).__name__}.")
-        labels = torch.tensor([_number(value) for value in values], dtype=torch.int64)
+            raise TypeError(f"`{kind}s` must hold one {kind} a row, got {type(labels).__name__}.")
+        labels = torch.tensor([_number(value, kind) for value in values], dtype=torch.int64)
     if labels.shape not in ((rows,), (rows, 1)):
         raise ValueError(
-            f"`labels` must hold one label for each of {rows} rows, got shape "
-            f"{tuple(labels.shape)}. For one-hot labels, give their argmax."
+            f"`{kind}s` must hold one {kind} for each of {rows} rows, got shape "
+            f"{tuple(labels.shape)}. For one-hot {kind}s, give their argmax."
         )
     flat: Tensor = labels.flatten()
     if not flat.is_floating_point():
@@ -30,7 +30,7 @@ def as_labels(labels: Any, rows: int) -> Tensor:
 
 def as_groups(groups: Any, rows: int) -> tuple[Tensor, dict[int, str]]:
     """As labels, with the names of those that are not whole numbers."""
-    codes = as_labels(groups, rows)
+    codes = as_labels(groups, rows, "group")
     if isinstance(groups, Tensor) and not groups.is_floating_point():
         return codes, {}
     values = groups.flatten().tolist() if hasattr(groups, "flatten") else groups
@@ -44,14 +44,14 @@ def is_one_partition(first: Any, second: Any) -> bool:
     return len(set(a)) == len(set(b)) == len(set(zip(a, b, strict=True)))
 
 
-def _number(value: Any) -> int:
+def _number(value: Any, kind: str) -> int:
     value = value.tolist() if hasattr(value, "tolist") else value
     if isinstance(value, list):
         if len(value) != 1:
             raise ValueError(
-                "`labels` must hold one label a row. For one-hot labels, give their argmax."
+                f"`{kind}s` must hold one {kind} a row. For one-hot {kind}s, give their argmax."
             )
-        return _number(value[0])
+        return _number(value[0], kind)
     if isinstance(value, int | float) and abs(value) < 2**63 and value == int(value):
         return int(value)
     return int.from_bytes(hashlib.blake2b(repr(value).encode(), digest_size=7).digest(), "big")
