@@ -10,6 +10,7 @@ import optuna
 import pytest
 import torch
 import transformers as hf
+import yaml
 from transformers.trainer_utils import default_compute_objective
 
 from tests.naive import assert_matches
@@ -67,6 +68,9 @@ def test_its_weights_history_and_results_are_its_own():
     assert default_compute_objective(results) == results["eval_loss"]
     assert not any("projector" in key for each in listener.results for key in each)
     assert json.loads(json.dumps(results)) == pickle.loads(pickle.dumps(results)) == results
+    torch.save({"results": results}, "results.pt")
+    assert torch.load("results.pt", weights_only=True) == {"results": results}
+    assert yaml.safe_dump(results) == yaml.dump(results) == yaml.safe_dump({**results})
 
     report = monitor.history["projector"][1]
     assert_matches(report.metrics, watched.model.eval().bert(IDS).pooler_output, tolerance=1e-4)
@@ -83,6 +87,16 @@ def test_every_integration_gets_the_values_at_their_steps(capsys):
     assert ours == {report.step: report.metrics["vne"] for report in reports}
     assert [step for step, logs in listener.logs if "loss" in logs] == [1, 2, 3, 4]
     assert "projector/vne" not in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("metric", "greater", "is_told"),
+    [("uniformity", None, True), ("uniformity", False, False), ("vne", False, True)],
+)
+def test_a_best_model_that_would_be_the_worst_is_pointed_out(metric, greater, is_told, capsys):
+    best = {"metric_for_best_model": f"projector/{metric}", "greater_is_better": greater}
+    trainer_with(TransformersMonitor(every_n_steps=2, strict=True), **best).train()
+    assert capsys.readouterr().out.count(f"Set greater_is_better={metric == 'vne'}") == is_told
 
 
 def test_each_trial_of_a_search_has_its_own_files_and_may_ask_for_a_value():

@@ -5,10 +5,11 @@ from itertools import takewhile
 
 from uniformity_monitor._base.metric_table import METRICS
 from uniformity_monitor._base.moments import moment, order
+from uniformity_monitor._base.parts import FEWEST_IN_A_GROUP
 from uniformity_monitor._base.resume import story_of
 from uniformity_monitor._engine.record import Record
 from uniformity_monitor._sinks.scenes import Scene
-from uniformity_monitor.report import Alert
+from uniformity_monitor.report import Alert, Report
 from uniformity_monitor.rules._advice import without_advice
 from uniformity_monitor.rules._readings import QUALITIES
 from uniformity_monitor.rules._standing import fall_in, last_healthy
@@ -26,6 +27,27 @@ def as_printed(alert: Alert, record: Record) -> str:
     told = any(other.layer == alert.layer and other.message.endswith(advice) for other in earlier)
     has_a_cause = alert.diagnosis and record.diagnosis and record.diagnosis.causes
     return without_advice(str(alert)) if told or has_a_cause else str(alert)
+
+
+def small_groups(layer: str, report: Report) -> str:
+    """A note on the groups that could collapse unseen, or nothing."""
+    small = [group.name for group in report.groups if group.spread is None]
+    if not small:
+        return ""
+    return (
+        f"{len(small)} of the {len(report.groups)} groups in {layer}, such as {small[0]!r}, have "
+        f"under {FEWEST_IN_A_GROUP} usable samples, and are not judged. Hold out more of them, or "
+        "raise max_samples=."
+    )
+
+
+def sought_backwards(key: str, reader: str, remedy: str, *, seeks_highest: bool) -> str:
+    """A note if `reader` takes the worse end of a logged metric for the better, or else nothing."""
+    info = METRICS.get(key.rpartition("/")[2])
+    if info is None or info.better != ("lower" if seeks_highest else "higher"):
+        return ""
+    sought = "highest" if seeks_highest else "lowest"
+    return f"{reader} seeks the {sought} {key}, though {info.better} is better. Set {remedy}."
 
 
 def why_it_stops(

@@ -104,6 +104,10 @@ class Reporter:
     ) -> None:
         earlier, self._unpublished = self._unpublished, []
         settings = None if self._has_checked else self._settings.as_json()
+        if not self._has_checked:
+            for layer, report in reports.items():
+                if note := printed.small_groups(layer, report):
+                    self.say_once("small groups", note)
         self._has_checked = True
         news = {"reports": reports, "scalars": scalars, "settings": settings}
         self._publish(log_step, new_alerts=[*earlier, *alerts], **news)

@@ -60,6 +60,15 @@ def test_a_callback_never_acts_on_a_stale_value(reader, expected):
     assert epochs(monitor) == expected
 
 
+@pytest.mark.parametrize("reader", [EarlyStopping, ModelCheckpoint])
+@pytest.mark.parametrize(("metric", "is_told"), [("vne", True), ("uniformity", False)])
+def test_a_callback_that_seeks_the_worse_end_is_pointed_out(reader, metric, is_told, capsys):
+    callbacks = UniformityMonitor(held_out=X, strict=True), reader(monitor=f"projector/{metric}")
+    trainer_with(*callbacks, enable_checkpointing=True).fit(Model(), train_loader())
+    note = f"{reader.__name__} seeks the lowest projector/{metric}"
+    assert capsys.readouterr().out.count(note) == is_told
+
+
 def test_testing_an_earlier_checkpoint_keeps_the_fits_findings():
     monitor = UniformityMonitor(held_out=X, stop_on_collapse=True, jsonl="log.jsonl")
     best = ModelCheckpoint(monitor="projector/vne", mode="max")

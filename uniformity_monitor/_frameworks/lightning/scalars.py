@@ -12,6 +12,7 @@ from uniformity_monitor._base.metric_table import METRICS
 from uniformity_monitor._capture.sharding import is_a
 from uniformity_monitor._capture.taps import replaced_method
 from uniformity_monitor._engine.engine import Engine
+from uniformity_monitor._engine.printed import sought_backwards
 
 _HUGE = 1e30
 
@@ -70,12 +71,20 @@ def watched_keys(trainer: Any, names: Iterable[str], epoch: int | None = None) -
     """
     keys = {f"{name}/{metric}" for name in names for metric in (*METRICS, "collapsed")}
     return {
-        key: _worst_for(reader)
-        for reader in [*trainer.callbacks, *trainer.lr_scheduler_configs]
-        if isinstance(key := getattr(reader, "monitor", None), str)
-        and key in keys
-        and (epoch is None or _reads_in(reader, epoch))
+        reader.monitor: _worst_for(reader)
+        for reader in _readers(trainer, keys)
+        if epoch is None or _reads_in(reader, epoch)
     }
+
+
+def note_wrong_modes(trainer: Any, keys: Container[str], engine: Engine) -> None:
+    """Lightning's readers minimise unless told otherwise, and most of the metrics should rise."""
+    for reader in _readers(trainer, keys):
+        seeker = _seeker(reader)
+        if other := {"min": "max", "max": "min"}.get(getattr(seeker, "mode", "")):
+            name, remedy = type(seeker).__name__, f'mode="{other}"'
+            if note := sought_backwards(reader.monitor, name, remedy, seeks_highest=other == "min"):
+                engine.reporter.say_once(note, note)
 
 
 def hold_patience(trainer: Any, keys: Container[str], held: dict[int, int], *, blind: bool) -> None:
@@ -92,12 +101,25 @@ def hold_patience(trainer: Any, keys: Container[str], held: dict[int, int], *, b
             reader.wait_count = held.pop(id(reader), reader.wait_count)
 
 
+def _readers(trainer: Any, keys: Container[str]) -> list[Any]:
+    return [
+        reader
+        for reader in [*trainer.callbacks, *trainer.lr_scheduler_configs]
+        if isinstance(key := getattr(reader, "monitor", None), str) and key in keys
+    ]
+
+
+def _seeker(reader: Any) -> Any:
+    """What holds its `mode`."""
+    return getattr(reader, "scheduler", reader)
+
+
 def _worst_for(reader: Any) -> float:
     """The worst value that does not make it end the fit at once."""
     if (limit := getattr(reader, "divergence_threshold", None)) is not None:
         # Just inside, since the value is rounded to float32.
         return float(limit + math.copysign(1e-6 * abs(limit), 1 if reader.mode == "max" else -1))
-    return -_HUGE if getattr(getattr(reader, "scheduler", reader), "mode", "") == "max" else _HUGE
+    return -_HUGE if getattr(_seeker(reader), "mode", "") == "max" else _HUGE
 
 
 def _reads_in(reader: Any, epoch: int) -> bool:

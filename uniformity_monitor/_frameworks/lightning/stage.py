@@ -223,6 +223,7 @@ class Stage:
         watched = scalars.watched_keys(trainer, engine.keys.all())
         if not (watched and self.lifecycle.collector.source):
             return
+        scalars.note_wrong_modes(trainer, watched, engine)
         latest = {key: reports[-1] for key, reports in engine.record.history.items()}
         known = scalars_of(latest) | engine.scalars()
         if not known and self.lifecycle.last_check:

@@ -11,6 +11,7 @@ from uniformity_monitor._capture.sharding import is_a
 from uniformity_monitor._capture.taps import replaced_method
 from uniformity_monitor._engine.cadence import AUTO, Cadence, automatic_interval
 from uniformity_monitor._engine.lifecycle import Lifecycle, Phase
+from uniformity_monitor._engine.printed import sought_backwards
 from uniformity_monitor._engine.rates import Rates, overridden
 from uniformity_monitor._frameworks.transformers.healthy import epoch_of, store_record
 from uniformity_monitor._frameworks.transformers.results import tell_integrations
@@ -49,6 +50,10 @@ class Stage:
             lifecycle.guess()
         self._after_the_baseline()
         if key := self._watched_key():
+            greater = bool(trainer.args.greater_is_better)
+            remedy = f"greater_is_better={not greater}"
+            if note := sought_backwards(key, "The Trainer", remedy, seeks_highest=greater):
+                self._engine.say(note)
             # Inside the evaluation, so that callbacks before this one find it too.
             loop = partial(self._evaluation_loop, trainer.evaluation_loop, key)
             self._for_the_run.enter_context(replaced_method(trainer, "evaluation_loop", loop))
