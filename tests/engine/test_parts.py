@@ -33,7 +33,8 @@ def watch(before, after, *columns, onset=4, until=99, checks=12, **settings):
     settings = {"held_out": loader_of(x, *columns, batch_size=500)} | settings
     monitor = RepresentationMonitor(model, "output", stop_on_collapse=True, strict=True, **settings)
     for epoch in range(checks):
-        model.table = after if onset <= epoch < until else before
+        table = after if onset <= epoch < until else before
+        model.table = table(epoch - onset) if callable(table) else table
         if monitor.check(epoch) and monitor.stop_reason:
             break
     return monitor
@@ -79,6 +80,31 @@ def test_a_group_that_comes_back_is_not_stopped():
     monitor = watch(healthy(), after, PLACES % 8, groups=last_column, until=6)
     assert story(monitor) == [*WARNED, ("partial_collapse", "recovered", 6)]
     assert "knn_accuracy" not in monitor.history["output"][-1].metrics
+
+
+@pytest.mark.parametrize(("jitter", "growth", "stop"), [(0.1, 1, 6), (0.1, 1.1, 9), (1e-3, 1.1, 6)])
+def test_a_group_that_is_mending_gets_twice_as_long_unless_it_is_a_point(jitter, growth, stop):
+    def after(checks):
+        return drawn_in(healthy(), PLACES % 8 == 0, jitter * growth**checks)
+
+    monitor = watch(healthy(), after, PLACES % 8, groups=last_column)
+    assert story(monitor) == [*WARNED, ("partial_collapse", "critical", stop)]
+
+
+def test_a_list_that_is_sorted_by_group_is_sampled_all_over():
+    groups, x = PLACES // 250, PLACES.float()[:, None].repeat(1, 2)
+    batches = list(loader_of(x, groups, batch_size=50))
+    after = drawn_in(healthy(), groups == 3, 0.1)
+    monitor = watch(healthy(), after, held_out=batches, groups=last_column, max_samples=400)
+    assert "group '3'" in monitor.stop_reason
+
+
+@pytest.mark.parametrize(
+    ("groups", "words"), [((PLACES < 5).long(), "1 of the 2 groups"), (PLACES, "1000 of the 1000")]
+)
+def test_groups_that_are_too_small_to_judge_are_pointed_out_once(groups, words, capsys):
+    watch(healthy(), healthy(), groups, groups=last_column, checks=2)
+    assert capsys.readouterr().out.count(words) == 1
 
 
 def test_a_group_that_keeps_its_spread_in_two_directions():

@@ -80,6 +80,8 @@ class Conditional:
     conditions: ClassVar[Mapping[str, Condition]]
     title: ClassVar[str]
     name: ClassVar[str]
+    before_a_loss: ClassVar[str] = ""
+    """What introduces the layer's loss of quality, where the trouble is only a part's."""
     patience: int
     warmup: int
 
@@ -92,7 +94,7 @@ class Conditional:
         trouble = next(iter(stopping or troubles.values()))
         title = self.title if stopping else f"Possible {self.title.lower()}"
         lost = "" if trouble.metric in QUALITIES else loss_in_words(course)
-        facts = "; ".join(filter(None, [trouble.words, lost]))
+        facts = "; ".join(filter(None, [trouble.words, lost and self.before_a_loss + lost]))
         facts = ". ".join(filter(None, [facts, trouble.advice]))
         message = advised(f"{title}: {facts}.", self.name, *trouble.checks)
         return Finding("critical" if stopping else "warning", message, standing.warned.checks)

@@ -35,7 +35,8 @@ from uniformity_monitor.rules._trend import Trend
 CLOSENESS = "closeness"
 """1 over the distance between views, so that higher is better for all that is followed."""
 _FOLLOWED: tuple[str, ...] = ("spread", RANK, "mean_norm", "row_perplexity", CLOSENESS, *QUALITIES)
-_FOLLOWED += tuple(TOKEN_SHARES.values())
+GROUP_SHAPES = ("worst_group_spread", "worst_group_rank")
+_FOLLOWED += (*TOKEN_SHARES.values(), *GROUP_SHAPES)
 
 
 @dataclass(frozen=True)

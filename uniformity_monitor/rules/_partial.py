@@ -8,7 +8,7 @@ from typing import ClassVar
 
 from uniformity_monitor._base.measurement import Measurement
 from uniformity_monitor.rules._conditions import Condition, Conditional, Trouble
-from uniformity_monitor.rules._course import Course
+from uniformity_monitor.rules._course import GROUP_SHAPES, Course
 from uniformity_monitor.rules._groups import group_in
 from uniformity_monitor.rules._parts import clump_in, merger_in, tokens_in
 from uniformity_monitor.rules._readings import is_measurable, token_shares
@@ -39,14 +39,21 @@ def _tokens(rule: PartialCollapse, course: Course, held: bool) -> Trouble | None
     return tokens_in(course.report, levels, held=held)
 
 
-def _once_training_has_begun(rule: PartialCollapse, course: Course) -> float:
+def _is_mending(course: Course) -> bool:
+    trouble = group_in(course.report, course.baseline, held=True)
+    if trouble is None or course.now("worst_group_spread") < SPREAD_FLOOR:
+        return False
+    return trouble.metric in GROUP_SHAPES and course.is_rising(trouble.metric)
+
+
+def _longer_if_young_or_mending(rule: PartialCollapse, course: Course) -> float:
     """From scratch, one group may open out later than the others."""
     is_young = not course.pretrained and course.spaced_checks < rule.warmup
-    return 2 if is_young else 1
+    return 2 if is_young or _is_mending(course) else 1
 
 
 _CONDITIONS = {
-    "group": Condition(_group, _once_training_has_begun),
+    "group": Condition(_group, _longer_if_young_or_mending),
     "merger": Condition(_merger),
     "clump": Condition(_clump),
     "tokens": Condition(_tokens),
@@ -66,6 +73,7 @@ class PartialCollapse(Conditional):
 
     name: ClassVar[str] = "partial_collapse"
     title: ClassVar[str] = "Partial collapse"
+    before_a_loss: ClassVar[str] = "over all the rows, "
     metrics: ClassVar[tuple[str, ...]] = (
         *("worst_group_spread", "worst_group_rank", "worst_group_quality", "clump_share"),
         *("knn_balanced_accuracy", "token_spread", "token_dependence"),

@@ -178,19 +178,20 @@ class LoaderSource:
         return min(sum(main.size(0) for main in mains if main is not None), self.budget)
 
     def _sample_if_sorted(self, first: Batch | None) -> None:
-        """Where the start of a list lacks some of its classes, measure rows from all over it."""
+        """Where the start of a list lacks a class or a group, measure rows from all over it."""
         is_a_list = isinstance(self.loader, list | tuple)
-        if not is_a_list or self._chosen_rows or first is None or first.labels is None:
+        if not is_a_list or self._chosen_rows or first is None:
+            return
+        if first.labels is None and first.groups is None:
             return
         budget = self._runtime.peers.share(self.budget) if self.splits_itself else self.budget
-        labels = {b.number: b.labels for b in self._read(range(0)) if b.labels is not None}
-        every = torch.cat(list(labels.values()))
-        if len(every[:budget].unique()) < len(every.unique()):
-            chosen = loaders.scattered_over({k: len(v) for k, v in labels.items()}, budget)
+        numbers, rows, labels, groups = zip(
+            *((b.number, b.rows, b.labels, b.groups) for b in self._read(range(0))), strict=True
+        )
+        if _start_lacks_some(labels, budget) or _start_lacks_some(groups, budget):
+            chosen = loaders.scattered_over(dict(zip(numbers, rows, strict=True)), budget)
             self._chosen_rows = list(chosen.values())
-            starts = dict(
-                zip(labels, accumulate(map(len, labels.values()), initial=0), strict=False)
-            )
+            starts = dict(zip(numbers, accumulate(rows, initial=0), strict=False))
             self._chosen_starts = [starts[number] for number in chosen]
             self._stream = loaders.SteadyStream([self.loader[number] for number in chosen])
 
@@ -232,6 +233,13 @@ class LoaderSource:
                     continue
                 seed(_TRANSFER_SEED + number, self._runtime.device)
                 yield number, self._runtime.transfer(raw)
+
+
+def _start_lacks_some(batches: Iterable[torch.Tensor | None], rows: int) -> bool:
+    """Whether some of these labels or groups are not among the first `rows`."""
+    known = [each for each in batches if each is not None]
+    every = torch.cat(known) if known else torch.empty(0)
+    return len(every[:rows].unique()) < len(every.unique())
 
 
 def _has_rows(raw: Any) -> bool:
