@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
+from uniformity_monitor._base import devices
 from uniformity_monitor._base.devices import moved
 from uniformity_monitor._capture._compat import copies_of, is_ordinary, is_pytree
 
@@ -105,14 +106,15 @@ def map_tensors(function: Callable[[Tensor], Any], data: Any) -> Any:
 
 
 def cloned(data: Any) -> Any:
-    """With a copy of each tensor. A text's ids and masks take one operation between them."""
-    ids = {id(part): part for part in leaves(data) if _holds_ids(part)}
+    """With a copy of each tensor. On a device, a text's ids and masks share one operation."""
+    ids = {id(part): part for part in leaves(data) if _holds_ids_on_a_device(part)}
     copies = dict(zip(ids, copies_of(list(ids.values())), strict=True))
     return map_tensors(lambda t: copies.pop(id(t)) if id(t) in copies else t.clone(), data)
 
 
-def _holds_ids(part: Any) -> bool:
-    return type(part) is Tensor and part.dtype == torch.int64 and is_ordinary(part)
+def _holds_ids_on_a_device(part: Any) -> bool:
+    holds_ids = type(part) is Tensor and part.dtype == torch.int64 and is_ordinary(part)
+    return holds_ids and not devices.is_host(part.device)
 
 
 def to_device(
