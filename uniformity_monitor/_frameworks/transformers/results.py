@@ -45,14 +45,19 @@ class Results(dict[str, Any]):
 
 def with_results_by_name(trainer: Any) -> None:
     """Have this one Trainer return Results, since no callback can replace what it returns."""
-    from yaml.representer import Representer, SafeRepresenter
-
-    # PyYAML knows a value by its exact type.
-    for representer in (SafeRepresenter, Representer):
-        representer.add_representer(Results, SafeRepresenter.represent_dict)
+    _teach_yaml()
     if not isinstance(vars(trainer).get("evaluate"), _Evaluate):
         evaluate = trainer.evaluate = _Evaluate(trainer.evaluate)
         trainer.evaluation_loop = partial(evaluate.loop, trainer.evaluation_loop)
+
+
+def _teach_yaml() -> None:
+    """PyYAML knows a value by its exact type."""
+    import yaml
+
+    for dumper in (yaml.SafeDumper, yaml.Dumper):
+        # `add_representer` would fork the table, and hide the user's later entries in its base.
+        dumper.yaml_representers[Results] = yaml.SafeDumper.represent_dict
 
 
 class _Evaluate:
