@@ -30,12 +30,12 @@ def moved(tensor: Tensor, device: torch.device) -> Tensor:
 
 
 def host_copy(tensor: Tensor) -> Tensor:
-    return _detached(tensor).to(HOST, copy=True)
+    return detached(tensor).to(HOST, copy=True)
 
 
 def parked(tensor: Tensor) -> Tensor:
     """A host copy that takes no wait. It may only be moved back, since it arrives later."""
-    return _detached(tensor).to(HOST, copy=True, non_blocking=_has_a_queue(tensor.device))
+    return detached(tensor).to(HOST, copy=True, non_blocking=_has_a_queue(tensor.device))
 
 
 def _has_a_queue(device: torch.device) -> bool:
@@ -43,5 +43,5 @@ def _has_a_queue(device: torch.device) -> bool:
     return not is_host(device) and device.type != "mps"
 
 
-def _detached(tensor: Tensor) -> Tensor:
+def detached(tensor: Tensor) -> Tensor:
     return tensor.detach() if tensor.requires_grad else tensor

@@ -154,6 +154,10 @@ def argument_names(kernel: Any) -> list[str]:
     return [argument.name for argument in _arguments(kernel)]
 
 
+def named_arguments(kernel: Any, args: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
+    return dict(zip(argument_names(kernel), args, strict=False)) | kwargs
+
+
 @cache
 def written_arguments(kernel: Any) -> list[str]:
     """Those that the kernel says that it writes to. A collective does not say, so all count."""

@@ -72,6 +72,11 @@ def named_tensors(data: Any, name: str = "", depth: int = _DEEPEST) -> dict[str,
     return named_parts(data, is_tensor, name, depth)
 
 
+def named_inputs(data: Any) -> dict[str, Any]:
+    """Each tensor, list of texts and graph, and a graph's own tensors."""
+    return named_parts(data, is_input) | named_tensors(data)
+
+
 def leaves(data: Any) -> list[Tensor]:
     return list(named_tensors(data).values())
 

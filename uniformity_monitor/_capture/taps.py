@@ -1,6 +1,6 @@
 """Taps on modules. They wrap methods, because a hook misses a direct call to `forward`."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
 from typing import Any, TypeVar
@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 
+from uniformity_monitor._capture import roles
 from uniformity_monitor._capture._compat import REPLICATE, entry_point, is_compiled, is_tracing
 
 _T = TypeVar("_T")
@@ -32,6 +33,21 @@ def replaced_method(module: object, name: str, method: Callable[..., Any]) -> It
             del attributes[name]
         else:
             attributes[name] = own
+
+
+def is_compiled_or_scripted(module: nn.Module) -> bool:
+    return is_compiled(module) or isinstance(module, torch.jit.ScriptModule)
+
+
+def tappable(modules: Mapping[str, nn.Module]) -> Iterator[tuple[str, nn.Module]]:
+    """Each module once. None is inside a graph, where a tap would make it compile again."""
+    graphs = [path for path, module in modules.items() if is_compiled_or_scripted(module)]
+    seen: set[int] = set()
+    for path, module in modules.items():
+        is_inside = any(roles.is_within(path, outer) and path != outer for outer in graphs)
+        if id(module) not in seen and not is_inside:
+            seen.add(id(module))
+            yield path, module
 
 
 class Taps:

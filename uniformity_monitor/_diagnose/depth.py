@@ -14,14 +14,14 @@ from torch import Tensor, nn
 
 from uniformity_monitor._base.diagnosis import Depth
 from uniformity_monitor._capture import roles
-from uniformity_monitor._capture._compat import is_compiled, is_ordinary
+from uniformity_monitor._capture._compat import is_ordinary
 from uniformity_monitor._capture.containers import leaves
 from uniformity_monitor._capture.data.views import count_rows
 from uniformity_monitor._capture.locate.layers import Layer
-from uniformity_monitor._capture.run.embedder import Embedder
+from uniformity_monitor._capture.run.embedder import Embedder, by_route
 from uniformity_monitor._capture.run.grabs import first_argument
 from uniformity_monitor._capture.run.outputs import is_by_node, pool_rows
-from uniformity_monitor._capture.taps import Taps
+from uniformity_monitor._capture.taps import Taps, tappable
 from uniformity_monitor._diagnose.rows import Matrix, narrowed, on_host, spread_and_rank
 from uniformity_monitor.rules._thresholds import POINT_SPREAD
 
@@ -65,9 +65,8 @@ class Profile:
 
 def profile_of(embedder: Embedder, views: Sequence[Any], only: str | None = None) -> Profile:
     """Of all the layers' routes, or of `only` one's as far as that layer. Isolate the model."""
-    reached, points, entries = embedder.reached, [], []
-    for number, route in enumerate({id(e.route): e.route for e in reached.values()}.values()):
-        layers = [each.layer for each in reached.values() if each.route is route]
+    points, entries = [], []
+    for number, (route, layers) in enumerate(by_route(embedder.reached.values())):
         wanted = [layer for layer in layers if only in (None, layer.name)]
         if not wanted:
             continue
@@ -138,19 +137,6 @@ def damage(depth: Depth) -> float:
     return math.log(max(of_spread, 1) * max(of_rank, 1))
 
 
-def _tappable(modules: Mapping[str, nn.Module]) -> Iterator[tuple[str, nn.Module]]:
-    """A tap inside a compiled module would make it compile again."""
-    sealed = [
-        p for p, m in modules.items() if is_compiled(m) or isinstance(m, torch.jit.ScriptModule)
-    ]
-    seen: set[int] = set()
-    for path, module in modules.items():
-        is_inside = any(roles.is_within(path, outer) and path != outer for outer in sealed)
-        if id(module) not in seen and not is_inside:
-            seen.add(id(module))
-            yield path, module
-
-
 class _Listener:
     def __init__(self) -> None:
         self.entry: str | None = None
@@ -164,7 +150,7 @@ class _Listener:
     def hearing(self, modules: Mapping[str, nn.Module], view: Any) -> Iterator[None]:
         self._view, self._turns = view, Counter()
         with Taps() as taps:
-            for path, module in _tappable(modules):
+            for path, module in tappable(modules):
                 taps.add(module, "forward", partial(self._around, path, module))
             yield
 

@@ -12,11 +12,11 @@ import numpy as np
 from uniformity_monitor._capture import roles
 from uniformity_monitor._capture.containers import cloned
 from uniformity_monitor._capture.data.batch import Batch
-from uniformity_monitor._capture.data.views import main_tensor, mask_of
+from uniformity_monitor._capture.data.views import main_tensor
 from uniformity_monitor._capture.isolation.isolated import running_statistics, with_statistics
 from uniformity_monitor._capture.locate.layers import Layer
 from uniformity_monitor._capture.run.embedder import Embedder
-from uniformity_monitor._capture.run.grabs import first_argument, grabbed
+from uniformity_monitor._capture.run.grabs import grabbed, masked_argument
 from uniformity_monitor._capture.taps import Taps
 from uniformity_monitor._diagnose.depth import Point, profile_of
 from uniformity_monitor._diagnose.rows import Matrix, on_host, rivals_ahead
@@ -125,9 +125,7 @@ def _rows_of_call(embedder: Embedder, name: str, entry: str, call: Arguments) ->
     is_inside = roles.is_within(layer.path, entry) and layer.method == "forward"
     layer = replace(layer, is_picked=False) if is_inside else Layer(name, entry)
     args, kwargs = cloned(call)
-    masked = next(
-        (e for e in (kwargs, first_argument(args, kwargs)) if mask_of(e) is not None), None
-    )
+    masked = masked_argument(args, kwargs)
     work = partial(embedder.modules[entry], *args, **kwargs)
     with embedder.runtime.context():
         found, _ = grabbed(work, {name: layer.address}, embedder.modules, may_stop=True)

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from uniformity_monitor._base.devices import detached
 from uniformity_monitor._capture._compat import is_ordinary, largest_of_each
 from uniformity_monitor._capture.containers import leaves
 from uniformity_monitor._diagnose.training import Batch
@@ -36,7 +37,7 @@ class Journal:
         largest, self._largest = self._largest, []
         if not isinstance(loss, Tensor) or loss.numel() != 1 or not is_ordinary(loss):
             return
-        loss = loss.detach() if loss.requires_grad else loss
+        loss = detached(loss)
         self._numbers += [loss.reshape(()) if loss.ndim else loss, *largest]
         self._batches.append((step, len(largest), factor))
 

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from uniformity_monitor._base.devices import detached
 from uniformity_monitor._capture._compat import in_backward_pass
 from uniformity_monitor._capture.containers import leaves, map_tensors
 from uniformity_monitor._capture.taps import Taps
@@ -77,4 +78,4 @@ class Witness:
 
 def _with_own_containers(data: Any) -> Any:
     """A model may add its outputs to the dict that it is given. No graph is kept alive."""
-    return map_tensors(lambda tensor: tensor.detach() if tensor.requires_grad else tensor, data)
+    return map_tensors(detached, data)

@@ -9,7 +9,7 @@ from uniformity_monitor._capture.data.sources import TrainingSource
 from uniformity_monitor._capture.locate.layers import joint_name
 from uniformity_monitor._engine.collector import Collector
 from uniformity_monitor._engine.held_out import FIRST
-from uniformity_monitor._engine.settings import Settings
+from uniformity_monitor._engine.settings import Settings, logged_names
 
 _T = TypeVar("_T")
 
@@ -100,7 +100,7 @@ class Keys:
 
     def _all_own(self) -> list[str]:
         settings = self.collector.settings
-        names = [*settings.layers, *filter(None, [joint_name(settings.pair)])]
+        names = logged_names(settings.layers, settings.pair)
         return [key for name in names for key in self.of_layer(name)]
 
     def _sets(self) -> list[str]:

@@ -62,6 +62,9 @@ class Record:
             reports[index] = thin
             self._track(layer).refresh(index)
 
+    def latest(self) -> dict[str, Report]:
+        return {layer: reports[-1] for layer, reports in self.history.items()}
+
     def history_of(self, layer: str) -> History:
         """The layer's reports as the rules get them."""
         return self._track(layer).history()

@@ -70,7 +70,7 @@ class Reporter:
 
     def rewind(self, log_step: int) -> None:
         """The record's last resume is published with the next check."""
-        latest = {key: reports[-1] for key, reports in self._record.history.items()}
+        latest = self._record.latest()
         self._rewind = Rewind(self._record.resumes[-1], log_step, scalars_of(latest))
         self._published_diagnosis = self._record.diagnosis
 

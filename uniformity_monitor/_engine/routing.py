@@ -20,7 +20,7 @@ from uniformity_monitor._capture.locate.reaching import reach_by_cut, reach_plai
 from uniformity_monitor._capture.locate.study import Study
 from uniformity_monitor._capture.locate.tape import Tape
 from uniformity_monitor._capture.locate.trials import Trials
-from uniformity_monitor._capture.run.embedder import Embedder, Reached
+from uniformity_monitor._capture.run.embedder import Embedder, Reached, by_route
 from uniformity_monitor._capture.run.route import CutRoute, PlainRoute
 from uniformity_monitor._engine.settings import Settings
 
@@ -116,8 +116,7 @@ def reach_all(
     for name, path in settings.layers.items():
         if name in reached:
             continue
-        routes = {id(each.route): each.route for each in reached.values()}.values()
-        shared = [route for route in routes if isinstance(route, PlainRoute)]
+        shared = [route for route, _ in by_route(reached.values()) if isinstance(route, PlainRoute)]
         try:
             layers = candidates(name, path, embedder.modules, lesson)
             reached[name] = reach_plainly(embedder, layers, view, shared)

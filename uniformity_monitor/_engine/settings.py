@@ -78,7 +78,7 @@ class Settings:
             raise SetupError(why)
         stoppers = given["stop_on_collapse"]
         if isinstance(stoppers, bool):
-            stoppers = _logged_names(layers, pair) if stoppers else []
+            stoppers = logged_names(layers, pair) if stoppers else []
         given |= {
             "layers": layers,
             "pair": pair,
@@ -97,11 +97,11 @@ class Settings:
         return self.held_out if isinstance(self.held_out, dict) else {}
 
     def require_stoppers_among(self, sets: Iterable[str]) -> None:
-        allowed = [*_logged_names(self.layers, self.pair), *sets]
+        allowed = [*logged_names(self.layers, self.pair), *sets]
         _among(self.stop_on_collapse, allowed, "stop_on_collapse")
 
     def names_a_layer_to_stop(self) -> bool:
-        return bool({*self.stop_on_collapse} & {*_logged_names(self.layers, self.pair)})
+        return bool({*self.stop_on_collapse} & {*logged_names(self.layers, self.pair)})
 
     def reader(self) -> Reader:
         gathers = self.forward is None and not callable(self.augment)
@@ -139,7 +139,7 @@ def is_loggable(name: object) -> bool:
     )
 
 
-def _logged_names(layers: Iterable[str], pair: tuple[str, str] | None) -> list[str]:
+def logged_names(layers: Iterable[str], pair: tuple[str, str] | None) -> list[str]:
     return [*layers, *filter(None, [joint_name(pair)])]
 
 

@@ -31,8 +31,8 @@ from uniformity_monitor.rules._readings import (
     BY_LABELS,
     BY_VIEWS,
     RANK,
+    has_a_shape,
     has_room_for_its_task,
-    is_measurable,
     is_paired,
     isotropic_rank,
     view_distance,
@@ -47,7 +47,6 @@ from uniformity_monitor.rules._thresholds import (
     PATIENCE,
     RANK_FLOOR,
     RANK_LEFT,
-    SPREAD_FLOOR,
     VIEWS_APART,
     WARMUP,
 )
@@ -90,11 +89,6 @@ def _was_aligned(report: Measurement) -> bool:
     return is_paired(report) and view_distance(report) < VIEWS_APART / 2
 
 
-def _has_a_shape(report: Measurement) -> bool:
-    """The directions of rows that are nearly one point are complete collapse's to tell of."""
-    return is_measurable(report) and report.metrics["spread"] >= SPREAD_FLOOR
-
-
 def _is_low(rule: DimensionalCollapse, course: Course) -> bool:
     return is_flat(course.report, rule.floor * LOW_RANK / RANK_FLOOR)
 
@@ -128,7 +122,7 @@ def _has_learnt_its_classes(course: Course, level: Level) -> bool:
 
 def _fallen(rule: DimensionalCollapse, course: Course, held_before: bool) -> Trouble | None:
     level, loss = _earned(course), 1 - rule.fall
-    if not _has_a_shape(course.report) or not level.value or _has_learnt_its_classes(course, level):
+    if not has_a_shape(course.report) or not level.value or _has_learnt_its_classes(course, level):
         return None
     lost = 1 - course.now(RANK) / level.value
     if lost <= line_for_a_warning(loss, held_before=held_before):
@@ -142,7 +136,7 @@ def _settled(rule: DimensionalCollapse, course: Course, held_before: bool) -> Tr
     """From a rank that may have been the untrained network's, if there is cause to doubt that."""
     early, loss = course.past.early_rank, 1 - rule.fall
     if (
-        not _has_a_shape(course.report)
+        not has_a_shape(course.report)
         or early.report is None
         or _has_learnt_its_classes(course, early)
     ):
@@ -159,7 +153,7 @@ def _settled(rule: DimensionalCollapse, course: Course, held_before: bool) -> Tr
 
 
 def _flat(rule: DimensionalCollapse, course: Course, held_before: bool) -> Trouble | None:
-    flat = _has_a_shape(course.report) and is_flat(course.report, rule.floor)
+    flat = has_a_shape(course.report) and is_flat(course.report, rule.floor)
     return _trouble(course, _highest(course)) if flat else None
 
 
@@ -167,7 +161,7 @@ def _low(rule: DimensionalCollapse, course: Course, held_before: bool) -> Troubl
     """Healthy runs pass just above the floor, so there it is trouble only to stay."""
     stalled = held_before or (course.age >= 2 * rule.warmup and not is_gaining(course))
     low = has_no_tail(course.report) or (stalled and _is_low(rule, course))
-    return _trouble(course, _highest(course)) if low and _has_a_shape(course.report) else None
+    return _trouble(course, _highest(course)) if low and has_a_shape(course.report) else None
 
 
 # The stop.
@@ -236,4 +230,4 @@ class DimensionalCollapse(Conditional):
 
     def can_judge(self, report: Measurement) -> bool:
         """Rows that shrink to a point can gain rank, which is no recovery."""
-        return _has_a_shape(report) and not is_swamped(report)
+        return has_a_shape(report) and not is_swamped(report)

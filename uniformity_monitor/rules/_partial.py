@@ -11,7 +11,7 @@ from uniformity_monitor.rules._conditions import Condition, Conditional, Trouble
 from uniformity_monitor.rules._course import GROUP_SHAPES, Course
 from uniformity_monitor.rules._groups import group_in
 from uniformity_monitor.rules._parts import clump_in, merger_in, tokens_in
-from uniformity_monitor.rules._readings import is_measurable, token_shares
+from uniformity_monitor.rules._readings import has_a_shape, token_shares
 from uniformity_monitor.rules._settings import require_count
 from uniformity_monitor.rules._start import is_wide
 from uniformity_monitor.rules._thresholds import PATIENCE, SPREAD_FLOOR, WARMUP
@@ -88,7 +88,7 @@ class PartialCollapse(Conditional):
         require_count(self, "warmup", 0)
 
     def can_judge(self, report: Measurement) -> bool:
-        return is_measurable(report) and report.metrics["spread"] >= SPREAD_FLOOR
+        return has_a_shape(report)
 
 
 def part_in(report: Measurement) -> Trouble | None:

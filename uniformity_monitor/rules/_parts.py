@@ -12,6 +12,7 @@ from uniformity_monitor.rules._readings import (
     RANK,
     TOKEN_SHARES,
     count,
+    has_a_shape,
     is_measurable,
     isotropic_rank,
     rows_seen,
@@ -49,9 +50,7 @@ _TOKEN_WORDS = {
 
 def shows_parts(report: Measurement) -> bool:
     """Whether it has parts of its own. Other rules tell of a layer that has collapsed whole."""
-    if "clump_share" not in report.metrics or not is_measurable(report):
-        return False
-    return report.metrics["spread"] >= SPREAD_FLOOR
+    return "clump_share" in report.metrics and has_a_shape(report)
 
 
 def has_directions(report: Measurement, wanted: float) -> bool:

@@ -41,6 +41,11 @@ def is_measurable(report: Measurement) -> bool:
     return report.n_samples >= MIN_SAMPLES and report.dim > 1
 
 
+def has_a_shape(report: Measurement) -> bool:
+    """The directions of rows that are nearly one point are complete collapse's to tell of."""
+    return is_measurable(report) and report.metrics["spread"] >= SPREAD_FLOOR
+
+
 def is_spread_out(report: Measurement) -> bool:
     """Whether the rows are more than their mean."""
     return is_measurable(report) and report.metrics["spread"] >= SMALL_SPREAD

@@ -21,6 +21,7 @@ from uniformity_monitor._capture._compat import (
     argument_names,
     copies_of,
     is_ordinary,
+    named_arguments,
     overwrite,
     without_mode,
     written_arguments,
@@ -126,7 +127,7 @@ def _may_write(kernel: Any) -> bool:
 
 
 def _written(kernel: Any, args: Any, kwargs: dict[str, Any]) -> list[Tensor]:
-    given = dict(zip(argument_names(kernel), args, strict=False)) | kwargs
+    given = named_arguments(kernel, args, kwargs)
     names = [*written_arguments(kernel), *(_STATISTICS if given.get("training", True) else ())]
     return leaves([given.get(name) for name in names])
 

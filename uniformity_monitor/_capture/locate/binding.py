@@ -19,8 +19,7 @@ from uniformity_monitor._capture.containers import (
     key_of,
     map_parts,
     map_tensors,
-    named_parts,
-    named_tensors,
+    named_inputs,
 )
 from uniformity_monitor._capture.data.layout import Place
 from uniformity_monitor._capture.data.views import is_mask
@@ -70,8 +69,8 @@ def as_views(starts: Starts, tape: Tape, step: Offer | None, held: Offer) -> Ite
     if not held.views:
         return
     view, views = held.views[0], step.views if step else []
-    parts = _parts(view)
-    known = {id(part): key for each in views for key, part in _parts(each).items()}
+    parts = named_inputs(view)
+    known = {id(part): key for each in views for key, part in named_inputs(each).items()}
     is_a_selection = any(id(data) in known for data in starts.data.values())
     keys: dict[Value, str] = {}
     is_doubtful = False
@@ -95,14 +94,14 @@ def as_views(starts: Starts, tape: Tape, step: Offer | None, held: Offer) -> Ite
     given = [
         each
         for each in views
-        if _parts(each).keys() >= {keys.get(v) for v in starts.needed} - {None}
+        if named_inputs(each).keys() >= {keys.get(v) for v in starts.needed} - {None}
     ]
     yield _binding(keys, starts, view, given, None, is_doubtful=is_doubtful)
 
 
 def gathered(starts: Starts, tape: Tape, step: Offer | None, held: Offer) -> Iterator[Binding]:
     """In a view that is made of whichever entries of the batch the route needs."""
-    parts, places, is_doubtful = _parts(held.raw), dict[Value, str](), False
+    parts, places, is_doubtful = named_inputs(held.raw), dict[Value, str](), False
     for value in starts.needed:
         data = starts.data[value]
         if value.in_batch and value.key in parts and _fits(parts[value.key], data, is_known=True):
@@ -137,7 +136,7 @@ def _binding(
     *,
     is_doubtful: bool,
 ) -> Binding:
-    parts = _parts(view)
+    parts = named_inputs(view)
     entries = {value: _entry(key, parts[key], starts.data[value]) for value, key in keys.items()}
     for value in entries.keys() & starts.on_host:
         part = parts[keys[value]]
@@ -149,11 +148,6 @@ def _binding(
         return own[id(part)] if id(part) in own else map_tensors(lambda t: own.get(id(t), t), part)
 
     return Binding(entries, view, given, map_parts(rebuilt, view, is_input), layout, is_doubtful)
-
-
-def _parts(data: Any) -> dict[str, Any]:
-    """Each tensor, list of texts and graph, and a graph's own tensors."""
-    return named_parts(data, is_input) | named_tensors(data)
 
 
 def _fits(part: Any, data: Any, *, is_known: bool = False) -> bool:

@@ -4,7 +4,7 @@ from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from uniformity_monitor._capture.containers import is_tensor, map_parts, named_parts
+from uniformity_monitor._capture.containers import is_tensor, map_parts
 from uniformity_monitor._capture.locate import operations
 from uniformity_monitor._capture.locate.numbers import (
     is_an_argument,
@@ -12,7 +12,16 @@ from uniformity_monitor._capture.locate.numbers import (
     plain_numbers,
     taken_before,
 )
-from uniformity_monitor._capture.locate.tape import Call, Op, Taken, Tape, Value, is_value, lineage
+from uniformity_monitor._capture.locate.tape import (
+    Call,
+    Op,
+    Taken,
+    Tape,
+    Value,
+    is_value,
+    lineage,
+    values_in,
+)
 from uniformity_monitor._capture.locate.targets import Target
 from uniformity_monitor._capture.run.grabs import Address
 from uniformity_monitor._capture.run.route import (
@@ -146,7 +155,7 @@ class Cut:
             return [*given, *map(self._kept, self._sources_of(call))]
         if value.op.function is None:
             raise UncutError
-        operands = named_parts(value.op.arguments, is_value).values()
+        operands = values_in(value.op.arguments)
         return [self._kept(each) for each in (*operands, *self._sources_of(value.op))]
 
     def _arguments_of(self, call: Call) -> dict[Value, Value | None]:
@@ -200,8 +209,7 @@ class Cut:
         inside = [c for c in self._tape.returned_by.get(value, ()) if whole.holds(c.start)]
         if inside:
             call = inside[-1]
-            key = next(key for key, each in call.outputs.items() if each is value)
-            return Address(*call.site, "output", key, self._turn(call, whole))
+            return Address(*call.site, "output", call.output_key(value), self._turn(call, whole))
         op = value.op
         assert op is not None
         if op.function is None or op.scope is None or op.name == operations.SAME:
@@ -272,9 +280,7 @@ def _has_unseen_work(value: Value) -> bool:
 
 
 def _key_in(target: Target) -> str:
-    if target.layer.read_input:
-        return ""
-    return next((key for key, each in target.call.outputs.items() if each is target.anchor), "")
+    return "" if target.layer.read_input else target.call.output_key(target.anchor)
 
 
 def _bare_name(op: Op) -> str:

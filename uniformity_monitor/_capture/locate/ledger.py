@@ -17,12 +17,13 @@ from uniformity_monitor._capture.containers import (
     is_tensor,
     map_parts,
     map_tensors,
+    named_inputs,
     named_parts,
     named_tensors,
 )
 from uniformity_monitor._capture.locate import operations
 from uniformity_monitor._capture.locate.operations import SAME, UNSEEN
-from uniformity_monitor._capture.locate.tape import Call, Op, Tape, Value, is_value, lineage
+from uniformity_monitor._capture.locate.tape import Call, Op, Tape, Value, lineage, values_in
 
 _FARTHEST_UNSEEN = 4096
 
@@ -86,7 +87,7 @@ class Ledger:
 
     def note(self, function: Any, arguments: Any, written: Any, line: tuple[str, int]) -> None:
         """Record an operation. `written` is its result, or the tensor that it wrote to."""
-        name, operands = operations.name_of(function), _values_in(arguments)
+        name, operands = operations.name_of(function), values_in(arguments)
         inputs = operations.data_operands(name, operands) or self._texts()
         op = Op(next(self.clock), name, self.scope, inputs, function, arguments, line)
         if operations.mixes_features(name) and any(each.of_samples for each in inputs):
@@ -171,8 +172,8 @@ class Ledger:
         return value
 
     def _enter_inputs(self, data: Any, copies: Any, *, in_batch: bool) -> None:
-        copied = named_parts(copies, is_input) | named_tensors(copies)
-        for key, part in (named_parts(data, is_input) | named_tensors(data)).items():
+        copied = named_inputs(copies)
+        for key, part in named_inputs(data).items():
             if self._entry(part) is None:
                 value = self._new(part)
                 value.key, value.held, value.in_batch = key, copied[key], in_batch
@@ -244,10 +245,6 @@ class Ledger:
 
 def first_of(*tensors: Tensor) -> Tensor:
     return tensors[0]
-
-
-def _values_in(arguments: Any) -> list[Value]:
-    return list(named_parts(arguments, is_value).values())
 
 
 def _is_weight(part: Any) -> bool:

@@ -54,10 +54,7 @@ def runs_twice(target: Target, tape: Tape) -> bool:
         return False
     if any(map(_doubles_the_rows, own)):
         return True
-    trained = (
-        c for c in other_calls(target, tape) if not tape.trained.isdisjoint(c.outputs.values())
-    )
-    other = next(trained, None)
+    other = next(filter(tape.trains, other_calls(target, tape)), None)
     return other is not None and _are_alike(own, _preparation(other))
 
 

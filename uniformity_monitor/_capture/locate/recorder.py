@@ -17,7 +17,6 @@ from torch.overrides import TorchFunctionMode
 from uniformity_monitor._capture import roles
 from uniformity_monitor._capture._compat import (
     in_backward_pass,
-    is_compiled,
     is_tracing,
     switch_mode,
 )
@@ -26,9 +25,16 @@ from uniformity_monitor._capture.isolation.isolated import running_statistics
 from uniformity_monitor._capture.isolation.randomness import python_streams
 from uniformity_monitor._capture.locate import operations
 from uniformity_monitor._capture.locate.ledger import Ledger
-from uniformity_monitor._capture.locate.tape import Call, Taken, Tape, is_value, lineage
+from uniformity_monitor._capture.locate.tape import (
+    Call,
+    Taken,
+    Tape,
+    is_value,
+    trained_by,
+    values_in,
+)
 from uniformity_monitor._capture.run.grabs import by_name, calling_line, parameters_of
-from uniformity_monitor._capture.taps import CALL, Taps
+from uniformity_monitor._capture.taps import CALL, Taps, is_compiled_or_scripted, tappable
 
 _MOST_OPERATIONS = 200_000
 _MOST_COPIED_BYTES = 2**30
@@ -66,11 +72,10 @@ class Recorder(TorchFunctionMode):
         self._is_on = self._is_busy = self._is_stopped = False
         self._muted = 0
         self._taps = Taps()
-        modules = roles.named_modules(model)
-        for path, module, methods in _sites(modules):
+        for path, module in tappable(roles.named_modules(model)):
             around = partial(self._around, path, module)
             self._taps.add_forward(module, partial(around, CALL), partial(around, "forward"))
-            for method in methods:
+            for method in () if is_compiled_or_scripted(module) else _own_methods(type(module)):
                 self._taps.add(module, method, partial(around, method))
         if batch is not None:
             self._begin(batch)
@@ -132,7 +137,7 @@ class Recorder(TorchFunctionMode):
 
     def _note_reads(self, ledger: Ledger, name: str, arguments: Any, result: Any) -> None:
         tape, now = ledger.tape, next(ledger.clock)
-        for value in named_parts(arguments, is_value).values():
+        for value in values_in(arguments):
             if value.is_noise:
                 tape.first_draw = min(tape.first_draw, now)
             elif value.of_samples and not value.is_encoded:
@@ -146,8 +151,7 @@ class Recorder(TorchFunctionMode):
         with self._contained():
             losses = [ledger.value_of(tensor) for tensor in leaves(args[:1] or kwargs["tensors"])]
             ledger.tape.losses += losses
-            trained = lineage(losses, lambda value: (p for p in value.parents if p.has_gradient))
-            reaches_the_model = any(value.op and value.op.scope for value in trained)
+            reaches_the_model = any(value.op and value.op.scope for value in trained_by(losses))
         result = func(*args, **kwargs)
         if self._after_backward and (reaches_the_model or self._fault):
             self._after_backward()
@@ -245,23 +249,8 @@ class Recorder(TorchFunctionMode):
             self._fault = self._fault or error
 
 
-def _is_compiled(module: nn.Module) -> bool:
-    return is_compiled(module) or isinstance(module, torch.jit.ScriptModule)
-
-
 def _is_sealed(module: nn.Module) -> bool:
-    return isinstance(module, _FUSED) or _is_compiled(module)
-
-
-def _sites(modules: dict[str, nn.Module]) -> Iterator[tuple[str, nn.Module, list[str]]]:
-    """The modules to tap, and their further methods. A tap inside a graph would recompile it."""
-    compiled = [path for path, module in modules.items() if _is_compiled(module)]
-    seen: set[int] = set()
-    for path, module in modules.items():
-        is_inside = any(roles.is_within(path, outer) and path != outer for outer in compiled)
-        if id(module) not in seen and not is_inside:
-            seen.add(id(module))
-            yield path, module, [] if path in compiled else _own_methods(type(module))
+    return isinstance(module, _FUSED) or is_compiled_or_scripted(module)
 
 
 def _own_methods(kind: type) -> list[str]:

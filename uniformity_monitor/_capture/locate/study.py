@@ -129,5 +129,6 @@ class Study:
 
     def _as_trained(self, located: Located, target: Target) -> Located:
         tape = self.trials.tape
-        trains = not tape.trained.isdisjoint(target.call.outputs.values())
-        return replace(located, trains=trains, can_be_tapped=target.call in tape.calls)
+        return replace(
+            located, trains=tape.trains(target.call), can_be_tapped=target.call in tape.calls
+        )

@@ -15,6 +15,7 @@ import torch
 from torch import Tensor, nn
 
 from uniformity_monitor._capture import roles
+from uniformity_monitor._capture.containers import named_parts
 from uniformity_monitor._capture.taps import CALL
 
 
@@ -120,6 +121,10 @@ class Call:
     def enclosing(self) -> list[Call]:
         return [*self.parent.enclosing(), self.parent] if self.parent else []
 
+    def output_key(self, value: Value) -> str:
+        """The Python that reads the value from its result, or nothing if it is not in there."""
+        return next((key for key, each in self.outputs.items() if each is value), "")
+
     def holds(self, time: int) -> bool:
         return self.start <= time <= self.end
 
@@ -160,6 +165,10 @@ class Tape:
         own = (call for call in self.calls if self.modules[call.path] is self.modules[path])
         return sorted(own, key=lambda call: call.start)
 
+    def trains(self, call: Call) -> bool:
+        """Whether a gradient flows back to something that it returned."""
+        return not self.trained.isdisjoint(call.outputs.values())
+
     def calls_given(self, value: Value) -> list[Call]:
         """The calls that it was an argument of, the earliest first."""
         return self._calls_by_input.get(value, [])
@@ -178,8 +187,7 @@ class Tape:
 
     @cached_property
     def trained(self) -> set[Value]:
-        """All that the losses' gradients flow back to."""
-        return set(lineage(self.losses, lambda v: (p for p in v.parents if p.has_gradient)))
+        return set(trained_by(self.losses))
 
     @cached_property
     def returned_by(self) -> dict[Value, list[Call]]:
@@ -226,6 +234,15 @@ def depth_of(value: Value) -> int:
 def inputs_of(value: Value) -> list[Value]:
     """The step's inputs that it was made from."""
     return [each for each in lineage([value]) if each.is_input]
+
+
+def trained_by(losses: Iterable[Value]) -> list[Value]:
+    """All that the losses' gradients flow back to."""
+    return lineage(losses, lambda value: (p for p in value.parents if p.has_gradient))
+
+
+def values_in(arguments: Any) -> list[Value]:
+    return list(named_parts(arguments, is_value).values())
 
 
 def is_value(part: Any) -> bool:

@@ -94,20 +94,16 @@ def _call_of(layer: Layer, tape: Tape) -> Call | None:
         own = [call for call in outer if any(v.is_encoded for v in call.outputs.values())]
     if not own and layer.path:
         parts = [c for c in tape.calls if roles.is_within(c.path, layer.path) and c.outputs]
-        trained = [call for call in parts if _trains(call, tape)] or parts
+        trained = [call for call in parts if tape.trains(call)] or parts
         own = [call for call in trained if call.path == trained[-1].path]
-    return min(own, key=lambda call: (not _trains(call, tape), call.start), default=None)
-
-
-def _trains(call: Call, tape: Tape) -> bool:
-    return not tape.trained.isdisjoint(call.outputs.values())
+    return min(own, key=lambda call: (not tape.trains(call), call.start), default=None)
 
 
 def _inside_a_graph(layer: Layer, tape: Tape) -> Target | None:
     """Nothing is seen inside a compiled module, but a check runs it part by part."""
     around = [c for c in tape.calls if c.is_sealed and roles.is_within(layer.path, c.path)]
     is_empty = [c for c in around if not any(inner.parent is c for inner in tape.calls)]
-    outer = min(is_empty, key=lambda call: (not _trains(call, tape), call.start), default=None)
+    outer = min(is_empty, key=lambda call: (not tape.trains(call), call.start), default=None)
     if outer is None or outer.path == layer.path:
         return None
     call = Call(layer.path, layer.method, outer, outer.start, end=outer.end, is_sealed=True)
@@ -156,7 +152,7 @@ def _after_a_bare_matrix(value: Value, layer: Layer, tape: Tape) -> Target:
 
 
 def _item_of(value: Value, call: Call) -> str | None:
-    key = next(key for key, each in call.outputs.items() if each is value)
+    key = call.output_key(value)
     return key_of(key) if key and key.count("[") + key.count(".") == 1 else None
 
 

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from uniformity_monitor._capture._compat import DispatchMode, argument_names, is_ordinary
+from uniformity_monitor._capture._compat import DispatchMode, is_ordinary, named_arguments
 
 
 class BoundsGuard(DispatchMode):
@@ -21,8 +21,7 @@ class BoundsGuard(DispatchMode):
 
 
 def require_in_range(kernel: Any, args: Any, kwargs: dict[str, Any]) -> None:
-    given = dict(zip(argument_names(kernel), args, strict=False)) | kwargs
-    for index, lowest, size in _lookups(given):
+    for index, lowest, size in _lookups(named_arguments(kernel, args, kwargs)):
         if is_ordinary(index) and index.numel() and not index.is_floating_point():
             low, high = map(int, index.aminmax())
             if low < lowest or high >= size:

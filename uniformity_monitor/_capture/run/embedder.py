@@ -1,7 +1,7 @@
 """A view in, each layer's embeddings out."""
 
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import partial
@@ -52,6 +52,14 @@ class Reached:
     route: Route
     width: int
     note: str
+
+
+def by_route(reached: Iterable[Reached]) -> list[tuple[Route, list[Layer]]]:
+    """Each route once, with the layers that it runs."""
+    routes: dict[int, tuple[Route, list[Layer]]] = {}
+    for each in reached:
+        routes.setdefault(id(each.route), (each.route, []))[1].append(each.layer)
+    return list(routes.values())
 
 
 class Embedder:
@@ -269,8 +277,7 @@ class Embedder:
         self, view: Any, keep: Any, tokens: bool, unpooled: Unpooled | None
     ) -> Embedded:
         embeddings = {}
-        for route in {id(each.route): each.route for each in self.reached.values()}.values():
-            layers = [each.layer for each in self.reached.values() if each.route is route]
+        for route, layers in by_route(self.reached.values()):
             with self._hearing_tokens(layers, view, keep, unpooled):
                 outputs = self.run(route, layers, view)
             for layer in layers:

@@ -12,8 +12,10 @@ from typing import Any, Literal
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from uniformity_monitor._base.devices import detached
 from uniformity_monitor._capture._compat import unwrapped
 from uniformity_monitor._capture.containers import map_tensors, named_tensors, part_at
+from uniformity_monitor._capture.data.views import mask_of
 from uniformity_monitor._capture.roles import words
 from uniformity_monitor._capture.sharding import whole
 from uniformity_monitor._capture.taps import Taps
@@ -137,6 +139,12 @@ def first_argument(args: Any, kwargs: Any) -> Any:
     return next(iter((*args, *kwargs.values())), None)
 
 
+def masked_argument(args: Any, kwargs: Any) -> Any:
+    """The named arguments, or else the first one, if a mask of real tokens is among them."""
+    options = kwargs, first_argument(args, kwargs)
+    return next((each for each in options if mask_of(each) is not None), None)
+
+
 class _Site:
     def __init__(self, wanted: dict[Hashable, Address], keep: Callable[[Any, Any], None]) -> None:
         self._wanted, self._keep, self._turn = wanted, keep, 0
@@ -182,4 +190,4 @@ class _Operations(TorchFunctionMode):
 
 
 def _copy(tensor: Tensor) -> Tensor:
-    return whole(tensor.detach() if tensor.requires_grad else tensor).clone()
+    return whole(detached(tensor)).clone()

@@ -11,10 +11,9 @@ from torch import nn
 from uniformity_monitor._base.errors import without_frames
 from uniformity_monitor._capture._compat import in_backward_pass
 from uniformity_monitor._capture.containers import map_tensors
-from uniformity_monitor._capture.data.views import mask_of
 from uniformity_monitor._capture.isolation.isolated import without_autograd
 from uniformity_monitor._capture.locate.layers import Layer
-from uniformity_monitor._capture.run.grabs import first_argument
+from uniformity_monitor._capture.run.grabs import first_argument, masked_argument
 from uniformity_monitor._capture.sharding import whole
 from uniformity_monitor._capture.taps import Taps
 
@@ -60,10 +59,9 @@ class Overhearer:
             return method(*args, **kwargs)
         self.calls[layer.name] += 1
         is_wanted = self.calls[layer.name] <= self._most_calls
-        given = first_argument(args, kwargs)
-        masked = next((each for each in (kwargs, given) if mask_of(each) is not None), None)
+        masked = masked_argument(args, kwargs)
         if is_wanted and layer.read_input:
-            self._offer(layer, given, masked)
+            self._offer(layer, first_argument(args, kwargs), masked)
         output = method(*args, **kwargs)
         if is_wanted and not layer.read_input:
             self._offer(layer, output, masked)

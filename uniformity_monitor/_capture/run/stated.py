@@ -5,6 +5,7 @@ from collections.abc import Mapping
 
 from torch import nn
 
+from uniformity_monitor._capture import roles
 from uniformity_monitor._measure.similarity import COSINE, NAMED, ByTokens, Similarity
 
 _STATED = "similarity_fn_name"
@@ -12,8 +13,7 @@ _STATED = "similarity_fn_name"
 
 def stated_similarity(modules: Mapping[str, nn.Module], path: str) -> Similarity:
     """That of the layer at `path` or of the nearest module that holds it, and otherwise cosine."""
-    parts = path.split(".")
-    owners = (modules.get(".".join(parts[:depth])) for depth in range(len(parts), -1, -1))
+    owners = map(modules.get, [*reversed(roles.owners(path)), ""])
     owner = next((each for each in owners if each is not None and _STATED in dir(each)), None)
     # A shallow copy, since reading the name sets it where it was left to the default.
     twin = copy.copy(owner)

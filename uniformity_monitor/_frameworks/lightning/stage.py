@@ -224,8 +224,7 @@ class Stage:
         if not (watched and self.lifecycle.collector.source):
             return
         scalars.note_wrong_modes(trainer, watched, engine)
-        latest = {key: reports[-1] for key, reports in engine.record.history.items()}
-        known = scalars_of(latest) | engine.scalars()
+        known = scalars_of(engine.record.latest()) | engine.scalars()
         if not known and self.lifecycle.last_check:
             known = watched
         scalars.hold_patience(trainer, watched, self._held_patience, blind=engine.is_blind)

@@ -1,7 +1,7 @@
 """Which batches a Trainer has for a check: held-out, evaluation or training samples."""
 
 import copy
-from collections.abc import Callable, Mapping, Sequence, Sized
+from collections.abc import Callable, Mapping, Sized
 from functools import partial
 from itertools import islice
 from typing import Any
@@ -35,6 +35,7 @@ from uniformity_monitor._frameworks.transformers.sentences import (
     as_row,
     has_negatives,
     input_columns,
+    is_a_table,
     is_default_views,
     is_text,
     label_column,
@@ -74,7 +75,7 @@ def holds_pairs(settings: Settings, trainer: Any) -> bool:
     """Whether the samples of the first set that would be measured are two texts or more."""
 
     def are_pairs(data: Any) -> bool:
-        if not (hasattr(data, "column_names") or isinstance(data, Sequence)):
+        if not is_a_table(data):
             return False
         first = next(iter(copy.copy(data)), None)
         return is_text(first) and len({*input_columns(as_row(first, {}))} - {settings.groups}) > 1
@@ -106,8 +107,7 @@ def _source(collector: Collector, trainer: Any, data: Any, name: str) -> LoaderS
         return collector.loader_source(data, name)
     # A collator may make its random generator at its first call.
     collator = copy.copy(trainer.data_collator)
-    is_table = hasattr(data, "column_names") or isinstance(data, Sequence)
-    first = next(iter(copy.copy(data))) if is_table else None
+    first = next(iter(copy.copy(data))) if is_a_table(data) else None
     # A table of `datasets` holds samples, whatever their shape.
     may_hold_batches = not isinstance(data, Dataset) and not hasattr(data, "column_names")
     if given and may_hold_batches and _is_a_batch(first, trainer):
@@ -157,10 +157,8 @@ def _is_a_batch(item: Any, trainer: Any) -> bool:
 def _axes_of_a_sample(item: Mapping[str, Any], trainer: Any) -> int:
     """Those of the training set's, if it holds tensors too, and otherwise the usual number."""
     data = trainer.train_dataset
-    is_a_table = isinstance(data, Sequence) or (
-        hasattr(data, "column_names") and isinstance(data, Sized)
-    )
-    sample = main_tensor(data[0]) if is_a_table and len(data) else None
+    has_rows = is_a_table(data) and isinstance(data, Sized) and len(data) > 0
+    sample = main_tensor(data[0]) if has_rows else None
     if sample is not None:
         return sample.ndim
     return _AXES_OF_AN_IMAGE if "pixel_values" in item else 1

@@ -108,6 +108,11 @@ def input_columns(row: Row) -> list[str]:
     return [name for name in row if name not in (label_column(row), DATASET_NAME)]
 
 
+def is_a_table(data: Any) -> bool:
+    """Whether its first sample can be read without using it up."""
+    return hasattr(data, "column_names") or isinstance(data, Sequence)
+
+
 def is_text(item: Any) -> bool:
     """Whether it is a sample that the Trainer's collator, which expects tokens, cannot take."""
     if isinstance(item, Mapping):

@@ -17,6 +17,7 @@ from uniformity_monitor._frameworks.transformers.sentences import (
     as_row,
     for_sentences,
     input_columns,
+    is_a_table,
     is_text,
     label_column,
     matching_scores,
@@ -38,8 +39,7 @@ def for_a_sentence_model(settings: Settings, model: nn.Module) -> Settings:
 
 
 def _holds_texts(data: Any) -> bool:
-    is_a_table = isinstance(data, Sequence) or hasattr(data, "column_names")
-    return is_a_table and is_text(next(iter(data), None))
+    return is_a_table(data) and is_text(next(iter(data), None))
 
 
 def _loader(data: Any, model: Any, groups: str | None) -> DataLoader[Any]:
