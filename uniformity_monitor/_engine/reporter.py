@@ -143,7 +143,7 @@ class Reporter:
                 diagnosis=record.diagnosis if is_new else None,
                 rewind=rewind,
             )
-            self._send(update, self._scene())
+            self._send(update, self._scene(update.grounds))
 
     def _update(self, step: int, **news: Any) -> Update:
         story = story_of(self._record.resumes)
@@ -155,10 +155,10 @@ class Reporter:
         with self._faults.contained("Publishing"), preserved_rng(self._runtime.device):
             self._publisher.publish(update, scene)
 
-    def _scene(self) -> Scene:
+    def _scene(self, own: Grounds) -> Scene:
         record, others = self._record, [grounds_of(other) for other in self._others]
         stops = [record.stop_reason, *(other.stop_reason for other in self._others)]
-        grounds, stop_reason = sum(others, self._grounds()), next(filter(None, stops), None)
+        grounds, stop_reason = sum(others, own), next(filter(None, stops), None)
         return Scene(record.history, record.baseline, grounds, stop_reason, record.resumes)
 
     def _grounds(self) -> Grounds:
@@ -166,6 +166,7 @@ class Reporter:
         return self._record.grounds(self._settings.rules)
 
     def _conclusion(self) -> str:
+        scene = self._scene(self._grounds())
         if self.evaluates:
-            return printed.after_an_evaluation(self._scene())
-        return printed.after_a_fit(self._scene(), self._keys.judged_by_layer())
+            return printed.after_an_evaluation(scene)
+        return printed.after_a_fit(scene, self._keys.judged_by_layer())
