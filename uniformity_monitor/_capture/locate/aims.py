@@ -75,7 +75,7 @@ def _unnamed(name: str, choices: list[Choice], tape: Tape, *, is_pooled: bool) -
         likely = _ran([replace(each, note=each.note or _BY_NAME) for each in guesses], tape)
     # Whoever names a pooling for a model without a projector means its encoder's tokens.
     is_flat = bool(chosen) and chosen[0].anchor.ndim == 2
-    if is_pooled and is_flat and named.NO_PROJECTOR_FOUND in chosen[0].layer.note:
+    if is_pooled and is_flat and chosen[0].lacks_a_projector:
         return [*(each for each in likely if _has_tokens(each)), *chosen, *likely]
     return [*chosen, *likely]
 

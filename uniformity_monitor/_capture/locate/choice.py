@@ -87,9 +87,11 @@ def target_of(choice: Choice, name: str, tape: Tape) -> Target:
         return target
     value = choice.value
     note = choice.why
-    if note == _CODE or not (note == _PROTOTYPES or _is_a_heads_output(value, tape)):
+    has_a_head = note != _CODE and (note == _PROTOTYPES or _is_a_heads_output(value, tape))
+    if not has_a_head:
         note += f", {'and' if note == _GUESS else 'as'} {layers.NO_PROJECTOR_FOUND}"
     target = target_at(value, name, note, tape, choice.head)
+    target = replace(target, lacks_a_projector=not has_a_head)
     is_thin = value.ndim > 3 and value.shape[1] < _NARROWEST_MAP and not target.layer.feature_axis
     if is_thin and value.size <= _WIDEST_FLAT * value.shape[0]:
         return replace(target, layer=replace(target.layer, pool="flatten"))

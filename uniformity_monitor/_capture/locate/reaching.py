@@ -6,8 +6,6 @@ from dataclasses import replace
 from itertools import chain
 from typing import Any
 
-from torch import Tensor
-
 from uniformity_monitor._base.errors import (
     LayerError,
     SetupError,
@@ -22,7 +20,7 @@ from uniformity_monitor._capture.locate.guesses import candidate_routes
 from uniformity_monitor._capture.locate.layers import Layer
 from uniformity_monitor._capture.locate.tower_guesses import tower_routes
 from uniformity_monitor._capture.run.embedder import Embedder, Reached
-from uniformity_monitor._capture.run.outputs import RowCountError
+from uniformity_monitor._capture.run.outputs import RowCountError, Rows
 from uniformity_monitor._capture.run.route import CutRoute, PlainRoute, Route
 
 _ATTEMPTS_LISTED = 4
@@ -125,15 +123,13 @@ def _reached(
 ) -> dict[str, Reached]:
     rows = _rows(embedder, route, layers, view)
     return {
-        layer.name: Reached(layer, route, rows[layer.name][0].shape[1], rows[layer.name][1])
+        layer.name: Reached(layer, route, own.tensor.shape[1], own.note, own.is_by_sample)
         for layer in layers
-        if layer.name in rows
+        if (own := rows.get(layer.name))
     }
 
 
-def _rows(
-    embedder: Embedder, route: Route, layers: Sequence[Layer], view: Any
-) -> dict[str, tuple[Tensor, str]]:
+def _rows(embedder: Embedder, route: Route, layers: Sequence[Layer], view: Any) -> dict[str, Rows]:
     if count_rows(view) > (embedder.most_rows or math.inf):
         view = take_rows(view, slice(embedder.most_rows))
     try:

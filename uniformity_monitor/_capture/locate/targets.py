@@ -22,6 +22,8 @@ class Target:
     """What the layer's own module gives or takes, from which the value is derived."""
     call: Call
     """The call of that module."""
+    lacks_a_projector: bool = False
+    """Whether it was chosen in a model that has no head to measure."""
 
 
 def target_at(value: Value, name: str, note: str, tape: Tape, head: Op | None = None) -> Target:

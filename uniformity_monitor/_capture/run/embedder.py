@@ -23,7 +23,7 @@ from uniformity_monitor._capture.locate.layers import Layer
 from uniformity_monitor._capture.run.bounds import BoundsGuard
 from uniformity_monitor._capture.run.dropout import dropping
 from uniformity_monitor._capture.run.grabs import grabbed, hearing, noting_masks
-from uniformity_monitor._capture.run.outputs import EACH, Pool, to_rows, to_tokens
+from uniformity_monitor._capture.run.outputs import Pool, Rows, to_rows, to_tokens
 from uniformity_monitor._capture.run.route import USERS_FORWARD, CutRoute, PlainRoute, Route
 from uniformity_monitor._capture.run.some_tokens import some_tokens
 from uniformity_monitor._capture.run.wording import route_text
@@ -52,6 +52,7 @@ class Reached:
     route: Route
     width: int
     note: str
+    is_by_sample: bool
 
 
 def by_route(reached: Iterable[Reached]) -> list[tuple[Route, list[Layer]]]:
@@ -155,9 +156,9 @@ class Embedder:
 
     def has_a_row_a_sample(self, name: str) -> bool:
         """Whether two views' rows correspond. Their tokens or nodes need not."""
-        return EACH not in self.reached[name].note
+        return self.reached[name].is_by_sample
 
-    def rows(self, layer: Layer, output: Any, view: Any, keep: Any) -> tuple[Tensor, str]:
+    def rows(self, layer: Layer, output: Any, view: Any, keep: Any) -> Rows:
         return to_rows(output, layer, self.pools.get(layer.name), self._own(layer, view), keep)
 
     def unpooled(self, layer: Layer, output: Any, view: Any, keep: Any) -> Unpooled:

@@ -1,7 +1,7 @@
 """From whatever a layer returns to rows of embeddings."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -17,8 +17,6 @@ Pool = str | Callable[[Any], Tensor]
 
 POOLS = ("mean", "max", "cls", "last", "flatten", "each")
 
-EACH = "a row for each"
-
 _EMBEDDING_KEYS = (
     *("z", "projection", "projections", "proj", "embedding", "embeddings", "emb"),
     *("sentence_embedding", "pooler_output", "last_hidden_state", "features", "feats"),
@@ -27,10 +25,18 @@ _EMBEDDING_KEYS = (
 _TOKEN_KEYS = ("last_hidden_state", "token_embeddings")
 
 
+class Rows(NamedTuple):
+    tensor: Tensor
+    note: str
+    """In words, how they were taken from the layer's output."""
+    is_by_sample: bool = True
+    """Otherwise each token or node has a row."""
+
+
 def to_rows(
     output: Any, layer: Layer, pool: Pool | None, view: Any = None, keep: Any = slice(None)
-) -> tuple[Tensor, str]:
-    """The embeddings of the samples in `keep`, and in words how they were taken from `output`.
+) -> Rows:
+    """The embeddings of the samples in `keep`.
 
     Without a `pool`, it is the one that training was seen to use, or else the usual one.
     """
@@ -46,7 +52,8 @@ def to_rows(
         how = pool or layer.pool or ("each" if is_by_node(tensor, view) else "mean")
         if how == "each" and is_float(tensor) and tensor.ndim > 1:
             rows, what = _each(tensor, view, keep)
-            return rows, ", ".join(filter(None, [picked, f"{EACH} {what}"]))
+            note = ", ".join(filter(None, [picked, f"a row for each {what}"]))
+            return Rows(rows, note, is_by_sample=False)
         rows, pooled = pool_rows(tensor, how, view)
         notes = [picked, pooled]
     if not (is_float(rows) and rows.ndim == 2):
@@ -56,7 +63,7 @@ def to_rows(
         )
     if view is not None and len(rows) != count_rows(view):
         raise RowCountError(f"gave {len(rows)} rows for {count_rows(view)} samples")
-    return kept_rows(rows, keep), ", ".join(filter(None, notes))
+    return Rows(kept_rows(rows, keep), ", ".join(filter(None, notes)))
 
 
 def with_features_last(tensor: Any, layer: Layer) -> Any:

@@ -102,7 +102,7 @@ def _chosen(held_out: Any, trainer: Any, evaluated: Any) -> tuple[dict[str, Any]
 
 
 def _source(collector: Collector, trainer: Any, data: Any, name: str) -> LoaderSource:
-    given = name.startswith("held_out")
+    given = collector.settings.held_out is not None
     if isinstance(data, DataLoader) or (isinstance(data, Sized) and not len(data)):
         return collector.loader_source(data, name)
     # A collator may make its random generator at its first call.
@@ -184,7 +184,8 @@ def _text_source(
     )
     if column not in (*LABEL_COLUMNS, DATASET_NAME):
         rows = [{key: value for key, value in row.items() if key != column} for row in rows]
-    if name.startswith("held_out") and not set(input_columns(rows[0])) & _mapped_columns(collator):
+    given = collector.settings.held_out is not None
+    if given and not set(input_columns(rows[0])) & _mapped_columns(collator):
         rows = [_renamed(row, like) for row in rows]
     if not trains_sentences(trainer):
         collator = Tokeniser(tokenizer_of(trainer))
