@@ -257,7 +257,7 @@ class UniformityMonitor(Findings, Callback):
         trains = trainer.state.fn == "fit"
         keeps_healthy = self._keeps_healthy and trains and not trainer.fast_dev_run
         lifecycle = Lifecycle(
-            Collector(model, self._settings, runtime, None if trains else record.lesson),
+            Collector(model, self._settings, runtime, None if trains else record.step_routes),
             sinks,
             record,
             trains=trains,

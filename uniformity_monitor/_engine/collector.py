@@ -19,8 +19,8 @@ from uniformity_monitor._capture.data.batch import Batch
 from uniformity_monitor._capture.data.sources import LoaderSource, Source, TrainingSource
 from uniformity_monitor._capture.data.views import are_equal, count_rows
 from uniformity_monitor._capture.locate.layers import Layer
-from uniformity_monitor._capture.locate.lesson import Lesson
 from uniformity_monitor._capture.locate.other_passes import rows_at_once
+from uniformity_monitor._capture.locate.step_routes import StepRoutes
 from uniformity_monitor._capture.locate.tape import Tape
 from uniformity_monitor._capture.run.embedder import Embedded, Embedder
 from uniformity_monitor._capture.run.intake import Captured
@@ -56,15 +56,19 @@ class Collector:
     """Every rank makes the same calls in the same order. The Lifecycle says when."""
 
     def __init__(
-        self, model: nn.Module, settings: Settings, runtime: Runtime, lesson: Lesson | None = None
+        self,
+        model: nn.Module,
+        settings: Settings,
+        runtime: Runtime,
+        step_routes: StepRoutes | None = None,
     ) -> None:
-        """`lesson` is what an earlier fit showed."""
+        """`step_routes` is what an earlier fit showed."""
         self.settings, self.runtime = settings, runtime
         augment = settings.augment if callable(settings.augment) else None
         self.embedder = Embedder(
             model, settings.pool, settings.forward, augment, runtime, settings.pair
         )
-        self.trust = Trust(self.embedder, settings, lesson or Lesson())
+        self.trust = Trust(self.embedder, settings, step_routes or StepRoutes())
         self.source: Source | None = None
         self.further = FurtherSets()
         self.shared_batches: float | None = None
@@ -116,22 +120,22 @@ class Collector:
         self._trained_rows = max(self.runtime.peers.everyone(lambda: rows_at_once(tape, views)))
         self._limit_rows()
 
-        def study() -> Lesson:
+        def study() -> StepRoutes:
             batches = routing.batches_for(tape, source, embedder, self.settings)
             return routing.study(tape, batches, embedder, self.settings.layers)
 
-        lesson = self.trust.lesson = within_memory(study, embedder, source)
+        step_routes = self.trust.step_routes = within_memory(study, embedder, source)
         if views:
             self.samples_in_a_batch = count_rows(views[0])
-            passes = len(lesson.layout) if lesson.layout else len(views)
-            self._rows_in_a_batch = self.samples_in_a_batch * max(passes, 1 + lesson.has_twins)
+            passes = len(step_routes.layout) if step_routes.layout else len(views)
+            self._rows_in_a_batch = self.samples_in_a_batch * max(passes, 1 + step_routes.has_twins)
 
     def find_routes(self) -> None:
         """A collective: run the layers on the first batch. What a step could mend is not raised."""
         assert self.source is not None
         try:
             within_memory(self._find_routes, self.embedder, self.source)
-            self.further.rehearse(self.trust.lesson.layout, self.embedder, self.settings)
+            self.further.rehearse(self.trust.step_routes.layout, self.embedder, self.settings)
             self._no_memory = None
         except RuntimeError as error:
             if not is_out_of_memory(error):
@@ -203,7 +207,7 @@ class Collector:
         share = self.runtime.peers.share(self.settings.max_samples)
         # Two batches to spare, since the last may be short.
         is_near = early or (left - 2) * max(self.samples_in_a_batch, 1) <= share
-        unverified = [self.trust.lesson.located[name] for name in self.trust.unverified()]
+        unverified = [self.trust.step_routes.located[name] for name in self.trust.unverified()]
         if unverified and (is_near or self.validation):
             self.training.listen(unverified, outlook.calls)
 
@@ -263,7 +267,7 @@ class Collector:
 
     def _first_batch(self) -> Batch:
         assert self.source is not None
-        layout, before = self.trust.lesson.layout, self.source.reader.layout
+        layout, before = self.trust.step_routes.layout, self.source.reader.layout
         batch = routing.first_batch_like(layout, self.source, self.embedder)
         if (
             layout
@@ -274,8 +278,8 @@ class Collector:
         return batch
 
     def _rehearse(self, batch: Batch) -> None:
-        embedder, peers, lesson = self.embedder, self.runtime.peers, self.trust.lesson
-        own = are_equal(*batch.views) if len(batch.views) > 1 else lesson.has_twins
+        embedder, peers, step_routes = self.embedder, self.runtime.peers, self.trust.step_routes
+        own = are_equal(*batch.views) if len(batch.views) > 1 else step_routes.has_twins
         has_twins = peers.all_of(own)
         if peers.size > 1:
             embedder.spare = batch.on_host()
@@ -283,7 +287,9 @@ class Collector:
         def attempt() -> SetupError | None:
             with embedder.isolated():
                 view = batch.views[0]
-                embedder.reached, error = routing.reach_all(embedder, self.settings, lesson, view)
+                embedder.reached, error = routing.reach_all(
+                    embedder, self.settings, step_routes, view
+                )
                 try:
                     self._views = rehearsal.rehearse(
                         embedder, batch, self.settings, twins=has_twins
@@ -300,7 +306,7 @@ class Collector:
         layers, modules = {}, self.embedder.modules
         for name, path in self.settings.layers.items():
             with suppress(SetupError):
-                layers[name] = routing.candidates(name, path, modules, self.trust.lesson)[0]
+                layers[name] = routing.candidates(name, path, modules, self.trust.step_routes)[0]
         return layers | {name: each.layer for name, each in self.embedder.reached.items()}
 
     def _can_listen(self) -> bool:

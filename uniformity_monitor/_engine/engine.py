@@ -97,7 +97,7 @@ class Engine:
 
     def conclude_the_step(self, epoch: int | None, step: int | None) -> None:
         """Tell what the first step showed."""
-        self.record.lesson = self.collector.trust.lesson
+        self.record.step_routes = self.collector.trust.step_routes
         for topic, caution in (
             self.collector.trust.cautions().items() if self.runtime.peers.rank == 0 else ()
         ):
@@ -208,7 +208,7 @@ class Engine:
             own(name): trust.explain(name, own(name), self.keys.training(name))
             for name in trust.unverified()
         }
-        settled = [own(name) for name in self.settings.layers if name in trust.lesson.located]
+        settled = [own(name) for name in self.settings.layers if name in trust.step_routes.located]
         self._notice(UNVERIFIED, unverified, settled, epoch, step)
 
     def _notice(

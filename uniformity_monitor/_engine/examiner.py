@@ -244,7 +244,7 @@ class Examiner:
         def brought(steps: list[Step], move: Callable[[Any], Any]) -> list[Step]:
             return [Step(move(step.batch), list(map(move, step.calls))) for step in steps]
 
-        stays = self._record.lesson.stays_on_host
+        stays = self._record.step_routes.stays_on_host
         steps = self._heard
         if self._peers.size > 1:
             on_host = partial(brought, steps, partial(map_tensors, host_copy))
@@ -277,7 +277,7 @@ class Examiner:
                             return found
             return found
 
-        stays = self._record.lesson.stays_on_host
+        stays = self._record.step_routes.stays_on_host
         return [batch.to(self._device, stays) for batch in self._peers.from_rank_zero(read)]
 
     def _tried(self, experiment: Callable[[], _T]) -> _T | None:

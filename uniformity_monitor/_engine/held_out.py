@@ -13,7 +13,7 @@ from uniformity_monitor._capture.data.batch import Batch, is_empty
 from uniformity_monitor._capture.data.sources import LoaderSource, Source
 from uniformity_monitor._capture.data.views import main_tensor, take_rows
 from uniformity_monitor._capture.isolation.randomness import preserved_rng
-from uniformity_monitor._capture.locate.lesson import Lesson
+from uniformity_monitor._capture.locate.step_routes import StepRoutes
 from uniformity_monitor._capture.run.embedder import Embedder
 from uniformity_monitor._engine import routing
 from uniformity_monitor._engine.settings import Settings
@@ -95,7 +95,9 @@ def _gives_batches(
         if has_a_loader or batch.labels is not None:
             return True
         return (
-            routing.reach_all(embedder, settings, Lesson(), take_rows(batch.views[0], slice(2)))[1]
+            routing.reach_all(
+                embedder, settings, StepRoutes(), take_rows(batch.views[0], slice(2))
+            )[1]
             is None
         )
 

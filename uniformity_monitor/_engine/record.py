@@ -8,7 +8,7 @@ from typing import Any
 from uniformity_monitor._base.diagnosis import Diagnosis
 from uniformity_monitor._base.resume import Resume
 from uniformity_monitor._base.versions import require_version
-from uniformity_monitor._capture.locate.lesson import Lesson
+from uniformity_monitor._capture.locate.step_routes import StepRoutes
 from uniformity_monitor._diagnose.start import Start
 from uniformity_monitor._diagnose.training import Training
 from uniformity_monitor.report import Alert, Report
@@ -49,7 +49,7 @@ class Record:
     set_aside: str | None = None
     """The stop that `restart` has cleared, until the resume is told."""
     verified: dict[str, bool | None] = field(default_factory=dict)
-    lesson: Lesson = field(default_factory=Lesson)
+    step_routes: StepRoutes = field(default_factory=StepRoutes)
     """What this process saw of a training step. Routes are code, so no checkpoint holds them."""
     layers: Sequence[str] | None = None
     """Those that are logged now. A resumed run may hold others."""

@@ -19,8 +19,8 @@ from uniformity_monitor._capture.data.layout import Place, possible_inputs
 from uniformity_monitor._capture.data.sources import Source
 from uniformity_monitor._capture.data.views import count_rows
 from uniformity_monitor._capture.locate.layers import OWN_OUTPUT, Modules, named_layer
-from uniformity_monitor._capture.locate.lesson import Lesson
 from uniformity_monitor._capture.locate.reaching import reach_plainly
+from uniformity_monitor._capture.locate.step_routes import StepRoutes
 from uniformity_monitor._capture.locate.tape import Tape
 from uniformity_monitor._capture.run.embedder import Embedder
 from uniformity_monitor._engine import routing
@@ -41,8 +41,8 @@ def after_a_step(
         batches = routing.batches_for(tape, source, embedder, settings)
 
         def is_proven(path: str) -> bool:
-            lesson = routing.study(tape, batches, embedder, {path: path})
-            return path in lesson.located and bool(lesson.located[path].verified)
+            step_routes = routing.study(tape, batches, embedder, {path: path})
+            return path in step_routes.located and bool(step_routes.located[path].verified)
 
         return _other_layers(embedder.modules, error.likely, is_proven)
     return ""
@@ -58,7 +58,7 @@ def without_a_step(
         return bool(reach_plainly(embedder, [named_layer("", path, embedder.modules)], view))
 
     def takes(view: Any) -> bool:
-        return routing.reach_all(embedder, settings, Lesson(), view)[1] is None
+        return routing.reach_all(embedder, settings, StepRoutes(), view)[1] is None
 
     advice = ""
     with suppress(Exception), embedder.isolated():

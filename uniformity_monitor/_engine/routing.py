@@ -15,8 +15,8 @@ from uniformity_monitor._capture.data.sources import Source
 from uniformity_monitor._capture.locate.binding import Offer
 from uniformity_monitor._capture.locate.feeds import Batches
 from uniformity_monitor._capture.locate.layers import Layer, Modules, likely_layers, named_layer
-from uniformity_monitor._capture.locate.lesson import Lesson
 from uniformity_monitor._capture.locate.reaching import reach_by_cut, reach_plainly
+from uniformity_monitor._capture.locate.step_routes import StepRoutes
 from uniformity_monitor._capture.locate.study import Study
 from uniformity_monitor._capture.locate.tape import Tape
 from uniformity_monitor._capture.locate.trials import Trials
@@ -56,11 +56,11 @@ def batches_for(tape: Tape, source: Source, embedder: Embedder, settings: Settin
 
 def study(
     tape: Tape, batches: Batches, embedder: Embedder, layers: Mapping[str, str | None]
-) -> Lesson:
+) -> StepRoutes:
     """A collective: what the step shows of these layers."""
 
-    def work(meeting: Meeting) -> Lesson:
-        return Study(Trials(embedder, tape, meeting), batches).lesson(layers)
+    def work(meeting: Meeting) -> StepRoutes:
+        return Study(Trials(embedder, tape, meeting), batches).step_routes(layers)
 
     with embedder.isolated():
         return in_step(embedder.runtime.peers, work)
@@ -91,9 +91,11 @@ def first_batch_like(layout: list[Place] | None, source: Source, embedder: Embed
     return first_batch(source, embedder)
 
 
-def candidates(name: str, path: str | None, modules: Modules, lesson: Lesson) -> list[Layer]:
+def candidates(
+    name: str, path: str | None, modules: Modules, step_routes: StepRoutes
+) -> list[Layer]:
     """The layer that the step showed, or else those that names suggest."""
-    located = lesson.located.get(name)
+    located = step_routes.located.get(name)
     if located is None or located.layer.path not in modules:
         return likely_layers(name, modules) if path is None else [named_layer(name, path, modules)]
     if path is None and located.verified is None:
@@ -103,12 +105,12 @@ def candidates(name: str, path: str | None, modules: Modules, lesson: Lesson) ->
 
 
 def reach_all(
-    embedder: Embedder, settings: Settings, lesson: Lesson, view: Any
+    embedder: Embedder, settings: Settings, step_routes: StepRoutes, view: Any
 ) -> tuple[dict[str, Reached], SetupError | None]:
     """The layers that have a route, and why another has none. The model must be isolated."""
     reached: dict[str, Reached] = {}
     errors: dict[str, SetupError] = {}
-    for route, layers in _by_cut_route(lesson, settings):
+    for route, layers in _by_cut_route(step_routes, settings):
         try:
             reached |= reach_by_cut(embedder, layers, route, view)
         except SetupError as error:
@@ -118,7 +120,7 @@ def reach_all(
             continue
         shared = [route for route, _ in by_route(reached.values()) if isinstance(route, PlainRoute)]
         try:
-            layers = candidates(name, path, embedder.modules, lesson)
+            layers = candidates(name, path, embedder.modules, step_routes)
             reached[name] = reach_plainly(embedder, layers, view, shared)
         except SetupError as error:
             errors.setdefault(name, error)
@@ -141,9 +143,11 @@ def _views_in(raw: Any, reader: Any) -> list[Any]:
     return []
 
 
-def _by_cut_route(lesson: Lesson, settings: Settings) -> list[tuple[CutRoute, list[Layer]]]:
+def _by_cut_route(
+    step_routes: StepRoutes, settings: Settings
+) -> list[tuple[CutRoute, list[Layer]]]:
     routes: dict[CutRoute, list[Layer]] = {}
-    for name, located in lesson.located.items():
+    for name, located in step_routes.located.items():
         if located.route and name in settings.layers:
             routes.setdefault(located.route, []).append(located.layer)
     return list(routes.items())

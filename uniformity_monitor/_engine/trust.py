@@ -6,7 +6,7 @@ from typing import Any
 from uniformity_monitor._capture.containers import outline
 from uniformity_monitor._capture.locate import likeness
 from uniformity_monitor._capture.locate.layers import Layer
-from uniformity_monitor._capture.locate.lesson import Lesson, Located
+from uniformity_monitor._capture.locate.step_routes import Located, StepRoutes
 from uniformity_monitor._capture.run.embedder import Embedder
 from uniformity_monitor._engine.settings import Settings
 
@@ -16,8 +16,8 @@ _OTHER_LOOP = "the validation step gives it other rows than training's route doe
 class Trust:
     """A route is proven on training's batch. The held-out batches must bear that out."""
 
-    def __init__(self, embedder: Embedder, settings: Settings, lesson: Lesson) -> None:
-        self.lesson = lesson
+    def __init__(self, embedder: Embedder, settings: Settings, step_routes: StepRoutes) -> None:
+        self.step_routes = step_routes
         self.agreeing: dict[str, bool | None] = {}
         """For layers that a validation loop gave, whether the monitor's route gave the same."""
         self._embedder, self._settings = embedder, settings
@@ -25,13 +25,13 @@ class Trust:
 
     def hold_to(self, view: Any) -> None:
         """A collective: note where a held-out view is unlike what the routes were proven on."""
-        located = self.lesson.located
+        located = self.step_routes.located
         self._gaps = self._embedder.runtime.peers.from_rank_zero(
             lambda: {name: self._gap(each, view) for name, each in located.items() if each.verified}
         )
 
     def verified(self, name: str) -> bool | None:
-        located, agrees = self.lesson.located.get(name), self.agreeing.get(name, True)
+        located, agrees = self.step_routes.located.get(name), self.agreeing.get(name, True)
         own = located.verified if located else None
         if self._gaps.get(name):
             own = False
@@ -48,7 +48,7 @@ class Trust:
     def training_covers_the_rest(self) -> bool:
         """Whether training's own outputs can be judged for each layer that has no route."""
         rest = self._settings.layers.keys() - self._embedder.reached.keys()
-        located = [self.lesson.located.get(name) for name in rest]
+        located = [self.step_routes.located.get(name) for name in rest]
         return not self._settings.forward and all(e and e.verified is not None for e in located)
 
     def describe(self, layer: Layer) -> str:
@@ -65,7 +65,7 @@ class Trust:
         sentences = [f"The monitor's pass differs from training: {self._doubt(name)}."]
         if key != training_key and name in self._embedder.reached:
             sentences.append(f"Its values are logged under {key}, but are not judged.")
-        if self.lesson.located[name].can_be_tapped:
+        if self.step_routes.located[name].can_be_tapped:
             sentences.append(
                 f"Training's own outputs are logged under {training_key}, and are judged, with no "
                 "baseline."
@@ -86,10 +86,10 @@ class Trust:
                 "that noise, with the same draws at every check. Set forward= to a function that "
                 "runs it without them."
             )
-            for name, each in self.lesson.located.items()
+            for name, each in self.step_routes.located.items()
             if each.is_random
         }
-        if towers := self.lesson.unwatched_towers:
+        if towers := self.step_routes.unwatched_towers:
             cautions["towers"] = (
                 "The loss compares two towers, and only one is watched. Either can collapse "
                 f'alone, so set pair=("{towers[0]}", "{towers[1]}") to watch both.'
@@ -97,7 +97,7 @@ class Trust:
         return cautions
 
     def _standing(self, name: str) -> str:
-        located, verified = self.lesson.located.get(name), self.verified(name)
+        located, verified = self.step_routes.located.get(name), self.verified(name)
         if verified:
             return "verified against a training step"
         if verified is False:
@@ -110,7 +110,7 @@ class Trust:
         return f"not compared with a training step{advice}"
 
     def _doubt(self, name: str) -> str:
-        return self.lesson.located[name].doubt or self._gaps.get(name) or _OTHER_LOOP
+        return self.step_routes.located[name].doubt or self._gaps.get(name) or _OTHER_LOOP
 
     def _gap(self, located: Located, view: Any) -> str:
         reached = self._embedder.reached.get(located.layer.name)

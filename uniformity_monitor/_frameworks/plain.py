@@ -60,7 +60,7 @@ class Stall:
         """A collective."""
         before, self._weight = self._weight, some_weight(self._collector.embedder.model)
         is_blind = self._record.training.loss is None and self._record.training.broke_at is None
-        trains = bool(self._collector.trust.lesson.located)
+        trains = bool(self._collector.trust.step_routes.located)
         return self._collector.runtime.peers.all_of(is_blind and trains and before == self._weight)
 
 
@@ -90,7 +90,7 @@ def runtime_of(model: nn.Module, record: Record) -> Runtime:
     return Runtime(
         device=device,
         peers=peers,
-        transfer=lambda batch: to_device(batch, device, record.lesson.stays_on_host),
+        transfer=lambda batch: to_device(batch, device, record.step_routes.stays_on_host),
         sharded_root=root_if_sharded(model),
         progress_bar=peers.rank == 0,
         observable=not any(map(is_compiled, wrappers(model))),

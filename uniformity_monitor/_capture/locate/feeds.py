@@ -15,9 +15,9 @@ from uniformity_monitor._base.devices import is_away
 from uniformity_monitor._capture.locate import likeness
 from uniformity_monitor._capture.locate.binding import Binding, Offer, Starts, as_views, gathered
 from uniformity_monitor._capture.locate.cut import Cut
-from uniformity_monitor._capture.locate.lesson import Expected
 from uniformity_monitor._capture.locate.other_passes import second_pass
 from uniformity_monitor._capture.locate.reference import Reference, entry_values
+from uniformity_monitor._capture.locate.step_routes import Expected
 from uniformity_monitor._capture.locate.tape import Tape, Value, lineage
 from uniformity_monitor._capture.locate.targets import Target
 from uniformity_monitor._capture.locate.trials import Trials

@@ -20,7 +20,7 @@ from uniformity_monitor._capture.run.route import Arithmetic, CutRoute, Route
 
 
 @dataclass(frozen=True)
-class Proof:
+class RouteProof:
     trials: Trials
     references: Mapping[str, Sequence[Any]]
     """For each layer, what training's own calls give. One of them must be matched."""

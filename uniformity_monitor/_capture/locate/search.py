@@ -14,10 +14,10 @@ from uniformity_monitor._capture.locate.binding import Binding
 from uniformity_monitor._capture.locate.cut import Cut, Scissors
 from uniformity_monitor._capture.locate.feeds import Feed, expected_in
 from uniformity_monitor._capture.locate.layers import Layer
-from uniformity_monitor._capture.locate.lesson import Located
-from uniformity_monitor._capture.locate.proof import Proof
+from uniformity_monitor._capture.locate.proof import RouteProof
 from uniformity_monitor._capture.locate.reaching import reach_by_cut
 from uniformity_monitor._capture.locate.reference import Reference
+from uniformity_monitor._capture.locate.step_routes import Located
 from uniformity_monitor._capture.locate.tape import Value, inputs_of
 from uniformity_monitor._capture.locate.targets import Target
 from uniformity_monitor._capture.locate.trials import Run, Trials
@@ -104,7 +104,7 @@ class Search:
             return {}
         layers = [target.layer for target in targets]
         references = {name: [output] for name, output in self.reference.run.outputs.items()}
-        proof = Proof(trials, references)
+        proof = RouteProof(trials, references)
         matched = proof.matching(run.route, layers, views, run.outputs)
         arrangements = proof.arrangements(run.route, layers, views[0], run.outputs)
         located = {}

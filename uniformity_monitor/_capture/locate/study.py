@@ -1,4 +1,4 @@
-"""From a recorded step to its Lesson: each layer's tensor, its route and the proof."""
+"""From a recorded step to its StepRoutes: each layer's tensor, its route and the proof."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -8,12 +8,12 @@ from typing import Any
 from uniformity_monitor._capture.locate.aims import aims_in
 from uniformity_monitor._capture.locate.feeds import Batches, Feeds
 from uniformity_monitor._capture.locate.layers import Layer
-from uniformity_monitor._capture.locate.lesson import Lesson, Located
 from uniformity_monitor._capture.locate.other_passes import runs_twice
-from uniformity_monitor._capture.locate.proof import Proof
+from uniformity_monitor._capture.locate.proof import RouteProof
 from uniformity_monitor._capture.locate.reaching import plainly, reach_plainly
 from uniformity_monitor._capture.locate.reference import Reference, reference_for
 from uniformity_monitor._capture.locate.search import Found, Search, at_trainings_size
+from uniformity_monitor._capture.locate.step_routes import Located, StepRoutes
 from uniformity_monitor._capture.locate.targets import Target
 from uniformity_monitor._capture.locate.trials import Trials
 from uniformity_monitor._capture.locate.users_route import by_users_forward
@@ -30,12 +30,12 @@ class Study:
     trials: Trials
     batches: Batches
 
-    def lesson(self, layers: Mapping[str, str | None]) -> Lesson:
+    def step_routes(self, layers: Mapping[str, str | None]) -> StepRoutes:
         tape, embedder = self.trials.tape, self.trials.embedder
         aims = aims_in(tape, layers, embedder.pair, embedder.pools)
         self.trials.meeting.at(tuple(aims.targets))
         if not aims.targets:
-            return Lesson()
+            return StepRoutes()
         targets = [options[0] for options in aims.targets.values()]
         if embedder.users_route:
             found = Found(by_users_forward(self.trials, aims.targets, self.batches))
@@ -48,7 +48,7 @@ class Study:
         }
         has_twins = self.trials.agree(not embedder.pair and runs_twice(targets[0], tape))
         towers = aims.towers if None in layers.values() else None
-        return Lesson(located, found.layout, has_twins, towers)
+        return StepRoutes(located, found.layout, has_twins, towers)
 
     def _by_the_step(self, targets: list[Target], *, has_towers: bool) -> Found:
         reference, seen = self._reference(targets)
@@ -122,7 +122,7 @@ class Study:
         name, feed = reached.layer.name, next(iter(feeds), None)
         if feed is None or feed.verified is not True or feed.binding.layout:
             return set()
-        proof = Proof(self.trials, {name: [feeds.reference.run.outputs[name]]})
+        proof = RouteProof(self.trials, {name: [feeds.reference.run.outputs[name]]})
         return proof.matching(
             reached.route, [reached.layer], at_trainings_size(feed.views, feeds.reference)
         )

@@ -10,12 +10,12 @@ from uniformity_monitor._capture.locate import likeness
 from uniformity_monitor._capture.locate.cut import Cut, UncutError
 from uniformity_monitor._capture.locate.feeds import Batches, Feed, Feeds
 from uniformity_monitor._capture.locate.layers import Layer
-from uniformity_monitor._capture.locate.lesson import Located
 from uniformity_monitor._capture.locate.other_passes import inputs_behind, other_calls
-from uniformity_monitor._capture.locate.proof import Proof
+from uniformity_monitor._capture.locate.proof import RouteProof
 from uniformity_monitor._capture.locate.reaching import plainly, reach_by_cut, reach_plainly
 from uniformity_monitor._capture.locate.reference import Reference, reference_for
 from uniformity_monitor._capture.locate.search import OTHER_ROWS, STILL_RANDOM, at_trainings_size
+from uniformity_monitor._capture.locate.step_routes import Located
 from uniformity_monitor._capture.locate.targets import Target, whole_output
 from uniformity_monitor._capture.locate.trials import Trials
 from uniformity_monitor._capture.run.grabs import Address, grabbed
@@ -45,7 +45,7 @@ def by_users_forward(
     by_layer = {
         name: [v for k, v in outputs.items() if k.split("\0")[0] == name] for name in located
     }
-    proof = Proof(trials, by_layer)
+    proof = RouteProof(trials, by_layer)
     located |= _with_trainings_pooling(trials, targets, reference, feed)
     for route, layers in _by_route(located, forward):
         matched = proof.matching(route, layers, steps)

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor, nn
 
 from uniformity_monitor._capture.locate.layers import Layer
-from uniformity_monitor._capture.locate.lesson import Located
 from uniformity_monitor._capture.locate.reaching import plainly
+from uniformity_monitor._capture.locate.step_routes import Located
 from uniformity_monitor._capture.run.embedder import Embedder
 from uniformity_monitor._capture.run.intake import Captured, nothing_yet
 from uniformity_monitor._capture.run.outputs import to_rows

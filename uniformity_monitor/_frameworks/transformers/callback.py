@@ -12,7 +12,7 @@ from typing import Any, Literal
 from uniformity_monitor._base.console import say
 from uniformity_monitor._base.extras import require_extra
 from uniformity_monitor._capture._compat import unwrapped
-from uniformity_monitor._capture.locate.lesson import Lesson
+from uniformity_monitor._capture.locate.step_routes import StepRoutes
 from uniformity_monitor._capture.run.outputs import Pool
 from uniformity_monitor._engine.cadence import AUTO, Cadence, automatic_samples
 from uniformity_monitor._engine.collector import Collector
@@ -209,7 +209,7 @@ class TransformersMonitor(Findings, TrainerCallback):
     def _load_weights(self, model: Any, path: str) -> None:
         load_weights(model, path)
 
-    def _collector(self, trainer: Any, lesson: Lesson | None) -> Collector:
+    def _collector(self, trainer: Any, step_routes: StepRoutes | None) -> Collector:
         settings = self._settings
         if trains_sentences(trainer):
             chosen = settings.views or settings.forward or any(settings.layers.values())
@@ -218,7 +218,7 @@ class TransformersMonitor(Findings, TrainerCallback):
                 settings = as_towers(settings)
             settings = for_sentences(settings, partial(first_columns, trainer))
         model, runtime = unwrapped(trainer.model), environment.runtime_of(trainer)
-        collector = Collector(model, settings, runtime, lesson)
+        collector = Collector(model, settings, runtime, step_routes)
         collector.embedder.narrowest = narrowest_width(trainer)
         return collector
 
@@ -232,7 +232,7 @@ class TransformersMonitor(Findings, TrainerCallback):
         if environment.why_it_stays_out(trainer):
             return {}
         dataset = getattr(loader, "dataset", None)
-        collector = self._collector(trainer, self._record.lesson)
+        collector = self._collector(trainer, self._record.step_routes)
         is_usable = isinstance(dataset, Sized) and len(dataset) > 1
         sets = batches.sets_for(collector, trainer, dataset if is_usable else None)
         sinks, suffix = Sinks(log=environment.log_path(trainer, self._jsonl)), self._suffix(trainer)

@@ -46,7 +46,7 @@ class Located:
 
 
 @dataclass(frozen=True)
-class Lesson:
+class StepRoutes:
     located: Mapping[str, Located] = field(default_factory=dict)
     """For each layer that the step ran."""
     layout: list[Place] | None = None
