@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from typing import Any, Literal
 
-from uniformity_monitor._base.console import say
+from uniformity_monitor._base.console import Faults, say
 from uniformity_monitor._capture.sharding import why_unserved
 from uniformity_monitor._engine.cadence import Cadence
 from uniformity_monitor._engine.collector import Collector
@@ -18,6 +18,7 @@ from uniformity_monitor._engine.rates import Rates
 from uniformity_monitor._engine.record import Record
 from uniformity_monitor._engine.settings import Settings, require_rate
 from uniformity_monitor._frameworks.lightning.bases import Callback
+from uniformity_monitor._frameworks.lightning.checked_weights import load_checked_weights
 from uniformity_monitor._frameworks.lightning.environment import runtime_of, sinks_of
 from uniformity_monitor._frameworks.lightning.handoff import Handoff
 from uniformity_monitor._frameworks.lightning.healthy import HealthyFile, line_to_go_on
@@ -66,9 +67,10 @@ class UniformityMonitor(Findings, Callback):
         stop_on_collapse: Whether a critical alert stops the fit, or the layers and sets that may.
         rules: Replaces `rules.default_rules()`.
         on_alert: Called with each new Alert, on rank 0.
-        keep_healthy_checkpoint: Save `healthy.ckpt` at each check that has no alert, and is
-            as good as the best.
-        resume_lr: On a resume, scale the restored rates and their schedule to this peak.
+        keep_healthy_checkpoint: Save a checkpoint at each check that has no alert, and is as good
+            as the best. It is `healthy.ckpt`, or `healthy-v1.ckpt` if another run has that name.
+        resume_lr: On a resume, the highest learning rate that the optimiser steps with. The
+            schedule keeps its shape.
         extra_metrics: Further functions of `functional` to log, by name.
         embedding_projector: Write the last check's rows for TensorBoard's embedding projector.
         jsonl: The file for reports and alerts. True chooses one, and False writes none.
@@ -81,13 +83,16 @@ class UniformityMonitor(Findings, Callback):
         status: The verdict so far: "healthy", "cannot_judge", "warning" or "collapsed".
         diagnosis: Why and where the latest episode began, or None.
         stop_reason: Why the run was stopped, or None.
+        healthy_checkpoint: The path of this run's healthy checkpoint, or None.
         verified: For each layer, whether the monitor's pass matches a real training step.
 
     Raises:
         ValueError: An argument is wrong, does not fit the model or the data, or asks for a check
-            that is too large. That shows before the first optimiser step. A later fault is only a
-            warning, unless `strict` is set.
+            that is too large. That shows before the first optimiser step. Any other fault is only
+            a warning, unless `strict` is set.
     """
+
+    _load_weights = staticmethod(load_checked_weights)
 
     # LightningCLI saves a value as the first type that takes it, so functions come last.
     def __init__(
@@ -129,6 +134,7 @@ class UniformityMonitor(Findings, Callback):
         self._record = Record()
         self._stage: Stage | None = None
         self._handoff = Handoff()
+        self._faults = Faults(strict=strict)
 
     @property
     def state_key(self) -> str:
@@ -154,50 +160,44 @@ class UniformityMonitor(Findings, Callback):
             self._record = Record()
         self._current_record().restart()
         # Lightning restores the optimisers after this hook.
-        self._given_rates = Rates(trainer.optimizers, []).bases()
+        with self._faults.contained("Reading the learning rates"):
+            self._given_rates = Rates(trainer.optimizers, []).bases()
 
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
         # Not before: the model may still add modules in its own on_fit_start.
-        self._stage = self._stage or self._new_stage(trainer)
-        if self._stage:
-            if trainer.ckpt_path is not None or self._record.set_aside:
-                self._stage.take_up(self._given_rates, self._resume_lr)
-            self._stage.training_start()
+        self._open(trainer)
+        if trainer.ckpt_path is not None or self._record.set_aside:
+            self._pass_on(Stage.take_up, self._given_rates, self._resume_lr)
+        self._pass_on(Stage.training_start)
 
     def on_train_batch_start(
         self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int
     ) -> None:
-        if self._stage:
-            self._stage.training_batch_start(batch)
+        self._pass_on(Stage.training_batch_start, batch)
 
     def on_after_backward(self, trainer: Any, pl_module: Any) -> None:
-        if self._stage:
-            self._stage.backward_end()
+        self._pass_on(Stage.backward_end)
 
     def on_train_batch_end(
         self, trainer: Any, pl_module: Any, outputs: Any, batch: Any, batch_idx: int
     ) -> None:
-        if self._stage:
-            self._stage.training_batch_end(batch_idx, outputs)
+        self._pass_on(Stage.training_batch_end, batch_idx, outputs)
 
     def on_train_epoch_end(self, trainer: Any, pl_module: Any) -> None:
-        if self._stage:
-            self._stage.training_epoch_end()
+        self._pass_on(Stage.training_epoch_end)
 
     def on_train_end(self, trainer: Any, pl_module: Any) -> None:
-        if self._stage:
-            self._stage.training_end()
+        self._pass_on(Stage.training_end)
 
     def on_validation_start(self, trainer: Any, pl_module: Any) -> None:
-        self._stage = self._stage or self._new_stage(trainer)
-        if self._stage:
-            self._stage.evaluation_start()
+        self._open(trainer)
+        self._pass_on(Stage.evaluation_start)
 
     def on_validation_batch_start(
         self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int, dataloader_idx: int = 0
     ) -> None:
-        if self._stage and dataloader_idx == 0:
-            self._stage.lifecycle.begin_evaluated_batch(batch)
+        if dataloader_idx == 0:
+            self._pass_on(Stage.evaluated_batch_start, batch)
 
     def on_validation_batch_end(
         self,
@@ -208,16 +208,15 @@ class UniformityMonitor(Findings, Callback):
         batch_idx: int,
         dataloader_idx: int = 0,
     ) -> None:
-        if self._stage and dataloader_idx == 0:
-            self._stage.lifecycle.end_evaluated_batch()
+        if dataloader_idx == 0:
+            self._pass_on(Stage.evaluated_batch_end)
 
     def on_validation_epoch_end(self, trainer: Any, pl_module: Any) -> None:
-        if self._stage:
-            self._stage.evaluation_epoch_end()
+        self._pass_on(Stage.evaluation_epoch_end)
 
     def on_validation_end(self, trainer: Any, pl_module: Any) -> None:
-        if self._stage and not trainer.is_last_batch:
-            self._stage.save_if_healthy()
+        if not trainer.is_last_batch:
+            self._pass_on(Stage.save_if_healthy)
 
     on_test_start = on_validation_start
     on_test_batch_start = on_validation_batch_start
@@ -244,6 +243,16 @@ class UniformityMonitor(Findings, Callback):
         if (why := why_unserved(trainer.strategy, *pl_module.modules())) and trainer.is_global_zero:
             say(f"Nothing will be measured or stopped: the monitor does not serve {why}.")
 
+    def _pass_on(self, event: Callable[..., None], *arguments: Any) -> None:
+        if stage := self._stage:
+            with stage.lifecycle.contained():
+                event(stage, *arguments)
+
+    def _open(self, trainer: Any) -> None:
+        if self._stage is None:
+            with self._faults.contained_unless_a_mistake("Starting the monitor"):
+                self._stage = self._new_stage(trainer)
+
     def _new_stage(self, trainer: Any) -> Stage | None:
         if why_unserved(trainer.strategy, *trainer.lightning_module.modules()):
             return None
@@ -256,6 +265,7 @@ class UniformityMonitor(Findings, Callback):
         model, record = trainer.lightning_module, self._current_record()
         trains = trainer.state.fn == "fit"
         keeps_healthy = self._keeps_healthy and trains and not trainer.fast_dev_run
+        store = HealthyFile(trainer, suffix, runtime, record)
         lifecycle = Lifecycle(
             Collector(model, self._settings, runtime, None if trains else record.step_routes),
             sinks,
@@ -263,16 +273,18 @@ class UniformityMonitor(Findings, Callback):
             trains=trains,
             suffix=suffix,
             others=others,
-            store=HealthyFile(trainer, suffix, runtime.peers) if keeps_healthy else None,
+            store=store,
+            keeps_healthy=keeps_healthy,
             way_back=line_to_go_on,
         )
-        return Stage(trainer, lifecycle, self._cadence)
+        return Stage(trainer, lifecycle, self._cadence, store)
 
     def _finish(self, trainer: Any) -> None:
         stage, self._stage = self._stage, None
         if stage:
             last = [each for each in trainer.callbacks if isinstance(each, UniformityMonitor)][-1:]
-            stage.close(concludes=last == [self])
+            with self._faults.contained("Closing the monitor"):
+                stage.close(concludes=last == [self])
             if trainer.is_global_zero:
                 with suppress(OSError):
                     self._handoff.leave(self._record)

@@ -67,7 +67,7 @@ class RepresentationMonitor(Findings):
         rules: Replaces `rules.default_rules()`.
         on_alert: Called with each new Alert, on rank 0.
         keep_healthy_checkpoint: The file for the weights of each check that has no alert, and is as
-            good as the best. True is `healthy.pt`. `restore` loads them.
+            good as the best. True is `healthy.pt`. If another run has the name, `-v1` is added.
         extra_metrics: Further functions of `functional` to log, by name.
         embedding_projector: Write the last check's rows for TensorBoard's embedding projector.
         strict: Raise on a fault in a check, instead of warning and going on.
@@ -83,13 +83,16 @@ class RepresentationMonitor(Findings):
         status: The verdict so far: "healthy", "cannot_judge", "warning" or "collapsed".
         diagnosis: Why and where the latest episode began, or None.
         stop_reason: Why the loop should stop, or None.
+        healthy_checkpoint: The path of this run's healthy checkpoint, or None.
         verified: For each layer, whether the monitor's pass matches a real training step.
 
     Raises:
         ValueError: An argument is wrong, does not fit the model or the data, or asks for a check
-            that is too large. A fault in a later check is only a warning, unless `strict` is set.
+            that is too large. Any other fault is only a warning, unless `strict` is set.
         ImportError: `mlflow=` or `wandb=` is given without its extra.
     """
+
+    _load_weights = staticmethod(plain.load_weights)
 
     def __init__(
         self,
@@ -133,27 +136,33 @@ class RepresentationMonitor(Findings):
             raise SetupError(
                 f"The monitor does not serve {why}. Save embeddings and use `analyze`."
             )
-        store = None
-        if keep_healthy_checkpoint:
-            if runtime.sharded_root is not None:
-                raise SetupError("keep_healthy_checkpoint= cannot save a sharded model. Remove it.")
-            path = "healthy.pt" if keep_healthy_checkpoint is True else keep_healthy_checkpoint
-            store = plain.HealthyWeights(
-                unwrapped(model), self._record, runtime.peers, os.path.abspath(path)
-            )
+        if keep_healthy_checkpoint and runtime.sharded_root is not None:
+            raise SetupError("keep_healthy_checkpoint= cannot save a sharded model. Remove it.")
+        given = None if isinstance(keep_healthy_checkpoint, bool) else keep_healthy_checkpoint
+        path = os.path.expanduser(given or "healthy.pt")
+        store = plain.HealthyWeights(
+            unwrapped(model), self._record, runtime.peers, os.path.abspath(path)
+        )
         settings = for_a_sentence_model(settings, unwrapped(model))
         collector = Collector(unwrapped(model), settings, runtime)
-        sets = held_out_sets(collector.embedder, settings)
         with ExitStack() as resources:
             dashboards = from_arguments(arguments, resources) if runtime.peers.rank == 0 else {}
             sinks = Sinks(dashboards, None if jsonl is None else os.fspath(jsonl))
             self._lifecycle = lifecycle = Lifecycle(
-                collector, sinks, self._record, store=store, way_back=plain.line_to_go_on
+                collector,
+                sinks,
+                self._record,
+                store=store,
+                keeps_healthy=bool(keep_healthy_checkpoint),
+                way_back=plain.line_to_go_on,
             )
-            lifecycle.use(sets)
-            lifecycle.begin(0, 0)
-            lifecycle.guess()
+            with lifecycle.setting_up():
+                lifecycle.use(held_out_sets(collector.embedder, settings))
+            with lifecycle.contained():
+                lifecycle.begin(0, 0)
+                lifecycle.guess()
             self._resources = resources.pop_all()
+        self._default_path = store.default_path
         self._first_weights = plain.some_weight(model)
         lifecycle.engine.has_stalled = plain.Stall(collector, self._record)
         self._begin_step()
@@ -177,6 +186,55 @@ class RepresentationMonitor(Findings):
             epoch = max(map(len, self.history.values()), default=0)
         # A NumPy integer would make the checkpoint unloadable.
         epoch, step = (None if count is None else int(count) for count in (epoch, step))
+        with self._lifecycle.engine.faults.contained("Monitoring"):
+            return self._check(epoch, step, loss, optimizer)
+        return {}
+
+    def restore(self, model: nn.Module) -> None:
+        """Load the weights that the healthy checkpoint's check measured into the model.
+
+        In a script that has been started again, call `load_state_dict` first.
+
+        Raises:
+            ValueError: This run has no healthy checkpoint, or the model is sharded.
+        """
+        kept, own = self._record.kept, self._lifecycle.collector.embedder.model
+        is_fresh = not (self._record.resumes or self._lifecycle.last_check)
+        is_untrained = unwrapped(model) is own and plain.some_weight(own) == self._first_weights
+        if is_fresh and is_untrained and kept and kept.path != self._default_path:
+            raise ValueError(
+                f"{self._default_path} is of an earlier run. To go on from it, first call "
+                f"monitor.load_state_dict(torch.load({self._default_path!r})['monitor'])."
+            )
+        super().restore(model)
+
+    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        """Go on from a checkpoint. A stopped run is judged afresh at its next check."""
+        lifecycle, record = self._lifecycle, self._record
+        first = None if lifecycle.last_check else record.kept
+        super().load_state_dict(state_dict)
+        lifecycle.resume()
+        last = lifecycle.last_report()
+        lifecycle.take_up(0, 0, (last and (last.step or last.epoch)) or 0)
+        if first and (record.kept is None or record.kept.path != first.path):
+            # It holds the weights that the monitor was built with, which are not this run's.
+            lifecycle.healthy.discard(first)
+        self._first_weights = plain.some_weight(lifecycle.collector.embedder.model)
+
+    def close(self) -> None:
+        """Draw the final pictures and wait for pending uploads."""
+        lifecycle = self._lifecycle
+        with self._resources, lifecycle.engine.faults.contained("Closing the monitor"):
+            lifecycle.release()
+            # Sharded weights would need an exchange, and some ranks may never get here.
+            if lifecycle.collector.runtime.sharded_root is None:
+                epoch, step = lifecycle.last_check or (None, None)
+                lifecycle.end_fit(epoch, step, (epoch if step is None else step) or 0)
+            lifecycle.close()
+
+    def _check(
+        self, epoch: int | None, step: int | None, loss: Any, optimizer: Any
+    ) -> dict[str, Report]:
         log_step = (epoch if step is None else step) or 0
         lifecycle = self._lifecycle
         if lifecycle.phase is Phase.RECORDING:
@@ -186,6 +244,8 @@ class RepresentationMonitor(Findings):
             if moved:
                 lifecycle.stop_waiting()
         optimisers = optimizer if isinstance(optimizer, list | tuple) else [optimizer]
+        if lifecycle.collector.failure:
+            lifecycle.guess()
         lifecycle.release()
         lifecycle.begin_batch(None, optimisers, epoch, step)
         lifecycle.end_batch(
@@ -197,19 +257,6 @@ class RepresentationMonitor(Findings):
             lifecycle.stop_if_collapsed(log_step)
         self._begin_step()
         return reports
-
-    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
-        """Go on from a checkpoint. A stopped run is judged afresh at its next check."""
-        super().load_state_dict(state_dict)
-        self._lifecycle.resume()
-        last = self._lifecycle.last_report()
-        self._lifecycle.take_up(0, 0, (last and (last.step or last.epoch)) or 0)
-        self._first_weights = plain.some_weight(self._lifecycle.collector.embedder.model)
-
-    def close(self) -> None:
-        """Draw the final pictures and wait for pending uploads."""
-        with self._resources:
-            self._lifecycle.close()
 
     def _begin_step(self) -> None:
         """Nothing tells where a step ends, or when the next check will come."""

@@ -7,7 +7,7 @@ from contextlib import contextmanager, suppress
 
 from tqdm import tqdm
 
-from uniformity_monitor._base.errors import without_frames
+from uniformity_monitor._base.errors import SetupError, without_frames
 
 
 def say(message: str) -> None:
@@ -30,6 +30,16 @@ class Faults:
     def contained(self, doing: str) -> Iterator[None]:
         try:
             yield
+        except Exception as error:
+            self.report(doing, error)
+
+    @contextmanager
+    def contained_unless_a_mistake(self, doing: str) -> Iterator[None]:
+        """Before training, a SetupError gets through."""
+        try:
+            yield
+        except SetupError:
+            raise
         except Exception as error:
             self.report(doing, error)
 

@@ -1,11 +1,25 @@
 """The errors for a monitor that is set up wrongly, and errors that are kept for later."""
 
+import copy
 import traceback
 from collections.abc import Sequence
 
 
 class SetupError(ValueError):
-    """The arguments do not fit the model or the data. The message names the remedy."""
+    """The arguments do not fit the model or the data. The message names the remedy.
+
+    If it is `about` some arguments and the user gave none of them, the monitor is at fault.
+    """
+
+    def __init__(self, message: str, *, about: Sequence[str] = ()) -> None:
+        super().__init__(message)
+        self.about = tuple(about)
+
+    def reworded(self, message: str) -> "SetupError":
+        """The same kind of error with another message, and without a traceback."""
+        error = copy.copy(self)
+        error.args = (message,)
+        return error
 
 
 class LayerError(SetupError):

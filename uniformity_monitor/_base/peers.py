@@ -21,14 +21,9 @@ _U = TypeVar("_U")
 
 @dataclass(frozen=True)
 class _Failure:
-    """An exception in a form that always pickles."""
+    """Holds a rank's exception in a form that always pickles."""
 
-    rank: int
-    text: str
-    kind: type[Exception]
-
-    def error(self) -> Exception:
-        return self.kind(f"On rank {self.rank}: {self.text}")
+    error: Exception
 
 
 @dataclass(frozen=True)
@@ -121,9 +116,9 @@ class Peers:
 
 def _failure(rank: int, error: Exception) -> _Failure:
     if isinstance(error, SetupError):
-        return _Failure(rank, str(error), SetupError)
+        return _Failure(error.reworded(f"On rank {rank}: {error}"))
     kind = torch.OutOfMemoryError if is_out_of_memory(error) else RuntimeError
-    return _Failure(rank, f"{type(error).__name__}: {error}", kind)
+    return _Failure(kind(f"On rank {rank}: {type(error).__name__}: {error}"))
 
 
 def _raise_any(own: Exception | None, results: list[Any]) -> None:
@@ -131,4 +126,4 @@ def _raise_any(own: Exception | None, results: list[Any]) -> None:
         raise own
     for result in results:
         if isinstance(result, _Failure):
-            raise result.error()
+            raise result.error

@@ -213,10 +213,6 @@ def stop_workers(iterator: Any) -> None:
         iterator._shutdown_workers()
 
 
-def rate_at(scheduler: Any, step: int) -> float:
-    """The highest that it gives any group at that step, or 0 if it has no formula for that."""
-    if not hasattr(scheduler, "_get_closed_form_lr"):
-        return 0
-    ahead = copy.copy(scheduler)
-    ahead.last_epoch = step
-    return float(max(ahead._get_closed_form_lr()))
+def takes_step_hooks(optimiser: torch.optim.Optimizer) -> bool:
+    """A wrapper may inherit from Optimizer without being set up as one."""
+    return "_optimizer_step_pre_hooks" in vars(optimiser)

@@ -14,6 +14,7 @@ from uniformity_monitor._base.errors import (
     UnclearViewsError,
     UnsettledError,
     is_out_of_memory,
+    without_frames,
 )
 from uniformity_monitor._capture.data.batch import Batch
 from uniformity_monitor._capture.data.sources import LoaderSource, Source, TrainingSource
@@ -77,6 +78,8 @@ class Collector:
         self.training = TrainingRows(self.embedder, settings.max_samples)
         self.unreached: SetupError | None = None
         """Why a layer has no route."""
+        self.failure: Exception | None = None
+        """Why nothing can be measured, if setting up has failed in another way."""
         self.samples_in_a_batch = 0
         """Of training's, if one has been seen."""
         self._rows_in_a_batch = 0
@@ -133,6 +136,7 @@ class Collector:
     def find_routes(self) -> None:
         """A collective: run the layers on the first batch. What a step could mend is not raised."""
         assert self.source is not None
+        self.failure = None
         try:
             within_memory(self._find_routes, self.embedder, self.source)
             self.further.rehearse(self.trust.step_routes.layout, self.embedder, self.settings)
@@ -183,12 +187,17 @@ class Collector:
                 advice = remedies.after_a_step(error, tape, *given)
             else:
                 advice = remedies.without_a_step(error, *given)
-            raise SetupError(f"{error}{advice}") from error.__cause__
+            raise error.reworded(f"{error}{advice}") from error.__cause__
+
+    def give_up(self, error: Exception) -> None:
+        """Lose each check to this error, until routes are found."""
+        self.embedder.reached, self.validation = {}, None
+        self.failure = without_frames(error)
 
     def sample_rows(self) -> Embedded:
         """What the routes give on a few samples, to tell whether they have changed."""
         rows: Embedded = {}
-        with suppress(RuntimeError), self.embedder.isolated():
+        with suppress(Exception), self.embedder.isolated():
             if self.sample is not None:
                 rows = self.embedder.embed(Batch(self.sample.to(self.runtime.device).views[:1]))[0]
         return rows
@@ -213,6 +222,8 @@ class Collector:
 
     def capture(self) -> dict[str, Captured]:
         """For each set, each reachable layer's rows on this rank."""
+        if self.failure:
+            raise self.failure
         if self._no_memory:
             self.find_routes()
             self.validation = None

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 
 from torch import Tensor
 
@@ -165,7 +166,10 @@ class Engine:
         )
         if not is_fresh:
             self._diagnose(first)
-        record.stop_reason = printed.why_it_stops(record, self._confirmed, self._open(), way_back)
+        # Only rank 0 may see the healthy checkpoint, which the reason names.
+        record.stop_reason = self.runtime.peers.from_rank_zero(
+            partial(printed.why_it_stops, record, self._confirmed, self._open(), way_back)
+        )
         self.reporter.publish_stop(log_step, record.stop_reason)
         return True
 

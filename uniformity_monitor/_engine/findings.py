@@ -1,6 +1,6 @@
 """What a user reads from a monitor, whichever the front end."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any
 
 from torch import nn
@@ -10,7 +10,6 @@ from uniformity_monitor._base.extras import require_extra
 from uniformity_monitor._base.metric_table import is_joint
 from uniformity_monitor._capture._compat import unwrapped
 from uniformity_monitor._capture.sharding import is_sharded
-from uniformity_monitor._engine.healthy import load_state_dict_from
 from uniformity_monitor._engine.record import Record
 from uniformity_monitor._engine.settings import Settings
 from uniformity_monitor.report import Alert, Report
@@ -26,6 +25,7 @@ class Findings:
 
     _record: Record
     _settings: Settings
+    _load_weights: Callable[[nn.Module, str], None]
 
     @property
     def history(self) -> dict[str, list[Report]]:
@@ -67,24 +67,29 @@ class Findings:
         """
         return self._current_record().verified or dict.fromkeys(self._settings.layers)
 
+    @property
+    def healthy_checkpoint(self) -> str | None:
+        """The path of this run's healthy checkpoint, or None while there is no such file."""
+        kept = self._current_record().kept
+        return kept.path if kept and kept.is_intact() else None
+
     def restore(self, model: nn.Module) -> None:
-        """Load the healthy checkpoint's weights into the model, in place of the ruined ones.
+        """Load the weights that the healthy checkpoint's check measured into the model.
+
+        No code from the file is run.
 
         Raises:
-            ValueError: No checkpoint was kept, or the model is sharded.
+            ValueError: This run has no healthy checkpoint, or the model is sharded.
         """
-        kept = self._current_record().healthy_checkpoint
-        if kept is None:
-            raise ValueError(
-                "There is no healthy checkpoint. Set keep_healthy_checkpoint=True before the run. "
-                "If it was set, no weights were healthy."
-            )
+        path = self.healthy_checkpoint
+        if path is None:
+            raise ValueError(_why_there_is_no_checkpoint(self._current_record()))
         if is_sharded(model):
             raise ValueError(
-                f"The model's weights are sharded. Resume from {kept[2]} with your Trainer, or "
+                f"The model's weights are sharded. Resume from {path} with your Trainer, or "
                 "give restore() a whole model."
             )
-        self._load_weights(unwrapped(model), kept[2])
+        self._load_weights(unwrapped(model), path)
 
     def to_dataframe(self) -> Any:
         """The history as a pandas DataFrame: a row for each layer and check, and its metrics."""
@@ -122,11 +127,22 @@ class Findings:
         """Go on from a checkpoint."""
         self._record.load(state_dict)
 
-    def _load_weights(self, model: nn.Module, path: str) -> None:
-        load_state_dict_from(model, path)
-
     def _current_record(self) -> Record:
         return self._record
+
+
+def _why_there_is_no_checkpoint(record: Record) -> str:
+    if record.kept:
+        return f"{record.kept.path} has been removed, or replaced by a resumed run."
+    if record.healthy_checkpoint:
+        return (
+            "The healthy checkpoint of the run that was resumed is not in this run's folder, and "
+            "no later one has been saved."
+        )
+    return (
+        "There is no healthy checkpoint. Set keep_healthy_checkpoint=True before the run. If it "
+        "was set, no weights were healthy or the file could not be written."
+    )
 
 
 def grounds_of(monitor: Findings) -> Grounds:

@@ -16,42 +16,50 @@ A front end passes on these events, in this order, on every rank:
             check(epoch, step)
             healthy.save(step)
             stop_if_collapsed()
+    end_fit(epoch, step)             non-finite weights are a collapse
     close()
 
-An evaluation has no step to wait for, and begins in WATCHING. A mistake in the set-up raises
-until that phase. After it, no fault reaches the user's loop.
+An evaluation has no step to wait for, and begins in WATCHING. A mistake in the user's arguments
+raises until the first optimiser step. Nothing else reaches the user's loop.
 """
 
 import math
-from collections.abc import Sequence
-from dataclasses import replace
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from enum import Enum, auto
+from functools import partial
 from typing import Any
 
 import torch
 
 from uniformity_monitor._base.errors import SetupError, UnsettledError
 from uniformity_monitor._base.moments import is_dated
-from uniformity_monitor._base.resume import Resume, story_of
 from uniformity_monitor._capture.data.sources import Source, TrainingSource
 from uniformity_monitor._capture.isolation.isolated import has_lazy_tensors
 from uniformity_monitor._capture.locate.aims import is_conclusive
-from uniformity_monitor._capture.locate.likeness import are_close
 from uniformity_monitor._capture.locate.recorder import Recorder, Recording
 from uniformity_monitor._capture.locate.tape import Tape
+from uniformity_monitor._engine.blame import is_users_mistake
 from uniformity_monitor._engine.cadence import too_few_checks
 from uniformity_monitor._engine.collector import Collector, Outlook
+from uniformity_monitor._engine.ending import broken_weights, end_as_collapsed, largest_weights
 from uniformity_monitor._engine.engine import Engine
 from uniformity_monitor._engine.findings import Findings
 from uniformity_monitor._engine.healthy import HealthyCheckpoint, Store
 from uniformity_monitor._engine.held_out import Sets
-from uniformity_monitor._engine.printed import WayBack
+from uniformity_monitor._engine.printed import WayBack, nothing_can_be_measured
+from uniformity_monitor._engine.rate_limit import RateLimit
+from uniformity_monitor._engine.rates import Rates
 from uniformity_monitor._engine.record import Record
+from uniformity_monitor._engine.resuming import limit_rates, note_resume
+from uniformity_monitor._engine.route_sources import find_best_routes, routes_still_give
 from uniformity_monitor._sinks.registry import Sinks
 from uniformity_monitor.report import Report
 from uniformity_monitor.rules._intact import is_usable
+from uniformity_monitor.rules._verdict import has_a_fit
 
 _MOST_STEPS_WITHOUT_A_BACKWARD_PASS = 8
+_RECORDING, _READING_THE_WEIGHTS = "Recording the first step", "Reading the weights"
 
 
 class Phase(Enum):
@@ -70,16 +78,20 @@ class Lifecycle:
         sinks: Sinks,
         record: Record,
         *,
+        store: Store,
+        keeps_healthy: bool = False,
         trains: bool = True,
         suffix: str = "",
         others: Sequence[Findings] = (),
-        store: Store | None = None,
         way_back: WayBack = lambda path, rate: "",
     ) -> None:
         """`others` are the run's other monitors. `store` keeps the healthy checkpoint."""
         self.collector, self.record = collector, record
         self.engine = Engine(collector, sinks, record, suffix, others)
-        self.healthy = HealthyCheckpoint(store, record, collector.runtime.peers, self.engine.faults)
+        self.healthy = HealthyCheckpoint(
+            store, record, collector.runtime.peers, self.engine.faults, saves=keeps_healthy
+        )
+        self.rate_limit: RateLimit | None = None
         self.phase = Phase.WAITING if trains else Phase.WATCHING
         self.batches_per_check = math.inf
         self.last_check: tuple[int | None, int | None] | None = None
@@ -92,6 +104,30 @@ class Lifecycle:
         self._has_guessed = self._is_resumed = False
         self._outlook = Outlook(math.inf, may_come_early=False, calls=0)
         self._idle_steps = 0
+        self._first_weights: dict[str, torch.Tensor] = {}
+        # An evaluation that follows a fit must not end the script either.
+        self._may_raise = trains or not has_a_fit(record.history)
+
+    # Faults
+
+    def contained(self) -> AbstractContextManager[None]:
+        """Wraps each hook of a front end. Only a mistake that shows in time gets through."""
+        faults = self.engine.faults
+        contain = faults.contained_unless_a_mistake if self._may_raise else faults.contained
+        return contain("Monitoring")
+
+    @contextmanager
+    def setting_up(self, tape: Tape | None = None) -> Iterator[None]:
+        """Wraps the choice of batches and routes. If that fails, checks are lost and say why."""
+        try:
+            yield
+        except Exception as error:
+            if self.collector.settings.strict or self._is_to_be_raised(error, tape):
+                raise
+            # A layer without a route may still be overheard, and each check tells if it is not.
+            if not (self.collector.unreached and isinstance(error, type(self.collector.unreached))):
+                self.collector.give_up(error)
+            self.engine.faults.warn("Setting up", nothing_can_be_measured(error))
 
     # Before training
 
@@ -107,62 +143,69 @@ class Lifecycle:
         collector.use(batches if isinstance(batches, Sets) else Sets(batches), shared_batches)
         self._has_guessed = False
         if self.phase is Phase.WATCHING:
-            with collector.suggesting_remedies(None):
-                collector.find_routes()
-                if not collector.listens:
-                    collector.require_routes()
-            collector.announce(self.batches_per_check)
+            with self.setting_up():
+                with collector.suggesting_remedies(None):
+                    collector.find_routes()
+                    if not collector.listens:
+                        collector.require_routes()
+                collector.announce(self.batches_per_check)
 
     def take_up(
-        self, epoch: int | None, step: int | None, log_step: int, rate: float | None = None
+        self,
+        epoch: int | None,
+        step: int,
+        log_step: int,
+        rates: Rates | None = None,
+        resume_lr: float | None = None,
+        resumed_from: str | None = None,
     ) -> None:
-        """A collective: the run goes on from the record's last check, or else from this step.
-
-        `rate` is the peak that `resume_lr=` has set.
-        """
-        record, reporter, last = self.record, self.engine.reporter, self.last_report()
-        known = record.set_aside or record.stop_reason
-        with self.engine.faults.contained("Reading the earlier attempt"):
-            known = known or self._peers.from_rank_zero(
-                lambda: self.healthy.word_left() or reporter.logged_stop()
-            )
+        """The run goes on from the record's last check, or else from this step."""
+        self.healthy.find(resumed_from)
+        self.rate_limit = limit_rates(self.engine, rates, resume_lr, step) if rates else None
+        last = self.last_report()
         point = (last.epoch, last.step) if last else (epoch, step)
-        record.resumes, record.set_aside = [*record.resumes, Resume(*point, known, rate)], None
-        if rate:
-            record.training = replace(record.training, rate=None)
-        reporter.rewind(log_step)
-        if story := story_of(record.resumes[-1:]):
-            self.engine.say(story)
+        rate = resume_lr if self.rate_limit else None
+        note_resume(self.engine, self.healthy, point, log_step, rate)
 
     def begin(self, epoch: int, step: int) -> None:
         """A resumed run keeps the baseline that it had."""
         self.phase, self._moment = Phase.RECORDING, (epoch, step)
         self._needs_a_baseline &= step == 0 and not self.record.history
+        with self.engine.faults.contained(_READING_THE_WEIGHTS):
+            self._first_weights = largest_weights(self.collector.embedder.model)
+        if self.collector.source is None:
+            self.phase = Phase.WATCHING
         if has_lazy_tensors(self.collector.embedder.model):
             # Only training may run it first, since that initialises it from the random stream.
             return
         if self._needs_a_baseline:
             self.healthy.note((epoch, 0))
             self.healthy.save(0)
-        if not self.collector.runtime.observable:
+        if self.phase is Phase.RECORDING and not self.collector.runtime.observable:
             self._settle(None)
 
     def guess(self, so_far: Tape | None = None) -> None:
         """Take routes from names until the step ends, and a baseline that it may replace."""
         collector = self.collector
+        if self.phase is Phase.WATCHING and collector.failure and collector.source:
+            # The fault may have passed, as a loader's often does.
+            with self.setting_up():
+                find_best_routes(collector, None, self.engine.faults)
+                self.engine.prepare()
         if self.phase is not Phase.RECORDING or self._has_guessed:
             return
         self._has_guessed = True
-        with collector.suggesting_remedies(None):
-            collector.find_routes()
-            if collector.unreached and not self._step_may_mend(collector.unreached):
-                raise collector.unreached
-        if collector.unreached:
-            self.engine.say("The first training step will show what to measure.")
-        else:
-            collector.announce(self.batches_per_check)
-            self.engine.prepare()
-            self._take_baseline(so_far)
+        with self.setting_up():
+            with collector.suggesting_remedies(None):
+                collector.find_routes()
+                if collector.unreached and not self._step_may_mend(collector.unreached):
+                    raise collector.unreached
+            if collector.unreached:
+                self.engine.say("The first training step will show what to measure.")
+            else:
+                collector.announce(self.batches_per_check)
+                self.engine.prepare()
+                self._take_baseline(so_far)
 
     def forgo_baseline(self) -> None:
         self._needs_a_baseline = False
@@ -191,7 +234,8 @@ class Lifecycle:
         if self.phase is Phase.RECORDING and collector.runtime.observable:
             self._stop_recording()
             notice = None if reports_backward else self.after_backward
-            self._recorder = Recorder(collector.embedder.model, batch, notice)
+            with self.engine.faults.contained(_RECORDING):
+                self._recorder = Recorder(collector.embedder.model, batch, notice)
         elif self.phase is Phase.WATCHING:
             collector.keep_for_the_check(batch, self._outlook)
             self._examiner.begin_step(self._outlook, is_troubled=self.engine.is_troubled)
@@ -199,7 +243,8 @@ class Lifecycle:
     def begin_batch(
         self, batch: Any, optimisers: Sequence[Any], epoch: int | None, step: int | None
     ) -> None:
-        self._examiner.note_settings(optimisers, epoch, step)
+        with self.rate_limit.shown() if self.rate_limit else nullcontext():
+            self._examiner.note_settings(optimisers, epoch, step)
         # The recorder would take the monitor's own operations for training's.
         self._examiner.begin_batch(batch if self.phase is Phase.WATCHING else None)
 
@@ -219,13 +264,19 @@ class Lifecycle:
             is_enough = self._peers.all_of(is_conclusive(so_far, self.collector.settings.layers))
             if not is_enough:
                 self.guess(so_far)
+                # This pass's optimiser steps before the routes are settled.
+                self._may_raise = False
                 return
-        self._settle(self._stop_recording())
+        with self.contained():
+            self._settle(self._stop_recording())
 
     def end_step(self) -> None:
         """A step without a backward pass shows nothing, so a few more are recorded."""
         recording = self._stop_recording()
         self.release()
+        self._may_raise = False
+        if limit := self.rate_limit:
+            self.record.rate_limit = limit.rate, limit.peak
         if self.phase is not Phase.RECORDING:
             return
         self._idle_steps += 1
@@ -237,8 +288,8 @@ class Lifecycle:
         """The weights have moved in a step that could not be seen."""
         if self.phase is Phase.RECORDING:
             self._stop_recording()
-            with self.engine.faults.contained("Finding the routes"):
-                self._settle(None, has_first_weights=False)
+            self._may_raise = False
+            self._settle(None, has_first_weights=False)
 
     # A validation loop
 
@@ -266,8 +317,9 @@ class Lifecycle:
 
     def require_routes(self) -> None:
         """After an evaluation without a fit, whose own loop was the last hope for a layer."""
-        with self.collector.suggesting_remedies(None):
-            self.collector.require_routes()
+        if self.collector.source and not self.collector.failure:
+            with self.setting_up(), self.collector.suggesting_remedies(None):
+                self.collector.require_routes()
 
     def end_evaluation(self) -> None:
         self.collector.release()
@@ -288,9 +340,11 @@ class Lifecycle:
     def prepare_check(self) -> bool:
         """A collective: whether there are batches to measure, and routes unless none will come."""
         collector, source = self.collector, self.collector.source
-        if source is None or self.phase is Phase.WAITING:
+        if self.phase is Phase.WAITING:
             return False
         self.guess()
+        if collector.failure or source is None:
+            return collector.failure is not None
         if self.phase is Phase.RECORDING and collector.unreached and not collector.listens:
             return False
         if isinstance(source, TrainingSource):
@@ -304,7 +358,7 @@ class Lifecycle:
         self._moment = self._moment if self.last_check == (None, None) else self.last_check
         reports = self.engine.check(epoch, step, log_step, restart=self._is_resumed)
         self._is_resumed &= not reports
-        if reports and self.last_check != (None, None) and self.healthy.is_kept:
+        if reports and self.last_check != (None, None) and self.healthy.saves:
             self.healthy.note((epoch, step) if self.engine.is_healthy() else None, reports)
         return reports
 
@@ -312,10 +366,23 @@ class Lifecycle:
         """A collective."""
         stops = self.engine.stop_if_collapsed(log_step, self._way_back)
         if stops:
-            self.healthy.leave_word(str(self.record.stop_reason))
+            self.healthy.write_stop_reason(str(self.record.stop_reason))
         return stops
 
     # The end
+
+    def end_fit(self, epoch: int | None, step: int | None, log_step: int) -> None:
+        """Call on every rank if the model is sharded."""
+        collector, broken = self.collector, list[str]()
+        if self.phase is Phase.WAITING or self.record.stop_reason:
+            return
+        look = partial(broken_weights, collector.embedder.model, self._first_weights)
+        with self.engine.faults.contained(_READING_THE_WEIGHTS):
+            is_sharded = collector.runtime.sharded_root is not None
+            broken = max(self._peers.everyone(look), key=len) if is_sharded else look()
+        if broken:
+            end_as_collapsed(self.engine, broken, (epoch, step), log_step, self._way_back)
+            self.healthy.write_stop_reason(str(self.record.stop_reason))
 
     def release(self) -> None:
         """Take every tap off the model."""
@@ -325,6 +392,8 @@ class Lifecycle:
 
     def close(self, *, concludes: bool = True) -> None:
         """Of a run's monitors, only the one that `concludes` prints the verdict."""
+        if self.rate_limit:
+            self.rate_limit.detach()
         self.release()
         self.collector.close()
         self.engine.close(concludes=concludes)
@@ -335,13 +404,20 @@ class Lifecycle:
         """A collective: cut and prove the routes, or else take them from names."""
         collector, engine = self.collector, self.engine
         self.phase = Phase.WATCHING
+        if recording and recording.fault:
+            engine.faults.report(_RECORDING, recording.fault)
+        own = recording.tape if recording else None
+        all_have_one = self._peers.all_of(own is not None)
+        tape = own if all_have_one else None
         # A loop may make its backward pass under autocast, which its checks are not.
-        with torch.autocast(collector.runtime.device.type, enabled=False):
+        with self.setting_up(tape), torch.autocast(collector.runtime.device.type, enabled=False):
             has_a_guessed_baseline = self._needs_a_baseline and bool(self.record.baseline)
             guessed = collector.sample_rows() if has_a_guessed_baseline else {}
-            tape = self._learn(recording)
-            if has_a_guessed_baseline:
-                self._drop_a_baseline_unless_routes_give(guessed)
+            if tape:
+                self._examiner.learn(tape)
+            find_best_routes(collector, tape, engine.faults)
+            if has_a_guessed_baseline and not routes_still_give(collector, guessed):
+                self.record.baseline = {}
             collector.announce(self.batches_per_check)
             engine.prepare()
             self._needs_a_baseline &= has_first_weights or bool(self.record.baseline)
@@ -350,34 +426,11 @@ class Lifecycle:
         engine.conclude_the_step(*self._moment)
         collector.keep_for_the_check(recording.batch if recording else None, self._outlook)
 
-    def _learn(self, recording: Recording | None) -> Tape | None:
-        collector, faults = self.collector, self.engine.faults
-        if recording and recording.fault:
-            faults.report("Recording the first step", recording.fault)
-        own = recording.tape if recording else None
-        all_have_one = self._peers.all_of(own is not None)
-        tape = own if all_have_one else None
-        with collector.suggesting_remedies(tape):
-            try:
-                if tape:
-                    self._examiner.learn(tape)
-                    collector.learn(tape)
-            except SetupError:
-                raise
-            except Exception as error:
-                faults.report("Studying the first step", error)
-            collector.find_routes()
-            collector.require_routes()
-        return tape
-
-    def _drop_a_baseline_unless_routes_give(self, rows: dict[str, torch.Tensor]) -> None:
-        """A collective."""
-        now = self.collector.sample_rows()
-        own = bool(rows) and now.keys() == rows.keys()
-        own = own and all(are_close(now[name], rows[name]) for name in rows)
-        are_the_same = self._peers.all_of(own)
-        if not are_the_same:
-            self.record.baseline = {}
+    def _is_to_be_raised(self, error: Exception, tape: Tape | None) -> bool:
+        """A SetupError is raised on every rank, so they can agree on whose mistake it is."""
+        if not (self._may_raise and isinstance(error, SetupError)):
+            return False
+        return any(self._peers.everyone(lambda: is_users_mistake(error, self.collector, tape)))
 
     def _take_baseline(self, tape: Tape | None) -> None:
         is_lazy = has_lazy_tensors(self.collector.embedder.model)

@@ -29,6 +29,13 @@ def as_printed(alert: Alert, record: Record) -> str:
     return without_advice(str(alert)) if told or has_a_cause else str(alert)
 
 
+def nothing_can_be_measured(error: Exception) -> str:
+    return (
+        f"Nothing can be measured, and training goes on. {type(error).__name__}: {error}\n"
+        "Set strict=True to raise instead."
+    )
+
+
 def small_groups(layer: str, report: Report) -> str:
     """A note on the groups that could collapse unseen, or nothing."""
     small = [group.name for group in report.groups if group.spread is None]
@@ -72,23 +79,25 @@ def why_it_stops(
         sentences.append("The trouble began before the first check, so go back to the start.")
     else:
         sentences.append("No check was healthy.")
-    if record.healthy_checkpoint:
-        epoch, step, path = record.healthy_checkpoint
-        sentences.append(f"The checkpoint of {moment(epoch, step)} is kept at {path}.")
-        if step != 0 and (last is None or order(epoch, step) > order(last.epoch, last.step)):
-            sentences.append("It is from before the first warning, but after the onset.")
-    return " ".join([*sentences, *_what_next(record, way_back)])
+    kept = record.kept
+    is_late = kept and (not last or order(kept.epoch, kept.step) > order(last.epoch, last.step))
+    return " ".join([*sentences, *what_next(record, way_back, is_after_the_onset=bool(is_late))])
 
 
-def _what_next(record: Record, way_back: WayBack) -> list[str]:
-    rate = record.diagnosis.safe_rate if record.diagnosis else None
-    if record.healthy_checkpoint is None:
+def what_next(record: Record, way_back: WayBack, *, is_after_the_onset: bool = False) -> list[str]:
+    """Sentences on the healthy checkpoint, which end with the line to run."""
+    rate, kept = record.diagnosis.safe_rate if record.diagnosis else None, record.kept
+    if kept is None or not kept.is_intact():
         lower = f" at a rate of {rate:g}" if rate else ""
         return [f"Start again{lower}, and keep a way back:", way_back(None, rate)]
+    is_late = is_after_the_onset and kept.step != 0
     return [
+        f"The checkpoint of {moment(kept.epoch, kept.step)} is kept at {kept.path} "
+        "(monitor.healthy_checkpoint).",
+        *["It is from before the first warning, but after the onset."] * is_late,
         "Before you save the model, put those weights back with monitor.restore(model).",
         "To go on at a lower rate:" if rate else "Mend the cause, and go on with:",
-        way_back(record.healthy_checkpoint[2], rate),
+        way_back(kept.path, rate),
     ]
 
 

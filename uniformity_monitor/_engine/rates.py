@@ -1,19 +1,19 @@
-"""The learning rates that a checkpoint restores, and `resume_lr=`."""
+"""The learning rates that a checkpoint restores, read without changing them."""
 
+import copy
 import math
-from collections.abc import Iterable, Iterator, Sequence
+import warnings
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import partial
+from types import SimpleNamespace
 from typing import Any
 
-from uniformity_monitor._capture._compat import rate_at
+from torch import Tensor
+
 from uniformity_monitor._diagnose.training import Setting
 
-_OF_A_GROUP = ("lr", "initial_lr", "max_lr", "min_lr", "swa_lr")
-_OF_A_SCHEDULER = ("_lr", "_lrs", "eta_min", "base_values", "lr_min", "lr_init")
-"""How the names of its rates end, in torch, timm and DeepSpeed."""
-_MOST_TRIED_STEPS = 10_000
+_MOST_SIMULATED_STEPS = 100_000
 
 
 @dataclass(frozen=True)
@@ -23,50 +23,25 @@ class Rates:
     """Each with the number of times that it steps in the run, which may be infinite."""
 
     def bases(self) -> list[float]:
-        """Each group's rate as the user set it, before any schedule."""
-        return [float(g.get("max_lr", g.get("initial_lr", g["lr"]))) for g in self._groups()]
+        """Each group's learning rate as the user set it, before any schedule."""
+        groups = groups_of(self.optimisers)
+        return [float(g.get("max_lr", g.get("initial_lr", g["lr"]))) for g in groups]
 
-    def peak(self) -> float:
-        """The highest that any group has in the whole schedule."""
-        by_a_function = [
-            base * _highest(function, steps)
-            for scheduler, steps in self._schedulers()
-            for base, function in zip(
-                getattr(scheduler, "base_lrs", ()),
-                getattr(scheduler, "lr_lambdas", ()),
-                strict=False,
-            )
-        ]
-        cycles = [r for each, _ in self._schedulers() for r in getattr(each, "max_lrs", ())]
-        rises = [
-            _highest(partial(rate_at, scheduler), steps)
-            for scheduler, steps in self._schedulers()
-            if getattr(scheduler, "gamma", 0) > 1
-        ]
-        now = [float(group["lr"]) for group in self._groups()]
-        return float(max([*(by_a_function or self.bases()), *cycles, *rises, *now], default=0))
+    def peak(self, step: int) -> float:
+        """The highest that any group has in the whole schedule, or 0 if the next step must show it.
 
-    def scale_to(self, peak: float) -> None:
-        """Groups keep their ratios, and the schedule its shape."""
-        now = self.peak()
-        # A later resume then knows the peak, though a plateau may have lowered the rate since.
-        for group in self._groups():
-            group.setdefault("initial_lr", float(group["lr"]))
-        if not now or math.isclose(now, peak):
-            return
-        for group in self._groups():
-            group.update({k: _times(peak / now, group[k]) for k in _OF_A_GROUP if k in group})
-        for scheduler, _ in self._schedulers():
-            own = vars(scheduler)
-            rates = [name for name in own if name.endswith(_OF_A_SCHEDULER)]
-            own.update({name: _times(peak / now, own[name]) for name in rates})
+        A schedule that is written by hand, or that follows a metric, cannot be foreseen. Before
+        its first `step`, the groups still hold the learning rate that it will warm up to.
+        """
+        now = max((float(group["lr"]) for group in groups_of(self.optimisers)), default=0)
+        simulated = max((_simulated_peak(*each) for each in self.schedulers), default=0)
+        return max(now, simulated) if simulated or step == 0 else 0
 
-    def _groups(self) -> list[dict[str, Any]]:
-        groups = (group for each in self.optimisers for group in each.param_groups)
-        return [group for group in groups if group.get("lr") is not None]
 
-    def _schedulers(self) -> list[tuple[Any, float]]:
-        return [(part, steps) for each, steps in self.schedulers for part in _parts(each)]
+def groups_of(optimisers: Iterable[Any]) -> list[dict[str, Any]]:
+    """The parameter groups that have a learning rate."""
+    groups = (group for each in optimisers for group in getattr(each, "param_groups", ()))
+    return [group for group in groups if group.get("lr") is not None]
 
 
 def overridden(given: Iterable[float], restored: Sequence[float], seen: Setting | None) -> str:
@@ -86,26 +61,43 @@ def overridden(given: Iterable[float], restored: Sequence[float], seen: Setting 
     )
 
 
-def _parts(scheduler: Any) -> Iterator[Any]:
-    """Itself, and those that it chains or wraps."""
-    yield scheduler
-    own = vars(scheduler)
-    for inner in filter(None, [*own.get("_schedulers", ()), own.get("scheduler")]):
-        yield from _parts(inner)
+def _simulated_peak(scheduler: Any, steps: float) -> float:
+    """Step a copy of the scheduler from its start, on copies of the parameter groups."""
+    peak = 0.0
+    # A step may need a metric, and a schedule may end before the run does.
+    with suppress(Exception), warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        real = scheduler.optimizer
+        groups = [
+            {**group, "params": [], "lr": float(group.get("initial_lr", group["lr"]))}
+            for group in real.param_groups
+        ]
+        optimiser = SimpleNamespace(param_groups=groups, defaults={**real.defaults}, step=None)
+        stand_ins = {id(real): optimiser, id(real.param_groups): groups}
+        stand_ins |= dict(zip(map(id, real.param_groups), groups, strict=True))
+        rewound = _rewound_copy(scheduler, stand_ins)
+        for _ in range(int(min(max(steps, 1), _MOST_SIMULATED_STEPS))):
+            rewound.step()
+            peak = max(peak, *(float(group["lr"]) for group in groups))
+    return peak
 
 
-def _highest(function: Any, steps: float) -> float:
-    last = int(steps) if steps < math.inf else _MOST_TRIED_STEPS
-    stride, values = math.ceil(max(last, 1) / _MOST_TRIED_STEPS), []
-    # A table of rates may end before the run does.
-    with suppress(LookupError, ArithmeticError, ValueError):
-        for step in range(0, max(last, 1), stride):
-            values.append(float(function(step)))
-    return max(values, default=1)
-
-
-def _times(factor: float, value: Any) -> Any:
-    if isinstance(value, list | tuple):
-        return type(value)(_times(factor, each) for each in value)
-    is_a_rate = hasattr(value, "dtype") or type(value) in (int, float)
-    return value * factor if is_a_rate else value
+def _rewound_copy(value: Any, stand_ins: dict[int, Any]) -> Any:
+    """A deep copy would also copy the model, if one of its methods is the schedule."""
+    if id(value) in stand_ins:
+        return stand_ins[id(value)]
+    if type(value) in (list, tuple):
+        return type(value)(_rewound_copy(each, stand_ins) for each in value)
+    if type(value) is dict:
+        return {key: _rewound_copy(each, stand_ins) for key, each in value.items()}
+    if isinstance(value, Tensor) and value.numel() == 1:
+        return value.clone()
+    if not (hasattr(value, "optimizer") and hasattr(value, "step")):
+        return value
+    rewound = stand_ins[id(value)] = copy.copy(value)
+    if not isinstance(stand_ins.get(id(value.optimizer)), SimpleNamespace):
+        raise ValueError("The scheduler has another optimiser, which must not be touched.")
+    # A method on the instance is bound to the real scheduler.
+    own = {name: each for name, each in vars(value).items() if name != "step"}
+    rewound.__dict__ = _rewound_copy(own, stand_ins) | {"last_epoch": -1}
+    return rewound

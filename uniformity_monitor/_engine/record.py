@@ -11,13 +11,14 @@ from uniformity_monitor._base.versions import require_version
 from uniformity_monitor._capture.locate.step_routes import StepRoutes
 from uniformity_monitor._diagnose.start import Start
 from uniformity_monitor._diagnose.training import Training
+from uniformity_monitor._engine.kept import Kept
 from uniformity_monitor.report import Alert, Report
 from uniformity_monitor.rules import Rule
 from uniformity_monitor.rules._history import History, Track
 from uniformity_monitor.rules._status import BLIND, UNVERIFIED
 from uniformity_monitor.rules._verdict import Grounds, grounds
 
-FORMAT_VERSION = 3
+FORMAT_VERSION = 4
 
 _WHOLE_EIGENVALUES = 16_384
 """A layer's latest reports keep their whole spectra, up to this many eigenvalues."""
@@ -39,7 +40,11 @@ class Record:
     reprieved: bool = False
     """A stopped run was started again, and trains until its next check whatever the alerts."""
     healthy_checkpoint: tuple[int | None, int | None, str] | None = None
-    """The epoch, step and path of the last checkpoint that was saved with no alert open."""
+    """The last healthy checkpoint's epoch and step, and the token of the start that wrote it."""
+    kept: Kept | None = None
+    """That checkpoint on disk. A path is never taken from a file, so no checkpoint holds this."""
+    rate_limit: tuple[float, float] | None = None
+    """The `resume_lr` that is in force, and the schedule's own peak that is scaled to it."""
     best_kept: dict[str, dict[str, float]] = field(default_factory=dict)
     """For each layer, the highest qualities that a healthy checkpoint has had."""
     diagnosis: Diagnosis | None = None
@@ -104,6 +109,7 @@ class Record:
             "stop_reason": self.stop_reason,
             "reprieved": self.reprieved,
             "healthy_checkpoint": self.healthy_checkpoint,
+            "rate_limit": self.rate_limit,
             "best_kept": {layer: dict(best) for layer, best in self.best_kept.items()},
             "diagnosis": self.diagnosis and self.diagnosis.to_dict(),
             "training": asdict(self.training),
@@ -123,7 +129,9 @@ class Record:
         self.alerts = [Alert(**alert) for alert in state["alerts"]]
         self.stop_reason = state["stop_reason"]
         self.reprieved = state["reprieved"]
-        self.healthy_checkpoint = state["healthy_checkpoint"]
+        self.healthy_checkpoint, self.kept = state["healthy_checkpoint"], None
+        # Before version 4, the optimiser's own state held the scaled learning rates.
+        self.rate_limit = state.get("rate_limit")
         # The rest came with version 3.
         self.best_kept = dict(state.get("best_kept", {}))
         diagnosis, training, start = map(state.get, ("diagnosis", "training", "start"))

@@ -120,7 +120,9 @@ class Reporter:
 
     def publish_stop(self, log_step: int, reason: str) -> None:
         self.say(reason)
-        self._publish(log_step if self._log_step is None else self._log_step, stop_reason=reason)
+        alerts, self._unpublished = self._unpublished, []
+        step = log_step if self._log_step is None else self._log_step
+        self._publish(step, new_alerts=alerts, stop_reason=reason)
 
     def close(self, embeddings: Embeddings, *, concludes: bool) -> None:
         if self._log_step is not None:

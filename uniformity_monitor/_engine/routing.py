@@ -130,10 +130,10 @@ def reach_all(
 
 def agreed_error(embedder: Embedder, own: SetupError | None) -> SetupError | None:
     """A collective: this rank's error, if all have one. If only some do, their data is at fault."""
-    errors = embedder.runtime.peers.everyone(lambda: own and str(own))
+    errors = embedder.runtime.peers.everyone(lambda: own and own.reworded(str(own)))
     if any(errors) and not all(errors):
-        rank = next(rank for rank, error in enumerate(errors) if error)
-        raise own or SetupError(f"On rank {rank}: {errors[rank]}")
+        rank, error = next((rank, error) for rank, error in enumerate(errors) if error)
+        raise own or error.reworded(f"On rank {rank}: {error}")
     return own
 
 

@@ -1,5 +1,6 @@
 """What a plain loop has in place of a Trainer: its device, its checkpoint, and a stall."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -13,8 +14,9 @@ from uniformity_monitor._capture._compat import is_compiled, is_ordinary, wrappe
 from uniformity_monitor._capture.containers import to_device
 from uniformity_monitor._capture.runtime import Runtime
 from uniformity_monitor._capture.sharding import root_if_sharded, splits_samples_work
+from uniformity_monitor._engine.checkpoint_files import move_to_new_name
+from uniformity_monitor._engine.checkpoint_reading import read_checkpoint, require_plain_weights
 from uniformity_monitor._engine.collector import Collector
-from uniformity_monitor._engine.healthy import draft_of, put_in_place, remove
 from uniformity_monitor._engine.record import Record
 
 
@@ -25,25 +27,28 @@ class HealthyWeights:
     model: nn.Module
     record: Record
     peers: Peers
-    path: str
+    default_path: str
     optimisers: tuple[Any, ...] = ()
 
-    def save(self) -> None:
-        self.peers.from_rank_zero(self._write)
+    move_to_new_name = staticmethod(move_to_new_name)
 
-    def remove(self) -> None:
-        self.peers.from_rank_zero(lambda: remove(self.path))
+    def write(self, draft: str) -> None:
+        def save() -> None:
+            Path(draft).parent.mkdir(parents=True, exist_ok=True)
+            contents = {"state_dict": self.model.state_dict(), "monitor": self.record.state()}
+            torch.save(contents, draft)
 
-    def _write(self) -> None:
-        draft = draft_of(self.path)
-        Path(draft).parent.mkdir(parents=True, exist_ok=True)
-        try:
-            torch.save(
-                {"state_dict": self.model.state_dict(), "monitor": self.record.state()}, draft
-            )
-            put_in_place(draft, self.path)
-        finally:
-            remove(draft)
+        self.peers.from_rank_zero(save)
+
+    @staticmethod
+    def read_states(path: str) -> list[Mapping[str, Any]]:
+        return [read_checkpoint(path)["monitor"]]
+
+
+def load_weights(model: nn.Module, path: str) -> None:
+    weights = read_checkpoint(path)["state_dict"]
+    require_plain_weights(weights, path)
+    model.load_state_dict(weights)
 
 
 class Stall:
@@ -68,8 +73,8 @@ def line_to_go_on(path: str | None, rate: float | None) -> str:
     if path is None:
         return "RepresentationMonitor(..., keep_healthy_checkpoint=True)"
     record = f"monitor.load_state_dict(torch.load({path!r})['monitor'])"
-    # The optimiser's momentum is that of the ruin, and may be NaN.
-    line = f"monitor.restore(model); {record}; optimizer.state.clear()"
+    # The optimiser's momentum is that of the collapsed run, and may be NaN.
+    line = f"{record}; monitor.restore(model); optimizer.state.clear()"
     if not rate:
         return line
     return f"{line}; [g.update(lr=min(g['lr'], {rate:g})) for g in optimizer.param_groups]"

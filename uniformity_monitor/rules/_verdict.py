@@ -19,6 +19,9 @@ from uniformity_monitor.rules._status import BEST_TO_WORST, Status, status_of
 SHOWN_QUALITIES = ("knn_accuracy", "view_retrieval", "pair_retrieval")
 """Those that sum up a layer, and that runs of every release can be compared by."""
 
+ENDED = "Ended"
+"""How the reason begins for a fit that reached its own end with non-finite weights."""
+
 _Report = TypeVar("_Report", bound=Measurement)
 
 _PLAINEST = ("non_finite", "complete_collapse")
@@ -61,7 +64,8 @@ class RunVerdict:
         return without_advice(self.alert.message) if self.alert else self.stop_reason or ""
 
     def __str__(self) -> str:
-        stopped = " The run was stopped." if self.stop_reason else ""
+        was_stopped = self.stop_reason and not self.stop_reason.startswith(ENDED)
+        stopped = " The run was stopped." if was_stopped else ""
         return self.headline + (f": {self.cause}." if self.cause else ".") + stopped
 
 

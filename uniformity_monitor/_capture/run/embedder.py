@@ -87,6 +87,8 @@ class Embedder:
         """The entries of a view that each tower reads."""
         self.narrowest: int | None = None
         """The first columns that are an embedding of their own, as under a Matryoshka loss."""
+        self.autocast: torch.dtype | None = None
+        """The precision that the model is run at, if it does not run without autocast."""
         self.users_route: PlainRoute | None = None
         if forward is not None:
             text = getattr(forward, "route_text", USERS_FORWARD)
@@ -177,6 +179,8 @@ class Embedder:
         """What each layer gives on the route, if that runs it."""
         root = self.runtime.sharded_root
         with self._noting_no_memory(view), self.runtime.context(), ExitStack() as stack:
+            if self.autocast:
+                stack.enter_context(torch.autocast(self.runtime.device.type, self.autocast))
             # A copy, since the model may write to its input and the user may keep the batch.
             own = cloned(view)
             # The fused path runs none of a block's parts, and heeds only CUDA's autocast.

@@ -34,3 +34,8 @@ def validation_loaders(trainer: Any) -> Any:
 def own_sampler(sampler: Any) -> Any:
     """The user's sampler, if Lightning has wrapped it to distribute it."""
     return getattr(getattr(sampler, "dataset", None), "_sampler", sampler)
+
+
+def logs_hyperparameters(module: Any) -> bool:
+    """False after `save_hyperparameters(logger=False)`, and wherever that cannot be told."""
+    return bool(getattr(module, "_log_hyperparams", False))

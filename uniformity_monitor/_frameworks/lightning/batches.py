@@ -44,7 +44,8 @@ def choose_for_evaluation(lifecycle: Lifecycle, trainer: Any) -> None:
     name = "the test loader" if trainer.testing else _VALIDATION
     loader, n_batches = evaluation_loader(trainer)
     if isinstance(loader, Iterator):
-        raise SetupError(f"The monitor would use up {name}, an iterator. Set held_out=.")
+        message = f"The monitor would use up {name}, an iterator. Set held_out=."
+        raise SetupError(message, about=["held_out"])
     lifecycle.use(collector.loader_source(loader, name), n_batches)
 
 

@@ -4,7 +4,7 @@ import math
 import os
 import re
 import time
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -106,13 +106,15 @@ def sinks_of(trainer: Any, names: Iterable[str], jsonl: bool | str | os.PathLike
 
 
 def _hyperparameters(trainer: Any) -> dict[str, object]:
-    """Those that the model has saved, or else its optimiser's."""
+    """Those of the model that the Trainer's loggers get, or else two of the optimiser's."""
+    module = trainer.lightning_module
     if trainer.state.fn != "fit":
         return {}
-    stated = getattr(trainer.lightning_module, "hparams", None)
+    if module.hparams_initial:
+        is_logged = trainer.loggers and _compat.logs_hyperparameters(module)
+        return dict(module.hparams_initial) if is_logged else {}
     defaults = next((getattr(each, "defaults", {}) for each in trainer.optimizers), {})
-    of_the_optimiser = {name: defaults.get(name) for name in ("lr", "weight_decay")}
-    return dict(stated) if isinstance(stated, Mapping) and stated else of_the_optimiser
+    return {name: defaults.get(name) for name in ("lr", "weight_decay")}
 
 
 def _log_path(trainer: Any, jsonl: bool | str | os.PathLike[str]) -> str | None:

@@ -25,16 +25,18 @@ class Handoff:
     def leave(self, record: Record) -> None:
         if getattr(multiprocessing.parent_process(), "pid", None) == self._parent:
             self._folder.mkdir(0o700)
-            torch.save([record.state(), record.verified, record.step_routes], self._file)
+            contents = [record.state(), record.verified, record.step_routes, record.kept]
+            torch.save(contents, self._file)
 
     def take(self, record: Record) -> None:
         if os.getpid() != self._parent or not self._file.exists():
             return
-        state, record.verified, record.step_routes = torch.load(
+        state, record.verified, record.step_routes, kept = torch.load(
             self._file, "cpu", weights_only=False
         )
         _remove(self._file, self._parent)
         record.load(state)
+        record.kept = kept
 
 
 def _remove(file: Path, parent: int) -> None:

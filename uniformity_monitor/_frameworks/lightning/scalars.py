@@ -13,8 +13,10 @@ from uniformity_monitor._capture.sharding import is_a
 from uniformity_monitor._capture.taps import replaced_method
 from uniformity_monitor._engine.engine import Engine
 from uniformity_monitor._engine.printed import sought_backwards
+from uniformity_monitor._engine.rate_limit import RateLimit
 
 _HUGE = 1e30
+_NEVER = 2**62
 
 
 def log(trainer: Any, engine: Engine, *, to_loggers: bool = True) -> None:
@@ -53,6 +55,34 @@ def moved_to(step: int, trainer: Any, engine: Engine) -> Iterator[None]:
         for logger in (each for each in trainer.loggers if is_a(each, "TensorBoardLogger")):
             apart = partial(log_metrics, logger.log_metrics)
             stack.enter_context(replaced_method(logger, "log_metrics", apart))
+        yield
+
+
+def log_rate(trainer: Any, engine: Engine, rate: float) -> None:
+    with engine.faults.contained("Logging"):
+        trainer.lightning_module.log("learning_rate_in_force", rate, on_step=True, batch_size=1)
+
+
+@contextmanager
+def with_rates_in_force(trainer: Any, limit: RateLimit) -> Iterator[None]:
+    """Have a LearningRateMonitor log what the optimiser steps with, and not the schedule's own."""
+    with ExitStack() as stack:
+        for reader in (each for each in trainer.callbacks if is_a(each, "LearningRateMonitor")):
+            for hook in ("on_train_batch_start", "on_train_epoch_start"):
+                shown = partial(_call_with_rates_shown, limit, getattr(reader, hook))
+                stack.enter_context(replaced_method(reader, hook, shown))
+        yield
+
+
+@contextmanager
+def without_stale_readings(trainer: Any, engine: Engine) -> Iterator[None]:
+    """Have Lightning skip a ReduceLROnPlateau whose key the latest check has not measured."""
+    stale = watched_keys(trainer, engine.keys.all()).keys() - engine.scalars().keys()
+    with ExitStack() as stack:
+        for config in trainer.lr_scheduler_configs:
+            if config.monitor in stale:
+                stack.callback(setattr, config, "frequency", config.frequency)
+                config.frequency = _NEVER
         yield
 
 
@@ -99,6 +129,11 @@ def hold_patience(trainer: Any, keys: Container[str], held: dict[int, int], *, b
             reader.wait_count = held.setdefault(id(reader), reader.wait_count) - 1
         else:
             reader.wait_count = held.pop(id(reader), reader.wait_count)
+
+
+def _call_with_rates_shown(limit: RateLimit, hook: Any, *args: Any, **kwargs: Any) -> None:
+    with limit.shown():
+        hook(*args, **kwargs)
 
 
 def _readers(trainer: Any, keys: Container[str]) -> list[Any]:

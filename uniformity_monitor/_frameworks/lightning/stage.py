@@ -1,6 +1,7 @@
 """One fit, validation or test under Lightning: when to check, to log and to stop."""
 
 import math
+import os
 from collections.abc import Mapping
 from contextlib import ExitStack
 from typing import Any
@@ -13,31 +14,36 @@ from uniformity_monitor._frameworks.lightning import batches, scalars
 from uniformity_monitor._frameworks.lightning._compat import logger_step, skipped_epoch_end
 from uniformity_monitor._frameworks.lightning.cadence import Pace
 from uniformity_monitor._frameworks.lightning.environment import rates_of, step_after_the_curves
-from uniformity_monitor._frameworks.lightning.healthy import after_the_models_hook
+from uniformity_monitor._frameworks.lightning.healthy import HealthyFile, after_the_models_hook
 from uniformity_monitor._sinks.base import scalars_of
 
 
 class Stage:
-    def __init__(self, trainer: Any, lifecycle: Lifecycle, cadence: Cadence) -> None:
+    def __init__(
+        self, trainer: Any, lifecycle: Lifecycle, cadence: Cadence, store: HealthyFile
+    ) -> None:
         self.lifecycle, self._engine = lifecycle, lifecycle.engine
-        self._trainer, self._cadence = trainer, cadence
+        self._trainer, self._cadence, self._store = trainer, cadence, store
         self._pace = Pace(trainer, cadence)
         self._fitting = trainer.state.fn == "fit"
         self._saving, self._until_closed = Taps(), ExitStack()
         self._held_patience: dict[int, int] = {}
+        self._paused_schedulers = ExitStack()
+        self._last_epoch = trainer.current_epoch
         self._evaluation_checks = False
         """Whether the evaluation now running ends in a check."""
 
     def take_up(self, given: list[float], resume_lr: float | None) -> None:
         """The fit goes on from a checkpoint, or after a stop. `given` are the model's own rates."""
-        trainer, rates = self._trainer, rates_of(self._trainer)
-        if resume_lr:
-            rates.scale_to(resume_lr)
-        elif note := overridden(given, rates.bases(), self.lifecycle.record.training.rate):
+        trainer, lifecycle, rates = self._trainer, self.lifecycle, rates_of(self._trainer)
+        note = overridden(given, rates.bases(), lifecycle.record.training.rate)
+        if note and not resume_lr:
             self._engine.say(note)
-        self.lifecycle.take_up(
-            trainer.current_epoch, trainer.global_step, logger_step(trainer), resume_lr
-        )
+        path = trainer.ckpt_path and os.fspath(trainer.ckpt_path)
+        when = trainer.current_epoch, trainer.global_step, logger_step(trainer)
+        lifecycle.take_up(*when, rates, resume_lr, path)
+        if limit := lifecycle.rate_limit:
+            self._until_closed.enter_context(scalars.with_rates_in_force(trainer, limit))
 
     def training_start(self) -> None:
         """Make the check that Lightning skips when it resumes from an epoch's last batch."""
@@ -55,6 +61,7 @@ class Stage:
 
     def training_batch_start(self, batch: Any) -> None:
         self._pace.batch_start()
+        self._last_epoch = self._trainer.current_epoch
         self._begin(batch)
         epoch_is_due = self._is_due(self._trainer.current_epoch)
         self.lifecycle.begin_step(
@@ -77,6 +84,8 @@ class Stage:
         loss = outputs.get("loss") if isinstance(outputs, Mapping) else outputs
         self.lifecycle.end_batch(self._pace.step_before, loss, trainer.accumulate_grad_batches)
         self._log_baseline()
+        if limit := self.lifecycle.rate_limit:
+            scalars.log_rate(trainer, self._engine, limit.in_force())
         self._pace.batch_end(index)
         checked = self._pace.step_is_due() and self._check(epoch, logger_step(trainer))
         if checked:
@@ -104,7 +113,8 @@ class Stage:
             self._saving = after_the_models_hook(module, "on_train_epoch_end", self.save_if_healthy)
 
     def training_end(self) -> None:
-        lifecycle = self.lifecycle
+        lifecycle, trainer = self.lifecycle, self._trainer
+        lifecycle.end_fit(self._last_epoch, trainer.global_step, max(logger_step(trainer) - 1, 0))
         has_begun = lifecycle.phase is not Phase.WAITING
         if has_begun and lifecycle.last_check is None and not lifecycle.record.history:
             self._engine.say(
@@ -115,7 +125,8 @@ class Stage:
     def evaluation_start(self) -> None:
         trainer = self._trainer
         if not self._fitting:
-            batches.choose_for_evaluation(self.lifecycle, trainer)
+            with self.lifecycle.setting_up():
+                batches.choose_for_evaluation(self.lifecycle, trainer)
         else:
             self._follow_validation_loader()
             if not trainer.sanity_checking and self.lifecycle.collector.source:
@@ -124,6 +135,16 @@ class Stage:
         is_due = not self._fitting or self._checks_at_validation()
         self._evaluation_checks = is_due and not trainer.sanity_checking
         self.lifecycle.begin_evaluation(checks=self._evaluation_checks)
+        if self._evaluation_checks and not self.lifecycle.collector.validation:
+            self._note_checked_weights()
+
+    def evaluated_batch_start(self, batch: Any) -> None:
+        if self._evaluation_checks and not self._store.has_checked_weights:
+            self._note_checked_weights()
+        self.lifecycle.begin_evaluated_batch(batch)
+
+    def evaluated_batch_end(self) -> None:
+        self.lifecycle.end_evaluated_batch()
 
     def evaluation_epoch_end(self) -> None:
         trainer, epoch = self._trainer, self._trainer.current_epoch
@@ -137,14 +158,18 @@ class Stage:
                 self._until_closed.enter_context(scalars.moved_to(own_step, trainer, self._engine))
             self._stop_if_due(epoch + trainer.is_last_batch)
         self.lifecycle.end_evaluation()
+        self._evaluation_checks = False
+        self._forget_weights_unless_due()
         if self._fitting and not trainer.sanity_checking:
             self._supply_watched_keys()
 
     def save_if_healthy(self) -> None:
         self.lifecycle.healthy.save(self._trainer.global_step)
+        self._store.forget_checked_weights()
 
     def close(self, *, concludes: bool) -> None:
         self._saving.remove()
+        self._paused_schedulers.close()
         self._until_closed.close()
         self.lifecycle.close(concludes=concludes)
 
@@ -154,7 +179,8 @@ class Stage:
             return
         if lifecycle.collector.source is None:
             by_step = self._cadence.every_n_steps is not None
-            batches.choose_for_fit(lifecycle, trainer, batch, by_step=by_step)
+            with lifecycle.setting_up():
+                batches.choose_for_fit(lifecycle, trainer, batch, by_step=by_step)
         if trainer.fast_dev_run:
             lifecycle.forgo_baseline()
         lifecycle.begin(trainer.current_epoch, trainer.global_step)
@@ -215,18 +241,34 @@ class Stage:
             return False
         when = (epoch, self._trainer.global_step) if self._fitting else (None, None)
         reports = self.lifecycle.check(when[0], when[1], max(log_step, 0))
+        if self.lifecycle.healthy.is_due and not self._evaluation_checks:
+            self._note_checked_weights()
+        self._paused_schedulers.close()
+        self._paused_schedulers.enter_context(
+            scalars.without_stale_readings(self._trainer, self._engine)
+        )
         self._log_baseline()
         return bool(reports)
+
+    def _note_checked_weights(self) -> None:
+        if self.lifecycle.healthy.saves:
+            with self._engine.faults.contained("Copying the checked weights"):
+                self._store.note_checked_weights()
+
+    def _forget_weights_unless_due(self) -> None:
+        if not self.lifecycle.healthy.is_due:
+            self._store.forget_checked_weights()
 
     def _supply_watched_keys(self) -> None:
         trainer, engine = self._trainer, self._engine
         watched = scalars.watched_keys(trainer, engine.keys.all())
-        if not (watched and self.lifecycle.collector.source):
+        collector = self.lifecycle.collector
+        if not (watched and (collector.source or collector.failure)):
             return
         scalars.note_wrong_modes(trainer, watched, engine)
         known = scalars_of(engine.record.latest()) | engine.scalars()
-        if not known and self.lifecycle.last_check:
-            known = watched
+        if self.lifecycle.last_check and (engine.is_blind or engine.keys.lost()):
+            known = watched | known
         scalars.hold_patience(trainer, watched, self._held_patience, blind=engine.is_blind)
         scalars.supply(trainer, {key: known[key] for key in watched if key in known})
 

@@ -1,11 +1,14 @@
 """Every use of the Trainer's private names. tests/integration/hf/test_compat.py tests each."""
 
 import inspect
+import os
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from typing import Any
 
 from uniformity_monitor._base.errors import SetupError
 from uniformity_monitor._capture.sharding import is_a
+from uniformity_monitor._capture.taps import replaced_method
 
 
 def calling_trainer(state: Any) -> Any:
@@ -20,6 +23,36 @@ def calling_trainer(state: Any) -> Any:
         "TransformersMonitor must be among the callbacks of a transformers.Trainer. For a loop of "
         "your own, use RepresentationMonitor."
     )
+
+
+def resumed_checkpoint(trainer: Any) -> str | None:
+    """The folder that the running `train` has resumed from, which no hook is told."""
+    frame = inspect.currentframe()
+    while frame:
+        if "resume_from_checkpoint" in frame.f_code.co_varnames:
+            path = frame.f_locals.get("resume_from_checkpoint")
+            if frame.f_locals.get("self") is trainer and isinstance(path, str | os.PathLike):
+                return os.path.abspath(path)
+        frame = frame.f_back
+    return None
+
+
+def logging_scaled_rates(trainer: Any, factor: Callable[[], float]) -> AbstractContextManager[None]:
+    """Have the Trainer log its schedule's learning rate times the factor that is in force."""
+    own = trainer._get_learning_rate
+    return replaced_method(trainer, "_get_learning_rate", lambda: own() * factor())
+
+
+def skipping_the_scheduler_if(
+    trainer: Any, is_to_skip: Callable[[], bool]
+) -> AbstractContextManager[None]:
+    """After an evaluation, the Trainer steps a scheduler that follows a metric."""
+    own = trainer._evaluate
+
+    def evaluate(trial: Any, ignore_keys_for_eval: Any, skip_scheduler: bool = False) -> Any:
+        return own(trial, ignore_keys_for_eval, skip_scheduler=is_to_skip() or skip_scheduler)
+
+    return replaced_method(trainer, "_evaluate", evaluate)
 
 
 def without_unused_columns(
@@ -55,7 +88,7 @@ def save_progress(trainer: Any, folder: str) -> None:
 
 def sentence_model_like(model: Any, folder: str) -> Any:
     """A saved sentence model on the host, with the classes of `model` where it has its own."""
-    options = {"device": "cpu", "trust_remote_code": getattr(model, "trust_remote_code", False)}
+    options = {"device": "cpu", "trust_remote_code": False}
     if not hasattr(model, "_load_with_module_classes"):
         return type(model)(folder, **options)
     classes = {

@@ -9,7 +9,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Any, Literal
 
-from uniformity_monitor._base.console import say
+from uniformity_monitor._base.console import Faults, say
 from uniformity_monitor._base.extras import require_extra
 from uniformity_monitor._capture._compat import unwrapped
 from uniformity_monitor._capture.locate.step_routes import StepRoutes
@@ -22,14 +22,19 @@ from uniformity_monitor._engine.lifecycle import Lifecycle
 from uniformity_monitor._engine.record import Record
 from uniformity_monitor._engine.settings import Layers, Settings, require_rate
 from uniformity_monitor._frameworks.transformers import batches, environment
-from uniformity_monitor._frameworks.transformers._compat import calling_trainer, output_folder
+from uniformity_monitor._frameworks.transformers._compat import (
+    calling_trainer,
+    output_folder,
+    resumed_checkpoint,
+)
 from uniformity_monitor._frameworks.transformers.bases import TrainerCallback
+from uniformity_monitor._frameworks.transformers.checked_weights import load_checked_weights
 from uniformity_monitor._frameworks.transformers.healthy import (
+    KEY_PREFIX,
     HealthyFolder,
     line_to_go_on,
-    load_weights,
 )
-from uniformity_monitor._frameworks.transformers.results import offer, with_results_by_name
+from uniformity_monitor._frameworks.transformers.hub import hide_logs
 from uniformity_monitor._frameworks.transformers.sentences import (
     as_towers,
     first_columns,
@@ -42,6 +47,7 @@ from uniformity_monitor._frameworks.transformers.stage import Stage
 from uniformity_monitor._sinks.registry import Sinks
 from uniformity_monitor.report import Alert
 from uniformity_monitor.rules import Rule
+from uniformity_monitor.rules._verdict import has_a_fit
 
 
 class TransformersMonitor(Findings, TrainerCallback):
@@ -65,16 +71,18 @@ class TransformersMonitor(Findings, TrainerCallback):
             run trains on, from 512 to 2,048; and otherwise 2,048.
         every_n_steps: The optimiser steps between checks. "auto" suits them to the run's length.
         every_n_epochs: Check at the end of every n-th epoch instead.
-        keep_healthy_checkpoint: Save `healthy` in `output_dir` at each check that has no alert,
-            and is as good as the best.
+        keep_healthy_checkpoint: Save a checkpoint in `output_dir` at each check that has no alert,
+            and is as good as the best. It is `healthy`, or `healthy-v1` if that name is taken.
 
     The other arguments, and the attributes, are those of `UniformityMonitor`.
 
     Raises:
         ImportError: transformers is not installed.
         ValueError: An argument is wrong, or does not fit the model or the data. That shows before
-            the first optimiser step. A later fault is only a warning, unless `strict` is set.
+            the first optimiser step. Any other fault is only a warning, unless `strict` is set.
     """
+
+    _load_weights = staticmethod(load_checked_weights)
 
     def __init__(
         self,
@@ -115,10 +123,10 @@ class TransformersMonitor(Findings, TrainerCallback):
         self._record = Record()
         self._stage: Stage | None = None
         self._resources = ExitStack()
+        self._faults = Faults(strict=strict)
 
     def on_init_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         trainer = calling_trainer(state)
-        with_results_by_name(trainer)
         # The Trainer tells no callback of an error, or of Ctrl-C.
         trainer.train = partial(self._train, trainer.train)
 
@@ -126,75 +134,60 @@ class TransformersMonitor(Findings, TrainerCallback):
         # A monitor that was added later has missed `on_init_end`, so its last run may be open.
         self._finish()
         trainer = calling_trainer(state)
-        with_results_by_name(trainer)
-        suffix = self._suffix(trainer)
-        key = f"uniformity_monitor: {', '.join(self._settings.layers)}{suffix}"
-        self._record = Record()
+        key = f"{KEY_PREFIX}{', '.join(self._settings.layers)}{self._suffix(trainer)}"
         is_resumed = bool(state.global_step) or key in state.stateful_callbacks
+        self._record = Record()
         if key in state.stateful_callbacks:
-            self._record.load(json.loads(state.stateful_callbacks[key]))
+            with self._faults.contained("Reading the monitor's state"):
+                self._record.load(json.loads(state.stateful_callbacks[key]))
             self._record.restart()
-        if why := environment.why_it_stays_out(trainer):
-            if state.is_world_process_zero:
-                say(f"Nothing will be measured or stopped: the monitor does not serve {why}.")
-            return
-        if self._suits_samples and self._cadence.every_n_steps == AUTO:
-            batch = args.train_batch_size * args.gradient_accumulation_steps * args.world_size
-            samples = automatic_samples(state.max_steps * batch)
-            self._settings = replace(self._settings, max_samples=samples)
-        collector = self._collector(trainer, None)
-        sets = batches.sets_for(collector, trainer)
-        self._settings.require_stoppers_among(filter(None, [sets.first_name, *sets.further]))
-        folder = os.path.join(output_folder(trainer), f"healthy{suffix}")
-        store = HealthyFolder(trainer, collector.embedder, self._record, key, folder)
-        lifecycle = Lifecycle(
-            collector,
-            environment.sinks_of(trainer, self._jsonl, self._resources),
-            self._record,
-            suffix=suffix,
-            others=[monitor for monitor in _monitors(trainer) if monitor is not self],
-            store=store if self._keeps_healthy else None,
-            way_back=line_to_go_on,
-        )
-        lifecycle.engine.examiner.loss_object = getattr(trainer, "loss", None)
-        lifecycle.use(sets)
-        self._stage = Stage(trainer, lifecycle, self._cadence, key)
+        with self._faults.contained_unless_a_mistake("Starting the monitor"):
+            self._stage = self._new_stage(trainer, key)
         if is_resumed:
-            self._stage.take_up(self._resume_lr)
-        self._stage.training_start()
+            self._pass_on(Stage.take_up, self._resume_lr, resumed_checkpoint(trainer))
+        self._pass_on(Stage.training_start)
 
     def on_step_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        if self._stage:
-            self._stage.step_start()
+        self._pass_on(Stage.step_start)
 
     def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        if self._stage:
-            self._stage.step_end(control)
+        self._pass_on(Stage.step_end, control)
 
     def on_epoch_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        if self._stage:
-            self._stage.epoch_end(control)
+        self._pass_on(Stage.epoch_end, control)
 
     def on_evaluate(
         self, args: Any, state: Any, control: Any, metrics: Any = None, **given: Any
     ) -> None:
         if self._stage:
-            values = self._stage.fresh_values()
-        else:
-            values = self._evaluate(calling_trainer(state), given.get("eval_dataloader"))
+            return
+        trainer, values = calling_trainer(state), {}
+        has_trained = has_a_fit(self._record.history)
+        contain = self._faults.contained if has_trained else self._faults.contained_unless_a_mistake
+        with contain("An evaluation"):
+            values = self._evaluate(trainer, given.get("eval_dataloader"))
+        if trainer.hp_search_backend is not None:
+            # A search's default objective is the sum of all the entries.
+            chosen = (args.metric_for_best_model or "").removeprefix("eval_")
+            values = {key: value for key, value in values.items() if key == chosen}
         if metrics is not None:
             # The Trainer tells callbacks its `metric_key_prefix` only by the keys that it has made.
             timed = [key for key in metrics if key.endswith("_runtime")]
-            # In training, the values are of one dataset whichever is evaluated.
-            prefix = timed[-1].removesuffix("_runtime") if timed and not self._stage else "eval"
-            offer(metrics, {f"{prefix}_{key}": value for key, value in values.items()})
+            prefix = timed[-1].removesuffix("_runtime") if timed else "eval"
+            metrics.update({f"{prefix}_{key}": value for key, value in values.items()})
+
+    def on_push_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        if self._jsonl is True and state.is_world_process_zero:
+            with self._faults.contained("Keeping the log off the Hub"):
+                hide_logs(args.output_dir)
 
     def on_log(self, args: Any, state: Any, control: Any, logs: Any = None, **_: Any) -> None:
         # The run's last log. By on_train_end, the callbacks before this one have closed their runs.
         if logs and "train_runtime" in logs:
-            self._finish()
+            self.on_train_end(args, state, control)
 
     def on_train_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        self._pass_on(Stage.training_end)
         self._finish()
 
     def __getstate__(self) -> dict[str, Any]:
@@ -206,8 +199,42 @@ class TransformersMonitor(Findings, TrainerCallback):
         finally:
             self._finish()
 
-    def _load_weights(self, model: Any, path: str) -> None:
-        load_weights(model, path)
+    def _pass_on(self, event: Callable[..., None], *arguments: Any) -> None:
+        if stage := self._stage:
+            with stage.lifecycle.contained():
+                event(stage, *arguments)
+
+    def _new_stage(self, trainer: Any, key: str) -> Stage | None:
+        args, state = trainer.args, trainer.state
+        if why := environment.why_it_stays_out(trainer):
+            if state.is_world_process_zero:
+                say(f"Nothing will be measured or stopped: the monitor does not serve {why}.")
+            return None
+        if self._suits_samples and self._cadence.every_n_steps == AUTO:
+            batch = args.train_batch_size * args.gradient_accumulation_steps * args.world_size
+            samples = automatic_samples(state.max_steps * batch)
+            self._settings = replace(self._settings, max_samples=samples)
+        collector = self._collector(trainer, None)
+        lifecycle = Lifecycle(
+            collector,
+            environment.sinks_of(trainer, self._jsonl, self._resources),
+            self._record,
+            store=self._store(trainer, collector, key),
+            keeps_healthy=self._keeps_healthy,
+            suffix=self._suffix(trainer),
+            others=[monitor for monitor in _monitors(trainer) if monitor is not self],
+            way_back=line_to_go_on,
+        )
+        lifecycle.engine.examiner.loss_object = getattr(trainer, "loss", None)
+        with lifecycle.setting_up():
+            sets = batches.sets_for(collector, trainer)
+            self._settings.require_stoppers_among(filter(None, [sets.first_name, *sets.further]))
+            lifecycle.use(sets)
+        return Stage(trainer, lifecycle, self._cadence, key)
+
+    def _store(self, trainer: Any, collector: Collector, key: str) -> HealthyFolder:
+        folder = os.path.join(output_folder(trainer), f"healthy{self._suffix(trainer)}")
+        return HealthyFolder(trainer, collector.embedder, self._record, key, folder)
 
     def _collector(self, trainer: Any, step_routes: StepRoutes | None) -> Collector:
         settings = self._settings
@@ -234,16 +261,18 @@ class TransformersMonitor(Findings, TrainerCallback):
         dataset = getattr(loader, "dataset", None)
         collector = self._collector(trainer, self._record.step_routes)
         is_usable = isinstance(dataset, Sized) and len(dataset) > 1
-        sets = batches.sets_for(collector, trainer, dataset if is_usable else None)
         sinks, suffix = Sinks(log=environment.log_path(trainer, self._jsonl)), self._suffix(trainer)
-        with closing(Lifecycle(collector, sinks, self._record, trains=False, suffix=suffix)) as own:
-            own.use(sets)
+        store = self._store(trainer, collector, "")
+        own = Lifecycle(collector, sinks, self._record, store=store, trains=False, suffix=suffix)
+        with closing(own):
+            with own.setting_up():
+                own.use(batches.sets_for(collector, trainer, dataset if is_usable else None))
             own.check(None, None, trainer.state.global_step)
             return own.engine.scalars()
 
     def _finish(self) -> None:
         stage, self._stage = self._stage, None
-        with self._resources:
+        with self._faults.contained("Closing the monitor"), self._resources:
             if stage:
                 stage.close(concludes=_monitors(stage.trainer)[-1:] == [self])
 

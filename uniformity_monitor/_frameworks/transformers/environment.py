@@ -15,6 +15,7 @@ from uniformity_monitor._capture.sharding import (
     why_unserved,
 )
 from uniformity_monitor._frameworks.transformers import _compat
+from uniformity_monitor._frameworks.transformers.hub import default_log
 from uniformity_monitor._sinks.registry import DASHBOARDS, Sinks
 
 _HYPERPARAMETERS = (
@@ -29,6 +30,8 @@ def why_it_stays_out(trainer: Any) -> str:
     by_sequence = max(getattr(layout, name, 1) for name in ("cp_size", "sp_size")) > 1
     if trainer.args.device.type == "xla":
         return XLA
+    if is_a(trainer.model, "CrossEncoder"):
+        return "a CrossEncoder, which scores pairs and has no embedding"
     if splits_samples_work(trainer.model) or by_sequence:
         return "a Trainer that splits each sample's work over ranks"
     return why_unserved(*trainer.model.modules())
@@ -68,6 +71,8 @@ def sinks_of(trainer: Any, jsonl: bool | str | os.PathLike[str], resources: Exit
 def log_path(trainer: Any, jsonl: bool | str | os.PathLike[str]) -> str | None:
     if not isinstance(jsonl, bool):
         return os.fspath(jsonl)
-    # The Trainer pushes all of its folder to the Hub, but for names that begin with `_`.
-    name = "_" * trainer.args.push_to_hub + "uniformity_monitor.jsonl"
-    return os.path.join(_compat.output_folder(trainer), name) if jsonl else None
+    if not jsonl:
+        return None
+    # An older Trainer does not tell its callbacks of a push.
+    is_pushed = trainer.args.push_to_hub or not hasattr(trainer.callback_handler, "on_push_begin")
+    return default_log(_compat.output_folder(trainer), is_pushed=is_pushed)

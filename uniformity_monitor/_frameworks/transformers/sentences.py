@@ -8,7 +8,6 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from uniformity_monitor._base.errors import SetupError
 from uniformity_monitor._capture.locate.layers import TowerName, joint_name
 from uniformity_monitor._capture.sharding import is_a
 from uniformity_monitor._engine.settings import Settings
@@ -24,10 +23,6 @@ Row = Mapping[str, Any]
 
 
 def trains_sentences(trainer: Any) -> bool:
-    if is_a(trainer.model, "CrossEncoder"):
-        raise SetupError(
-            "A CrossEncoder scores pairs, and has no embedding to watch. Remove the monitor."
-        )
     return hasattr(trainer, "collect_features") and hasattr(trainer.model, "encode")
 
 

@@ -13,8 +13,9 @@ from uniformity_monitor._engine.cadence import AUTO, Cadence, automatic_interval
 from uniformity_monitor._engine.lifecycle import Lifecycle, Phase
 from uniformity_monitor._engine.printed import sought_backwards
 from uniformity_monitor._engine.rates import Rates, overridden
+from uniformity_monitor._frameworks.transformers import _compat
 from uniformity_monitor._frameworks.transformers.healthy import epoch_of, store_record
-from uniformity_monitor._frameworks.transformers.results import tell_integrations
+from uniformity_monitor._frameworks.transformers.integrations import tell_integrations
 from uniformity_monitor._sinks.base import scalars_of
 
 _WORST = 1e30
@@ -23,32 +24,31 @@ _WORST = 1e30
 class Stage:
     def __init__(self, trainer: Any, lifecycle: Lifecycle, cadence: Cadence, key: str) -> None:
         """`key` holds the record in the Trainer's state."""
-        self.trainer, self._lifecycle, self._engine = trainer, lifecycle, lifecycle.engine
+        self.trainer, self.lifecycle, self._engine = trainer, lifecycle, lifecycle.engine
         self._cadence, self._key = cadence, key
         self._for_the_step, self._for_the_run = ExitStack(), ExitStack()
 
-    def take_up(self, resume_lr: float | None) -> None:
-        """The run goes on from a checkpoint."""
-        trainer, state = self.trainer, self.trainer.state
-        rates = Rates([trainer.optimizer], [(trainer.lr_scheduler, state.max_steps)])
-        given, seen = trainer.args.learning_rate, self._lifecycle.record.training.rate
+    def take_up(self, resume_lr: float | None, path: str | None) -> None:
+        """The run goes on from the checkpoint at `path`."""
+        trainer, state, lifecycle = self.trainer, self.trainer.state, self.lifecycle
+        scheduler = trainer.lr_scheduler
+        scheduler = scheduler.scheduler if is_a(scheduler, "AcceleratedScheduler") else scheduler
+        rates = Rates([trainer.optimizer], [(scheduler, state.max_steps)])
+        given, seen = trainer.args.learning_rate, lifecycle.record.training.rate
         # An optimiser of the user's own takes no rate from the arguments.
         is_in_use = getattr(trainer.optimizer, "defaults", {}).get("lr", given) == given
-        if resume_lr:
-            rates.scale_to(resume_lr)
-        elif is_in_use and (note := overridden([given], rates.bases(), seen)):
+        if is_in_use and not resume_lr and (note := overridden([given], rates.bases(), seen)):
             self._engine.say(note)
-        self._lifecycle.take_up(epoch_of(state), state.global_step, state.global_step, resume_lr)
+        step = state.global_step
+        lifecycle.take_up(epoch_of(state), step, step, rates, resume_lr, path)
+        if limit := lifecycle.rate_limit:
+            self._for_the_run.enter_context(_compat.logging_scaled_rates(trainer, limit.factor))
 
     def training_start(self) -> None:
-        trainer, state, lifecycle = self.trainer, self.trainer.state, self._lifecycle
+        trainer, state, lifecycle = self.trainer, self.trainer.state, self.lifecycle
         interval, epochs = self._interval(), state.num_train_epochs // self._cadence.every_n_epochs
         batches = state.max_steps * trainer.args.gradient_accumulation_steps
         lifecycle.expect(state.max_steps / interval if interval else epochs, batches)
-        lifecycle.begin(epoch_of(state), state.global_step)
-        if trainer.args.eval_on_start:
-            lifecycle.guess()
-        self._after_the_baseline()
         if key := self._watched_key():
             greater = bool(trainer.args.greater_is_better)
             remedy = f"greater_is_better={not greater}"
@@ -57,6 +57,12 @@ class Stage:
             # Inside the evaluation, so that callbacks before this one find it too.
             loop = partial(self._evaluation_loop, trainer.evaluation_loop, key)
             self._for_the_run.enter_context(replaced_method(trainer, "evaluation_loop", loop))
+            is_lost = partial(self._is_lost, key)
+            self._for_the_run.enter_context(_compat.skipping_the_scheduler_if(trainer, is_lost))
+        lifecycle.begin(epoch_of(state), state.global_step)
+        if trainer.args.eval_on_start:
+            lifecycle.guess()
+        self._after_the_baseline()
 
     def step_start(self) -> None:
         trainer = self.trainer
@@ -64,14 +70,16 @@ class Stage:
         # No hook is given the batch or its loss, or learns of an error.
         heard = partial(self._heard_step, trainer.training_step)
         self._for_the_step.enter_context(replaced_method(trainer, "training_step", heard))
-        if self._lifecycle.phase is not Phase.RECORDING:
+        if self.lifecycle.phase is not Phase.RECORDING:
             calls = trainer.args.gradient_accumulation_steps
-            self._lifecycle.begin_step(None, self._steps_to_check() * calls - calls, calls=calls)
+            self.lifecycle.begin_step(None, self._steps_to_check() * calls - calls, calls=calls)
 
     def step_end(self, control: Any) -> None:
         state, interval = self.trainer.state, self._interval()
         self._for_the_step.close()
-        self._lifecycle.end_step()
+        self.lifecycle.end_step()
+        if self.lifecycle.rate_limit and control.should_save:
+            self._store()
         is_last = self._cadence.every_n_steps == AUTO and state.global_step >= state.max_steps
         if is_last or (interval and state.global_step % interval == 0):
             self._check(control)
@@ -81,9 +89,13 @@ class Stage:
         if self._cadence.due_in_epochs(epoch, epoch):
             self._check(control)
 
+    def training_end(self) -> None:
+        state = self.trainer.state
+        self.lifecycle.end_fit(epoch_of(state), state.global_step, state.global_step)
+
     def fresh_values(self) -> dict[str, float]:
         """Those of the weights as they are now, if they have been measured."""
-        step, last = self.trainer.state.global_step, self._lifecycle.last_check
+        step, last = self.trainer.state.global_step, self.lifecycle.last_check
         if step == 0:
             return scalars_of(self._engine.record.baseline)
         return self._engine.scalars() if last and last[1] == step else {}
@@ -91,13 +103,14 @@ class Stage:
     def close(self, *, concludes: bool) -> None:
         self._for_the_step.close()
         self._for_the_run.close()
-        self._lifecycle.close(concludes=concludes)
+        self.lifecycle.close(concludes=concludes)
 
     def _heard_step(
         self, training_step: Callable[..., Any], model: Any, inputs: Any, *rest: Any, **named: Any
     ) -> Any:
-        trainer, lifecycle, state = self.trainer, self._lifecycle, self.trainer.state
-        lifecycle.begin_batch(inputs, [trainer.optimizer], epoch_of(state), state.global_step)
+        trainer, lifecycle, state = self.trainer, self.lifecycle, self.trainer.state
+        with lifecycle.contained():
+            lifecycle.begin_batch(inputs, [trainer.optimizer], epoch_of(state), state.global_step)
         is_recorded = lifecycle.phase is Phase.RECORDING
         step = partial(self._recorded_step, training_step) if is_recorded else training_step
         try:
@@ -114,16 +127,18 @@ class Stage:
     def _recorded_step(
         self, training_step: Callable[..., Any], model: Any, inputs: Any, *rest: Any, **named: Any
     ) -> Any:
-        lifecycle = self._lifecycle
+        lifecycle = self.lifecycle
         inputs = self._engine.runtime.transfer(inputs)
         # DeepSpeed steps its optimiser before `training_step` returns.
-        lifecycle.begin_step(inputs, reports_backward=not self.trainer.is_deepspeed_enabled)
+        with lifecycle.contained():
+            lifecycle.begin_step(inputs, reports_backward=not self.trainer.is_deepspeed_enabled)
         try:
             loss = training_step(model, inputs, *rest, **named)
             lifecycle.after_backward()
         finally:
             lifecycle.release()
-        self._after_the_baseline()
+        with lifecycle.contained():
+            self._after_the_baseline()
         return loss
 
     def _after_the_baseline(self) -> None:
@@ -139,9 +154,9 @@ class Stage:
     def _evaluation_loop(
         self, loop: Callable[..., Any], key: str, *args: Any, **kwargs: Any
     ) -> Any:
-        self._check(self.trainer.control)
+        is_lost = self._is_lost(key)
         output, value = loop(*args, **kwargs), self.fresh_values().get(key)
-        if value is None:
+        if is_lost:
             value = -_WORST if self.trainer.args.greater_is_better else _WORST
             # A lost check is not one without improvement.
             for reader in self.trainer.callback_handler.callbacks:
@@ -150,8 +165,14 @@ class Stage:
         output.metrics[f"eval_{key}"] = value
         return output
 
+    def _is_lost(self, key: str) -> bool:
+        """Check the weights as they are now, and say whether that has failed to give the key."""
+        with self.lifecycle.contained():
+            self._check(self.trainer.control)
+        return key not in self.fresh_values()
+
     def _check(self, control: Any) -> None:
-        lifecycle, step = self._lifecycle, self.trainer.state.global_step
+        lifecycle, step = self.lifecycle, self.trainer.state.global_step
         epoch = epoch_of(self.trainer.state)
         if step == 0 or not lifecycle.is_new(epoch, step):
             return

@@ -1,0 +1,51 @@
+"""Take routes from the recorded step, and from the modules' names if that fails."""
+
+import torch
+
+from uniformity_monitor._base.console import Faults
+from uniformity_monitor._base.errors import SetupError
+from uniformity_monitor._capture.locate.likeness import are_close
+from uniformity_monitor._capture.locate.step_routes import StepRoutes
+from uniformity_monitor._capture.locate.tape import Tape
+from uniformity_monitor._engine.collector import Collector
+
+
+def find_best_routes(collector: Collector, tape: Tape | None, faults: Faults) -> None:
+    """Raise if a layer is left that can be neither run nor overheard. Call on every rank."""
+    with collector.suggesting_remedies(tape):
+        if not (tape and _follow_the_step(collector, tape, faults)):
+            collector.find_routes()
+        collector.require_routes()
+
+
+def routes_still_give(collector: Collector, rows: dict[str, torch.Tensor]) -> bool:
+    """Whether the routes give the same sample rows as earlier ones did. Call on every rank."""
+    now = collector.sample_rows()
+    own = bool(rows) and now.keys() == rows.keys()
+    own = own and all(are_close(now[name], rows[name]) for name in rows)
+    return collector.runtime.peers.all_of(own)
+
+
+def _follow_the_step(collector: Collector, tape: Tape, faults: Faults) -> bool:
+    """Whether that worked. A model that runs only under autocast is run under it."""
+    embedder = collector.embedder
+    low_precision = [dtype for dtype in (torch.bfloat16, torch.float16) if dtype in tape.dtypes]
+    failure: Exception | None = None
+    for dtype in [None, *low_precision[:1]]:
+        embedder.autocast = dtype
+        try:
+            collector.learn(tape)
+            collector.find_routes()
+            failure = None
+        except SetupError:
+            raise
+        except Exception as error:
+            embedder.reached, failure = {}, error
+        is_reached = collector.runtime.peers.all_of(bool(embedder.reached))
+        if is_reached:
+            return True
+    embedder.autocast = None
+    if failure:
+        faults.report("Studying the first step", failure)
+        collector.trust.step_routes = StepRoutes()
+    return failure is None
