@@ -1,8 +1,10 @@
 """Taps on modules. They wrap methods, because a hook misses a direct call to `forward`."""
 
+import copy
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
+from types import MethodType
 from typing import Any, TypeVar
 
 import torch
@@ -15,6 +17,9 @@ _T = TypeVar("_T")
 
 CALL = "__call__"
 """The method of a module that is called as usual, with its hooks."""
+
+_PREPARE_SCRIPT = "__prepare_scriptable__"
+"""`torch.jit.script` compiles what this method returns, if a module has it."""
 
 Around = Callable[[Callable[..., Any], tuple[Any, ...], dict[str, Any]], Any]
 """Takes a method and its arguments, and must call it and return its result."""
@@ -56,6 +61,7 @@ class Taps:
     def __init__(self) -> None:
         self._taps: list[_Tap] = []
         self._guarded: set[int] = set()
+        self._forwards: dict[int, tuple[Around, Around]] = {}
 
     def __bool__(self) -> bool:
         return bool(self._taps)
@@ -90,6 +96,7 @@ class Taps:
         def forward(method: Callable[..., Any], args: Any, kwargs: Any) -> Any:
             return method(*args, **kwargs) if depth else on_forward(method, args, kwargs)
 
+        self._forwards[id(module)] = on_call, on_forward
         is_sealed = entry_point(module) != "_call_impl" and is_compiled(module)
         self._add(module, entry_point(module), call)
         if not is_sealed:
@@ -99,13 +106,28 @@ class Taps:
         while self._taps:
             self._taps.pop().remove()
         self._guarded.clear()
+        self._forwards.clear()
 
     def _add(self, module: nn.Module, name: str, around: Around) -> None:
         if id(module) not in self._guarded:
             self._guarded.add(id(module))
             self._taps.append(_Tap(module, REPLICATE, self._withdraw))
             self._taps.append(_Tap(module, "__getstate__", _untapped_state))
+            self._taps.append(_Tap(module, "compile", partial(self._compile, module)))
+            if not isinstance(module, torch.jit.ScriptModule):
+                self._taps.append(_Tap(module, _PREPARE_SCRIPT, _untapped_twin, lambda: module))
         self._taps.append(_Tap(module, name, around))
+
+    def _compile(self, module: nn.Module, method: Any, args: Any, kwargs: Any) -> Any:
+        """`Module.compile` must get the module's own methods. Only its call stays tapped."""
+        inside = set(map(id, module.modules()))
+        for tap in [tap for tap in reversed(self._taps) if tap.module_id in inside]:
+            tap.remove()
+        self._guarded -= inside
+        result = method(*args, **kwargs)
+        if forwards := self._forwards.get(id(module)):
+            self.add_forward(module, *forwards)
+        return result
 
     def _withdraw(self, method: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         # DataParallel's replicas would share these taps, and so run on the original's weights.
@@ -114,9 +136,10 @@ class Taps:
 
 
 class _Tap:
-    def __init__(self, module: nn.Module, name: str, around: Around) -> None:
-        self.__wrapped__ = getattr(module, name)
-        self._attributes, self._name = vars(module), name
+    def __init__(self, module: nn.Module, name: str, around: Around, default: Any = None) -> None:
+        """`default` stands for a method that the module need not have."""
+        self.__wrapped__ = getattr(module, name, default) if default else getattr(module, name)
+        self._attributes, self._name, self.module_id = vars(module), name, id(module)
         self.own = self._attributes.get(name)
         self._around: Around | None = around
         self._attributes[name] = self
@@ -125,6 +148,11 @@ class _Tap:
         if torch.compiler.is_compiling() or self._around is None or is_tracing():
             return self.__wrapped__(*args, **kwargs)
         return self._around(self.__wrapped__, args, kwargs)
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        """`torch.compile` treats a module otherwise if its `forward` is no bound method."""
+        return MethodType if isinstance(self.__wrapped__, MethodType) else _Tap
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("__") and name not in ("__name__", "__func__", "__self__", "__code__"):
@@ -148,8 +176,19 @@ class _Tap:
 def _untapped_state(method: Callable[..., Any], args: Any, kwargs: Any) -> Any:
     """What a copy or a pickle of the module gets."""
     state = method(*args, **kwargs)
-    if not isinstance(state, dict):
-        return state
+    return _without_taps(state) if isinstance(state, dict) else state
+
+
+def _untapped_twin(method: Callable[..., Any], args: Any, kwargs: Any) -> nn.Module:
+    """What TorchScript compiles. It shares the module's weights, and the module stays tapped."""
+    module = method(*args, **kwargs)
+    twin: nn.Module = object.__new__(type(module))
+    # TorchScript puts the children's twins in their places.
+    vars(twin).update(_without_taps(vars(module)), _modules=copy.copy(module._modules))
+    return twin
+
+
+def _without_taps(state: dict[str, Any]) -> dict[str, Any]:
     untapped = {}
     for name, value in state.items():
         own = value

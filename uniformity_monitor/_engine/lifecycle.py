@@ -234,8 +234,7 @@ class Lifecycle:
         if self.phase is Phase.RECORDING and collector.runtime.observable:
             self._stop_recording()
             notice = None if reports_backward else self.after_backward
-            with self.engine.faults.contained(_RECORDING):
-                self._recorder = Recorder(collector.embedder.model, batch, notice)
+            self._recorder = Recorder(collector.embedder.model, batch, notice)
         elif self.phase is Phase.WATCHING:
             collector.keep_for_the_check(batch, self._outlook)
             self._examiner.begin_step(self._outlook, is_troubled=self.engine.is_troubled)

@@ -26,6 +26,8 @@ from uniformity_monitor._capture.locate.operations import SAME, UNSEEN
 from uniformity_monitor._capture.locate.tape import Call, Op, Tape, Value, lineage, values_in
 
 _FARTHEST_UNSEEN = 4096
+_LONGEST_MARKED_CHAIN = 4096
+"""Autograd frees nodes that Python has touched by recursion, and 40,000 overflow the C stack."""
 
 
 @dataclass
@@ -48,6 +50,8 @@ class Ledger:
         self._writers: dict[int, Value] = {}
         self._rows: set[int] = set()
         self._mark = object()
+        self._depths: dict[Value, int] = {}
+        self._is_too_deep = False
         tensors = chain(model.named_parameters(), model.named_buffers())
         self._weights = {id(tensor): (name, tensor) for name, tensor in tensors}
 
@@ -63,7 +67,7 @@ class Ledger:
         """The arguments with a Value for each tensor. Those `from_outside` the model are inputs."""
         for part in named_parts(arguments, is_input).values() if from_outside else ():
             is_scalar = is_tensor(part) and not part.ndim
-            if not (self.is_known(part) or is_scalar or getattr(part, "grad_fn", None)):
+            if not (self.is_known(part) or is_scalar or not getattr(part, "is_leaf", True)):
                 self._enter_inputs(part, map_tensors(self._copy, part), in_batch=False)
         return map_parts(self._value_or_itself, arguments, is_input)
 
@@ -78,7 +82,7 @@ class Ledger:
             writer = self._writers.get(id(base_of(tensor)))
             is_seen = writer is not None and writer.number > value.number
             return self._same(tensor, value, [writer] if writer and is_seen else [])
-        node: Any = tensor.grad_fn
+        node = self._node_of(tensor)
         if node is not None and self._mark not in node.metadata:
             # An autograd Function has returned it, whose forward pass ran without gradients.
             _give_gradients(value)
@@ -134,6 +138,9 @@ class Ledger:
     def _made(self, op: Op, key: str, tensor: Tensor) -> Value:
         value, inputs = self._new(tensor), op.inputs
         value.op, value.key = op, key
+        if not tensor.is_leaf:
+            self._depths[value] = 1 + max((self._depths.get(each, 0) for each in inputs), default=0)
+            self._is_too_deep |= self._depths[value] > _LONGEST_MARKED_CHAIN
         value.of_samples = any(each.of_samples for each in inputs)
         value.of_weights = op.matrix is not None or any(each.of_weights for each in inputs)
         value.is_encoded = op.matrix is not None or any(each.is_encoded for each in inputs)
@@ -159,7 +166,7 @@ class Ledger:
             return self._made(
                 Op(next(self.clock), UNSEEN, self.scope, self._seen_in(self.scope)), "", tensor
             )
-        if tensor.grad_fn is not None or self._texts():
+        if not tensor.is_leaf or self._texts():
             parents = self._autograd_parents(tensor) or self._texts()
             return self._made(Op(next(self.clock), UNSEEN, self.scope, parents), "", tensor)
         value = self._new(tensor)
@@ -193,9 +200,12 @@ class Ledger:
             self._entries[id(part)] = _Entry(lambda: part, value, None)
             return value
         self._entries[id(part)] = _Entry(weakref.ref(part), value, version_of(part))
-        if part.grad_fn is not None:
-            part.grad_fn.metadata[self._mark] = weakref.ref(value)
+        if (node := self._node_of(part)) is not None:
+            node.metadata[self._mark] = weakref.ref(value)
         return value
+
+    def _node_of(self, tensor: Tensor) -> Any:
+        return None if self._is_too_deep else tensor.grad_fn
 
     def _entry(self, part: Any) -> _Entry | None:
         entry = self._entries.get(id(part))
@@ -210,7 +220,7 @@ class Ledger:
     def _autograd_parents(self, tensor: Tensor) -> list[Value]:
         """The nearest recorded values, through work that autograd saw and the mode did not."""
         found, seen = [], set[Any]()
-        waiting: list[Any] = [tensor.grad_fn] if tensor.grad_fn else []
+        waiting: list[Any] = list(filter(None, [self._node_of(tensor)]))
         while waiting and len(seen) < _FARTHEST_UNSEEN:
             node = waiting.pop()
             if self._mark in node.metadata:

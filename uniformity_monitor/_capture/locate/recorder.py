@@ -2,9 +2,10 @@
 
 import inspect
 import math
+import sys
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -24,6 +25,8 @@ from uniformity_monitor._capture.containers import is_input, leaves, named_parts
 from uniformity_monitor._capture.isolation.isolated import running_statistics
 from uniformity_monitor._capture.isolation.randomness import python_streams
 from uniformity_monitor._capture.locate import operations
+from uniformity_monitor._capture.locate.dropped import with_dropped_arguments
+from uniformity_monitor._capture.locate.fused import FUSED, around_outside_fused
 from uniformity_monitor._capture.locate.ledger import Ledger
 from uniformity_monitor._capture.locate.tape import (
     Call,
@@ -39,8 +42,6 @@ from uniformity_monitor._capture.taps import CALL, Taps, is_compiled_or_scripted
 _MOST_OPERATIONS = 200_000
 _MOST_COPIED_BYTES = 2**30
 _FRAMEWORKS = ("torch", "lightning", "pytorch_lightning", "torchmetrics", "builtins")
-# Under any mode these leave their fused kernels, and so would round differently.
-_FUSED = (nn.MultiheadAttention, nn.TransformerEncoderLayer, nn.TransformerEncoder)
 _BACKWARD = (Tensor.backward, torch.autograd.backward)
 
 
@@ -71,14 +72,15 @@ class Recorder(TorchFunctionMode):
         self._streams: Any = None
         self._is_on = self._is_busy = self._is_stopped = False
         self._muted = 0
-        self._taps = Taps()
-        for path, module in tappable(roles.named_modules(model)):
-            around = partial(self._around, path, module)
-            self._taps.add_forward(module, partial(around, CALL), partial(around, "forward"))
-            for method in () if is_compiled_or_scripted(module) else _own_methods(type(module)):
-                self._taps.add(module, method, partial(around, method))
-        if batch is not None:
-            self._begin(batch)
+        self._taps, self._outside_hooks = Taps(), ExitStack()
+        with self._contained():
+            for path, module in tappable(roles.named_modules(model)):
+                around = partial(self._around, path, module)
+                self._taps.add_forward(module, partial(around, CALL), partial(around, "forward"))
+                for method in () if is_compiled_or_scripted(module) else _own_methods(type(module)):
+                    self._taps.add(module, method, partial(around, method))
+            if batch is not None:
+                self._begin(batch)
 
     def so_far(self) -> Tape | None:
         """The tape up to now, while the recording goes on."""
@@ -93,13 +95,17 @@ class Recorder(TorchFunctionMode):
         if not self._is_busy and threading.get_ident() == self._thread:
             self._switch(on=False)
             self._taps.remove()
+            self._outside_hooks.close()
         return recording
 
     def __torch_function__(
         self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         kwargs = kwargs or {}
-        if torch.compiler.is_compiling() or self._ledger is None or not self._is_listening():
+        if torch.compiler.is_compiling():
+            return func(*args, **kwargs)
+        kwargs = with_dropped_arguments(func, args, kwargs, sys._getframe().f_back)
+        if self._ledger is None or not self._is_listening():
             return func(*args, **kwargs)
         self._is_busy = True
         try:
@@ -172,14 +178,17 @@ class Recorder(TorchFunctionMode):
         ):
             with self._mode(on=False, muted=True):
                 return original(*args, **kwargs)
-        if self._ledger is None and not named_parts((args, kwargs), is_input):
-            return original(*args, **kwargs)
-        if is_outermost and (self._ledger is None or self._has_run_long()):
-            self._begin(None)
+        is_sealed = True
+        with self._contained():
+            is_first = self._ledger is None and named_parts((args, kwargs), is_input)
+            if is_first or (is_outermost and self._has_run_long()):
+                self._begin(None)
+            is_sealed = _is_sealed(module)
         ledger = self._ledger
-        assert ledger is not None
+        if ledger is None:
+            return original(*args, **kwargs)
         parent = ledger.scope
-        is_sealed = _is_sealed(module) or (parent is not None and parent.is_sealed)
+        is_sealed = is_sealed or (parent is not None and parent.is_sealed)
         call = Call(path, method, parent, 0, is_sealed=is_sealed)
         with self._mode(on=False), self._contained():
             self._enter(ledger, call, module, args, kwargs)
@@ -210,10 +219,25 @@ class Recorder(TorchFunctionMode):
         self._switch(on=False)
         self._ledger, self._streams = Ledger(self._model), python_streams()
         with self._contained():
+            self._outside_hooks.close()
+            self._outside_hooks.enter_context(around_outside_fused(self._model, self._unrecorded))
             self._ledger.enter_batch(batch)
             statistics = running_statistics(self._model).items()
             self._ledger.tape.statistics = {name: t.detach().clone() for name, t in statistics}
         self._switch(on=True)
+
+    @contextmanager
+    def _unrecorded(self, module: nn.Module, args: Any, outputs: list[Any]) -> Iterator[None]:
+        """A fused module outside the model runs without the mode, and counts as one operation."""
+        if self._muted or not self._is_listening():
+            yield
+            return
+        with self._mode(on=False, muted=True):
+            yield
+            with self._contained():
+                if self._ledger and leaves(outputs):
+                    arguments = self._ledger.frozen((args, {}))
+                    self._ledger.note(module.forward, arguments, outputs[0], calling_line())
 
     def _has_run_long(self) -> bool:
         """A plain loop may run the model many times before it trains."""
@@ -250,7 +274,7 @@ class Recorder(TorchFunctionMode):
 
 
 def _is_sealed(module: nn.Module) -> bool:
-    return isinstance(module, _FUSED) or is_compiled_or_scripted(module)
+    return isinstance(module, FUSED) or is_compiled_or_scripted(module)
 
 
 def _own_methods(kind: type) -> list[str]:
