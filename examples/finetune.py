@@ -32,7 +32,9 @@ def definitions(path: Path, count: int) -> Dataset:
     return Dataset.from_list([{"anchor": word, "positive": text} for word, text in chosen])
 
 
-def fine_tune(data: Dataset, resume_lr: float | None = None) -> TransformersMonitor:
+def fine_tune(
+    data: Dataset, checkpoint: str | None = None, resume_lr: float | None = None
+) -> TransformersMonitor:
     model = SentenceTransformer(MODEL)
     model.max_seq_length = 32
     monitor = TransformersMonitor(
@@ -54,7 +56,7 @@ def fine_tune(data: Dataset, resume_lr: float | None = None) -> TransformersMoni
         eval_dataset=data.select(range(256)),
         loss=MultipleNegativesRankingLoss(model),
         callbacks=[monitor],
-    ).train(resume_from_checkpoint=f"{FOLDER}/healthy" if resume_lr else None)
+    ).train(resume_from_checkpoint=checkpoint)
     reports = [monitor.baseline["projector"], *monitor.history["projector"]]
     print("Retrieval by check:", *(f"{r.metrics['view_retrieval']:.3f}" for r in reports))
     print("The monitor stopped this run." if monitor.stop_reason else "It ran to its end.")
@@ -64,7 +66,8 @@ def fine_tune(data: Dataset, resume_lr: float | None = None) -> TransformersMoni
 if __name__ == "__main__":
     pairs = definitions(Path(*sys.argv[1:2] or [NOUNS]), 256 + 1600)
     print(f"\n== MiniLM, learning rate {RATE} ==")
-    diagnosis = fine_tune(pairs).diagnosis
+    stopped = fine_tune(pairs)
+    diagnosis = stopped.diagnosis
     if diagnosis and diagnosis.safe_rate:
         print(f"\n== Resumed from its healthy checkpoint at {diagnosis.safe_rate} ==")
-        fine_tune(pairs, resume_lr=diagnosis.safe_rate)
+        fine_tune(pairs, stopped.healthy_checkpoint, resume_lr=diagnosis.safe_rate)

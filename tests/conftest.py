@@ -23,6 +23,13 @@ def _quiet_and_contained(tmp_path, monkeypatch):
         logging.getLogger(name).setLevel(logging.WARNING)
 
 
+@pytest.fixture
+def no_fault_is_contained(recwarn):
+    """For code that cannot be given `strict=True`, such as the manual's."""
+    yield
+    assert [str(each.message) for each in recwarn if "Set strict=True" in str(each.message)] == []
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("cuda") and not torch.cuda.is_available():
         pytest.skip("needs a CUDA device")

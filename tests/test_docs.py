@@ -18,6 +18,9 @@ from tests.models import Collapsing, Validated, held_out, rows, train_loader, tr
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md"))]
 
+# A lost check is only a warning to users, and must fail a snippet.
+pytestmark = pytest.mark.usefixtures("no_fault_is_contained")
+
 
 def snippets(page):
     return re.findall(r"^```python\n(.*?)^```", page.read_text(encoding="utf-8"), re.S | re.M)

@@ -1,4 +1,4 @@
-"""The healthy checkpoint, `restore`, `resume_lr=`, and what a resumed run tells."""
+"""The healthy checkpoint, `restore`, and what a resumed run tells."""
 
 import errno
 import os
@@ -7,10 +7,8 @@ from pathlib import Path
 import pytest
 import torch
 from click.testing import CliRunner
-from lightning.pytorch.callbacks import LambdaCallback
 from lightning.pytorch.loggers import MLFlowLogger, TensorBoardLogger
 from lightning.pytorch.plugins.io import AsyncCheckpointIO, TorchCheckpointIO
-from torch.optim import lr_scheduler as schedules
 
 from tests.diagnose import faults
 from tests.diagnose.faults import Faulty, fit
@@ -105,88 +103,6 @@ def test_it_is_whole_under_a_plugin_that_writes_later():
     monitor = UniformityMonitor(held_out=X, strict=True, **KEEP)
     trainer_with(monitor, plugins=[AsyncCheckpointIO()]).fit(Model(), train_loader())
     assert torch.load("healthy.ckpt")["global_step"] == 8
-
-
-SCHEDULES = {
-    "none": lambda o: None,
-    "warm-up": lambda o: schedules.LambdaLR(o, lambda step: min(step / 10, 1)),
-    "a factor above 1": lambda o: schedules.LambdaLR(o, lambda step: 1 + 2 * (step >= 12)),
-    "a rise ahead": lambda o: schedules.MultiStepLR(o, [14], gamma=3),
-    "one cycle": lambda o: schedules.OneCycleLR(o, [0.01, 0.001], 20, pct_start=0.6),
-    "cyclic": lambda o: schedules.CyclicLR(o, [0.001, 0.0001], [0.01, 0.001], 5),
-    "in sequence": lambda o: schedules.SequentialLR(
-        o, [schedules.LinearLR(o, total_iters=10), schedules.CosineAnnealingLR(o, 10, 1e-4)], [10]
-    ),
-}
-
-
-def rates_of_a_fit(schedule, epochs, path=None, rate=0.01, **settings):
-    def optimisers():
-        groups = [(model.backbone, rate), (model.projector, rate / 10)]
-        optimiser = torch.optim.Adam([{"params": m.parameters(), "lr": lr} for m, lr in groups])
-        scheduler = SCHEDULES[schedule](optimiser)
-        return [optimiser], [{"scheduler": scheduler, "interval": "step"}] * bool(scheduler)
-
-    def note(trainer, *_):
-        seen[trainer.global_step] = [group["lr"] for group in trainer.optimizers[0].param_groups]
-        trainer.should_stop = trainer.global_step == 4 * epochs - 1
-
-    model, seen = Model(), {}
-    model.configure_optimizers = optimisers
-    monitor = UniformityMonitor(held_out=X, strict=True, jsonl=False, **settings)
-    trainer = trainer_with(monitor, LambdaCallback(on_train_batch_start=note), max_epochs=5)
-    trainer.fit(model, train_loader(), ckpt_path=path)
-    trainer.save_checkpoint(f"after-{epochs}.ckpt")
-    return seen
-
-
-@pytest.mark.parametrize("schedule", SCHEDULES)
-def test_resume_lr_scales_the_whole_schedule_once(schedule):
-    whole = rates_of_a_fit(schedule, 5, resume_lr=123)
-    factor = 1e-4 / max(map(max, whole.values()))
-    rates_of_a_fit(schedule, 2)
-    resumed = rates_of_a_fit(schedule, 3, "after-2.ckpt", resume_lr=1e-4)
-    resumed |= rates_of_a_fit(schedule, 5, "after-3.ckpt", resume_lr=1e-4)
-    assert list(resumed) == list(range(8, 20))
-    for step, rates in resumed.items():
-        assert rates == pytest.approx([factor * rate for rate in whole[step]])
-
-
-@pytest.mark.parametrize("schedule", ["none", "warm-up"])
-def test_a_changed_rate_that_the_checkpoint_overrides_is_told(schedule, capsys):
-    rates_of_a_fit(schedule, 2)
-    rates_of_a_fit(schedule, 3, "after-2.ckpt")
-    assert "learning rate" not in capsys.readouterr().out
-    rates_of_a_fit(schedule, 3, "after-2.ckpt", rate=2e-4)
-    assert "rate of 0.01, so your 0.0002 is ignored" in capsys.readouterr().out
-
-
-def test_a_plateau_is_neither_undone_by_a_second_resume_nor_taken_for_a_changed_rate(capsys):
-    def rate_after(epochs, path=None, **settings):
-        def optimisers():
-            optimiser = torch.optim.Adam(model.parameters(), 0.02)
-            plateau = schedules.ReduceLROnPlateau(optimiser, factor=0.5, patience=0)
-            return [optimiser], [{"scheduler": plateau, "monitor": "flat"}]
-
-        model = Model()
-        model.configure_optimizers = optimisers
-        model.on_train_batch_end = lambda *_: model.log("flat", 1.0)
-        monitor = UniformityMonitor(held_out=X, strict=True, jsonl=False, **settings)
-        trainer = trainer_with(monitor, max_epochs=epochs)
-        trainer.fit(model, train_loader(), ckpt_path=path)
-        trainer.save_checkpoint(f"after-{epochs}.ckpt")
-        return trainer.optimizers[0].param_groups[0]["lr"]
-
-    assert (rate_after(2), rate_after(3, "after-2.ckpt")) == (0.01, 0.005)
-    assert "is ignored" not in capsys.readouterr().out
-    assert rate_after(3, "after-2.ckpt", resume_lr=0.004) == pytest.approx(0.002)
-    assert rate_after(4, "after-3.ckpt", resume_lr=0.004) == pytest.approx(0.001)
-
-
-@pytest.mark.parametrize("value", [0, -1, "1e-4", True, float("nan")])
-def test_a_resume_lr_that_is_no_rate_is_refused(value):
-    with pytest.raises(ValueError, match="resume_lr="):
-        UniformityMonitor(resume_lr=value)
 
 
 STORY = "Stopped at epoch 8 (step 72), and resumed from epoch 5 (step 48) at a peak rate of 0.002."

@@ -1,8 +1,7 @@
 """A small Hugging Face Trainer is as it would be without the monitor."""
 
-import json
+import copy
 import os
-import pickle
 import shutil
 from pathlib import Path
 
@@ -11,7 +10,6 @@ import pytest
 import torch
 import transformers as hf
 import yaml
-from transformers.trainer_utils import default_compute_objective
 
 from tests.naive import assert_matches
 from tests.test_docs import ROOT, snippets
@@ -63,20 +61,51 @@ def test_its_weights_history_and_results_are_its_own():
     torch.testing.assert_close(watched.model.state_dict(), alone.model.state_dict(), rtol=0, atol=0)
     histories = [list(map(untimed, each.state.log_history)) for each in (watched, alone)]
     assert histories[0] == histories[1]
-    results = watched.evaluate()
-    assert untimed(results) == untimed(alone.evaluate())
-    assert default_compute_objective(results) == results["eval_loss"]
     assert not any("projector" in key for each in listener.results for key in each)
-    assert json.loads(json.dumps(results)) == pickle.loads(pickle.dumps(results)) == results
-    torch.save({"results": results}, "results.pt")
-    assert torch.load("results.pt", weights_only=True) == {"results": results}
-    assert yaml.safe_dump(results) == yaml.dump(results) == yaml.safe_dump({**results})
+    results = watched.evaluate()
+    own = {key: value for key, value in results.items() if "projector" not in key}
+    assert untimed(own) == untimed(alone.evaluate())
+    assert type(results) is dict
+    assert yaml.safe_load(yaml.safe_dump(copy.deepcopy(results))) == results
+    assert not any("uniformity" in str(kind) for kind in yaml.SafeDumper.yaml_representers)
+    assert not {"evaluate", "evaluation_loop", "training_step"} & vars(watched).keys()
 
     report = monitor.history["projector"][1]
     assert_matches(report.metrics, watched.model.eval().bert(IDS).pooler_output, tolerance=1e-4)
-    assert listener.results[1][KEY] == report.metrics["vne"]
-    assert KEY in results
-    assert results[KEY] == results.get(KEY) == pytest.approx(report.metrics["vne"], abs=1e-5)
+    assert results[KEY] == pytest.approx(report.metrics["vne"], abs=1e-5)
+
+
+def test_a_searchs_default_objective_is_the_trainers_own():
+    def best(*callbacks):
+        trainer = trainer_with(*callbacks, eval_strategy="no")
+        return trainer.hyperparameter_search(lambda _: {"learning_rate": 1e-4}, n_trials=1)
+
+    assert best(TransformersMonitor(every_n_steps=2, strict=True)).objective == best().objective
+
+
+def test_a_fit_that_breaks_in_its_last_step_has_collapsed():
+    class Breaking(hf.TrainerCallback):
+        def on_optimizer_step(self, args, state, control, model=None, **_):
+            if state.global_step == 3:
+                model.bert.pooler.dense.weight.data.fill_(torch.nan)
+
+    trainer_with(monitor := TransformersMonitor(strict=True), Breaking()).train()
+    assert monitor.status == "collapsed"
+    assert "bert.pooler.dense.weight" in monitor.stop_reason
+
+
+def test_lost_checks_do_not_cut_the_learning_rate():
+    def failing(batch):
+        if trainer.state.global_step:
+            raise KeyError("injected")
+        return [{"input_ids": batch["input_ids"]}]
+
+    options = {"lr_scheduler_type": "reduce_lr_on_plateau", "eval_steps": 1}
+    options |= {"lr_scheduler_kwargs": {"patience": 0, "mode": "max"}}
+    trainer = trainer_with(TransformersMonitor(views=failing), metric_for_best_model=KEY, **options)
+    with pytest.warns(match="injected"):
+        trainer.train()
+    assert trainer.optimizer.param_groups[0]["lr"] == trainer.args.learning_rate
 
 
 def test_every_integration_gets_the_values_at_their_steps(capsys):
@@ -101,7 +130,7 @@ def test_a_best_model_that_would_be_the_worst_is_pointed_out(metric, greater, is
 
 def test_each_trial_of_a_search_has_its_own_files_and_may_ask_for_a_value():
     monitor = TransformersMonitor(every_n_steps=2, keep_healthy_checkpoint=True, strict=True)
-    best = trainer_with(monitor).hyperparameter_search(
+    best = trainer_with(monitor, metric_for_best_model=KEY).hyperparameter_search(
         lambda trial: {"learning_rate": [1e-5, 1e-3][trial.number]},
         lambda metrics: metrics[KEY],
         n_trials=2,

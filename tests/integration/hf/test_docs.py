@@ -10,6 +10,8 @@ from tests.test_docs import PAGES, snippets, without_extras
 
 SNIPPETS = {p.name: s for p in PAGES for s in snippets(p) if s not in without_extras(p)}
 
+pytestmark = pytest.mark.usefixtures("no_fault_is_contained")
+
 
 def test_each_has_a_test():
     assert SNIPPETS.keys() == {"fine-tuning.md", "notebook.md", "sweeps.md"}

@@ -20,6 +20,7 @@ from tests.integration.test_transformers import bert
 from tests.naive import assert_matches
 from uniformity_monitor import RepresentationMonitor, TransformersMonitor
 from uniformity_monitor._frameworks.transformers import _compat
+from uniformity_monitor._sinks.jsonl import read_log
 from uniformity_monitor.rules import Threshold
 
 TEXTS = tiny.texts(96)
@@ -64,7 +65,22 @@ def with_lora():
     return peft.get_peft_model(inner, peft.LoraConfig(task_type="SEQ_CLS"))
 
 
+def with_an_added_adapter():
+    model = bert(hf.BertForSequenceClassification, num_labels=3)
+    model.add_adapter(peft.LoraConfig(r=2))
+    return model
+
+
+def with_another_head():
+    model = bert(hf.BertForSequenceClassification, num_labels=3)
+    width = model.config.hidden_size
+    model.classifier = torch.nn.Sequential(torch.nn.Linear(width, 8), torch.nn.Linear(8, 3))
+    return model
+
+
 TRAINERS = {
+    "an added adapter": lambda monitor: classifier(monitor, with_an_added_adapter()),
+    "a head that its config lacks": lambda monitor: classifier(monitor, with_another_head()),
     "a classifier": classifier,
     "LoRA": lambda monitor: classifier(monitor, with_lora()),
     "a module": lambda monitor: classifier(monitor, Wrapper()),
@@ -81,27 +97,41 @@ def test_restore(kind):
         weight.data.fill_(7)
     monitor.restore(model)
     torch.testing.assert_close(model.state_dict(), kept, rtol=0, atol=0)
+    # The Trainer's own file is not written a second time.
+    own = torch.load(f"{monitor.healthy_checkpoint}/checked_weights.pt")
+    assert own["is_partial"] or not own["tensors"]
 
 
 def test_resume_lr_keeps_the_step_and_the_place_in_the_data(capsys):
     def run(path=None, until=10, rate=1e-5, **settings):
         class Noting(hf.TrainerCallback):
             def on_step_begin(self, args, state, control, optimizer=None, **_):
-                rates[state.global_step] = optimizer.param_groups[0]["lr"]
+                step = optimizer.optimizer.register_step_pre_hook
+                self.hook = step(
+                    lambda own, *_: rates.update({state.global_step: own.param_groups[0]["lr"]})
+                )
                 control.should_training_stop = state.global_step + 1 == until
+
+            def on_step_end(self, *_, **__):
+                self.hook.remove()
 
         def hear(module, args, kwargs):
             if module.training:
                 batches[trainer.state.global_step] = kwargs["input_ids"].tolist()
 
         rates, batches = {}, {}
-        options = {"max_steps": 10, "warmup_steps": 3, "learning_rate": rate}
+        options = {"max_steps": 10, "warmup_steps": 3, "learning_rate": rate, "logging_steps": 1}
         trainer = classifier(keeping(**settings), None, Noting(), **options)
         trainer.model.register_forward_pre_hook(hear, with_kwargs=True)
         trainer.train(path)
+        logged = {
+            e["step"] - 1: e["learning_rate"] for e in trainer.state.log_history if "loss" in e
+        }
+        assert {step: logged[step] for step in rates} == pytest.approx(rates)
         return rates, batches
 
     rates, batches = run()
+    shutil.rmtree("out")
     run(until=2)
     shutil.copytree("out/healthy", "early")
     once, twice = run("early", 6, resume_lr=1e-6), run("out/healthy", resume_lr=1e-6)
@@ -125,21 +155,66 @@ def test_a_failed_save_leaves_the_one_before(monkeypatch):
         classifier(keeping(strict=False), max_steps=6).train()
     assert hf.TrainerState.load_from_json("out/healthy/trainer_state.json").global_step == 2
     assert Path("out/healthy/optimizer.pt").exists()
+    assert sorted(path.name for path in Path("out").glob("*healthy*")) == ["_healthy", "healthy"]
+
+
+def test_resume_lr_under_a_schedule_that_follows_a_metric():
+    options = {"lr_scheduler_type": "greedy", "metric_for_best_model": "loss", "logging_steps": 1}
+    options |= {"eval_strategy": "steps", "eval_steps": 2, "learning_rate": 1e-3}
+    classifier(first := keeping(), **options).train()
+    trainer = classifier(keeping(resume_lr=1e-5), max_steps=6, **options)
+    trainer.train(first.healthy_checkpoint)
+    logged = [entry["learning_rate"] for entry in trainer.state.log_history if "loss" in entry]
+    assert logged[4:] == pytest.approx([1e-5] * 2)
+
+
+def saved_step(folder):
+    return hf.TrainerState.load_from_json(f"{folder}/trainer_state.json").global_step
 
 
 @pytest.mark.parametrize("has_links", [True, False])
-def test_an_earlier_releases_folder_is_replaced(has_links, monkeypatch):
-    Path("out/healthy").mkdir(parents=True)
-    Path("out/healthy/old").touch()
+def test_a_script_that_is_run_again_leaves_the_earlier_weights(has_links, monkeypatch):
     if not has_links:
         monkeypatch.setattr(os, "symlink", mock.Mock(side_effect=OSError))
+    monitors, lead = [keeping(), keeping(), keeping()], "" if has_links else "_"
+    classifier(monitors[0], max_steps=6).train()
+    classifier(monitors[1], max_steps=2, save_strategy="steps", save_steps=2).train()
+    classifier(monitors[2], max_steps=4).train(resume_from_checkpoint=True)
+    first, second = (os.path.abspath(f"out/{lead}healthy{version}") for version in ("", "-v1"))
+    assert [monitor.healthy_checkpoint for monitor in monitors] == [first, None, second]
+    assert (saved_step(first), saved_step(second)) == (6, 4)
+    assert len(list(Path("out").glob("*healthy*"))) == 2 + 2 * has_links
+
+
+def test_no_link_is_replaced_as_windows_cannot_do_that(monkeypatch):
+    def replace(source, destination):
+        if os.path.isdir(destination):
+            raise PermissionError(destination)
+        os.rename(source, destination)
+
+    monkeypatch.setattr(os, "replace", replace)
     classifier(keeping()).train()
-    assert hf.TrainerState.load_from_json("out/healthy/trainer_state.json").global_step == 4
-    assert len([path for path in Path("out").iterdir() if "healthy" in path.name]) == 1 + has_links
-    assert not Path("out/healthy/old").exists()
+    assert saved_step("out/healthy") == 4
 
 
-def test_nothing_of_the_monitors_is_pushed_to_the_hub():
+def test_the_layout_of_state_version_3_is_restored_and_continued():
+    classifier(keeping()).train()
+    os.rename("out/_healthy", "out/_healthy-b")
+    for path in ("out/healthy", "out/_healthy-b/checked_weights.pt"):
+        os.remove(path)
+    os.symlink("_healthy-b", "out/healthy")
+    kept = hf.BertForSequenceClassification.from_pretrained("out/healthy").state_dict()
+    trainer = classifier(monitor := keeping(keep_healthy_checkpoint=False), max_steps=6)
+    trainer.train("out/healthy")
+    monitor.restore(trainer.model)
+    torch.testing.assert_close(trainer.model.state_dict(), kept, rtol=0, atol=0)
+    classifier(keeping(), max_steps=6).train("out/healthy")
+    assert (saved_step("out/healthy"), os.readlink("out/healthy")) == (6, "_healthy-b")
+
+
+@pytest.mark.parametrize("has_links", [True, False])
+@pytest.mark.parametrize("is_set", [True, False], ids=["push_to_hub=True", "a call"])
+def test_nothing_of_the_monitors_is_pushed_to_the_hub(is_set, has_links, monkeypatch):
     def pushed(callback):
         def upload(*_, folder_path, ignore_patterns, **__):
             paths = filter(Path.is_file, Path(folder_path).glob("**/*"))
@@ -149,14 +224,20 @@ def test_nothing_of_the_monitors_is_pushed_to_the_hub():
 
         sent = set()
         shutil.rmtree("out", ignore_errors=True)
+        created = mock.Mock(return_value=mock.Mock(repo_id="user/model"))
         with mock.patch.multiple(
-            "huggingface_hub.HfApi", create_repo=mock.Mock(), upload_folder=upload
+            "huggingface_hub.HfApi", create_repo=created, upload_folder=upload
         ):
-            classifier(callback, push_to_hub=True, save_strategy="steps", save_steps=2).train()
+            trainer = classifier(callback, push_to_hub=is_set, save_strategy="steps", save_steps=2)
+            trainer.train()
+            trainer.push_to_hub()
         return sent
 
-    assert pushed(hf.TrainerCallback()) == pushed(keeping()) != set()
-    assert Path("out/healthy/optimizer.pt").exists()
+    if not has_links:
+        monkeypatch.setattr(os, "symlink", mock.Mock(side_effect=OSError))
+    assert pushed(hf.TrainerCallback()) == pushed(monitor := keeping()) != set()
+    assert Path(monitor.healthy_checkpoint, "optimizer.pt").exists()
+    assert read_log(Path("out/_uniformity_monitor.jsonl")).history == monitor.history
 
 
 def test_the_loss_object_is_quoted():
