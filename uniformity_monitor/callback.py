@@ -245,7 +245,7 @@ class UniformityMonitor(Findings, Callback):
 
     def _pass_on(self, event: Callable[..., None], *arguments: Any) -> None:
         if stage := self._stage:
-            with stage.lifecycle.contained():
+            with stage.lifecycle.containment.hook():
                 event(stage, *arguments)
 
     def _open(self, trainer: Any) -> None:

@@ -156,9 +156,9 @@ class RepresentationMonitor(Findings):
                 keeps_healthy=bool(keep_healthy_checkpoint),
                 way_back=plain.line_to_go_on,
             )
-            with lifecycle.setting_up():
+            with lifecycle.containment.setting_up():
                 lifecycle.use(held_out_sets(collector.embedder, settings))
-            with lifecycle.contained():
+            with lifecycle.containment.hook():
                 lifecycle.begin(0, 0)
                 lifecycle.guess()
             self._resources = resources.pop_all()

@@ -24,8 +24,8 @@ raises until the first optimiser step. Nothing else reaches the user's loop.
 """
 
 import math
-from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from collections.abc import Sequence
+from contextlib import nullcontext
 from enum import Enum, auto
 from functools import partial
 from typing import Any
@@ -39,15 +39,15 @@ from uniformity_monitor._capture.isolation.isolated import has_lazy_tensors
 from uniformity_monitor._capture.locate.aims import is_conclusive
 from uniformity_monitor._capture.locate.recorder import Recorder, Recording
 from uniformity_monitor._capture.locate.tape import Tape
-from uniformity_monitor._engine.blame import is_users_mistake
 from uniformity_monitor._engine.cadence import too_few_checks
 from uniformity_monitor._engine.collector import Collector, Outlook
+from uniformity_monitor._engine.containment import Containment
 from uniformity_monitor._engine.ending import broken_weights, end_as_collapsed, largest_weights
 from uniformity_monitor._engine.engine import Engine
 from uniformity_monitor._engine.findings import Findings
 from uniformity_monitor._engine.healthy import HealthyCheckpoint, Store
 from uniformity_monitor._engine.held_out import Sets
-from uniformity_monitor._engine.printed import WayBack, nothing_can_be_measured
+from uniformity_monitor._engine.printed import WayBack
 from uniformity_monitor._engine.rate_limit import RateLimit
 from uniformity_monitor._engine.rates import Rates
 from uniformity_monitor._engine.record import Record
@@ -105,29 +105,8 @@ class Lifecycle:
         self._outlook = Outlook(math.inf, may_come_early=False, calls=0)
         self._idle_steps = 0
         self._first_weights: dict[str, torch.Tensor] = {}
-        # An evaluation that follows a fit must not end the script either.
-        self._may_raise = trains or not has_a_fit(record.history)
-
-    # Faults
-
-    def contained(self) -> AbstractContextManager[None]:
-        """Wraps each hook of a front end. Only a mistake that shows in time gets through."""
-        faults = self.engine.faults
-        contain = faults.contained_unless_a_mistake if self._may_raise else faults.contained
-        return contain("Monitoring")
-
-    @contextmanager
-    def setting_up(self, tape: Tape | None = None) -> Iterator[None]:
-        """Wraps the choice of batches and routes. If that fails, checks are lost and say why."""
-        try:
-            yield
-        except Exception as error:
-            if self.collector.settings.strict or self._is_to_be_raised(error, tape):
-                raise
-            # A layer without a route may still be overheard, and each check tells if it is not.
-            if not (self.collector.unreached and isinstance(error, type(self.collector.unreached))):
-                self.collector.give_up(error)
-            self.engine.faults.warn("Setting up", nothing_can_be_measured(error))
+        has_trained = not trains and has_a_fit(record.history)
+        self.containment = Containment(collector, self.engine.faults, has_trained=has_trained)
 
     # Before training
 
@@ -143,7 +122,7 @@ class Lifecycle:
         collector.use(batches if isinstance(batches, Sets) else Sets(batches), shared_batches)
         self._has_guessed = False
         if self.phase is Phase.WATCHING:
-            with self.setting_up():
+            with self.containment.setting_up():
                 with collector.suggesting_remedies(None):
                     collector.find_routes()
                     if not collector.listens:
@@ -189,13 +168,13 @@ class Lifecycle:
         collector = self.collector
         if self.phase is Phase.WATCHING and collector.failure and collector.source:
             # The fault may have passed, as a loader's often does.
-            with self.setting_up():
+            with self.containment.setting_up():
                 find_best_routes(collector, None, self.engine.faults)
                 self.engine.prepare()
         if self.phase is not Phase.RECORDING or self._has_guessed:
             return
         self._has_guessed = True
-        with self.setting_up():
+        with self.containment.setting_up():
             with collector.suggesting_remedies(None):
                 collector.find_routes()
                 if collector.unreached and not self._step_may_mend(collector.unreached):
@@ -264,16 +243,16 @@ class Lifecycle:
             if not is_enough:
                 self.guess(so_far)
                 # This pass's optimiser steps before the routes are settled.
-                self._may_raise = False
+                self.containment.note_optimiser_step()
                 return
-        with self.contained():
+        with self.containment.hook():
             self._settle(self._stop_recording())
 
     def end_step(self) -> None:
         """A step without a backward pass shows nothing, so a few more are recorded."""
         recording = self._stop_recording()
         self.release()
-        self._may_raise = False
+        self.containment.note_optimiser_step()
         if limit := self.rate_limit:
             self.record.rate_limit = limit.rate, limit.peak
         if self.phase is not Phase.RECORDING:
@@ -287,7 +266,7 @@ class Lifecycle:
         """The weights have moved in a step that could not be seen."""
         if self.phase is Phase.RECORDING:
             self._stop_recording()
-            self._may_raise = False
+            self.containment.note_optimiser_step()
             self._settle(None, has_first_weights=False)
 
     # A validation loop
@@ -317,7 +296,7 @@ class Lifecycle:
     def require_routes(self) -> None:
         """After an evaluation without a fit, whose own loop was the last hope for a layer."""
         if self.collector.source and not self.collector.failure:
-            with self.setting_up(), self.collector.suggesting_remedies(None):
+            with self.containment.setting_up(), self.collector.suggesting_remedies(None):
                 self.collector.require_routes()
 
     def end_evaluation(self) -> None:
@@ -409,7 +388,10 @@ class Lifecycle:
         all_have_one = self._peers.all_of(own is not None)
         tape = own if all_have_one else None
         # A loop may make its backward pass under autocast, which its checks are not.
-        with self.setting_up(tape), torch.autocast(collector.runtime.device.type, enabled=False):
+        with (
+            self.containment.setting_up(tape),
+            torch.autocast(collector.runtime.device.type, enabled=False),
+        ):
             has_a_guessed_baseline = self._needs_a_baseline and bool(self.record.baseline)
             guessed = collector.sample_rows() if has_a_guessed_baseline else {}
             if tape:
@@ -424,12 +406,6 @@ class Lifecycle:
         self._needs_a_baseline = False
         engine.conclude_the_step(*self._moment)
         collector.keep_for_the_check(recording.batch if recording else None, self._outlook)
-
-    def _is_to_be_raised(self, error: Exception, tape: Tape | None) -> bool:
-        """A SetupError is raised on every rank, so they can agree on whose mistake it is."""
-        if not (self._may_raise and isinstance(error, SetupError)):
-            return False
-        return any(self._peers.everyone(lambda: is_users_mistake(error, self.collector, tape)))
 
     def _take_baseline(self, tape: Tape | None) -> None:
         is_lazy = has_lazy_tensors(self.collector.embedder.model)

@@ -29,13 +29,6 @@ def as_printed(alert: Alert, record: Record) -> str:
     return without_advice(str(alert)) if told or has_a_cause else str(alert)
 
 
-def nothing_can_be_measured(error: Exception) -> str:
-    return (
-        f"Nothing can be measured, and training goes on. {type(error).__name__}: {error}\n"
-        "Set strict=True to raise instead."
-    )
-
-
 def small_groups(layer: str, report: Report) -> str:
     """A note on the groups that could collapse unseen, or nothing."""
     small = [group.name for group in report.groups if group.spread is None]

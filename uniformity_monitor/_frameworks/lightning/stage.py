@@ -125,7 +125,7 @@ class Stage:
     def evaluation_start(self) -> None:
         trainer = self._trainer
         if not self._fitting:
-            with self.lifecycle.setting_up():
+            with self.lifecycle.containment.setting_up():
                 batches.choose_for_evaluation(self.lifecycle, trainer)
         else:
             self._follow_validation_loader()
@@ -179,7 +179,7 @@ class Stage:
             return
         if lifecycle.collector.source is None:
             by_step = self._cadence.every_n_steps is not None
-            with lifecycle.setting_up():
+            with lifecycle.containment.setting_up():
                 batches.choose_for_fit(lifecycle, trainer, batch, by_step=by_step)
         if trainer.fast_dev_run:
             lifecycle.forgo_baseline()

@@ -201,7 +201,7 @@ class TransformersMonitor(Findings, TrainerCallback):
 
     def _pass_on(self, event: Callable[..., None], *arguments: Any) -> None:
         if stage := self._stage:
-            with stage.lifecycle.contained():
+            with stage.lifecycle.containment.hook():
                 event(stage, *arguments)
 
     def _new_stage(self, trainer: Any, key: str) -> Stage | None:
@@ -226,7 +226,7 @@ class TransformersMonitor(Findings, TrainerCallback):
             way_back=line_to_go_on,
         )
         lifecycle.engine.examiner.loss_object = getattr(trainer, "loss", None)
-        with lifecycle.setting_up():
+        with lifecycle.containment.setting_up():
             sets = batches.sets_for(collector, trainer)
             self._settings.require_stoppers_among(filter(None, [sets.first_name, *sets.further]))
             lifecycle.use(sets)
@@ -265,7 +265,7 @@ class TransformersMonitor(Findings, TrainerCallback):
         store = self._store(trainer, collector, "")
         own = Lifecycle(collector, sinks, self._record, store=store, trains=False, suffix=suffix)
         with closing(own):
-            with own.setting_up():
+            with own.containment.setting_up():
                 own.use(batches.sets_for(collector, trainer, dataset if is_usable else None))
             own.check(None, None, trainer.state.global_step)
             return own.engine.scalars()

@@ -109,7 +109,7 @@ class Stage:
         self, training_step: Callable[..., Any], model: Any, inputs: Any, *rest: Any, **named: Any
     ) -> Any:
         trainer, lifecycle, state = self.trainer, self.lifecycle, self.trainer.state
-        with lifecycle.contained():
+        with lifecycle.containment.hook():
             lifecycle.begin_batch(inputs, [trainer.optimizer], epoch_of(state), state.global_step)
         is_recorded = lifecycle.phase is Phase.RECORDING
         step = partial(self._recorded_step, training_step) if is_recorded else training_step
@@ -130,14 +130,14 @@ class Stage:
         lifecycle = self.lifecycle
         inputs = self._engine.runtime.transfer(inputs)
         # DeepSpeed steps its optimiser before `training_step` returns.
-        with lifecycle.contained():
+        with lifecycle.containment.hook():
             lifecycle.begin_step(inputs, reports_backward=not self.trainer.is_deepspeed_enabled)
         try:
             loss = training_step(model, inputs, *rest, **named)
             lifecycle.after_backward()
         finally:
             lifecycle.release()
-        with lifecycle.contained():
+        with lifecycle.containment.hook():
             self._after_the_baseline()
         return loss
 
@@ -167,7 +167,7 @@ class Stage:
 
     def _is_lost(self, key: str) -> bool:
         """Check the weights as they are now, and say whether that has failed to give the key."""
-        with self.lifecycle.contained():
+        with self.lifecycle.containment.hook():
             self._check(self.trainer.control)
         return key not in self.fresh_values()
 
