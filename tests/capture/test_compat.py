@@ -178,7 +178,16 @@ def test_the_largest_of_each_shows_what_is_not_finite():
     assert str([float(each) for each in _compat.largest_of_each(tensors)]) == "[60000.0, inf, nan]"
 
 
-def test_a_schedule_is_read_ahead_and_left_where_it_is():
-    schedule = torch.optim.lr_scheduler.MultiStepLR(torch.optim.SGD(head().parameters(), 1), [5], 3)
-    assert [_compat.rate_at(schedule, step) for step in (4, 5)] == [1, 3]
-    assert (schedule.last_epoch, _compat.rate_at(object(), 5)) == (0, 0)
+def test_a_schedulers_initial_step_leaves_the_learning_rate():
+    schedule = torch.optim.lr_scheduler.ExponentialLR(torch.optim.SGD(head().parameters(), 1), 0.5)
+    schedule.optimizer.step()
+    schedule.last_epoch = -1
+    for is_initial, expected in ((True, 1), (False, 0.5)):
+        _compat.mark_initial_step(schedule, is_initial=is_initial)
+        schedule.step()
+        assert schedule.get_last_lr() == [expected]
+
+
+def test_an_optimiser_takes_step_hooks_once_it_is_set_up():
+    assert _compat.takes_step_hooks(torch.optim.SGD(head().parameters(), 1))
+    assert not _compat.takes_step_hooks(object.__new__(torch.optim.SGD))

@@ -126,7 +126,7 @@ def test_a_run_that_is_resumed_into_another_folder_can_restore_from_the_old_one(
 
 class Payload:
     def __reduce__(self):
-        return Path.touch, (Path("code-has-run").absolute(),)
+        return open, (os.path.abspath("code-has-run"), "w")
 
 
 def test_a_checkpoint_chooses_no_file_to_read_or_write():

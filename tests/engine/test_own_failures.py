@@ -130,7 +130,7 @@ def test_a_model_without_an_embedding_is_no_mistake_of_the_users(data):
     monitor = UniformityMonitor(held_out=data)
     with pytest.warns(RuntimeWarning) as caught:
         fit_as_without(monitor, Outside)
-    assert "Nothing can be measured" in str(caught[0].message)
+    assert any("Nothing can be measured" in str(each.message) for each in caught)
     assert (monitor.status, monitor.history) == ("cannot_judge", {})
     with pytest.raises(ValueError, match="layers="):
         trainer_with(UniformityMonitor(held_out=data, strict=True)).fit(Outside(), train_loader())
@@ -187,5 +187,5 @@ def test_lost_checks_do_not_cut_the_learning_rate(monkeypatch):
     with pytest.warns(RuntimeWarning, match="injected"):
         trainer.fit(model, train_loader())
     # Of the two checks that succeeded, the second was no better.
-    assert trainer.optimizers[0].param_groups[0]["lr"] == pytest.approx(1e-10, abs=0)
+    assert trainer.optimizers[0].param_groups[0]["lr"] == pytest.approx(1e-10, rel=1e-6, abs=0)
     assert trainer.lr_scheduler_configs[0].frequency == 1

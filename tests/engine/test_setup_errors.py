@@ -88,9 +88,9 @@ def test_on_construction(options, message):
         UniformityMonitor(**options)
 
 
-def test_rival_projectors_are_refused_only_where_no_step_tells_them_apart():
+def test_rival_projectors_are_in_the_way_only_where_no_step_tells_them_apart():
     model, monitor = with_modules(text_projector=head()), UniformityMonitor(held_out=X)
-    with pytest.raises(ValueError, match=r'text_projector. Choose with layers=.*"projector"'):
+    with pytest.warns(RuntimeWarning, match=r'text_projector. Choose with layers=.*"projector"'):
         trainer_with(monitor).validate(model, loader_of(X))
     trainer_with(monitor).fit(model, train_loader(), loader_of(X))
     assert monitor.verified == {"projector": True}

@@ -216,3 +216,8 @@ def stop_workers(iterator: Any) -> None:
 def takes_step_hooks(optimiser: torch.optim.Optimizer) -> bool:
     """A wrapper may inherit from Optimizer without being set up as one."""
     return "_optimizer_step_pre_hooks" in vars(optimiser)
+
+
+def mark_initial_step(scheduler: Any, *, is_initial: bool) -> None:
+    """In its initial step, a scheduler takes the groups' learning rates as they are."""
+    scheduler._is_initial = is_initial

@@ -30,12 +30,14 @@ def is_users_mistake(error: Exception, collector: Collector, tape: Tape | None) 
     named = {name: path for name, path in settings.layers.items() if path}
     if settings.forward or any(is_a_word(path, modules) for path in named.values()):
         return True
+    chooses_inputs = settings.held_out is not None or settings.views is not None
     if tape is None:
-        return False
+        # A frozen model will have no step that could show more, and no training to lose.
+        is_frozen = not any(each.requires_grad for each in collector.embedder.model.parameters())
+        return is_frozen and (bool(named) or chooses_inputs)
     paths = [named_layer(name, path, modules).path for name, path in named.items()]
     if not all(any(roles.is_within(call.path, path) for call in tape.calls) for path in paths):
         return True
-    chooses_inputs = settings.held_out is not None or settings.views is not None
     return chooses_inputs and _is_unlike_training(collector, tape)
 
 

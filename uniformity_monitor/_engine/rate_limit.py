@@ -25,6 +25,8 @@ class RateLimit:
 
     def __init__(self, optimisers: Sequence[Any], rate: float, peak: float) -> None:
         self.rate, self.peak = rate, peak
+        self.latest: float | None = None
+        """The highest learning rate of the latest step."""
         self._optimisers = optimisers
         self._hooks = ExitStack()
         self._scaled: list[tuple[dict[str, Any], Any, Any]] = []
@@ -73,11 +75,12 @@ class RateLimit:
         if self._stepping is not optimiser and id(self._stepping) in family:
             # A wrapper has scaled them, and now steps the optimiser inside it.
             return None
-        self._begin_step(optimiser)
-        if callable(kwargs.get("closure")):
+        by_name, by_place = callable(kwargs.get("closure")), len(args) > 1 and callable(args[1])
+        self._begin_step(optimiser, is_final=not (by_name or by_place))
+        if by_name:
             closure = partial(self._run_closure, optimiser, kwargs["closure"])
             return args, {**kwargs, "closure": closure}
-        if len(args) > 1 and callable(args[1]):
+        if by_place:
             return (args[0], partial(self._run_closure, optimiser, args[1]), *args[2:]), kwargs
         return None
 
@@ -89,15 +92,17 @@ class RateLimit:
         """Lightning's closure is `training_step`, which may set the learning rate itself."""
         self._unscale()
         loss = closure()
-        self._begin_step(optimiser)
+        self._begin_step(optimiser, is_final=True)
         return loss
 
-    def _begin_step(self, optimiser: Any) -> None:
+    def _begin_step(self, optimiser: Any, *, is_final: bool) -> None:
+        """The learning rates are not final while a closure is still to run."""
         self._unscale()
         # A warm-up by hand shows its peak only as it gets there. A sudden jump is just capped.
         highest = self._highest()
-        if not self.peak or self.peak < highest <= JUMP * self.peak:
+        if is_final and (not self.peak or self.peak < highest <= JUMP * self.peak):
             self.peak = highest
+        self.latest = self.in_force()
         self._scale([optimiser])
         self._stepping = optimiser
 

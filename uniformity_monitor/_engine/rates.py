@@ -11,6 +11,7 @@ from typing import Any
 
 from torch import Tensor
 
+from uniformity_monitor._capture._compat import mark_initial_step
 from uniformity_monitor._diagnose.training import Setting
 
 _MOST_SIMULATED_STEPS = 100_000
@@ -76,7 +77,10 @@ def _simulated_peak(scheduler: Any, steps: float) -> float:
         stand_ins = {id(real): optimiser, id(real.param_groups): groups}
         stand_ins |= dict(zip(map(id, real.param_groups), groups, strict=True))
         rewound = _rewound_copy(scheduler, stand_ins)
-        for _ in range(int(min(max(steps, 1), _MOST_SIMULATED_STEPS))):
+        copies = [each for each in stand_ins.values() if hasattr(each, "last_epoch")]
+        for step in range(int(min(max(steps, 1), _MOST_SIMULATED_STEPS))):
+            for each in copies if step < 2 else ():
+                mark_initial_step(each, is_initial=step == 0)
             rewound.step()
             peak = max(peak, *(float(group["lr"]) for group in groups))
     return peak

@@ -19,7 +19,7 @@ def require_room(collector: Collector) -> None:
         raise SetupError(
             f"A check cannot be made. {why} Set max_samples={most_rows(width, views)}, or set "
             'pool= to one that gives narrower rows, such as "mean".',
-            about=("max_samples", "pool", "layers"),
+            about=("max_samples", "pool", "layers", "held_out"),
         )
 
 

@@ -84,8 +84,8 @@ class Stage:
         loss = outputs.get("loss") if isinstance(outputs, Mapping) else outputs
         self.lifecycle.end_batch(self._pace.step_before, loss, trainer.accumulate_grad_batches)
         self._log_baseline()
-        if limit := self.lifecycle.rate_limit:
-            scalars.log_rate(trainer, self._engine, limit.in_force())
+        if (limit := self.lifecycle.rate_limit) and limit.latest is not None:
+            scalars.log_rate(trainer, self._engine, limit.latest)
         self._pace.batch_end(index)
         checked = self._pace.step_is_due() and self._check(epoch, logger_step(trainer))
         if checked:
