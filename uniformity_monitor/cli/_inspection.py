@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import cache
 from pathlib import Path
 
 from uniformity_monitor._base.parts import FEWEST_IN_A_GROUP
@@ -14,7 +15,8 @@ from uniformity_monitor._text.tables import (
 )
 from uniformity_monitor.cli._console import BadInput, note, require_writable
 from uniformity_monitor.cli._files import is_container, is_table, read_matrix
-from uniformity_monitor.cli._labels import read_labels
+from uniformity_monitor.cli._label_files import read_labels
+from uniformity_monitor.cli._labels import spelling_notes
 from uniformity_monitor.cli._matrix import Matrix, Request, require_one_order
 from uniformity_monitor.cli._verdicts import show, show_beside_the_last
 from uniformity_monitor.report import Report
@@ -130,10 +132,16 @@ def _read(
         for text in matrix.notes:
             note(f"{where}: {text}")
 
+    @cache
     def values_of(name: str | None) -> Sequence[object] | None:
-        if name is None or name in own:
-            return reads[name].labels if name else None
-        return read_labels(Path(name), first.shape[0], path)
+        if name is None:
+            return None
+        is_own = name in own
+        values = reads[name].labels if is_own else read_labels(Path(name), first.shape[0], path)
+        # A baseline is measured with the new file's values, which have had their notes.
+        for text in () if may_lack else spelling_notes(values or ()):
+            note(f"{path}: {name!r}: {text}" if is_own else f"{name}: {text}")
+        return values
 
     return _Samples(path, matrices, values_of(labels or None), values_of(groups or None))
 

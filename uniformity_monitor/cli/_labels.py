@@ -1,25 +1,17 @@
-"""One label for each row of the embeddings: from a file of their own, a column or a key."""
+"""Labels and groups from any source, in one spelling so that equal ones form one class."""
 
-from collections.abc import Sequence
-from pathlib import Path
-
-import numpy as np
+import re
+import unicodedata
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from functools import cache
 
 from uniformity_monitor.cli._console import BadInput, listing
-from uniformity_monitor.cli._matrix import LOADED_LIMIT
 
-_REMEDY = "Give a .npy vector, or text with one label a line."
-
-
-def read_labels(path: Path, rows: int, of: Path) -> list[object]:
-    """One for each of the `rows` of the embeddings in `of`."""
-    if path.stat().st_size > LOADED_LIMIT:
-        raise BadInput(f"{path} is too large for labels: the limit is 1 GiB.")
-    labels = _from_array(path) if path.suffix.lower() == ".npy" else _from_text(path)
-    if len(labels) != rows:
-        header = " If its first line is a header, remove it." * (len(labels) == rows + 1)
-        raise BadInput(f"{path} has {len(labels):,} values for the {rows:,} rows of {of}.{header}")
-    return labels
+# `surrogateescape` keeps each byte that is not UTF-8 as a code point that cannot be printed.
+_ESCAPES = {0xDC00 + byte: f"\\x{byte:02x}" for byte in range(0x80, 0x100)}
+_ESCAPED = re.compile(r"\\x[89a-f][0-9a-f]")
+_INVISIBLE = "\N{ZERO WIDTH SPACE}\N{ZERO WIDTH NO-BREAK SPACE}"
 
 
 def require_label_key(key: str, names: Sequence[str]) -> None:
@@ -33,7 +25,8 @@ def require_label_key(key: str, names: Sequence[str]) -> None:
 
 def label_vector(key: str, values: Sequence[object]) -> list[object]:
     """The values of a column or key as labels. Gaps would pass for a class of their own."""
-    for row, value in enumerate(values, 1):
+    labels = normalised(values)
+    for row, value in enumerate(labels, 1):
         if value is None or value == "" or value != value:
             raise BadInput(f"{key!r} has no label in row {row:,}. Fill it in, or remove the row.")
         if isinstance(value, list | tuple | dict):
@@ -41,23 +34,35 @@ def label_vector(key: str, values: Sequence[object]) -> list[object]:
                 f"{key!r} holds more than a number or a word in row {row:,}. Give one label a "
                 "row; for one-hot labels, their argmax."
             )
-    return list(values)
+    return labels
 
 
-def _from_array(path: Path) -> list[object]:
-    try:
-        array = np.load(path, mmap_mode="r", allow_pickle=False)
-    except Exception as error:  # NumPy's parser of headers raises many kinds.
-        raise BadInput(f"{path} could not be read as labels: {error} {_REMEDY}") from error
-    is_vector = isinstance(array, np.ndarray) and array.ndim > 0 and array.shape[1:] in ((), (1,))
-    if not is_vector or array.dtype.kind not in "biufUS" or not array.itemsize:
-        raise BadInput(f"{path} does not hold one number or word a row. {_REMEDY}")
-    return list(array.ravel().tolist())
+def normalised(values: Iterable[object]) -> list[object]:
+    """Strings and bytes become text in Unicode's composed form, without surrounding spaces."""
+    text = cache(_as_text)
+    return [text(value) if isinstance(value, str | bytes) else value for value in values]
 
 
-def _from_text(path: Path) -> list[object]:
-    try:
-        text = path.read_text(encoding="utf-8-sig")
-    except UnicodeDecodeError as error:
-        raise BadInput(f"{path} is not UTF-8 text. {_REMEDY}") from error
-    return [label for line in text.split("\n") if (label := line.strip())]
+def spelling_notes(labels: Iterable[object]) -> list[str]:
+    """Notes on normalised labels that are kept apart, although they may mean the same class."""
+    words = dict.fromkeys(label for label in labels if isinstance(label, str))
+    alike = defaultdict(list)
+    for word in words:
+        alike[" ".join(unicodedata.normalize("NFKC", word).casefold().split())].append(word)
+    notes = []
+    if clashes := [" and ".join(map(repr, each)) for each in alike.values() if len(each) > 1]:
+        notes.append(
+            "Some values differ only in case, spacing or character width, and are counted "
+            f"separately: {listing(clashes, most=3)}. If they mean the same, spell them the same."
+        )
+    if escaped := next(filter(_ESCAPED.search, words), None):
+        notes.append(
+            f"Some values are not UTF-8, such as {escaped[:40]}, and are compared byte by byte. "
+            "Save them as UTF-8 to see their letters."
+        )
+    return notes
+
+
+def _as_text(label: str | bytes) -> str:
+    text = label.decode(errors="surrogateescape") if isinstance(label, bytes) else label
+    return unicodedata.normalize("NFC", text.translate(_ESCAPES)).strip().strip(_INVISIBLE).strip()

@@ -2,13 +2,14 @@
 
 import codecs
 import csv
+import io
 import math
 import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
-from typing import NamedTuple
+from typing import BinaryIO, NamedTuple
 
 from uniformity_monitor.cli._console import BadInput
 
@@ -19,6 +20,8 @@ _MARKS = (
     (codecs.BOM_UTF16_BE, "utf-16"),
 )
 _SEPARATORS = ("\t", ";", ",", "|", " ")
+_UTF_8 = "utf-8-sig"
+_START_BYTES = 4096
 _LINE_LIMIT = 2**24
 _HEAD_LINES = 200
 _HEAD_CHARACTERS = 2**17
@@ -133,19 +136,32 @@ def _fit(table: Table) -> tuple[int, int]:
 
 def encoding_of(path: Path) -> str:
     with path.open("rb") as file:
-        start = file.read(4096)
+        return _encoding(file.read(_START_BYTES))
+
+
+def read_lines(path: Path, encoding: str) -> Iterator[str]:
+    with path.open("rb") as file:
+        yield from _lines(file, encoding)
+
+
+def lines_in(data: bytes) -> Iterator[str]:
+    return _lines(io.BytesIO(data), _encoding(data[:_START_BYTES]))
+
+
+def _encoding(start: bytes) -> str:
     for mark, encoding in _MARKS:
         if start.startswith(mark):
             return encoding
     even, odd = start[0::2].count(0), start[1::2].count(0)
     if max(even, odd) > len(start) / 4 and min(even, odd) < len(start) / 64:
         return "utf-16-le" if odd > even else "utf-16-be"
-    # Numbers are the same in every 8-bit encoding, so a wrong guess garbles only labels.
-    return "utf-8-sig"
+    return _UTF_8
 
 
-def read_lines(path: Path, encoding: str) -> Iterator[str]:
-    with path.open(encoding=encoding, errors="replace") as file:
+def _lines(stream: BinaryIO, encoding: str) -> Iterator[str]:
+    # Numbers are the same in every 8-bit encoding, and escaped bytes keep its labels distinct.
+    errors = "surrogateescape" if encoding == _UTF_8 else "replace"
+    with io.TextIOWrapper(stream, encoding, errors) as file:
         for number, line in enumerate(iter(lambda: file.readline(_LINE_LIMIT), ""), 1):
             if "\0" in line:
                 raise BadInput(
