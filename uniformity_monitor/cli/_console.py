@@ -1,5 +1,6 @@
 """Exit codes, errors and output, shared by the commands."""
 
+import errno
 import io
 import os
 import sys
@@ -12,8 +13,21 @@ import click
 
 from uniformity_monitor._base.errors import is_out_of_memory
 
+# Not on demand, since no library can be loaded once the address space is full.
+if sys.platform != "win32":
+    import resource
+
 COLLAPSE, BAD_INPUT, CRASH = 1, 2, 3
 _INTERRUPTED, _PIPE_CLOSED = 130, 141
+
+_NO_MEMORY = (
+    os.strerror(errno.ENOMEM).lower(),
+    "memory allocation failed",
+    "unable to allocate",
+    "bad_alloc",
+    "failed to map segment",
+)
+"""How torch, safetensors, Arrow, HDF5 and the loader of shared libraries report it."""
 
 
 class BadInput(click.ClickException):
@@ -39,12 +53,34 @@ class Commands(click.Group):
             os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
             ctx.exit(_PIPE_CLOSED)
         except Exception as error:
+            if is_short_of_memory(error):
+                raise BadInput(f"There is not enough memory. {_memory_remedy()}") from error
             if isinstance(error, OSError) and error.filename:
                 raise BadInput(f"{error.filename}: {error.strerror}.") from error
-            if isinstance(error, MemoryError) or is_out_of_memory(error):
-                raise BadInput("There is not enough memory. Save a sample of the rows.") from error
             traceback.print_exc()
             ctx.exit(CRASH)
+
+
+def is_short_of_memory(error: BaseException) -> bool:
+    """Whether an allocation or a memory map failed, which says nothing about the input."""
+    if isinstance(error, MemoryError) or getattr(error, "errno", None) == errno.ENOMEM:
+        return True
+    if isinstance(error, Exception) and is_out_of_memory(error):
+        return True
+    if any(words in str(error).lower() for words in _NO_MEMORY):
+        return True
+    return error.__cause__ is not None and is_short_of_memory(error.__cause__)
+
+
+def _memory_remedy() -> str:
+    if sys.platform != "win32":
+        limit, _ = resource.getrlimit(resource.RLIMIT_AS)
+        if limit != resource.RLIM_INFINITY:
+            return (
+                f"The address space is limited to {limit / 2**30:,.1f} GiB, and a memory-mapped "
+                "file counts in full. Raise `ulimit -v`, or save a sample of the rows."
+            )
+    return "Save a sample of the rows."
 
 
 def note(text: str) -> None:

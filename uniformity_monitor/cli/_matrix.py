@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from uniformity_monitor.cli._console import BadInput
+from uniformity_monitor.cli._console import BadInput, is_short_of_memory
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -92,9 +92,11 @@ def reading(kind: str) -> Iterator[None]:
     """Each library has its own exceptions for a damaged file, and no list of them."""
     try:
         yield
-    except (BadInput, ImportError, MemoryError):
+    except (BadInput, ImportError):
         raise
     except Exception as error:
+        if is_short_of_memory(error):
+            raise
         reason = str(error).split("\n")[0].split(". ")[0][:160] or type(error).__name__
         raise BadInput(
             f"The file is truncated, damaged or not a {kind} file ({reason}). "

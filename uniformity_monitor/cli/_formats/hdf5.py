@@ -4,6 +4,8 @@ import math
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from uniformity_monitor._base.extras import require_extra
 from uniformity_monitor.cli._arrays import Entry, as_matrix, choose_entry, labels_at
 from uniformity_monitor.cli._console import BadInput, listing
@@ -36,15 +38,31 @@ def read_hdf5(path: Path, request: Request) -> Matrix:
                 raise BadInput(f"{name!r} {why}{choice}.")
         key, notes = choose_entry(entries, key)
         _require_readable(file[key], MAPPED_LIMIT)
-        labels = labels_at(
-            label_key, entries, entries[key], lambda n: _require_readable(file[n], LOADED_LIMIT)[()]
-        )
+
+        def load(name: str) -> Any:
+            return _values(_require_readable(file[name], LOADED_LIMIT), slice(None))
+
+        labels = labels_at(label_key, entries, entries[key], load)
 
     def source(block: slice) -> Any:
         with reading("HDF5"), h5py.File(path, "r") as file:
-            return file[key][block]
+            return _values(file[key], block)
 
     return as_matrix(entries[key], source, notes, labels)
+
+
+def _values(data: Any, rows: slice) -> Any:
+    try:
+        return data[rows]
+    except OSError:
+        # A filter reports a failed allocation as it reports damage. If memory is the cause, this
+        # raises MemoryError: gzip's buffer doubles as it grows, and is copied when it does.
+        np.empty(3 * _chunk_bytes(data), np.uint8)
+        raise
+
+
+def _chunk_bytes(data: Any) -> int:
+    return int(math.prod(data.chunks or ()) * data.dtype.itemsize)
 
 
 def _contents(file: Any) -> tuple[dict[str, Entry], dict[str, str]]:
@@ -79,8 +97,7 @@ def _contents(file: Any) -> tuple[dict[str, Entry], dict[str, str]]:
 def _require_readable(data: Any, limit: int) -> Any:
     name = repr(data.name.lstrip("/"))
     require_size(data.nbytes, limit, f"The dataset {name}")
-    chunk = math.prod(data.chunks or ()) * data.dtype.itemsize
-    require_size(chunk, LOADED_LIMIT, f"Decompressed, a chunk of {name}")
+    require_size(_chunk_bytes(data), LOADED_LIMIT, f"Decompressed, a chunk of {name}")
     # HDF5 reads what was never written as zeros, which would pass for a collapse.
     if data.chunks:
         chunks = math.prod(-(-n // each) for n, each in zip(data.shape, data.chunks, strict=True))
