@@ -16,8 +16,10 @@ from uniformity_monitor.rules._status import status_of
 OWN_AXIS = "uniformity_monitor/step"
 
 _LEVELS = {"collapsed": "ERROR", "warning": "WARN", "cannot_judge": "WARN", "healthy": "INFO"}
-_LONGEST_TITLE, _LONGEST_TEXT = 64, 4096
+_LONGEST_TITLE, _LONGEST_TEXT = 63, 4096
 _WAITING_WITH_PICTURES = 16
+# W&B drops an alert whose title it has seen within this time, and takes 0 to mean a minute.
+_SECONDS_BETWEEN_ALERTS = 0.001
 
 Row = dict[str, Any]
 
@@ -41,11 +43,11 @@ class WandbSink:
 
     def write(self, update: Update) -> None:
         self._stop_reason = update.stop_reason or (self._stop_reason if update.stopped else None)
-        self._write_summary(update)
+        # The alerts come first, since a later update would not make up for them.
         for alert in update.new_alerts:
             title, level = headline(alert)[:_LONGEST_TITLE], _LEVELS[status_of(alert)]
-            # Without a wait, a critical alert is not dropped as a repeat of its warning.
-            self._run.alert(title, str(alert)[:_LONGEST_TEXT], level, wait_duration=0)
+            self._run.alert(title, str(alert)[:_LONGEST_TEXT], level, _SECONDS_BETWEEN_ALERTS)
+        self._write_summary(update)
         news = {**update.scalars, **update.pictures}
         row: Row = {safe_key(self._prefix + key): value for key, value in news.items()}
         if row:
@@ -56,6 +58,8 @@ class WandbSink:
         while self._waiting:
             if not self._send_next():
                 self._run.log({}, commit=True)
+                # The step of a disabled run never moves, so it cannot show that the row has ended.
+                self._joined = None
 
     def _write_summary(self, update: Update) -> None:
         summary, tags = self._run.summary, own_tags(update, self._prefix, self._stop_reason)
@@ -84,6 +88,10 @@ class WandbSink:
         for key in row.keys() - self._defined - {OWN_AXIS}:
             self._run.define_metric(key, step_metric=OWN_AXIS)
             self._defined.add(key)
+        if self._run.settings.mode == "shared":
+            # Such a run has no step for the user to choose, and `run.step` raises.
+            self._run.log(_with_images(row))
+            return
         if self._waiting and self._waiting[-1][OWN_AXIS] == row[OWN_AXIS]:
             row = self._waiting.pop() | row
         self._waiting.append(row)
