@@ -98,10 +98,16 @@ def long_texts(device: torch.device) -> str:
     sizes = {"hidden_size": 32, "intermediate_size": 32, "num_attention_heads": 2}
     config = hf.BertConfig(vocab_size=99, num_hidden_layers=1, num_labels=3, **sizes)
 
+    class OnOneDevice(hf.TrainingArguments):
+        @property
+        def n_gpu(self) -> int:
+            # With several GPUs in sight, the Trainer would wrap the model in DataParallel.
+            return min(super().n_gpu, 1)
+
     def train(is_watched: bool) -> tuple[nn.Module, Any]:
         model, monitor = hf.BertForSequenceClassification(config), TransformersMonitor(strict=True)
         with tempfile.TemporaryDirectory() as folder:
-            arguments = hf.TrainingArguments(
+            arguments = OnOneDevice(
                 folder,
                 max_steps=3,
                 use_cpu=device.type == "cpu",

@@ -87,8 +87,8 @@ class Pretence:
             yield
 
     def _placed(self, tensor: Tensor, result: Tensor, is_to_host: bool, waits: bool) -> Tensor:
-        caller = sys._getframe(2)
-        is_ours = _is_the_monitors(caller)
+        caller: Any = sys._getframe(1).f_back
+        is_ours = caller is not None and _is_the_monitors(caller)
         if is_to_host == self.is_on_host(tensor) or (is_to_host and not is_ours):
             return result
         if is_ours:

@@ -131,7 +131,8 @@ _LOADER, _MODEL = "the loader", "the model"
 
 def _caller() -> str:
     """A function of the monitor, the model as the monitor runs it, a loader, or nothing."""
-    frame: Any = sys._getframe(2)
+    # On a GPU, autograd's own thread calls `__torch_dispatch__`, and no frame lies above that.
+    frame: Any = sys._getframe(1).f_back
     own, is_theirs = "", False
     while frame:
         module, name = frame.f_globals.get("__name__", ""), frame.f_code.co_name

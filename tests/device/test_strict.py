@@ -1,6 +1,10 @@
 """The strict device itself: what it refuses and what it counts."""
 
+import _thread
+import queue
+from collections import deque
 from contextlib import suppress
+from functools import partial
 
 import pytest
 import torch
@@ -62,3 +66,13 @@ def test_the_accelerators_branches_give_the_same_report():
         assert functional.uniformity(z).item() == pytest.approx(expected["uniformity"], abs=1e-6)
     assert dict(metrics) == pytest.approx(dict(expected), abs=1e-6)
     assert "screened_ranks" not in counts.operations
+
+
+def test_a_kernel_may_come_from_a_thread_with_no_python_caller():
+    """So does each kernel of a backward pass on a GPU, from autograd's own thread."""
+    strict, results = StrictDevice(torch.device("cuda")), queue.SimpleQueue()
+    dispatch = partial(strict.__torch_dispatch__, torch.ops.aten.neg.default, ())
+    # Only built-in functions lead to the call, so that no Python frame lies above it.
+    work = map(results.put, map(dispatch, [(X,)]))
+    _thread.start_new_thread(deque, (work,))
+    assert torch.equal(results.get(timeout=60), -X)

@@ -66,3 +66,11 @@ def test_under_a_cached_loss_no_pass_is_larger_than_the_trainers_own():
     ).train()
     assert (max(sizes), monitor.verified) == (6, {"projector": True})
     assert_encodes(monitor.history["projector"][-1], model)
+
+
+def test_long_texts_stay_on_one_device_where_there_are_two(monkeypatch):
+    wrapped = []
+    monkeypatch.setattr(hf.TrainingArguments, "n_gpu", property(lambda _: 2))
+    monkeypatch.setattr(torch.nn.DataParallel, "forward", lambda *_, **__: wrapped.append(True))
+    assert fits.long_texts(torch.device("cpu")).startswith("bit-identical")
+    assert not wrapped
