@@ -1,4 +1,7 @@
-"""Every use of torch's private names. tests/capture/test_compat.py has a test for each."""
+"""Every use of torch's private names. tests/capture/test_compat.py has a test for each.
+
+Each has a fallback, so that a release of torch without the name does not end a training run.
+"""
 
 import copy
 import inspect
@@ -6,25 +9,49 @@ import sys
 from collections.abc import Generator
 from contextlib import AbstractContextManager, ExitStack, nullcontext
 from functools import cache
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
-from torch.overrides import (
-    TorchFunctionMode,
-    _get_current_function_mode_stack,
-    _pop_mode,
-    _push_mode,
-)
-from torch.utils import _pytree
-from torch.utils._device import DeviceContext
-from torch.utils._python_dispatch import (
-    TorchDispatchMode,
-    _get_current_dispatch_mode,
-    _pop_mode_temporarily,
-)
+from torch.overrides import TorchFunctionMode
 from torch.utils.data import DataLoader
-from torch.utils.data._utils import signal_handling
+
+from uniformity_monitor._base.private_names import attribute, imported, missing
+
+_MODE_STACK = (
+    "overrides._get_current_function_mode_stack",
+    "overrides._pop_mode",
+    "overrides._push_mode",
+)
+_DISPATCH = "utils._python_dispatch.TorchDispatchMode", "_ops.OpOverload"
+_SUSPENSION = (
+    "utils._python_dispatch._get_current_dispatch_mode",
+    "utils._python_dispatch._pop_mode_temporarily",
+)
+_OVERWRITING = "_foreach_copy_", "autograd.grad_mode._unsafe_preserve_version_counter"
+_WORKER_SIGNALS = (
+    "utils.data._utils.signal_handling._set_worker_pids",
+    "utils.data._utils.signal_handling._remove_worker_pids",
+)
+PRIVATE_NAMES = (
+    *_MODE_STACK,
+    *_DISPATCH,
+    *_SUSPENSION,
+    *_OVERWRITING,
+    *_WORKER_SIGNALS,
+    "_C._current_graph_task_id",
+    "_C._functorch.is_functorch_wrapped_tensor",
+    "_C._is_tracing",
+    "_foreach_mul",
+    "_foreach_norm",
+    "Tensor._base",
+    "Tensor._version",
+    "nn.Module._call_impl",
+    "nn.Module._compiled_call_impl",
+    "nn.Module._replicate_for_data_parallel",
+    "utils._pytree.SUPPORTED_NODES",
+)
+"""As paths from `torch`."""
 
 WRAPPED_NAMES = frozenset({"_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module"})
 """What wrappers add to a module's path."""
@@ -42,10 +69,15 @@ _WRAPPERS = {
 }
 
 
+def missing_names() -> list[str]:
+    return missing(torch, PRIVATE_NAMES)
+
+
 def wrappers(model: nn.Module) -> list[nn.Module]:
     """From the outermost wrapper to the user's own model. By class name, which saves imports."""
-    inner = _WRAPPERS.get(type(model).__name__)
-    return [model, *(wrappers(getattr(model, inner)) if inner else [])]
+    name = _WRAPPERS.get(type(model).__name__)
+    inner = getattr(model, name, None) if name else None
+    return [model, *([] if inner is None else wrappers(inner))]
 
 
 def unwrapped(model: nn.Module) -> nn.Module:
@@ -56,8 +88,8 @@ def is_compiled(module: nn.Module) -> bool:
     """Whether this module itself is compiled, or one of its methods."""
     functions = filter(inspect.isfunction, [*vars(module).values(), *vars(type(module)).values()])
     return (
-        "_orig_mod" in module._modules
-        or module._compiled_call_impl is not None
+        "_orig_mod" in getattr(module, "_modules", ())
+        or entry_point(module) != "_call_impl"
         or any(
             hasattr(value, "_torchdynamo_orig_callable") for value in [module.forward, *functions]
         )
@@ -66,48 +98,59 @@ def is_compiled(module: nn.Module) -> bool:
 
 def entry_point(module: nn.Module) -> str:
     """The attribute that a call goes through, outside the module's hooks and its compiled graph."""
-    return "_call_impl" if module._compiled_call_impl is None else "_compiled_call_impl"
+    compiled = getattr(module, "_compiled_call_impl", None)
+    return "_call_impl" if compiled is None else "_compiled_call_impl"
 
 
 def is_tracing() -> bool:
     """Whether TorchScript is tracing the model, as TensorBoard's `add_graph` has it do."""
-    return bool(torch._C._is_tracing())
+    return hasattr(torch._C, "_is_tracing") and bool(torch._C._is_tracing())
 
 
 def in_backward_pass() -> bool:
     """Whether a module that runs now is being recomputed for activation checkpointing."""
-    return bool(torch._C._current_graph_task_id() != -1)
+    task_id = getattr(torch._C, "_current_graph_task_id", None)
+    return task_id is not None and bool(task_id() != -1)
 
 
 def is_ordinary(tensor: Tensor) -> bool:
     """Whether its rows can be copied and kept: it is not sharded, ragged, sparse or under vmap."""
     dense = tensor.layout == torch.strided and not (tensor.is_nested or tensor.is_meta)
-    wrapped = torch._C._functorch.is_functorch_wrapped_tensor(tensor)
+    is_wrapped = getattr(getattr(torch._C, "_functorch", None), "is_functorch_wrapped_tensor", None)
+    wrapped = is_wrapped is not None and is_wrapped(tensor)
     return dense and not wrapped and not hasattr(tensor, "__tensor_flatten__")
 
 
 def is_pytree(data: Any) -> bool:
     """Whether its class has told torch how to take it apart."""
-    return type(data) in _pytree.SUPPORTED_NODES
+    return type(data) in (attribute(torch, "utils._pytree.SUPPORTED_NODES") or ())
 
 
 def version_of(tensor: Tensor) -> int:
     """It rises with each write to the tensor, or to one that shares its memory."""
-    return 0 if tensor.is_inference() else int(tensor._version)
+    return 0 if tensor.is_inference() else int(getattr(tensor, "_version", 0))
 
 
 def copies_of(tensors: list[Tensor]) -> list[Tensor]:
     """In one operation."""
+    if not hasattr(torch, "_foreach_mul"):
+        return [tensor.clone() for tensor in tensors]
     return list(torch._foreach_mul(tensors, 1)) if tensors else []
 
 
 def largest_of_each(tensors: list[Tensor]) -> list[Tensor]:
     """In size, by one operation. It is NaN for a tensor that holds one."""
+    if not hasattr(torch, "_foreach_norm"):
+        return [torch.linalg.vector_norm(tensor, torch.inf) for tensor in tensors]
     return list(torch._foreach_norm(tensors, torch.inf)) if tensors else []
 
 
 def overwrite(tensors: list[Tensor], values: list[Tensor]) -> None:
     """In one operation, of which a graph that has saved them does not learn."""
+    if missing(torch, _OVERWRITING):
+        for tensor, value in zip(tensors, values, strict=True):
+            tensor.data.copy_(value)
+        return
     with ExitStack() as stack:
         for tensor in tensors:
             stack.enter_context(torch.autograd.grad_mode._unsafe_preserve_version_counter(tensor))
@@ -117,17 +160,34 @@ def overwrite(tensors: list[Tensor], values: list[Tensor]) -> None:
 
 def base_of(tensor: Tensor) -> Tensor:
     """The tensor whose memory it is a view of, or else itself."""
-    return tensor if tensor._base is None else tensor._base
+    base = getattr(tensor, "_base", None)
+    return tensor if base is None else base
 
 
 def switch_mode(mode: TorchFunctionMode, *, on: bool) -> None:
     """Outside any `with`. It goes under the user's modes, so that each block ends its own."""
-    stack = [_pop_mode() for _ in _get_current_function_mode_stack()][::-1]
+    if missing(torch, _MODE_STACK):
+        return
+    modes = torch.overrides
+    stack = [modes._pop_mode() for _ in modes._get_current_function_mode_stack()][::-1]
     others = [each for each in stack if each is not mode]
     # That of `set_default_device` insists on the bottom. A `with torch.device` is like any other.
-    place = sum(isinstance(each, DeviceContext) and hasattr(each, "old_device") for each in others)
+    place = sum(
+        type(each).__name__ == "DeviceContext" and hasattr(each, "old_device") for each in others
+    )
     for each in [*others[:place], *[mode] * on, *others[place:]]:
-        _push_mode(each)
+        modes._push_mode(each)
+
+
+def sees_kernels() -> bool:
+    """Whether a DispatchMode is shown each kernel, and can tell what that writes to."""
+    return not missing(torch, _DISPATCH) and hasattr(torch.ops.aten.add_.Tensor, "_schema")
+
+
+if TYPE_CHECKING:
+    from torch.utils._python_dispatch import TorchDispatchMode
+else:
+    TorchDispatchMode = imported("torch.utils._python_dispatch", "TorchDispatchMode") or nullcontext
 
 
 class DispatchMode(TorchDispatchMode):
@@ -145,8 +205,11 @@ class DispatchMode(TorchDispatchMode):
 
 def without_mode(kind: type[DispatchMode]) -> AbstractContextManager[Any]:
     """Suspend the innermost dispatch mode, if it is of this kind."""
-    is_innermost = isinstance(_get_current_dispatch_mode(), kind)
-    return _pop_mode_temporarily() if is_innermost else nullcontext()
+    if missing(torch, _SUSPENSION):
+        return nullcontext()
+    modes = torch.utils._python_dispatch
+    is_innermost = isinstance(modes._get_current_dispatch_mode(), kind)
+    return modes._pop_mode_temporarily() if is_innermost else nullcontext()
 
 
 @cache
@@ -169,7 +232,14 @@ def written_arguments(kernel: Any) -> list[str]:
 
 def _arguments(kernel: Any) -> list[Any]:
     """An operator that takes functions, as `flex_attention` does, declares none."""
-    return kernel._schema.arguments if isinstance(kernel, torch._ops.OpOverload) else []
+    is_declared = sees_kernels() and isinstance(kernel, torch._ops.OpOverload)
+    return kernel._schema.arguments if is_declared else []
+
+
+def can_free_gathered(module: object) -> bool:
+    """Whether `free_gathered` works on this FSDP wrapper. Nothing can take its place."""
+    reshard = imported("torch.distributed.fsdp._runtime_utils", "_reshard")
+    return reshard is not None and not missing(module, ("_is_root", "_handle"))
 
 
 def free_gathered(module: nn.Module) -> None:
@@ -193,15 +263,21 @@ def without_shared_workers(loader: DataLoader[Any], **parts: Any) -> DataLoader[
 
 
 def workers_are_alive(iterator: Any) -> bool:
+    """Where that cannot be told, they count as dead, and new ones are started."""
+    if missing(iterator, ("_shutdown", "_workers")):
+        return False
     return not iterator._shutdown and all(worker.is_alive() for worker in iterator._workers)
 
 
 def watch_workers(iterator: Any, *, on: bool) -> None:
     """While they are watched, a worker's death raises wherever the main thread happens to be."""
+    if missing(torch, _WORKER_SIGNALS) or missing(iterator, ("_worker_pids_set", "_workers")):
+        return
+    signal_handling: Any = torch.utils.data._utils.signal_handling
     if on and not iterator._worker_pids_set:
-        signal_handling._set_worker_pids(id(iterator), tuple(w.pid for w in iterator._workers))  # type: ignore[attr-defined]
+        signal_handling._set_worker_pids(id(iterator), tuple(w.pid for w in iterator._workers))
     elif not on and iterator._worker_pids_set:
-        signal_handling._remove_worker_pids(id(iterator))  # type: ignore[attr-defined]
+        signal_handling._remove_worker_pids(id(iterator))
     iterator._worker_pids_set = on
 
 

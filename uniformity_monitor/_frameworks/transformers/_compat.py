@@ -5,7 +5,23 @@ from collections.abc import Callable
 from typing import Any
 
 from uniformity_monitor._base.errors import SetupError
+from uniformity_monitor._base.private_names import missing
+from uniformity_monitor._capture import containers
 from uniformity_monitor._capture.sharding import is_a
+
+PRIVATE_NAMES = (
+    "_get_collator_with_removed_columns",
+    "_get_output_dir",
+    "_prepare_input",
+    "_remove_unused_columns",
+    "_save_optimizer_and_scheduler",
+    "_save_rng_state",
+)
+"""Each has a fallback, except that without the last two no healthy checkpoint is saved."""
+
+
+def missing_names(trainer: Any) -> list[str]:
+    return missing(trainer, PRIVATE_NAMES)
 
 
 def calling_trainer(state: Any) -> Any:
@@ -26,17 +42,22 @@ def without_unused_columns(
     trainer: Any, dataset: Any, collator: Callable[..., Any]
 ) -> tuple[Any, Callable[..., Any]]:
     """As the Trainer's own loaders have them. To build one of those would register it for good."""
-    if is_a(dataset, "Dataset") and hasattr(dataset, "column_names"):
+    has_columns = is_a(dataset, "Dataset") and hasattr(dataset, "column_names")
+    if has_columns and hasattr(trainer, "_remove_unused_columns"):
         return trainer._remove_unused_columns(dataset), collator
     return dataset, removing_unused_columns(trainer, collator)
 
 
 def removing_unused_columns(trainer: Any, collator: Callable[..., Any]) -> Callable[..., Any]:
+    if not hasattr(trainer, "_get_collator_with_removed_columns"):
+        return collator
     removing: Callable[..., Any] = trainer._get_collator_with_removed_columns(collator)
     return removing
 
 
 def to_device(trainer: Any, batch: Any) -> Any:
+    if not hasattr(trainer, "_prepare_input"):
+        return containers.to_device(batch, trainer.args.device)
     return trainer._prepare_input(batch)
 
 
@@ -66,4 +87,6 @@ def sentence_model_like(model: Any, folder: str) -> Any:
 
 def output_folder(trainer: Any) -> str:
     """In a search, that of the trial."""
+    if not hasattr(trainer, "_get_output_dir"):
+        return str(trainer.args.output_dir)
     return str(trainer._get_output_dir(getattr(trainer, "_trial", None)))
