@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from uniformity_monitor._capture._compat import free_gathered
+from uniformity_monitor._capture._compat import can_free_gathered, free_gathered
 
 XLA = "XLA, which would compile a graph for every shape in a check"
 _UNSERVED = {
@@ -60,4 +60,6 @@ def whole(tensor: Tensor) -> Tensor:
 
 def why_unserved(*things: Any) -> str:
     """In words, a strategy or model that the monitor cannot be sure to leave unharmed."""
+    if any(is_a(t, "FullyShardedDataParallel") and not can_free_gathered(t) for t in things):
+        return "FSDP in this version of torch, where it cannot free the gathered weights"
     return next((why for name, why in _UNSERVED.items() if name in class_names(things)), "")

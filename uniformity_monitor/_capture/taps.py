@@ -91,7 +91,8 @@ class Taps:
             return method(*args, **kwargs) if depth else on_forward(method, args, kwargs)
 
         is_sealed = entry_point(module) != "_call_impl" and is_compiled(module)
-        self._add(module, entry_point(module), call)
+        if hasattr(module, entry_point(module)):
+            self._add(module, entry_point(module), call)
         if not is_sealed:
             self._add(module, "forward", forward)
 
@@ -103,7 +104,8 @@ class Taps:
     def _add(self, module: nn.Module, name: str, around: Around) -> None:
         if id(module) not in self._guarded:
             self._guarded.add(id(module))
-            self._taps.append(_Tap(module, REPLICATE, self._withdraw))
+            if hasattr(module, REPLICATE):
+                self._taps.append(_Tap(module, REPLICATE, self._withdraw))
             self._taps.append(_Tap(module, "__getstate__", _untapped_state))
         self._taps.append(_Tap(module, name, around))
 

@@ -9,6 +9,8 @@ from uniformity_monitor._base.console import Faults
 from uniformity_monitor._base.errors import without_frames
 from uniformity_monitor._base.metric_table import LOST_STEPS
 from uniformity_monitor._base.moments import order
+from uniformity_monitor._base.private_names import warn_of_missing
+from uniformity_monitor._capture._compat import missing_names
 from uniformity_monitor._capture.run.intake import Captured
 from uniformity_monitor._diagnose.victims import Roll
 from uniformity_monitor._engine import judging, printed
@@ -54,6 +56,8 @@ class Engine:
         self.collector, self.record = collector, record
         self.settings, self.runtime = collector.settings, collector.runtime
         self.faults = Faults(strict=self.settings.strict)
+        if self.runtime.peers.rank == 0:
+            warn_of_missing("torch", missing_names())
         self.keys = Keys(collector, suffix)
         self.reporter = Reporter(self.keys, record, sinks, self.faults, others)
         self.examiner = Examiner(self.keys, record, self.faults)

@@ -1,6 +1,7 @@
 """Each private name of the Trainer that the monitor uses."""
 
 import os
+import sys
 from types import SimpleNamespace
 
 import pytest
@@ -11,6 +12,7 @@ from transformers.trainer_utils import HPSearchBackend
 
 from tests.integration.hf import tiny
 from tests.integration.test_transformers import bert
+from uniformity_monitor import TransformersMonitor
 from uniformity_monitor._frameworks.transformers import _compat
 
 ROWS = [{"input_ids": [2, 7, 3], "label": 1, "note": 5}] * 4
@@ -68,3 +70,26 @@ def test_the_folder_is_the_trainers_own_or_the_trials(trainer):
     trainer.hp_search_backend = HPSearchBackend.OPTUNA
     trainer._trial = SimpleNamespace(number=3)
     assert _compat.output_folder(trainer) == os.path.join("out", "run-3")
+
+
+def test_no_name_is_missing_from_the_installed_version(trainer):
+    assert _compat.missing_names(trainer) == []
+
+
+@pytest.mark.parametrize("name", _compat.PRIVATE_NAMES)
+def test_without_a_private_name_there_is_a_warning_and_training_goes_on(name, monkeypatch):
+    def hidden(self, attribute):
+        """The Trainer itself still needs the name, so only the monitor is denied it."""
+        caller = sys._getframe(1).f_globals["__name__"]
+        if attribute == name and caller.startswith("uniformity_monitor"):
+            raise AttributeError(attribute)
+        return object.__getattribute__(self, attribute)
+
+    monkeypatch.setattr(hf.Trainer, "__getattribute__", hidden)
+    rows = Dataset.from_list([{"input_ids": [2, 5 + i, 3], "label": i % 2} for i in range(32)])
+    monitor, model = TransformersMonitor(strict=True), bert(hf.BertForSequenceClassification)
+    trainer = hf.Trainer(model, tiny.arguments(), None, rows, rows, callbacks=[monitor])
+    with pytest.warns(RuntimeWarning, match=name) as caught:
+        trainer.train()
+    assert sum("uniformity_monitor:" in str(each.message) for each in caught) == 1
+    assert monitor.history["projector"][-1].step == trainer.state.global_step == 4

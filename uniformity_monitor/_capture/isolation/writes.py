@@ -23,6 +23,7 @@ from uniformity_monitor._capture._compat import (
     is_ordinary,
     named_arguments,
     overwrite,
+    sees_kernels,
     without_mode,
     written_arguments,
 )
@@ -73,6 +74,10 @@ class _WriteGuard(DispatchMode):
         super().__init__()
         self._unsaved = {id(memory): memory for memory in memories}
         self._saved: list[tuple[UntypedStorage, Tensor]] = []
+        if not sees_kernels():
+            # No write will be seen, so everything is copied now.
+            for memory in list(self._unsaved.values()):
+                self._save(memory)
 
     def __torch_dispatch__(
         self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None

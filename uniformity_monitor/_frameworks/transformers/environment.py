@@ -6,6 +6,7 @@ from functools import partial
 from typing import Any
 
 from uniformity_monitor._base.peers import Peers
+from uniformity_monitor._base.private_names import warn_of_missing
 from uniformity_monitor._capture.runtime import Runtime
 from uniformity_monitor._capture.sharding import (
     XLA,
@@ -36,6 +37,8 @@ def why_it_stays_out(trainer: Any) -> str:
 
 def runtime_of(trainer: Any) -> Runtime:
     peers = Peers.of_this_process(trainer.args.device) if trainer.args.world_size > 1 else Peers()
+    if peers.rank == 0:
+        warn_of_missing("transformers", _compat.missing_names(trainer))
     return Runtime(
         device=trainer.args.device,
         peers=peers,
