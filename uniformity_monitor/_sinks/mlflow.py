@@ -3,18 +3,18 @@
 from __future__ import annotations
 
 import json
-import re
 import time
 from collections.abc import Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
+from itertools import count
 from typing import TYPE_CHECKING, Any
 
 from uniformity_monitor._base.extras import require_extra
 from uniformity_monitor._sinks._compat import log_stepped_image
 from uniformity_monitor._sinks.base import Rewind, Update, scalars_of
 from uniformity_monitor._sinks.jsonl import update_lines
-from uniformity_monitor._sinks.names import safe_key, safe_name
+from uniformity_monitor._sinks.names import safe_key, safe_name, survives_mlflow_logger
 from uniformity_monitor._sinks.tags import alert_log, described, holds_a_fit, own_tags, tag_changes
 from uniformity_monitor.rules._episodes import open_alerts
 from uniformity_monitor.rules._verdict import RunVerdict
@@ -115,23 +115,26 @@ class MLflowSink:
             # MLflow shows the value of the highest step as the run's.
             if update.is_last and update.step < attempt.overshadowed_until:
                 points += [(k, v, attempt.overshadowed_until) for k, v in self._latest.items()]
-        metrics = [Metric(safe_key(self._prefix + key), v, now, step) for key, v, step in points]
+        metrics = [Metric(self._key(key), v, now, step) for key, v, step in points]
         if metrics:
             self._client.log_batch(self._run_id, metrics, synchronous=True)
 
+    def _key(self, key: str) -> str:
+        """The prefix is added after renaming, as Lightning's logger adds it to the scalars."""
+        renamed = self._prefix + safe_key(key)
+        return renamed if survives_mlflow_logger(renamed, "") else safe_key(renamed)
+
     def _attempt_after(self, rewind: Rewind, update: Update) -> _Attempt | None:
         """Points cannot be removed, so curves that overlap an earlier attempt's get a copy."""
-        key = safe_key(f"{self._prefix}{update.layers[0]}/collapsed")
+        key = f"{update.layers[0]}/collapsed"
         # A framework's logger may already have written this check.
-        steps = [each.step for each in self._client.get_metric_history(self._run_id, key)]
-        later = [step for step in steps if step > rewind.step]
+        points = self._client.get_metric_history(self._run_id, self._key(key))
+        later = [point.step for point in points if point.step > rewind.step]
         if later in ([], [update.step]):
             return None
         names = self._client.get_run(self._run_id).data.metrics
-        found = (
-            re.search(rf"attempt_(\d+)/{re.escape(update.layers[0])}/", name) for name in names
-        )
-        return _Attempt(1 + max((int(each[1]) for each in found if each), default=1), max(later))
+        number = next(n for n in count(2) if self._key(f"attempt_{n}/{key}") not in names)
+        return _Attempt(number, max(later))
 
     def _write_log(self, monitor: str) -> None:
         """Artifacts cannot be appended to, so each update is a file, named by its time."""
@@ -174,22 +177,21 @@ class MLflowSink:
     def _write_pictures(self, update: Update) -> None:
         client, run_id = self._client, self._run_id
         for key, picture in update.pictures.items():
-            layer, _, kind = (self._prefix + key).rpartition("/")
+            layer, _, kind = key.rpartition("/")
             if self._after_a_fit and kind != "evaluation":
                 if kind != "summary":
                     continue
                 kind = "evaluation"
-            log_stepped_image(client, run_id, picture, safe_key(f"{layer}/{kind}"), update.step)
+            log_stepped_image(client, run_id, picture, self._key(f"{layer}/{kind}"), update.step)
             if kind == "summary":
                 self._cards[f"{layer}/{kind}"] = picture
                 # The image grid opens on step 0, so the latest verdict gets a place of its own.
-                client.log_image(
-                    run_id, picture, f"uniformity_monitor/verdict/{safe_name(layer)}.png"
-                )
+                name = safe_name(self._prefix + layer)
+                client.log_image(run_id, picture, f"uniformity_monitor/verdict/{name}.png")
         if update.is_last and self._attempt and update.step < self._attempt.overshadowed_until:
             for key, card in self._cards.items():
                 log_stepped_image(
-                    client, run_id, card, safe_key(key), self._attempt.overshadowed_until
+                    client, run_id, card, self._key(key), self._attempt.overshadowed_until
                 )
 
 
