@@ -250,9 +250,8 @@ class UniformityMonitor(Findings, Callback):
         monitors = [other for other in trainer.callbacks if isinstance(other, UniformityMonitor)]
         earlier = monitors[: monitors.index(self)]
         others = [other for other in monitors if other is not self]
-        names = {name for monitor in monitors for name in monitor._settings.layers}
         suffix = suffix_among(self._settings, (other._settings for other in earlier))
-        runtime, sinks = runtime_of(trainer), sinks_of(trainer, names, self._jsonl)
+        runtime, sinks = runtime_of(trainer), sinks_of(trainer, self._jsonl)
         model, record = trainer.lightning_module, self._current_record()
         trains = trainer.state.fn == "fit"
         keeps_healthy = self._keeps_healthy and trains and not trainer.fast_dev_run

@@ -193,13 +193,6 @@ def test_any_logger_gets_the_scalars():
     assert len(lines) == 3, "the baseline and two checks"
 
 
-def test_a_name_that_mlflow_would_reject_fails_at_the_start(store):
-    monitor = UniformityMonitor({"投影": "projector"}, held_out=X)
-    trainer = trainer_with(monitor, logger=MLFlowLogger("tests", tracking_uri=store))
-    with pytest.raises(ValueError, match="MLflow cannot log"):
-        trainer.fit(Model(), train_loader())
-
-
 @pytest.mark.parametrize("shown", [True, False])
 def test_the_progress_bar_follows_the_trainer(shown, monkeypatch, capsys):
     monkeypatch.setattr(passes, "_BAR_AFTER_SECONDS", 0)

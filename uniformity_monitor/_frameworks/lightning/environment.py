@@ -2,21 +2,20 @@
 
 import math
 import os
-import re
 import time
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
-from uniformity_monitor._base.errors import SetupError
 from uniformity_monitor._base.peers import Peers
+from uniformity_monitor._base.private_names import warn_of_missing
 from uniformity_monitor._capture._compat import is_compiled
 from uniformity_monitor._capture.runtime import Runtime
 from uniformity_monitor._capture.sharding import is_a, root_if_sharded
 from uniformity_monitor._capture.taps import replaced_method
 from uniformity_monitor._engine.rates import Rates
-from uniformity_monitor._engine.settings import is_loggable
 from uniformity_monitor._frameworks.lightning import _compat
+from uniformity_monitor._sinks.names import safe_key, survives_mlflow_logger
 from uniformity_monitor._sinks.registry import DASHBOARDS, Sinks
 from uniformity_monitor._sinks.tensorboard import last_step_in
 
@@ -24,6 +23,8 @@ from uniformity_monitor._sinks.tensorboard import last_step_in
 def runtime_of(trainer: Any) -> Runtime:
     """The Trainer's own device, batch hooks and precision."""
     module, precision = trainer.lightning_module, trainer.precision_plugin
+    if trainer.is_global_zero:
+        warn_of_missing("Lightning", _compat.missing_names(trainer))
 
     def transfer(batch: Any) -> Any:
         # Hooks often augment only `if self.trainer.training`, and every check must see the same.
@@ -78,6 +79,13 @@ def step_after_the_curves(trainer: Any) -> int:
     return max((last_step_in(folder) + 1 for folder in folders), default=0)
 
 
+def key_for(logger: Any, key: str) -> str:
+    """The name for `key` in this logger. MLflow's would merge or reject some of the user's."""
+    if not is_a(logger, "MLFlowLogger"):
+        return key
+    return key if survives_mlflow_logger(key, _compat.logger_prefix(logger)) else safe_key(key)
+
+
 def _peers_of(trainer: Any) -> Peers:
     if trainer.world_size == 1:
         return Peers()
@@ -87,10 +95,8 @@ def _peers_of(trainer: Any) -> Peers:
     return peers.grouped(split["rank"]) if shares_samples else peers
 
 
-def sinks_of(trainer: Any, names: Iterable[str], jsonl: bool | str | os.PathLike[str]) -> Sinks:
+def sinks_of(trainer: Any, jsonl: bool | str | os.PathLike[str]) -> Sinks:
     """The log, and a sink for each logger that can show pictures."""
-    if any(is_a(logger, "MLFlowLogger") for logger in trainer.loggers):
-        _require_mlflow_names(names)
     if not trainer.is_global_zero:
         return Sinks()
     dashboards = {
@@ -127,13 +133,3 @@ def _log_path(trainer: Any, jsonl: bool | str | os.PathLike[str]) -> str | None:
     run_ids = (logger.run_id for logger in trainer.loggers if is_a(logger, "MLFlowLogger"))
     name = next(run_ids, None) or f"{time.strftime('%Y%m%d-%H%M%S')}-{time.time_ns() % 10**9}"
     return os.path.join(trainer.default_root_dir, "uniformity_monitor_logs", f"{name}.jsonl")
-
-
-def _require_mlflow_names(names: Iterable[str]) -> None:
-    # Lightning removes these characters. MLflow raises on what may be left, or joins two curves.
-    left = {name: re.sub(r"[^a-zA-Z0-9_/. -]", "", name) for name in sorted(names)}
-    for name, key in left.items():
-        if not is_loggable(key) or (key != name and list(left.values()).count(key) > 1):
-            raise SetupError(
-                f"MLflow cannot log under the name {name!r}. Use ASCII letters in layers=."
-            )

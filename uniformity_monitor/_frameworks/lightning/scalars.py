@@ -13,22 +13,33 @@ from uniformity_monitor._capture.sharding import is_a
 from uniformity_monitor._capture.taps import replaced_method
 from uniformity_monitor._engine.engine import Engine
 from uniformity_monitor._engine.printed import sought_backwards
+from uniformity_monitor._frameworks.lightning.environment import key_for
 
 _HUGE = 1e30
 
 
-def log(trainer: Any, engine: Engine, *, to_loggers: bool = True) -> None:
+def log(trainer: Any, engine: Engine, step: int, *, at_once: bool = False) -> None:
+    """Log through `self.log`, or `at_once` where that would wait for log_every_n_steps."""
+    values = engine.scalars()
+    # `self.log` gives every logger the same key, so those that one must rename are sent directly.
+    direct = {
+        key: value
+        for key, value in values.items()
+        if at_once or any(key_for(logger, key) != key for logger in trainer.loggers)
+    }
     with engine.faults.contained("Logging"):
-        for key, value in engine.scalars().items():
+        for key, value in values.items():
             # All ranks hold the same value, so `max` changes nothing, where a mean would round.
             trainer.lightning_module.log(
                 key,
                 value,
-                logger=None if to_loggers else False,
+                logger=False if key in direct else None,
                 sync_dist=trainer.world_size > 1,
                 reduce_fx="max",
                 batch_size=1,
             )
+    if direct:
+        log_directly(trainer, engine, step, direct)
 
 
 def log_directly(
@@ -37,7 +48,8 @@ def log_directly(
     """Between epochs, `self.log` would wait for a multiple of log_every_n_steps."""
     for logger in trainer.loggers:
         with engine.faults.contained(f"Logging to {type(logger).__name__}"):
-            logger.log_metrics(values or engine.scalars(), step=step)
+            named = {key_for(logger, key): v for key, v in (values or engine.scalars()).items()}
+            logger.log_metrics(named, step=step)
 
 
 @contextmanager

@@ -80,8 +80,7 @@ class Stage:
         self._pace.batch_end(index)
         checked = self._pace.step_is_due() and self._check(epoch, logger_step(trainer))
         if checked:
-            scalars.log(trainer, self._engine, to_loggers=False)
-            scalars.log_directly(trainer, self._engine, logger_step(trainer))
+            scalars.log(trainer, self._engine, logger_step(trainer), at_once=True)
         if checked or trainer.min_steps:
             self._stop_if_due(epoch)
         self.save_if_healthy()
@@ -95,7 +94,7 @@ class Stage:
         is_due = self._is_due(epoch) and not self._follows_validation()
         # Lightning has counted the last batch by now, but logs at that batch's step.
         if is_due and self._check(epoch, logger_step(trainer) - 1):
-            scalars.log(trainer, self._engine)
+            scalars.log(trainer, self._engine, max(logger_step(trainer) - 1, 0))
         self._supply_watched_keys()
         self._stop_if_due(epoch + 1)
         if self.lifecycle.healthy.is_due:
@@ -132,7 +131,7 @@ class Stage:
         step = logger_step(trainer)
         own_step = step if self._fitting else max(step, step_after_the_curves(trainer))
         if self._evaluation_checks and self._check(epoch, own_step):
-            scalars.log(trainer, self._engine)
+            scalars.log(trainer, self._engine, own_step)
             if own_step != step:
                 self._until_closed.enter_context(scalars.moved_to(own_step, trainer, self._engine))
             self._stop_if_due(epoch + trainer.is_last_batch)
