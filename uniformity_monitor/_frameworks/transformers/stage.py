@@ -16,6 +16,7 @@ from uniformity_monitor._engine.rates import Rates, overridden
 from uniformity_monitor._frameworks.transformers.healthy import epoch_of, store_record
 from uniformity_monitor._frameworks.transformers.results import tell_integrations
 from uniformity_monitor._sinks.base import scalars_of
+from uniformity_monitor._sinks.names import is_mlflow_key
 
 _WORST = 1e30
 
@@ -50,6 +51,7 @@ class Stage:
             lifecycle.guess()
         self._after_the_baseline()
         if key := self._watched_key():
+            _require_loggable(f"eval_{key}", trainer)
             greater = bool(trainer.args.greater_is_better)
             remedy = f"greater_is_better={not greater}"
             if note := sought_backwards(key, "The Trainer", remedy, seeks_highest=greater):
@@ -195,3 +197,13 @@ class Stage:
             return 1
         left = -state.global_step % interval or interval
         return int(min(left, state.max_steps - state.global_step))
+
+
+def _require_loggable(key: str, trainer: Any) -> None:
+    """The Trainer itself logs the key that it picks by, so MLflow's refusal would end the run."""
+    has_mlflow = any(is_a(each, "MLflowCallback") for each in trainer.callback_handler.callbacks)
+    if has_mlflow and not is_mlflow_key(key):
+        raise SetupError(
+            f"metric_for_best_model names {key!r}, which MLflow cannot log. Give the layer and "
+            "the set shorter names, with no slash at either end."
+        )
