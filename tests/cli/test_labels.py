@@ -166,6 +166,22 @@ def test_labels_that_differ_only_in_case_stay_apart_with_a_note(save):
     assert result.stderr.count("counted separately: 'Été' and 'été'") == 1
 
 
+def test_labels_padded_to_a_fixed_width_are_the_same_classes():
+    padded = [y + "\0" * (index % 3) for index, y in enumerate(CLEAN)]
+    expected = classes_in(*in_parquet(CLEAN, "utf-8"))[1].metrics
+    assert classes_in(*in_parquet(padded, "utf-8"))[1].metrics == expected
+
+
+@pytest.mark.parametrize("row", [",-" * 16, "côté,0.5" + ",(0.5)" * 15], ids=["dashes", "damaged"])
+def test_a_row_below_the_header_does_not_hide_the_column_of_labels(row):
+    file, name = in_a_table(CLEAN, "utf-8")
+    header, *lines = Path(file).read_text("utf-8").splitlines(keepends=True)
+    Path(file).write_text("".join([header, f"{row}\n", *lines]), "utf-8")
+    result, report = classes_in(file, name)
+    assert (report.n_samples, report.metrics["knn_accuracy"]) == (90, 1)
+    assert "Skipped above the table: line 2" in result.stderr
+
+
 def test_a_label_of_spaces_is_a_gap():
     file, name = in_parquet([*CLEAN[:-1], "  "], "utf-8")
     result = CliRunner().invoke(main, ["inspect", file, "--labels", name])

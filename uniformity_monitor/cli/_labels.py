@@ -11,7 +11,8 @@ from uniformity_monitor.cli._console import BadInput, listing
 # `surrogateescape` keeps each byte that is not UTF-8 as a code point that cannot be printed.
 _ESCAPES = {0xDC00 + byte: f"\\x{byte:02x}" for byte in range(0x80, 0x100)}
 _ESCAPED = re.compile(r"\\x[89a-f][0-9a-f]")
-_INVISIBLE = "\N{ZERO WIDTH SPACE}\N{ZERO WIDTH NO-BREAK SPACE}"
+# Fixed-width exports pad with NUL.
+_INVISIBLE = "\0\N{ZERO WIDTH SPACE}\N{ZERO WIDTH NO-BREAK SPACE}"
 
 
 def require_label_key(key: str, names: Sequence[str]) -> None:

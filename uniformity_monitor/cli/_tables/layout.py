@@ -66,7 +66,8 @@ def find_layout(table: Table, has_header: bool | None) -> Layout:
     if start is None:
         raise BadInput("The table has no columns of numbers. Save each dimension in its own cell.")
     above, sample = table.head[:start], table.head[start:]
-    header = next((row for row in reversed(above) if _can_name(row, width, numeric)), None)
+    candidates = [row for row in reversed(above) if _can_name(row, width, numeric)]
+    header = max(candidates, key=lambda row: _reads_as_names(row, dialect), default=None)
     if has_header is None:
         numbered = _is_numbered_header(sample, numeric, dialect, named=header is not None)
     else:
@@ -141,6 +142,12 @@ def _can_name(row: Row, width: int, numeric: Sequence[int]) -> bool:
     names = _uncommented(row)
     fits = abs(len(names) - width) <= 1 and len(names) > 1
     return fits and sum(map(bool, names)) >= max(len(numeric) / 2 + 0.5, 2)
+
+
+def _reads_as_names(row: Row, dialect: Dialect) -> bool:
+    """A rule of dashes below the header does not, and neither does a damaged sample."""
+    has_words = any(character.isalnum() for cell in row.cells for character in cell)
+    return has_words and not any(map(dialect.is_fraction, row.cells))
 
 
 def _names(header: Row, width: int, sample: Sequence[Row]) -> list[str] | None:
