@@ -150,11 +150,14 @@ def test_one_verdict_on_a_run_that_was_only_evaluated(store, capsys):
     assert "uniformity_monitor.first_alert" not in tags
 
 
-def test_layers_whose_keys_mlflow_would_merge_fail_at_the_start(store):
+def test_layers_whose_keys_mlflow_would_merge_keep_their_own_curves(store):
     monitor = UniformityMonitor({"слой 1": "backbone", "голова 1": "projector"}, held_out=X)
-    trainer = trainer_with(monitor, logger=MLFlowLogger("tests", tracking_uri=store))
-    with pytest.raises(ValueError, match="MLflow"):
-        trainer.fit(Model(), train_loader())
+    logger = MLFlowLogger("tests", tracking_uri=store)
+    trainer_with(monitor, logger=logger).fit(Model(), train_loader())
+    metrics = logger.experiment.get_run(logger.run_id).data.metrics
+    logged = sorted(value for key, value in metrics.items() if key.endswith("/vne"))
+    measured = sorted(reports[-1].metrics["vne"] for reports in monitor.history.values())
+    assert (len(logged), logged) == (2, pytest.approx(measured))
 
 
 @pytest.mark.slow
