@@ -48,7 +48,9 @@ def test_a_check_in_lightning(is_overheard):
         monitor = UniformityMonitor(held_out=None if is_overheard else loader, strict=True)
         with StrictDevice().enforced() as strict:
             count = L.callbacks.LambdaCallback(
-                on_train_epoch_start=lambda *_: counted.append(strict.count(model))
+                on_train_epoch_start=lambda *_: counted.append(strict.count(model)),
+                # The fit's end reads the weights once, which is no part of a check.
+                on_train_end=lambda *_: strict.count(),
             )
             trainer = trainer_with(count, monitor, limit_train_batches=1, num_sanity_val_steps=0)
             trainer.fit(model, loader, loader if is_overheard else None)

@@ -150,11 +150,14 @@ def test_one_verdict_on_a_run_that_was_only_evaluated(store, capsys):
     assert "uniformity_monitor.first_alert" not in tags
 
 
-def test_layers_whose_keys_mlflow_would_merge_fail_at_the_start(store):
+def test_layers_whose_keys_mlflow_would_merge_keep_their_own_curves(store):
     monitor = UniformityMonitor({"слой 1": "backbone", "голова 1": "projector"}, held_out=X)
-    trainer = trainer_with(monitor, logger=MLFlowLogger("tests", tracking_uri=store))
-    with pytest.raises(ValueError, match="MLflow"):
-        trainer.fit(Model(), train_loader())
+    logger = MLFlowLogger("tests", tracking_uri=store)
+    trainer_with(monitor, logger=logger).fit(Model(), train_loader())
+    metrics = logger.experiment.get_run(logger.run_id).data.metrics
+    logged = sorted(value for key, value in metrics.items() if key.endswith("/vne"))
+    measured = sorted(reports[-1].metrics["vne"] for reports in monitor.history.values())
+    assert (len(logged), logged) == (2, pytest.approx(measured))
 
 
 @pytest.mark.slow
@@ -191,13 +194,6 @@ def test_any_logger_gets_the_scalars():
     header, *lines = Path(logger.log_dir, "metrics.csv").read_text().splitlines()
     assert "projector/vne" in header.split(",")
     assert len(lines) == 3, "the baseline and two checks"
-
-
-def test_a_name_that_mlflow_would_reject_fails_at_the_start(store):
-    monitor = UniformityMonitor({"投影": "projector"}, held_out=X)
-    trainer = trainer_with(monitor, logger=MLFlowLogger("tests", tracking_uri=store))
-    with pytest.raises(ValueError, match="MLflow cannot log"):
-        trainer.fit(Model(), train_loader())
 
 
 @pytest.mark.parametrize("shown", [True, False])

@@ -98,7 +98,8 @@ class Taps:
 
         self._forwards[id(module)] = on_call, on_forward
         is_sealed = entry_point(module) != "_call_impl" and is_compiled(module)
-        self._add(module, entry_point(module), call)
+        if hasattr(module, entry_point(module)):
+            self._add(module, entry_point(module), call)
         if not is_sealed:
             self._add(module, "forward", forward)
 
@@ -111,7 +112,8 @@ class Taps:
     def _add(self, module: nn.Module, name: str, around: Around) -> None:
         if id(module) not in self._guarded:
             self._guarded.add(id(module))
-            self._taps.append(_Tap(module, REPLICATE, self._withdraw))
+            if hasattr(module, REPLICATE):
+                self._taps.append(_Tap(module, REPLICATE, self._withdraw))
             self._taps.append(_Tap(module, "__getstate__", _untapped_state))
             self._taps.append(_Tap(module, "compile", partial(self._compile, module)))
             if not isinstance(module, torch.jit.ScriptModule):
