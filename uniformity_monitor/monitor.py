@@ -229,7 +229,8 @@ class RepresentationMonitor(Findings):
             # Sharded weights would need an exchange, and some ranks may never get here.
             if lifecycle.collector.runtime.sharded_root is None:
                 epoch, step = lifecycle.last_check or (None, None)
-                lifecycle.end_fit(epoch, step, (epoch if step is None else step) or 0)
+                with lifecycle.containment.hook():
+                    lifecycle.end_fit(epoch, step, (epoch if step is None else step) or 0)
             lifecycle.close()
 
     def _check(

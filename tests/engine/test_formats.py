@@ -68,6 +68,15 @@ def test_log_and_state_version_3():
         assert monitor.state_dict()[name] == state[name], name
 
 
+def test_state_version_4():
+    """Of a run that was resumed with `resume_lr=`, and has kept a healthy checkpoint."""
+    monitor = UniformityMonitor(held_out=held_out())
+    state = torch.load(FIXTURES / "callbacks-v4.pt", weights_only=True)[monitor.state_key]
+    monitor.load_state_dict(state)
+    assert monitor.state_dict() | {"format_version": 4} == state
+    assert (state["rate_limit"], state["healthy_checkpoint"][:2]) == ((1e-3, 1e-2), (2, 12))
+
+
 def test_a_log_of_version_1_replays():
     result = CliRunner().invoke(main, ["replay", str(FIXTURES / "log-v1.jsonl")])
     assert (result.exit_code, "complete collapse" in result.output.lower()) == (0, True)

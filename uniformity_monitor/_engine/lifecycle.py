@@ -150,6 +150,8 @@ class Lifecycle:
         """A resumed run keeps the baseline that it had."""
         self.phase, self._moment = Phase.RECORDING, (epoch, step)
         self._needs_a_baseline &= step == 0 and not self.record.history
+        if self.rate_limit is None:
+            self.record.rate_limit = None
         with self.engine.faults.contained(_READING_THE_WEIGHTS):
             self._first_weights = largest_weights(self.collector.embedder.model)
         if self.collector.source is None:

@@ -165,7 +165,7 @@ def test_resume_lr_under_a_schedule_that_follows_a_metric():
     trainer = classifier(keeping(resume_lr=1e-5), max_steps=6, **options)
     trainer.train(first.healthy_checkpoint)
     logged = [entry["learning_rate"] for entry in trainer.state.log_history if "loss" in entry]
-    assert logged[4:] == pytest.approx([1e-5] * 2)
+    assert logged[-2:] == pytest.approx([1e-5] * 2)
 
 
 def saved_step(folder):

@@ -108,6 +108,9 @@ class HealthyFile:
             if is_a(plugin, "AsyncCheckpointIO"):
                 strategy.checkpoint_io = plugin.checkpoint_io
             try:
+                if not self._checked:
+                    # The first weights are saved before any check.
+                    self.note_checked_weights()
                 with replaced_method(strategy, "save_checkpoint", with_checked_weights):
                     self._trainer.save_checkpoint(path)
             except Exception:

@@ -183,6 +183,7 @@ class Stage:
         if trainer.fast_dev_run:
             lifecycle.forgo_baseline()
         lifecycle.begin(trainer.current_epoch, trainer.global_step)
+        self._forget_weights_unless_due()
         if self._is_inside_a_sharded_forward():
             lifecycle.guess()
 

@@ -11,7 +11,6 @@ from typing import Any
 
 from uniformity_monitor._capture.isolation.randomness import preserved_rng
 from uniformity_monitor._capture.run.embedder import Embedder
-from uniformity_monitor._capture.sharding import is_sharded
 from uniformity_monitor._engine.checkpoint_files import move_behind_new_link
 from uniformity_monitor._engine.record import Record
 from uniformity_monitor._frameworks.transformers import _compat
@@ -75,7 +74,7 @@ class HealthyFolder:
 
     def _finish(self, draft: str) -> None:
         if self.trainer.args.should_save:
-            if not is_sharded(self.embedder.model):
+            if self.embedder.runtime.sharded_root is None:
                 save_checked_weights(self.embedder.model, draft)
             self.trainer.state.save_to_json(os.path.join(draft, _TRAINER_STATE))
 

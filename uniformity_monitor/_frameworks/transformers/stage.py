@@ -79,8 +79,9 @@ class Stage:
     def step_end(self, control: Any) -> None:
         state, interval = self.trainer.state, self._interval()
         self._for_the_step.close()
+        before = self.lifecycle.record.rate_limit
         self.lifecycle.end_step()
-        if self.lifecycle.rate_limit and control.should_save:
+        if self.lifecycle.record.rate_limit != before:
             self._store()
         is_last = self._cadence.every_n_steps == AUTO and state.global_step >= state.max_steps
         if is_last or (interval and state.global_step % interval == 0):
