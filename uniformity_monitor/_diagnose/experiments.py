@@ -2,13 +2,14 @@
 
 import math
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
 import numpy as np
 
+from uniformity_monitor._base.errors import SetupError
 from uniformity_monitor._capture import roles
 from uniformity_monitor._capture.containers import cloned
 from uniformity_monitor._capture.data.batch import Batch
@@ -17,6 +18,7 @@ from uniformity_monitor._capture.isolation.isolated import running_statistics, w
 from uniformity_monitor._capture.locate.layers import Layer
 from uniformity_monitor._capture.run.embedder import Embedder
 from uniformity_monitor._capture.run.grabs import grabbed, masked_argument
+from uniformity_monitor._capture.run.outputs import RowCountError
 from uniformity_monitor._capture.taps import Taps
 from uniformity_monitor._diagnose.depth import Point, profile_of
 from uniformity_monitor._diagnose.rows import Matrix, on_host, rivals_ahead
@@ -119,21 +121,26 @@ def _given(call: Arguments) -> Any:
     return args[0] if args else kwargs
 
 
-def _rows_of_call(embedder: Embedder, name: str, entry: str, call: Arguments) -> Matrix:
-    """The layer's if it lies inside the `entry`, and otherwise that module's own."""
+def _rows_of_call(embedder: Embedder, name: str, entry: str, call: Arguments) -> Matrix | None:
+    """The layer's if the `entry` runs it, and otherwise that module's own, if it returns rows."""
     layer = embedder.reached[name].layer
     is_inside = roles.is_within(layer.path, entry) and layer.method == "forward"
-    layer = replace(layer, is_picked=False) if is_inside else Layer(name, entry)
+    addresses = {name: layer.address} if is_inside else {}
     args, kwargs = cloned(call)
     masked = masked_argument(args, kwargs)
     work = partial(embedder.modules[entry], *args, **kwargs)
     with embedder.runtime.context():
-        found, _ = grabbed(work, {name: layer.address}, embedder.modules, may_stop=True)
-    return on_host([embedder.rows(layer, found[name], masked, slice(None))[0]])
+        found, output = grabbed(work, addresses, embedder.modules, may_stop=True)
+    # A module may hold a layer that only the training step calls.
+    layer = replace(layer, is_picked=False) if found else Layer(name, entry)
+    with suppress(SetupError, RowCountError):
+        return on_host([embedder.rows(layer, found.get(name, output), masked, slice(None))[0]])
+    return None
 
 
-def _matching(pairs: Sequence[Sequence[Matrix]]) -> Matching | None:
-    alike = [(a, b) for a, b in pairs if a.shape == b.shape and len(a) >= _FEWEST_ROWS]
+def _matching(pairs: Sequence[Sequence[Matrix | None]]) -> Matching | None:
+    whole = [(a, b) for a, b in pairs if a is not None and b is not None]
+    alike = [(a, b) for a, b in whole if a.shape == b.shape and len(a) >= _FEWEST_ROWS]
     shares = [share for a, b in alike for share in 1 - rivals_ahead(a, b) / (len(a) - 1)]
     return Matching(float(np.mean(shares)), len(shares)) if shares else None
 

@@ -1,0 +1,46 @@
+"""The passes that a diagnosis makes on training's own calls."""
+
+import pytest
+import torch
+from torch import nn
+from torch.nn import functional as F
+
+from tests.models import X2, X
+from uniformity_monitor._base.peers import Peers
+from uniformity_monitor._capture.locate.layers import Layer
+from uniformity_monitor._capture.run.embedder import Embedder, Reached
+from uniformity_monitor._capture.run.route import PlainRoute
+from uniformity_monitor._capture.runtime import Runtime
+from uniformity_monitor._diagnose.experiments import matching_of_calls
+
+
+class Clustering(nn.Module):
+    """Only a training step calls its prototypes."""
+
+    def __init__(self, finish):
+        super().__init__()
+        self.projector, self.prototypes, self.finish = nn.Linear(16, 3), nn.Linear(3, 20), finish
+
+    def forward(self, x):
+        return self.finish(self.projector(x))
+
+
+def matching_in(model):
+    runtime = Runtime(device=torch.device("cpu"), peers=Peers(), transfer=lambda batch: batch)
+    embedder = Embedder(model, {}, None, None, runtime)
+    layer = Layer("projector", "prototypes", read_input=True)
+    embedder.reached["projector"] = Reached(layer, PlainRoute("model(x)", model), 3, "", True)
+    with embedder.isolated():
+        return matching_of_calls(embedder, "projector", "", [[((X,), {}), ((X2,), {})]])
+
+
+def test_a_layer_that_the_called_module_does_not_run_gives_way_to_its_output():
+    torch.manual_seed(0)
+    model = Clustering(lambda z: z)
+    cosines = F.normalize(model(X)) @ F.normalize(model(X2)).T
+    further = (cosines < cosines.diagonal()[:, None]).sum(1) / (len(X) - 1)
+    assert matching_in(model).share == pytest.approx(further.mean().item(), abs=1e-3)
+
+
+def test_there_is_no_matching_if_that_output_has_no_rows():
+    assert matching_in(Clustering(torch.sum)) is None
