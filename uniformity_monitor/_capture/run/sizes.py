@@ -1,7 +1,9 @@
 """Sizes that a step wrote as plain numbers, such as `view(B, -1)`, for a batch of other sizes."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import accumulate
+from operator import mul
 from typing import Any
 
 Shapes = tuple[tuple[int, ...], tuple[int, ...]]
@@ -10,7 +12,8 @@ Shapes = tuple[tuple[int, ...], tuple[int, ...]]
 _MAKERS = frozenset(
     {"arange", "zeros", "ones", "empty", "full", "eye", "rand", "randn", "randperm"}
 )
-_SHAPERS = frozenset({"view", "reshape", "expand", "broadcast_to", "repeat", "unflatten"})
+_RESHAPERS = frozenset({"view", "reshape", "unflatten"})
+_SHAPERS = _RESHAPERS | {"expand", "broadcast_to", "repeat"}
 
 
 def changes_in(shapes: Sequence[Shapes]) -> dict[int, int]:
@@ -34,11 +37,77 @@ def resized(
         return list(args)
     # `unflatten` has an axis before its sizes.
     first = 2 if name == "unflatten" else 1
+    if name in _RESHAPERS and operands and (sizes := _whole_numbers(args[first:])):
+        then, now = operands[0]
+        if name == "unflatten":
+            then, now = (then[args[1]],), (now[args[1]],)
+        if reshaped := _reshaped(sizes, then, now, changed):
+            return [*args[:first], reshaped]
     # A weight, such as a class token that is expanded to the batch, is not among the operands.
     sizes = _sizes(args[first:], operands[0] if operands else (), changed)
     if name in ("view", "reshape") and operands:
         sizes = [_with_a_free_size(sizes, math.prod(operands[0][1]), changed)]
     return [*args[:first], *sizes]
+
+
+def _whole_numbers(args: Sequence[Any]) -> list[Any]:
+    """The sizes, however they were passed, or nothing if one is no plain number."""
+    sizes = list(args[0] if args and isinstance(args[0], list | tuple) else args)
+    return sizes if all(type(size) is int for size in sizes) else []
+
+
+def _reshaped(
+    sizes: list[int], then: tuple[int, ...], now: tuple[int, ...], changed: Mapping[int, int]
+) -> list[int]:
+    """The new sizes of a reshape, or nothing if its axes cannot be matched with the operand's.
+
+    Matching by place keeps a width as it is, even where it equals the size of the batch.
+    """
+    has_a_lone_row = any(old == 1 != new for old, new in zip(then, now, strict=False))
+    if len(then) != len(now) or has_a_lone_row or 0 in then:
+        return []
+    free = math.prod(then) // abs(math.prod(sizes))
+    recorded = [free if size == -1 else size for size in sizes]
+    result = list(recorded)
+    for source, target in _axis_groups(then, recorded):
+        if then[source] != now[source]:
+            own = _resized_group(recorded[target], then[source], now[source], changed)
+            if not own:
+                return []
+            result[target] = own
+    return result
+
+
+def _axis_groups(before: Sequence[int], after: Sequence[int]) -> Iterator[tuple[slice, slice]]:
+    """The shortest runs of axes that hold the same elements before and after a reshape."""
+    ends, own_ends = (
+        {product: end for end, product in enumerate(accumulate(shape, mul), 1)}
+        for shape in (before, after)
+    )
+    start = own_start = 0
+    for product in sorted(ends.keys() & own_ends.keys()):
+        yield slice(start, ends[product]), slice(own_start, own_ends[product])
+        start, own_start = ends[product], own_ends[product]
+
+
+def _resized_group(
+    sizes: list[int], then: tuple[int, ...], now: tuple[int, ...], changed: Mapping[int, int]
+) -> list[int]:
+    """The first likely sizes that hold all the elements, or nothing if none do."""
+
+    def scaled(place: int) -> list[int]:
+        size = sizes[place] * math.prod(now) // math.prod(then)
+        return [*sizes[:place], size, *sizes[place + 1 :]]
+
+    places = [place for place, size in enumerate(sizes) if size > 1]
+    merges_rows = bool(places) and sizes[places[0]] % then[0] == 0 and then[0] != now[0]
+    products = [p for p in places if any(sizes[p] % old == 0 for old in changed if old > 1)]
+    options = [
+        *(map(scaled, places[:1]) if merges_rows and then[1:] == now[1:] else ()),
+        _sizes(sizes, (), changed),
+        *map(scaled, products if len(places) > 1 else places),
+    ]
+    return next((each for each in options if math.prod(each) == math.prod(now)), [])
 
 
 def _sizes(
