@@ -7,13 +7,9 @@ import torch
 from torch import nn
 from torch.nn import functional as F
 
-from tests.capture.locate.steps import IMAGES, LABELS, TOKENS, Net, contrast, repel, watched
+from tests.capture.locate.steps import IMAGES, LABELS, TOKENS, Net, contrast, mlp, repel, watched
 from tests.models import X2, X
 from tests.naive import assert_matches_one_view
-
-
-def mlp(before, after):
-    return nn.Sequential(nn.Linear(before, 24), nn.Tanh(), nn.Linear(24, after))
 
 
 class Margin(nn.Module):
@@ -181,6 +177,49 @@ def three_in_a_row():
     return m, (X, X2), lambda a, b: contrast(embed(a), embed(b)), embed
 
 
+def positions_added_for_the_decoder():
+    m = Net(trunk=mlp(4, 3), positions=nn.Parameter(torch.randn(4, 3)), pixels=mlp(3, 4))
+
+    def loss(x):
+        return F.mse_loss(m.pixels(F.dropout(m.trunk(x) + m.positions, 0.1)), x)
+
+    return m, (TOKENS,), loss, lambda x: m.trunk(x).mean(1)
+
+
+def frozen_centroids_beside_a_probe():
+    centroids = nn.Linear(7, 5, bias=False).requires_grad_(False)
+    m = Net(trunk=mlp(16, 10), projector=mlp(10, 7), centroids=centroids, probe=nn.Linear(10, 5))
+
+    def loss(x, y):
+        h = m.trunk(x)
+        scores = m.centroids(F.normalize(m.projector(h)))
+        return F.cross_entropy(scores, y.flip(0)) + F.cross_entropy(m.probe(h.detach()), y)
+
+    return m, (X, LABELS), loss, lambda x: m.projector(m.trunk(x))
+
+
+def a_deep_network_on_the_teachers_rows():
+    m = Net(f=mlp(16, 10), projector=mlp(10, 7), predictor=mlp(7, 7), mixer=mlp(7, 7))
+    m.slow = copy.deepcopy(nn.Sequential(m.f, m.projector)).requires_grad_(False)
+
+    def loss(a, b):
+        z, taught = m.projector(m.f(a)), m.slow(b)
+        return contrast(z, taught) + contrast(m.mixer(taught), m.mixer(m.predictor(z)))
+
+    return m, (X, X2), loss, lambda x: m.projector(m.f(x))
+
+
+def prototypes_after_a_predictor_of_tokens():
+    m = Net(student=mlp(4, 10), predictor=mlp(10, 10), clusters=nn.Linear(10, 30))
+    m.teacher = mlp(4, 30).requires_grad_(False)
+
+    def loss(x):
+        scores = m.clusters(m.predictor(m.student(x)[:, 1:]))
+        return -(m.teacher(x)[:, 1:].softmax(-1) * scores.log_softmax(-1)).sum(-1).mean()
+
+    return m, (TOKENS,), loss, lambda x: m.student(x).mean(1)
+
+
 @pytest.mark.parametrize(
     ("make", "why"),
     [
@@ -199,6 +238,10 @@ def three_in_a_row():
         (a_masked_trunk_with_a_narrow_decoder, "the bottleneck of a reconstruction"),
         (dense_layers_on_looked_up_fields, "which the classifier is given"),
         (three_in_a_row, "which the loss compares between samples"),
+        (positions_added_for_the_decoder, "the bottleneck of a reconstruction"),
+        (frozen_centroids_beside_a_probe, "which the classifier is given"),
+        (a_deep_network_on_the_teachers_rows, "which the loss compares between samples"),
+        (prototypes_after_a_predictor_of_tokens, "which the loss scores against prototypes"),
     ],
 )
 def test_the_tensor_and_the_reason_for_it(make, why, capsys):

@@ -12,10 +12,18 @@ from uniformity_monitor._capture.locate.features import (
     as_given,
     axis_of_a_map,
     embedding_on,
+    has_a_row_a_token,
     is_neutral,
     way_to,
+    without_positions,
 )
 from uniformity_monitor._capture.locate.layers import Layer
+from uniformity_monitor._capture.locate.predictors import (
+    before_a_follower,
+    before_a_predictor,
+    is_in_a_follower,
+    samples_of,
+)
 from uniformity_monitor._capture.locate.tape import (
     Call,
     Op,
@@ -24,6 +32,7 @@ from uniformity_monitor._capture.locate.tape import (
     depth_of,
     lineage,
     maps_in,
+    trained_by,
 )
 from uniformity_monitor._capture.locate.targets import Target, named_target, target_at
 from uniformity_monitor._capture.locate.uses import Kind, Use, uses_in
@@ -47,7 +56,6 @@ _TELLING = {
     _REGRESSED: 1,
 }
 
-_FOLLOWERS = frozenset({"predictor", "prediction", "pred", "decoder", "dec"})
 _NOT_THE_STUDENT = roles.TEACHER | {"discriminator", "loss", "criterion"}
 _DEEPEST_HEAD = 4
 _NARROWEST_TARGETS = 32
@@ -69,10 +77,14 @@ class Choice:
 def choices_in(tape: Tape) -> list[Choice]:
     """What each term of the loss points to, the likeliest first."""
     found = [_chosen_by(use, tape) for use in uses_in(tape)]
-    ranks = {
-        value: _rank(each, tape) for value, each in {(c.value, c.why): c for c in found}.items()
-    }
-    return sorted(found, key=lambda choice: ranks[choice.value, choice.why], reverse=True)
+    distinct = {_identity(choice): choice for choice in found}
+    ranks = {key: _rank(choice, tape) for key, choice in distinct.items()}
+    return sorted(found, key=lambda choice: ranks[_identity(choice)], reverse=True)
+
+
+def _identity(choice: Choice) -> tuple[Value, str, Op]:
+    """All that its rank depends on."""
+    return choice.value, choice.why, choice.use.last_map
 
 
 def is_an_embedding(choice: Choice) -> bool:
@@ -108,18 +120,18 @@ def compared(value: Value, tape: Tape) -> Value:
 
 def _chosen_by(use: Use, tape: Tape) -> Choice:
     output, last_map = use.way[0], use.last_map
-    given = _samples_of(last_map)
+    given = samples_of(last_map)
     is_projected = output.ndim == 2 and _projector_of(compared(use.operand, tape), tape, least=3)
     if given is not None and use.kind is Kind.RECONSTRUCTION:
-        if not is_projected or _follower_before(output):
-            return Choice(as_given(bottleneck(given)), _CODE, use)
+        if not is_projected or before_a_follower(output):
+            return Choice(without_positions(as_given(bottleneck(given)), tape), _CODE, use)
     elif given is not None and _predicts(use, is_projected=bool(is_projected)):
         return _given_to_the_head(use, given, tape)
     whys = {Kind.SIMILARITY: _COMPARED, Kind.OTHER_WEIGHTS: _BESIDE, Kind.UNKNOWN: _GUESS}
     why = _GUESS if use.kind is Kind.SOFTMAX else whys.get(use.kind, _MATCHED)
     operand = _as_returned(use.way, tape) if use.kind is Kind.UNKNOWN else use.operand
     value = compared(operand, tape)
-    earlier = _follower_before(value) or _before_a_predictor(value, use.other)
+    earlier = before_a_follower(value) or before_a_predictor(value, use)
     return Choice(_projected(earlier, tape) if earlier else value, why, use)
 
 
@@ -145,12 +157,17 @@ def _given_to_the_head(use: Use, given: Value, tape: Tape) -> Choice:
     head, logits = use.last_map, use.way[0]
     has_classes = use.other is not None and not use.other.is_float
     if use.kind is Kind.SOFTMAX and not has_classes and _is_taught(use, tape):
-        return Choice(_projected(as_given(given, head), tape), _PROTOTYPES, use, head)
+        scored = as_given(given, head)
+        # A head may itself be named for predicting.
+        earlier = None if is_in_a_follower(head) else before_a_follower(scored)
+        return Choice(_projected(earlier or scored, tape), _PROTOTYPES, use, head)
     if has_classes or logits.shape[-1] <= given.shape[-1]:
         head = _first_map_of_the_head(head) or head
-    value = as_given(_samples_of(head) or given, head)
-    if earlier := _follower_before(value):
+    value = as_given(samples_of(head) or given, head)
+    if earlier := before_a_follower(value):
         value = _projected(earlier, tape)
+    elif _projector_of(projected := _projected(value, tape), tape, least=3):
+        value = projected
     is_classifier = use.kind is Kind.SOFTMAX or use.op.name not in ("sub", "mse_loss", "l1_loss")
     return Choice(value, _CLASSIFIED if is_classifier else _REGRESSED, use, head)
 
@@ -182,35 +199,6 @@ def _first_map_of_the_head(last: Op) -> Op | None:
         if is_dense and follows_a_network and given.ndim == last.outputs[0].ndim:
             return maps[0]
     return None
-
-
-def _samples_of(head: Op) -> Value | None:
-    return next((each for each in head.inputs if each.is_encoded and each.is_float), None)
-
-
-def _follower_before(value: Value) -> Value | None:
-    """What a predictor or a decoder on the way to the value is given, if a network gave it."""
-    values = lineage([value], lambda v: (p for p in v.parents if p.is_encoded))
-    for op in maps_in(values):
-        follower = next((call for call in op.calls() if call.words & _FOLLOWERS), None)
-        given = (
-            [v for v in follower.inputs.values() if v.is_encoded and v.is_float] if follower else []
-        )
-        if given:
-            return as_given(max(given, key=lambda each: (depth_of(each), each.size)))
-    return None
-
-
-def _before_a_predictor(value: Value, target: Value | None) -> Value | None:
-    """If the target's matrices are the first of the value's own, the rest are a predictor."""
-    if target is None or target.has_gradient:
-        return None
-    ours, theirs = (list(maps_in(lineage([each]))) for each in (value, target))
-    shapes = [op.matrix for op in theirs]
-    if len(ours) <= len(theirs) or [op.matrix for op in ours[: len(theirs)]] != shapes:
-        return None
-    given = _samples_of(ours[len(theirs)])
-    return as_given(given) if given and given.shape[-1] == value.shape[-1] else None
 
 
 def _projected(value: Value, tape: Tape) -> Value:
@@ -249,15 +237,21 @@ def _is_a_heads_output(value: Value, tape: Tape) -> bool:
 def _rank(choice: Choice, tape: Tape) -> tuple[object, ...]:
     value, last_map = choice.value, choice.use.last_map
     words = frozenset[str]().union(*(call.words for call in last_map.calls()))
-    heads = [call.path for call in last_map.calls() if layers.is_a_head(call.path)]
+    # The loss may reach the value through a predictor, or through frozen prototypes.
+    maps = [last_map, *maps_in(way_to(value)[:1])]
+    heads = [call.path for op in maps for call in op.calls() if layers.is_a_head(call.path)]
     return (
         not words & _NOT_THE_STUDENT,
-        last_map.is_trained,
+        any(op.is_trained for op in maps),
         # A probe on detached features teaches them nothing.
         value.has_gradient,
         _TELLING.get(choice.why, 0),
         value.ndim == 2,
         max(map(layers.head_score, heads), default=()),
+        # One head may serve both the class token and the patches.
+        not has_a_row_a_token(value),
+        # A network on a teacher's outputs is deep, but little of it learns.
+        sum(op.is_trained for op in maps_in(trained_by([value]))),
         depth_of(value),
         -value.number,
     )
@@ -277,7 +271,7 @@ def _inside_a_compiled_head(choice: Choice, name: str, tape: Tape) -> Layer | No
     if named and (kind is not Kind.SOFTMAX or roles.head_likeness(named[0]) == 3):
         return replace(layers.bottleneck_or_whole(name, named[0], modules), note=_COMPILED)
     dense = [path for path, module in inside.items() if hasattr(module, "out_features")]
-    is_a_lone_head = len(dense) == 1 and _samples_of(last_map) is not None
+    is_a_lone_head = len(dense) == 1 and samples_of(last_map) is not None
     if kind in (Kind.SOFTMAX, Kind.PREDICTION) and dense and not is_a_lone_head:
         return Layer(name, dense[-1], read_input=True, note=_COMPILED)
     encoders = [path for path in layers.encoder_candidates(modules) if path in inside]

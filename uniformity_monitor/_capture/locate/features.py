@@ -6,6 +6,7 @@ from uniformity_monitor._capture.locate import operations
 from uniformity_monitor._capture.locate.tape import Call, Op, Tape, Value
 
 _CUTS = frozenset({"getitem", "narrow", "chunk", "split"})
+_MOVES = _CUTS | operations.COPIES | operations.RESHAPES | operations.TURNS | {"select", "unbind"}
 
 
 def way_to(value: Value) -> list[Value]:
@@ -18,7 +19,11 @@ def way_to(value: Value) -> list[Value]:
         encoded = encoded[:1] if op.name == operations.SAME else encoded
         # Of views that are joined, the first is the one that a check measures.
         order = -1 if op.name in operations.JOINS or op.name == "stack" else 1
-        way.append(max(encoded, key=lambda v: (v.has_gradient, _extent(v), order * v.number)))
+        if op.name in operations.JOINS and all(v.shape[1:] == way[-1].shape[1:] for v in encoded):
+            # Many small crops together have more rows than the large ones.
+            way.append(max(encoded, key=lambda v: (v.has_gradient, -v.number)))
+        else:
+            way.append(max(encoded, key=lambda v: (v.has_gradient, _extent(v), order * v.number)))
     return way[::-1]
 
 
@@ -109,10 +114,57 @@ def as_given(value: Value, head: Op | None = None) -> Value:
     return value
 
 
+def of_all_frames(value: Value) -> Value:
+    """The rows of all of a sample's frames, if the value picks some that were encoded singly."""
+    for before, after in reversed(list(pairwise(way_to(value)))):
+        assert after.op is not None
+        if after.op.name == "stack" and after.shape[-1:] == before.shape[-1:]:
+            return after if after.shape[0] == before.shape[0] else value
+        if after.op.name not in _MOVES or after.shape[-1:] != before.shape[-1:]:
+            break
+        if after.op.name in operations.RESHAPES and after.shape[2:] == before.shape[1:]:
+            return before if 1 not in after.shape[:2] else value
+    return value
+
+
+def with_all_tokens(value: Value) -> Value:
+    """The operand, if the value is only a slice of its tokens."""
+    if value.ndim != 3 or value.op is None or value.op.name not in _CUTS or feature_axis(value):
+        return value
+    before = value.parents[0]
+    return before if before.ndim == 3 and before.shape[::2] == value.shape[::2] else value
+
+
+def without_positions(value: Value, tape: Tape) -> Value:
+    """An encoder's own tokens, if the value only adds the decoder's position embedding to them."""
+    has_positions = False
+    for before, after in reversed(list(pairwise(way_to(value)))):
+        assert after.op is not None
+        others = [each for each in after.op.inputs if each is not before]
+        is_an_offset = after.op.name in operations.SUMS and not any(v.of_samples for v in others)
+        if after.shape != before.shape or not (is_an_offset or is_neutral(after, before)):
+            break
+        # A bias is the same for all tokens.
+        has_positions |= is_an_offset and any(sum(n > 1 for n in v.shape) > 1 for v in others)
+        if has_positions and before in tape.returned_by:
+            return before
+    return value
+
+
 def picks_tokens(value: Value, before: Value) -> bool:
     """Whether its rows are some or all of the tokens, and no longer the samples."""
     is_flattened = before.ndim > 2 and value.ndim == 2 and value.shape[0] not in before.shape[:2]
     return is_flattened or (value.size != before.size and bool(operations.without_noise(value)))
+
+
+def has_a_row_a_token(value: Value) -> bool:
+    """Whether its rows were made from tokens that had been flattened, or picked by a mask."""
+    while value.ndim == 2 and (encoded := [v for v in value.parents if v.is_encoded]):
+        before = max(encoded, key=_extent)
+        if before.ndim > 2:
+            return picks_tokens(value, before)
+        value = before
+    return False
 
 
 def is_neutral(value: Value, before: Value) -> bool:

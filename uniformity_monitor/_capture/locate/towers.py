@@ -17,15 +17,18 @@ class Towers:
 
 
 def towers_in(choices: list[Choice], tape: Tape) -> Towers | None:
-    for use in (choice.use for choice in choices if choice.use.kind is Kind.SIMILARITY):
-        if use.other is None:
+    for choice in choices:
+        use = choice.use
+        if use.kind is not Kind.SIMILARITY or use.other is None:
             continue
         first, second = sorted((compared(v, tape) for v in (use.operand, use.other)), key=_place)
         ours, theirs = _weights(first), _weights(second)
         if ours != theirs:
             are_apart = not (ours <= theirs or theirs <= ours)
             both_learn = use.operand.has_gradient and use.other.has_gradient
-            are_peers = are_apart and (both_learn or _forms(first) != _forms(second))
+            # What only a predictor takes, such as an action, makes no second kind of input.
+            differ = _forms(choice.value) != _forms(compared(use.other, tape))
+            are_peers = are_apart and (both_learn or differ)
             return Towers((first, second), are_peers)
     return None
 

@@ -5,7 +5,12 @@ from dataclasses import dataclass
 from enum import Enum
 
 from uniformity_monitor._capture.locate import operations
-from uniformity_monitor._capture.locate.features import axis_after, axis_of_a_map, way_to
+from uniformity_monitor._capture.locate.features import (
+    axis_after,
+    axis_of_a_map,
+    of_all_frames,
+    way_to,
+)
 from uniformity_monitor._capture.locate.tape import Op, Tape, Value, inputs_of, lineage, maps_in
 
 _COMPARISONS = frozenset({"sub", "rsub", "subtract", "mul", "multiply", "kl_div"})
@@ -149,12 +154,17 @@ def _is_a_gram(op: Op, alike: list[Value]) -> bool:
 def _are_one_pass(first: Value, second: Value) -> bool:
     """Whether they are two things about the same rows, as a gate and its input are."""
     shared = set(maps_in(lineage([first]))) & set(maps_in(lineage([second])))
-    if not shared:
+    if not shared or any(map(_picks_stacked_frames, (first, second))):
         return False
     rows = max(shared, key=lambda op: op.time).outputs[0].shape[0]
     ways = [*way_to(first), *way_to(second)]
     is_picked = any(v.op and v.op.name == "getitem" and len(v.op.inputs) > 1 for v in ways[-1:])
     return not is_picked and (rows in (first.shape[0], second.shape[0]) or first.shape[0] > rows)
+
+
+def _picks_stacked_frames(value: Value) -> bool:
+    frames = of_all_frames(value)
+    return frames is not value and frames.op is not None and frames.op.name == "stack"
 
 
 def _partner(op: Op, operand: Value) -> Value | None:
