@@ -62,6 +62,8 @@ class Binding:
     """The held-out view with the step's tensors in the place of its own."""
     layout: list[Place] | None = None
     is_doubtful: bool = False
+    second_view: Any = None
+    """The held-out view that a check would pair with the first."""
 
 
 def as_views(starts: Starts, tape: Tape, step: Offer | None, held: Offer) -> Iterator[Binding]:
@@ -96,7 +98,7 @@ def as_views(starts: Starts, tape: Tape, step: Offer | None, held: Offer) -> Ite
         for each in views
         if named_inputs(each).keys() >= {keys.get(v) for v in starts.needed} - {None}
     ]
-    yield _binding(keys, starts, view, given, None, is_doubtful=is_doubtful)
+    yield _binding(keys, starts, held.views, given, None, is_doubtful=is_doubtful)
 
 
 def gathered(starts: Starts, tape: Tape, step: Offer | None, held: Offer) -> Iterator[Binding]:
@@ -114,40 +116,46 @@ def gathered(starts: Starts, tape: Tape, step: Offer | None, held: Offer) -> Ite
     if not places:
         return
     names = _gathered_names(places, tape)
-    layout = [_place(names, list(places.values()))]
-    if second := _second_view(list(places), starts.second_pass, parts):
-        layout.append(_place(names, second))
+    first = _place(names, list(places.values()))
+    second = _second_view(places, starts.second_pass, parts)
     keys = {
         v: f"[{name!r}]" if len(places) > 1 else "" for v, name in zip(places, names, strict=True)
     }
-    given = []
-    if step and all(value.in_batch and value.key == key for value, key in places.items()):
-        with suppress(KeyError):
-            given = [place.read(step.raw) for place in layout]
-    yield _binding(keys, starts, layout[0].read(held.raw), given, layout, is_doubtful=is_doubtful)
+    for layout in [[first, _place(names, second)], [first]] if second else [[first]]:
+        given = []
+        if step and all(value.in_batch and value.key == key for value, key in places.items()):
+            with suppress(KeyError):
+                given = [place.read(step.raw) for place in layout]
+        views = [place.read(held.raw) for place in layout]
+        yield _binding(keys, starts, views, given, layout, is_doubtful=is_doubtful)
 
 
 def _binding(
     keys: Mapping[Value, str],
     starts: Starts,
-    view: Any,
+    views: list[Any],
     given: list[Any],
     layout: list[Place] | None,
     *,
     is_doubtful: bool,
 ) -> Binding:
+    view, second = views[0], next(iter(views[1:]), None)
     parts = named_inputs(view)
     entries = {value: _entry(key, parts[key], starts.data[value]) for value, key in keys.items()}
     for value in entries.keys() & starts.on_host:
         part = parts[keys[value]]
         entries[value] = replace(entries[value], host_form=(part.dtype, part.ndim))
     # In reverse, so that the first value of each entry is the one that stays.
-    own = {id(parts[key]): starts.data[value] for value, key in reversed(list(keys.items()))}
+    own = {
+        id(parts[key]): _like(parts[key], starts.data[value])
+        for value, key in reversed(list(keys.items()))
+    }
 
     def rebuilt(part: Any) -> Any:
         return own[id(part)] if id(part) in own else map_tensors(lambda t: own.get(id(t), t), part)
 
-    return Binding(entries, view, given, map_parts(rebuilt, view, is_input), layout, is_doubtful)
+    rebuilt_view = map_parts(rebuilt, view, is_input)
+    return Binding(entries, view, given, rebuilt_view, layout, is_doubtful, second)
 
 
 def _fits(part: Any, data: Any, *, is_known: bool = False) -> bool:
@@ -160,6 +168,8 @@ def _fits(part: Any, data: Any, *, is_known: bool = False) -> bool:
         return True
     if is_index(part.dtype) != is_index(data.dtype) or is_mask(part) != is_mask(data):
         return False
+    if _has_frames_of(part, data):
+        return True
     if part.ndim != data.ndim:
         return min(part.ndim, data.ndim) > 0 and math.prod(part.shape[1:]) == math.prod(
             data.shape[1:]
@@ -169,6 +179,18 @@ def _fits(part: Any, data: Any, *, is_known: bool = False) -> bool:
         {each.shape[1], each.shape[-1]} if each.ndim > 1 else {0} for each in (part, data)
     )
     return is_index(data.dtype) or bool(ends & own_ends)
+
+
+def _has_frames_of(part: Any, data: Any) -> bool:
+    """Whether `data` could be such a part, flattened by a plain loop before the model's call."""
+    are_dense = all(isinstance(each, Tensor) and not each.is_nested for each in (part, data))
+    if not are_dense or data.ndim < 2 or is_index(data.dtype) or part.shape[2:] != data.shape[1:]:
+        return False
+    return bool(part.shape[1] > 1 and len(data) > len(part) and len(data) % part.shape[1] == 0)
+
+
+def _like(part: Any, data: Any) -> Any:
+    return data.unflatten(0, (-1, part.shape[1])) if _has_frames_of(part, data) else data
 
 
 def _entry(key: str, part: Any, data: Any) -> Entry:
@@ -232,7 +254,7 @@ def _place(names: list[str], keys: list[str]) -> Place:
 
 
 def _second_view(
-    first: list[Value], others: Sequence[Value], parts: Mapping[str, Any]
+    first: Mapping[Value, str], others: Sequence[Value], parts: Mapping[str, Any]
 ) -> list[str]:
     """The entries that training gave in another call in the place of these, if it has such."""
     left, keys = [each for each in others if each.in_batch and each.key in parts], []
@@ -242,4 +264,4 @@ def _second_view(
             return []
         left.remove(alike[0])
         keys.append(alike[0].key)
-    return [] if keys == [value.key for value in first] else keys
+    return [] if keys == list(first.values()) else keys

@@ -12,7 +12,7 @@ from typing import Any
 from torch import Tensor
 
 from uniformity_monitor._base.devices import is_away
-from uniformity_monitor._capture.locate import likeness
+from uniformity_monitor._capture.locate import likeness, operations
 from uniformity_monitor._capture.locate.binding import Binding, Offer, Starts, as_views, gathered
 from uniformity_monitor._capture.locate.cut import Cut
 from uniformity_monitor._capture.locate.other_passes import second_pass
@@ -59,8 +59,11 @@ class Feeds:
     def __iter__(self) -> Iterator[Feed]:
         """A collective, as is each step of the iteration."""
         # Such a draw shows in no operation.
-        first_call = min((call.start for call in self.reference.run.cut.calls), default=0)
-        is_drawn_in_python = self.trials.agree(self.trials.tape.first_draw <= first_call)
+        cut = self.reference.run.cut
+        first_call = min((call.start for call in cut.calls), default=0)
+        is_drawn_in_python = self.trials.agree(
+            self.trials.tape.first_draw <= first_call and _computes_on_inputs(cut)
+        )
         ways = [self._from_the_inputs(), self._from_the_networks(is_drawn_in_python)]
         return chain.from_iterable(ways[::-1] if is_drawn_in_python else ways)
 
@@ -73,12 +76,15 @@ class Feeds:
         entries = entry_values(self.trials, self.reference)
         starts = self._starts(entries)
         is_random = is_drawn_in_python or any(value.is_random for value in entries)
+        is_fixed = False
         for binding in self._bindings(starts) if entries else ():
+            # It is a fact about the step, which only some bindings can show.
+            is_fixed = is_fixed or _is_fixed(entries, binding)
             if binding.given_views and self.batches.has_users_views:
                 yield Feed(binding, starts, binding.given_views)
             feed = Feed(binding, starts, [binding.rebuilt_view])
             gaps = [self._gap(value, data, binding) for value, data in entries.items()]
-            only_augments = self.trials.agree(is_random and not _is_fixed(entries, binding))
+            only_augments = self.trials.agree(is_random and not is_fixed)
             if doubt := next(filter(None, gaps), ""):
                 yield replace(feed, verified=False, doubt=doubt)
             elif only_augments:
@@ -98,7 +104,8 @@ class Feeds:
         tape, scissors = self.trials.tape, self.reference.run.scissors
         once = replace(scissors, given=entries, keeps_rows=False)
         cut = Cut(tape, self.targets, once)
-        passed = [v for v in self.reference.run.cut.values if v.is_input]
+        whole = self.reference.run.cut
+        passed = [v for v in whole.values if v.is_input]
         used = [v for v in passed if v in cut.needed or (v in cut.read and v in cut.values)]
         data = {**entries, **{value: value.held for value in [*passed, *_inputs_in(cut)]}}
         needed = [*entries, *used, *_inputs_in(cut)]
@@ -108,7 +115,11 @@ class Feeds:
         on_host = (
             v for v, held in data.items() if isinstance(held, Tensor) and is_away(held, device)
         )
-        return Starts(data, ordered, second_pass(self.targets[0], tape), frozenset(on_host))
+        second = second_pass(self.targets[0], tape)
+        own = Cut(tape, self.targets, replace(once, given={})).needed if entries else cut.needed
+        # In multi-crop training, the large crops share one call and the small ones another.
+        joined = [v for v in passed if second and v in whole.needed and v not in own]
+        return Starts(data, ordered, [*joined, *second], frozenset(on_host))
 
     def _gap(self, value: Value, data: Tensor, binding: Binding) -> str:
         """A collective."""
@@ -118,6 +129,12 @@ class Feeds:
         gap = likeness.gap(likeness.moments_of(data), likeness.moments_of(ours))
         own = gap and f"{place_of(value, self.trials.tape)} {gap}"
         return next(filter(None, self.trials.meeting.gather("gap", own)), "")
+
+
+def _computes_on_inputs(cut: Cut) -> bool:
+    """Whether the step does more than join its inputs, so that it could be augmenting them."""
+    prepared = (v.op for v in cut.needed if v.op and v.of_samples and not v.is_encoded)
+    return any(op.name not in operations.JOINS | operations.COPIES for op in prepared)
 
 
 def _is_fixed(entries: dict[Value, Any], binding: Binding) -> bool:

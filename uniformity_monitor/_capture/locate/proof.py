@@ -2,14 +2,14 @@
 
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from torch import Tensor
 
 from uniformity_monitor._base import devices
 from uniformity_monitor._base.errors import SetupError
-from uniformity_monitor._capture.containers import is_graph, leaves
+from uniformity_monitor._capture.containers import is_graph, leaves, part_at
 from uniformity_monitor._capture.data.views import count_rows, take_rows, texts_in_a_sample
 from uniformity_monitor._capture.locate.layers import Layer
 from uniformity_monitor._capture.locate.likeness import HALF_PRECISION, are_close, share_rows
@@ -85,9 +85,15 @@ class RouteProof:
                 copies = Arrangement(axis, is_blocked, has_copies=True)
                 own = copies.by_sample(first, rows)
                 if self._are_close(copies.by_sample(rolled, rows), own.roll(1, 0)):
-                    last = copies.by_sample(first.flip(axis), rows).flip(0)
-                    return Arrangement(axis, is_blocked, each > 1 and self._are_close(own, last))
+                    return replace(
+                        copies, has_copies=each > 1 and self._repeats(copies, first, rows)
+                    )
         return None
+
+    def _repeats(self, arrangement: Arrangement, tensor: Tensor, samples: int) -> bool:
+        """Whether all of a sample's rows are equal. Some may be by chance, as empty slots are."""
+        groups = arrangement.grouped(tensor, samples)
+        return self._are_close(groups, groups[:, :1].expand_as(groups))
 
     def _matches(self, layer: Layer, outputs: Mapping[str, Any], view: Any) -> bool:
         if layer.name not in outputs:
@@ -144,7 +150,7 @@ def _can_be_reordered(route: CutRoute, view: Any) -> bool:
     rows, parts = count_rows(view), []
     for entry in route.inputs.values():
         with suppress(KeyError):
-            parts.append(entry.read(view))
+            parts.append(part_at(view, entry.key))
     if rows < 2 or texts_in_a_sample(view) or take_rows(view, slice(1)) is view:
         return False
     sized = [part for part in parts if getattr(part, "ndim", 1)]

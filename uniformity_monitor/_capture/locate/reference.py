@@ -13,6 +13,7 @@ from uniformity_monitor._capture.containers import leaves
 from uniformity_monitor._capture.locate.cut import Cut, Scissors, must_open
 from uniformity_monitor._capture.locate.layers import Layer
 from uniformity_monitor._capture.locate.likeness import are_close
+from uniformity_monitor._capture.locate.masks import calls_requiring_a_mask
 from uniformity_monitor._capture.locate.tape import Call, Op, Value, lineage, maps_in
 from uniformity_monitor._capture.locate.targets import Target
 from uniformity_monitor._capture.locate.trials import Run, Site, Trials
@@ -33,7 +34,18 @@ class Reference:
 def reference_for(trials: Trials, targets: Sequence[Target]) -> Reference | None:
     """None if the step's work on the way to the targets cannot be made again."""
     values = lineage(target.value for target in targets)
-    scissors, random_so_far = Scissors(must_open(trials.tape, values)), None
+    opened = must_open(trials.tape, values)
+    unmasked = opened | calls_requiring_a_mask(set(values))
+    found = _reference_with(trials, targets, Scissors(unmasked))
+    if found is None and unmasked != opened:
+        return _reference_with(trials, targets, Scissors(opened))
+    return found
+
+
+def _reference_with(
+    trials: Trials, targets: Sequence[Target], scissors: Scissors
+) -> Reference | None:
+    random_so_far = None
     for _ in range(_MOST_ROUNDS):
         run = trials.run_cut(targets, scissors, None)
         if run is None:

@@ -1,6 +1,6 @@
 """Try the ways to cut a route and to feed it, until one is proven."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -14,6 +14,7 @@ from uniformity_monitor._capture.locate.binding import Binding
 from uniformity_monitor._capture.locate.cut import Cut, Scissors
 from uniformity_monitor._capture.locate.feeds import Feed, expected_in
 from uniformity_monitor._capture.locate.layers import Layer
+from uniformity_monitor._capture.locate.masks import PADDING_WORDS
 from uniformity_monitor._capture.locate.proof import RouteProof
 from uniformity_monitor._capture.locate.reaching import reach_by_cut
 from uniformity_monitor._capture.locate.reference import Reference
@@ -21,6 +22,7 @@ from uniformity_monitor._capture.locate.step_routes import Located
 from uniformity_monitor._capture.locate.tape import Value, inputs_of
 from uniformity_monitor._capture.locate.targets import Target
 from uniformity_monitor._capture.locate.trials import Run, Trials
+from uniformity_monitor._capture.run.route import CutRoute
 
 OTHER_ROWS = "it gives other rows than training's own call does"
 STILL_RANDOM = "it draws random numbers in eval mode too"
@@ -29,7 +31,6 @@ _FIXED = (
     "the step computes with a number from its batch, which the route may keep as it first was: "
     "set forward= if that matters"
 )
-_PADDING = frozenset({"pad", "padding", "attention", "attn", "pixel", "valid"})
 
 
 @dataclass(frozen=True)
@@ -38,15 +39,18 @@ class Found:
     binding: Binding | None = None
     is_final: bool = False
     """Whether no other way to feed the routes could do better."""
+    takes_second_view: bool = True
+    """Whether the routes also run on the held-out batch's second view, if it has one."""
 
     @property
     def layout(self) -> list[Place] | None:
         return self.binding.layout if self.binding else None
 
     @property
-    def merit(self) -> tuple[int, int, int]:
+    def merit(self) -> tuple[int, int, int, bool]:
         verdicts = [each.verified for each in self.located.values()]
-        return len(verdicts) - verdicts.count(False), verdicts.count(True), len(verdicts)
+        standing = len(verdicts) - verdicts.count(False)
+        return standing, verdicts.count(True), len(verdicts), self.takes_second_view
 
 
 @dataclass(frozen=True)
@@ -83,7 +87,23 @@ class Search:
         if feed.verified is not True:
             for name in proven:
                 located[name] = replace(located[name], verified=feed.verified, doubt=feed.doubt)
-        return Found(located, feed.binding, is_final)
+        takes_second_view = self._takes_second_view(located, feed.binding)
+        return Found(located, feed.binding, is_final and takes_second_view, takes_second_view)
+
+    def _takes_second_view(self, located: Mapping[str, Located], binding: Binding) -> bool:
+        """What looks like a second view may be a smaller crop, or the actions of a video."""
+        second = binding.second_view
+        is_unlike = second is not None and outline(second) != outline(binding.held_out)
+        if not self.trials.agree(is_unlike):
+            return True
+        routes: dict[CutRoute, list[Layer]] = {}
+        for each in located.values():
+            if each.route:
+                routes.setdefault(each.route, []).append(each.layer)
+        return all(
+            self.trials.reaches(partial(reach_by_cut, self.trials.embedder, layers, route, second))
+            for route, layers in routes.items()
+        )
 
     def _ways(self, binding: Binding) -> Iterator[Scissors]:
         """First those that pass each sample through once, however training joined its views."""
@@ -176,5 +196,8 @@ def _hides_patches(name: str, value: Value, feed: Feed) -> bool:
     main = main_tensor(feed.views[0])
     is_an_image = main is not None and main.is_floating_point() and main.ndim > 3
     return (
-        is_an_image and value.ndim > 1 and not value.is_float and not roles.words(name) & _PADDING
+        is_an_image
+        and value.ndim > 1
+        and not value.is_float
+        and not roles.words(name) & PADDING_WORDS
     )

@@ -8,6 +8,7 @@ from typing import Any
 from uniformity_monitor._capture.locate.aims import aims_in
 from uniformity_monitor._capture.locate.feeds import Batches, Feeds
 from uniformity_monitor._capture.locate.layers import Layer
+from uniformity_monitor._capture.locate.masks import mark_python_masks
 from uniformity_monitor._capture.locate.other_passes import runs_twice
 from uniformity_monitor._capture.locate.proof import RouteProof
 from uniformity_monitor._capture.locate.reaching import plainly, reach_plainly
@@ -32,6 +33,7 @@ class Study:
 
     def step_routes(self, layers: Mapping[str, str | None]) -> StepRoutes:
         tape, embedder = self.trials.tape, self.trials.embedder
+        mark_python_masks(tape, embedder.runtime.device)
         aims = aims_in(tape, layers, embedder.pair, embedder.pools)
         self.trials.meeting.at(tuple(aims.targets))
         if not aims.targets:

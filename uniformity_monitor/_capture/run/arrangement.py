@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+import torch
 from torch import Tensor
 
 
@@ -16,14 +17,17 @@ class Arrangement:
 
     def by_sample(self, tensor: Tensor, samples: int) -> Tensor:
         """With the samples first. A sample's several rows become its tokens, or its maps."""
-        tensor = tensor.movedim(self.axis, 0)
-        if len(tensor) == samples or len(tensor) % samples:
-            return tensor
-        groups: Tensor
-        if self.is_blocked:
-            groups = tensor.unflatten(0, (-1, samples)).transpose(0, 1)
-        else:
-            groups = tensor.unflatten(0, (samples, -1))
+        rows = tensor.shape[self.axis]
+        if rows == samples or rows % samples:
+            return tensor.movedim(self.axis, 0)
+        groups = self.grouped(tensor, samples)
         if self.has_copies:
             return groups[:, 0]
         return groups.transpose(1, 2) if tensor.ndim > 3 else groups.flatten(1, -2)
+
+    def grouped(self, tensor: Tensor, samples: int) -> Tensor:
+        """With the samples first, and each sample's rows second."""
+        tensor = tensor.movedim(self.axis, 0)
+        if self.is_blocked:
+            return torch.unflatten(tensor, 0, (-1, samples)).transpose(0, 1)
+        return torch.unflatten(tensor, 0, (samples, -1))

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from uniformity_monitor._base.devices import HOST, is_away, moved
 from uniformity_monitor._capture.containers import (
+    cloned,
     is_graph,
     map_parts,
     map_tensors,
@@ -93,7 +94,7 @@ class Entry:
         for turned in (part.movedim(-1, 1), part.movedim(1, -1)) if part.ndim > 2 else ():
             if turned.shape[1:] == self.shape:
                 return turned
-        return part.reshape(len(part), *self.shape)
+        return part.reshape(-1, *self.shape)
 
 
 class StepError(RuntimeError):
@@ -135,7 +136,8 @@ class CutRoute:
         changed = sizes.changes_in(self._shapes(filled, filled))
         if self.graphs and is_graph(view):
             changed |= sizes.changes_in([((self.graphs,), (count_rows(view),))])
-        found = {}
+        # Once an augmentation is left out, its output is the route's own input.
+        found = {name: cloned(filled[n]) for name, n in self.targets.items() if n in filled}
         for index, step in enumerate(self.steps):
             args, kwargs = _filled_in(step.arguments, filled)
             if isinstance(step, Arithmetic):
