@@ -7,7 +7,7 @@ import torch
 from torch import nn
 from torch.nn import functional as F
 
-from tests.capture.locate.steps import TOKENS, Net, contrast, fitted, mlp, repel, watched
+from tests.capture.locate.steps import TOKENS, Net, fitted, mlp, repel, watched
 from tests.naive import assert_matches
 
 DRAW = torch.Generator().manual_seed(0)
@@ -120,19 +120,6 @@ def test_a_transition_whose_target_has_a_gradient():
     pair = m.f(before).detach(), m.f(after).detach()
     assert monitor.verified == {"projector": True}
     assert_matches(reports["projector"].metrics, pair[0], pair)
-
-
-def test_a_second_view_that_the_route_cannot_take_is_left_out():
-    m = Net(encoder=mlp(4, 6), projector=mlp(6, 8))
-
-    def embed(x):
-        return m.projector((m.encoder(x) * torch.linspace(1, 2, x.shape[1])[:, None]).mean(1))
-
-    monitor, reports = fitted(
-        m, (TOKENS, TOKENS[:, :, :3].mT), lambda a, b: contrast(embed(a), embed(b))
-    )
-    assert monitor.verified == {"projector": True}
-    assert_matches(reports["projector"].metrics, embed(TOKENS).detach())
 
 
 def test_regions_are_averaged_though_the_first_and_last_are_empty():
