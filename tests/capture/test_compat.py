@@ -1,5 +1,6 @@
 """Each private name of torch that the monitor uses."""
 
+import copy
 import inspect
 import multiprocessing
 from collections import deque
@@ -10,9 +11,9 @@ import torch.distributed as dist
 from torch import nn
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 from torch.distributed.fsdp import FullyShardedDataParallel
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, TensorDataset
 
-from tests.models import X, head
+from tests.models import Stream, X, head
 from uniformity_monitor._capture import _compat
 
 
@@ -90,8 +91,40 @@ def test_a_copy_of_a_loader_has_workers_of_its_own():
     )
     users = iter(loader)
     next(users)
-    assert len(list(_compat.without_shared_workers(loader))) == len(loader)
+    private = copy.copy(loader)
+    _compat.detach_workers(private)
+    assert len(list(private)) == len(loader)
     assert sum(1 for _ in iter(lambda: next(users, None), None)) == len(loader) - 1
+
+
+@pytest.mark.parametrize("batch_size", [None, 7])
+@pytest.mark.parametrize("dataset", [TensorDataset(X), Stream(X)], ids=["table", "stream"])
+def test_a_loader_is_rebuilt_from_its_iterator(dataset, batch_size):
+    loader = DataLoader(dataset, batch_size, drop_last=bool(batch_size))
+    iterator = iter(loader)
+    next(iterator)
+    assert _compat.is_loader_iterator(iterator)
+    assert not _compat.is_loader_iterator(loader)
+    torch.testing.assert_close(list(_compat.loader_of_iterator(iterator)), list(loader))
+
+
+def test_a_rebuilt_loader_starts_its_workers_as_the_original_does():
+    options = {"num_workers": 1, "multiprocessing_context": "fork", "worker_init_fn": abs}
+    rebuilt = _compat.loader_of_iterator(iter(DataLoader(range(4), **options)))
+    assert (rebuilt.num_workers, rebuilt.worker_init_fn) == (1, abs)
+    assert rebuilt.multiprocessing_context.get_start_method() == "fork"
+
+
+def test_a_version_counter_is_put_back():
+    tensor = torch.zeros(4)
+    with _compat.preserved_version(tensor):
+        _compat.overwrite([tensor], [torch.ones(4)])
+    assert (_compat.version_of(tensor), tensor.tolist()) == (0, [1] * 4)
+
+
+def test_an_uncoalesced_tensor_gives_its_components():
+    tensor = torch.sparse_coo_tensor([[1, 1]], [2.0, 3.0], check_invariants=True)
+    assert [part.tolist() for part in _compat.coo_components(tensor)] == [[[1, 1]], [2, 3]]
 
 
 def test_a_module_compiled_in_place_is_entered_outside_its_graph():

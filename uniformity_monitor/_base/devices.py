@@ -26,7 +26,7 @@ def on_device(device: torch.device) -> AbstractContextManager[Any]:
 
 def moved(tensor: Tensor, device: torch.device) -> Tensor:
     """On `device`, without a wait unless that is the host."""
-    return tensor.to(device, non_blocking=_has_a_queue(device))
+    return tensor.to(device, non_blocking=has_a_queue(device))
 
 
 def host_copy(tensor: Tensor) -> Tensor:
@@ -34,11 +34,11 @@ def host_copy(tensor: Tensor) -> Tensor:
 
 
 def parked(tensor: Tensor) -> Tensor:
-    """A host copy that takes no wait. It may only be moved back, since it arrives later."""
-    return detached(tensor).to(HOST, copy=True, non_blocking=_has_a_queue(tensor.device))
+    """A pinned host copy that takes no wait. It may only be moved back, since it arrives later."""
+    return detached(tensor).to(HOST, copy=True, non_blocking=has_a_queue(tensor.device))
 
 
-def _has_a_queue(device: torch.device) -> bool:
+def has_a_queue(device: torch.device) -> bool:
     """Whether copies keep their order with its other work. On MPS they have not always."""
     return not is_host(device) and device.type != "mps"
 

@@ -4,7 +4,7 @@ import copy
 import inspect
 import sys
 from collections.abc import Generator
-from contextlib import AbstractContextManager, ExitStack, nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from functools import cache
 from typing import Any
 
@@ -23,8 +23,9 @@ from torch.utils._python_dispatch import (
     _get_current_dispatch_mode,
     _pop_mode_temporarily,
 )
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, IterableDataset
 from torch.utils.data._utils import signal_handling
+from torch.utils.data.dataloader import _BaseDataLoaderIter
 
 WRAPPED_NAMES = frozenset({"_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module"})
 """What wrappers add to a module's path."""
@@ -107,12 +108,19 @@ def largest_of_each(tensors: list[Tensor]) -> list[Tensor]:
 
 
 def overwrite(tensors: list[Tensor], values: list[Tensor]) -> None:
-    """In one operation, of which a graph that has saved them does not learn."""
-    with ExitStack() as stack:
-        for tensor in tensors:
-            stack.enter_context(torch.autograd.grad_mode._unsafe_preserve_version_counter(tensor))
-        if tensors:
-            torch._foreach_copy_(tensors, values)
+    """In one operation."""
+    if tensors:
+        torch._foreach_copy_(tensors, values)
+
+
+def preserved_version(tensor: Tensor) -> AbstractContextManager[Any]:
+    """A graph that has saved the tensor does not learn of writes, so they must be undone."""
+    return torch.autograd.grad_mode._unsafe_preserve_version_counter(tensor)
+
+
+def coo_components(tensor: Tensor) -> list[Tensor]:
+    """The indices and values of a sparse tensor, which need not be coalesced."""
+    return [tensor._indices(), tensor._values()]
 
 
 def base_of(tensor: Tensor) -> Tensor:
@@ -185,11 +193,36 @@ def compiler_is_loaded() -> bool:
     return "torch._dynamo" in sys.modules
 
 
-def without_shared_workers(loader: DataLoader[Any], **parts: Any) -> DataLoader[Any]:
-    """A copy with these parts, and workers of its own: persistent ones would not be seeded."""
-    loader = copy.copy(loader)
-    vars(loader).update(persistent_workers=False, _iterator=None, **parts)
-    return loader
+def detach_workers(loader: DataLoader[Any]) -> None:
+    """Give a shallow copy workers of its own: persistent ones would not be seeded."""
+    vars(loader).update(persistent_workers=False, _iterator=None)
+
+
+def is_loader_iterator(thing: Any) -> bool:
+    return issubclass(type(thing), _BaseDataLoaderIter)
+
+
+def loader_of_iterator(iterator: Any) -> DataLoader[Any]:
+    """One like the loader that this iterator came from. The two share a dataset and a sampler."""
+    sampler, workers = iterator._index_sampler, getattr(iterator, "_workers", ())
+    options: dict[str, Any]
+    if isinstance(iterator._dataset, IterableDataset):
+        size = sampler.batch_size if iterator._auto_collation else None
+        options = {"batch_size": size, "drop_last": iterator._drop_last}
+    elif iterator._auto_collation:
+        options = {"batch_sampler": sampler}
+    else:
+        options = {"batch_size": None, "sampler": sampler}
+    return DataLoader(
+        iterator._dataset,
+        collate_fn=iterator._collate_fn,
+        num_workers=iterator._num_workers,
+        pin_memory=iterator._pin_memory,
+        timeout=iterator._timeout,
+        worker_init_fn=getattr(iterator, "_worker_init_fn", None),
+        multiprocessing_context=workers[0]._start_method if workers else None,
+        **options,
+    )
 
 
 def workers_are_alive(iterator: Any) -> bool:

@@ -26,6 +26,7 @@ from uniformity_monitor._capture.containers import (
 from uniformity_monitor._capture.data.layout import CLASS_WORDS, Place, find_layout
 from uniformity_monitor._capture.data.views import count_rows, take_rows
 from uniformity_monitor._capture.roles import words
+from uniformity_monitor._capture.sparse import is_sparse
 from uniformity_monitor.functional._labels import as_groups, as_labels, is_one_partition
 
 _SCORE_WORDS = CLASS_WORDS | {"click", "clicked", "score", "scores", "match", "relevant"}
@@ -230,7 +231,11 @@ def _clicks(batch: Any, rows: int) -> Callable[[Any], Tensor | None]:
     for step in named or unnamed:
         part = parts[step]
         is_vector = isinstance(part, Tensor) and part.shape in ((rows,), (rows, 1))
-        if is_vector and bool(((part == 0) | (part.float().abs() == 1)).all()):
+        if (
+            is_vector
+            and not is_sparse(part)
+            and bool(((part == 0) | (part.float().abs() == 1)).all())
+        ):
             return partial(_is_positive, step)
     return _no_scores
 
@@ -247,7 +252,8 @@ def _no_scores(batch: Any) -> None:
 def _vectors(data: Any, place: Place, *, allowed: bool = True) -> Iterator[tuple[Place, Tensor]]:
     """Where entries have names, only those that are named as labels count."""
     if isinstance(data, Tensor):
-        is_vector = not data.is_nested and data.shape[1:] in ((), (1,)) and data.ndim > 0
+        is_dense = not (data.is_nested or is_sparse(data))
+        is_vector = is_dense and data.shape[1:] in ((), (1,)) and data.ndim > 0
         is_whole = is_vector and (not data.is_floating_point() or bool((data % 1 == 0).all()))
         yield from [(place, data)] if allowed and is_whole else []
     named = is_graph(data) or isinstance(plain(data), dict)

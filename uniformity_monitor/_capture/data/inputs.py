@@ -14,6 +14,7 @@ from uniformity_monitor._base import devices
 from uniformity_monitor._capture._compat import is_ordinary
 from uniformity_monitor._capture.containers import entries, is_graph, is_texts
 from uniformity_monitor._capture.data.views import MASK_KEY, count_rows, packed_starts
+from uniformity_monitor._capture.sparse import as_coo, is_sparse
 from uniformity_monitor._measure.samples import padded
 from uniformity_monitor.functional._labels import as_labels
 from uniformity_monitor.functional._repeats import hash_weights
@@ -84,7 +85,7 @@ class InputHashes:
         if mask is not None:
             real = devices.moved(mask, values.device) != 0
             weights = self._weights(values.shape[1] + 1, values.device)
-            return ((values + 1) * real * weights.take(real.cumsum(1))).sum(1)
+            return ((values + 1) * real * weights[real.cumsum(1)]).sum(1)
         weights = self._weights(values.shape[1], values.device)
         height = lines_in_a_block(values, values.shape[1] + 1)
         values = values if values.dtype.is_signed else values.long()
@@ -99,6 +100,8 @@ def _form(pieces: list[_Piece]) -> list[object]:
 def _pieces(data: Any, rows: int, mask: Tensor | None = None) -> list[_Piece | None]:
     """One for each thing inside `data`, or None for one that is not laid out by sample."""
     if isinstance(data, Tensor):
+        if is_sparse(data) and data.ndim and len(data) == rows:
+            return [(_of_sparse(data), None)]
         if not is_ordinary(data):
             return [None]
         if not data.ndim or len(data) != rows:
@@ -133,8 +136,21 @@ def _mask_beside(data: Any, step: str) -> Tensor | None:
     return None
 
 
+def _of_sparse(tensor: Tensor) -> Tensor:
+    """A weighted sum of the bits of each row's stored values, without making it dense."""
+    stored = as_coo(tensor.detach())
+    values, (owners, *axes) = stored.values(), stored.indices()
+    values = values.reshape(len(values), math.prod(values.shape[1:]))
+    if values.is_floating_point() or values.is_complex():
+        values = values.contiguous().view(_BITS.get(values.element_size(), torch.int32))
+    sums = (values.long() * hash_weights(values.shape[1], values.device)).sum(1)
+    for index, size in zip(axes, tensor.shape[1:], strict=False):
+        sums = sums * hash_weights(size, values.device)[index]
+    return sums.new_zeros(len(tensor)).index_add_(0, owners, sums)
+
+
 def _of_packed(tokens: Tensor, starts: Tensor) -> Tensor:
     places = torch.arange(len(tokens), device=tokens.device)
     owners = (torch.searchsorted(starts.long(), places, right=True) - 1).clamp_min(0)
-    weights = hash_weights(len(tokens), tokens.device).take(places - starts.take(owners))
+    weights = hash_weights(len(tokens), tokens.device)[places - starts[owners]]
     return places.new_zeros(len(starts)).index_add_(0, owners, (tokens.long() + 1) * weights)

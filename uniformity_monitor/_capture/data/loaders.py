@@ -5,7 +5,7 @@ from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Se
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import count
+from itertools import count, islice
 from typing import Any
 
 import numpy as np
@@ -18,13 +18,22 @@ from uniformity_monitor._capture._compat import (
     is_ordinary,
     stop_workers,
     watch_workers,
-    without_shared_workers,
     workers_are_alive,
 )
 from uniformity_monitor._capture.containers import cloned, leaves, map_tensors
-from uniformity_monitor._capture.isolation.randomness import is_generator, seed, seeded_for_now
-from uniformity_monitor._capture.isolation.reach import private_copy, reachable
-from uniformity_monitor._capture.sharding import is_a
+from uniformity_monitor._capture.isolation.copies import (
+    Copier,
+    SharedIteratorError,
+    Unavailable,
+)
+from uniformity_monitor._capture.isolation.iterators import Substitutes, reachable_from_data
+from uniformity_monitor._capture.isolation.randomness import (
+    is_generator,
+    preserved_rng,
+    seed,
+    seeded_for_now,
+)
+from uniformity_monitor._capture.sparse import bytes_of, components
 
 BATCH_SIZE = 64
 PATIENCE_SECONDS = 300.0
@@ -33,6 +42,8 @@ HELD_BYTES = 2**28
 """The most host memory that is spent on holding a stream's batches fixed."""
 _FINGERPRINT_VALUES = 256
 _BATCHES_IN_A_SAMPLE, _FEWEST_ROWS = 64, 8
+_BATCHES_IN_A_PROBE = 4
+"""A prefetcher may have a batch or two at hand."""
 
 _Task = tuple[int, list[int]]
 """A batch's number, and its samples."""
@@ -44,7 +55,7 @@ def as_batches(held_out: Any) -> Any:
         held_out = data.TensorDataset(torch.as_tensor(held_out))
     if isinstance(held_out, data.Dataset):
         return held_out
-    if isinstance(held_out, Iterator):
+    if isinstance(held_out, Iterator) and not _can_be_copied(held_out):
         raise SetupError(
             f"held_out= is a {type(held_out).__name__}, which can be read only once. "
             "Give a DataLoader, a Dataset or a list of batches."
@@ -55,6 +66,11 @@ def as_batches(held_out: Any) -> Any:
             f"got {type(held_out).__name__}."
         )
     return held_out
+
+
+def _can_be_copied(iterator: Iterator[Any]) -> bool:
+    with closing(Copier()) as copier:
+        return not isinstance(copier(iterator), Unavailable)
 
 
 def batched(dataset: Any, rows: int | None) -> Iterable[Any]:
@@ -148,7 +164,8 @@ class IndexReader:
         # Even one batch is read in a worker: a file that the dataset opened in this process would
         # be shared by every worker forked later.
         private = self._private(min(self._loader.num_workers, len(tasks)))
-        with _iterating(private, self._loader) as iterator:
+        used = [self._loader.dataset, self._loader.collate_fn]
+        with closing(Copier()) as copier, _iterating(private, used, copier) as iterator:
             yield from zip(numbers, iterator, strict=True)
 
     def close(self) -> None:
@@ -183,7 +200,7 @@ class IndexReader:
             num_workers=workers,
             worker_init_fn=loader.worker_init_fn,
             multiprocessing_context=loader.multiprocessing_context if workers else None,
-            timeout=_timeout(loader) if workers else 0,
+            timeout=(loader.timeout or PATIENCE_SECONDS) if workers else 0,
             persistent_workers=loader.persistent_workers,
             pin_memory=loader.pin_memory and torch.cuda.is_available(),
         )
@@ -191,8 +208,7 @@ class IndexReader:
 
 def read_in_order(batches: Iterable[Any]) -> Generator[tuple[int, Any], None, None]:
     """The numbered batches of any iterable, with the same random draws each time."""
-    private = _with_its_own_position(batches)
-    with _iterating(private, [batches, private]) as iterator:
+    with _iterating_a_copy(batches) as iterator:
         for number in count():
             seed(_loading_seed(number), HOST)
             batch = next(iterator, _END)
@@ -201,66 +217,80 @@ def read_in_order(batches: Iterable[Any]) -> Generator[tuple[int, Any], None, No
             yield number, batch
 
 
+def first_items(items: Iterable[Any], most: int | None) -> list[Any]:
+    """The start of a dataset or a stream, or with None all of it, read without a trace."""
+    with preserved_rng(HOST), _iterating_a_copy(items) as iterator:
+        return list(islice(iterator, most))
+
+
+def can_be_read_apart(batches: Iterable[Any]) -> bool:
+    """Whether a copy gives batches, and does not depend on the original's iterator or queue."""
+    with closing(Copier()) as copier:
+        copier(batches)
+    try:
+        if copier.has_placeholders:
+            first_items(batches, _BATCHES_IN_A_PROBE)
+    except SharedIteratorError:
+        return False
+    return True
+
+
 _END = object()
 
 
 @contextmanager
-def _iterating(private: Iterable[Any], owner: Any) -> Iterator[Iterator[Any]]:
-    """However the loop ends, its workers are gone and the owner's generators are as they were."""
-    with seeded_for_now(reachable([owner], enters=_may_hold_a_generator)):
-        seed(0, HOST)
-        iterator = iter(private)
-        try:
+def _iterating_a_copy(batches: Iterable[Any]) -> Iterator[Iterator[Any]]:
+    """The user's loop may be half way through the same object."""
+    with closing(Copier(timeout=PATIENCE_SECONDS)) as copier:
+        is_a_list = type(batches) in (list, tuple)
+        private = batches if is_a_list else copier(batches)
+        with _iterating(private, [] if is_a_list else [private], copier) as iterator:
             yield iterator
+
+
+@contextmanager
+def _iterating(private: Iterable[Any], used: list[Any], copier: Copier) -> Iterator[Iterator[Any]]:
+    """However the loop ends, its workers are gone and the generators in `used` are as they were.
+
+    An iterator that `used` reaches by a global, a closure or a shared dataset is not drawn from.
+    """
+    things = reachable_from_data(used)
+    substitutes = Substitutes(things, copier)
+
+    def draw() -> Iterator[Any]:
+        while True:
+            with substitutes.in_place():
+                batch = next(iterator, _END)
+            if batch is _END:
+                return
+            yield batch
+
+    with seeded_for_now(things):
+        seed(0, HOST)
+        with substitutes.in_place():
+            iterator = iter(private)
+        try:
+            yield draw()
         finally:
-            stop_workers(iterator)
-
-
-def _may_hold_a_generator(thing: Any) -> bool:
-    return not is_a(thing, "Trainer", "_BaseDataLoaderIter")
-
-
-def _with_its_own_position(batches: Iterable[Any]) -> Iterable[Any]:
-    """A stream may be its own iterator, which the user's loop may be half way through."""
-    if isinstance(batches, list | tuple):
-        return batches
-    if not isinstance(batches, data.DataLoader):
-        return private_copy(batches, _is_not_a_position)  # type: ignore[no-any-return]
-    parts = {name: getattr(batches, name) for name in ("dataset", "sampler", "batch_sampler")}
-    own = {
-        name: private_copy(part, _is_not_a_position)
-        for name, part in parts.items()
-        if not _is_not_a_position(part)
-    }
-    timeout = _timeout(batches) if batches.num_workers else 0
-    return without_shared_workers(batches, timeout=timeout, **own)
+            with substitutes.in_place():
+                stop_workers(iterator)
 
 
 def apart_from_training(loader: Any) -> data.DataLoader[Any] | None:
     """A copy of a training loader that can be read without a trace, unless it is a stream."""
     if not isinstance(loader, data.DataLoader) or isinstance(loader.dataset, data.IterableDataset):
         return None
-    own = {
-        name: private_copy(getattr(loader, name), lambda part: not _may_hold_a_generator(part))
-        for name in ("dataset", "collate_fn")
-    }
-    return without_shared_workers(loader, **own)
-
-
-def _is_not_a_position(thing: Any) -> bool:
-    is_table = isinstance(thing, data.Dataset) and not isinstance(thing, data.IterableDataset)
-    return is_table or not _may_hold_a_generator(thing)
-
-
-def _timeout(loader: data.DataLoader[Any]) -> float:
-    return loader.timeout or PATIENCE_SECONDS
+    private: data.DataLoader[Any] = Copier(copies_tables=True)(loader)
+    has_own_loop = type(loader).__iter__ is not data.DataLoader.__iter__
+    return None if has_own_loop and not can_be_read_apart(private) else private
 
 
 class SteadyStream:
     """Keeps the batches of its first whole pass if they fit, since a stream may give others."""
 
     def __init__(self, batches: Iterable[Any]) -> None:
-        self._batches = batches
+        # An iterator is copied now, since training may use it up before a later check.
+        self._batches = Copier()(batches) if isinstance(batches, Iterator) else batches
         self._held: Sequence[Any] | None = batches if isinstance(batches, list | tuple) else None
         self._may_hold = True
         self._read: list[Any] = []
@@ -274,7 +304,7 @@ class SteadyStream:
             for number, batch in batches:
                 if self._held is None:
                     self._prints.append(fingerprint(batch))
-                    size += sum(t.numel() * t.element_size() for t in leaves(batch))
+                    size += sum(map(bytes_of, leaves(batch)))
                     self._may_hold = self._may_hold and size <= HELD_BYTES
                     self._read = (
                         [*self._read, map_tensors(host_copy, batch)] if self._may_hold else []
@@ -292,7 +322,7 @@ class SteadyStream:
 
 def fingerprint(batch: Any) -> str:
     """A digest of some values of each tensor, or of a batch of texts."""
-    tensors = [tensor for tensor in leaves(batch) if is_ordinary(tensor)]
+    tensors = [part for tensor in leaves(batch) for part in components(tensor) if is_ordinary(part)]
     texts = [text for text in batch if isinstance(text, str)] if isinstance(batch, Sequence) else []
     some = [t.flatten()[:: 1 + t.numel() // _FINGERPRINT_VALUES].tolist() for t in tensors]
     return hashlib.sha256(repr((some, texts)).encode()).hexdigest()
@@ -317,8 +347,7 @@ class _SeededBatches(data.Dataset[Any]):
 
     @cached_property
     def _generators(self) -> list[Any]:
-        held = reachable([self.dataset, self.collate], enters=_may_hold_a_generator)
-        return list(filter(is_generator, held))
+        return list(filter(is_generator, reachable_from_data([self.dataset, self.collate])))
 
 
 def _loading_seed(number: int) -> int:

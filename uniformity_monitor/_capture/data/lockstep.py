@@ -31,13 +31,15 @@ def in_lockstep(
 
     def rounds() -> Generator[Batch, None, None]:
         nonlocal others_wait
-        while True:
-            others_wait = False
-            rows = max(peers.everyone(advance))
-            if not rows:
-                return
-            others_wait = True
-            yield _resized(current, rows)
+        # The source puts back random states, which it must do before the model's are put back.
+        with closing(batches):
+            while True:
+                others_wait = False
+                rows = max(peers.everyone(advance))
+                if not rows:
+                    return
+                others_wait = True
+                yield _resized(current, rows)
 
     with closing(batches):
         try:

@@ -1,9 +1,8 @@
 """Where the batches of a check come from, and which rank takes which."""
 
 import math
-from collections import deque
-from collections.abc import Generator, Iterable, Sequence
-from contextlib import closing
+from collections.abc import Generator, Iterable, Iterator, Sequence
+from contextlib import closing, contextmanager
 from dataclasses import replace
 from functools import cached_property
 from itertools import accumulate, islice
@@ -11,12 +10,13 @@ from typing import Any, Protocol
 
 import torch
 
-from uniformity_monitor._base.devices import parked
 from uniformity_monitor._base.errors import SetupError, without_frames
-from uniformity_monitor._capture.containers import cloned, leaves, map_tensors, to_device
+from uniformity_monitor._capture.containers import cloned, leaves, to_device
 from uniformity_monitor._capture.data import loaders
 from uniformity_monitor._capture.data.batch import Batch, Reader, is_empty
+from uniformity_monitor._capture.data.parking import ParkedBatches
 from uniformity_monitor._capture.data.views import main_tensor
+from uniformity_monitor._capture.isolation.copies import SharedIteratorError
 from uniformity_monitor._capture.isolation.randomness import preserved_rng, seed
 from uniformity_monitor._capture.isolation.writes import unguarded
 from uniformity_monitor._capture.runtime import Runtime
@@ -226,13 +226,26 @@ class LoaderSource:
             loaded = self._stream.read()
         else:
             loaded = self._index_reader.read([(number, indices[number]) for number in numbers])
-        with closing(loaded):
+        with closing(loaded), _naming(self.name):
             for number, raw in unguarded(loaded):
                 if is_empty(raw):
                     self.skipped += self._is_mine(number)
                     continue
                 seed(_TRANSFER_SEED + number, self._runtime.device)
                 yield number, self._runtime.transfer(raw)
+
+
+@contextmanager
+def _naming(name: str) -> Iterator[None]:
+    """A loader that cannot be read apart from training is a mistake only if the user chose it."""
+    try:
+        yield
+    except SharedIteratorError as error:
+        kind = SetupError if name.startswith("held_out") else SharedIteratorError
+        raise kind(
+            f"The monitor cannot read {name}. {error} Set held_out= to a DataLoader, a Dataset or "
+            "a list of batches."
+        ) from error
 
 
 def _start_lacks_some(batches: Iterable[torch.Tensor | None], rows: int) -> bool:
@@ -266,8 +279,7 @@ class TrainingSource:
         self._runtime = runtime
         self.most_rows: int | None = None
         self._batch_size = 1
-        self._kept: deque[Batch] = deque()
-        self._rows = 0
+        self._kept = ParkedBatches(self._share)
         self._fault: Exception | None = None
 
     def __str__(self) -> str:
@@ -278,7 +290,7 @@ class TrainingSource:
 
     @property
     def samples(self) -> int:
-        return min(self._rows, self._share)
+        return min(self._kept.rows, self._share)
 
     def first(self) -> Batch:
         batch = self._runtime.peers.each(lambda: self.reader(self.first_as_loaded()))
@@ -299,23 +311,19 @@ class TrainingSource:
         If that `may_come_early`, as in an epoch of unknown length, the first batches are kept too.
         """
         if not self._has_parked:
-            self._first, self._has_parked = map_tensors(parked, self._first), True
+            self._first, self._has_parked = self._kept.park_for_good(self._first), True
         # One more than the budget needs, since the last batch may be short.
         is_near = batches_to_check <= math.ceil(self._share / self._batch_size)
-        if not (is_near or (may_come_early and self._rows < self._share)) or is_empty(raw):
+        if not (is_near or (may_come_early and not self._kept.is_full)) or is_empty(raw):
             return
         try:
             with preserved_rng(self._runtime.device):
-                self._kept.append(self.reader(raw).map(parked))
+                self._kept.add(self.reader(raw))
         except Exception as error:
             self._fault = without_frames(error)
-            return
-        self._rows += self._kept[-1].rows
-        while len(self._kept) > 1 and self._rows - self._kept[0].rows >= self._share:
-            self._rows -= self._kept.popleft().rows
 
     def batches(self) -> Generator[Batch, None, None]:
-        self.skipped, surplus = 0, max(self._rows - self._share, 0)
+        self.skipped, surplus = 0, max(self._kept.rows - self._share, 0)
         if self._fault:
             raise self._fault
         for number, batch in enumerate(self._kept):
@@ -323,7 +331,8 @@ class TrainingSource:
             yield replace(batch.to(self._runtime.device), number=number, keep=keep)
 
     def end_check(self) -> None:
-        self._kept, self._fault, self._rows = deque(), None, 0
+        self._kept.clear()
+        self._fault = None
 
     def close(self) -> None:
         self.end_check()

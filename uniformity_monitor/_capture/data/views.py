@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
 from uniformity_monitor._capture.containers import is_graph, leaves, map_tensors
+from uniformity_monitor._capture.sparse import equal, is_sparse, select_rows
 
 INPUT_KEYS = ("input_ids", "input_values", "input_features", "inputs_embeds", "pixel_values")
 MASK_KEY = "attention_mask"
@@ -57,7 +58,7 @@ def owners_of(view: Any) -> Tensor | None:
 def is_mask(tensor: Any) -> bool:
     """Whether it is a matrix of zeros and ones."""
     matrix = isinstance(tensor, Tensor) and tensor.ndim == 2 and not tensor.is_nested
-    return matrix and bool(((tensor == 0) | (tensor == 1)).all())
+    return matrix and not is_sparse(tensor) and bool(((tensor == 0) | (tensor == 1)).all())
 
 
 def texts_in_a_sample(view: Any) -> int:
@@ -73,7 +74,7 @@ def are_equal(first: Any, second: Any) -> bool:
     if not ours:
         return isinstance(first, list | tuple) and bool(first == second)
     return len(ours) == len(theirs) and all(
-        not (a.is_nested or a.is_sparse) and a.dtype == b.dtype and torch.equal(a, b)
+        not a.is_nested and a.dtype == b.dtype and equal(a, b)
         for a, b in zip(ours, theirs, strict=True)
     )
 
@@ -102,7 +103,9 @@ def take_rows(view: Any, rows: slice | list[int]) -> Any:
             return torch.nested.nested_tensor(
                 list(_some(tensor.unbind(), rows)), layout=tensor.layout
             )
-        return tensor[rows] if tensor.ndim and len(tensor) == total else tensor
+        if not tensor.ndim or len(tensor) != total:
+            return tensor
+        return select_rows(tensor, rows) if is_sparse(tensor) else tensor[rows]
 
     return map_tensors(take, view)
 

@@ -1,7 +1,7 @@
 """Run a model and leave no trace: not on its tensors, its modes or any random stream."""
 
 from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import ExitStack, closing, contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -10,7 +10,10 @@ from torch.nn.parameter import is_lazy
 
 from uniformity_monitor._base.devices import on_device
 from uniformity_monitor._capture._compat import compiler_is_loaded, is_ordinary
-from uniformity_monitor._capture.isolation.attributes import restorer, state_of
+from uniformity_monitor._capture.isolation.arrays import undone_array_writes
+from uniformity_monitor._capture.isolation.attributes import State, restorer, state_of
+from uniformity_monitor._capture.isolation.copies import Copier
+from uniformity_monitor._capture.isolation.iterators import Substitutes, reachable_from_data
 from uniformity_monitor._capture.isolation.randomness import (
     preserved_rng,
     seeded_for_now,
@@ -35,25 +38,38 @@ def isolated(
     A sharded model moves and frees its parameters itself, so its attributes are left to it.
     """
     modules, sharded = list(model.modules()), sharded_root is not None
-    state = [] if sharded else state_of(modules)
+    state = state_of([] if sharded else modules)
     with ExitStack() as stack:
         for context in (without_autograd(), on_device(device), preserved_rng(device), _eager()):
             stack.enter_context(context)
-        stack.enter_context(seeded_for_now(state))
+        stack.enter_context(seeded_for_now(state.generators))
         stack.callback(reshard, modules if sharded_root is None else list(sharded_root.modules()))
         # A weight that is cast without a gradient must not wait in the cache for training.
         stack.callback(torch.set_autocast_cache_enabled, torch.is_autocast_cache_enabled())
         torch.set_autocast_cache_enabled(False)
-        stack.callback(restorer(state))
+        stack.callback(restorer(state.objects))
+        stack.enter_context(undone_array_writes(state.arrays))
+        if state.iterators:
+            stack.enter_context(_with_copies_of_iterators(state))
         # A frozen TorchScript module has no flag.
         for module in (each for each in modules if hasattr(each, "training")):
             # Flag by flag: an overridden train() may merge weights or unfreeze a BatchNorm.
             stack.callback(setattr, module, "training", module.training)
             module.training = False
-        tensors = list(model.buffers()) if sharded else [t for t in state if isinstance(t, Tensor)]
+        tensors = list(model.buffers()) if sharded else state.tensors
         # A sharded model may cast its buffers for good on its first forward pass.
         stack.enter_context(undone_writes(tensors, may_be_rebound=sharded))
         yield
+
+
+@contextmanager
+def _with_copies_of_iterators(state: State) -> Iterator[None]:
+    """An iterator cannot be put back, so the model draws from a copy."""
+    with closing(Copier()) as copier:
+        behind = reachable_from_data(map(copier, state.iterators))
+        substitutes = Substitutes([*state.objects, *state.closures, *behind], copier)
+        with seeded_for_now(behind), substitutes.in_place():
+            yield
 
 
 @contextmanager

@@ -23,10 +23,12 @@ from uniformity_monitor._capture._compat import (
     is_ordinary,
     named_arguments,
     overwrite,
+    preserved_version,
     without_mode,
     written_arguments,
 )
 from uniformity_monitor._capture.containers import leaves
+from uniformity_monitor._capture.sparse import components, is_sparse
 
 _T = TypeVar("_T")
 
@@ -45,14 +47,24 @@ _STATISTICS = ("running_mean", "running_var")
 
 @contextmanager
 def undone_writes(tensors: Iterable[Tensor], *, may_be_rebound: bool) -> Iterator[None]:
-    """Unless they `may_be_rebound`, each tensor also gets back the memory that it had."""
-    own = [tensor for tensor in tensors if _has_memory(tensor)]
+    """Unless they `may_be_rebound`, each tensor also gets back the memory that it had.
+
+    Their version counters are put back too, so that a live graph can still be backpropagated.
+    """
+    given = list(tensors)
+    own = [tensor for tensor in given if _has_memory(tensor)]
+    sparse = [(tensor, _SparsePlace.of(tensor)) for tensor in given if _is_plain_sparse(tensor)]
     places = [_Place.of(tensor) for tensor in own]
-    guard = _WriteGuard(place.memory for place in places)
+    in_sparse = [place for _, whole in sparse for place in whole.components]
+    guard = _WriteGuard(place.memory for place in [*places, *in_sparse])
     small = _small_buffers(own)
     with ExitStack() as stack:
+        for tensor in [*own, *(tensor for tensor, _ in sparse)]:
+            if not tensor.is_inference():
+                stack.enter_context(preserved_version(tensor))
         stack.callback(_put_back, small, copies_of(small))
         stack.callback(_rebind, [] if may_be_rebound else list(zip(own, places, strict=True)))
+        stack.callback(_rebind_sparse, [] if may_be_rebound else sparse)
         stack.callback(guard.undo)
         stack.enter_context(guard)
         yield
@@ -78,8 +90,10 @@ class _WriteGuard(DispatchMode):
         self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         if _may_write(func):
-            for tensor in filter(_has_memory, _written(func, args, kwargs or {})):
-                self._save(tensor.untyped_storage())
+            for tensor in _written(func, args, kwargs or {}):
+                parts = components(tensor) if _is_plain_sparse(tensor) else [tensor]
+                for part in filter(_has_memory, parts):
+                    self._save(part.untyped_storage())
         return func(*args, **kwargs) if kwargs else func(*args)
 
     def _save(self, memory: UntypedStorage) -> None:
@@ -115,6 +129,37 @@ class _Place:
         return empty.set_(self.memory, *self.layout)
 
 
+@dataclass(frozen=True)
+class _SparsePlace:
+    """Where a sparse tensor's indices and values lie. A write may replace or resize them."""
+
+    components: tuple[_Place, ...]
+    shape: torch.Size
+    is_coalesced: bool
+
+    @staticmethod
+    def of(tensor: Tensor) -> "_SparsePlace":
+        places = tuple(map(_Place.of, components(tensor)))
+        return _SparsePlace(places, tensor.shape, tensor.is_sparse and tensor.is_coalesced())
+
+
+def _rebind_sparse(places: list[tuple[Tensor, _SparsePlace]]) -> None:
+    for tensor, place in places:
+        if _SparsePlace.of(tensor) == place:
+            continue
+        parts: list[Any] = [*(each.tensor() for each in place.components), place.shape]
+        if tensor.is_sparse:
+            tensor.data = torch.sparse_coo_tensor(
+                *parts, is_coalesced=place.is_coalesced, check_invariants=False
+            )
+            continue
+        # Assigning to `data` has no effect on a compressed tensor.
+        before = torch.sparse_compressed_tensor(
+            *parts, layout=tensor.layout, device=tensor.device, check_invariants=False
+        ).clone()
+        tensor.resize_as_sparse_(before).copy_(before)
+
+
 def _rebind(places: list[tuple[Tensor, _Place]]) -> None:
     for tensor, place in places:
         if _Place.of(tensor) != place:
@@ -138,6 +183,10 @@ def _as_bytes(memory: UntypedStorage) -> Tensor:
 
 def _has_memory(tensor: Tensor) -> bool:
     return not is_lazy(tensor) and is_ordinary(tensor) and not tensor.is_quantized
+
+
+def _is_plain_sparse(tensor: Tensor) -> bool:
+    return not is_lazy(tensor) and is_sparse(tensor) and not hasattr(tensor, "__tensor_flatten__")
 
 
 def _small_buffers(tensors: list[Tensor]) -> list[Tensor]:

@@ -7,9 +7,9 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
-from uniformity_monitor._base.errors import SetupError
 from uniformity_monitor._capture.containers import leaves
-from uniformity_monitor._capture.data.loaders import apart_from_training
+from uniformity_monitor._capture.data.loaders import apart_from_training, can_be_read_apart
+from uniformity_monitor._capture.data.parking import samples_that_fit
 from uniformity_monitor._capture.data.sources import LoaderSource, TrainingSource
 from uniformity_monitor._capture.isolation.randomness import preserved_rng
 from uniformity_monitor._engine.held_out import held_out_sets
@@ -43,8 +43,6 @@ def choose_for_evaluation(lifecycle: Lifecycle, trainer: Any) -> None:
         return
     name = "the test loader" if trainer.testing else _VALIDATION
     loader, n_batches = evaluation_loader(trainer)
-    if isinstance(loader, Iterator):
-        raise SetupError(f"The monitor would use up {name}, an iterator. Set held_out=.")
     lifecycle.use(collector.loader_source(loader, name), n_batches)
 
 
@@ -70,14 +68,16 @@ def _first_of(loaders: Any) -> Any:
 def _training_source(lifecycle: Lifecycle, trainer: Any, batch: Any) -> TrainingSource:
     settings, runtime = lifecycle.collector.settings, lifecycle.collector.runtime
     reader, preview = settings.reader(), None
+    fitting = runtime.peers.everyone(lambda: samples_that_fit(batch))
+    most = min([settings.max_samples, *(each * runtime.peers.shards for each in fitting if each)])
     if (loader := apart_from_training(trainer.train_dataloader)) is not None:
         # As many samples as a check will have, since ranks and retrieval depend on that.
         rows = min((tensor.size(0) for tensor in leaves(batch) if tensor.ndim), default=math.inf)
         trained = lifecycle.batches_per_check * rows * runtime.peers.shards
-        budget = max(int(min(settings.max_samples, trained)), 2)
+        budget = max(int(min(most, trained)), 2)
         as_in_training = replace(runtime, transfer=lambda raw: to_device(trainer, raw))
         preview = LoaderSource(loader, "the training loader", budget, reader, as_in_training)
-    return TrainingSource(batch, settings.max_samples, reader, runtime, preview)
+    return TrainingSource(batch, most, reader, runtime, preview)
 
 
 def _before_the_first_validation(lifecycle: Lifecycle, trainer: Any, batch: Any) -> LoaderSource:
@@ -94,4 +94,5 @@ def _before_the_first_validation(lifecycle: Lifecycle, trainer: Any, batch: Any)
 
 def _is_usable(loader: Any, n_batches: float) -> bool:
     """Whether a validation loader has batches, and can be read without using it up."""
-    return loader is not None and n_batches > 0 and not isinstance(loader, Iterator)
+    has_batches = loader is not None and n_batches > 0
+    return has_batches and not isinstance(loader, Iterator) and can_be_read_apart(loader)

@@ -3,7 +3,6 @@
 import copy
 from collections.abc import Callable, Mapping, Sized
 from functools import partial
-from itertools import islice
 from typing import Any
 
 import torch
@@ -14,7 +13,7 @@ from uniformity_monitor._base.console import say
 from uniformity_monitor._base.errors import SetupError
 from uniformity_monitor._capture.containers import leaves
 from uniformity_monitor._capture.data.batch import GROUPS_KEY
-from uniformity_monitor._capture.data.loaders import scattered
+from uniformity_monitor._capture.data.loaders import first_items, scattered
 from uniformity_monitor._capture.data.sources import LoaderSource, TrainingSource
 from uniformity_monitor._capture.data.views import main_tensor
 from uniformity_monitor._capture.isolation.randomness import preserved_rng, seed
@@ -33,6 +32,7 @@ from uniformity_monitor._frameworks.transformers.sentences import (
     LABEL_COLUMNS,
     Row,
     as_row,
+    first_item,
     has_negatives,
     input_columns,
     is_a_table,
@@ -77,7 +77,7 @@ def holds_pairs(settings: Settings, trainer: Any) -> bool:
     def are_pairs(data: Any) -> bool:
         if not is_a_table(data):
             return False
-        first = next(iter(copy.copy(data)), None)
+        first = first_item(data)
         return is_text(first) and len({*input_columns(as_row(first, {}))} - {settings.groups}) > 1
 
     return are_pairs(next(iter(_chosen(settings.held_out, trainer, None)[0].values())))
@@ -107,7 +107,7 @@ def _source(collector: Collector, trainer: Any, data: Any, name: str) -> LoaderS
         return collector.loader_source(data, name)
     # A collator may make its random generator at its first call.
     collator = copy.copy(trainer.data_collator)
-    first = next(iter(copy.copy(data))) if is_a_table(data) else None
+    first = first_item(data) if is_a_table(data) else None
     # A table of `datasets` holds samples, whatever their shape.
     may_hold_batches = not isinstance(data, Dataset) and not hasattr(data, "column_names")
     if given and may_hold_batches and _is_a_batch(first, trainer):
@@ -131,12 +131,15 @@ def _batched(
     args = trainer.args
     size = max(args.per_device_eval_batch_size, args.per_device_train_batch_size)
     workers = 0 if isinstance(data, list) else args.dataloader_num_workers
+    # Older versions of transformers have no such argument.
+    start_method = getattr(args, "dataloader_multiprocessing_context", None)
     loader = DataLoader(
         data,
         max(size, _FEWEST_IN_A_BATCH),
         collate_fn=collator,
         num_workers=workers,
         persistent_workers=bool(workers) and args.dataloader_persistent_workers,
+        multiprocessing_context=start_method if workers else None,
     )
     source = collector.loader_source(loader, name)
     source.evaluated_rows = args.per_device_eval_batch_size
@@ -170,7 +173,7 @@ def _text_source(
     chosen_by_user = not is_default_views(collector.settings.views)
     budget, like = collector.settings.max_samples, _training_row(trainer)
     if isinstance(data, IterableDataset) or not isinstance(data, Sized):
-        items = list(islice(copy.copy(data), budget))
+        items = first_items(data, budget)
         places = list(range(len(items)))
     else:
         table: Any = data
@@ -237,7 +240,7 @@ def _training_row(trainer: Any) -> Row:
     data = trainer.train_dataset
     data = next(iter(data.values())) if isinstance(data, Mapping) else data
     known = trains_sentences(trainer) and data is not None
-    return next(iter(copy.copy(data)), {}) if known else {}
+    return (first_item(data) or {}) if known else {}
 
 
 def _renamed(row: Row, like: Row) -> Row:

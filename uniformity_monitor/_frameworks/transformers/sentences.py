@@ -9,6 +9,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from uniformity_monitor._base.errors import SetupError
+from uniformity_monitor._capture.data.loaders import first_items
 from uniformity_monitor._capture.locate.layers import TowerName, joint_name
 from uniformity_monitor._capture.sharding import is_a
 from uniformity_monitor._engine.settings import Settings
@@ -111,6 +112,11 @@ def input_columns(row: Row) -> list[str]:
 def is_a_table(data: Any) -> bool:
     """Whether its first sample can be read without using it up."""
     return hasattr(data, "column_names") or isinstance(data, Sequence)
+
+
+def first_item(data: Any) -> Any:
+    """None if there is none. A stream that training reads too is not advanced."""
+    return next(iter(first_items(data, 1)), None)
 
 
 def is_text(item: Any) -> bool:

@@ -10,11 +10,12 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 from uniformity_monitor._capture.data.batch import GROUPS_KEY
-from uniformity_monitor._capture.data.loaders import BATCH_SIZE
+from uniformity_monitor._capture.data.loaders import BATCH_SIZE, first_items
 from uniformity_monitor._engine.settings import Settings
 from uniformity_monitor._frameworks.transformers.sentences import (
     Row,
     as_row,
+    first_item,
     for_sentences,
     input_columns,
     is_a_table,
@@ -39,11 +40,11 @@ def for_a_sentence_model(settings: Settings, model: nn.Module) -> Settings:
 
 
 def _holds_texts(data: Any) -> bool:
-    return is_a_table(data) and is_text(next(iter(data), None))
+    return is_a_table(data) and is_text(first_item(data))
 
 
 def _loader(data: Any, model: Any, groups: str | None) -> DataLoader[Any]:
-    rows = [as_row(item, {}) for item in data]
+    rows = [as_row(item, {}) for item in first_items(data, None)]
     columns = [name for name in input_columns(rows[0]) if name != groups][:2]
     label = label_column(rows[0])
     matches = len(columns) == 1 or matching_scores(rows, None, by_softmax=False)
