@@ -32,7 +32,7 @@ def bytes_of(tensor: Tensor) -> int:
 
 def as_coo(tensor: Tensor) -> Tensor:
     """With each entry stored once, in order."""
-    return tensor.to_sparse_coo().coalesce()  # type: ignore[no-untyped-call,no-any-return]
+    return tensor.to_sparse_coo().coalesce()  # type: ignore[no-any-return]
 
 
 def select_rows(tensor: Tensor, rows: slice | list[int]) -> Tensor:
@@ -51,6 +51,13 @@ def select_rows(tensor: Tensor, rows: slice | list[int]) -> Tensor:
         # torch cannot convert a batch of matrices from COO.
         selected = selected.to_dense()
     return selected.to_sparse(layout=tensor.layout, blocksize=block)  # type: ignore[no-any-return]
+
+
+def dense_rows(tensor: Tensor, most: int) -> Tensor:
+    """The first rows of a tensor of any layout."""
+    if not is_sparse(tensor):
+        return tensor[:most]
+    return select_rows(as_coo(tensor), slice(most)).to_dense()
 
 
 def equal(first: Tensor, second: Tensor) -> bool:

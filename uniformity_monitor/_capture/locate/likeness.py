@@ -5,6 +5,8 @@ import math
 import torch
 from torch import Tensor
 
+from uniformity_monitor._capture.sparse import dense_rows, is_sparse
+
 HALF_PRECISION = frozenset({torch.float16, torch.bfloat16})
 
 _MOMENT_ROWS = 32
@@ -23,6 +25,8 @@ def are_close(ours: Tensor, theirs: Tensor, *, is_coarse: bool = False) -> bool:
     if ours.shape != theirs.shape or ours.is_nested:
         return False
     tolerance = _tolerance(ours, theirs, is_coarse)
+    if is_sparse(ours) or is_sparse(theirs):
+        ours, theirs = dense_rows(ours, _MOMENT_ROWS), dense_rows(theirs, _MOMENT_ROWS)
     a, b = _as_lines(ours, theirs.to(ours.device))
     close = (a - b).norm(dim=1) <= tolerance * b.norm(dim=1)
     return not len(close) or float(close.float().mean()) >= _MOST_ROWS
@@ -67,7 +71,7 @@ def moments_of(tensor: Tensor) -> Tensor | None:
     """The mean and standard deviation of each of the first rows, from some of their values."""
     if tensor.ndim < 2 or tensor.is_nested or not tensor.numel() or is_index(tensor.dtype):
         return None
-    rows = tensor.detach()[:_MOMENT_ROWS]
+    rows = dense_rows(tensor.detach(), _MOMENT_ROWS)
     while rows[0].numel() > _MOMENT_VALUES:
         axis = max(range(1, rows.ndim), key=rows.size)
         rows = rows[(slice(None),) * axis + (slice(None, None, 3),)]
@@ -117,7 +121,8 @@ def is_function_of(ours: Tensor, theirs: Tensor | None) -> bool:
 def _by_channel(ours: Tensor, theirs: Tensor) -> tuple[Tensor, Tensor]:
     """The rows that both have, with a line for each channel of an image, or else one line."""
     rows, is_image = min(len(ours), len(theirs)), ours.ndim > 3 and ours.shape[1] <= 16
-    a, b = (t[:rows].cpu().double() for t in (ours, theirs))
+    rows = min(rows, _MOMENT_ROWS) if is_sparse(ours) or is_sparse(theirs) else rows
+    a, b = (dense_rows(t, rows).cpu().double() for t in (ours, theirs))
     if is_image:
         return a.transpose(0, 1).flatten(1), b.transpose(0, 1).flatten(1)
     return a.reshape(1, -1), b.reshape(1, -1)
