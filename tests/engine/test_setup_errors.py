@@ -1,5 +1,7 @@
 """A mistake in the set-up fails before the first step, and the message names the remedy."""
 
+import itertools
+
 import pytest
 import torch
 from torch import nn
@@ -70,7 +72,7 @@ def test_an_unreachable_layer_fails_at_once_without_held_out_too(options):
     [
         ({"layers": nn.Identity()}, "layers= must be a dotted module path"),
         ({"layers": {"../up": "projector"}}, "cannot begin a logged key"),
-        ({"held_out": iter([X])}, "read only once"),
+        ({"held_out": itertools.tee([X])[0]}, "read only once"),
         ({"held_out": 3}, "got int"),
         ({"max_samples": 1}, "max_samples=.*got 1"),
         ({"every_n_epochs": 0}, "every_n_epochs=.*got 0"),
