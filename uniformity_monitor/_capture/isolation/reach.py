@@ -90,7 +90,7 @@ def is_a_service_object(thing: Any) -> bool:
 @lru_cache(maxsize=1024)
 def _is_a_kind_of_service(kind: type) -> bool:
     holders = (*CONTAINERS, *BOUND_METHODS, types.FunctionType, functools.partial)
-    if issubclass(kind, holders) or _is_a_builtin_iterator(kind):
+    if _is_a_builtin_iterator(kind) or issubclass(kind, holders):
         return False
     return any(map(is_a_service, kind.__mro__[:-1]))
 

@@ -1,0 +1,49 @@
+"""The training batches that wait for a check take a bounded amount of the host's memory."""
+
+import pytest
+import torch
+
+from benchmarks.gpu.strict import StrictDevice
+from tests.capture.runs import outcome_of, seed_all
+from tests.models import X2, Model, X, assert_measured, loader_of, trainer_with
+from uniformity_monitor import UniformityMonitor
+from uniformity_monitor._capture.data import parking
+from uniformity_monitor._capture.data.batch import Batch
+
+
+def test_a_check_and_its_baseline_take_the_samples_that_fit(monkeypatch, capsys):
+    def fitted(*monitors):
+        model = Model()
+        seed_all()
+        trainer_with(*monitors).fit(model, loader_of(X, X2, batch_size=10))
+        return model, outcome_of(model)
+
+    monkeypatch.setattr(parking, "MOST_BYTES", 2 * X[:50].nbytes)
+    monitor = UniformityMonitor(strict=True)
+    model, outcome = fitted(monitor)
+    assert outcome == fitted()[1]
+    assert "up to 40 samples of recent training batches" in capsys.readouterr().out
+    assert monitor.baseline["projector_train"].n_samples == 40
+    assert_measured(monitor.history["projector_train"][-1].metrics, model, x=X[50:], x2=X2[50:])
+
+
+def test_batches_that_grow_stay_within_the_bound(monkeypatch):
+    monkeypatch.setattr(parking, "MOST_BYTES", 4000)
+    kept = parking.ParkedBatches(samples=1000)
+    for width in (10, 20, 30, 40, 50):
+        kept.add(Batch([torch.zeros(10, width)]))
+    assert [batch.views[0].shape[1] for batch in kept] == [40, 50]
+    assert kept.is_full
+
+
+@pytest.mark.parametrize(("limit", "waits"), [(2**15, 0), (2**14, 2), (2**14 - 1, 3)])
+def test_pinned_memory_is_counted_in_whole_blocks(limit, waits, monkeypatch):
+    monkeypatch.setattr(parking, "MOST_PINNED_BYTES", limit)
+    kept = parking.ParkedBatches(samples=1000)
+    with StrictDevice().enforced() as strict:
+        counts = strict.count()
+        for _ in range(4):
+            # Its 5,760 bytes take a block of 8,192.
+            kept.add(Batch([X]))
+    assert sum(counts.waits.values()) == waits
+    assert kept.rows == 4 * len(X)
