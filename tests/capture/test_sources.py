@@ -3,7 +3,7 @@
 import re
 from collections import UserDict
 from dataclasses import dataclass
-from itertools import count
+from random import SystemRandom
 from types import MappingProxyType
 
 import pytest
@@ -72,10 +72,10 @@ def test_a_stream_is_batched_once(stream, in_lightning):
 
 
 class Restless(data.IterableDataset):
-    passes = count()
+    """It draws on the system's entropy, which the monitor can neither seed nor put back."""
 
     def __iter__(self):
-        return iter(X + next(self.passes))
+        return iter(X + SystemRandom().random())
 
 
 def test_a_stream_that_varies_is_held_fixed():

@@ -18,7 +18,9 @@ ROWS = [{"input_ids": ids, "labels": index % 2} for index, ids in enumerate(IDS)
 def trained(data, *callbacks, collator=None, **options):
     seed_all()
     sizes = {"hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 2}
-    model = hf.BertForSequenceClassification(hf.BertConfig(50, num_hidden_layers=1, **sizes))
+    model = hf.BertForSequenceClassification(
+        hf.BertConfig(vocab_size=50, num_hidden_layers=1, **sizes)
+    )
     quiet = {"report_to": [], "save_strategy": "no", "disable_tqdm": True, "use_cpu": True}
     args = hf.TrainingArguments("out", max_steps=3, **quiet, **options)
     hf.Trainer(model, args, collator, data, callbacks=list(callbacks)).train()
