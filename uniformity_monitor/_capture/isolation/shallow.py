@@ -12,7 +12,7 @@ from uniformity_monitor._capture.isolation.namespaces import attributes_of, slot
 def shallow_copy(thing: Any) -> Any:
     """One that has no finaliser, or None if the object's state is out of Python's reach."""
     kind: type = type(thing)
-    if issubclass(kind, dict | list | set | deque):
+    if issubclass(type(thing), dict | list | set | deque):
         with suppress(Exception):
             result = copy.copy(thing)
             return None if result is thing else result
