@@ -3,18 +3,17 @@
 Each has a fallback, so that a release of torch without the name does not end a training run.
 """
 
-import copy
 import inspect
 import sys
 from collections.abc import Generator
-from contextlib import AbstractContextManager, ExitStack, nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from functools import cache
 from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, IterableDataset
 
 from uniformity_monitor._base.private_names import attribute, imported, missing
 
@@ -29,6 +28,7 @@ _SUSPENSION = (
     "utils._python_dispatch._pop_mode_temporarily",
 )
 _OVERWRITING = "_foreach_copy_", "autograd.grad_mode._unsafe_preserve_version_counter"
+_LOADER_ITERATOR = "utils.data.dataloader._BaseDataLoaderIter"
 _WORKER_SIGNALS = (
     "utils.data._utils.signal_handling._set_worker_pids",
     "utils.data._utils.signal_handling._remove_worker_pids",
@@ -50,6 +50,7 @@ PRIVATE_NAMES = (
     "nn.Module._compiled_call_impl",
     "nn.Module._replicate_for_data_parallel",
     "utils._pytree.SUPPORTED_NODES",
+    _LOADER_ITERATOR,
 )
 """As paths from `torch`."""
 
@@ -146,16 +147,24 @@ def largest_of_each(tensors: list[Tensor]) -> list[Tensor]:
 
 
 def overwrite(tensors: list[Tensor], values: list[Tensor]) -> None:
-    """In one operation, of which a graph that has saved them does not learn."""
-    if missing(torch, _OVERWRITING):
+    """In one operation."""
+    if not hasattr(torch, "_foreach_copy_"):
         for tensor, value in zip(tensors, values, strict=True):
             tensor.data.copy_(value)
-        return
-    with ExitStack() as stack:
-        for tensor in tensors:
-            stack.enter_context(torch.autograd.grad_mode._unsafe_preserve_version_counter(tensor))
-        if tensors:
-            torch._foreach_copy_(tensors, values)
+    elif tensors:
+        torch._foreach_copy_(tensors, values)
+
+
+def preserved_version(tensor: Tensor) -> AbstractContextManager[Any]:
+    """A graph that has saved the tensor does not learn of writes, so they must be undone."""
+    if missing(torch, _OVERWRITING[1:]):
+        return nullcontext()
+    return torch.autograd.grad_mode._unsafe_preserve_version_counter(tensor)
+
+
+def coo_components(tensor: Tensor) -> list[Tensor]:
+    """The indices and values of a sparse tensor, which need not be coalesced."""
+    return [tensor._indices(), tensor._values()]
 
 
 def base_of(tensor: Tensor) -> Tensor:
@@ -255,11 +264,36 @@ def compiler_is_loaded() -> bool:
     return "torch._dynamo" in sys.modules
 
 
-def without_shared_workers(loader: DataLoader[Any], **parts: Any) -> DataLoader[Any]:
-    """A copy with these parts, and workers of its own: persistent ones would not be seeded."""
-    loader = copy.copy(loader)
-    vars(loader).update(persistent_workers=False, _iterator=None, **parts)
-    return loader
+def detach_workers(loader: DataLoader[Any]) -> None:
+    """Give a shallow copy workers of its own: persistent ones would not be seeded."""
+    vars(loader).update(persistent_workers=False, _iterator=None)
+
+
+def is_loader_iterator(thing: Any) -> bool:
+    return issubclass(type(thing), attribute(torch, _LOADER_ITERATOR) or ())
+
+
+def loader_of_iterator(iterator: Any) -> DataLoader[Any]:
+    """One like the loader that this iterator came from. The two share a dataset and a sampler."""
+    sampler, workers = iterator._index_sampler, getattr(iterator, "_workers", ())
+    options: dict[str, Any]
+    if isinstance(iterator._dataset, IterableDataset):
+        size = sampler.batch_size if iterator._auto_collation else None
+        options = {"batch_size": size, "drop_last": iterator._drop_last}
+    elif iterator._auto_collation:
+        options = {"batch_sampler": sampler}
+    else:
+        options = {"batch_size": None, "sampler": sampler}
+    return DataLoader(
+        iterator._dataset,
+        collate_fn=iterator._collate_fn,
+        num_workers=iterator._num_workers,
+        pin_memory=iterator._pin_memory,
+        timeout=iterator._timeout,
+        worker_init_fn=getattr(iterator, "_worker_init_fn", None),
+        multiprocessing_context=workers[0]._start_method if workers else None,
+        **options,
+    )
 
 
 def workers_are_alive(iterator: Any) -> bool:
