@@ -149,6 +149,17 @@ def test_a_plain_loop_goes_on_too():
     assert monitor.status == "cannot_judge"
 
 
+def test_a_plain_loop_waits_for_its_step_where_a_guess_raises():
+    model = nn.ModuleDict({"encoder": nn.Linear(16, 8), "predictor": nn.Linear(11, 8)})
+    states, actions = X.view(30, 3, 16), X[:, :3].reshape(30, 3, 3)
+    monitor = RepresentationMonitor(model, held_out=[(states, actions)], strict=True)
+    z = model.encoder(states)
+    predicted = model.predictor(torch.cat([z, actions], -1))
+    (predicted[:, :-1] - z[:, 1:].detach()).square().mean().backward()
+    metrics = monitor.check()["projector"].metrics
+    assert_measured(metrics, model, lambda x: model.encoder(x).mean(1), states, None)
+
+
 def half_precision_backbone():
     return {"backbone": nn.Linear(16, 24).bfloat16(), "projector": nn.Linear(24, 12)}
 

@@ -2,7 +2,8 @@
 
 import copy
 import traceback
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 
 
 class SetupError(ValueError):
@@ -40,6 +41,17 @@ class UnreachedError(UnsettledError):
 
 class UnclearViewsError(UnsettledError):
     """A batch's layout does not tell what the model is given. `views=` or a training step may."""
+
+
+@contextmanager
+def blamed_on(argument: str) -> Iterator[None]:
+    """Wraps a call of the function that the user gave as `argument`."""
+    try:
+        yield
+    except Exception as error:
+        if isinstance(error, SetupError) or is_out_of_memory(error):
+            raise
+        raise SetupError(f"{argument}= raised {type(error).__name__}: {error}") from error
 
 
 def without_frames(error: Exception) -> Exception:

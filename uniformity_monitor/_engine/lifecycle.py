@@ -32,7 +32,6 @@ from typing import Any
 
 import torch
 
-from uniformity_monitor._base.errors import SetupError, UnsettledError
 from uniformity_monitor._base.moments import is_dated
 from uniformity_monitor._capture.data.sources import Source, TrainingSource
 from uniformity_monitor._capture.isolation.isolated import has_lazy_tensors
@@ -52,7 +51,11 @@ from uniformity_monitor._engine.rate_limit import RateLimit
 from uniformity_monitor._engine.rates import Rates
 from uniformity_monitor._engine.record import Record
 from uniformity_monitor._engine.resuming import limit_rates, note_resume
-from uniformity_monitor._engine.route_sources import find_best_routes, routes_still_give
+from uniformity_monitor._engine.route_sources import (
+    find_best_routes,
+    guess_routes,
+    routes_still_give,
+)
 from uniformity_monitor._sinks.registry import Sinks
 from uniformity_monitor.report import Report
 from uniformity_monitor.rules._intact import is_usable
@@ -177,10 +180,7 @@ class Lifecycle:
             return
         self._has_guessed = True
         with self.containment.setting_up():
-            with collector.suggesting_remedies(None):
-                collector.find_routes()
-                if collector.unreached and not self._step_may_mend(collector.unreached):
-                    raise collector.unreached
+            guess_routes(collector)
             if collector.unreached:
                 self.engine.say("The first training step will show what to measure.")
             else:
@@ -415,13 +415,6 @@ class Lifecycle:
             self.engine.take_baseline(tape.statistics if tape else None)
             if not all(map(is_usable, self.record.baseline.values())):
                 self.healthy.withdraw_the_first()
-
-    def _step_may_mend(self, error: SetupError) -> bool:
-        """Whether the error came of names, and a step can still come."""
-        settings, model = self.collector.settings, self.collector.embedder.model
-        is_all_given = settings.forward and None not in settings.layers.values()
-        can_train = any(parameter.requires_grad for parameter in model.parameters())
-        return isinstance(error, UnsettledError) and can_train and not is_all_given
 
     def _stop_recording(self) -> Recording | None:
         return self._recorder.stop() if self._recorder else None

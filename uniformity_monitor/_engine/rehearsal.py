@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from uniformity_monitor._base.errors import SetupError, UnsettledError
+from uniformity_monitor._base.errors import SetupError, UnsettledError, blamed_on
 from uniformity_monitor._base.metric_table import METRICS
 from uniformity_monitor._capture.containers import map_tensors, outline
 from uniformity_monitor._capture.data.batch import Batch
@@ -107,8 +107,12 @@ def _how_it_is_scored(embedder: Embedder, batch: Batch) -> str:
 
 
 def _require_a_change(augment: Callable[[Any], Any], view: Any) -> None:
+    def augmented() -> Any:
+        with blamed_on("augment"):
+            return augment(map_tensors(torch.clone, view))
+
     # Many draws, since it may leave a whole batch as it is most of the time.
-    if all(are_equal(augment(map_tensors(torch.clone, view)), view) for _ in range(_DRAWS)):
+    if all(are_equal(augmented(), view) for _ in range(_DRAWS)):
         raise SetupError(
             "augment= changes nothing, so alignment would be 0 whatever the model does. Give a "
             'function that returns a changed view, or augment="dropout" if the views differ by '

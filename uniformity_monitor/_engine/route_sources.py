@@ -3,7 +3,7 @@
 import torch
 
 from uniformity_monitor._base.console import Faults
-from uniformity_monitor._base.errors import SetupError
+from uniformity_monitor._base.errors import SetupError, UnreachedError, UnsettledError
 from uniformity_monitor._capture.locate.likeness import are_close
 from uniformity_monitor._capture.locate.step_routes import StepRoutes
 from uniformity_monitor._capture.locate.tape import Tape
@@ -16,6 +16,30 @@ def find_best_routes(collector: Collector, tape: Tape | None, faults: Faults) ->
         if not (tape and _follow_the_step(collector, tape, faults)):
             collector.find_routes()
         collector.require_routes()
+
+
+def guess_routes(collector: Collector) -> None:
+    """Take routes from names while a step is awaited. Call on every rank.
+
+    Raises:
+        SetupError: No step could change the outcome.
+    """
+    settings, model = collector.settings, collector.embedder.model
+    is_all_given = settings.forward and None not in settings.layers.values()
+    may_wait = any(parameter.requires_grad for parameter in model.parameters()) and not is_all_given
+    with collector.suggesting_remedies(None):
+        try:
+            collector.find_routes()
+        except Exception as error:
+            if isinstance(error, SetupError) or not may_wait:
+                raise
+            # A guess may well give the model what it cannot take, such as a batch's actions.
+            message = f"A route from names raised {type(error).__name__}: {error} Set forward=."
+            collector.embedder.reached, collector.unreached = {}, UnreachedError(message)
+        if collector.unreached and not (
+            may_wait and isinstance(collector.unreached, UnsettledError)
+        ):
+            raise collector.unreached
 
 
 def routes_still_give(collector: Collector, rows: dict[str, torch.Tensor]) -> bool:

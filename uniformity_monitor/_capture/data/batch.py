@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from uniformity_monitor._base.devices import host_copy
-from uniformity_monitor._base.errors import SetupError
+from uniformity_monitor._base.errors import SetupError, blamed_on
 from uniformity_monitor._capture.containers import (
     entries,
     is_graph,
@@ -121,7 +121,8 @@ class Reader:
         if len(set(map(count_rows, views))) > 1:
             raise SetupError(
                 f"Views must hold the same samples, but these differ in length: {outline(views)}. "
-                "Set views= to a function from a batch to the list of its views."
+                "Set views= to a function from a batch to the list of its views.",
+                about=["views"],
             )
         rows = count_rows(views[0])
         if self.towers and self.scores is None:
@@ -175,9 +176,11 @@ class Reader:
             except KeyError as error:
                 raise SetupError(
                     f"A batch of the form {outline(raw)} lacks {error}, which the first one had. "
-                    "Set views= to a function that reads both forms."
+                    "Set views= to a function that reads both forms.",
+                    about=["views"],
                 ) from error
-        given = self.views(raw)
+        with blamed_on("views"):
+            given = self.views(raw)
         if isinstance(given, list | tuple) and not given:
             raise SetupError(f"views= found no input in a batch of the form {outline(raw)}.")
         return list(given) if isinstance(given, list | tuple) else [given]

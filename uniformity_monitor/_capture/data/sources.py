@@ -125,7 +125,8 @@ class LoaderSource:
             raise SetupError(
                 f"{self.name} is empty, or has a single sample. Set held_out= to a DataLoader, "
                 "Dataset or list of batches with at least two; check drop_last if it is a small "
-                "one."
+                "one.",
+                about=["held_out"],
             )
         self.on_every_rank = all(rows for rows, _ in peeks)
         self.splits_itself = self._chosen is None and len(set(peeks)) > 1

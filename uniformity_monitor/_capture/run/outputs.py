@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from uniformity_monitor._base import devices
-from uniformity_monitor._base.errors import SetupError, UnsettledError
+from uniformity_monitor._base.errors import SetupError, UnsettledError, blamed_on
 from uniformity_monitor._capture.containers import map_tensors, outline, plain
 from uniformity_monitor._capture.data.views import count_rows, mask_of, owners_of, texts_in_a_sample
 from uniformity_monitor._capture.locate.layers import Layer
@@ -41,7 +41,9 @@ def to_rows(
     Without a `pool`, it is the one that training was seen to use, or else the usual one.
     """
     if callable(pool):
-        rows, notes = pool(output if layer.item is None else pick(output, layer)[0]), ["pool="]
+        given = output if layer.item is None else pick(output, layer)[0]
+        with blamed_on("pool"):
+            rows, notes = pool(given), ["pool="]
     else:
         tensor, picked = pick(output, layer, pool)
         if texts_in_a_sample(view) and is_float(tensor):
@@ -59,7 +61,8 @@ def to_rows(
     if not (is_float(rows) and rows.ndim == 2):
         raise SetupError(
             f"{layer} gives {outline(rows)}, not floating-point embeddings. Set layers= to "
-            "another module, or pool= to a function from its output to an N×d tensor."
+            "another module, or pool= to a function from its output to an N×d tensor.",
+            about=["layers", "pool", "forward"],
         )
     if view is not None and len(rows) != count_rows(view):
         raise RowCountError(f"gave {len(rows)} rows for {count_rows(view)} samples")
@@ -176,7 +179,9 @@ def _pool_tokens(tokens: Tensor, pool: str, real: Tensor | None) -> Tensor:
 
 def _pool_ragged(samples: Any, pool: str, what: str) -> tuple[Tensor, str]:
     if pool not in _WORDS:
-        raise SetupError(f"Samples differ in their number of {what}. Choose another pool=.")
+        raise SetupError(
+            f"Samples differ in their number of {what}. Choose another pool=.", about=["pool"]
+        )
     rows = [_pool_tokens(sample.unsqueeze(0), pool, None) for sample in samples]
     return torch.cat(rows), _WORDS[pool].format(f"each sample's {what}")
 

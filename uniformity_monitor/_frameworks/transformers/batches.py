@@ -93,7 +93,8 @@ def _chosen(held_out: Any, trainer: Any, evaluated: Any) -> tuple[dict[str, Any]
     }
     origin, data = next(((k, v) for k, v in options.items() if v is not None), ("", None))
     if data is None:
-        raise SetupError("The Trainer has no dataset. Set held_out= to a DataLoader or a Dataset.")
+        message = "The Trainer has no dataset. Set held_out= to a DataLoader or a Dataset."
+        raise SetupError(message, about=["held_out"])
     if not isinstance(data, Mapping):
         return {FIRST: data}, origin
     if origin == _TRAINING:

@@ -39,7 +39,8 @@ def tokenizer_of(trainer: Any) -> Any:
     if tokenizer is None:
         raise SetupError(
             "held_out= holds texts, but the Trainer has no tokenizer. Give it processing_class=, "
-            "or tokenise them as the training set is."
+            "or tokenise them as the training set is.",
+            about=["held_out"],
         )
     # A fast tokenizer keeps the padding and truncation of its last call, and saves them.
     return copy.deepcopy(tokenizer)
