@@ -189,6 +189,67 @@ def test_what_the_model_does_after_the_check_or_as_it_is_saved_is_not_restored()
     assert_measured(monitor.history["projector"][-1].metrics, restored(monitor), x2=None)
 
 
+def test_pruning_that_is_made_permanent_at_the_end():
+    model = Model()
+    pruning = L.callbacks.ModelPruning(
+        "l1_unstructured", [(model.projector[0], "weight")], amount=0.3
+    )
+    monitor, *_ = fit(model, pruning)
+    metrics = monitor.history["projector"][-1].metrics
+    assert_measured(metrics, restored(monitor, model), x2=None)
+
+
+def test_a_model_that_builds_and_resizes_itself_as_it_is_loaded():
+    class Growing(Model):
+        def configure_model(self):
+            if not hasattr(self, "seen"):
+                self.register_buffer("seen", torch.zeros(0))
+
+        def on_train_batch_end(self, *_):
+            self.seen = torch.arange(float(self.global_step))
+
+        def on_load_checkpoint(self, checkpoint):
+            self.seen = torch.empty_like(checkpoint["state_dict"]["seen"])
+
+    monitor, model, _ = fit(Growing())
+    assert_same_weights(restored(monitor, Growing()), model)
+
+
+def test_a_teacher_that_moves_after_the_check_is_restored_as_it_was():
+    class Teaching(Model):
+        def __init__(self):
+            super().__init__()
+            self.teacher = torch.nn.Parameter(torch.zeros(()), requires_grad=False)
+
+        def on_train_epoch_end(self):
+            self.teacher += 1
+
+    assert restored(fit(Teaching())[0], Teaching()).teacher == 1
+
+
+def test_extra_state_that_needs_code_is_refused_until_it_is_allowed():
+    class Counting(Model):
+        def get_extra_state(self):
+            return {"config": [argparse.Namespace(width=3)]}
+
+        def set_extra_state(self, state):
+            self.width = state["config"][0].width
+
+    monitor, *_ = fit(Counting())
+    with pytest.raises(ValueError, match="add_safe_globals"):
+        monitor.restore(Counting())
+    with torch.serialization.safe_globals([argparse.Namespace]):
+        assert restored(monitor, Counting()).width == 3
+
+
+def test_a_save_draws_no_random_number_of_trainings():
+    class Drawing(Model):
+        def on_save_checkpoint(self, checkpoint):
+            checkpoint["id"] = torch.rand(1)
+
+    assert_same_weights(fit(Drawing())[1], fit(Drawing(), keep={})[1])
+
+
 def test_an_ordinary_checkpoint_holds_its_weights_once():
     _, _, trainer = fit()
     trainer.save_checkpoint("own.ckpt")

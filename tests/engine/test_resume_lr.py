@@ -2,6 +2,7 @@
 
 import csv
 import math
+from functools import partial
 
 import numpy as np
 import pytest
@@ -186,3 +187,78 @@ def test_a_changed_rate_that_the_checkpoint_overrides_is_told(scheduler, capsys)
 def test_a_resume_lr_that_is_no_rate_is_refused(value):
     with pytest.raises(ValueError, match="resume_lr="):
         UniformityMonitor(resume_lr=value)
+
+
+def test_a_wrapper_that_sets_the_learning_rate_and_then_steps():
+    class Setting(torch.optim.Optimizer):
+        def __init__(self, inner):
+            super().__init__(inner.param_groups, inner.defaults)
+            self.inner = inner
+
+        def step(self, closure):
+            for group in self.inner.param_groups:
+                group["lr"] = 0.01
+            self.inner.step(closure)
+
+    class Wrapped(Metered):
+        def configure_optimizers(self):
+            return Setting(super().configure_optimizers()[0][0])
+
+    steps_of(Wrapped(), 2)
+    assert firsts(steps_of(Wrapped(), 3, 2, resume_lr=1e-3)) == pytest.approx([1e-3] * 4)
+
+
+def test_an_optimiser_that_is_replaced_during_the_fit():
+    def replace(trainer, _):
+        trainer.strategy.setup_optimizers(trainer)
+
+    steps_of(Metered(), 2)
+    moves = steps_of(Metered(), 4, 2, LambdaCallback(on_train_epoch_start=replace), resume_lr=1e-3)
+    assert firsts(moves) == pytest.approx([1e-3] * 8)
+
+
+class ByEpoch:
+    """A scheduler in timm's style, which cannot be stepped without an argument."""
+
+    def __init__(self, optimiser):
+        self.optimizer = optimiser
+        for group in optimiser.param_groups:
+            group.setdefault("initial_lr", group["lr"])
+
+    def step(self, step):
+        for group in self.optimizer.param_groups:
+            group["lr"] = group["initial_lr"] * min((step + 1) / 10, 1)
+
+    def state_dict(self):
+        return {}
+
+    def load_state_dict(self, state):
+        pass
+
+
+@pytest.mark.filterwarnings("ignore:The lr scheduler dict")
+@pytest.mark.parametrize("takes_the_step", [False, True])
+def test_a_warm_up_under_manual_optimisation(takes_the_step):
+    class Manual(Metered):
+        def __init__(self):
+            super().__init__()
+            self.automatic_optimization = False
+
+        def training_step(self, batch, batch_idx):
+            self.optimizers().zero_grad()
+            self.manual_backward(super().training_step(batch, batch_idx))
+            self.optimizers().step()
+            self.lr_schedulers().step(*[self.global_step] * takes_the_step)
+
+        def configure_optimizers(self):
+            (optimiser,), _ = super().configure_optimizers()
+            make = (
+                ByEpoch
+                if takes_the_step
+                else partial(schedules.LinearLR, start_factor=0.1, total_iters=9)
+            )
+            return [optimiser], [make(optimiser)]
+
+    steps_of(Manual(), 1)
+    expected = [1e-3 * min((step + 1) / 10, 1) for step in range(4, 12)]
+    assert firsts(steps_of(Manual(), 3, 1, resume_lr=1e-3)) == pytest.approx(expected, rel=1e-5)

@@ -117,7 +117,9 @@ class Taps:
             self._taps.append(_Tap(module, "__getstate__", _untapped_state))
             self._taps.append(_Tap(module, "compile", partial(self._compile, module)))
             if not isinstance(module, torch.jit.ScriptModule):
-                self._taps.append(_Tap(module, _PREPARE_SCRIPT, _untapped_twin, lambda: module))
+                self._taps.append(
+                    _Tap(module, _PREPARE_SCRIPT, _untapped_twin, partial(_itself, module))
+                )
         self._taps.append(_Tap(module, name, around))
 
     def _compile(self, module: nn.Module, method: Any, args: Any, kwargs: Any) -> Any:
@@ -179,6 +181,10 @@ def _untapped_state(method: Callable[..., Any], args: Any, kwargs: Any) -> Any:
     """What a copy or a pickle of the module gets."""
     state = method(*args, **kwargs)
     return _without_taps(state) if isinstance(state, dict) else state
+
+
+def _itself(module: nn.Module) -> nn.Module:
+    return module
 
 
 def _untapped_twin(method: Callable[..., Any], args: Any, kwargs: Any) -> nn.Module:

@@ -53,11 +53,19 @@ def read_checkpoint(path: str) -> Any:
 def require_plain_weights(weights: Mapping[str, Any], path: str) -> None:
     """Raise if a module's own state was an object that has not been loaded."""
     for name, value in weights.items():
-        if isinstance(value, _Placeholder):
+        if _holds_a_placeholder(value):
             raise ValueError(
                 f"{name} in {path} cannot be read without running code. If you trust the file, "
                 "allow its class with torch.serialization.add_safe_globals."
             )
+
+
+def _holds_a_placeholder(value: Any) -> bool:
+    if isinstance(value, Mapping):
+        return any(map(_holds_a_placeholder, [*value, *value.values()]))
+    if isinstance(value, list | tuple | set):
+        return any(map(_holds_a_placeholder, value))
+    return isinstance(value, _Placeholder) or value is _Placeholder
 
 
 def _placeholder_for(name: str) -> type:

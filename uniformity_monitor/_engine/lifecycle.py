@@ -223,6 +223,8 @@ class Lifecycle:
     def begin_batch(
         self, batch: Any, optimisers: Sequence[Any], epoch: int | None, step: int | None
     ) -> None:
+        if self.rate_limit:
+            self.rate_limit.follow(optimisers)
         with self.rate_limit.shown() if self.rate_limit else nullcontext():
             self._examiner.note_settings(optimisers, epoch, step)
         # The recorder would take the monitor's own operations for training's.

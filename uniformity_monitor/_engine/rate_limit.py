@@ -4,7 +4,7 @@ Between steps the parameter groups hold the schedule's own values, so that any s
 that is written by hand, goes on as it would have.
 """
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
@@ -27,7 +27,7 @@ class RateLimit:
         self.rate, self.peak = rate, peak
         self.latest: float | None = None
         """The highest learning rate of the latest step."""
-        self._optimisers = optimisers
+        self._optimisers = list(optimisers)
         self._hooks = ExitStack()
         self._scaled: list[tuple[dict[str, Any], Any, Any]] = []
         self._stepping: Optimizer | None = None
@@ -45,16 +45,23 @@ class RateLimit:
                 self._hooks.enter_context(optimiser.register_step_pre_hook(before))
                 self._hooks.enter_context(optimiser.register_step_post_hook(self._after_step))
 
+    def follow(self, optimisers: Sequence[Any]) -> None:
+        """A model may replace its optimisers during the fit."""
+        if self._optimisers and list(map(id, optimisers)) != list(map(id, self._optimisers)):
+            self.detach()
+            self._optimisers = list(optimisers)
+            self.attach()
+
     def detach(self) -> None:
         self._hooks.close()
         self._unscale()
-        self._optimisers = ()
+        self._optimisers = []
         for optimiser in [each for each, limit in _LIMITS.items() if limit is self]:
             del _LIMITS[optimiser]
 
     def factor(self) -> float:
         """What the learning rates that the groups hold now are multiplied by."""
-        return self.rate / (max(self.peak, self._highest()) or self.rate) if self._optimisers else 1
+        return self._factor_at(self._highest()) if self._optimisers else 1
 
     def in_force(self) -> float:
         """The highest learning rate that a step would use now."""
@@ -63,7 +70,8 @@ class RateLimit:
     @contextmanager
     def shown(self) -> Iterator[None]:
         """Let code that only reads the groups see the learning rates that are in force."""
-        self._scale(self._optimisers)
+        self._unscale()
+        self._scale(groups_of(self._optimisers), self.factor())
         try:
             yield
         finally:
@@ -72,52 +80,63 @@ class RateLimit:
     def _before_step(
         self, family: set[int], optimiser: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> tuple[tuple[Any, ...], dict[str, Any]] | None:
-        if self._stepping is not optimiser and id(self._stepping) in family:
-            # A wrapper has scaled them, and now steps the optimiser inside it.
-            return None
+        is_inner = self._stepping is not optimiser and id(self._stepping) in family
+        begin = partial(self._begin_inner_step if is_inner else self._begin_step, optimiser)
         by_name, by_place = callable(kwargs.get("closure")), len(args) > 1 and callable(args[1])
-        self._begin_step(optimiser, is_final=not (by_name or by_place))
+        begin(is_final=not (by_name or by_place))
+
+        def closure() -> Any:
+            """Lightning's closure is `training_step`, which may set the learning rate itself."""
+            if not is_inner:
+                self._unscale()
+            loss = (kwargs["closure"] if by_name else args[1])()
+            begin(is_final=True)
+            return loss
+
         if by_name:
-            closure = partial(self._run_closure, optimiser, kwargs["closure"])
             return args, {**kwargs, "closure": closure}
-        if by_place:
-            return (args[0], partial(self._run_closure, optimiser, args[1]), *args[2:]), kwargs
-        return None
+        return ((args[0], closure, *args[2:]), kwargs) if by_place else None
 
     def _after_step(self, optimiser: Any, *_: Any) -> None:
         if optimiser is self._stepping:
             self._unscale()
 
-    def _run_closure(self, optimiser: Any, closure: Callable[[], Any]) -> Any:
-        """Lightning's closure is `training_step`, which may set the learning rate itself."""
-        self._unscale()
-        loss = closure()
-        self._begin_step(optimiser, is_final=True)
-        return loss
-
     def _begin_step(self, optimiser: Any, *, is_final: bool) -> None:
         """The learning rates are not final while a closure is still to run."""
         self._unscale()
+        self._scale_for_a_step(groups_of([optimiser]), self._highest(), is_final=is_final)
+        self._stepping = optimiser
+
+    def _begin_inner_step(self, optimiser: Any, *, is_final: bool) -> None:
+        """A wrapper hands on the scaled learning rates, or sets its own as a Noam one does."""
+        scaled = {id(value) for *_, value in self._scaled}
+        if groups := [group for group in groups_of([optimiser]) if id(group["lr"]) not in scaled]:
+            highest = max(float(group["lr"]) for group in groups)
+            self._scale_for_a_step(groups, highest, is_final=is_final)
+
+    def _scale_for_a_step(
+        self, groups: list[dict[str, Any]], highest: float, *, is_final: bool
+    ) -> None:
         # A warm-up by hand shows its peak only as it gets there. A sudden jump is just capped.
-        highest = self._highest()
         if is_final and (not self.peak or self.peak < highest <= JUMP * self.peak):
             self.peak = highest
-        self.latest = self.in_force()
-        self._scale([optimiser])
-        self._stepping = optimiser
+        factor = self._factor_at(highest)
+        self.latest = highest * factor
+        self._scale(groups, factor)
+
+    def _factor_at(self, highest: float) -> float:
+        return self.rate / (max(self.peak, highest) or self.rate)
 
     def _highest(self) -> float:
         return max((float(group["lr"]) for group in groups_of(self._optimisers)), default=0)
 
-    def _scale(self, optimisers: Sequence[Any]) -> None:
-        self._unscale()
-        factor = self.factor()
-        self._scaled = [(g, g["lr"], g["lr"] * factor) for g in groups_of(optimisers)]
-        for group, _, scaled in self._scaled:
-            group["lr"] = scaled
+    def _scale(self, groups: list[dict[str, Any]], factor: float) -> None:
+        for group in groups:
+            own, group["lr"] = group["lr"], group["lr"] * factor
+            self._scaled.append((group, own, group["lr"]))
 
     def _unscale(self) -> None:
-        for group, own, scaled in self._scaled:
+        for group, own, scaled in reversed(self._scaled):
             # An optimiser that has set a learning rate of its own keeps it.
             if group["lr"] is scaled:
                 group["lr"] = own

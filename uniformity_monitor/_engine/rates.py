@@ -34,9 +34,12 @@ class Rates:
         A schedule that is written by hand, or that follows a metric, cannot be foreseen. Before
         its first `step`, the groups still hold the learning rate that it will warm up to.
         """
-        now = max((float(group["lr"]) for group in groups_of(self.optimisers)), default=0)
-        simulated = max((_simulated_peak(*each) for each in self.schedulers), default=0)
-        return max(now, simulated) if simulated or step == 0 else 0
+        groups = groups_of(self.optimisers)
+        now = max((float(group["lr"]) for group in groups), default=0)
+        planned = max((_simulated_peak(*each) for each in self.schedulers), default=0)
+        # A scheduler that cannot be simulated, such as timm's, may still have noted its base.
+        planned = planned or max((float(group.get("initial_lr", 0)) for group in groups), default=0)
+        return max(now, planned) if planned or step == 0 else 0
 
 
 def groups_of(optimisers: Iterable[Any]) -> list[dict[str, Any]]:

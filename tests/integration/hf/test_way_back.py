@@ -97,6 +97,7 @@ def test_restore(kind):
         weight.data.fill_(7)
     monitor.restore(model)
     torch.testing.assert_close(model.state_dict(), kept, rtol=0, atol=0)
+    assert not Path(monitor.healthy_checkpoint, "training_args.bin").exists()
     # The Trainer's own file is not written a second time.
     own = torch.load(f"{monitor.healthy_checkpoint}/checked_weights.pt")
     assert own["is_partial"] or not own["tensors"]

@@ -4,27 +4,32 @@ Weight averaging stores the average there, a model may drop or rename entries as
 its own end of the epoch comes between the check and the save.
 """
 
+from collections import OrderedDict
 from collections.abc import Mapping
 from typing import Any
 
 import torch
 from fsspec.core import url_to_fs
 from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
 
 from uniformity_monitor._capture._compat import is_ordinary
 from uniformity_monitor._engine.checkpoint_reading import read_checkpoint, require_plain_weights
 
 _KEY = "uniformity_monitor_weights"
+_MOST_FROZEN = 2 / 3
 
 
 def copy_of(model: nn.Module) -> dict[str, Tensor]:
-    """The trainable parameters and the buffers, on the host."""
-    parameters = model.named_parameters(remove_duplicate=False)
-    frozen = {name for name, parameter in parameters if not parameter.requires_grad}
+    """The weights on the host, without a large frozen base. A small one may be a teacher."""
+    parameters = dict(model.named_parameters(remove_duplicate=False))
+    frozen = {name for name, parameter in parameters.items() if not parameter.requires_grad}
+    sizes = {name: parameter.numel() for name, parameter in parameters.items()}
+    is_large = sum(sizes[name] for name in frozen) > _MOST_FROZEN * sum(sizes.values())
     return {
         name: value.to("cpu", copy=True)
         for name, value in model.state_dict().items()
-        if name not in frozen and isinstance(value, Tensor) and is_ordinary(value)
+        if not (is_large and name in frozen) and isinstance(value, Tensor) and is_ordinary(value)
     }
 
 
@@ -45,15 +50,37 @@ def load_checked_weights(model: nn.Module, path: str) -> None:
             f"{path} is sharded, or is kept by a plugin. Give it to your Trainer as ckpt_path=."
         )
     checkpoint = read_checkpoint(path)
-    weights = checkpoint.get("state_dict", {})
-    if added := checkpoint.get(_KEY):
-        # Frozen weights that the model leaves out of its checkpoints stay as they are.
-        known = {**model.state_dict(), **weights, **added["tensors"]}
-        for name in weights.keys() - added["names"]:
-            del weights[name]
-        weights.update({name: known[name] for name in added["names"] if name in known})
+    if not _fits(_weights_for(model, checkpoint), model) and hasattr(model, "configure_model"):
+        # As a Trainer would, let the model build its layers and resize its buffers.
+        model.configure_model()  # type: ignore[operator]
+        model.on_load_checkpoint(checkpoint)  # type: ignore[operator]
+    weights = _weights_for(model, checkpoint)
     require_plain_weights(weights, path)
     model.load_state_dict(weights, strict=getattr(model, "strict_loading", True))
+
+
+def _weights_for(model: nn.Module, checkpoint: Mapping[str, Any]) -> dict[str, Any]:
+    weights: dict[str, Any] = checkpoint.get("state_dict", {})
+    if (added := checkpoint.get(_KEY)) is None:
+        return weights
+    own = model.state_dict()
+    # Frozen weights that the model leaves out of its checkpoints stay as they are.
+    known = {**own, **weights, **added["tensors"]}
+    checked = OrderedDict((name, known[name]) for name in added["names"] if name in known)
+    for name in own.keys() - checked.keys():
+        # ModelPruning makes its masks permanent as the fit ends.
+        if {f"{name}_orig", f"{name}_mask"} <= checked.keys():
+            checked[name] = checked.pop(f"{name}_orig") * checked.pop(f"{name}_mask")
+    # Modules read their version from an attribute of the dict.
+    vars(checked).update(vars(own))
+    return checked
+
+
+def _fits(weights: Mapping[str, Any], model: nn.Module) -> bool:
+    def shapes(state: Mapping[str, Any]) -> dict[str, Any]:
+        return {k: v.shape for k, v in state.items() if isinstance(v, Tensor) and not is_lazy(v)}
+
+    return shapes(weights) == shapes(model.state_dict())
 
 
 def _are_equal(saved: Any, checked: Tensor) -> bool:

@@ -67,7 +67,9 @@ def rates_of(trainer: Any) -> Rates:
     steps = math.inf if steps < 0 else steps
     epochs = trainer.max_epochs if (trainer.max_epochs or 0) > 0 else math.inf
     configs = trainer.lr_scheduler_configs
-    lengths = [steps if each.interval == "step" else epochs for each in configs]
+    # Under manual optimisation the interval says nothing, and a scheduler may step at each batch.
+    is_manual = not trainer.lightning_module.automatic_optimization
+    lengths = [steps if is_manual or each.interval == "step" else epochs for each in configs]
     schedulers = [(c.scheduler, n / c.frequency) for c, n in zip(configs, lengths, strict=True)]
     return Rates(trainer.optimizers, schedulers)
 

@@ -9,6 +9,7 @@ from typing import Any
 import fsspec
 from fsspec.core import url_to_fs
 
+from uniformity_monitor._capture.isolation.randomness import preserved_rng
 from uniformity_monitor._capture.runtime import Runtime
 from uniformity_monitor._capture.sharding import is_a
 from uniformity_monitor._capture.taps import Taps, replaced_method
@@ -111,7 +112,10 @@ class HealthyFile:
                 if not self._checked:
                     # The first weights are saved before any check.
                     self.note_checked_weights()
-                with replaced_method(strategy, "save_checkpoint", with_checked_weights):
+                with (
+                    replaced_method(strategy, "save_checkpoint", with_checked_weights),
+                    preserved_rng(strategy.root_device),
+                ):
                     self._trainer.save_checkpoint(path)
             except Exception:
                 # The other ranks are waiting at the barrier that ends save_checkpoint.

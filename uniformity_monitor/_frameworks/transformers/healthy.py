@@ -74,6 +74,8 @@ class HealthyFolder:
 
     def _finish(self, draft: str) -> None:
         if self.trainer.args.should_save:
+            # It may hold a Hub token, and a resume does not read it.
+            Path(draft, "training_args.bin").unlink(missing_ok=True)
             if self.embedder.runtime.sharded_root is None:
                 save_checked_weights(self.embedder.model, draft)
             self.trainer.state.save_to_json(os.path.join(draft, _TRAINER_STATE))
