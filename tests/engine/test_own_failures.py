@@ -154,8 +154,8 @@ def test_a_plain_loop_waits_for_its_step_where_a_guess_raises():
     states, actions = X.view(30, 3, 16), X[:, :3].reshape(30, 3, 3)
     monitor = RepresentationMonitor(model, held_out=[(states, actions)], strict=True)
     z = model.encoder(states)
-    predicted = model.predictor(torch.cat([z, actions], -1))
-    (predicted[:, :-1] - z[:, 1:].detach()).square().mean().backward()
+    predicted = model.predictor(torch.cat([z[:, :-1], actions[:, :-1]], -1))
+    nn.functional.mse_loss(predicted, z[:, 1:].detach()).backward()
     metrics = monitor.check()["projector"].metrics
     assert_measured(metrics, model, lambda x: model.encoder(x).mean(1), states, None)
 
