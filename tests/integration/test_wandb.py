@@ -96,7 +96,9 @@ def test_an_offline_run_keeps_every_alert():
     assert alerts == [(str(alert), 1) for alert in monitor.alerts]
 
 
-def test_the_monitor_can_be_closed_on_a_disabled_run():
+def test_the_monitor_can_be_closed_on_a_disabled_run(monkeypatch):
+    # A disabled run stays the current one, and a later WandbLogger would take it up.
+    monkeypatch.setattr(wandb, "run", None)
     monitor = collapse("disabled")
     wandb.teardown()
     assert monitor.status == "collapsed"

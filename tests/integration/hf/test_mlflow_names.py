@@ -19,7 +19,10 @@ def data(seed):
 
 @pytest.fixture
 def trainer_for(tmp_path, monkeypatch):
-    monkeypatch.setenv("MLFLOW_TRACKING_URI", f"sqlite:///{tmp_path}/mlflow.db")
+    uri = f"sqlite:///{tmp_path}/mlflow.db"
+    monkeypatch.setenv("MLFLOW_TRACKING_URI", uri)
+    # An earlier MLFlowLogger has set the global address, which comes before the variable.
+    mlflow.set_tracking_uri(uri)
 
     def make(monitor, names, best):
         best = {"metric_for_best_model": f"projector_{best}/vne", "greater_is_better": True}
@@ -30,6 +33,7 @@ def trainer_for(tmp_path, monkeypatch):
 
     yield make
     mlflow.end_run()
+    mlflow.set_tracking_uri(None)
 
 
 def test_each_set_has_its_own_curve(trainer_for):

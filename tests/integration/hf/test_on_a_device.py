@@ -18,6 +18,11 @@ class Counting(hf.TrainerCallback):
     def on_step_begin(self, *_, model, **__):
         self.steps.append(self.strict.count(model))
 
+    def on_log(self, *_, logs, **__):
+        # The fit's end reads the weights once, which is no part of a check.
+        if "train_runtime" in logs:
+            self.strict.count()
+
 
 def test_a_check_of_texts_and_the_steps_between():
     texts = tiny.texts(counts.ROWS, 5)

@@ -102,7 +102,7 @@ def test_losses_are_measured_and_left_alone(loss):
     assert monitor.verified == {"projector": True}
     assert_encodes(monitor.history["projector"][-1], trainer.model)
     replaced = {name for name in vars(trainer) if callable(getattr(type(trainer), name, None))}
-    assert replaced == {"train", "evaluate", "evaluation_loop"}
+    assert replaced == {"train"}
 
 
 @pytest.mark.parametrize(
