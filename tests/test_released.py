@@ -44,8 +44,16 @@ def test_flags(released):
     assert set(released["flags"]) <= set(surface.flags())
 
 
-def test_logged_keys(released, tmp_path):
-    assert set(released["keys"]) <= set(surface.logged_keys(str(tmp_path)))
+@pytest.fixture(scope="module")
+def logged_keys(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("keys")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.chdir(folder)
+        return set(surface.logged_keys(str(folder)))
+
+
+def test_logged_keys(released, logged_keys):
+    assert set(released["keys"]) <= logged_keys
 
 
 def test_the_changelog_leads_with_this_version_and_has_each_release():

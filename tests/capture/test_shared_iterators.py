@@ -181,12 +181,20 @@ LOADERS = {
 }
 
 
+def stop_workers(loader):
+    """The garbage collector would close their queues first, and then wait 5 s for each."""
+    for value in getattr(getattr(loader, "loader", loader), "__dict__", {}).values():
+        if hasattr(value, "_shutdown_workers"):
+            value._shutdown_workers()
+
+
 def fitted(make_loader, make_monitor=None):
     model = Model()
     seed_all()
     loader = make_loader()
     monitors = [make_monitor(loader)] if make_monitor else []
     trainer_with(*monitors, limit_train_batches=BATCHES).fit(model, loader)
+    stop_workers(loader)
     return outcome_of(model), model, *monitors
 
 
