@@ -175,6 +175,16 @@ def test_tracing_is_told_from_running():
     assert seen == [False, True]
 
 
+def test_a_call_by_dynamo_is_told_from_running():
+    def backend(graph, _):
+        seen.append(_compat.is_called_by_dynamo())
+        return graph.forward
+
+    seen = [_compat.is_called_by_dynamo()]
+    torch.compile(lambda x: x + 1, backend=backend)(X)
+    assert [*seen, _compat.is_called_by_dynamo()] == [False, True, False]
+
+
 def test_a_mode_can_be_switched_on_and_off_inside_the_users_own():
     class Counting(torch.overrides.TorchFunctionMode):
         calls = 0

@@ -29,6 +29,7 @@ _SUSPENSION = (
 )
 _OVERWRITING = "_foreach_copy_", "autograd.grad_mode._unsafe_preserve_version_counter"
 _LOADER_ITERATOR = "utils.data.dataloader._BaseDataLoaderIter"
+_TRACING_CONTEXT = "_guards.TracingContext.try_get"
 _WORKER_SIGNALS = (
     "utils.data._utils.signal_handling._set_worker_pids",
     "utils.data._utils.signal_handling._remove_worker_pids",
@@ -44,6 +45,7 @@ PRIVATE_NAMES = (
     "_C._is_tracing",
     "_foreach_mul",
     "_foreach_norm",
+    _TRACING_CONTEXT,
     "Tensor._base",
     "Tensor._version",
     "nn.Module._call_impl",
@@ -106,6 +108,12 @@ def entry_point(module: nn.Module) -> str:
 def is_tracing() -> bool:
     """Whether TorchScript is tracing the model, as TensorBoard's `add_graph` has it do."""
     return hasattr(torch._C, "_is_tracing") and bool(torch._C._is_tracing())
+
+
+def is_called_by_dynamo() -> bool:
+    """Whether `torch.compile` is analysing a frame, and runs this code as ordinary Python."""
+    context = attribute(torch, _TRACING_CONTEXT)
+    return context is not None and context() is not None
 
 
 def in_backward_pass() -> bool:

@@ -11,7 +11,13 @@ import torch
 from torch import Tensor, nn
 
 from uniformity_monitor._capture import roles
-from uniformity_monitor._capture._compat import REPLICATE, entry_point, is_compiled, is_tracing
+from uniformity_monitor._capture._compat import (
+    REPLICATE,
+    entry_point,
+    is_called_by_dynamo,
+    is_compiled,
+    is_tracing,
+)
 
 _T = TypeVar("_T")
 
@@ -156,7 +162,9 @@ class _Tap:
     @property  # type: ignore[misc]
     def __class__(self) -> type:
         """`torch.compile` treats a module otherwise if its `forward` is no bound method."""
-        return MethodType if isinstance(self.__wrapped__, MethodType) else _Tap
+        # While it traces, torch 2.6 cannot read the attributes of what it takes for a method.
+        is_method = isinstance(self.__wrapped__, MethodType) and not is_called_by_dynamo()
+        return MethodType if is_method else _Tap
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("__") and name not in ("__name__", "__func__", "__self__", "__code__"):

@@ -69,6 +69,17 @@ def test_a_model_that_is_compiled_whole_trains_and_is_not_compared():
     assert is_untapped(model)
 
 
+@pytest.mark.parametrize("replaces", [True, False])
+def test_a_forward_method_can_be_compiled_whole(replaces):
+    model = Net()
+    with RepresentationMonitor(model, held_out=SEQUENCES, strict=True) as monitor:
+        step = torch.compile(model.forward, backend="eager", fullgraph=True)
+        if replaces:
+            model.forward, step = step, model
+        step(SEQUENCES).sum().backward()
+        assert monitor.check()["projector"].n_samples == len(SEQUENCES)
+
+
 def test_a_replica_for_data_parallel_carries_no_tap():
     model = Net()
     with RepresentationMonitor(model, held_out=SEQUENCES):
