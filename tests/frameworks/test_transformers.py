@@ -136,7 +136,9 @@ def test_each_trial_of_a_search_has_its_own_files_and_may_ask_for_a_value():
         n_trials=2,
         direction="maximize",
     )
-    logs = [read_log(Path(f"out/run-{trial}/uniformity_monitor.jsonl")) for trial in range(2)]
+    # Transformers 4 does not announce a push to the Hub, so its log always has the hidden name.
+    name = ("_" if hf.__version__.startswith("4.") else "") + "uniformity_monitor.jsonl"
+    logs = [read_log(Path(f"out/run-{trial}", name)) for trial in range(2)]
     assert [log.hyperparameters["learning_rate"] for log in logs] == ["1e-05", "0.001"]
     assert best.objective == max(log.history["projector"][-1].metrics["vne"] for log in logs)
     assert all(Path(f"out/run-{trial}/healthy/optimizer.pt").exists() for trial in range(2))
