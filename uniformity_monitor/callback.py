@@ -16,7 +16,7 @@ from uniformity_monitor._engine.keys import suffix_among
 from uniformity_monitor._engine.lifecycle import Lifecycle
 from uniformity_monitor._engine.rates import Rates
 from uniformity_monitor._engine.record import Record
-from uniformity_monitor._engine.settings import Settings, require_rate
+from uniformity_monitor._engine.settings import DEFAULT_SAMPLES, Settings, require_rate
 from uniformity_monitor._frameworks.lightning.bases import Callback
 from uniformity_monitor._frameworks.lightning.checked_weights import load_checked_weights
 from uniformity_monitor._frameworks.lightning.environment import runtime_of, sinks_of
@@ -112,7 +112,7 @@ class UniformityMonitor(Findings, Callback):
         | Callable[[Any], Any]
         | None = None,
         similarity: str | Callable[[Any, Any], Any] | None = None,
-        max_samples: int = 2048,
+        max_samples: int = DEFAULT_SAMPLES,
         every_n_epochs: int = 1,
         every_n_steps: int | Literal["auto"] | None = None,
         stop_on_collapse: bool | Sequence[str] = False,

@@ -22,7 +22,7 @@ from uniformity_monitor._engine.findings import Findings
 from uniformity_monitor._engine.held_out import held_out_sets
 from uniformity_monitor._engine.lifecycle import Lifecycle, Phase
 from uniformity_monitor._engine.record import Record
-from uniformity_monitor._engine.settings import Layers, Settings
+from uniformity_monitor._engine.settings import DEFAULT_SAMPLES, Layers, Settings
 from uniformity_monitor._frameworks import plain
 from uniformity_monitor._frameworks.transformers.texts import for_a_sentence_model
 from uniformity_monitor._sinks.registry import Sinks, from_arguments
@@ -108,7 +108,7 @@ class RepresentationMonitor(Findings):
         forward: Callable[[Any, Any], Any] | None = None,
         pool: Pool | Mapping[str, Pool] | None = None,
         similarity: str | Callable[[Any, Any], Any] | None = None,
-        max_samples: int = 2048,
+        max_samples: int = DEFAULT_SAMPLES,
         stop_on_collapse: bool | Sequence[str] = False,
         rules: Sequence[Rule] | None = None,
         on_alert: Callable[[Alert], object] | None = None,

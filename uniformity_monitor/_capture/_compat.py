@@ -27,7 +27,7 @@ _SUSPENSION = (
     "utils._python_dispatch._get_current_dispatch_mode",
     "utils._python_dispatch._pop_mode_temporarily",
 )
-_OVERWRITING = "_foreach_copy_", "autograd.grad_mode._unsafe_preserve_version_counter"
+_PRESERVE_VERSION = "autograd.grad_mode._unsafe_preserve_version_counter"
 _LOADER_ITERATOR = "utils.data.dataloader._BaseDataLoaderIter"
 _TRACING_CONTEXT = "_guards.TracingContext.try_get"
 _WORKER_SIGNALS = (
@@ -38,7 +38,8 @@ PRIVATE_NAMES = (
     *_MODE_STACK,
     *_DISPATCH,
     *_SUSPENSION,
-    *_OVERWRITING,
+    "_foreach_copy_",
+    _PRESERVE_VERSION,
     *_WORKER_SIGNALS,
     "_C._current_graph_task_id",
     "_C._functorch.is_functorch_wrapped_tensor",
@@ -165,7 +166,7 @@ def overwrite(tensors: list[Tensor], values: list[Tensor]) -> None:
 
 def preserved_version(tensor: Tensor) -> AbstractContextManager[Any]:
     """A graph that has saved the tensor does not learn of writes, so they must be undone."""
-    if missing(torch, _OVERWRITING[1:]):
+    if attribute(torch, _PRESERVE_VERSION) is None:
         return nullcontext()
     return torch.autograd.grad_mode._unsafe_preserve_version_counter(tensor)
 

@@ -58,6 +58,12 @@ def whole(tensor: Tensor) -> Tensor:
     return tensor.full_tensor() if hasattr(tensor, "full_tensor") else tensor
 
 
+def local_part(tensor: Tensor) -> Tensor:
+    """DeepSpeed and DTensor each keep a rank's part of a weight in their own way."""
+    tensor = getattr(tensor, "ds_tensor", tensor).detach()
+    return tensor.to_local() if hasattr(tensor, "to_local") else tensor
+
+
 def why_unserved(*things: Any) -> str:
     """In words, a strategy or model that the monitor cannot be sure to leave unharmed."""
     if any(is_a(t, "FullyShardedDataParallel") and not can_free_gathered(t) for t in things):

@@ -12,9 +12,7 @@ from uniformity_monitor._capture.containers import leaves
 from uniformity_monitor._capture.locate.layers import is_a_word, named_layer
 from uniformity_monitor._capture.locate.tape import Tape
 from uniformity_monitor._engine.collector import Collector
-from uniformity_monitor._engine.settings import Settings
-
-_DEFAULT_SAMPLES = 2048
+from uniformity_monitor._engine.settings import DEFAULT_SAMPLES, Settings
 
 _Form = tuple[int, ...] | int
 """The shape of one sample, or only its rank for tokens, whose length varies."""
@@ -48,7 +46,7 @@ def is_about_a_given_argument(error: SetupError, settings: Settings) -> bool:
         "held_out": settings.held_out is not None,
         "views": settings.views is not None,
         "forward": settings.forward is not None,
-        "max_samples": settings.max_samples > _DEFAULT_SAMPLES,
+        "max_samples": settings.max_samples > DEFAULT_SAMPLES,
     }
     return not error.about or any(given[name] for name in error.about)
 

@@ -7,6 +7,7 @@ from torch.nn.parameter import is_lazy
 from uniformity_monitor._base.moments import moment
 from uniformity_monitor._capture._compat import is_ordinary, largest_of_each
 from uniformity_monitor._capture.isolation.isolated import running_statistics
+from uniformity_monitor._capture.sharding import local_part
 from uniformity_monitor._engine import printed
 from uniformity_monitor._engine.engine import Engine
 from uniformity_monitor.report import Alert
@@ -18,7 +19,7 @@ from uniformity_monitor.rules._verdict import ENDED
 def largest_weights(model: nn.Module) -> dict[str, Tensor]:
     """The largest magnitude in each weight, or in this rank's shard. No device is waited for."""
     tensors = {**dict(model.named_parameters()), **running_statistics(model)}
-    shards = {name: _local(tensor) for name, tensor in tensors.items() if not is_lazy(tensor)}
+    shards = {name: local_part(tensor) for name, tensor in tensors.items() if not is_lazy(tensor)}
     shards = {
         name: shard
         for name, shard in shards.items()
@@ -72,9 +73,3 @@ def _non_finite(largest: dict[str, Tensor]) -> set[str]:
     device = next(iter(largest.values())).device
     finite = torch.stack([each.isfinite().to(device) for each in largest.values()]).tolist()
     return {name for name, is_finite in zip(largest, finite, strict=True) if not is_finite}
-
-
-def _local(tensor: Tensor) -> Tensor:
-    """DeepSpeed and DTensor each keep a rank's part of a weight in their own way."""
-    tensor = getattr(tensor, "ds_tensor", tensor).detach()
-    return tensor.to_local() if hasattr(tensor, "to_local") else tensor

@@ -21,6 +21,8 @@ from uniformity_monitor.report import Alert
 from uniformity_monitor.rules import Rule, default_rules
 from uniformity_monitor.rules._episodes import require_rules
 
+DEFAULT_SAMPLES = 2048
+
 Layers = str | Sequence[str] | Mapping[str, str] | None
 
 _LONGEST_NAME = 200
