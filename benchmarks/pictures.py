@@ -13,8 +13,8 @@ from benchmarks.finetune.score import Recording, by_the_rules
 from benchmarks.finetune.store import read
 from examples.demo import train
 from uniformity_monitor import _plots as plots
-from uniformity_monitor._engine.findings import grounds_of
 from uniformity_monitor._plots.canvas import BLUE, GREY, ORANGE, VERMILION
+from uniformity_monitor._session.findings import grounds_of
 from uniformity_monitor.rules._thresholds import QUALITY_LOST, WARNING_SHARE
 from uniformity_monitor.rules._verdict import Quality
 

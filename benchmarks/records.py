@@ -14,8 +14,8 @@ import torch
 from tqdm import tqdm
 
 from uniformity_monitor import Report
-from uniformity_monitor._base.metric_table import WEIGHT_SPIKE
-from uniformity_monitor._base.parts import Group
+from uniformity_monitor._core.metric_table import WEIGHT_SPIKE
+from uniformity_monitor._core.parts import Group
 from uniformity_monitor._measure.weights import weight_spike
 
 FIXTURES = Path(__file__).parents[1] / "tests" / "fixtures"

@@ -12,8 +12,8 @@ import pytest
 import torch
 
 import uniformity_monitor
-from tests.engine.test_towers import FORMS, batches_of, loader
 from tests.models import Collapsing, Validated, held_out, rows, train_loader, trainer_with
+from tests.session.test_towers import FORMS, batches_of, loader
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md"))]

@@ -15,16 +15,20 @@ PACKAGE = "uniformity_monitor"
 TOP_TO_BOTTOM = [
     {"__main__"},
     {"cli", "callback", "monitor", "metric", "losses"},
-    {"_frameworks"},
-    {"_engine"},
+    {"_adapters"},
+    {"_session"},
     {"_diagnose"},
-    {"_capture", "_sinks"},
+    {"_locate", "_sinks"},
+    {"_embed"},
+    {"_data"},
+    {"_isolation"},
+    {"_torch"},
     {"_plots"},
     {"_measure"},
     {"functional", "report"},
     {"_text"},
     {"rules"},
-    {"_base"},
+    {"_core"},
 ]
 FILES = {
     ".".join(path.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__"): path

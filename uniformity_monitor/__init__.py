@@ -5,8 +5,8 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from uniformity_monitor import functional, losses, rules
-    from uniformity_monitor._base.diagnosis import Diagnosis
-    from uniformity_monitor._frameworks.transformers.callback import TransformersMonitor
+    from uniformity_monitor._adapters.transformers.callback import TransformersMonitor
+    from uniformity_monitor._core.diagnosis import Diagnosis
     from uniformity_monitor._measure.analysis import analyze
     from uniformity_monitor.callback import UniformityMonitor
     from uniformity_monitor.metric import RepresentationMetric
@@ -32,11 +32,11 @@ __all__ = [
 # Names load on first use, so that `functional` needs no Lightning and `--help` no torch.
 _HOMES = {
     "Alert": "report",
-    "Diagnosis": "_base.diagnosis",
+    "Diagnosis": "_core.diagnosis",
     "Report": "report",
     "RepresentationMetric": "metric",
     "RepresentationMonitor": "monitor",
-    "TransformersMonitor": "_frameworks.transformers.callback",
+    "TransformersMonitor": "_adapters.transformers.callback",
     "UniformityMonitor": "callback",
     "analyze": "_measure.analysis",
 }

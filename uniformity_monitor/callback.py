@@ -7,22 +7,22 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from typing import Any, Literal
 
-from uniformity_monitor._base.console import Faults, say
-from uniformity_monitor._capture.sharding import why_unserved
-from uniformity_monitor._engine.cadence import Cadence
-from uniformity_monitor._engine.collector import Collector
-from uniformity_monitor._engine.findings import Findings
-from uniformity_monitor._engine.keys import suffix_among
-from uniformity_monitor._engine.lifecycle import Lifecycle
-from uniformity_monitor._engine.rates import Rates
-from uniformity_monitor._engine.record import Record
-from uniformity_monitor._engine.settings import DEFAULT_SAMPLES, Settings, require_rate
-from uniformity_monitor._frameworks.lightning.bases import Callback
-from uniformity_monitor._frameworks.lightning.checked_weights import load_checked_weights
-from uniformity_monitor._frameworks.lightning.environment import runtime_of, sinks_of
-from uniformity_monitor._frameworks.lightning.handoff import Handoff
-from uniformity_monitor._frameworks.lightning.healthy import HealthyFile, line_to_go_on
-from uniformity_monitor._frameworks.lightning.stage import Stage
+from uniformity_monitor._adapters.lightning.bases import Callback
+from uniformity_monitor._adapters.lightning.checked_weights import load_checked_weights
+from uniformity_monitor._adapters.lightning.environment import runtime_of, sinks_of
+from uniformity_monitor._adapters.lightning.handoff import Handoff
+from uniformity_monitor._adapters.lightning.healthy import HealthyFile, line_to_go_on
+from uniformity_monitor._adapters.lightning.stage import Stage
+from uniformity_monitor._core.console import Faults, say
+from uniformity_monitor._session.cadence import Cadence
+from uniformity_monitor._session.collector import Collector
+from uniformity_monitor._session.findings import Findings
+from uniformity_monitor._session.keys import suffix_among
+from uniformity_monitor._session.lifecycle import Lifecycle
+from uniformity_monitor._session.rates import Rates
+from uniformity_monitor._session.record import Record
+from uniformity_monitor._session.settings import DEFAULT_SAMPLES, Settings, require_rate
+from uniformity_monitor._torch.sharding import why_unserved
 from uniformity_monitor.report import Alert
 from uniformity_monitor.rules import Rule
 

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from uniformity_monitor import functional
-from uniformity_monitor._base.gather import gather_views
+from uniformity_monitor._core.gather import gather_views
 from uniformity_monitor.functional._rows import pooled, require_matrix, require_views
 from uniformity_monitor.functional._views import require_view_list
 

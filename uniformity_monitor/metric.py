@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 from torchmetrics import Metric
 
-from uniformity_monitor._base.devices import HOST
-from uniformity_monitor._base.peers import Peers
+from uniformity_monitor._core.devices import HOST
+from uniformity_monitor._core.peers import Peers
 from uniformity_monitor._measure.analysis import summarise
 from uniformity_monitor._measure.statistics import Statistics
 from uniformity_monitor._measure.stored import from_state, state_of

@@ -13,19 +13,19 @@ from typing import Any, Literal
 import torch
 from torch import nn
 
-from uniformity_monitor._base.errors import SetupError
-from uniformity_monitor._capture._compat import unwrapped
-from uniformity_monitor._capture.run.outputs import Pool
-from uniformity_monitor._capture.sharding import why_unserved
-from uniformity_monitor._engine.collector import Collector
-from uniformity_monitor._engine.findings import Findings
-from uniformity_monitor._engine.held_out import held_out_sets
-from uniformity_monitor._engine.lifecycle import Lifecycle, Phase
-from uniformity_monitor._engine.record import Record
-from uniformity_monitor._engine.settings import DEFAULT_SAMPLES, Layers, Settings
-from uniformity_monitor._frameworks import plain
-from uniformity_monitor._frameworks.transformers.texts import for_a_sentence_model
+from uniformity_monitor._adapters import plain
+from uniformity_monitor._adapters.transformers.texts import for_a_sentence_model
+from uniformity_monitor._core.errors import SetupError
+from uniformity_monitor._embed.outputs import Pool
+from uniformity_monitor._session.collector import Collector
+from uniformity_monitor._session.findings import Findings
+from uniformity_monitor._session.held_out import held_out_sets
+from uniformity_monitor._session.lifecycle import Lifecycle, Phase
+from uniformity_monitor._session.record import Record
+from uniformity_monitor._session.settings import DEFAULT_SAMPLES, Layers, Settings
 from uniformity_monitor._sinks.registry import Sinks, from_arguments
+from uniformity_monitor._torch._compat import unwrapped
+from uniformity_monitor._torch.sharding import why_unserved
 from uniformity_monitor.report import Alert, Report
 from uniformity_monitor.rules import Rule
 

@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 from typing import Any
 
-from uniformity_monitor._base.alert import Alert
-from uniformity_monitor._base.measurement import Measurement, Values
+from uniformity_monitor._core.alert import Alert
+from uniformity_monitor._core.measurement import Measurement, Values
 from uniformity_monitor._text.tables import report_html, report_text
 
 __all__ = ["Alert", "Report"]

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 import uniformity_monitor.monitor  # noqa: F401 (its modules must be loaded to be patched)
-from uniformity_monitor._base import devices
+from uniformity_monitor._core import devices
 
 PACKAGE = "uniformity_monitor"
 PASSING_ON = "__torch_dispatch__", "__torch_function__", "_operation", "_backward"

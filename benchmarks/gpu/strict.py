@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
 from benchmarks.gpu.pretence import PACKAGE, PASSING_ON, REPLAYING, Pretence, memory_of
-from uniformity_monitor._capture._compat import DispatchMode
+from uniformity_monitor._torch._compat import DispatchMode
 
 _WAITING = ("_local_scalar_dense", "nonzero", "equal", "masked_select", "bincount", "unique")
 _WAITING += ("_unique", "_linalg_eigh", "_linalg_svd")

@@ -15,7 +15,7 @@ from torch import nn
 
 from benchmarks.speed.tools import finish_background_work, gaussian, now, table, used_megabytes
 from uniformity_monitor import RepresentationMonitor, analyze
-from uniformity_monitor._engine.record import Record
+from uniformity_monitor._session.record import Record
 from uniformity_monitor._sinks.jsonl import append, log_lines
 
 _BETWEEN_CHECKS = 3.0

@@ -8,7 +8,7 @@ import torch
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves, tree_map
 
-from uniformity_monitor._capture._compat import switch_mode
+from uniformity_monitor._torch._compat import switch_mode
 
 MPS, CPU = torch.device("mps", 0), torch.device("cpu")
 MISSING = {"take", "linalg_eigh", "linalg_eigvalsh"}

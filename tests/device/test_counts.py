@@ -8,7 +8,7 @@ from torch.utils.data import DataLoader
 
 from benchmarks.gpu import counts, fits
 from benchmarks.gpu.strict import StrictDevice
-from tests.capture.locate.steps import repel
+from tests.locate.steps import repel
 from tests.models import Model, Stream, Validated, held_out, loader_of, rows, trainer_with
 from uniformity_monitor import RepresentationMonitor, UniformityMonitor
 from uniformity_monitor._measure.limits import working_bytes

@@ -9,7 +9,7 @@ import torch
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
-from tests.capture.locate.steps import repel
+from tests.locate.steps import repel
 from tests.models import X2, Model, X, assert_measured, held_out, loader_of, rows, trainer_with
 from tests.naive import assert_matches
 from uniformity_monitor import RepresentationMonitor, UniformityMonitor

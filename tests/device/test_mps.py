@@ -4,12 +4,12 @@ import pytest
 import torch
 from torch import nn
 
-from tests.capture.locate.steps import repel
 from tests.device.mps import MPS, SimulatedMps
 from tests.device.test_memory import TEXTS, OfPackedTexts, pack
+from tests.locate.steps import repel
 from tests.models import X2, Model, X
 from uniformity_monitor import RepresentationMonitor, analyze
-from uniformity_monitor._capture.containers import to_device
+from uniformity_monitor._torch.containers import to_device
 
 
 class OfMaskedTexts(nn.Module):

@@ -4,11 +4,11 @@ import pytest
 import torch
 
 from benchmarks.gpu.strict import StrictDevice
-from tests.capture.runs import outcome_of, seed_all
+from tests.embed.runs import outcome_of, seed_all
 from tests.models import X2, Model, X, assert_measured, loader_of, trainer_with
 from uniformity_monitor import UniformityMonitor
-from uniformity_monitor._capture.data import parking
-from uniformity_monitor._capture.data.batch import Batch
+from uniformity_monitor._data import parking
+from uniformity_monitor._data.batch import Batch
 
 
 def test_a_check_and_its_baseline_take_the_samples_that_fit(monkeypatch, capsys):

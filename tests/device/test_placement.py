@@ -9,14 +9,14 @@ from torch.nn.utils.rnn import pack_padded_sequence
 
 from benchmarks.gpu.models import Recurrent
 from benchmarks.gpu.strict import StrictDevice
-from tests.capture.locate.steps import repel
+from tests.locate.steps import repel
 from tests.models import loader_of
 from tests.naive import assert_matches
 from uniformity_monitor import RepresentationMonitor
-from uniformity_monitor._base import devices
-from uniformity_monitor._base.peers import Peers
-from uniformity_monitor._capture.containers import to_device
-from uniformity_monitor._capture.isolation.randomness import preserved_rng, seed
+from uniformity_monitor._core import devices
+from uniformity_monitor._core.peers import Peers
+from uniformity_monitor._isolation.randomness import preserved_rng, seed
+from uniformity_monitor._torch.containers import to_device
 
 STEPS, LENGTHS = torch.randn(96, 9, 6), 2 + torch.arange(96) % 7
 SECOND_GPU = torch.device("cuda", 1)

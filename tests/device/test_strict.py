@@ -12,7 +12,7 @@ import torch
 from benchmarks.gpu.strict import StrictDevice
 from tests.models import X
 from uniformity_monitor import analyze, functional
-from uniformity_monitor._base import devices
+from uniformity_monitor._core import devices
 from uniformity_monitor.functional._rows import pooled
 
 BEYOND = torch.tensor([90])

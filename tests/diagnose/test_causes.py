@@ -15,7 +15,7 @@ from tests.diagnose import faults
 from tests.diagnose.faults import Faulty, fit
 from tests.models import Collapsing, Model, held_out, loader_of, rows, train_loader, trainer_with
 from uniformity_monitor import Alert, RepresentationMonitor, UniformityMonitor, rules
-from uniformity_monitor._base.diagnosis import Depth
+from uniformity_monitor._core.diagnosis import Depth
 from uniformity_monitor._diagnose.causes import causes_in
 from uniformity_monitor._diagnose.depth import first_damaged
 from uniformity_monitor._diagnose.evidence import Evidence

@@ -6,12 +6,12 @@ from torch import nn
 from torch.nn import functional as F
 
 from tests.models import X2, X
-from uniformity_monitor._base.peers import Peers
-from uniformity_monitor._capture.locate.layers import Layer
-from uniformity_monitor._capture.run.embedder import Embedder, Reached
-from uniformity_monitor._capture.run.route import PlainRoute
-from uniformity_monitor._capture.runtime import Runtime
+from uniformity_monitor._core.peers import Peers
 from uniformity_monitor._diagnose.experiments import matching_of_calls
+from uniformity_monitor._embed.embedder import Embedder, Reached
+from uniformity_monitor._embed.route import PlainRoute
+from uniformity_monitor._locate.layers import Layer
+from uniformity_monitor._torch.runtime import Runtime
 
 
 class Clustering(nn.Module):

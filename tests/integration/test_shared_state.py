@@ -5,9 +5,9 @@ from accelerate import Accelerator
 from omegaconf import OmegaConf
 from timm.data.loader import MultiEpochsDataLoader
 
-from tests.capture import test_model_state as states
-from tests.capture import test_shared_iterators as iterators
-from tests.capture.runs import outcome_of, reports_of, seed_all
+from tests.embed import test_model_state as states
+from tests.embed import test_shared_iterators as iterators
+from tests.embed.runs import outcome_of, reports_of, seed_all
 from tests.models import Model, held_out
 from uniformity_monitor import RepresentationMonitor, UniformityMonitor
 

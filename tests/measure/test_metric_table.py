@@ -2,7 +2,7 @@
 
 from tests.models import rows
 from uniformity_monitor import analyze, functional
-from uniformity_monitor._base.metric_table import METRICS, ON_REQUEST
+from uniformity_monitor._core.metric_table import METRICS, ON_REQUEST
 from uniformity_monitor._measure.statistics import EXACT_ROWS
 
 

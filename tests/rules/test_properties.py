@@ -9,9 +9,9 @@ from random import Random
 import pytest
 
 from tests.rules.histories import CHANCE, Run, State, random_run
-from uniformity_monitor._base.console import Faults
-from uniformity_monitor._engine.judging import new_alerts
-from uniformity_monitor._engine.record import Record
+from uniformity_monitor._core.console import Faults
+from uniformity_monitor._session.judging import new_alerts
+from uniformity_monitor._session.record import Record
 from uniformity_monitor.rules import default_rules
 from uniformity_monitor.rules._snapshot import diagnose
 from uniformity_monitor.rules._status import BEST_TO_WORST

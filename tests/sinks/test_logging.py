@@ -28,7 +28,7 @@ from tests.models import (
     trainer_with,
 )
 from uniformity_monitor import RepresentationMonitor, UniformityMonitor
-from uniformity_monitor._capture.run import passes
+from uniformity_monitor._embed import passes
 from uniformity_monitor._sinks import publisher
 from uniformity_monitor._sinks.jsonl import read_log
 from uniformity_monitor.cli import main

@@ -12,17 +12,17 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from uniformity_monitor._base.diagnosis import Depth
-from uniformity_monitor._capture import roles
-from uniformity_monitor._capture._compat import is_ordinary
-from uniformity_monitor._capture.containers import leaves
-from uniformity_monitor._capture.data.views import count_rows
-from uniformity_monitor._capture.locate.layers import Layer
-from uniformity_monitor._capture.run.embedder import Embedder, by_route
-from uniformity_monitor._capture.run.grabs import first_argument
-from uniformity_monitor._capture.run.outputs import is_by_node, pool_rows
-from uniformity_monitor._capture.taps import Taps, tappable
+from uniformity_monitor._core.diagnosis import Depth
+from uniformity_monitor._data.views import count_rows
 from uniformity_monitor._diagnose.rows import Matrix, narrowed, on_host, spread_and_rank
+from uniformity_monitor._embed.embedder import Embedder, by_route
+from uniformity_monitor._embed.grabs import first_argument
+from uniformity_monitor._embed.outputs import is_by_node, pool_rows
+from uniformity_monitor._locate.layers import Layer
+from uniformity_monitor._torch import roles
+from uniformity_monitor._torch._compat import is_ordinary
+from uniformity_monitor._torch.containers import leaves
+from uniformity_monitor._torch.taps import Taps, tappable
 from uniformity_monitor.rules._thresholds import POINT_SPREAD
 
 _WIDTH = 128

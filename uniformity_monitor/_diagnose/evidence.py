@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass, field
 
-from uniformity_monitor._base.diagnosis import Depth
+from uniformity_monitor._core.diagnosis import Depth
 from uniformity_monitor._diagnose.depth import Point, Profile
 from uniformity_monitor._diagnose.experiments import Inputs, Matching
 from uniformity_monitor._diagnose.training import Setting, Training

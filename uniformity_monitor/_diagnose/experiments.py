@@ -9,21 +9,21 @@ from typing import Any
 
 import numpy as np
 
-from uniformity_monitor._base.errors import SetupError
-from uniformity_monitor._capture import roles
-from uniformity_monitor._capture.containers import cloned
-from uniformity_monitor._capture.data.batch import Batch
-from uniformity_monitor._capture.data.views import main_tensor
-from uniformity_monitor._capture.isolation.isolated import running_statistics, with_statistics
-from uniformity_monitor._capture.locate.layers import Layer
-from uniformity_monitor._capture.run.embedder import Embedder
-from uniformity_monitor._capture.run.grabs import grabbed, masked_argument
-from uniformity_monitor._capture.run.outputs import RowCountError
-from uniformity_monitor._capture.taps import Taps
+from uniformity_monitor._core.errors import SetupError
+from uniformity_monitor._data.batch import Batch
+from uniformity_monitor._data.views import main_tensor
 from uniformity_monitor._diagnose.depth import Point, profile_of
 from uniformity_monitor._diagnose.rows import Matrix, on_host, rivals_ahead
 from uniformity_monitor._diagnose.witness import Arguments
+from uniformity_monitor._embed.embedder import Embedder
+from uniformity_monitor._embed.grabs import grabbed, masked_argument
+from uniformity_monitor._embed.outputs import RowCountError
+from uniformity_monitor._isolation.isolated import running_statistics, with_statistics
+from uniformity_monitor._locate.layers import Layer
 from uniformity_monitor._measure.similarity import as_rows
+from uniformity_monitor._torch import roles
+from uniformity_monitor._torch.containers import cloned
+from uniformity_monitor._torch.taps import Taps
 
 _FEWEST_ROWS = 3
 

@@ -7,10 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from uniformity_monitor._base.devices import detached
-from uniformity_monitor._capture._compat import is_ordinary, largest_of_each
-from uniformity_monitor._capture.containers import leaves
+from uniformity_monitor._core.devices import detached
 from uniformity_monitor._diagnose.training import Batch
+from uniformity_monitor._torch._compat import is_ordinary, largest_of_each
+from uniformity_monitor._torch.containers import leaves
 
 _INPUTS = 4
 _LOOSE_NUMBERS = 1024

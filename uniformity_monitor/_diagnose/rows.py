@@ -8,7 +8,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from uniformity_monitor._base.devices import host_copy
+from uniformity_monitor._core.devices import host_copy
 from uniformity_monitor.rules._thresholds import ROUNDING_SPREAD
 
 Matrix = NDArray[np.float64]

@@ -7,11 +7,11 @@ from typing import TypeVar
 import numpy as np
 from torch import Tensor
 
-from uniformity_monitor._base.measurement import Measurement
-from uniformity_monitor._base.peers import Peers
-from uniformity_monitor._capture.data.batch import Batch
-from uniformity_monitor._capture.run.intake import Outputs
+from uniformity_monitor._core.measurement import Measurement
+from uniformity_monitor._core.peers import Peers
+from uniformity_monitor._data.batch import Batch
 from uniformity_monitor._diagnose.rows import Matrix, distances, narrowed, on_host, rivals_ahead
+from uniformity_monitor._embed.intake import Outputs
 from uniformity_monitor._measure.similarity import as_rows
 from uniformity_monitor.rules._thresholds import QUALITY_LOST, ROUNDING_SPREAD
 

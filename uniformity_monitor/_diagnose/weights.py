@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from uniformity_monitor._capture._compat import is_ordinary
+from uniformity_monitor._torch._compat import is_ordinary
 
 _MOST_SETTINGS, _MOST_LOSSES = 6, 3
 _ADAPTERS = 0.1

@@ -8,10 +8,10 @@ from typing import Any
 import torch
 from torch import nn
 
-from uniformity_monitor._base.devices import detached
-from uniformity_monitor._capture._compat import in_backward_pass
-from uniformity_monitor._capture.containers import leaves, map_tensors
-from uniformity_monitor._capture.taps import Taps
+from uniformity_monitor._core.devices import detached
+from uniformity_monitor._torch._compat import in_backward_pass
+from uniformity_monitor._torch.containers import leaves, map_tensors
+from uniformity_monitor._torch.taps import Taps
 
 MOST_STEPS = 8
 _MOST_CALLS = 16

@@ -8,9 +8,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from uniformity_monitor._base.devices import HOST
-from uniformity_monitor._base.errors import without_frames
-from uniformity_monitor._base.metric_table import EXACT_ROWS
+from uniformity_monitor._core.devices import HOST
+from uniformity_monitor._core.errors import without_frames
+from uniformity_monitor._core.metric_table import EXACT_ROWS
 from uniformity_monitor._measure.device import measure
 from uniformity_monitor._measure.isotropic import isotropic_metrics
 from uniformity_monitor._measure.parts.summary import parts_on_the_device, with_parts

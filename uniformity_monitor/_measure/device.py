@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from uniformity_monitor._base import devices
+from uniformity_monitor._core import devices
 from uniformity_monitor._measure import tridiagonal
 from uniformity_monitor._measure.quality import measure_quality
 from uniformity_monitor._measure.samples import Sample

@@ -4,7 +4,7 @@ import os
 from contextlib import suppress
 from pathlib import Path
 
-from uniformity_monitor._base.metric_table import EXACT_ROWS
+from uniformity_monitor._core.metric_table import EXACT_ROWS
 
 LARGEST_SIDE = 16_384
 """The eigenvalues of a larger matrix take too long to wait for."""

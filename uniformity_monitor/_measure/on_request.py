@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from uniformity_monitor import functional
-from uniformity_monitor._base.metric_table import METRICS
+from uniformity_monitor._core.metric_table import METRICS
 from uniformity_monitor._measure.similarity import as_rows
 from uniformity_monitor._measure.statistics import Statistics
 from uniformity_monitor.functional._rows import pooled

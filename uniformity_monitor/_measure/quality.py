@@ -5,7 +5,7 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor
 
-from uniformity_monitor._base.metric_table import BALANCED, BALANCED_ROWS, EXACT_ROWS, PAIRS
+from uniformity_monitor._core.metric_table import BALANCED, BALANCED_ROWS, EXACT_ROWS, PAIRS
 from uniformity_monitor._measure.retrieval import Search, retrieval
 from uniformity_monitor._measure.similarity import COSINE, Similarity, for_rows, score_strips
 from uniformity_monitor._measure.statistics import Statistics

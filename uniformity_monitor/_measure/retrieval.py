@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from uniformity_monitor._base import devices
+from uniformity_monitor._core import devices
 from uniformity_monitor._measure.similarity import COSINE, Similarity, as_rows, score_strips
 from uniformity_monitor.functional import _neighbours
 from uniformity_monitor.functional._screening import TIE

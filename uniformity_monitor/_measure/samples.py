@@ -11,7 +11,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from uniformity_monitor._base import devices
+from uniformity_monitor._core import devices
 from uniformity_monitor.functional._rows import pooled
 
 MOST_TEXTS_BY_TOKEN = 512

@@ -11,8 +11,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from uniformity_monitor._base import devices
-from uniformity_monitor._base.metric_table import EXACT_ROWS
+from uniformity_monitor._core import devices
+from uniformity_monitor._core.metric_table import EXACT_ROWS
 from uniformity_monitor._measure.samples import Matched, Sample, joined, row_keys
 from uniformity_monitor._measure.similarity import as_rows
 from uniformity_monitor.functional._pairs import paired_distances

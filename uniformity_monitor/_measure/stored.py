@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from uniformity_monitor._base.versions import require_version
+from uniformity_monitor._core.versions import require_version
 from uniformity_monitor._measure.samples import Matched, Sample
 from uniformity_monitor._measure.statistics import Moments, Statistics, Tally
 

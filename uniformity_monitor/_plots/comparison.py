@@ -10,7 +10,7 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.ticker import MaxNLocator
 
-from uniformity_monitor._base.metric_table import METRICS
+from uniformity_monitor._core.metric_table import METRICS
 from uniformity_monitor._plots import panels
 from uniformity_monitor._plots.canvas import (
     PALETTE,

@@ -9,7 +9,7 @@ from matplotlib.axes import Axes
 from matplotlib.collections import LineCollection
 from matplotlib.ticker import MaxNLocator
 
-from uniformity_monitor._base.metric_table import METRICS
+from uniformity_monitor._core.metric_table import METRICS
 from uniformity_monitor._measure.isotropic import isotropic_spectrum
 from uniformity_monitor._plots.canvas import BLUE, GREY, INK, STATUS_COLOURS, mark, note
 from uniformity_monitor._plots.series import (

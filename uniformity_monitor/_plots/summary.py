@@ -6,8 +6,8 @@ from collections.abc import Mapping, Sequence
 from matplotlib.figure import Figure
 from matplotlib.patches import Rectangle
 
-from uniformity_monitor._base.metric_table import METRICS
-from uniformity_monitor._base.moments import is_dated, moment
+from uniformity_monitor._core.metric_table import METRICS
+from uniformity_monitor._core.moments import is_dated, moment
 from uniformity_monitor._plots import panels
 from uniformity_monitor._plots.canvas import (
     GREY,

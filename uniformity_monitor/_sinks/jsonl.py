@@ -12,10 +12,10 @@ from pathlib import Path
 import fsspec
 from fsspec.core import url_to_fs
 
-from uniformity_monitor._base.diagnosis import Diagnosis
-from uniformity_monitor._base.moments import is_dated, order
-from uniformity_monitor._base.resume import Resume
-from uniformity_monitor._base.versions import require_version
+from uniformity_monitor._core.diagnosis import Diagnosis
+from uniformity_monitor._core.moments import is_dated, order
+from uniformity_monitor._core.resume import Resume
+from uniformity_monitor._core.versions import require_version
 from uniformity_monitor._sinks.base import Update
 from uniformity_monitor.report import Alert, Report
 

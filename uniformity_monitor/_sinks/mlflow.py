@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 from itertools import count
 from typing import TYPE_CHECKING, Any
 
-from uniformity_monitor._base.extras import require_extra
+from uniformity_monitor._core.extras import require_extra
 from uniformity_monitor._sinks._compat import log_stepped_image
 from uniformity_monitor._sinks.base import Rewind, Update, scalars_of
 from uniformity_monitor._sinks.jsonl import update_lines

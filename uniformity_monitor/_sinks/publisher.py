@@ -12,7 +12,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from uniformity_monitor._base.console import Faults
+from uniformity_monitor._core.console import Faults
 from uniformity_monitor._sinks.base import Sink, Update
 from uniformity_monitor._sinks.jsonl import JsonlSink, RunLog
 from uniformity_monitor._sinks.painter import Job, painter_of

@@ -12,8 +12,8 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from uniformity_monitor._base.errors import SetupError
-from uniformity_monitor._base.metric_table import CHARTED
+from uniformity_monitor._core.errors import SetupError
+from uniformity_monitor._core.metric_table import CHARTED
 from uniformity_monitor._sinks.base import Projected, Rewind, Update
 from uniformity_monitor._sinks.names import safe_name
 

@@ -5,9 +5,9 @@ from collections import deque
 from contextlib import ExitStack
 from typing import Any
 
-from uniformity_monitor._base.console import Faults
-from uniformity_monitor._base.errors import SetupError
-from uniformity_monitor._base.extras import require_extra
+from uniformity_monitor._core.console import Faults
+from uniformity_monitor._core.errors import SetupError
+from uniformity_monitor._core.extras import require_extra
 from uniformity_monitor._sinks.base import Update
 from uniformity_monitor._sinks.names import safe_key, safe_name
 from uniformity_monitor._sinks.tags import alert_log, headline, own_tags, tag_changes

@@ -6,7 +6,7 @@ from typing import Any
 import click
 
 from uniformity_monitor import __version__
-from uniformity_monitor._base.metric_table import METRICS
+from uniformity_monitor._core.metric_table import METRICS
 from uniformity_monitor.cli._console import COLLAPSE, Commands
 
 __all__ = ["main"]

@@ -11,7 +11,7 @@ from typing import Any
 
 import click
 
-from uniformity_monitor._base.errors import is_out_of_memory
+from uniformity_monitor._core.errors import is_out_of_memory
 
 # Not on demand, since no library can be loaded once the address space is full.
 if sys.platform != "win32":

@@ -7,7 +7,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from uniformity_monitor._base.extras import MissingExtraError
+from uniformity_monitor._core.extras import MissingExtraError
 from uniformity_monitor._measure.limits import LARGEST_SIDE
 from uniformity_monitor.cli._console import BadInput, listing
 from uniformity_monitor.cli._formats import FORMATS

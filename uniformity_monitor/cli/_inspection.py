@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
 
-from uniformity_monitor._base.parts import FEWEST_IN_A_GROUP
+from uniformity_monitor._core.parts import FEWEST_IN_A_GROUP
 from uniformity_monitor._measure.limits import most_rows, why_too_large
 from uniformity_monitor._text.tables import (
     status_alone,

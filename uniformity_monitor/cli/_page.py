@@ -12,9 +12,9 @@ from typing import TYPE_CHECKING
 import click
 import jinja2
 
-from uniformity_monitor._base.metric_table import HEADLINES, METRICS
-from uniformity_monitor._base.moments import is_dated, moment
-from uniformity_monitor._base.resume import story_of
+from uniformity_monitor._core.metric_table import HEADLINES, METRICS
+from uniformity_monitor._core.moments import is_dated, moment
+from uniformity_monitor._core.resume import story_of
 from uniformity_monitor._text.tables import group_rows, shown, status_alone
 from uniformity_monitor.cli._console import note, print_table, require_writable
 from uniformity_monitor.cli._ranking import Standing, caveats, rank, usual_metric

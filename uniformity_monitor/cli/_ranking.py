@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
-from uniformity_monitor._base.metric_table import METRICS
-from uniformity_monitor._base.moments import is_dated
+from uniformity_monitor._core.metric_table import METRICS
+from uniformity_monitor._core.moments import is_dated
 from uniformity_monitor.cli._runs import LoggedRun
 from uniformity_monitor.report import Report
 from uniformity_monitor.rules._status import Status

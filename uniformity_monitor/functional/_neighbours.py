@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from uniformity_monitor._base import devices
+from uniformity_monitor._core import devices
 from uniformity_monitor.functional._points import product_dtype, tile_side
 from uniformity_monitor.functional._repeats import group_sizes
 from uniformity_monitor.functional._screening import TIE, Screen, screened_ranks

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from uniformity_monitor._base import devices
+from uniformity_monitor._core import devices
 
 EPS = torch.finfo(torch.float64).eps
 NOISE = 4 * EPS

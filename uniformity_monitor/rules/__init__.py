@@ -2,8 +2,8 @@
 
 from collections.abc import Iterable
 
-from uniformity_monitor._base.alert import Alert
-from uniformity_monitor._base.measurement import Measurement
+from uniformity_monitor._core.alert import Alert
+from uniformity_monitor._core.measurement import Measurement
 from uniformity_monitor.rules._complete import CompleteCollapse
 from uniformity_monitor.rules._degraded import Degraded
 from uniformity_monitor.rules._dimensional import DimensionalCollapse

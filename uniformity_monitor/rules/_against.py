@@ -3,9 +3,9 @@
 import math
 from dataclasses import replace
 
-from uniformity_monitor._base.alert import Alert
-from uniformity_monitor._base.measurement import Measurement
-from uniformity_monitor._base.metric_table import WEIGHT_SPIKE
+from uniformity_monitor._core.alert import Alert
+from uniformity_monitor._core.measurement import Measurement
+from uniformity_monitor._core.metric_table import WEIGHT_SPIKE
 from uniformity_monitor.rules._advice import without_advice
 from uniformity_monitor.rules._complete import CompleteCollapse
 from uniformity_monitor.rules._course import Course, course_of

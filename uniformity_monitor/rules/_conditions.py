@@ -7,7 +7,7 @@ from collections.abc import Callable, Container, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
-from uniformity_monitor._base.measurement import Measurement
+from uniformity_monitor._core.measurement import Measurement
 from uniformity_monitor.rules._advice import advised
 from uniformity_monitor.rules._course import Course, advance, checks_between
 from uniformity_monitor.rules._episodes import Finding

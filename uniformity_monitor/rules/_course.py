@@ -9,7 +9,7 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
-from uniformity_monitor._base.measurement import Measurement
+from uniformity_monitor._core.measurement import Measurement
 from uniformity_monitor.rules._history import History
 from uniformity_monitor.rules._readings import (
     QUALITIES,

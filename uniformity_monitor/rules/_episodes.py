@@ -5,10 +5,10 @@ from dataclasses import dataclass, replace
 from itertools import islice
 from typing import Any, Literal, Protocol, runtime_checkable
 
-from uniformity_monitor._base.alert import Alert
-from uniformity_monitor._base.measurement import Measurement
-from uniformity_monitor._base.metric_table import is_joint
-from uniformity_monitor._base.moments import moment
+from uniformity_monitor._core.alert import Alert
+from uniformity_monitor._core.measurement import Measurement
+from uniformity_monitor._core.metric_table import is_joint
+from uniformity_monitor._core.moments import moment
 from uniformity_monitor.rules._history import LOOK_BACK, History
 
 _ESCALATION = ("warning", "critical")

@@ -4,8 +4,8 @@ import math
 from dataclasses import dataclass, replace
 from statistics import median
 
-from uniformity_monitor._base.measurement import Measurement
-from uniformity_monitor._base.parts import Group
+from uniformity_monitor._core.measurement import Measurement
+from uniformity_monitor._core.parts import Group
 from uniformity_monitor.rules._conditions import Trouble, line_for_a_warning
 from uniformity_monitor.rules._parts import has_directions, luck, shows_parts
 from uniformity_monitor.rules._readings import label_metric, skill

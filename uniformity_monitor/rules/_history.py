@@ -6,8 +6,8 @@ from collections import deque
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any, TypeVar
 
-from uniformity_monitor._base.measurement import Measurement
-from uniformity_monitor._base.moments import is_dated
+from uniformity_monitor._core.measurement import Measurement
+from uniformity_monitor._core.moments import is_dated
 from uniformity_monitor.rules._readings import rows_seen
 
 LOOK_BACK = 8

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 
-from uniformity_monitor._base.measurement import Measurement
+from uniformity_monitor._core.measurement import Measurement
 from uniformity_monitor.rules._course import course_of
 from uniformity_monitor.rules._history import LOOK_BACK, History
 from uniformity_monitor.rules._quality import is_retrieval_at_its_ceiling, losses

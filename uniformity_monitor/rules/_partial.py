@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import ClassVar
 
-from uniformity_monitor._base.measurement import Measurement
+from uniformity_monitor._core.measurement import Measurement
 from uniformity_monitor.rules._conditions import Condition, Conditional, Trouble
 from uniformity_monitor.rules._course import GROUP_SHAPES, Course
 from uniformity_monitor.rules._groups import group_in

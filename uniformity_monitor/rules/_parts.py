@@ -3,10 +3,10 @@
 import math
 from collections.abc import Mapping
 
-from uniformity_monitor._base.measurement import Measurement
-from uniformity_monitor._base.metric_table import DIFFERENT_INPUTS, REST_CLUMPED, TIGHT_CLUMP
-from uniformity_monitor._base.moments import is_dated
-from uniformity_monitor._base.parts import Recall
+from uniformity_monitor._core.measurement import Measurement
+from uniformity_monitor._core.metric_table import DIFFERENT_INPUTS, REST_CLUMPED, TIGHT_CLUMP
+from uniformity_monitor._core.moments import is_dated
+from uniformity_monitor._core.parts import Recall
 from uniformity_monitor.rules._conditions import Trouble
 from uniformity_monitor.rules._readings import (
     RANK,

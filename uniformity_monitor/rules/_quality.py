@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass
 
-from uniformity_monitor._base.measurement import Measurement
-from uniformity_monitor._base.metric_table import METRICS
+from uniformity_monitor._core.measurement import Measurement
+from uniformity_monitor._core.metric_table import METRICS
 from uniformity_monitor.rules._course import Course
 from uniformity_monitor.rules._readings import (
     BY_LABELS,

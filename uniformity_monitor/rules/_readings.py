@@ -4,8 +4,8 @@ import math
 from collections.abc import Callable, Sequence
 from itertools import islice, takewhile
 
-from uniformity_monitor._base.measurement import Measurement
-from uniformity_monitor._base.metric_table import BALANCED, BALANCED_ROWS, PAIRS
+from uniformity_monitor._core.measurement import Measurement
+from uniformity_monitor._core.metric_table import BALANCED, BALANCED_ROWS, PAIRS
 from uniformity_monitor.rules._thresholds import (
     CEILING,
     FEW_DIRECTIONS,

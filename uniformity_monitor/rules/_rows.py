@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import ClassVar
 
-from uniformity_monitor._base.measurement import Measurement
-from uniformity_monitor._base.metric_table import LOST_STEPS
+from uniformity_monitor._core.measurement import Measurement
+from uniformity_monitor._core.metric_table import LOST_STEPS
 from uniformity_monitor.rules._advice import advised
 from uniformity_monitor.rules._course import course_of
 from uniformity_monitor.rules._episodes import Finding

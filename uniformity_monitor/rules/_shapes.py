@@ -1,7 +1,7 @@
 """The shapes that are collapsed in any report, whatever came before it."""
 
-from uniformity_monitor._base.measurement import Measurement
-from uniformity_monitor._base.metric_table import is_joint
+from uniformity_monitor._core.measurement import Measurement
+from uniformity_monitor._core.metric_table import is_joint
 from uniformity_monitor.rules._readings import (
     RANK,
     is_measurable,

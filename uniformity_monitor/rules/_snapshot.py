@@ -1,8 +1,8 @@
 """The verdict on one matrix, with no history to say where it is heading."""
 
-from uniformity_monitor._base.alert import Alert
-from uniformity_monitor._base.measurement import Measurement
-from uniformity_monitor._base.metric_table import is_joint
+from uniformity_monitor._core.alert import Alert
+from uniformity_monitor._core.measurement import Measurement
+from uniformity_monitor._core.metric_table import is_joint
 from uniformity_monitor.rules import _complete as complete
 from uniformity_monitor.rules import _dimensional as dimensional
 from uniformity_monitor.rules import _misalignment as misalignment

@@ -3,10 +3,10 @@
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 
-from uniformity_monitor._base.alert import Alert
-from uniformity_monitor._base.measurement import Measurement
-from uniformity_monitor._base.metric_table import METRICS, is_joint
-from uniformity_monitor._base.moments import is_dated
+from uniformity_monitor._core.alert import Alert
+from uniformity_monitor._core.measurement import Measurement
+from uniformity_monitor._core.metric_table import METRICS, is_joint
+from uniformity_monitor._core.moments import is_dated
 from uniformity_monitor.rules._advice import without_advice
 from uniformity_monitor.rules._complete import CompleteCollapse
 from uniformity_monitor.rules._conditions import Conditional, Trouble, troubles_at

@@ -1,7 +1,7 @@
 """What a baseline says about the weights that a run starts from."""
 
-from uniformity_monitor._base.measurement import Measurement
-from uniformity_monitor._base.metric_table import WEIGHT_SPIKE
+from uniformity_monitor._core.measurement import Measurement
+from uniformity_monitor._core.metric_table import WEIGHT_SPIKE
 from uniformity_monitor.rules._readings import QUALITIES, RANK, beats_chance, is_measurable
 from uniformity_monitor.rules._shapes import looks_collapsed
 from uniformity_monitor.rules._thresholds import HIGH_RANK, TRAINED_WEIGHTS, WIDE_SPREAD

@@ -2,7 +2,7 @@
 
 from typing import Literal
 
-from uniformity_monitor._base.alert import Alert
+from uniformity_monitor._core.alert import Alert
 
 Status = Literal["healthy", "cannot_judge", "warning", "collapsed"]
 

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass
 from typing import Literal
 
-from uniformity_monitor._base.measurement import Measurement
-from uniformity_monitor._base.metric_table import METRICS
+from uniformity_monitor._core.measurement import Measurement
+from uniformity_monitor._core.metric_table import METRICS
 from uniformity_monitor.rules._episodes import Finding
 from uniformity_monitor.rules._readings import latest
 from uniformity_monitor.rules._settings import (

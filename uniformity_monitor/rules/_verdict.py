@@ -4,10 +4,10 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import TypeVar
 
-from uniformity_monitor._base.alert import Alert
-from uniformity_monitor._base.measurement import Measurement
-from uniformity_monitor._base.metric_table import METRICS
-from uniformity_monitor._base.moments import is_dated, moment
+from uniformity_monitor._core.alert import Alert
+from uniformity_monitor._core.measurement import Measurement
+from uniformity_monitor._core.metric_table import METRICS
+from uniformity_monitor._core.moments import is_dated, moment
 from uniformity_monitor.rules._advice import without_advice
 from uniformity_monitor.rules._conditions import Trouble
 from uniformity_monitor.rules._episodes import open_alerts

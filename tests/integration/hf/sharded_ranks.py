@@ -21,7 +21,7 @@ from sentence_transformers import (
 from tests.integration.hf import tiny
 from tests.integration.test_transformers import bert
 from uniformity_monitor import TransformersMonitor
-from uniformity_monitor._capture.sharding import is_sharded
+from uniformity_monitor._torch.sharding import is_sharded
 
 ZERO_3 = {
     "train_micro_batch_size_per_gpu": "auto",

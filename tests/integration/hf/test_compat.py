@@ -13,7 +13,7 @@ from transformers.trainer_utils import HPSearchBackend
 from tests.integration.hf import tiny
 from tests.integration.test_transformers import bert
 from uniformity_monitor import TransformersMonitor
-from uniformity_monitor._frameworks.transformers import _compat
+from uniformity_monitor._adapters.transformers import _compat
 
 ROWS = [{"input_ids": [2, 7, 3], "label": 1, "note": 5}] * 4
 

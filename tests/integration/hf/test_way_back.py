@@ -19,7 +19,7 @@ from tests.integration.hf import tiny
 from tests.integration.test_transformers import bert
 from tests.naive import assert_matches
 from uniformity_monitor import RepresentationMonitor, TransformersMonitor
-from uniformity_monitor._frameworks.transformers import _compat
+from uniformity_monitor._adapters.transformers import _compat
 from uniformity_monitor._sinks.jsonl import read_log
 from uniformity_monitor.rules import Threshold
 

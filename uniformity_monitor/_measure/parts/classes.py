@@ -5,7 +5,7 @@ from collections.abc import Mapping
 import numpy as np
 from torch import Tensor
 
-from uniformity_monitor._base.parts import Recall
+from uniformity_monitor._core.parts import Recall
 from uniformity_monitor._measure.parts.members import Members
 
 _FEWEST_ROWS, _MOST_CLASSES = 32, 64

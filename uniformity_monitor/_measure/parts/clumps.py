@@ -12,7 +12,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from uniformity_monitor._base.metric_table import DIFFERENT_INPUTS, REST_CLUMPED, TIGHT_CLUMP
+from uniformity_monitor._core.metric_table import DIFFERENT_INPUTS, REST_CLUMPED, TIGHT_CLUMP
 from uniformity_monitor._measure.parts.members import Members, column_blocks
 from uniformity_monitor.functional._stack import Stack
 

@@ -8,8 +8,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from uniformity_monitor._base import devices
-from uniformity_monitor._base.parts import FEWEST_IN_A_GROUP, Group
+from uniformity_monitor._core import devices
+from uniformity_monitor._core.parts import FEWEST_IN_A_GROUP, Group
 from uniformity_monitor._measure.parts.members import (
     Members,
     column_blocks,

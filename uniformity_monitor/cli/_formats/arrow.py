@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from uniformity_monitor._base.extras import require_extra
+from uniformity_monitor._core.extras import require_extra
 from uniformity_monitor.cli._console import BadInput
 from uniformity_monitor.cli._formats import vectors
 from uniformity_monitor.cli._formats.columns import SAMPLE_ROWS, UNSEEN, Candidate, require_choice

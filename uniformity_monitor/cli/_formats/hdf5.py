@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from uniformity_monitor._base.extras import require_extra
+from uniformity_monitor._core.extras import require_extra
 from uniformity_monitor.cli._arrays import Entry, as_matrix, choose_entry, labels_at
 from uniformity_monitor.cli._console import BadInput, listing
 from uniformity_monitor.cli._matrix import (

@@ -1,0 +1,61 @@
+"""Every use of Lightning's private names. tests/adapters/lightning/test_compat.py tests each.
+
+Each has a fallback, so that a release of Lightning without the name does not end a fit.
+"""
+
+from typing import Any
+
+from uniformity_monitor._core.private_names import attribute, missing
+
+_LOGGER_STEP = "fit_loop.epoch_loop._batches_that_stepped"
+_RESTART = "fit_loop.restarted_mid_epoch", "fit_loop.epoch_loop.restarted_on_train_batch_end"
+_VALIDATION_SOURCE = "fit_loop.epoch_loop.val_loop._data_source.dataloader"
+
+
+def missing_names(trainer: Any) -> list[str]:
+    transfer = "lightning_module._on_before_batch_transfer"
+    return missing(trainer, (_LOGGER_STEP, *_RESTART, _VALIDATION_SOURCE, transfer))
+
+
+def logger_step(trainer: Any) -> int:
+    """The loggers' step, which is not `global_step` when there are several optimisers."""
+    step = attribute(trainer, _LOGGER_STEP)
+    return int(trainer.global_step if step is None else step)
+
+
+def logger_prefix(logger: Any) -> str:
+    """What the logger puts before every key."""
+    prefix = getattr(logger, "_prefix", "")
+    return prefix and prefix + getattr(logger, "LOGGER_JOIN_CHAR", "-")
+
+
+def skipped_epoch_end(trainer: Any) -> bool:
+    """Whether the fit resumes from a checkpoint that was saved after an epoch's last batch."""
+    after_a_batch = all(attribute(trainer, flag) for flag in _RESTART)
+    return bool(after_a_batch and trainer.is_last_batch)
+
+
+def before_batch_transfer(module: Any, batch: Any) -> Any:
+    """Run `on_before_batch_transfer` of the model or of the data module, as Lightning chooses."""
+    if hasattr(module, "_on_before_batch_transfer"):
+        return module._on_before_batch_transfer(batch, dataloader_idx=0)
+    data, hook = module.trainer.datamodule, "on_before_batch_transfer"
+    # Both inherit the hook from DataHooks, and that of a data module that overrides it wins.
+    is_overridden = sum(hook in vars(base) for base in type(data).__mro__) > 1
+    return (data if is_overridden else module).on_before_batch_transfer(batch, 0)
+
+
+def validation_loaders(trainer: Any) -> Any:
+    """Those that were given to `fit`, or that `val_dataloader()` returns, with nothing set up."""
+    loaders = attribute(trainer, _VALIDATION_SOURCE)
+    return None if loaders is None else loaders()
+
+
+def own_sampler(sampler: Any) -> Any:
+    """The user's sampler, if Lightning has wrapped it to distribute it."""
+    return getattr(getattr(sampler, "dataset", None), "_sampler", sampler)
+
+
+def logs_hyperparameters(module: Any) -> bool:
+    """False after `save_hyperparameters(logger=False)`, and wherever that cannot be told."""
+    return bool(getattr(module, "_log_hyperparams", False))

@@ -1,0 +1,139 @@
+"""What the monitor needs to know of a Trainer, from either of Lightning's two packages."""
+
+import math
+import os
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from uniformity_monitor._adapters.lightning import _compat
+from uniformity_monitor._core.peers import Peers
+from uniformity_monitor._core.private_names import warn_of_missing
+from uniformity_monitor._session.rates import Rates
+from uniformity_monitor._sinks.names import safe_key, survives_mlflow_logger
+from uniformity_monitor._sinks.registry import DASHBOARDS, Sinks
+from uniformity_monitor._sinks.tensorboard import last_step_in
+from uniformity_monitor._torch._compat import is_compiled
+from uniformity_monitor._torch.runtime import Runtime
+from uniformity_monitor._torch.sharding import is_a, root_if_sharded
+from uniformity_monitor._torch.taps import replaced_method
+
+
+def runtime_of(trainer: Any) -> Runtime:
+    """The Trainer's own device, batch hooks and precision."""
+    module, precision = trainer.lightning_module, trainer.precision_plugin
+    if trainer.is_global_zero:
+        warn_of_missing("Lightning", _compat.missing_names(trainer))
+
+    def transfer(batch: Any) -> Any:
+        # Hooks often augment only `if self.trainer.training`, and every check must see the same.
+        stage = trainer.state.stage
+        if trainer.training:
+            trainer.validating = True
+        try:
+            return to_device(trainer, batch)
+        finally:
+            trainer.state.stage = stage
+
+    @contextmanager
+    def context() -> Iterator[None]:
+        # What `forward` logs is the user's own curve, which the monitor's pass must not feed.
+        with replaced_method(module, "log", lambda *_, **__: None), precision.forward_context():
+            yield
+
+    bar = trainer.progress_bar_callback
+    return Runtime(
+        device=trainer.strategy.root_device,
+        peers=_peers_of(trainer),
+        transfer=transfer,
+        context=context,
+        sharded_root=root_if_sharded(trainer.strategy.model),
+        observable=not is_compiled(module),
+        own_sampler=_compat.own_sampler,
+        progress_bar=trainer.is_global_zero and getattr(bar, "is_enabled", bar is not None),
+    )
+
+
+def to_device(trainer: Any, batch: Any) -> Any:
+    """Through the user's hooks, as the stage that the Trainer is in would bring it."""
+    batch = trainer.precision_plugin.convert_input(batch)
+    batch = _compat.before_batch_transfer(trainer.lightning_module, batch)
+    return trainer.strategy.batch_to_device(batch, dataloader_idx=0)
+
+
+def rates_of(trainer: Any) -> Rates:
+    steps = trainer.estimated_stepping_batches
+    steps = math.inf if steps < 0 else steps
+    epochs = trainer.max_epochs if (trainer.max_epochs or 0) > 0 else math.inf
+    configs = trainer.lr_scheduler_configs
+    # Under manual optimisation the interval says nothing, and a scheduler may step at each batch.
+    is_manual = not trainer.lightning_module.automatic_optimization
+    lengths = [steps if is_manual or each.interval == "step" else epochs for each in configs]
+    schedulers = [(c.scheduler, n / c.frequency) for c, n in zip(configs, lengths, strict=True)]
+    return Rates(trainer.optimizers, schedulers)
+
+
+def step_after_the_curves(trainer: Any) -> int:
+    """The first that a monitor's curves in TensorBoard have not reached."""
+    boards = [logger for logger in trainer.loggers if is_a(logger, "TensorBoardLogger")]
+    folders = [logger.log_dir for logger in boards if trainer.is_global_zero]
+    return max((last_step_in(folder) + 1 for folder in folders), default=0)
+
+
+def key_for(logger: Any, key: str) -> str:
+    """The name for `key` in this logger. MLflow's would merge or reject some of the user's."""
+    if not is_a(logger, "MLFlowLogger"):
+        return key
+    return key if survives_mlflow_logger(key, _compat.logger_prefix(logger)) else safe_key(key)
+
+
+def _peers_of(trainer: Any) -> Peers:
+    if trainer.world_size == 1:
+        return Peers()
+    peers = Peers.of_this_process(trainer.strategy.root_device)
+    split = trainer.distributed_sampler_kwargs or {}
+    shares_samples = split.get("num_replicas", peers.size) < peers.size
+    return peers.grouped(split["rank"]) if shares_samples else peers
+
+
+def sinks_of(trainer: Any, jsonl: bool | str | os.PathLike[str]) -> Sinks:
+    """The log, and a sink for each logger that can show pictures."""
+    if not trainer.is_global_zero:
+        return Sinks()
+    dashboards = {
+        f"{type(logger).__name__} (logger {index})": dashboard.module.from_logger(
+            logger, _compat.logger_prefix(logger)
+        )
+        for index, logger in enumerate(trainer.loggers)
+        for dashboard in DASHBOARDS.values()
+        if is_a(logger, dashboard.logger_class)
+    }
+    log, chosen = _log_path(trainer, jsonl), _hyperparameters(trainer)
+    return Sinks(dashboards, log, take_scalars=False, hyperparameters=chosen)
+
+
+def _hyperparameters(trainer: Any) -> dict[str, object]:
+    """Those of the model that the Trainer's loggers get, or else two of the optimiser's."""
+    module = trainer.lightning_module
+    if trainer.state.fn != "fit":
+        return {}
+    if module.hparams_initial:
+        is_logged = trainer.loggers and _compat.logs_hyperparameters(module)
+        return dict(module.hparams_initial) if is_logged else {}
+    defaults = next((getattr(each, "defaults", {}) for each in trainer.optimizers), {})
+    return {name: defaults.get(name) for name in ("lr", "weight_decay")}
+
+
+def _log_path(trainer: Any, jsonl: bool | str | os.PathLike[str]) -> str | None:
+    """By default beside a logger's own files, or else a file for this run under the root."""
+    if not isinstance(jsonl, bool):
+        return os.fspath(jsonl)
+    if not jsonl or trainer.fast_dev_run:
+        return None
+    for logger in trainer.loggers:
+        if is_a(logger, "TensorBoardLogger", "CSVLogger"):
+            return os.path.join(logger.log_dir, "uniformity_monitor.jsonl")
+    run_ids = (logger.run_id for logger in trainer.loggers if is_a(logger, "MLFlowLogger"))
+    name = next(run_ids, None) or f"{time.strftime('%Y%m%d-%H%M%S')}-{time.time_ns() % 10**9}"
+    return os.path.join(trainer.default_root_dir, "uniformity_monitor_logs", f"{name}.jsonl")

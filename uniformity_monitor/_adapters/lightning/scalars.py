@@ -1,0 +1,175 @@
+"""Hand a check's scalars to Lightning's loggers, and to the callbacks that read them."""
+
+import math
+from collections.abc import Container, Iterable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+
+from uniformity_monitor._adapters.lightning.environment import key_for
+from uniformity_monitor._core.metric_table import METRICS
+from uniformity_monitor._session.engine import Engine
+from uniformity_monitor._session.printed import sought_backwards
+from uniformity_monitor._session.rate_limit import RateLimit
+from uniformity_monitor._torch.sharding import is_a
+from uniformity_monitor._torch.taps import replaced_method
+
+_HUGE = 1e30
+_NEVER = 2**62
+
+
+def log(trainer: Any, engine: Engine, step: int, *, at_once: bool = False) -> None:
+    """Log through `self.log`, or `at_once` where that would wait for log_every_n_steps."""
+    values = engine.scalars()
+    # `self.log` gives every logger the same key, so those that one must rename are sent directly.
+    direct = {
+        key: value
+        for key, value in values.items()
+        if at_once or any(key_for(logger, key) != key for logger in trainer.loggers)
+    }
+    with engine.faults.contained("Logging"):
+        for key, value in values.items():
+            # All ranks hold the same value, so `max` changes nothing, where a mean would round.
+            trainer.lightning_module.log(
+                key,
+                value,
+                logger=False if key in direct else None,
+                sync_dist=trainer.world_size > 1,
+                reduce_fx="max",
+                batch_size=1,
+            )
+    if direct:
+        log_directly(trainer, engine, step, direct)
+
+
+def log_directly(
+    trainer: Any, engine: Engine, step: int, values: Mapping[str, float] | None = None
+) -> None:
+    """Between epochs, `self.log` would wait for a multiple of log_every_n_steps."""
+    for logger in trainer.loggers:
+        with engine.faults.contained(f"Logging to {type(logger).__name__}"):
+            named = {key_for(logger, key): v for key, v in (values or engine.scalars()).items()}
+            logger.log_metrics(named, step=step)
+
+
+@contextmanager
+def moved_to(step: int, trainer: Any, engine: Engine) -> Iterator[None]:
+    """A new Trainer evaluates at step 0, and TensorBoard drops a curve beyond a new point."""
+
+    def log_metrics(log: Any, metrics: Mapping[str, float], *args: Any, **kwargs: Any) -> None:
+        log({key: value for key, value in metrics.items() if key not in own}, *args, **kwargs)
+        log({key: value for key, value in metrics.items() if key in own}, step)
+
+    own = engine.scalars()
+    with ExitStack() as stack:
+        for logger in (each for each in trainer.loggers if is_a(each, "TensorBoardLogger")):
+            apart = partial(log_metrics, logger.log_metrics)
+            stack.enter_context(replaced_method(logger, "log_metrics", apart))
+        yield
+
+
+def log_rate(trainer: Any, engine: Engine, rate: float) -> None:
+    with engine.faults.contained("Logging"):
+        trainer.lightning_module.log("learning_rate_in_force", rate, on_step=True, batch_size=1)
+
+
+@contextmanager
+def with_rates_in_force(trainer: Any, limit: RateLimit) -> Iterator[None]:
+    """Have a LearningRateMonitor log what the optimiser steps with, and not the schedule's own."""
+    with ExitStack() as stack:
+        for reader in (each for each in trainer.callbacks if is_a(each, "LearningRateMonitor")):
+            for hook in ("on_train_batch_start", "on_train_epoch_start"):
+                shown = partial(_call_with_rates_shown, limit, getattr(reader, hook))
+                stack.enter_context(replaced_method(reader, hook, shown))
+        yield
+
+
+@contextmanager
+def without_stale_readings(trainer: Any, engine: Engine) -> Iterator[None]:
+    """Have Lightning skip a ReduceLROnPlateau whose key the latest check has not measured."""
+    stale = watched_keys(trainer, engine.keys.all()).keys() - engine.scalars().keys()
+    with ExitStack() as stack:
+        for config in trainer.lr_scheduler_configs:
+            if config.monitor in stale:
+                stack.callback(setattr, config, "frequency", config.frequency)
+                config.frequency = _NEVER
+        yield
+
+
+def supply(trainer: Any, scalars: Mapping[str, float]) -> None:
+    """Fill in keys that other callbacks would end the fit for, after a resume or a fault."""
+    metrics, device = trainer.callback_metrics, trainer.strategy.root_device
+    for key in scalars.keys() - metrics.keys():
+        metrics[key] = torch.tensor(scalars[key], device=device)
+
+
+def watched_keys(trainer: Any, names: Iterable[str], epoch: int | None = None) -> dict[str, float]:
+    """The layers' keys that a ModelCheckpoint, an EarlyStopping or a scheduler reads.
+
+    With `epoch`, only those read in it. Each comes with a value that its reader will
+    never take for an improvement.
+    """
+    keys = {f"{name}/{metric}" for name in names for metric in (*METRICS, "collapsed")}
+    return {
+        reader.monitor: _worst_for(reader)
+        for reader in _readers(trainer, keys)
+        if epoch is None or _reads_in(reader, epoch)
+    }
+
+
+def note_wrong_modes(trainer: Any, keys: Container[str], engine: Engine) -> None:
+    """Lightning's readers minimise unless told otherwise, and most of the metrics should rise."""
+    for reader in _readers(trainer, keys):
+        seeker = _seeker(reader)
+        if other := {"min": "max", "max": "min"}.get(getattr(seeker, "mode", "")):
+            name, remedy = type(seeker).__name__, f'mode="{other}"'
+            if note := sought_backwards(reader.monitor, name, remedy, seeks_highest=other == "min"):
+                engine.reporter.say_once(note, note)
+
+
+def hold_patience(trainer: Any, keys: Container[str], held: dict[int, int], *, blind: bool) -> None:
+    """Keep an EarlyStopping from counting a lost check as one without improvement.
+
+    It cannot skip a reading, so its count is set one back before each. `held` keeps the counts.
+    """
+    for reader in trainer.callbacks:
+        if not is_a(reader, "EarlyStopping") or reader.monitor not in keys:
+            continue
+        if blind:
+            reader.wait_count = held.setdefault(id(reader), reader.wait_count) - 1
+        else:
+            reader.wait_count = held.pop(id(reader), reader.wait_count)
+
+
+def _call_with_rates_shown(limit: RateLimit, hook: Any, *args: Any, **kwargs: Any) -> None:
+    with limit.shown():
+        hook(*args, **kwargs)
+
+
+def _readers(trainer: Any, keys: Container[str]) -> list[Any]:
+    return [
+        reader
+        for reader in [*trainer.callbacks, *trainer.lr_scheduler_configs]
+        if isinstance(key := getattr(reader, "monitor", None), str) and key in keys
+    ]
+
+
+def _seeker(reader: Any) -> Any:
+    """What holds its `mode`."""
+    return getattr(reader, "scheduler", reader)
+
+
+def _worst_for(reader: Any) -> float:
+    """The worst value that does not make it end the fit at once."""
+    if (limit := getattr(reader, "divergence_threshold", None)) is not None:
+        # Just inside, since the value is rounded to float32.
+        return float(limit + math.copysign(1e-6 * abs(limit), 1 if reader.mode == "max" else -1))
+    return -_HUGE if getattr(_seeker(reader), "mode", "") == "max" else _HUGE
+
+
+def _reads_in(reader: Any, epoch: int) -> bool:
+    # It is 0 for a ModelCheckpoint that saves by step or by time.
+    every = getattr(reader, "every_n_epochs", 1)
+    return bool(every) and (epoch + 1) % every == 0

@@ -1,0 +1,258 @@
+"""Which batches a Trainer has for a check: held-out, evaluation or training samples."""
+
+import copy
+from collections.abc import Callable, Mapping, Sized
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils.data import DataLoader, Dataset, IterableDataset
+
+from uniformity_monitor._adapters.transformers import _compat
+from uniformity_monitor._adapters.transformers.collators import (
+    Tokeniser,
+    WithGroups,
+    tokenizer_of,
+)
+from uniformity_monitor._adapters.transformers.sentences import (
+    DATASET_NAME,
+    LABEL_COLUMNS,
+    Row,
+    as_row,
+    first_item,
+    has_negatives,
+    input_columns,
+    is_a_table,
+    is_default_views,
+    is_text,
+    label_column,
+    matching_scores,
+    trains_sentences,
+)
+from uniformity_monitor._core.console import say
+from uniformity_monitor._core.errors import SetupError
+from uniformity_monitor._data.batch import GROUPS_KEY
+from uniformity_monitor._data.loaders import first_items, scattered
+from uniformity_monitor._data.sources import LoaderSource, TrainingSource
+from uniformity_monitor._data.views import main_tensor
+from uniformity_monitor._isolation.randomness import preserved_rng, seed
+from uniformity_monitor._session.collector import Collector
+from uniformity_monitor._session.held_out import FIRST, Sets
+from uniformity_monitor._session.settings import Settings
+from uniformity_monitor._torch.containers import leaves
+from uniformity_monitor._torch.sharding import is_a
+
+_TRAINING = "the training set, logged under _train keys. Set eval_dataset for held-out values"
+_FEWEST_IN_A_BATCH = 2
+_AXES_OF_AN_IMAGE = 3
+
+
+def sets_for(collector: Collector, trainer: Any, evaluated: Any = None) -> Sets:
+    """`evaluated` is the dataset of an evaluation outside training, which may be another."""
+    sets, origin = _chosen(collector.settings.held_out, trainer, evaluated)
+    sources, are_required = {}, collector.settings.held_out is not None
+    for key, data in sets.items():
+        name = f"{origin.rstrip('=')}[{key!r}]" if key else origin
+        try:
+            with preserved_rng(collector.runtime.device):
+                seed(0, collector.runtime.device)
+                sources[key] = _source(collector, trainer, data, name)
+        except Exception as error:
+            if are_required or not sources:
+                raise
+            if collector.runtime.peers.rank == 0:
+                say(f"{name} cannot be read, and is left out. {type(error).__name__}: {error}")
+        else:
+            sources[key].suffix = TrainingSource.suffix if origin == _TRAINING else ""
+    if evaluated is not None and isinstance(trainer.eval_dataset, Mapping) and not are_required:
+        # The Trainer evaluates its sets one at a time, and only some may have groups.
+        sources[FIRST].reader.may_lack = ("groups", "labels")
+    return Sets.of(sources, are_required=are_required)
+
+
+def holds_pairs(settings: Settings, trainer: Any) -> bool:
+    """Whether the samples of the first set that would be measured are two texts or more."""
+
+    def are_pairs(data: Any) -> bool:
+        if not is_a_table(data):
+            return False
+        first = first_item(data)
+        return is_text(first) and len({*input_columns(as_row(first, {}))} - {settings.groups}) > 1
+
+    return are_pairs(next(iter(_chosen(settings.held_out, trainer, None)[0].values())))
+
+
+def _chosen(held_out: Any, trainer: Any, evaluated: Any) -> tuple[dict[str, Any], str]:
+    """The sets by name, and where they come from."""
+    options = {
+        "held_out=": held_out,
+        "the evaluated dataset": evaluated,
+        "eval_dataset": trainer.eval_dataset,
+        _TRAINING: trainer.train_dataset,
+    }
+    origin, data = next(((k, v) for k, v in options.items() if v is not None), ("", None))
+    if data is None:
+        message = "The Trainer has no dataset. Set held_out= to a DataLoader or a Dataset."
+        raise SetupError(message, about=["held_out"])
+    if not isinstance(data, Mapping):
+        return {FIRST: data}, origin
+    if origin == _TRAINING:
+        return {FIRST: next(iter(data.values()))}, origin
+    return {str(key): each for key, each in data.items()}, origin
+
+
+def _source(collector: Collector, trainer: Any, data: Any, name: str) -> LoaderSource:
+    given = collector.settings.held_out is not None
+    if isinstance(data, DataLoader) or (isinstance(data, Sized) and not len(data)):
+        return collector.loader_source(data, name)
+    # A collator may make its random generator at its first call.
+    collator = copy.copy(trainer.data_collator)
+    first = first_item(data) if is_a_table(data) else None
+    # A table of `datasets` holds samples, whatever their shape.
+    may_hold_batches = not isinstance(data, Dataset) and not hasattr(data, "column_names")
+    if given and may_hold_batches and _is_a_batch(first, trainer):
+        return collector.loader_source(data, name)
+    column = collector.settings.groups
+    if isinstance(first, Mapping):
+        first = {key: value for key, value in first.items() if key != column}
+    if trains_sentences(trainer) or (given and is_text(first)):
+        return _text_source(collector, trainer, data, name, collator)
+    if isinstance(column, str):
+        collator = WithGroups(_compat.removing_unused_columns(trainer, collator), column)
+    else:
+        data, collator = _compat.without_unused_columns(trainer, data, collator)
+    return _batched(collector, trainer, data, collator, name)
+
+
+def _batched(
+    collector: Collector, trainer: Any, data: Any, collator: Callable[..., Any], name: str
+) -> LoaderSource:
+    """In batches as large as training's, unless its first step shows that it runs fewer at once."""
+    args = trainer.args
+    size = max(args.per_device_eval_batch_size, args.per_device_train_batch_size)
+    workers = 0 if isinstance(data, list) else args.dataloader_num_workers
+    # Older versions of transformers have no such argument.
+    start_method = getattr(args, "dataloader_multiprocessing_context", None)
+    loader = DataLoader(
+        data,
+        max(size, _FEWEST_IN_A_BATCH),
+        collate_fn=collator,
+        num_workers=workers,
+        persistent_workers=bool(workers) and args.dataloader_persistent_workers,
+        multiprocessing_context=start_method if workers else None,
+    )
+    source = collector.loader_source(loader, name)
+    source.evaluated_rows = args.per_device_eval_batch_size
+    return source
+
+
+def _is_a_batch(item: Any, trainer: Any) -> bool:
+    """Whether an item of `held_out=` has been collated already."""
+    main = main_tensor(item)
+    if item is None or main is None:
+        return item is None
+    if not isinstance(item, Mapping) or trains_sentences(trainer):
+        return True
+    sizes = {len(tensor) if tensor.ndim else 0 for tensor in leaves(item)}
+    return len(sizes) == 1 and main.ndim > _axes_of_a_sample(item, trainer)
+
+
+def _axes_of_a_sample(item: Mapping[str, Any], trainer: Any) -> int:
+    """Those of the training set's, if it holds tensors too, and otherwise the usual number."""
+    data = trainer.train_dataset
+    has_rows = is_a_table(data) and isinstance(data, Sized) and len(data) > 0
+    sample = main_tensor(data[0]) if has_rows else None
+    if sample is not None:
+        return sample.ndim
+    return _AXES_OF_AN_IMAGE if "pixel_values" in item else 1
+
+
+def _text_source(
+    collector: Collector, trainer: Any, data: Any, name: str, collator: Callable[..., Any]
+) -> LoaderSource:
+    chosen_by_user = not is_default_views(collector.settings.views)
+    budget, like = collector.settings.max_samples, _training_row(trainer)
+    if isinstance(data, IterableDataset) or not isinstance(data, Sized):
+        items = first_items(data, budget)
+        places = list(range(len(items)))
+    else:
+        table: Any = data
+        places = scattered(len(data), budget)
+        items = [table[index] for index in places]
+    column = collector.settings.groups
+    rows = [as_row(item, like) for item in items]
+    # The column of groups is no text to embed, so it joins the rows again at the end.
+    groups = (
+        [row.get(column) for row in rows] if isinstance(column, str) and column in rows[0] else []
+    )
+    if column not in (*LABEL_COLUMNS, DATASET_NAME):
+        rows = [{key: value for key, value in row.items() if key != column} for row in rows]
+    given = collector.settings.held_out is not None
+    if given and not set(input_columns(rows[0])) & _mapped_columns(collator):
+        rows = [_renamed(row, like) for row in rows]
+    if not trains_sentences(trainer):
+        collator = Tokeniser(tokenizer_of(trainer))
+        rows = [
+            {k: v for k, v in row.items() if isinstance(v, str) or k == label_column(row)}
+            for row in rows
+        ]
+    label, columns = label_column(rows[0]), input_columns(rows[0])
+    classes = getattr((getattr(data, "features", None) or {}).get(label), "names", None)
+    loss = getattr(trainer, "loss", None)
+    loss = loss.get(rows[0].get(DATASET_NAME)) if isinstance(loss, Mapping) else loss
+    by_softmax = isinstance(loss, nn.Module) and any(is_a(m, "SoftmaxLoss") for m in loss.modules())
+    matches = len(columns) == 1 or matching_scores(rows, classes, by_softmax=by_softmax)
+    negatives = bool(matches) and not chosen_by_user and has_negatives(rows[0], collector.settings)
+    kept = 2 if matches or collector.settings.pair else 1
+    dropped = [] if chosen_by_user or negatives else columns[kept:]
+    rows = [{key: value for key, value in row.items() if key not in dropped} for row in rows]
+    if groups:
+        rows = [{**row, GROUPS_KEY: group} for row, group in zip(rows, groups, strict=True)]
+        collator = WithGroups(collator, GROUPS_KEY)
+    # Texts of like length need little padding, which is most of the cost of short ones.
+    lengths = [sum(len(row[c]) for c in columns if isinstance(row.get(c), str)) for row in rows]
+    order = sorted(range(len(rows)), key=lambda index: -lengths[index])
+    source = _batched(collector, trainer, [rows[index] for index in order], collator, name)
+    source.origins = [places[index] for index in order]
+    if negatives:
+        source.reader.negatives = partial(_later_columns, trainer)
+    if len(columns) > 1 and source.reader.labels is None:
+        # The label is the pair's, and says nothing of either text alone.
+        source.reader.labels = False
+    if not matches and collector.settings.pair:
+        matches = partial(torch.zeros_like, dtype=torch.bool)
+    if callable(matches):
+        source.reader.scores = partial(_scores, matches)
+    return source
+
+
+def _later_columns(trainer: Any, batch: Any) -> list[Any]:
+    columns = trainer.collect_features(batch)[0] if trains_sentences(trainer) else batch["views"]
+    return list(columns[2:])
+
+
+def _scores(matches: Callable[[Tensor], Tensor], batch: Any) -> Tensor:
+    return matches(batch["label"].flatten())
+
+
+def _training_row(trainer: Any) -> Row:
+    """A sample of the training set, whose columns decide the prompts."""
+    data = trainer.train_dataset
+    data = next(iter(data.values())) if isinstance(data, Mapping) else data
+    known = trains_sentences(trainer) and data is not None
+    return (first_item(data) or {}) if known else {}
+
+
+def _renamed(row: Row, like: Row) -> Row:
+    """With the training set's names, by position, since prompts and routes go by name."""
+    own, theirs = input_columns(row), input_columns(like)
+    names = {} if set(own) & set(theirs) else dict(zip(own, theirs, strict=False))
+    return {names.get(name, name): value for name, value in row.items()}
+
+
+def _mapped_columns(collator: Any) -> set[str]:
+    """The names that the user has given a prompt or a route."""
+    maps = [getattr(collator, name, None) for name in ("prompts", "router_mapping")]
+    maps += [inner for each in maps if isinstance(each, Mapping) for inner in each.values()]
+    return {name for each in maps if isinstance(each, Mapping) for name in each}

@@ -1,0 +1,81 @@
+"""What the monitor needs to know of a Hugging Face Trainer."""
+
+import os
+from contextlib import ExitStack
+from functools import partial
+from typing import Any
+
+from uniformity_monitor._adapters.transformers import _compat
+from uniformity_monitor._adapters.transformers.hub import default_log
+from uniformity_monitor._core.peers import Peers
+from uniformity_monitor._core.private_names import warn_of_missing
+from uniformity_monitor._sinks.registry import DASHBOARDS, Sinks
+from uniformity_monitor._torch.runtime import Runtime
+from uniformity_monitor._torch.sharding import (
+    XLA,
+    is_a,
+    root_if_sharded,
+    splits_samples_work,
+    why_unserved,
+)
+
+_HYPERPARAMETERS = (
+    *("learning_rate", "weight_decay", "warmup_steps", "per_device_train_batch_size"),
+    *("gradient_accumulation_steps", "num_train_epochs", "seed"),
+)
+
+
+def why_it_stays_out(trainer: Any) -> str:
+    """In words, a set-up that the monitor cannot be sure to leave unharmed."""
+    layout = getattr(trainer.accelerator, "parallelism_config", None)
+    by_sequence = max(getattr(layout, name, 1) for name in ("cp_size", "sp_size")) > 1
+    if trainer.args.device.type == "xla":
+        return XLA
+    if is_a(trainer.model, "CrossEncoder"):
+        return "a CrossEncoder, which scores pairs and has no embedding"
+    if splits_samples_work(trainer.model) or by_sequence:
+        return "a Trainer that splits each sample's work over ranks"
+    return why_unserved(*trainer.model.modules())
+
+
+def runtime_of(trainer: Any) -> Runtime:
+    peers = Peers.of_this_process(trainer.args.device) if trainer.args.world_size > 1 else Peers()
+    if peers.rank == 0:
+        warn_of_missing("transformers", _compat.missing_names(trainer))
+    return Runtime(
+        device=trainer.args.device,
+        peers=peers,
+        transfer=partial(_compat.to_device, trainer),
+        context=trainer.accelerator.autocast,
+        sharded_root=root_if_sharded(trainer.model_wrapped),
+        progress_bar=peers.rank == 0 and not trainer.args.disable_tqdm,
+        observable=not trainer.args.torch_compile,
+    )
+
+
+def sinks_of(trainer: Any, jsonl: bool | str | os.PathLike[str], resources: ExitStack) -> Sinks:
+    """The log, and a sink beside each of the callbacks that `report_to` has added."""
+    if not trainer.is_world_process_zero():
+        return Sinks()
+    found = {
+        dashboard.title: dashboard.module.from_trainer_callback(callback, resources)
+        for callback in trainer.callback_handler.callbacks
+        for dashboard in DASHBOARDS.values()
+        if is_a(callback, dashboard.callback_class)
+    }
+    chosen = {name: getattr(trainer.args, name, None) for name in _HYPERPARAMETERS}
+    return Sinks(
+        {title: sink for title, sink in found.items() if sink},
+        log_path(trainer, jsonl),
+        hyperparameters=chosen | (trainer.state.trial_params or {}),
+    )
+
+
+def log_path(trainer: Any, jsonl: bool | str | os.PathLike[str]) -> str | None:
+    if not isinstance(jsonl, bool):
+        return os.fspath(jsonl)
+    if not jsonl:
+        return None
+    # An older Trainer does not tell its callbacks of a push.
+    is_pushed = trainer.args.push_to_hub or not hasattr(trainer.callback_handler, "on_push_begin")
+    return default_log(_compat.output_folder(trainer), is_pushed=is_pushed)

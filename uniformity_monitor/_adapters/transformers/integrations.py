@@ -1,0 +1,25 @@
+"""A check's values for a Trainer's integrations."""
+
+import copy
+from collections.abc import Mapping
+from typing import Any
+
+from uniformity_monitor._core.console import Faults
+from uniformity_monitor._sinks.registry import DASHBOARDS
+from uniformity_monitor._torch.sharding import is_a
+
+_SERVED_OTHERWISE = (
+    *("TransformersMonitor", "PrinterCallback", "ProgressCallback", "NotebookProgressCallback"),
+    *(dashboard.callback_class for dashboard in DASHBOARDS.values()),
+)
+
+
+def tell_integrations(trainer: Any, scalars: Mapping[str, float], faults: Faults) -> None:
+    """Through `on_log`. `Trainer.log` would also print them, keep them, and skip its next log."""
+    for callback in trainer.callback_handler.callbacks:
+        if scalars and not is_a(callback, *_SERVED_OTHERWISE):
+            handler, logs = copy.copy(trainer.callback_handler), {**scalars}
+            handler.callbacks, logs["epoch"] = [callback], trainer.state.epoch or 0.0
+            with faults.contained(f"Logging to {type(callback).__name__}"):
+                given = trainer.args, trainer.state, copy.copy(trainer.control)
+                handler.call_event("on_log", *given, logs=logs)

@@ -1,1 +1,0 @@
-"""From a model and its batches to embeddings, without changing either."""

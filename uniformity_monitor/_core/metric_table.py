@@ -1,0 +1,119 @@
+"""Every metric of a report: what it needs, which direction is better, and how it is worded."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from uniformity_monitor._core.measurement import Measurement
+
+
+@dataclass(frozen=True)
+class MetricInfo:
+    label: str
+    better: Literal["higher", "lower"] | None
+    needs: Literal[
+        "rows", "two views", "labels", "a pair", "groups", "tokens", "a sample", "odd batches"
+    ] = "rows"
+    """A sample is taken only where there are too many rows to keep."""
+    on_request: bool = False
+    """Whether `extra_metrics=` must name it. It is then the function of `functional` so named."""
+    headline: int = 0
+    """Its place, from 1, among the few that a table of runs shows."""
+    reading: str = ""
+    """How to read its curve. A headline metric that has this gets a chart."""
+    ranks_runs: bool = False
+
+    @property
+    def title(self) -> str:
+        return self.label[0].upper() + self.label[1:]
+
+    @property
+    def chart_title(self) -> str:
+        return f"{self.title} ({self.reading})"
+
+
+BALANCED = "knn_balanced_accuracy"
+LOST_STEPS = "lost_steps"
+"""The share of the training batches since the last check whose loss was not finite."""
+
+_SPREAD_OUT = "lower is more spread out"
+
+METRICS = {
+    "uniformity": MetricInfo(
+        "uniformity", "lower", headline=3, reading=_SPREAD_OUT, ranks_runs=True
+    ),
+    "uniformity_stderr": MetricInfo("standard error of uniformity", None, "a sample"),
+    "alignment": MetricInfo(
+        "alignment", "lower", "two views", headline=5, reading="lower is closer views"
+    ),
+    "wasserstein": MetricInfo("W₂", "lower", headline=4, reading=_SPREAD_OUT, ranks_runs=True),
+    "vne": MetricInfo("von Neumann entropy", "higher"),
+    "effective_rank": MetricInfo(
+        "effective rank", "higher", headline=1, reading="1 is collapsed", ranks_runs=True
+    ),
+    "centred_effective_rank": MetricInfo("centred effective rank", "higher"),
+    "rankme": MetricInfo("RankMe", "higher", headline=2, ranks_runs=True),
+    "spread": MetricInfo("spread", "higher", headline=6, reading="0 is one point"),
+    "isoscore": MetricInfo("IsoScore", "higher"),
+    "dims_95": MetricInfo("dimensions for 95% of the variance", "higher"),
+    "dead_dims": MetricInfo("dead dimensions", "lower"),
+    "zero_rows": MetricInfo("zero rows", "lower"),
+    "non_finite_rows": MetricInfo("non-finite rows", "lower"),
+    "view_retrieval": MetricInfo("view retrieval", "higher", "two views", ranks_runs=True),
+    "knn_accuracy": MetricInfo("kNN accuracy", "higher", "labels", ranks_runs=True),
+    BALANCED: MetricInfo("balanced kNN accuracy", "higher", "labels", ranks_runs=True),
+    "pair_retrieval": MetricInfo("pair retrieval", "higher", "a pair"),
+    "modality_gap": MetricInfo("modality gap", None, "a pair"),
+    "mean_cosine": MetricInfo("mean cosine", "lower"),
+    "mean_norm": MetricInfo("mean norm", None),
+    "distinct_rows": MetricInfo("distinct rows", "higher"),
+    "row_perplexity": MetricInfo("row perplexity", "higher"),
+    "clump_share": MetricInfo("share of the largest clump", "lower"),
+    "point_share": MetricInfo("share of the commonest vector", "lower"),
+    "worst_group_spread": MetricInfo("worst group's spread", "higher", "groups"),
+    "worst_group_rank": MetricInfo("worst group's rank", "higher", "groups"),
+    "worst_group_quality": MetricInfo("worst group's quality", "higher", "groups"),
+    "token_spread": MetricInfo("spread of a sample's tokens", "higher", "tokens"),
+    "token_dependence": MetricInfo("tokens' dependence on the sample", "higher", "tokens"),
+    "skipped_batches": MetricInfo("skipped batches", "lower", "odd batches"),
+    LOST_STEPS: MetricInfo("share of steps without a finite loss", "lower", "odd batches"),
+    "alpha_req": MetricInfo("α-ReQ", None, on_request=True),
+    "bhattacharyya": MetricInfo("Bhattacharyya distance", "lower", on_request=True),
+    "gaussian_kl": MetricInfo("KL divergence", "lower", on_request=True),
+    "lidar": MetricInfo("LiDAR", "higher", "two views", on_request=True),
+    "stable_rank": MetricInfo("stable rank", "higher", on_request=True),
+    "total_correlation": MetricInfo("total correlation", "lower", on_request=True),
+}
+
+EXACT_ROWS = 16_384
+"""Up to this many rows are all kept, and uniformity is exact."""
+
+WEIGHT_SPIKE = "weight_spike"
+"""In a baseline's `reference`: about 1 if the weights are as they were drawn."""
+
+PAIRS = "pairs"
+"""In `reference`: how many samples retrieval was measured on, if only some had a partner."""
+
+BALANCED_ROWS = "balanced_rows"
+"""In `reference`: how many rows in equal classes would make balanced accuracy as precise."""
+
+REST_CLUMPED = "clump_share_elsewhere"
+"""In `reference`: the share of the rows outside the largest clump that lie around a typical one."""
+
+TIGHT_CLUMP = "tight_clump_share"
+"""In `reference`: as `clump_share`, within a radius that is a third as large."""
+
+DIFFERENT_INPUTS = "different_inputs"
+"""In `reference`: how many there were, if the rows' inputs are known."""
+
+ON_REQUEST = tuple(name for name, info in METRICS.items() if info.on_request)
+HEADLINES = {
+    name: info
+    for name, info in sorted(METRICS.items(), key=lambda item: item[1].headline)
+    if info.headline
+}
+CHARTED = {name: info for name, info in HEADLINES.items() if info.reading}
+
+
+def is_joint(report: Measurement) -> bool:
+    """Whether it is of a pair of towers, and so has no spectrum and few metrics."""
+    return "modality_gap" in report.metrics

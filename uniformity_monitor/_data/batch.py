@@ -1,0 +1,265 @@
+"""A loader's batch as views and labels."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import Any, TypeVar
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from uniformity_monitor._core.devices import host_copy
+from uniformity_monitor._core.errors import SetupError, blamed_on
+from uniformity_monitor._data.layout import CLASS_WORDS, Place, find_layout
+from uniformity_monitor._data.views import count_rows, take_rows
+from uniformity_monitor._torch.containers import (
+    entries,
+    is_graph,
+    leaves,
+    map_tensors,
+    outline,
+    plain,
+    to_device,
+)
+from uniformity_monitor._torch.roles import words
+from uniformity_monitor._torch.sparse import is_sparse
+from uniformity_monitor.functional._labels import as_groups, as_labels, is_one_partition
+
+_SCORE_WORDS = CLASS_WORDS | {"click", "clicked", "score", "scores", "match", "relevant"}
+
+GROUPS_KEY = "uniformity_monitor.groups"
+"""Where a front end leaves the column of groups, which its collator would not keep."""
+
+_T = TypeVar("_T")
+
+
+@dataclass(frozen=True)
+class Batch:
+    views: list[Any]
+    """One, or two of the same samples."""
+    labels: Tensor | None = None
+    number: int = 0
+    """Its place in its source, which seeds whatever is drawn for it."""
+    keep: slice | list[int] = field(default_factory=lambda: slice(None))
+    """The rows that count, since the budget may end inside a batch."""
+    matches: Tensor | None = None
+    """Where pairs have a score, which of them it says belong together."""
+    rivals: list[Any] = field(default_factory=list)
+    """Views in the form of the last, whose samples do not belong to the first's."""
+    groups: Tensor | None = None
+    group_names: Mapping[int, str] = field(default_factory=dict)
+    places: tuple[int, ...] = ()
+    """Its samples' places in the held-out set, where those are known."""
+
+    @property
+    def rows(self) -> int:
+        return count_rows(self.views[0])
+
+    def map(self, function: Callable[[Tensor], Tensor]) -> Batch:
+        return self._with_parts(lambda part: map_tensors(function, part))
+
+    def take(self, rows: slice | list[int]) -> Batch:
+        views, rivals = ([take_rows(v, rows) for v in each] for each in (self.views, self.rivals))
+        labels, matches, groups = (
+            None if each is None else each[rows]
+            for each in (self.labels, self.matches, self.groups)
+        )
+        places = tuple(np.array(self.places)[rows].tolist()) if self.places else ()
+        parts: dict[str, Any] = {
+            "labels": labels,
+            "matches": matches,
+            "groups": groups,
+            "places": places,
+        }
+        return replace(self, views=views, rivals=rivals, keep=slice(None), **parts)
+
+    def to(self, device: torch.device, stays: Callable[[Tensor], bool] | None = None) -> Batch:
+        return self._with_parts(lambda part: to_device(part, device, stays))
+
+    def on_host(self) -> Batch:
+        """A copy that training cannot write to."""
+        return self.map(host_copy)
+
+    def _with_parts(self, function: Callable[[Any], Any]) -> Batch:
+        names = "views", "labels", "matches", "rivals", "groups"
+        return replace(self, **{name: function(getattr(self, name)) for name in names})
+
+
+@dataclass
+class Reader:
+    """Turns one loader's batches into Batches, by the layout of the first."""
+
+    views: Callable[[Any], Any] | None = None
+    labels: Callable[[Any], Any] | bool | None = None
+    gathers: bool = True
+    """Whether tokens may be gathered with their mask. The user's functions expect them bare."""
+    towers: bool = False
+    """Whether the whole batch is the one view, of which each tower takes a part."""
+    layout: list[Place] | None = None
+    scores: Callable[[Any], Tensor | None] | None = None
+    """From a batch to `Batch.matches`, where the front end knows what its scores mean."""
+    negatives: Callable[[Any], list[Any]] | None = None
+    """From a batch to its columns of hard negatives, where the front end knows of them."""
+    groups: Callable[[Any], Any] | str | None = None
+    may_lack: tuple[str, ...] = ()
+    """Which of "labels" and "groups" are left out if the first batch has none."""
+    _has_read: bool = False
+    _label_places: list[Place | None] = field(default_factory=list)
+
+    def __call__(self, raw: Any) -> Batch:
+        whole = raw
+        if isinstance(raw, Mapping) and GROUPS_KEY in raw:
+            raw = {key: value for key, value in raw.items() if key != GROUPS_KEY}
+        views, rivals = self._views_of(raw), self.negatives(raw) if self.negatives else []
+        if self.towers and len(views) > 1:
+            views, rivals = [tuple(views)], [(views[0], rival) for rival in rivals]
+        views = views[:2]
+        if len(set(map(count_rows, views))) > 1:
+            raise SetupError(
+                f"Views must hold the same samples, but these differ in length: {outline(views)}. "
+                "Set views= to a function from a batch to the list of its views.",
+                about=["views"],
+            )
+        rows = count_rows(views[0])
+        if self.towers and self.scores is None:
+            self.scores = _clicks(raw, rows)
+        matches = self.scores(raw) if self.scores else None
+        groups, names = self._groups_of(whole, rows) or (None, {})
+        labels = self._labels_of(raw, rows, groups)
+        self._has_read = True
+        return Batch(
+            views, labels, matches=matches, rivals=rivals, groups=groups, group_names=names
+        )
+
+    def _groups_of(self, raw: Any, rows: int) -> tuple[Tensor, dict[int, str]] | None:
+        if (given := self.groups) is None:
+            return None
+        find = given if callable(given) else partial(_column, given)
+        return self._by_the_user("groups", raw, lambda: as_groups(find(raw), rows))
+
+    def _by_the_user(self, argument: str, raw: Any, read: Callable[[], _T]) -> _T | None:
+        try:
+            return read()
+        except Exception as error:
+            if argument in self.may_lack and not self._has_read:
+                setattr(self, argument, None)
+                return None
+            by_name = argument == "groups" and callable(self.groups) and isinstance(error, KeyError)
+            advice = ". For a column that the collator drops, give its name." * by_name
+            raise SetupError(
+                f"{argument}= failed on a batch of the form {outline(raw)}: {error}{advice}"
+            ) from error
+
+    def _labels_of(self, raw: Any, rows: int, groups: Tensor | None) -> Tensor | None:
+        if callable(find := self.labels):
+            return self._by_the_user("labels", raw, lambda: as_labels(find(raw), rows))
+        # A tower's ids repeat as labels do.
+        if self.labels is None and not self.towers:
+            self._label_places = self._label_places or [_find_labels(raw, rows, groups)]
+            # Labels that were only found are not worth a check.
+            with suppress(KeyError, TypeError, ValueError):
+                if place := self._label_places[0]:
+                    return as_labels(place.read(raw), rows)
+        return None
+
+    def _views_of(self, raw: Any) -> list[Any]:
+        if self.views is None and self.towers:
+            return [plain(raw)]
+        if self.views is None:
+            self.layout = self.layout or find_layout(raw, gathers=self.gathers)
+            try:
+                return [place.read(raw) for place in self.layout]
+            except KeyError as error:
+                raise SetupError(
+                    f"A batch of the form {outline(raw)} lacks {error}, which the first one had. "
+                    "Set views= to a function that reads both forms.",
+                    about=["views"],
+                ) from error
+        with blamed_on("views"):
+            given = self.views(raw)
+        if isinstance(given, list | tuple) and not given:
+            raise SetupError(f"views= found no input in a batch of the form {outline(raw)}.")
+        return list(given) if isinstance(given, list | tuple) else [given]
+
+
+def is_empty(raw: Any) -> bool:
+    """Whether a batch holds no sample, as when a collate function has dropped them all."""
+    if isinstance(raw, Tensor):
+        return not raw.ndim or not raw.size(0)
+    if isinstance(plain(raw), dict | list | tuple):
+        sized = [leaf for leaf in leaves(raw) if leaf.ndim]
+        return all(map(is_empty, sized or entries(raw).values()))
+    return raw is None
+
+
+def _column(name: str, batch: Any) -> Any:
+    if isinstance(batch, Mapping) and GROUPS_KEY in batch:
+        return batch[GROUPS_KEY]
+    if isinstance(batch, Mapping) and name in batch:
+        return batch[name]
+    if not isinstance(batch, Mapping | Tensor) and hasattr(batch, name):
+        return getattr(batch, name)
+    raise LookupError(f"It has no column {name!r}. Name another, or give a function of the batch.")
+
+
+def _find_labels(batch: Any, rows: int, groups: Tensor | None) -> Place | None:
+    """The last vector of whole numbers, one a sample, that repeats. An index does not.
+
+    The groups are no labels: a tight class is success, and a tight group is not.
+    """
+
+    def are_the_groups(part: Tensor) -> bool:
+        if groups is None or not is_one_partition(part.flatten(), groups):
+            return False
+        # The first batch of a sorted set may have one class and one group.
+        return part.data_ptr() == groups.data_ptr() or len(groups.unique()) > 1
+
+    found = [
+        (len(part.unique()) < rows, order, place)
+        for order, (place, part) in enumerate(_vectors(batch, Place()))
+        if len(part) == rows and not are_the_groups(part)
+    ]
+    return max(found)[2] if found else None
+
+
+def _clicks(batch: Any, rows: int) -> Callable[[Any], Tensor | None]:
+    """Reads which pairs match from zeros and ones that are named as a label, or that come last."""
+    parts = entries(batch)
+    named = [step for step in parts if words(step) & _SCORE_WORDS]
+    unnamed = list(parts)[2:][-1:] if isinstance(plain(batch), list | tuple) else []
+    for step in named or unnamed:
+        part = parts[step]
+        is_vector = isinstance(part, Tensor) and part.shape in ((rows,), (rows, 1))
+        if (
+            is_vector
+            and not is_sparse(part)
+            and bool(((part == 0) | (part.float().abs() == 1)).all())
+        ):
+            return partial(_is_positive, step)
+    return _no_scores
+
+
+def _is_positive(step: str, batch: Any) -> Tensor:
+    positive: Tensor = entries(batch)[step].flatten() > 0
+    return positive
+
+
+def _no_scores(batch: Any) -> None:
+    return None
+
+
+def _vectors(data: Any, place: Place, *, allowed: bool = True) -> Iterator[tuple[Place, Tensor]]:
+    """Where entries have names, only those that are named as labels count."""
+    if isinstance(data, Tensor):
+        is_dense = not (data.is_nested or is_sparse(data))
+        is_vector = is_dense and data.shape[1:] in ((), (1,)) and data.ndim > 0
+        is_whole = is_vector and (not data.is_floating_point() or bool((data % 1 == 0).all()))
+        yield from [(place, data)] if allowed and is_whole else []
+    named = is_graph(data) or isinstance(plain(data), dict)
+    for step, part in entries(data).items():
+        may_be_labels = bool(words(step) & CLASS_WORDS) if named else allowed
+        yield from _vectors(part, place.inside(step), allowed=may_be_labels)

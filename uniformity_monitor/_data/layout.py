@@ -1,0 +1,165 @@
+"""Where a loader's batches keep their views. It is settled on one batch, and holds for all."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from uniformity_monitor._core.errors import UnclearViewsError
+from uniformity_monitor._data.views import INPUT_KEYS, MASK_KEY, is_mask, texts_in_a_sample
+from uniformity_monitor._torch.containers import (
+    entries,
+    is_graph,
+    key_of,
+    map_tensors,
+    outline,
+    part_at,
+    plain,
+)
+from uniformity_monitor._torch.roles import words
+
+CLASS_WORDS = {"label", "labels", "target", "targets", "y"}
+_INPUT_WORDS = {"image", "images", "img", "x", "input", "inputs", "pixel", "view", "views", "crops"}
+_LABEL_WORDS = CLASS_WORDS | {"mask", "masks", "index", "idx"}
+
+
+@dataclass(frozen=True)
+class Place:
+    """Where one view is."""
+
+    steps: tuple[str, ...] = ()
+    """The Python that reads each level, such as `[0]` or `.image`."""
+    gathered: tuple[tuple[str, str], ...] = ()
+    """If the view is a dict of several entries at that level, each key and its entry."""
+    rolled: bool = False
+    """If each sample has several texts, whether the second is moved to the front."""
+
+    def inside(self, step: str) -> Place:
+        return Place((*self.steps, step))
+
+    def read(self, batch: Any) -> Any:
+        for step in self.steps:
+            batch = part_at(batch, step)
+        if self.rolled:
+            return map_tensors(lambda t: t.roll(-1, 1) if t.ndim == 3 else t, plain(batch))
+        if self.gathered:
+            return {key: part_at(batch, step) for key, step in self.gathered}
+        return batch if isinstance(batch, Tensor) else plain(batch)
+
+    def __str__(self) -> str:
+        path = "batch" + "".join(self.steps)
+        items = ", ".join(f"{key!r}: {path}{step}" for key, step in self.gathered)
+        return f"{{{items}}}" if items else path
+
+
+Found = list[tuple[Place, Any]]
+
+
+def find_layout(batch: Any, *, gathers: bool) -> list[Place]:
+    """The first two views, or the only one. With `gathers`, tokens are kept with their mask."""
+    found = _find(batch, Place(), gathers)
+    if not found:
+        raise UnclearViewsError(
+            f"No input was found in a batch of the form {outline(batch)}. Set views= to a "
+            "function from a batch to the list of its views, or held_out= to a loader of tensors."
+        )
+    return [place for place, _ in found[:2]]
+
+
+def possible_inputs(batch: Any, place: Place | None = None) -> Iterator[Place]:
+    """Every part of the batch that a model could be given."""
+    place = place or Place()
+    if whole := _as_views(batch, place, gathers=True):
+        yield from (each for each, _ in whole if not each.rolled)
+    elif isinstance(batch, Tensor):
+        yield from [place] if batch.ndim else []
+    if not is_graph(batch):
+        for step, part in entries(batch).items():
+            yield from possible_inputs(part, place.inside(step))
+
+
+def _find(batch: Any, place: Place, gathers: bool) -> Found:
+    if whole := _as_views(batch, place, gathers):
+        return whole
+    parts = {
+        step: _find(part, place.inside(step), gathers)
+        for step, part in entries(batch).items()
+        if not words(step) & _LABEL_WORDS
+    }
+    found = {step: views for step, views in parts.items() if views}
+    if not isinstance(plain(batch), dict):
+        return _views_among(list(found.values()))
+    named = {step: views for step, views in found.items() if words(step) & _INPUT_WORDS}
+    chosen = list((named or found).values())
+    # Entries that are lists of their own come from separate loaders.
+    unrelated = any(isinstance(entries(batch)[step], list | tuple) for step in found)
+    if not named and len(chosen) > 1 and (unrelated or len(_views_among(chosen)) == 1):
+        raise UnclearViewsError(
+            "More than one entry of the batch could be the input: "
+            f"{', '.join(map(key_of, found))}. Choose with views=."
+        )
+    return _views_among(chosen)
+
+
+def _as_views(batch: Any, place: Place, gathers: bool) -> Found:
+    """The batch as a view in itself, or as the dicts of tokens that its entries make up."""
+    if isinstance(batch, Tensor) or is_graph(batch):
+        return [(place, batch)] if is_graph(batch) or batch.ndim > 1 else []
+    named = plain(batch)
+    if isinstance(named, dict) and "input_ids" in named:
+        second = [replace(place, rolled=True)] if texts_in_a_sample(named) else []
+        return [(place, named), *((each, replace(each, steps=()).read(named)) for each in second)]
+    groups = _gatherings(entries(batch), by_name=isinstance(named, dict)) if gathers else []
+    here = [Place(gathered=tuple(group.items())) for group in groups]
+    return [(replace(each, steps=place.steps), each.read(batch)) for each in here]
+
+
+def _gatherings(parts: Mapping[str, Any], *, by_name: bool) -> list[dict[str, str]]:
+    """Entries that belong together: `anchor_input_ids` with `anchor_attention_mask`."""
+    if not by_name:
+        pairs = zip(parts.items(), list(parts.items())[1:], strict=False)
+        return [
+            {"input_ids": step, MASK_KEY: after}
+            for (step, ids), (after, mask) in pairs
+            if _is_integer(ids) and is_mask(mask) and not is_mask(ids) and ids.shape == mask.shape
+        ]
+    groups, steps = [], {key_of(step): step for step in parts}
+    for key in steps:
+        for main in (name for name in INPUT_KEYS if name in key):
+            before, _, after = key.partition(main)
+            group = {
+                other.removeprefix(before).removesuffix(after): step
+                for other, step in steps.items()
+                if other.startswith(before) and other.endswith(after)
+            }
+            groups += [group] if MASK_KEY in group or main == "input_ids" else []
+    return groups
+
+
+def _views_among(parts: list[Found]) -> Found:
+    """Of the candidates in each part of a batch, those that are views of one another."""
+    # Integer matrices are labels or masks, unless there is nothing else.
+    parts = [part for part in parts if not _is_integer(part[0][1])] or parts
+    for part in parts:
+        if len(part) > 1:
+            return part
+    return [part[0] for part in parts if _alike(part[0][1], parts[0][0][1])]
+
+
+def _is_integer(view: Any) -> bool:
+    return isinstance(view, Tensor) and not view.is_floating_point() and view.dtype != torch.uint8
+
+
+def _alike(a: Any, b: Any) -> bool:
+    if not (isinstance(a, Tensor) and isinstance(b, Tensor)):
+        return type(a) is type(b)
+    if (a.dtype, a.ndim, a.size(0)) != (b.dtype, b.ndim, b.size(0)):
+        return False
+    if a.is_nested or b.is_nested:
+        return a.is_nested == b.is_nested
+    # Crops and texts may differ in length, and vectors may not.
+    return is_mask(a) == is_mask(b) if _is_integer(a) else a.size(1) == b.size(1)

@@ -1,0 +1,114 @@
+"""A view is what the model is given: a tensor, a dict of tokens and their mask, or a graph."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.utils.rnn import PackedSequence
+
+from uniformity_monitor._torch.containers import is_graph, leaves, map_tensors
+from uniformity_monitor._torch.sparse import equal, is_sparse, select_rows
+
+INPUT_KEYS = ("input_ids", "input_values", "input_features", "inputs_embeds", "pixel_values")
+MASK_KEY = "attention_mask"
+
+
+def count_rows(view: Any) -> int:
+    """The samples in a view. Those of a single graph are its nodes."""
+    if is_graph(view):
+        return int(view.num_graphs if hasattr(view, "num_graphs") else view.num_nodes)
+    if (starts := packed_starts(view)) is not None:
+        return len(starts)
+    if isinstance(view, PackedSequence):
+        return int(view.batch_sizes[0])
+    main = main_tensor(view)
+    return len(view) if main is None else main.size(0)
+
+
+def packed_starts(view: Any) -> Tensor | None:
+    """Where each text begins, if their tokens lie end to end with no padding."""
+    for key, end in (("offsets", None), ("cu_seq_lens_q", -1)):
+        if isinstance(view, Mapping) and "input_ids" in view and isinstance(view.get(key), Tensor):
+            return view[key][:end] if view[key].ndim == 1 else None
+    return None
+
+
+def main_tensor(view: Any) -> Tensor | None:
+    """The samples themselves, and not their mask or edges."""
+    if isinstance(view, Mapping):
+        view = [*(view.get(key) for key in INPUT_KEYS), view]
+    elif is_graph(view):
+        view = [getattr(view, "x", None), view]
+    return next((leaf for leaf in leaves(view) if leaf.ndim), None)
+
+
+def mask_of(view: Any) -> Tensor | None:
+    """Which tokens are real."""
+    mask = view.get(MASK_KEY) if isinstance(view, Mapping) else None
+    return mask if isinstance(mask, Tensor) and mask.ndim == 2 else None
+
+
+def owners_of(view: Any) -> Tensor | None:
+    """For a batch of graphs, the graph of each node."""
+    owners = getattr(view, "batch", None) if is_graph(view) else None
+    return owners if isinstance(owners, Tensor) else None
+
+
+def is_mask(tensor: Any) -> bool:
+    """Whether it is a matrix of zeros and ones."""
+    matrix = isinstance(tensor, Tensor) and tensor.ndim == 2 and not tensor.is_nested
+    return matrix and not is_sparse(tensor) and bool(((tensor == 0) | (tensor == 1)).all())
+
+
+def texts_in_a_sample(view: Any) -> int:
+    """2 or 3 if tokens are N×k×T, with a text, its positive and maybe a negative; otherwise 0."""
+    ids = view.get("input_ids") if isinstance(view, Mapping) else None
+    stacked = isinstance(ids, Tensor) and not ids.is_nested and ids.ndim == 3
+    return ids.shape[1] if ids is not None and stacked and ids.shape[1] in (2, 3) else 0
+
+
+def are_equal(first: Any, second: Any) -> bool:
+    """Whether two views hold the same tensors, or the same texts."""
+    ours, theirs = leaves(first), leaves(second)
+    if not ours:
+        return isinstance(first, list | tuple) and bool(first == second)
+    return len(ours) == len(theirs) and all(
+        not a.is_nested and a.dtype == b.dtype and equal(a, b)
+        for a, b in zip(ours, theirs, strict=True)
+    )
+
+
+def take_rows(view: Any, rows: slice | list[int]) -> Any:
+    """Some of the samples. A single graph and packed texts cannot be cut, so they stay whole."""
+    total = count_rows(view)
+    if packed_starts(view) is not None or isinstance(view, PackedSequence):
+        return view
+    if is_graph(view):
+        whole = not hasattr(view, "num_graphs") or len(_some(range(total), rows)) == total
+        return view if whole else type(view).from_data_list(view[rows])
+    if isinstance(view, list | tuple) and not leaves(view):
+        return _some(view, rows)
+    if type(view) in (dict, list, tuple):
+        # Texts may lie beside tensors, for a tower that tokenises them itself.
+        def cut(part: Any) -> Any:
+            texts = isinstance(part, list | tuple) and all(isinstance(t, str) for t in part)
+            return _some(part, rows) if texts and len(part) == total else part
+
+        by_key = isinstance(view, dict)
+        view = {k: cut(v) for k, v in view.items()} if by_key else type(view)(map(cut, view))
+
+    def take(tensor: Tensor) -> Tensor:
+        if tensor.is_nested:
+            return torch.nested.nested_tensor(
+                list(_some(tensor.unbind(), rows)), layout=tensor.layout
+            )
+        if not tensor.ndim or len(tensor) != total:
+            return tensor
+        return select_rows(tensor, rows) if is_sparse(tensor) else tensor[rows]
+
+    return map_tensors(take, view)
+
+
+def _some(items: Sequence[Any], rows: slice | list[int]) -> Sequence[Any]:
+    return items[rows] if isinstance(rows, slice) else [items[row] for row in rows]

@@ -1,0 +1,202 @@
+"""Hand a pass's batches to each layer's Statistics in a few large pieces.
+
+On a GPU each operation is a launch, whatever its size, so a batch itself takes none.
+"""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from uniformity_monitor._core import devices
+from uniformity_monitor._data.batch import Batch
+from uniformity_monitor._data.inputs import InputHashes
+from uniformity_monitor._embed.embedder import Embedded, Embedder, Unpooled
+from uniformity_monitor._locate.layers import joint_name
+from uniformity_monitor._measure.parts.tokens import PLACES, token_sums
+from uniformity_monitor._measure.samples import padded
+from uniformity_monitor._measure.similarity import as_rows
+from uniformity_monitor._measure.statistics import Statistics
+from uniformity_monitor.functional._stack import lines_in_a_block
+
+Captured = dict[str, Statistics]
+"""Each layer's rows on one rank."""
+
+_MOST_WAITING_BYTES = 2**24
+_WIDEST_JOINED = 2**14
+"""Joining copies the rows, and wider ones make large enough kernels as they come."""
+
+
+def nothing_yet(names: Iterable[str], embedder: Embedder) -> Captured:
+    return {name: Statistics(embedder.runtime.peers.rank) for name in names}
+
+
+@dataclass(frozen=True)
+class Outputs:
+    """What the layers gave for a batch's kept samples."""
+
+    first: Embedded
+    pair: Sequence[Embedded] = ()
+    rivals: Sequence[Embedded] = ()
+
+    def all(self) -> list[Embedded]:
+        """Each once, though the first view is often one of the pair."""
+        return list({id(each): each for each in (self.first, *self.pair, *self.rivals)}.values())
+
+
+@dataclass(frozen=True)
+class _Waiting:
+    """A batch without its views, which may be large."""
+
+    outputs: Outputs
+    kept: np.ndarray
+    """For each of its samples, whether it counts."""
+    labels: Tensor | None
+    matches: Tensor | None
+    groups: Tensor | None
+
+
+class Intake:
+    """Neither a batch nor its outputs may be written to once they have been added."""
+
+    def __init__(self, embedder: Embedder, names: Iterable[str]) -> None:
+        self._embedder = embedder
+        self._captured = nothing_yet(names, embedder)
+        self._waiting: list[_Waiting] = []
+        self._hashes: dict[tuple[int, tuple[str, ...]], InputHashes] = {}
+        """By the view's place, and the entries of it that a tower reads."""
+        self._form: object = None
+        self._bytes = 0
+        self._tokens: dict[str, list[Tensor]] = {}
+
+    def add(self, batch: Batch, outputs: Outputs, unpooled: Unpooled) -> None:
+        for name, tokens in unpooled:
+            waiting = self._tokens.setdefault(name, [])
+            waiting.append(tokens)
+            if sum(map(len, waiting)) >= lines_in_a_block(tokens, PLACES * tokens.shape[2]):
+                self._sum_tokens(name)
+        for name in outputs.first if batch.group_names else ():
+            self._captured[name].group_names |= batch.group_names
+        kept = np.zeros(batch.rows, bool)
+        kept[batch.keep] = True
+        form = _form_of(batch, outputs, int(kept.sum()))
+        is_wide = any(rows.shape[-1] > _WIDEST_JOINED for rows in outputs.first.values())
+        if form != self._form or is_wide or self._bytes > _MOST_WAITING_BYTES:
+            self._hand_over()
+        self._form = form
+        self._waiting.append(_Waiting(outputs, kept, batch.labels, batch.matches, batch.groups))
+        self._bytes += sum(rows.nbytes for each in outputs.all() for rows in each.values())
+        for place, view in enumerate([*batch.views, *batch.rivals]):
+            for parts in {self._embedder.tower_parts.get(name, ()) for name in outputs.first}:
+                self._hashes.setdefault((place, parts), InputHashes(parts)).add(view)
+
+    def result(self) -> Captured:
+        self._hand_over()
+        for name in list(self._tokens):
+            self._sum_tokens(name)
+        return self._captured
+
+    def _sum_tokens(self, name: str) -> None:
+        with torch.autocast(self._embedder.runtime.device.type, enabled=False):
+            self._captured[name].add_tokens(token_sums(padded(self._tokens.pop(name))))
+
+    def _hand_over(self) -> None:
+        waiting, self._waiting, self._bytes = self._waiting, [], 0
+        hashes, self._hashes = self._hashes, {}
+        if not waiting:
+            return
+        device = self._embedder.runtime.device
+        with torch.autocast(device.type, enabled=False):
+            kept = np.concatenate([each.kept for each in waiting])
+            chosen = None if kept.all() else torch.from_numpy(np.flatnonzero(kept))
+            labels, matches, groups = (
+                None if parts[0] is None else _rows_at(torch.cat(parts), chosen)
+                for parts in zip(*((w.labels, w.matches, w.groups) for w in waiting), strict=True)
+            )
+            inputs = {key: _rows_at(each.result(device), chosen) for key, each in hashes.items()}
+            outputs = _joined([each.outputs for each in waiting])
+            waiting.clear()
+            matching = None if matches is None else matches.nonzero().squeeze(1)
+            self._add(outputs, inputs, labels, groups, matching, int(kept.sum()))
+
+    def _add(
+        self,
+        outputs: Outputs,
+        hashes: dict[tuple[int, tuple[str, ...]], Tensor],
+        labels: Tensor | None,
+        groups: Tensor | None,
+        matching: Tensor | None,
+        samples: int,
+    ) -> None:
+        """`matching` are the places of the pairs that belong together, if not all do."""
+        embedder, captured = self._embedder, self._captured
+        first, pair, rivals = outputs.first, outputs.pair, outputs.rivals
+        views = 1 + max(place for place, _ in hashes)
+
+        def inputs(view: int, name: str) -> Tensor:
+            return hashes[view, embedder.tower_parts.get(name, ())]
+
+        def add_search(key: str, rows: list[Tensor], known: list[Tensor]) -> None:
+            columns = *rows[:2], torch.stack(known, 1), *rows[2:]
+            owners = None if groups is None else _rows_at(groups, matching)
+            captured[key].add_pairs(*(_rows_at(each, matching) for each in columns), groups=owners)
+
+        def add_layer(key: str, name: str, width: int | None) -> None:
+            def rows_of(*views: Embedded) -> list[Tensor]:
+                return [each[name][..., :width] for each in views]
+
+            (z,) = rows_of(first)
+            is_by_sample = name not in embedder.reached or embedder.has_a_row_a_sample(name)
+            if not is_by_sample or len(z) != samples:
+                captured[key].add(z)
+                return
+            captured[key].add(as_rows(z), labels, inputs(0, name), groups)
+            captured[key].group_names = captured[name].group_names
+            if pair and embedder.compares_given_views:
+                known = [inputs(view, name) for view in range(views)]
+                add_search(key, rows_of(*pair, *rivals), known)
+            elif pair:
+                add_search(key, rows_of(*pair), [inputs(0, name)] * 2)
+
+        for name in first:
+            add_layer(name, name, None)
+        for name, key in embedder.narrowed().items():
+            add_layer(key, name, embedder.narrowest)
+        if embedder.pair and (joint := str(joint_name(embedder.pair))) in captured:
+            query, document = embedder.pair
+            documents = 0, *range(views - len(rivals), views)
+            known = [inputs(0, query), *(inputs(view, document) for view in documents)]
+            add_search(joint, [first[query], *(each[document] for each in [first, *rivals])], known)
+
+
+def _form_of(batch: Batch, outputs: Outputs, samples: int) -> object:
+    """Batches can be joined if this is the same."""
+    layers = [
+        (name, rows.dtype, rows.ndim, rows.shape[-1], len(rows) == samples)
+        for each in outputs.all()
+        for name, rows in each.items()
+    ]
+    return (
+        layers,
+        len(batch.views),
+        [t is None for t in (batch.labels, batch.matches, batch.groups)],
+    )
+
+
+def _joined(batches: list[Outputs]) -> Outputs:
+    like = batches[0]
+    columns = zip(*(each.all() for each in batches), strict=True)
+    joined = {
+        id(column[0]): {name: padded([each[name] for each in column]) for name in column[0]}
+        for column in columns
+    }
+    pair, rivals = ([joined[id(each)] for each in part] for part in (like.pair, like.rivals))
+    return Outputs(joined[id(like.first)], pair, rivals)
+
+
+def _rows_at(tensor: Tensor, places: Tensor | None) -> Tensor:
+    if places is None:
+        return tensor
+    return tensor.index_select(0, devices.moved(places, tensor.device))

@@ -1,0 +1,83 @@
+"""A few tokens, patches or nodes of each sample, taken before they are pooled."""
+
+from contextlib import suppress
+from functools import lru_cache
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from uniformity_monitor._core.errors import SetupError
+from uniformity_monitor._data.views import count_rows, texts_in_a_sample
+from uniformity_monitor._embed import outputs
+from uniformity_monitor._locate.layers import Layer
+from uniformity_monitor._measure.parts.tokens import PLACES
+
+_TEXT_STRIDE = 3
+"""Texts differ in length, so their places are fixed: the 2nd real token, the 5th, and so on."""
+
+
+def some_tokens(
+    output: Any, layer: Layer, pool: outputs.Pool | None, view: Any, keep: Any
+) -> Tensor | None:
+    """N×T×d for the samples in `keep`, with zeros where one has no more; or None for flat rows."""
+    tensor = None
+    # A function of the user's may pool an output of which no entry could be chosen.
+    with suppress(SetupError):
+        tensor = outputs.pick(output, layer, None if callable(pool) else pool)[0]
+    if not outputs.is_float(tensor) or texts_in_a_sample(view):
+        return None
+    tokens = _taken(outputs.with_features_last(tensor, layer), layer, view, pool == "each")
+    return None if tokens is None else outputs.kept_rows(tokens, keep)
+
+
+def _taken(tensor: Tensor, layer: Layer, view: Any, is_by_row: bool) -> Tensor | None:
+    samples = count_rows(view)
+    if outputs.is_by_node(tensor, view):
+        return _of_graphs(tensor, view.batch, samples)
+    if tensor.is_nested:
+        padded: Tensor = torch.nested.to_padded_tensor(tensor, 0)
+        return padded[:, 1::_TEXT_STRIDE][:, :PLACES]
+    if layer.arrangement:
+        tensor = layer.arrangement.by_sample(tensor, samples)
+    if is_by_row and tensor.ndim == 2 and not len(tensor) % samples:
+        tensor = torch.unflatten(tensor, 0, (samples, -1))
+    if tensor.ndim < 3 or len(tensor) != samples:
+        return None
+    tokens, what = outputs.as_tokens(tensor)
+    if tokens.shape[1] < 2:
+        return None
+    real = outputs.real_tokens(tokens, view) if what == "token" else None
+    return _spread_over(tokens) if real is None else _of_texts(tokens, real)
+
+
+def _spread_over(tokens: Tensor) -> Tensor:
+    """An odd stride, so that on a grid they lie in no one column. The first is often special."""
+    length = tokens.shape[1]
+    stride = max((length - 1) // PLACES - 1, 0) | 1
+    start = max((length - stride * (PLACES - 1)) // 2, 0)
+    return tokens[:, start : start + stride * PLACES : stride]
+
+
+def _of_texts(tokens: Tensor, real: Tensor) -> Tensor:
+    """The padding may be on either side."""
+    samples, ranks = _wanted(len(tokens), tokens.device)
+    # A text that is too short gets the place after its end, which holds zeros.
+    places = torch.searchsorted(real.cumsum(1), ranks)
+    return torch.nn.functional.pad(tokens, (0, 0, 0, 1))[samples, places]
+
+
+@lru_cache(4)
+def _wanted(samples: int, device: torch.device) -> tuple[Tensor, Tensor]:
+    """The samples' numbers, and the ranks of their tokens. Kept, to save each batch's launches."""
+    ranks = 2 + _TEXT_STRIDE * torch.arange(PLACES, device=device)
+    return torch.arange(samples, device=device).unsqueeze(1), ranks.repeat(samples, 1)
+
+
+def _of_graphs(nodes: Tensor, owners: Tensor, graphs: int) -> Tensor:
+    """Evenly spaced in each graph, whose nodes lie together."""
+    bounds = torch.searchsorted(owners.contiguous(), torch.arange(graphs + 1, device=owners.device))
+    starts, sizes = bounds[:-1, None], bounds.diff()[:, None]
+    steps = torch.arange(PLACES, device=owners.device)
+    places = starts + steps * sizes.clamp_min(PLACES) // PLACES
+    return nodes[places.clamp_max(len(nodes) - 1)] * (steps < sizes).unsqueeze(2)

@@ -1,0 +1,116 @@
+"""Run a model and leave no trace: not on its tensors, its modes or any random stream."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, closing, contextmanager, nullcontext
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
+
+from uniformity_monitor._core.devices import on_device
+from uniformity_monitor._isolation.arrays import undone_array_writes
+from uniformity_monitor._isolation.attributes import State, restorer, state_of
+from uniformity_monitor._isolation.copies import Copier
+from uniformity_monitor._isolation.iterators import Substitutes, reachable_from_data
+from uniformity_monitor._isolation.randomness import (
+    preserved_rng,
+    seeded_for_now,
+)
+from uniformity_monitor._isolation.writes import undone_writes
+from uniformity_monitor._torch._compat import compiler_is_loaded, is_ordinary
+from uniformity_monitor._torch.sharding import reshard
+
+
+@contextmanager
+def without_autograd() -> Iterator[None]:
+    """No gradients, but no inference mode either: a model could not train on what it cached."""
+    with torch.inference_mode(False), torch.no_grad():
+        yield
+
+
+@contextmanager
+def isolated(
+    model: nn.Module, device: torch.device, sharded_root: nn.Module | None = None
+) -> Iterator[None]:
+    """Eval mode, eager, without gradients. Whatever the forward pass changes is put back.
+
+    A sharded model moves and frees its parameters itself, so its attributes are left to it.
+    """
+    modules, sharded = list(model.modules()), sharded_root is not None
+    state = state_of([] if sharded else modules)
+    with ExitStack() as stack:
+        for context in (without_autograd(), on_device(device), preserved_rng(device), _eager()):
+            stack.enter_context(context)
+        stack.enter_context(seeded_for_now(state.generators))
+        stack.callback(reshard, modules if sharded_root is None else list(sharded_root.modules()))
+        # A weight that is cast without a gradient must not wait in the cache for training.
+        stack.callback(torch.set_autocast_cache_enabled, torch.is_autocast_cache_enabled())
+        torch.set_autocast_cache_enabled(False)
+        stack.callback(restorer(state.objects))
+        stack.enter_context(undone_array_writes(state.arrays))
+        if state.iterators:
+            stack.enter_context(_with_copies_of_iterators(state))
+        # A frozen TorchScript module has no flag.
+        for module in (each for each in modules if hasattr(each, "training")):
+            # Flag by flag: an overridden train() may merge weights or unfreeze a BatchNorm.
+            stack.callback(setattr, module, "training", module.training)
+            module.training = False
+        tensors = list(model.buffers()) if sharded else state.tensors
+        # A sharded model may cast its buffers for good on its first forward pass.
+        stack.enter_context(undone_writes(tensors, may_be_rebound=sharded))
+        yield
+
+
+@contextmanager
+def _with_copies_of_iterators(state: State) -> Iterator[None]:
+    """An iterator cannot be put back, so the model draws from a copy."""
+    with closing(Copier()) as copier:
+        behind = reachable_from_data(map(copier, state.iterators))
+        substitutes = Substitutes([*state.objects, *state.closures, *behind], copier)
+        with seeded_for_now(behind), substitutes.in_place():
+            yield
+
+
+@contextmanager
+def unfused() -> Iterator[None]:
+    """Keep nn.Transformer from the fused path that it takes in eval mode."""
+    was_enabled = torch.backends.mha.get_fastpath_enabled()
+    torch.backends.mha.set_fastpath_enabled(False)
+    try:
+        yield
+    finally:
+        torch.backends.mha.set_fastpath_enabled(was_enabled)
+
+
+def has_lazy_tensors(model: nn.Module) -> bool:
+    return any(map(is_lazy, [*model.parameters(), *model.buffers()]))
+
+
+def running_statistics(model: nn.Module) -> dict[str, Tensor]:
+    """The buffers of the model's normalisation layers, which each training pass moves."""
+    return {
+        name: tensor
+        for name, tensor in model.named_buffers()
+        if name.endswith(("running_mean", "running_var"))
+        and not is_lazy(tensor)
+        and is_ordinary(tensor)
+    }
+
+
+@contextmanager
+def with_statistics(model: nn.Module, statistics: Mapping[str, Tensor]) -> Iterator[None]:
+    """Normalise by these, which may be written to. The model's own are set aside."""
+    with ExitStack() as stack:
+        for name, own in running_statistics(model).items():
+            if name in statistics and statistics[name].shape == own.shape:
+                path, _, attribute = name.rpartition(".")
+                module = model.get_submodule(path)
+                stack.callback(setattr, module, attribute, own)
+                setattr(module, attribute, statistics[name].to(own))
+        yield
+
+
+def _eager() -> Any:
+    # A compiled graph skips taps that were added later. Without Dynamo nothing is compiled.
+    return torch.compiler.set_stance("force_eager") if compiler_is_loaded() else nullcontext()

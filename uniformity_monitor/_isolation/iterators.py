@@ -1,0 +1,110 @@
+"""Keep code from advancing the iterators that it holds, by lending it copies while it runs."""
+
+import functools
+from collections import deque
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+from torch.utils.data import DataLoader
+
+from uniformity_monitor._isolation.copies import Copier, Restarted, is_running_iterator
+from uniformity_monitor._isolation.namespaces import Namespace, attributes_of, slots_of
+from uniformity_monitor._isolation.reach import (
+    BOUND_METHODS,
+    is_a_service_object,
+    is_large,
+    reachable,
+)
+from uniformity_monitor._torch._compat import is_loader_iterator
+from uniformity_monitor._torch.sharding import is_a
+
+
+def reachable_from_data(roots: Iterable[Any]) -> list[Any]:
+    """What reading a loader, a dataset or an iterator may use."""
+
+    def enters(thing: Any) -> bool:
+        # This package's own collate functions wrap the user's.
+        if callable(thing) or type(thing) is Restarted:
+            return True
+        is_foreign = is_a_service_object(thing) or is_loader_iterator(thing)
+        return not (is_foreign or is_a(thing, "Trainer"))
+
+    return list(reachable(roots, enters, code=True))
+
+
+def has_a_position(thing: Any) -> bool:
+    """Whether it is an iterator or a loader, or an immutable object around one."""
+    kind = type(thing)
+    if kind in BOUND_METHODS:
+        return has_a_position(thing.__self__)
+    if kind is functools.partial:
+        return has_a_position((thing.func, *thing.args))
+    if issubclass(kind, tuple):
+        return not is_large(thing) and any(map(has_a_position, thing))
+    # A loader's persistent workers have one iterator, which each new pass resets.
+    return is_running_iterator(thing) or issubclass(kind, DataLoader)
+
+
+@dataclass
+class _Loan:
+    namespace: Namespace
+    key: Any
+    value: Any
+
+
+class Substitutes:
+    """A copy for each iterator and loader that `holders` refer to."""
+
+    def __init__(self, holders: Iterable[Any], copier: Copier) -> None:
+        found = [
+            (namespace, key, value)
+            for holder in holders
+            for namespace in _namespaces(holder)
+            for key, value in namespace.read().items()
+            if has_a_position(value)
+        ]
+        loans = (_Loan(namespace, key, copier(value)) for namespace, key, value in found)
+        self._loans = [
+            loan for loan, (*_, value) in zip(loans, found, strict=True) if loan.value is not value
+        ]
+
+    @contextmanager
+    def in_place(self) -> Iterator[None]:
+        """The originals are back afterwards. The copies keep their positions for the next time."""
+        with ExitStack() as stack:
+            for loan in self._loans:
+                if loan.key in (current := loan.namespace.read()):
+                    stack.callback(_take_back, loan, current[loan.key])
+                    loan.namespace.write(loan.key, loan.value)
+            yield
+
+
+def _take_back(loan: _Loan, original: Any) -> None:
+    # The code may have replaced an exhausted copy.
+    loan.value = loan.namespace.read().get(loan.key, loan.value)
+    loan.namespace.write(loan.key, original)
+
+
+def _namespaces(holder: Any) -> list[Namespace]:
+    if type(holder) is Namespace:
+        return [holder]
+    if is_a_service_object(holder) or is_running_iterator(holder) or is_a(holder, "Trainer"):
+        return []
+    tables = [attributes_of(holder)]
+    if issubclass(type(holder), dict | list | deque) and not is_large(holder):
+        tables.append(holder)
+    return [*map(_entries, filter(None, tables)), *filter(None, [slots_of(holder)])]
+
+
+def _entries(table: Any) -> Namespace:
+    if isinstance(table, dict):
+        write, delete = (functools.partial(f, table) for f in (dict.__setitem__, dict.__delitem__))
+        return Namespace(lambda: dict(dict.items(table)), write, delete)
+
+    def write_item(index: int, value: Any) -> None:
+        if index < len(table):
+            table[index] = value
+
+    return Namespace(lambda: dict(enumerate(table)), write_item, table.__delitem__)

@@ -1,0 +1,102 @@
+"""From the user's `layers=`, `pair=` and `pool=` to tensors of a recorded step."""
+
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import dataclass, replace
+
+from uniformity_monitor._core.errors import UnsettledError
+from uniformity_monitor._embed.outputs import Pool
+from uniformity_monitor._locate import layers as named
+from uniformity_monitor._locate.choice import Choice, choices_in, is_an_embedding, target_of
+from uniformity_monitor._locate.features import way_to
+from uniformity_monitor._locate.layers import Layer
+from uniformity_monitor._locate.tape import Tape, Value
+from uniformity_monitor._locate.targets import Target, named_target, target_at, whole_output
+from uniformity_monitor._locate.towers import (
+    in_the_order_of,
+    suggested_names,
+    towers_in,
+)
+from uniformity_monitor._torch import roles
+
+_TOWER = "which the loss compares with the other tower"
+_BY_NAME = "a guess from names, as the loss shows nothing better"
+
+
+@dataclass(frozen=True)
+class Aims:
+    targets: dict[str, list[Target]]
+    """For each layer that the step ran, its tensor, and then others that would do."""
+    towers: tuple[str, str] | None
+    """Names for two towers, if the loss compares such."""
+
+
+def aims_in(
+    tape: Tape,
+    layers: Mapping[str, str | None],
+    pair: tuple[str, str] | None,
+    pools: Mapping[str, Pool | None],
+) -> Aims:
+    choices = choices_in(tape)
+    towers = towers_in(choices, tape)
+    by_name: dict[str, Value] = {}
+    if pair and towers:
+        by_name = dict(zip(pair, in_the_order_of(pair, towers.embeddings), strict=True))
+    targets = {}
+    for name, path in layers.items():
+        if path is None:
+            found = _unnamed(name, choices, tape, is_pooled=pools.get(name) is not None)
+        elif name in by_name and _means_the_tower(name, path, by_name[name], tape):
+            found = [target_at(by_name[name], name, _TOWER, tape), *_by_path(name, path, tape)]
+        else:
+            found = _ran([named.named_layer(name, path, tape.modules)], tape)
+        if found:
+            targets[name] = list(map(whole_output, found)) if pools.get(name) else found
+    return Aims(
+        targets, suggested_names(towers.embeddings) if towers and towers.are_peers else None
+    )
+
+
+def is_conclusive(tape: Tape | None, layers: Mapping[str, str | None]) -> bool:
+    """Whether a later backward pass of the same step is unlikely to show something better."""
+    if tape is None:
+        return False
+    paths = {roles.plain_path(path.partition("[")[0]) for path in layers.values() if path}
+    have_run = all(tape.calls_of(path) for path in paths if path in tape.modules)
+    needs_a_choice = None in layers.values() or not paths <= tape.modules.keys()
+    return have_run and (not needs_a_choice or any(map(is_an_embedding, choices_in(tape)[:1])))
+
+
+def _unnamed(name: str, choices: list[Choice], tape: Tape, *, is_pooled: bool) -> list[Target]:
+    chosen = [target_of(choice, name, tape) for choice in choices[:1]]
+    likely = []
+    with suppress(UnsettledError):
+        guesses = named.likely_layers(name, tape.modules)
+        likely = _ran([replace(each, note=each.note or _BY_NAME) for each in guesses], tape)
+    # Whoever names a pooling for a model without a projector means its encoder's tokens.
+    is_flat = bool(chosen) and chosen[0].anchor.ndim == 2
+    if is_pooled and is_flat and chosen[0].lacks_a_projector:
+        return [*(each for each in likely if _has_tokens(each)), *chosen, *likely]
+    return [*chosen, *likely]
+
+
+def _means_the_tower(name: str, path: str, tower: Value, tape: Tape) -> bool:
+    """A name in `pair=` does, unless `layers=` gives it a path or its own module ends the tower."""
+    if named.is_a_word(path, tape.modules):
+        return True
+    ends_it = any(each.anchor in way_to(tower) for each in _by_path(name, path, tape))
+    return path == name and not ends_it
+
+
+def _by_path(name: str, word: str, tape: Tape) -> list[Target]:
+    with suppress(UnsettledError):
+        return _ran([named.named_layer(name, word, tape.modules)], tape)
+    return []
+
+
+def _ran(layers: list[Layer], tape: Tape) -> list[Target]:
+    return [target for layer in layers if (target := named_target(layer, tape))]
+
+
+def _has_tokens(target: Target) -> bool:
+    return any(each.is_float and each.ndim > 2 for each in target.call.outputs.values())

@@ -1,0 +1,267 @@
+"""Which part of a held-out batch stands for each tensor that a route starts from.
+
+Where the step's batch is known, a tensor's place in it tells. Elsewhere names and forms do.
+"""
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from typing import Any
+
+from torch import Tensor
+
+from uniformity_monitor._data.layout import Place
+from uniformity_monitor._data.views import is_mask
+from uniformity_monitor._embed.route import Entry
+from uniformity_monitor._locate.layers import tower_words
+from uniformity_monitor._locate.likeness import is_index, look_alike
+from uniformity_monitor._locate.tape import Tape, Value
+from uniformity_monitor._torch import roles
+from uniformity_monitor._torch.containers import (
+    is_graph,
+    is_input,
+    is_texts,
+    key_of,
+    map_parts,
+    map_tensors,
+    named_inputs,
+)
+
+
+@dataclass(frozen=True)
+class Offer:
+    """A batch as it was loaded, and the views that its layout or the user's `views=` give."""
+
+    raw: Any
+    views: list[Any]
+
+
+@dataclass(frozen=True)
+class Starts:
+    """The recorded values that a route may start from."""
+
+    data: Mapping[Value, Any]
+    """What each held in the step."""
+    needed: Sequence[Value]
+    """Those whose contents reach the layers. The others are only passed along."""
+    second_pass: Sequence[Value] = ()
+    """What training gave the same layer in another call."""
+    on_host: frozenset[Value] = frozenset()
+    """Those that training left on the host, though its model is not there."""
+
+
+@dataclass(frozen=True)
+class Binding:
+    entries: Mapping[Value, Entry]
+    held_out: Any
+    """The held-out view that the entries are in."""
+    given_views: list[Any]
+    """The step's own batch, read as the held-out one is, if it can be."""
+    rebuilt_view: Any
+    """The held-out view with the step's tensors in the place of its own."""
+    layout: list[Place] | None = None
+    is_doubtful: bool = False
+    second_view: Any = None
+    """The held-out view that a check would pair with the first."""
+
+
+def as_views(starts: Starts, tape: Tape, step: Offer | None, held: Offer) -> Iterator[Binding]:
+    """Within the held-out view, which then stands for each view of training's."""
+    if not held.views:
+        return
+    view, views = held.views[0], step.views if step else []
+    parts = named_inputs(view)
+    known = {id(part): key for each in views for key, part in named_inputs(each).items()}
+    is_a_selection = any(id(data) in known for data in starts.data.values())
+    keys: dict[Value, str] = {}
+    is_doubtful = False
+    for value in dict.fromkeys([*starts.needed, *starts.data]):
+        data, key = starts.data[value], known.get(id(starts.data[value]))
+        if key in parts and _fits(parts[key], data, is_known=True):
+            keys[value] = key
+            continue
+        is_elsewhere = value.in_batch and is_a_selection and key is None
+        is_a_further_view = value.is_float and value.ndim > 1 and len(parts) == 1
+        options = {k: part for k, part in parts.items() if _fits(part, data)}
+        if same_name := [k for k in parts if k and key_of(k) in _names(value, tape)]:
+            options = {k: parts[k] for k in same_name if _fits(parts[k], data, is_known=True)}
+        elif not is_a_further_view:
+            may_guess = value in starts.needed and not is_elsewhere
+            is_free = (k for k in options if k not in keys.values() or len(parts) == 1)
+            options = {k: options[k] for k in is_free if may_guess}
+        if options:
+            keys[value], has_rival = _likeliest(value, data, options, tape)
+            is_doubtful |= has_rival and value in starts.needed
+    given = [
+        each
+        for each in views
+        if named_inputs(each).keys() >= {keys.get(v) for v in starts.needed} - {None}
+    ]
+    yield _binding(keys, starts, held.views, given, None, is_doubtful=is_doubtful)
+
+
+def gathered(starts: Starts, tape: Tape, step: Offer | None, held: Offer) -> Iterator[Binding]:
+    """In a view that is made of whichever entries of the batch the route needs."""
+    parts, places, is_doubtful = named_inputs(held.raw), dict[Value, str](), False
+    for value in starts.needed:
+        data = starts.data[value]
+        if value.in_batch and value.key in parts and _fits(parts[value.key], data, is_known=True):
+            places[value] = value.key
+        elif options := {
+            k: p for k, p in parts.items() if k not in places.values() and _fits(p, data)
+        }:
+            places[value], has_rival = _likeliest(value, data, options, tape)
+            is_doubtful |= has_rival
+    if not places:
+        return
+    names = _gathered_names(places, tape)
+    first = _place(names, list(places.values()))
+    second = _second_view(places, starts.second_pass, parts)
+    keys = {
+        v: f"[{name!r}]" if len(places) > 1 else "" for v, name in zip(places, names, strict=True)
+    }
+    for layout in [[first, _place(names, second)], [first]] if second else [[first]]:
+        given = []
+        if step and all(value.in_batch and value.key == key for value, key in places.items()):
+            with suppress(KeyError):
+                given = [place.read(step.raw) for place in layout]
+        views = [place.read(held.raw) for place in layout]
+        yield _binding(keys, starts, views, given, layout, is_doubtful=is_doubtful)
+
+
+def _binding(
+    keys: Mapping[Value, str],
+    starts: Starts,
+    views: list[Any],
+    given: list[Any],
+    layout: list[Place] | None,
+    *,
+    is_doubtful: bool,
+) -> Binding:
+    view, second = views[0], next(iter(views[1:]), None)
+    parts = named_inputs(view)
+    entries = {value: _entry(key, parts[key], starts.data[value]) for value, key in keys.items()}
+    for value in entries.keys() & starts.on_host:
+        part = parts[keys[value]]
+        entries[value] = replace(entries[value], host_form=(part.dtype, part.ndim))
+    # In reverse, so that the first value of each entry is the one that stays.
+    own = {
+        id(parts[key]): _like(parts[key], starts.data[value])
+        for value, key in reversed(list(keys.items()))
+    }
+
+    def rebuilt(part: Any) -> Any:
+        return own[id(part)] if id(part) in own else map_tensors(lambda t: own.get(id(t), t), part)
+
+    rebuilt_view = map_parts(rebuilt, view, is_input)
+    return Binding(entries, view, given, rebuilt_view, layout, is_doubtful, second)
+
+
+def _fits(part: Any, data: Any, *, is_known: bool = False) -> bool:
+    """Whether the part could be given in the place of `data`."""
+    if not (isinstance(part, Tensor) and isinstance(data, Tensor)):
+        return (is_texts(part) and is_texts(data)) or (is_graph(part) and is_graph(data))
+    if part.is_nested or data.is_nested:
+        return part.is_nested == data.is_nested
+    if is_known and part.ndim == data.ndim:
+        return True
+    if is_index(part.dtype) != is_index(data.dtype) or is_mask(part) != is_mask(data):
+        return False
+    if _has_frames_of(part, data):
+        return True
+    if part.ndim != data.ndim:
+        return min(part.ndim, data.ndim) > 0 and math.prod(part.shape[1:]) == math.prod(
+            data.shape[1:]
+        )
+    # Texts and crops may differ in length, and vectors and channels may not.
+    ends, own_ends = (
+        {each.shape[1], each.shape[-1]} if each.ndim > 1 else {0} for each in (part, data)
+    )
+    return is_index(data.dtype) or bool(ends & own_ends)
+
+
+def _has_frames_of(part: Any, data: Any) -> bool:
+    """Whether `data` could be such a part, flattened by a plain loop before the model's call."""
+    are_dense = all(isinstance(each, Tensor) and not each.is_nested for each in (part, data))
+    if not are_dense or data.ndim < 2 or is_index(data.dtype) or part.shape[2:] != data.shape[1:]:
+        return False
+    return bool(part.shape[1] > 1 and len(data) > len(part) and len(data) % part.shape[1] == 0)
+
+
+def _like(part: Any, data: Any) -> Any:
+    return data.unflatten(0, (-1, part.shape[1])) if _has_frames_of(part, data) else data
+
+
+def _entry(key: str, part: Any, data: Any) -> Entry:
+    if not isinstance(data, Tensor) or data.is_nested:
+        return Entry(key)
+    is_turned = part.shape[1:] != data.shape[1:] and sorted(part.shape[1:]) == sorted(
+        data.shape[1:]
+    )
+    shape = tuple(data.shape[1:]) if is_turned or part.ndim != data.ndim else None
+    return Entry(key, None if part.dtype == data.dtype else data.dtype, shape)
+
+
+def _likeliest(value: Value, data: Any, options: Mapping[str, Any], tape: Tape) -> tuple[str, bool]:
+    """The first of the best, and whether another is as good."""
+    names = _names(value, tape)
+    users = [call.path for call in tape.calls_given(value)]
+    words = tower_words(" ".join([*names, *users])) | roles.words(" ".join(names))
+
+    def score(key: str) -> tuple[bool, int, bool, bool, bool]:
+        part = options[key]
+        is_same_type = getattr(part, "dtype", None) == getattr(data, "dtype", None)
+        is_same_shape = _trailing(part) == _trailing(data)
+        shared = words & (tower_words(key) | roles.words(key))
+        return (
+            key_of(key) in names,
+            len(shared),
+            is_same_type,
+            is_same_shape,
+            look_alike(part, data),
+        )
+
+    best = max(options, key=score)
+    return best, sum(score(key) == score(best) for key in options) > 1
+
+
+def _trailing(part: Any) -> tuple[int, ...] | None:
+    is_dense = isinstance(part, Tensor) and not part.is_nested
+    return tuple(part.shape[1:]) if is_dense else None
+
+
+def _names(value: Value, tape: Tape) -> list[str]:
+    """Its key in the batch, and the parameters that it was given as."""
+    calls = tape.calls_given(value)
+    given_as = [name for call in calls for name, each in call.inputs.items() if each is value]
+    own = [value.key] if value.is_input else []
+    return [name for name in map(key_of, [*own, *given_as]) if name.isidentifier()]
+
+
+def _gathered_names(places: Mapping[Value, str], tape: Tape) -> list[str]:
+    names: list[str] = []
+    for value, key in places.items():
+        options = [key_of(key), *_names(value, tape), f"entry_{len(names)}"]
+        names.append(next(name for name in options if name.isidentifier() and name not in names))
+    return names
+
+
+def _place(names: list[str], keys: list[str]) -> Place:
+    if len(keys) == 1:
+        return Place((keys[0],))
+    return Place(gathered=tuple(zip(names, keys, strict=True)))
+
+
+def _second_view(
+    first: Mapping[Value, str], others: Sequence[Value], parts: Mapping[str, Any]
+) -> list[str]:
+    """The entries that training gave in another call in the place of these, if it has such."""
+    left, keys = [each for each in others if each.in_batch and each.key in parts], []
+    for value in first:
+        alike = [each for each in left if (each.dtype, each.ndim) == (value.dtype, value.ndim)]
+        if not alike:
+            return []
+        left.remove(alike[0])
+        keys.append(alike[0].key)
+    return [] if keys == list(first.values()) else keys

@@ -1,0 +1,100 @@
+"""The code of an autoencoder: the narrowest tensor that all of a sample passes through."""
+
+from collections.abc import Iterable
+from itertools import dropwhile, pairwise, takewhile
+
+from uniformity_monitor._locate.features import way_to
+from uniformity_monitor._locate.operations import SUMS, without_noise
+from uniformity_monitor._locate.tape import Op, Value, inputs_of, lineage, maps_in
+from uniformity_monitor._torch import roles
+
+_ROUNDINGS = frozenset({"round", "floor", "sign"})
+_MAPS_IN_A_CODE = 2
+"""A stretch of equal width with more matrices is a trunk, whose end is what has been learnt."""
+
+
+def bottleneck(last: Value) -> Value:
+    """`last` is what the decoder's last matrix is given."""
+    values = _of_the_main_input(lineage([last], _encoded_parents))
+    learnt = [each for each in _cuts(values) if each.is_float and not _is_only_masked(each)]
+    cuts = _between_the_names(learnt or [last], values)
+    if any(map(_is_only_masked, values)) and (trunk := _first_trunk(learnt)):
+        return trunk[-1]
+    narrowest = min(each.size for each in cuts)
+    ties = [each for each in cuts if each.size == narrowest]
+    discrete = _discrete(values)
+    quantised = [each for each in ties if each in discrete and ties[0] not in discrete]
+    is_a_trunk = len(_maps_between(ties[0], ties[-1], values)) > _MAPS_IN_A_CODE
+    if is_a_trunk and not quantised:
+        return ties[-1]
+    first = (quantised or ties)[0]
+    later = (each for each in ties if each.number >= first.number)
+    return list(takewhile(lambda each: not _maps_between(first, each, values), later))[-1]
+
+
+def _encoded_parents(value: Value) -> Iterable[Value]:
+    clean = without_noise(value)
+    return (each for each in ([clean] if clean else value.parents) if each.is_encoded)
+
+
+def _of_the_main_input(values: list[Value]) -> list[Value]:
+    """Without what conditions the decoder, such as a label's embedding."""
+    main = max(inputs_of(values[-1]), key=lambda each: each.size)
+    fed = {main}
+    for value in lineage(values[-1:]):
+        if not fed.isdisjoint(value.parents):
+            fed.add(value)
+    return [each for each in values if each in fed] or values
+
+
+def _cuts(values: list[Value]) -> Iterable[Value]:
+    """Those that no other is carried past."""
+    needed_until = {p: value.number for value in values for p in _encoded_parents(value)}
+    farthest = 0
+    for value in values:
+        if farthest <= value.number:
+            yield value
+        farthest = max(farthest, needed_until.get(value, 0))
+
+
+def _is_only_masked(value: Value) -> bool:
+    """Whether it is narrow because tokens were dropped at random since the last matrix."""
+    steps = pairwise(way_to(value))
+    return any(after.size < before.size and without_noise(after) for before, after in steps)
+
+
+def _first_trunk(cuts: list[Value]) -> list[Value]:
+    """The first stream of residual blocks. Under masking, its decoder may well be narrower."""
+    stream = list(dropwhile(lambda each: not _ends_a_block(each), cuts))
+    return list(takewhile(lambda v: v.size == stream[0].size and not any(maps_in([v])), stream))
+
+
+def _ends_a_block(value: Value) -> bool:
+    is_a_sum = value.op is not None and value.op.name in SUMS
+    return is_a_sum and sum(parent.is_encoded for parent in value.parents) > 1
+
+
+def _between_the_names(cuts: list[Value], values: list[Value]) -> list[Value]:
+    """A decoder may begin by narrowing, and an encoder may be at its narrowest half way."""
+    calls = {call for op in maps_in(values) for call in op.calls()}
+    decoders = [call.start for call in calls if "decoder" in call.words]
+    if not decoders:
+        return cuts
+    before = [each for each in cuts if each.number < min(decoders)] or cuts
+    named = [call for call in calls if roles.own_words(call.path) & roles.ENCODER]
+    encoders = [call for call in named if call.end < min(decoders)]
+    inner = [each for each in before if any(call.made(each) for call in encoders)]
+    return before[before.index(inner[-1]) :] if inner else before
+
+
+def _discrete(values: list[Value]) -> set[Value]:
+    found: set[Value] = set()
+    for value in values:
+        rounds = value.op is not None and value.op.name in _ROUNDINGS
+        if rounds or not value.is_float or not found.isdisjoint(value.parents):
+            found.add(value)
+    return found
+
+
+def _maps_between(first: Value, last: Value, values: list[Value]) -> list[Op]:
+    return list(maps_in(each for each in values if first.number < each.number <= last.number))

@@ -1,0 +1,279 @@
+"""Which tensor of a training step is the embedding, by what the loss does with it.
+
+Names break ties, and tell a projector from the predictor or the decoder that follows it.
+"""
+
+from dataclasses import dataclass, replace
+
+from uniformity_monitor._locate import layers, operations
+from uniformity_monitor._locate.bottleneck import bottleneck
+from uniformity_monitor._locate.features import (
+    as_given,
+    axis_of_a_map,
+    embedding_on,
+    has_a_row_a_token,
+    is_neutral,
+    way_to,
+    without_positions,
+)
+from uniformity_monitor._locate.layers import Layer
+from uniformity_monitor._locate.predictors import (
+    before_a_follower,
+    before_a_predictor,
+    is_in_a_follower,
+    samples_of,
+)
+from uniformity_monitor._locate.tape import (
+    Call,
+    Op,
+    Tape,
+    Value,
+    depth_of,
+    lineage,
+    maps_in,
+    trained_by,
+)
+from uniformity_monitor._locate.targets import Target, named_target, target_at
+from uniformity_monitor._locate.uses import Kind, Use, uses_in
+from uniformity_monitor._torch import roles
+
+_COMPARED = "which the loss compares between samples"
+_PROTOTYPES = "which the loss scores against prototypes"
+_CODE = "the bottleneck of a reconstruction"
+_CLASSIFIED = "which the classifier is given"
+_REGRESSED = "which the head that predicts the targets is given"
+_MATCHED = "which the loss holds to target vectors"
+_BESIDE = "which the loss's own weights are given"
+_GUESS = "a guess, as the loss neither compares, classifies nor reconstructs it"
+_COMPILED = "a guess from names, as the inside of a compiled module is not seen"
+_TELLING = {
+    _COMPARED: 4,
+    _PROTOTYPES: 4,
+    _MATCHED: 3,
+    _CODE: 3,
+    _CLASSIFIED: 2,
+    _BESIDE: 2,
+    _REGRESSED: 1,
+}
+
+_NOT_THE_STUDENT = roles.TEACHER | {"discriminator", "loss", "criterion"}
+_DEEPEST_HEAD = 4
+_NARROWEST_TARGETS = 32
+"""Narrower targets are quantities to predict, and wider ones another model's embeddings."""
+_NARROWEST_MAP = 8
+"""The mean of a code with fewer channels would say little, so it is flattened."""
+_WIDEST_FLAT = 16_384
+
+
+@dataclass(frozen=True, eq=False)
+class Choice:
+    value: Value
+    why: str
+    use: Use
+    head: Op | None = None
+    """The operation that it was chosen for feeding."""
+
+
+def choices_in(tape: Tape) -> list[Choice]:
+    """What each term of the loss points to, the likeliest first."""
+    found = [_chosen_by(use, tape) for use in uses_in(tape)]
+    distinct = {_identity(choice): choice for choice in found}
+    ranks = {key: _rank(choice, tape) for key, choice in distinct.items()}
+    return sorted(found, key=lambda choice: ranks[_identity(choice)], reverse=True)
+
+
+def _identity(choice: Choice) -> tuple[Value, str, Op]:
+    """All that its rank depends on."""
+    return choice.value, choice.why, choice.use.last_map
+
+
+def is_an_embedding(choice: Choice) -> bool:
+    """Whether the loss trains it as one, and not only as the features of a head."""
+    return choice.value.has_gradient and choice.why in (_COMPARED, _PROTOTYPES, _MATCHED, _CODE)
+
+
+def target_of(choice: Choice, name: str, tape: Tape) -> Target:
+    if (layer := _inside_a_compiled_head(choice, name, tape)) and (
+        target := named_target(layer, tape)
+    ):
+        return target
+    value = choice.value
+    note = choice.why
+    has_a_head = note != _CODE and (note == _PROTOTYPES or _is_a_heads_output(value, tape))
+    if not has_a_head:
+        note += f", {'and' if note == _GUESS else 'as'} {layers.NO_PROJECTOR_FOUND}"
+    target = target_at(value, name, note, tape, choice.head)
+    target = replace(target, lacks_a_projector=not has_a_head)
+    is_thin = value.ndim > 3 and value.shape[1] < _NARROWEST_MAP and not target.layer.feature_axis
+    if is_thin and value.size <= _WIDEST_FLAT * value.shape[0]:
+        return replace(target, layer=replace(target.layer, pool="flatten"))
+    return target
+
+
+def compared(value: Value, tape: Tape) -> Value:
+    """The embedding behind an operand: its projector's own output, if it has just left one."""
+    way = way_to(value)
+    best = embedding_on(way, tape)
+    named = [v for v in way[: way.index(best) + 1] if v.ndim == 2 and _projector_of(v, tape)]
+    return named[-1] if named and named[-1].shape == best.shape else best
+
+
+def _chosen_by(use: Use, tape: Tape) -> Choice:
+    output, last_map = use.way[0], use.last_map
+    given = samples_of(last_map)
+    is_projected = output.ndim == 2 and _projector_of(compared(use.operand, tape), tape, least=3)
+    if given is not None and use.kind is Kind.RECONSTRUCTION:
+        if not is_projected or before_a_follower(output):
+            return Choice(without_positions(as_given(bottleneck(given)), tape), _CODE, use)
+    elif given is not None and _predicts(use, is_projected=bool(is_projected)):
+        return _given_to_the_head(use, given, tape)
+    whys = {Kind.SIMILARITY: _COMPARED, Kind.OTHER_WEIGHTS: _BESIDE, Kind.UNKNOWN: _GUESS}
+    why = _GUESS if use.kind is Kind.SOFTMAX else whys.get(use.kind, _MATCHED)
+    operand = _as_returned(use.way, tape) if use.kind is Kind.UNKNOWN else use.operand
+    value = compared(operand, tape)
+    earlier = before_a_follower(value) or before_a_predictor(value, use)
+    return Choice(_projected(earlier, tape) if earlier else value, why, use)
+
+
+def _as_returned(way: list[Value], tape: Tape) -> Value:
+    """Where the model ends and an unknown loss begins: at a module's rows, or else the first."""
+    flat = [each for each in way if each.ndim == 2]
+    returned = [each for each in flat or way if each in tape.returned_by]
+    return returned[-1] if returned else (flat or way)[0]
+
+
+def _predicts(use: Use, *, is_projected: bool) -> bool:
+    """Whether the last matrix gives scores or quantities, and not an embedding."""
+    output = use.way[0]
+    if use.kind is Kind.PREDICTION:
+        is_wide = output.ndim == 2 and output.shape[1] >= _NARROWEST_TARGETS
+        is_a_distance = use.op.name in ("sub", "mse_loss", "l1_loss", "smooth_l1_loss")
+        return not (is_a_distance and (is_wide or is_projected))
+    is_a_score = output.shape[axis_of_a_map(output)] == 1
+    return use.kind is Kind.SOFTMAX or (use.kind is Kind.UNKNOWN and is_a_score)
+
+
+def _given_to_the_head(use: Use, given: Value, tape: Tape) -> Choice:
+    head, logits = use.last_map, use.way[0]
+    has_classes = use.other is not None and not use.other.is_float
+    if use.kind is Kind.SOFTMAX and not has_classes and _is_taught(use, tape):
+        scored = as_given(given, head)
+        # A head may itself be named for predicting.
+        earlier = None if is_in_a_follower(head) else before_a_follower(scored)
+        return Choice(_projected(earlier or scored, tape), _PROTOTYPES, use, head)
+    if has_classes or logits.shape[-1] <= given.shape[-1]:
+        head = _first_map_of_the_head(head) or head
+    value = as_given(samples_of(head) or given, head)
+    if earlier := before_a_follower(value):
+        value = _projected(earlier, tape)
+    elif _projector_of(projected := _projected(value, tape), tape, least=3):
+        value = projected
+    is_classifier = use.kind is Kind.SOFTMAX or use.op.name not in ("sub", "mse_loss", "l1_loss")
+    return Choice(value, _CLASSIFIED if is_classifier else _REGRESSED, use, head)
+
+
+def _is_taught(use: Use, tape: Tape) -> bool:
+    """Whether the softmax is held to what a network says, and not to labels."""
+    if use.other is not None:
+        return use.other.is_encoded or use.other.is_noise
+    later = lineage(
+        use.op.outputs, lambda v: (o for op in tape.readers.get(v, ()) for o in op.outputs)
+    )
+    others = {p for value in later if value in tape.trained for p in value.parents} - set(later)
+    others -= set(use.op.inputs)
+    has_labels = any(each.of_samples and not each.is_encoded for each in others)
+    # A scalar is only another term of the loss.
+    return not has_labels and any(each.is_encoded and each.ndim for each in others)
+
+
+def _first_map_of_the_head(last: Op) -> Op | None:
+    """If the last matrix ends a module of a few dense layers that a network feeds, its first."""
+    for call in last.calls():
+        given = next(iter(call.inputs.values()), None)
+        if not call.path or given is None or not given.is_encoded or call.site[1] != "forward":
+            continue
+        inner = lineage(last.outputs, lambda v, call=call: filter(call.made, v.parents))  # type: ignore[misc]
+        maps = list(maps_in(inner))
+        is_dense = len(maps) <= _DEEPEST_HEAD and all(op.name == "linear" for op in maps)
+        follows_a_network = any("embedding" not in op.name for op in maps_in(lineage([given])))
+        if is_dense and follows_a_network and given.ndim == last.outputs[0].ndim:
+            return maps[0]
+    return None
+
+
+def _projected(value: Value, tape: Tape) -> Value:
+    """The projector's own output, if the value is that but for its scale."""
+    way = way_to(value)
+    while len(way) > 1 and not _projector_of(way[-1], tape) and is_neutral(way[-1], way[-2]):
+        way.pop()
+    return way[-1] if _projector_of(way[-1], tape) and way[-1].shape == value.shape else value
+
+
+def _projector_of(value: Value, tape: Tape, least: int = 1) -> Call | None:
+    """The module that returned it, if that or the pair that holds it is named like a projector."""
+    for call in reversed(tape.returned_by.get(value, ())):
+        paths = [path for path in (call.path, roles.parent(call.path)) if layers.is_a_head(path)]
+        own = [
+            path for path in paths if call.path in (path, layers.online_part(tape.modules, path))
+        ]
+        if any(roles.head_likeness(path) >= least for path in own):
+            return call
+    return None
+
+
+def _is_a_heads_output(value: Value, tape: Tape) -> bool:
+    for each in way_to(value):
+        for call in tape.returned_by.get(each, ()):
+            is_fed = any(given.is_encoded for given in call.inputs.values())
+            is_outermost = call.parent is None or not call.parent.path
+            is_network = roles.own_words(call.path) & roles.BACKBONE or not call.made(
+                way_to(value)[0]
+            )
+            if _projector_of(each, tape) or (is_fed and is_outermost and not is_network):
+                return True
+    return False
+
+
+def _rank(choice: Choice, tape: Tape) -> tuple[object, ...]:
+    value, last_map = choice.value, choice.use.last_map
+    words = frozenset[str]().union(*(call.words for call in last_map.calls()))
+    # The loss may reach the value through a predictor, or through frozen prototypes.
+    maps = [last_map, *maps_in(way_to(value)[:1])]
+    heads = [call.path for op in maps for call in op.calls() if layers.is_a_head(call.path)]
+    return (
+        not words & _NOT_THE_STUDENT,
+        any(op.is_trained for op in maps),
+        # A probe on detached features teaches them nothing.
+        value.has_gradient,
+        _TELLING.get(choice.why, 0),
+        value.ndim == 2,
+        max(map(layers.head_score, heads), default=()),
+        # One head may serve both the class token and the patches.
+        not has_a_row_a_token(value),
+        # A network on a teacher's outputs is deep, but little of it learns.
+        sum(op.is_trained for op in maps_in(trained_by([value]))),
+        depth_of(value),
+        -value.number,
+    )
+
+
+def _inside_a_compiled_head(choice: Choice, name: str, tape: Tape) -> Layer | None:
+    """Where the last matrices ran unseen, names must say what among them is the embedding."""
+    last_map, modules = choice.use.last_map, tape.modules
+    call = last_map.scope
+    if last_map.name != operations.UNSEEN or call is None:
+        return None
+    if any(inner.parent is call for inner in tape.calls) or layers.is_a_head(call.path):
+        return None
+    inside = {path: module for path, module in modules.items() if roles.is_within(path, call.path)}
+    kind = choice.use.kind
+    named = [path for path in layers.projector_candidates(modules) if path in inside]
+    if named and (kind is not Kind.SOFTMAX or roles.head_likeness(named[0]) == 3):
+        return replace(layers.bottleneck_or_whole(name, named[0], modules), note=_COMPILED)
+    dense = [path for path, module in inside.items() if hasattr(module, "out_features")]
+    is_a_lone_head = len(dense) == 1 and samples_of(last_map) is not None
+    if kind in (Kind.SOFTMAX, Kind.PREDICTION) and dense and not is_a_lone_head:
+        return Layer(name, dense[-1], read_input=True, note=_COMPILED)
+    encoders = [path for path in layers.encoder_candidates(modules) if path in inside]
+    is_compared = choice.use.kind is Kind.SIMILARITY
+    return Layer(name, encoders[0], note=_COMPILED) if encoders and not is_compared else None

@@ -1,0 +1,287 @@
+"""Cut a route out of a tape. Calls stay whole unless they are opened, so eval mode is their own."""
+
+from collections.abc import Collection, Iterable, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from uniformity_monitor._embed.grabs import Address
+from uniformity_monitor._embed.route import (
+    USERS_FORWARD,
+    Arithmetic,
+    CutRoute,
+    Entry,
+    ModuleCall,
+    Slot,
+    Step,
+)
+from uniformity_monitor._locate import operations
+from uniformity_monitor._locate.numbers import (
+    is_an_argument,
+    numbers_of,
+    plain_numbers,
+    taken_before,
+)
+from uniformity_monitor._locate.tape import (
+    Call,
+    Op,
+    Taken,
+    Tape,
+    Value,
+    is_value,
+    lineage,
+    values_in,
+)
+from uniformity_monitor._locate.targets import Target
+from uniformity_monitor._torch.containers import is_tensor, map_parts
+
+_EVAL_MODE = {"training": False, "train": False, "dropout_p": 0.0}
+
+
+class UncutError(Exception):
+    """A value on the way was made by work that can be neither seen nor called again."""
+
+
+@dataclass(frozen=True)
+class Scissors:
+    """How to cut."""
+
+    opened: frozenset[Call] = frozenset()
+    """The calls whose own arithmetic becomes part of the route."""
+    given: Mapping[Value, Entry | Any] = field(default_factory=dict)
+    """The values that the route starts from: an Entry of the view, or a constant."""
+    passed_over: Mapping[Value, Value] = field(default_factory=dict)
+    """For the output of an augmentation, its input."""
+    keeps_rows: bool = True
+    """Whether views stay joined and rows picked as in training. Otherwise all pass through once."""
+    omits: bool = False
+    """Whether an argument that cannot be made from what is given is left out."""
+
+
+class Cut:
+    """The steps that make the targets. `calls` are those that it runs whole."""
+
+    def __init__(self, tape: Tape, targets: Iterable[Target], scissors: Scissors) -> None:
+        self._tape, self._scissors = tape, scissors
+        self.targets = list(targets)
+        self.calls: dict[Call, list[Value]] = {}
+        self.left_out: list[tuple[Call, str, Value]] = []
+        """Arguments that training gave and the route does not."""
+        self._arguments: dict[Call, dict[Value, Value | None]] = {}
+        self.read = {each for _, each in tape.reads}
+        self.needed = set(lineage((each.value for each in self.targets), self._carried))
+        self.values = lineage((self._kept(each.value) for each in self.targets), self._needs)
+
+    def route(self, *, by_users_forward: bool = False) -> CutRoute:
+        """With `by_users_forward`, that function takes the place of all before the anchors."""
+        values, steps = self.values, dict[Op | Call | None, Step]()
+        anchors = {each.anchor: each.layer.address for each in self.targets if by_users_forward}
+        if anchors:
+            finals = (self._kept(each.value) for each in self.targets)
+            values = lineage(finals, lambda v: () if v in anchors else self._needs(v))
+            keys = {t.anchor: _key_in(t) for t in self.targets}
+            results = {v.number: replace(a, key=keys[v]) for v, a in anchors.items()}
+            steps[None] = ModuleCall("", USERS_FORWARD, ((), {}), results)
+        made = [v for v in values if v.op and v not in self._scissors.given and v not in anchors]
+        for value in sorted(made, key=self._time_of):
+            assert value.op is not None
+            if call := self.whole_call(value):
+                steps[call] = self._call(call, value, steps.get(call))
+            else:
+                steps[value.op] = self._arithmetic(value.op, value, steps.get(value.op))
+        return self._with_starts(tuple(steps.values()), [v for v in values if v not in anchors])
+
+    def fixes_a_number(self) -> bool:
+        """Whether a step may hold, as a constant, what training computed from a number it took."""
+        steps = {self.whole_call(value) or value.op for value in self.values if value.op}
+        taken = {s: taken_before(s, self._tape, self._scissors.opened) for s in steps if s}
+        followed = {each for step in taken for each in self._numbers_of(step).values()}
+        return any(plain_numbers(s) and not followed.issuperset(own) for s, own in taken.items())
+
+    def whole_call(self, value: Value) -> Call | None:
+        calls = value.op.calls() if value.op else []
+        return next((call for call in calls if call not in self._scissors.opened), None)
+
+    def _time_of(self, value: Value) -> int:
+        call = self.whole_call(value)
+        return call.end if call else value.op.time if value.op else 0
+
+    def _kept(self, value: Value) -> Value:
+        """The value, or what stands for it once noise and choices of rows are left out."""
+        while value not in self._scissors.given and (earlier := self._without_extras(value)):
+            value = earlier
+        return value
+
+    def _without_extras(self, value: Value) -> Value | None:
+        if value in self._scissors.passed_over or self.whole_call(value):
+            return self._scissors.passed_over.get(value)
+        rows = None if self._scissors.keeps_rows else operations.with_all_rows(value)
+        return operations.without_noise(value) or rows
+
+    def _carried(self, value: Value) -> list[Value]:
+        """The operands whose contents reach the targets, inside whole calls too."""
+        if value in self._scissors.given:
+            return []
+        earlier = self._without_extras(value)
+        if earlier or value.op is None:
+            return [earlier] if earlier else []
+        return [*value.parents, *self._sources_of(self.whole_call(value) or value.op)]
+
+    def _numbers_of(self, step: Op | Call) -> dict[Any, Taken]:
+        return numbers_of(step, taken_before(step, self._tape, self._scissors.opened))
+
+    def _sources_of(self, step: Op | Call) -> list[Value]:
+        return [each.source for each in self._numbers_of(step).values()]
+
+    def _with_numbers(self, arguments: Any, step: Op | Call) -> Any:
+        """Each is replaced once, since a second like it is more likely a width."""
+        left = self._numbers_of(step)
+
+        def replaced(part: Any) -> Any:
+            if isinstance(part, slice):
+                return slice(replaced(part.start), replaced(part.stop), part.step)
+            taken = left.pop(part, None) if isinstance(part, int | float) else None
+            if taken is None:
+                return part
+            return Slot(self._kept(taken.source).number, plus=part - taken.number)
+
+        return map_parts(replaced, arguments, is_an_argument) if left else arguments
+
+    def _needs(self, value: Value) -> list[Value]:
+        if value.op is None or value in self._scissors.given:
+            return []
+        if call := self.whole_call(value):
+            self.calls.setdefault(call, []).append(value)
+            given = [each for each in self._arguments_of(call).values() if each]
+            return [*given, *map(self._kept, self._sources_of(call))]
+        if value.op.function is None:
+            raise UncutError
+        operands = values_in(value.op.arguments)
+        return [self._kept(each) for each in (*operands, *self._sources_of(value.op))]
+
+    def _arguments_of(self, call: Call) -> dict[Value, Value | None]:
+        if call not in self._arguments:
+            self._arguments[call] = {v: self._argument(call, n, v) for n, v in call.inputs.items()}
+        return self._arguments[call]
+
+    def _argument(self, call: Call, name: str, value: Value) -> Value | None:
+        if value in self._scissors.given:
+            return value
+        if value.is_noise and name in call.optional:
+            return None
+        if value not in self.needed and (value.is_encoded or _has_unseen_work(value)):
+            return None
+        if self._scissors.omits and not value.is_encoded and not self._can_make(value):
+            if value in self.needed or value in self.read:
+                self.left_out.append((call, name, value))
+            return None
+        return self._kept(value)
+
+    def _can_make(self, value: Value) -> bool:
+        starts = (each for each in lineage([value], self._carried) if each.is_input)
+        return all(each in self._scissors.given for each in starts)
+
+    def _arithmetic(self, op: Op, value: Value, so_far: Step | None) -> Arithmetic:
+        assert op.function is not None
+        arguments = map_parts(lambda v: Slot(self._kept(v).number), op.arguments, is_value)
+        args, kwargs = self._with_numbers(arguments, op)
+        kwargs = {name: _EVAL_MODE.get(name, each) for name, each in kwargs.items()}
+        results: Any = {**(so_far.results if so_far else {}), value.number: value.key}
+        return Arithmetic(op.name, op.function, (args, kwargs), results)
+
+    def _call(self, call: Call, value: Value, so_far: Step | None) -> ModuleCall:
+        def slot(argument: Value) -> Slot | None:
+            kept = self._arguments_of(call).get(argument)
+            return Slot(kept.number) if kept else None
+
+        results: Any = {
+            **(so_far.results if so_far else {}),
+            value.number: self._address(call, value),
+        }
+        arguments = self._with_numbers(map_parts(slot, call.arguments, is_value), call)
+        return ModuleCall(call.path, call.method, arguments, results)
+
+    def _address(self, whole: Call, value: Value) -> Address:
+        """Where the value appears while `whole` runs. The boundary of a module is the surest."""
+        for target in (each for each in self.targets if each.anchor is value):
+            if target.call is whole or whole in target.call.enclosing():
+                address = replace(target.layer.address, key=_key_in(target))
+                return replace(address, turn=self._turn(target.call, whole))
+        inside = [c for c in self._tape.returned_by.get(value, ()) if whole.holds(c.start)]
+        if inside:
+            call = inside[-1]
+            return Address(*call.site, "output", call.output_key(value), self._turn(call, whole))
+        op = value.op
+        assert op is not None
+        if op.function is None or op.scope is None or op.name == operations.SAME:
+            raise UncutError
+        earlier = [o for o in self._tape.ops if op.scope.start < o.time < op.time]
+        alike = {o.time for o in earlier if (_bare_name(o), o.line) == (_bare_name(op), op.line)}
+        operation = _bare_name(op), op.line, len(alike)
+        return Address(*op.scope.site, "inside", value.key, self._turn(op.scope, whole), operation)
+
+    def _turn(self, call: Call, whole: Call) -> int:
+        return sum(
+            c.site == call.site and whole.start <= c.start < call.start for c in self._tape.calls
+        )
+
+    def _with_starts(self, steps: tuple[Step, ...], values: list[Value]) -> CutRoute:
+        inputs, weights, constants = {}, {}, {}
+        for value in values:
+            given = self._scissors.given.get(value)
+            if isinstance(given, Entry):
+                inputs[value.number] = given
+            elif given is not None:
+                constants[value.number] = given
+            elif value.weight_name:
+                weights[value.number] = value.weight_name
+            elif value.op is None and not (value.is_input and self._scissors.omits):
+                constants[value.number] = value.held
+        targets = {each.layer.name: self._kept(each.value).number for each in self.targets}
+        shapes = {each.number: each.shape for each in values if each.of_samples}
+        return CutRoute(steps, targets, inputs, weights, constants, shapes)
+
+
+def must_open(tape: Tape, values: Collection[Value]) -> frozenset[Call]:
+    """The calls on the way that cannot be run again as they were.
+
+    One is a training step by another name, which may move teachers and queues. Another reads what
+    the step had computed from an attribute or a closure, and not from its arguments.
+    """
+    found = set()
+    for value in values:
+        for call in value.op.calls() if value.op else ():
+            hidden = (
+                p for p in value.parents if not call.made(p) and p not in call.inputs.values()
+            )
+            if call not in found and any(_is_of_this_step(each, call) for each in hidden):
+                found.add(call)
+    on_the_way = {call for value in values if value.op for call in value.op.calls()}
+    found |= {call for call in on_the_way if _computes_the_loss(call)}
+    return frozenset(call for call in found if not call.is_sealed)
+
+
+def _is_of_this_step(value: Value, call: Call) -> bool:
+    if value.is_input and any(not is_tensor(v.held) for v in call.inputs.values() if v.is_input):
+        # A graph's own tensors.
+        return False
+    if value.of_samples or value.op is None or not (value.of_weights and value.has_gradient):
+        return value.of_samples
+    # FSDP makes its weights from one of its own, outside the model, and does so for every call.
+    return any(each.weight_name for each in lineage([value]))
+
+
+def _computes_the_loss(call: Call) -> bool:
+    is_scalar = (each.ndim == 0 and each.has_gradient for each in call.outputs.values())
+    return call.site[1] != "forward" and not call.path and any(is_scalar)
+
+
+def _has_unseen_work(value: Value) -> bool:
+    return any(each.op and each.op.function is None for each in lineage([value]))
+
+
+def _key_in(target: Target) -> str:
+    return "" if target.layer.read_input else target.call.output_key(target.anchor)
+
+
+def _bare_name(op: Op) -> str:
+    return getattr(op.function, "__name__", "")

@@ -1,0 +1,221 @@
+"""Follow a network's features, from its last matrix through the arithmetic that comes after."""
+
+from itertools import pairwise
+
+from uniformity_monitor._locate import operations
+from uniformity_monitor._locate.tape import Call, Op, Tape, Value
+
+_CUTS = frozenset({"getitem", "narrow", "chunk", "split"})
+_MOVES = _CUTS | operations.COPIES | operations.RESHAPES | operations.TURNS | {"select", "unbind"}
+
+
+def way_to(value: Value) -> list[Value]:
+    """From the last matrix's output to the value, by the widest and then the latest operand."""
+    way = [value]
+    while (op := way[-1].op) and (op.matrix is None or not op.is_own):
+        encoded = [each for each in op.inputs if each.is_encoded and each.is_float]
+        if not encoded:
+            break
+        encoded = encoded[:1] if op.name == operations.SAME else encoded
+        # Of views that are joined, the first is the one that a check measures.
+        order = -1 if op.name in operations.JOINS or op.name == "stack" else 1
+        if op.name in operations.JOINS and all(v.shape[1:] == way[-1].shape[1:] for v in encoded):
+            # Many small crops together have more rows than the large ones.
+            way.append(max(encoded, key=lambda v: (v.has_gradient, -v.number)))
+        else:
+            way.append(max(encoded, key=lambda v: (v.has_gradient, _extent(v), order * v.number)))
+    return way[::-1]
+
+
+def axis_of_a_map(output: Value) -> int:
+    """Convolutions put their features first, and all else puts them last."""
+    op = output.op
+    is_unseen_map = op is not None and op.name == operations.UNSEEN and output.ndim > 3
+    return 1 if is_unseen_map or (op and op.name.startswith("conv")) else output.ndim - 1
+
+
+def axis_after(value: Value, operand: Value, axis: int) -> int | None:
+    """Where the operand's features lie in the value, or None if they have been summed away."""
+    op, width = value.op, operand.shape[axis]
+    if op is None or value.ndim < 2 or not value.is_float or op.name in operations.DISTANCES:
+        return None
+    if op.name in operations.REDUCTIONS and len(op.inputs) == 1:
+        return _after_a_reduction(op, value, operand, axis)
+    if op.name in operations.MATRIX_PRODUCTS:
+        is_right = operand is op.inputs[-1] and operand is not op.inputs[-2]
+        return value.ndim - 1 if is_right and axis == operand.ndim - 1 else None
+    if op.name in operations.TURNS and (order := _order(op, operand.ndim)):
+        return order.index(axis)
+    same_place = axis if axis < operand.ndim - 1 else value.ndim - 1
+    places = [place for place in range(1, value.ndim) if value.shape[place] == width]
+    if op.name in operations.PRODUCTS:
+        return same_place if same_place in places and value.shape[0] != width else None
+    if value.shape == operand.shape or (op.name in _CUTS and value.ndim == operand.ndim):
+        return axis
+    # Rows that are unflattened become a map, or else tokens.
+    usual = 1 if operand.ndim == 2 and value.ndim > 3 else value.ndim - 1
+    return same_place if same_place in places else max(places, default=usual)
+
+
+def feature_axis(value: Value) -> int | None:
+    """For tokens or a map, the axis of its features if that is not the usual one."""
+    way = way_to(value)
+    axis: int | None = axis_of_a_map(way[0])
+    for before, after in pairwise(way):
+        axis = None if axis is None or axis >= before.ndim else axis_after(after, before, axis)
+    if value.ndim == 3 and axis == 1:
+        return 1
+    return -1 if value.ndim > 3 and axis == value.ndim - 1 else None
+
+
+def embedding_on(way: list[Value], tape: Tape) -> Value:
+    """The last value that still shapes each sample's features, and does not only rescale them."""
+    best, unsplit = way[0], None
+    for before, value in pairwise(way):
+        op = value.op
+        assert op is not None
+        if op.name == operations.UNSEEN or op.matrix is not None:
+            break
+        if op.name.startswith(operations.SCATTERS):
+            best = value
+        elif best.ndim == 2 and _splits_the_features(value, best):
+            best, unsplit = value, best
+        elif best.ndim == 2:
+            if value.ndim != 2 or value.shape[0] != best.shape[0] or op.name in operations.TURNS:
+                break
+            is_returned = any(_is_a_module_with(c, way[0]) for c in tape.returned_by.get(value, ()))
+            best = value if is_returned or not is_neutral(value, before) else best
+        elif picks_tokens(value, before):
+            break
+        elif value.ndim == 2 or not (is_neutral(value, before) or op.name in operations.TURNS):
+            best = value
+    return unsplit if unsplit and best.ndim > 2 else best
+
+
+def _splits_the_features(value: Value, flat: Value) -> bool:
+    """Into tokens or a map, which a pooling may follow."""
+    is_reshaped = value.op is not None and value.op.name in operations.RESHAPES
+    is_split = value.ndim > 2 and flat.shape[1] not in value.shape[1:]
+    return is_reshaped and is_split and value.shape[0] == flat.shape[0]
+
+
+def as_given(value: Value, head: Op | None = None) -> Value:
+    """What a head is given, before noise, a choice of rows or tokens, or a rescaling of its own."""
+    while len(way := way_to(value)) > 1:
+        before = way[-2]
+        is_argument = head is not None and any(value in c.inputs.values() for c in head.calls())
+        earlier = operations.without_noise(value) or operations.with_all_rows(value)
+        rescales = value.shape == before.shape and is_neutral(value, before)
+        if earlier is None and (picks_tokens(value, before) or (rescales and not is_argument)):
+            earlier = before
+        if earlier is None:
+            break
+        value, head = earlier, None
+    return value
+
+
+def of_all_frames(value: Value) -> Value:
+    """The rows of all of a sample's frames, if the value picks some that were encoded singly."""
+    for before, after in reversed(list(pairwise(way_to(value)))):
+        assert after.op is not None
+        if after.op.name == "stack" and after.shape[-1:] == before.shape[-1:]:
+            return after if after.shape[0] == before.shape[0] else value
+        if after.op.name not in _MOVES or after.shape[-1:] != before.shape[-1:]:
+            break
+        if after.op.name in operations.RESHAPES and after.shape[2:] == before.shape[1:]:
+            return before if 1 not in after.shape[:2] else value
+    return value
+
+
+def with_all_tokens(value: Value) -> Value:
+    """The operand, if the value is only a slice of its tokens."""
+    if value.ndim != 3 or value.op is None or value.op.name not in _CUTS or feature_axis(value):
+        return value
+    before = value.parents[0]
+    return before if before.ndim == 3 and before.shape[::2] == value.shape[::2] else value
+
+
+def without_positions(value: Value, tape: Tape) -> Value:
+    """An encoder's own tokens, if the value only adds the decoder's position embedding to them."""
+    has_positions = False
+    for before, after in reversed(list(pairwise(way_to(value)))):
+        assert after.op is not None
+        others = [each for each in after.op.inputs if each is not before]
+        is_an_offset = after.op.name in operations.SUMS and not any(v.of_samples for v in others)
+        if after.shape != before.shape or not (is_an_offset or is_neutral(after, before)):
+            break
+        # A bias is the same for all tokens.
+        has_positions |= is_an_offset and any(sum(n > 1 for n in v.shape) > 1 for v in others)
+        if has_positions and before in tape.returned_by:
+            return before
+    return value
+
+
+def picks_tokens(value: Value, before: Value) -> bool:
+    """Whether its rows are some or all of the tokens, and no longer the samples."""
+    is_flattened = before.ndim > 2 and value.ndim == 2 and value.shape[0] not in before.shape[:2]
+    return is_flattened or (value.size != before.size and bool(operations.without_noise(value)))
+
+
+def has_a_row_a_token(value: Value) -> bool:
+    """Whether its rows were made from tokens that had been flattened, or picked by a mask."""
+    while value.ndim == 2 and (encoded := [v for v in value.parents if v.is_encoded]):
+        before = max(encoded, key=_extent)
+        if before.ndim > 2:
+            return picks_tokens(value, before)
+        value = before
+    return False
+
+
+def is_neutral(value: Value, before: Value) -> bool:
+    """Whether its operation only copies, rescales, centres or truncates."""
+    op = value.op
+    if op is None:
+        return False
+    if op.name in operations.COPIES or op.name in operations.RESHAPES or op.name == "normalize":
+        return True
+    if op.name in operations.SUMS or op.name in operations.SCALINGS:
+        others = [each for each in op.inputs if each is not before]
+        return all(v.size == 1 or (v.is_encoded and _extent(v) < before.size) for v in others)
+    return "dropout" in op.name or (op.name in _CUTS and value.ndim == before.ndim)
+
+
+def _is_a_module_with(call: Call, value: Value) -> bool:
+    return call.site[1] == "forward" and call.made(value)
+
+
+def _extent(value: Value) -> int:
+    """Its size, without what broadcasting has added."""
+    is_broadcast = value.op is not None and value.op.name.startswith(("expand", "broadcast"))
+    return value.parents[0].size if is_broadcast and value.parents else value.size
+
+
+def _after_a_reduction(op: Op, value: Value, operand: Value, axis: int) -> int | None:
+    place = 2 if "norm" in op.name else 1
+    dims = operations.argument(op, "dim", place, op.arguments[1].get("axis"))
+    dims = [dims] if isinstance(dims, int) else dims
+    if not isinstance(dims, list | tuple) or axis in [dim % operand.ndim for dim in dims]:
+        return None
+    if value.ndim == operand.ndim:
+        return axis
+    return axis - sum(dim % operand.ndim < axis for dim in dims)
+
+
+def _order(op: Op, ndim: int) -> list[int]:
+    """The operand's axes in their new order, or nothing if the call does not tell."""
+    given = list(op.arguments[0][1:])
+    given = list(given[0]) if given and isinstance(given[0], list | tuple) else given
+    if op.name in ("T", "t", "mT"):
+        given = [-2, -1]
+    if not given or not all(isinstance(each, int) for each in given):
+        return []
+    axes, order = [each % ndim for each in given], list(range(ndim))
+    if op.name == "permute":
+        return axes
+    if len(axes) != 2:
+        return []
+    if op.name == "movedim":
+        order.insert(axes[1], order.pop(axes[0]))
+    else:
+        order[axes[0]], order[axes[1]] = order[axes[1]], order[axes[0]]
+    return order

@@ -1,0 +1,167 @@
+"""The ways to feed a route from a view, the likeliest first, and what each can prove.
+
+A route starts at the step's inputs, so that the step's arithmetic is part of it. Where that is an
+augmentation, or `views=` has done it already, the route starts at the first network instead.
+"""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from itertools import chain
+from typing import Any
+
+from torch import Tensor
+
+from uniformity_monitor._core.devices import is_away
+from uniformity_monitor._embed.route import Entry
+from uniformity_monitor._locate import likeness, operations
+from uniformity_monitor._locate.binding import Binding, Offer, Starts, as_views, gathered
+from uniformity_monitor._locate.cut import Cut
+from uniformity_monitor._locate.other_passes import second_pass
+from uniformity_monitor._locate.reference import Reference, entry_values
+from uniformity_monitor._locate.step_routes import Expected
+from uniformity_monitor._locate.tape import Tape, Value, lineage
+from uniformity_monitor._locate.targets import Target
+from uniformity_monitor._locate.trials import Trials
+
+_OTHER_VIEWS = "views= gives other values than the step gives the model"
+
+
+@dataclass(frozen=True)
+class Batches:
+    held_out: Offer
+    step: Offer | None
+    """None in a plain loop, where only the model's arguments are seen."""
+    has_users_views: bool
+    may_gather: bool
+    """Whether the view may be changed. The user's functions expect the one that they were given."""
+
+
+@dataclass(frozen=True)
+class Feed:
+    binding: Binding
+    starts: Starts
+    views: list[Any]
+    """The step's samples, to prove a route on."""
+    verified: bool | None = True
+    """The most that such a proof shows."""
+    doubt: str = ""
+
+
+@dataclass(frozen=True)
+class Feeds:
+    trials: Trials
+    targets: Sequence[Target]
+    reference: Reference
+    batches: Batches
+    has_towers: bool
+    """Whether what look like two views may be the inputs of two towers."""
+
+    def __iter__(self) -> Iterator[Feed]:
+        """A collective, as is each step of the iteration."""
+        # Such a draw shows in no operation.
+        cut = self.reference.run.cut
+        first_call = min((call.start for call in cut.calls), default=0)
+        is_drawn_in_python = self.trials.agree(
+            self.trials.tape.first_draw <= first_call and _computes_on_inputs(cut)
+        )
+        ways = [self._from_the_inputs(), self._from_the_networks(is_drawn_in_python)]
+        return chain.from_iterable(ways[::-1] if is_drawn_in_python else ways)
+
+    def _from_the_inputs(self) -> Iterator[Feed]:
+        starts = self._starts({})
+        for binding in self._bindings(starts):
+            yield Feed(binding, starts, binding.given_views or [binding.rebuilt_view])
+
+    def _from_the_networks(self, is_drawn_in_python: bool) -> Iterator[Feed]:
+        entries = entry_values(self.trials, self.reference)
+        starts = self._starts(entries)
+        is_random = is_drawn_in_python or any(value.is_random for value in entries)
+        is_fixed = False
+        for binding in self._bindings(starts) if entries else ():
+            # It is a fact about the step, which only some bindings can show.
+            is_fixed = is_fixed or _is_fixed(entries, binding)
+            if binding.given_views and self.batches.has_users_views:
+                yield Feed(binding, starts, binding.given_views)
+            feed = Feed(binding, starts, [binding.rebuilt_view])
+            gaps = [self._gap(value, data, binding) for value, data in entries.items()]
+            only_augments = self.trials.agree(is_random and not is_fixed)
+            if doubt := next(filter(None, gaps), ""):
+                yield replace(feed, verified=False, doubt=doubt)
+            elif only_augments:
+                yield feed
+            elif self.batches.has_users_views:
+                yield replace(feed, verified=None, doubt=_OTHER_VIEWS)
+
+    def _bindings(self, starts: Starts) -> Iterator[Binding]:
+        batches = self.batches
+        given = starts, self.trials.tape, batches.step, batches.held_out
+        own = gathered(*given) if batches.may_gather else iter(())
+        usual = as_views(*given)
+        is_misread = self.has_towers and len(batches.held_out.views) > 1
+        return chain(own, usual) if is_misread else chain(usual, own)
+
+    def _starts(self, entries: dict[Value, Any]) -> Starts:
+        tape, scissors = self.trials.tape, self.reference.run.scissors
+        once = replace(scissors, given=entries, keeps_rows=False)
+        cut = Cut(tape, self.targets, once)
+        whole = self.reference.run.cut
+        passed = [v for v in whole.values if v.is_input]
+        used = [v for v in passed if v in cut.needed or (v in cut.read and v in cut.values)]
+        data = {**entries, **{value: value.held for value in [*passed, *_inputs_in(cut)]}}
+        needed = [*entries, *used, *_inputs_in(cut)]
+        by_layer = [v for target in self.targets for v in lineage([target.value]) if v in needed]
+        ordered = list(dict.fromkeys([*by_layer, *needed]))
+        device = self.trials.embedder.runtime.device
+        on_host = (
+            v for v, held in data.items() if isinstance(held, Tensor) and is_away(held, device)
+        )
+        second = second_pass(self.targets[0], tape)
+        own = Cut(tape, self.targets, replace(once, given={})).needed if entries else cut.needed
+        # In multi-crop training, the large crops share one call and the small ones another.
+        joined = [v for v in passed if second and v in whole.needed and v not in own]
+        return Starts(data, ordered, [*joined, *second], frozenset(on_host))
+
+    def _gap(self, value: Value, data: Tensor, binding: Binding) -> str:
+        """A collective."""
+        if value not in binding.entries:
+            return ""
+        ours = binding.entries[value].read(binding.held_out)
+        gap = likeness.gap(likeness.moments_of(data), likeness.moments_of(ours))
+        own = gap and f"{place_of(value, self.trials.tape)} {gap}"
+        return next(filter(None, self.trials.meeting.gather("gap", own)), "")
+
+
+def _computes_on_inputs(cut: Cut) -> bool:
+    """Whether the step does more than join its inputs, so that it could be augmenting them."""
+    prepared = (v.op for v in cut.needed if v.op and v.of_samples and not v.is_encoded)
+    return any(op.name not in operations.JOINS | operations.COPIES for op in prepared)
+
+
+def _is_fixed(entries: dict[Value, Any], binding: Binding) -> bool:
+    """Whether the step's arithmetic is one shift or scale for all samples."""
+    return any(
+        likeness.is_function_of(binding.entries[value].read(view), data)
+        for value, data in entries.items()
+        for view in binding.given_views
+        if value in binding.entries
+    )
+
+
+def expected_in(feed: Feed, cut: Cut, tape: Tape) -> tuple[Expected, ...]:
+    """What the held-out view must look like, for the proof to hold for it too."""
+    found: dict[Entry, Expected] = {}
+    for value, entry in feed.binding.entries.items():
+        data = feed.starts.data[value]
+        moments = likeness.moments_of(data) if isinstance(data, Tensor) else None
+        if value in cut.needed and moments is not None:
+            found.setdefault(entry, Expected(entry, place_of(value, tape), moments))
+    return tuple(found.values())
+
+
+def place_of(value: Value, tape: Tape) -> str:
+    named = [call.path for call in tape.calls_given(value) if call.path]
+    return f"the input of `{named[0]}`" if named else "the step's input"
+
+
+def _inputs_in(cut: Cut) -> list[Value]:
+    return sorted((value for value in cut.needed if value.is_input), key=lambda each: each.number)

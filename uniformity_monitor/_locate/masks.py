@@ -1,0 +1,148 @@
+"""Random masks, which a check leaves out so that it measures whole inputs.
+
+The tape shows torch's own random draws. A mask that is drawn with `random` or NumPy looks like a
+constant, so it is recognised by how it is built and by what it contains.
+"""
+
+from collections.abc import Collection
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from uniformity_monitor._locate.tape import Call, Tape, Value, is_value, lineage
+from uniformity_monitor._torch import roles
+from uniformity_monitor._torch._compat import is_ordinary
+from uniformity_monitor._torch.containers import is_texts, map_parts, named_parts, part_at
+
+PADDING_WORDS = frozenset({"pad", "padding", "attention", "attn", "pixel", "valid"})
+
+_FROM_PYTHON = frozenset({"tensor", "as_tensor", "asarray", "new_tensor", "setitem", "fill"})
+
+
+def mark_python_masks(tape: Tape, device: torch.device) -> None:
+    """Set `is_random` on masks that Python's own code drew, and on all that is made from them."""
+    attributes = {id(part) for module in tape.modules.values() for part in vars(module).values()}
+    drawn: list[Value] = []
+    for value, time in _constants_beside_samples(tape).items():
+        written = [each for each in lineage([value]) if _is_from_python(each, attributes)]
+        if written and _is_drawn(value, time, tape, device):
+            drawn += written
+    for value in lineage(
+        drawn, lambda v: (o for op in tape.readers.get(v, ()) for o in op.outputs)
+    ):
+        value.is_random, value.is_input = True, False
+        value.of_samples = any(parent.of_samples for parent in value.parents)
+
+
+def calls_requiring_a_mask(values: Collection[Value]) -> frozenset[Call]:
+    """The calls on the way whose random mask has no default. Only opening them leaves it out."""
+    on_the_way = {call for value in values if value.op for call in value.op.calls()}
+    return frozenset(
+        call
+        for call in on_the_way
+        for name, value in call.inputs.items()
+        if not call.is_sealed and name not in call.optional
+        if value in values and _is_a_random_mask(value)
+    )
+
+
+def _is_a_random_mask(value: Value) -> bool:
+    """Gaussian noise and a diffusion model's time steps are random too, but they hide nothing."""
+    if not value.is_noise or value.of_weights or value.ndim < 2:
+        return False
+    by_token = (v for v in lineage([value]) if v.is_random and v.ndim and v.size > v.shape[0])
+    return any(
+        not v.is_float or v.op is None or v.op.name in _FROM_PYTHON | {"bernoulli"}
+        for v in by_token
+    )
+
+
+def _constants_beside_samples(tape: Tape) -> dict[Value, int]:
+    """Tensors that enter a network with a row for each sample but depend on none, and when."""
+    before_a_matrix = set(lineage(op.outputs[0] for op in tape.ops if op.matrix is not None))
+    uses = [(call.start, list(call.inputs.values())) for call in tape.calls]
+    uses += [(op.time, op.inputs) for op in tape.ops]
+    found: dict[Value, int] = {}
+    for time, operands in sorted(uses, key=lambda use: use[0]):
+        samples = (each for each in operands if each.of_samples and not _is_made_unseen(each, tape))
+        rows = {each.shape[0] for each in samples if each.ndim > 1}
+        for each in (each for each in operands if each in before_a_matrix and each.ndim > 1):
+            is_constant = not (each.of_samples or each.of_weights or each.is_random)
+            has_rows = each.shape[0] in rows and each.size > each.shape[0]
+            if has_rows and (is_constant or _is_made_unseen(each, tape)):
+                found.setdefault(each, time)
+    return found
+
+
+def _is_made_unseen(value: Value, tape: Tape) -> bool:
+    """Whether it was recorded as an input only because no operation was seen to make it."""
+    return value.is_input and not value.in_batch and tape.batch is not None
+
+
+def _is_from_python(value: Value, attributes: Collection[int]) -> bool:
+    """Whether Python's own code gave it its contents in this step, as with `torch.from_numpy`."""
+    if value.op:
+        return value.ndim > 0 and value.op.name in _FROM_PYTHON
+    return value.ndim > 0 and value.weight_name is None and id(value.held) not in attributes
+
+
+def _is_drawn(value: Value, time: int, tape: Tape, device: torch.device) -> bool:
+    names = [n for c in tape.calls_given(value) for n, each in c.inputs.items() if each is value]
+    words = roles.words(" ".join(names))
+    if words & PADDING_WORDS or _may_know_lengths(time, tape):
+        return False
+    mask = _recomputed(value, device)
+    may_be_indices = not (value.is_float or value.is_input)
+    if mask is None or not (may_be_indices or ((mask == 0) | (mask == 1)).all()):
+        return False
+    has_drawn = tape.first_draw <= time
+    if (mask == mask[:1]).all():
+        return has_drawn and "mask" in words
+    if mask.ndim == 2 and mask.shape[0] == mask.shape[1]:
+        # It may be a graph's adjacency, or a causal mask, which is constant along its diagonals.
+        return has_drawn and not torch.equal(mask[1:, 1:], mask[:-1, :-1])
+    # Only a random draw can treat samples differently without seeing them. This also finds the
+    # draws of a private generator. Texts, however, may have been tokenised unseen.
+    return has_drawn or not named_parts(tape.batch, is_texts)
+
+
+def _may_know_lengths(time: int, tape: Tape) -> bool:
+    """Whether Python had numbers from the samples, and so could have built a padding mask."""
+
+    def is_numbers(part: Any) -> bool:
+        is_a_list = isinstance(part, list | tuple) and bool(part) and isinstance(part[0], int)
+        return is_a_list or isinstance(part, np.ndarray)
+
+    return (
+        any(each.time < time for each in tape.numbers)
+        or any(when < time and read.ndim for when, read in tape.reads)
+        or bool(named_parts(tape.batch, is_numbers))
+    )
+
+
+def _recomputed(value: Value, device: torch.device) -> Tensor | None:
+    """The tape holds no contents, but those of a constant follow from its operations."""
+    made: dict[Value, Tensor] = {}
+
+    def operand(each: Value) -> Tensor:
+        if each in made:
+            return made[each]
+        # It only lends its shape and type, as in `x.new_zeros(size)`.
+        return torch.zeros((), dtype=each.dtype, device=device).expand(each.shape)
+
+    for each in lineage([value]):
+        if each.op is None:
+            made[each] = each.held.detach().clone()
+            continue
+        if each.op.function is None:
+            return None
+        try:
+            args, kwargs = map_parts(operand, each.op.arguments, is_value)
+            result = each.op.function(*args, **kwargs)
+        except RuntimeError:
+            # The lender was ragged, or lay on another device.
+            return None
+        made[each] = part_at(args[0] if each.op.name == "setitem" else result, each.key)
+    return made[value] if is_ordinary(made[value]) else None

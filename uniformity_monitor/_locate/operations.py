@@ -1,0 +1,113 @@
+"""What is known of torch's functions, by the kind of work that they do."""
+
+from collections.abc import Callable
+from functools import cache
+from typing import Any
+
+import torch
+
+from uniformity_monitor._locate.tape import Op, Value
+
+UNSEEN, SAME = "(unseen)", "(same)"
+"""The names of work that went unseen, and of a tensor that is another's object, changed."""
+
+SUMS = frozenset({"add", "sub", "rsub", "subtract"})
+SCALINGS = frozenset({"mul", "div", "truediv", "rtruediv", "rdiv", "multiply", "divide", "neg"})
+JOINS = frozenset({"cat", "concat", "concatenate", "vstack"})
+ROW_PICKS = frozenset(
+    {"getitem", "chunk", "split", "tensor_split", "narrow", "index_select", "flip", "roll"}
+    | {"repeat", "repeat_interleave", "tile"}
+)
+COPIES = frozenset({"to", "float", "half", "bfloat16", "double", "type", "type_as", "clone", SAME})
+COPIES |= {"contiguous", "detach", "data", "requires_grad", "cpu", "cuda", "broadcast_tensors"}
+RESHAPES = frozenset({"view", "reshape", "flatten", "unflatten", "squeeze", "unsqueeze", "view_as"})
+TURNS = frozenset({"T", "mT", "t", "transpose", "permute", "movedim", "swapaxes"})
+MATRIX_PRODUCTS = frozenset({"matmul", "mm", "bmm", "addmm", "baddbmm"})
+PRODUCTS = MATRIX_PRODUCTS | {"einsum", "tensordot", "linear", "inner", "linalg_vecdot"}
+DISTANCES = frozenset(
+    {"cdist", "pdist", "cosine_similarity", "pairwise_distance", "cosine_embedding_loss", "cov"}
+    | {"triplet_margin_loss", "triplet_margin_with_distance_loss", "corrcoef"}
+)
+SOFTMAXES = frozenset({"softmax", "log_softmax", "logsumexp", "cross_entropy", "ctc_loss"})
+REDUCTIONS = frozenset(
+    {"sum", "mean", "amax", "amin", "max", "min", "norm", "linalg_norm", "linalg_vector_norm"}
+    | {"var", "std", "logsumexp", "prod"}
+)
+SCATTERS = ("scatter", "index_add", "index_reduce", "segment")
+NUMBERS = frozenset({"item", "tolist", "int", "float", "index"})
+READS = NUMBERS | {"bool", "numpy", "array", "equal"}
+"""Those of them that return no tensor hand its contents to Python."""
+_ELEMENTWISE = SUMS | SCALINGS | JOINS | {"pow", "where", "addcmul", "lerp", "setitem", "stack"}
+
+
+def name_of(function: Callable[..., Any]) -> str:
+    """The same for a function, a method, an operator and their forms that work in place."""
+    name = str(getattr(function, "__name__", ""))
+    if name == "__get__":
+        name = function.__self__.__name__  # type: ignore[attr-defined]
+    bare = name.partition(".")[0].strip("_")
+    is_operator = name.startswith("__") and bare[1:] in SUMS | SCALINGS | {"matmul", "pow"}
+    return bare[1:] if is_operator else bare
+
+
+def data_operands(name: str, operands: list[Value]) -> list[Value]:
+    """Without those that only lend their shape, type or device."""
+    if name.endswith("_like") or name.startswith("new"):
+        return operands[1:]
+    return operands[:1] if name == "to" or name.endswith("_as") else operands
+
+
+def mixes_features(name: str) -> bool:
+    """Whether weights that it is given can be a matrix, and not a scale or an offset."""
+    return name not in _ELEMENTWISE and "norm" not in name
+
+
+@cache
+def draws(name: str) -> bool:
+    """Whether it can draw random numbers."""
+    kernels = [getattr(torch.ops.aten, each, None) for each in (name, f"{name}_")]
+    return any(
+        torch.Tag.nondeterministic_seeded in getattr(kernel, overload).tags
+        for kernel in kernels
+        if hasattr(kernel, "overloads") and kernel is not None
+        for overload in kernel.overloads()
+    )
+
+
+def argument(op: Op, name: str, place: int, default: Any = None) -> Any:
+    positional, named = op.arguments
+    return named.get(name, positional[place] if place < len(positional) else default)
+
+
+def without_noise(value: Value) -> Value | None:
+    """What the value would be if its operation had added no noise and hidden nothing."""
+    op = value.op
+    if op is None or op.function is None or not value.of_samples or value.is_noise:
+        return None
+    clean = [v for v in op.inputs if v.of_samples and not v.is_noise and v.ndim == value.ndim]
+    if op.name in SUMS and any(map(_is_scaled_noise, op.inputs)):
+        unscaled = [each for each in clean if not _is_scaled_noise(each)]
+        return next(iter(unscaled or clean), None)
+    is_noisy = op.name == "normal" or any(each.is_noise for each in op.inputs)
+    return clean[0] if clean and is_noisy and op.matrix is None else None
+
+
+def with_all_rows(value: Value) -> Value | None:
+    """The operand, if the operation only joins, picks or reorders whole rows."""
+    op = value.op
+    if op is None or not op.inputs or not value.of_samples or value.ndim < 1:
+        return None
+    first, *others = op.inputs
+    if first.shape[1:] != value.shape[1:] or first.ndim != value.ndim or not first.of_samples:
+        return None
+    if op.name in JOINS:
+        return first
+    # Rows that the batch itself points to, such as a node's neighbours, are part of the work.
+    is_lookup = any(each.of_samples and each.dtype != torch.bool for each in others)
+    changes_rows = first.shape != value.shape or any(each.is_random for each in others)
+    return first if op.name in ROW_PICKS and changes_rows and not is_lookup else None
+
+
+def _is_scaled_noise(value: Value) -> bool:
+    is_scaled = value.op is not None and value.op.name in SCALINGS
+    return value.is_noise or (is_scaled and any(parent.is_noise for parent in value.parents))

@@ -1,0 +1,97 @@
+"""The embedding that a predictor or a decoder is given, found by its name or by its structure."""
+
+from uniformity_monitor._locate import operations
+from uniformity_monitor._locate.features import as_given, of_all_frames, with_all_tokens
+from uniformity_monitor._locate.tape import Op, Value, depth_of, lineage, maps_in
+from uniformity_monitor._locate.uses import Use
+
+_FOLLOWERS = frozenset({"predictor", "prediction", "pred", "decoder", "dec"})
+
+
+def samples_of(head: Op) -> Value | None:
+    return next((each for each in head.inputs if each.is_encoded and each.is_float), None)
+
+
+def is_in_a_follower(op: Op) -> bool:
+    return any(call.words & _FOLLOWERS for call in op.calls())
+
+
+def before_a_follower(value: Value) -> Value | None:
+    """What a predictor or a decoder on the way to the value is given, if a network gave it."""
+    values = lineage([value], lambda v: (p for p in v.parents if p.is_encoded))
+    for op in maps_in(values):
+        follower = next((call for call in op.calls() if call.words & _FOLLOWERS), None)
+        given = (
+            [v for v in follower.inputs.values() if v.is_encoded and v.is_float] if follower else []
+        )
+        if given:
+            deepest = max(given, key=lambda each: (depth_of(each), each.size))
+            return _whole(deepest)
+    return None
+
+
+def before_a_predictor(value: Value, use: Use) -> Value | None:
+    """If the target's matrices are the first of the value's own, the rest are a predictor."""
+    if use.other is None:
+        return None
+    given = _before_a_plain_one(value, use.other) or _before_a_conditioned_one(
+        value, use.other, use
+    )
+    return _whole(given) if given else None
+
+
+def _whole(given: Value) -> Value:
+    """All of the encoder's frames or tokens, of which a predictor may be given only the past."""
+    return with_all_tokens(of_all_frames(as_given(given)))
+
+
+def _before_a_plain_one(value: Value, target: Value) -> Value | None:
+    if target.has_gradient:
+        return None
+    ours, theirs = (list(maps_in(lineage([each]))) for each in (value, target))
+    shapes = [op.matrix for op in theirs]
+    if len(ours) <= len(theirs) or [op.matrix for op in ours[: len(theirs)]] != shapes:
+        return None
+    given = samples_of(ours[len(theirs)])
+    return given if given and given.shape[-1] == value.shape[-1] else None
+
+
+def _before_a_conditioned_one(value: Value, target: Value, use: Use) -> Value | None:
+    """A world model's predictor also takes an action, and its target may have a gradient."""
+    theirs = _matrices(target)
+    is_a_distance = use.op.name == "sub" or use.op.name.endswith("_loss")
+    if all("embedding" in op.name for op in theirs) or (target.has_gradient and not is_a_distance):
+        # A recommender scores its users against the same items that their histories are made of.
+        return None
+    values = lineage([value])
+    ends = [op for op in maps_in(values) if _ends_the_encoder(op, theirs, target)]
+    encoder = set(lineage(output for op in ends for output in op.outputs))
+    given, later = {output for op in ends for output in op.outputs}, set[Value]()
+    is_conditioned = False
+    for each in (each for each in values if each not in encoder):
+        operands = [parent for parent in each.parents if parent.of_samples]
+        others = [v for v in operands if v not in encoder and v not in given and v not in later]
+        if each.op is None or len(others) == len(operands):
+            continue
+        is_a_join = each.op.name in operations.JOINS
+        is_conditioned |= any(other.is_encoded or is_a_join for other in others)
+        is_predicted = others or each.op.matrix is not None or not later.isdisjoint(operands)
+        (later if is_predicted else given).add(each)
+    entering = [p for v in values if v in later for p in v.parents if p in given]
+    alike = (each for each in entering if each.shape[-1:] == value.shape[-1:])
+    return next(alike, None) if is_conditioned else None
+
+
+def _ends_the_encoder(op: Op, theirs: list[Op], target: Value) -> bool:
+    """Whether the matrices up to it are the target's, or else have the shapes of a teacher's."""
+    if op.matrix != theirs[-1].matrix:
+        return False
+    ours = _matrices(op.outputs[0])
+    if target.has_gradient:
+        return [each.owner for each in ours] == [each.owner for each in theirs]
+    return [each.matrix for each in ours] == [each.matrix for each in theirs]
+
+
+def _matrices(value: Value) -> list[Op]:
+    """One use of each, since an encoder may run once for every frame."""
+    return list({op.owner: op for op in maps_in(lineage([value]))}.values())

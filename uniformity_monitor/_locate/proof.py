@@ -1,0 +1,157 @@
+"""Whether a route gives what training's own call does, with each sample in its own row."""
+
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from typing import Any
+
+from torch import Tensor
+
+from uniformity_monitor._core import devices
+from uniformity_monitor._core.errors import SetupError
+from uniformity_monitor._data.views import count_rows, take_rows, texts_in_a_sample
+from uniformity_monitor._embed.arrangement import Arrangement
+from uniformity_monitor._embed.outputs import RowCountError, pick, with_features_last
+from uniformity_monitor._embed.route import Arithmetic, CutRoute, Route
+from uniformity_monitor._locate.layers import Layer
+from uniformity_monitor._locate.likeness import HALF_PRECISION, are_close, share_rows
+from uniformity_monitor._locate.trials import Trials
+from uniformity_monitor._torch.containers import is_graph, leaves, part_at
+
+
+@dataclass(frozen=True)
+class RouteProof:
+    trials: Trials
+    references: Mapping[str, Sequence[Any]]
+    """For each layer, what training's own calls give. One of them must be matched."""
+
+    def matching(
+        self,
+        route: Route,
+        layers: Sequence[Layer],
+        views: Sequence[Any],
+        first: Mapping[str, Any] | None = None,
+    ) -> set[str]:
+        """The layers that match on one of the step's views. `first` is the first's outputs."""
+        matched: set[str] = set()
+        for index, view in enumerate(views):
+            outputs = first if first and not index else self.trials.run(route, layers, view)
+            if not isinstance(outputs, Exception):
+                own = {each.name for each in layers if self._matches(each, outputs, view)}
+                matched |= set.intersection(*self.trials.meeting.gather("matching", own))
+            if len(matched) == len(layers):
+                break
+        return matched
+
+    def arrangements(
+        self, route: CutRoute, layers: Sequence[Layer], view: Any, outputs: Mapping[str, Any]
+    ) -> dict[str, Arrangement | None]:
+        """Where each layer keeps its samples, for those whose rows follow the samples' order."""
+        can_be_reordered = self.trials.agree(_can_be_reordered(route, view))
+        if not can_be_reordered:
+            return dict.fromkeys(outputs)
+        rows = count_rows(view)
+        others = list(range(rows - 1)) if rows > 2 else [0, *range(rows)]
+        rolled = self.trials.run(route, layers, take_rows(view, [rows - 1, *range(rows - 1)]))
+        resized = self.trials.run(route, layers, take_rows(view, others))
+        if isinstance(resized, Exception) and not any(
+            isinstance(s, Arithmetic) for s in route.steps
+        ):
+            # It is the model that needs so many rows, and not a size that the step wrote down.
+            resized, others = dict(outputs), list(range(rows))
+        if isinstance(rolled, Exception) or isinstance(resized, Exception):
+            return {}
+        found: dict[str, Arrangement | None] = {}
+        for layer in layers:
+            tensors = [_tensor_in(each[layer.name], layer) for each in (outputs, rolled, resized)]
+            is_left_alone = callable(self.trials.embedder.pools.get(layer.name))
+            if is_left_alone or any(t is None or t.is_nested or t.is_sparse for t in tensors):
+                found[layer.name] = None
+                continue
+            first, second, third = (with_features_last(tensor, layer) for tensor in tensors)
+            if own := self._arrangement(first, second, third.shape, rows, len(others)):
+                found[layer.name] = own if first.shape[0] != rows or own.axis else None
+        agreed = set.intersection(*self.trials.meeting.gather("arranging", set(found)))
+        return {name: each for name, each in found.items() if name in agreed}
+
+    def _arrangement(
+        self, first: Tensor, rolled: Tensor, resized: Sequence[int], rows: int, other_rows: int
+    ) -> Arrangement | None:
+        for axis in range(min(first.ndim - 1, 2)):
+            each, rest = divmod(first.shape[axis], rows)
+            if rest or resized[axis] != each * other_rows or rolled.shape != first.shape:
+                continue
+            for is_blocked in (False, True):
+                copies = Arrangement(axis, is_blocked, has_copies=True)
+                own = copies.by_sample(first, rows)
+                if self._are_close(copies.by_sample(rolled, rows), own.roll(1, 0)):
+                    return replace(
+                        copies, has_copies=each > 1 and self._repeats(copies, first, rows)
+                    )
+        return None
+
+    def _repeats(self, arrangement: Arrangement, tensor: Tensor, samples: int) -> bool:
+        """Whether all of a sample's rows are equal. Some may be by chance, as empty slots are."""
+        groups = arrangement.grouped(tensor, samples)
+        return self._are_close(groups, groups[:, :1].expand_as(groups))
+
+    def _matches(self, layer: Layer, outputs: Mapping[str, Any], view: Any) -> bool:
+        if layer.name not in outputs:
+            return False
+        output = outputs[layer.name]
+        ours = [_tensor_in(output, layer)]
+        with suppress(SetupError, RowCountError):
+            # A plain route pools by default what training may have pooled alike.
+            ours.append(self.trials.embedder.rows(layer, output, view, slice(None))[0])
+        return any(
+            share_rows(own, _as_wide(theirs, own, layer), is_coarse=self._is_coarse)
+            for reference in self.references[layer.name]
+            for theirs in _tensors_in(reference, layer)
+            for own in ours
+            if own is not None
+        )
+
+    def _are_close(self, first: Tensor, second: Tensor) -> bool:
+        return are_close(first, second, is_coarse=self._is_coarse)
+
+    @property
+    def _is_coarse(self) -> bool:
+        """Whether rounding is that of half precision, or of CUDA's convolutions in TF32."""
+        is_half = not self.trials.tape.dtypes.isdisjoint(HALF_PRECISION)
+        return is_half or not devices.is_host(self.trials.embedder.runtime.device)
+
+
+def _tensor_in(output: Any, layer: Layer) -> Tensor | None:
+    with suppress(SetupError):
+        if isinstance(picked := pick(output, layer)[0], Tensor):
+            return picked if picked.ndim > 1 else None
+    return next(iter(_float_leaves(output)), None)
+
+
+def _tensors_in(reference: Any, layer: Layer) -> list[Tensor]:
+    """The one that the layer picks, or any if the user's function has put it under another key."""
+    with suppress(SetupError):
+        return _float_leaves(pick(reference, layer)[0])
+    return _float_leaves(reference)
+
+
+def _float_leaves(data: Any) -> list[Tensor]:
+    return [tensor for tensor in leaves(data) if tensor.is_floating_point() and tensor.ndim > 1]
+
+
+def _as_wide(theirs: Tensor, ours: Tensor, layer: Layer) -> Tensor:
+    """A model's own output may be truncated for use."""
+    is_cut = layer.is_own_output and theirs.ndim == ours.ndim == 2 and not theirs.is_sparse
+    return theirs[:, : ours.shape[1]] if is_cut else theirs
+
+
+def _can_be_reordered(route: CutRoute, view: Any) -> bool:
+    """Whether each input of the route has one row a sample."""
+    rows, parts = count_rows(view), []
+    for entry in route.inputs.values():
+        with suppress(KeyError):
+            parts.append(part_at(view, entry.key))
+    if rows < 2 or texts_in_a_sample(view) or take_rows(view, slice(1)) is view:
+        return False
+    sized = [part for part in parts if getattr(part, "ndim", 1)]
+    return not is_graph(view) and all(not is_graph(p) and count_rows(p) == rows for p in sized)

@@ -1,0 +1,142 @@
+"""Training's own call, made again in eval mode on its own arguments: what a route is held to.
+
+A call that takes another way in eval mode, or draws random numbers there, is opened until the
+way is training's and the draws are gone.
+"""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from uniformity_monitor._embed.grabs import noting_calls
+from uniformity_monitor._locate.cut import Cut, Scissors, must_open
+from uniformity_monitor._locate.layers import Layer
+from uniformity_monitor._locate.likeness import are_close
+from uniformity_monitor._locate.masks import calls_requiring_a_mask
+from uniformity_monitor._locate.tape import Call, Op, Value, lineage, maps_in
+from uniformity_monitor._locate.targets import Target
+from uniformity_monitor._locate.trials import Run, Site, Trials
+from uniformity_monitor._torch import roles
+from uniformity_monitor._torch.containers import leaves
+
+_MOST_ROUNDS = 8
+_MOST_SKIPPED = 0.1
+"""The share of matrices that may go unused, as an expert does that only noise had routed to."""
+
+
+@dataclass(frozen=True)
+class Reference:
+    run: Run
+    random: frozenset[str] = frozenset()
+    """The layers that give other rows each time."""
+
+
+def reference_for(trials: Trials, targets: Sequence[Target]) -> Reference | None:
+    """None if the step's work on the way to the targets cannot be made again."""
+    values = lineage(target.value for target in targets)
+    opened = must_open(trials.tape, values)
+    unmasked = opened | calls_requiring_a_mask(set(values))
+    found = _reference_with(trials, targets, Scissors(unmasked))
+    if found is None and unmasked != opened:
+        return _reference_with(trials, targets, Scissors(opened))
+    return found
+
+
+def _reference_with(
+    trials: Trials, targets: Sequence[Target], scissors: Scissors
+) -> Reference | None:
+    random_so_far = None
+    for _ in range(_MOST_ROUNDS):
+        run = trials.run_cut(targets, scissors, None)
+        if run is None:
+            break
+        weighted = _weighted_modules(run.cut)
+        with noting_calls(trials.embedder.modules, list(weighted)) as ran:
+            again = trials.run(run.route, [each.layer for each in targets], None, draw=1)
+        if isinstance(again, Exception):
+            break
+        skipped = [op for path, op in weighted.items() if path not in ran]
+        takes_trainings_way = trials.agree(len(skipped) <= _MOST_SKIPPED * len(weighted))
+        random = _random_layers(trials, run.outputs, again) if takes_trainings_way else None
+        if random is None:
+            scissors = _opening(run, {run.cut.whole_call(op.outputs[0]) for op in skipped})
+        elif random:
+            random_so_far = random_so_far or Reference(run, random)
+            scissors = _without_draws(trials, run)
+        else:
+            return Reference(run)
+        if scissors == run.scissors:
+            break
+    return random_so_far
+
+
+def entry_values(trials: Trials, reference: Reference) -> dict[Value, Any]:
+    """What the step's own arithmetic gives the first networks, where that is not its input."""
+    cut = reference.run.cut
+    given: list[Value] = []
+    for op in maps_in(sorted(cut.needed, key=lambda value: value.number)):
+        call = cut.whole_call(op.outputs[0])
+        given += call.inputs.values() if call else op.inputs
+    prepared = [v for v in dict.fromkeys(given) if v.op and v.is_float and v.of_samples]
+    entries = [value for value in prepared if value in cut.needed and not value.is_encoded]
+    nowhere = Call("", "forward", None, 0)
+    targets = [Target(Layer(str(v.number), ""), v, v, nowhere) for v in entries]
+    run = trials.run_cut(targets, reference.run.scissors, None) if targets else None
+    return {value: run.outputs[str(value.number)] for value in entries} if run else {}
+
+
+def _weighted_modules(cut: Cut) -> dict[str, Op]:
+    """Those inside whole calls whose matrices made the targets in training."""
+    found = {}
+    for op in maps_in(cut.needed):
+        call, whole = op.scope, cut.whole_call(op.outputs[0])
+        is_seen = call is not None and not (call.parent and call.parent.is_sealed)
+        if call and whole and is_seen and call.site[1] == "forward":
+            found[call.path] = op
+    return found
+
+
+def _random_layers(
+    trials: Trials, first: Mapping[str, Any], second: Mapping[str, Any]
+) -> frozenset[str]:
+    """A collective."""
+
+    def is_steady(name: str) -> bool:
+        pairs = zip(leaves(first[name]), leaves(second[name]), strict=False)
+        return all(are_close(a, b) for a, b in pairs if a.ndim and not (a.is_nested or a.is_sparse))
+
+    own = [name for name in first if not is_steady(name)]
+    return frozenset().union(*trials.meeting.gather("random", own))
+
+
+def _without_draws(trials: Trials, run: Run) -> Scissors:
+    """Pass over an augmentation that keeps its input's look. Open any other call that draws."""
+    on_the_way = [call for value in run.cut.needed if value.op for call in value.op.calls()]
+    calls = [call for call in dict.fromkeys(on_the_way) if call not in run.scissors.opened]
+    with trials.noting_draws(calls) as drawing:
+        trials.run(run.route, [target.layer for target in run.cut.targets], None)
+    drawers = sorted((c for c in calls if c.site in drawing), key=lambda call: call.start)
+    passed_over = dict(run.scissors.passed_over)
+    opened: set[Call | None] = set()
+    for call in drawers:
+        if call.parent in drawers and call.parent not in opened:
+            continue
+        if stand_in := _stand_in(call, drawing, trials):
+            passed_over |= stand_in
+        else:
+            opened.add(call)
+    return replace(_opening(run, opened), passed_over=passed_over)
+
+
+def _stand_in(call: Call, drawing: Mapping[Site, bool], trials: Trials) -> dict[Value, Value]:
+    """The call's input for its output, if it only augments."""
+    given, made = (next(iter(each.values()), None) for each in (call.inputs, call.outputs))
+    if given is None or made is None or not drawing[call.site] or not call.made(made):
+        return {}
+    has_weights = made.is_encoded and roles.has_parameters(trials.tape.modules[call.path])
+    return {} if has_weights else {made: given}
+
+
+def _opening(run: Run, calls: set[Call | None]) -> Scissors:
+    openable = {call for call in calls if call and not call.is_sealed}
+    return replace(run.scissors, opened=run.scissors.opened | openable)

@@ -1,0 +1,203 @@
+"""Try the ways to cut a route and to feed it, until one is proven."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+from uniformity_monitor._data.layout import Place
+from uniformity_monitor._data.views import count_rows, main_tensor, take_rows
+from uniformity_monitor._embed.route import CutRoute
+from uniformity_monitor._locate import operations
+from uniformity_monitor._locate.binding import Binding
+from uniformity_monitor._locate.cut import Cut, Scissors
+from uniformity_monitor._locate.feeds import Feed, expected_in
+from uniformity_monitor._locate.layers import Layer
+from uniformity_monitor._locate.masks import PADDING_WORDS
+from uniformity_monitor._locate.proof import RouteProof
+from uniformity_monitor._locate.reaching import reach_by_cut
+from uniformity_monitor._locate.reference import Reference
+from uniformity_monitor._locate.step_routes import Located
+from uniformity_monitor._locate.tape import Value, inputs_of
+from uniformity_monitor._locate.targets import Target
+from uniformity_monitor._locate.trials import Run, Trials
+from uniformity_monitor._torch import roles
+from uniformity_monitor._torch.containers import is_graph, outline
+
+OTHER_ROWS = "it gives other rows than training's own call does"
+STILL_RANDOM = "it draws random numbers in eval mode too"
+_UNSURE = "another entry of the batch could be its input"
+_FIXED = (
+    "the step computes with a number from its batch, which the route may keep as it first was: "
+    "set forward= if that matters"
+)
+
+
+@dataclass(frozen=True)
+class Found:
+    located: dict[str, Located]
+    binding: Binding | None = None
+    is_final: bool = False
+    """Whether no other way to feed the routes could do better."""
+    takes_second_view: bool = True
+    """Whether the routes also run on the held-out batch's second view, if it has one."""
+
+    @property
+    def layout(self) -> list[Place] | None:
+        return self.binding.layout if self.binding else None
+
+    @property
+    def merit(self) -> tuple[int, int, int, bool]:
+        verdicts = [each.verified for each in self.located.values()]
+        standing = len(verdicts) - verdicts.count(False)
+        return standing, verdicts.count(True), len(verdicts), self.takes_second_view
+
+
+@dataclass(frozen=True)
+class Search:
+    trials: Trials
+    targets: Sequence[Target]
+    reference: Reference
+
+    def best(self, feeds: Iterator[Feed]) -> Found:
+        best = Found({})
+        for feed in feeds:
+            found = self._under(feed)
+            if found.is_final:
+                return found
+            best = max(best, found, key=lambda each: each.merit)
+        return best
+
+    def _under(self, feed: Feed) -> Found:
+        """One route for all layers if there is one, since each further route costs a pass."""
+        located: dict[str, Located] = {}
+        proven: set[str] = set()
+        singles = [[target] for target in self.targets] if len(self.targets) > 1 else []
+        for group in [self.targets, *singles]:
+            for scissors in self._ways(feed.binding):
+                waiting = [target for target in group if target.layer.name not in proven]
+                if not waiting:
+                    break
+                for name, each in self._tried(waiting, scissors, feed).items():
+                    if each.verified is not False:
+                        located[name] = each
+                        proven.add(name)
+                    located.setdefault(name, each)
+        is_final = len(proven) == len(self.targets) and feed.verified is True
+        if feed.verified is not True:
+            for name in proven:
+                located[name] = replace(located[name], verified=feed.verified, doubt=feed.doubt)
+        takes_second_view = self._takes_second_view(located, feed.binding)
+        return Found(located, feed.binding, is_final and takes_second_view, takes_second_view)
+
+    def _takes_second_view(self, located: Mapping[str, Located], binding: Binding) -> bool:
+        """What looks like a second view may be a smaller crop, or the actions of a video."""
+        second = binding.second_view
+        is_unlike = second is not None and outline(second) != outline(binding.held_out)
+        if not self.trials.agree(is_unlike):
+            return True
+        routes: dict[CutRoute, list[Layer]] = {}
+        for each in located.values():
+            if each.route:
+                routes.setdefault(each.route, []).append(each.layer)
+        return all(
+            self.trials.reaches(partial(reach_by_cut, self.trials.embedder, layers, route, second))
+            for route, layers in routes.items()
+        )
+
+    def _ways(self, binding: Binding) -> Iterator[Scissors]:
+        """First those that pass each sample through once, however training joined its views."""
+        base = replace(self.reference.run.scissors, given=binding.entries, omits=True)
+        values = self.reference.run.cut.needed
+        moves_rows = [value for value in values if operations.with_all_rows(value)]
+        joining = {c for v in moves_rows if v.op and _joins_views(v, binding) for c in v.op.calls()}
+        if joining - base.opened and not any(call.is_sealed for call in joining):
+            yield replace(base, opened=base.opened | joining, keeps_rows=False)
+        yield replace(base, keeps_rows=False)
+        if moves_rows:
+            yield base
+
+    def _tried(self, targets: list[Target], scissors: Scissors, feed: Feed) -> dict[str, Located]:
+        trials, views = self.trials, at_trainings_size(feed.views, self.reference)
+        run = trials.run_cut(targets, scissors, views[0])
+        if run is None or not run.route.inputs:
+            return {}
+        layers = [target.layer for target in targets]
+        references = {name: [output] for name, output in self.reference.run.outputs.items()}
+        proof = RouteProof(trials, references)
+        matched = proof.matching(run.route, layers, views, run.outputs)
+        arrangements = proof.arrangements(run.route, layers, views[0], run.outputs)
+        located = {}
+        for target in targets:
+            name = target.layer.name
+            layer = replace(target.layer, arrangement=arrangements.get(name))
+            holds = name in matched and name in arrangements
+            located[name] = self._verdict(layer, run, feed, holds=holds)
+        return self._on_held_out(located, targets, run, feed)
+
+    def _verdict(self, layer: Layer, run: Run, feed: Feed, *, holds: bool) -> Located:
+        if layer.name in self.reference.random:
+            return Located(layer, doubt=STILL_RANDOM, is_random=True)
+        if holds:
+            doubt = _FIXED if run.cut.fixes_a_number() else ""
+            doubt = _UNSURE if feed.binding.is_doubtful else doubt
+            expected = expected_in(feed, run.cut, self.trials.tape)
+            return Located(layer, None, None if doubt else True, doubt, expected=expected)
+        if not run.cut.left_out:
+            return Located(layer, verified=False, doubt=OTHER_ROWS)
+        call, name, _ = run.cut.left_out[0]
+        module = f"`{call.path}`" if call.path else "the model"
+        if all(_hides_patches(each, value, feed) for _, each, value in run.cut.left_out):
+            return Located(layer, doubt=f"it gives {module} whole images, without its `{name}`")
+        doubt = f"training gives {module} its `{name}`, which the view lacks"
+        return Located(layer, verified=False, doubt=doubt)
+
+    def _on_held_out(
+        self, located: dict[str, Located], targets: list[Target], run: Run, feed: Feed
+    ) -> dict[str, Located]:
+        """Those that stand get a route of their own, which must take the held-out view too."""
+        standing = [t for t in targets if located[t.layer.name].verified is not False] or targets
+        route = Cut(self.trials.tape, standing, run.scissors).route()
+        binding, graphs = feed.binding, count_rows(feed.views[0]) * is_graph(feed.views[0])
+        route = replace(route, graphs=graphs, is_doubtful=binding.is_doubtful)
+        kept = [located[target.layer.name] for target in standing]
+        layers = [each.layer for each in kept]
+        attempt = partial(reach_by_cut, self.trials.embedder, layers, route, binding.held_out)
+        takes_it = self.trials.reaches(attempt)
+        if takes_it:
+            return {each.layer.name: replace(each, route=route) for each in kept}
+        doubt = f"training's route cannot take the held-out view, {outline(binding.held_out)}"
+        return {layer.name: Located(layer, verified=False, doubt=doubt) for layer in layers}
+
+
+def at_trainings_size(views: Sequence[Any], reference: Reference) -> list[Any]:
+    """The first and last pieces of each, if training ran it in pieces, as cached losses do."""
+    given = (v for call in reference.run.cut.calls for v in call.inputs.values() if v.of_samples)
+    most = max((value.shape[0] for value in given if value.ndim > 1), default=0)
+    pieces = slice(most), slice(-most, None)
+    return [
+        piece
+        for view in views
+        for piece in (
+            [take_rows(view, p) for p in pieces] if 1 < most < count_rows(view) else [view]
+        )
+    ]
+
+
+def _joins_views(value: Value, binding: Binding) -> bool:
+    """Whether it joins tensors that all come from the one view."""
+    entries = [binding.entries.get(each) for each in inputs_of(value)]
+    is_a_join = value.op is not None and value.op.name in operations.JOINS
+    return is_a_join and len(entries) > len({entry and entry.key for entry in entries})
+
+
+def _hides_patches(name: str, value: Value, feed: Feed) -> bool:
+    """Whether the argument says which parts of an image to hide, and not which are padding."""
+    main = main_tensor(feed.views[0])
+    is_an_image = main is not None and main.is_floating_point() and main.ndim > 3
+    return (
+        is_an_image
+        and value.ndim > 1
+        and not value.is_float
+        and not roles.words(name) & PADDING_WORDS
+    )

@@ -1,0 +1,182 @@
+"""A recorded tensor to measure, and the place in the model that it is known by."""
+
+from dataclasses import dataclass, replace
+from itertools import count
+
+from uniformity_monitor._locate import operations
+from uniformity_monitor._locate.features import embedding_on, feature_axis, way_to
+from uniformity_monitor._locate.layers import Layer
+from uniformity_monitor._locate.tape import Call, Op, Tape, Value
+from uniformity_monitor._torch import roles
+from uniformity_monitor._torch.containers import key_of
+
+_UNRECORDED = count(2**40)
+"""Numbers for values that the tape does not hold. They come after all that it does."""
+
+
+@dataclass(frozen=True, eq=False)
+class Target:
+    layer: Layer
+    value: Value
+    anchor: Value
+    """What the layer's own module gives or takes, from which the value is derived."""
+    call: Call
+    """The call of that module."""
+    lacks_a_projector: bool = False
+    """Whether it was chosen in a model that has no head to measure."""
+
+
+def target_at(value: Value, name: str, note: str, tape: Tape, head: Op | None = None) -> Target:
+    """`head` is the operation that the value was chosen for feeding."""
+    layer = Layer(name, "", note=note, feature_axis=feature_axis(value))
+    layer = replace(layer, pooled_from=_pooled_from(value, name, tape))
+    taking = [c for c in (head.calls() if head else ()) if _first_input(c) is value and c.path]
+    if taking:
+        path, method = taking[0].site
+        layer = replace(layer, path=path, method=method, read_input=True)
+        return Target(layer, value, value, taking[0])
+    for anchor in reversed(way_to(value)):
+        if calls := tape.returned_by.get(anchor):
+            call = max(calls, key=_suits_as_a_name)
+            (path, method), item = call.site, _item_of(anchor, call)
+            layer = replace(layer, path=path, method=method, item=item, is_picked=True)
+            return Target(replace(layer, is_derived=anchor is not value), value, anchor, call)
+    return _after_a_bare_matrix(value, layer, tape)
+
+
+def named_target(layer: Layer, tape: Tape) -> Target | None:
+    """The layer as training runs it, with the entry and the pooling that training goes on with."""
+    call = _call_of(layer, tape)
+    if call is None:
+        return _inside_a_graph(layer, tape)
+    path = layer.path if tape.modules[call.path] is tape.modules[layer.path] else call.path
+    layer = replace(layer, path=path, method=call.site[1])
+    if layer.read_input:
+        given = _first_input(call)
+        return Target(layer, given, given, call) if given else None
+    rows = {key: v for key, v in call.outputs.items() if v.is_float and v.ndim > 1}
+    if layer.item is not None:
+        rows = {key: value for key, value in rows.items() if key and key_of(key) == layer.item}
+    used = {key: value for key, value in rows.items() if value in tape.trained}
+    if not used and len(rows) != 1:
+        return whole_output(Target(layer, Value(0), Value(0), call))
+    # Tokens get a gradient through their own pooled output too.
+    key, anchor = min((used or rows).items(), key=lambda item: item[1].ndim)
+    value = _pooled(anchor, tape)
+    item = key_of(key) if key else None
+    layer = replace(
+        layer,
+        item=item,
+        is_picked=True,
+        is_derived=value is not anchor,
+        pooled_from=_pooled_from(value, layer.name, tape),
+        feature_axis=feature_axis(value),
+    )
+    return Target(layer, value, anchor, call)
+
+
+def whole_output(target: Target, *, item: str | None = None) -> Target:
+    """All that the layer's module returns, which is what `pool=` is given."""
+    call, layer = target.call, replace(target.layer, is_derived=False, is_picked=False)
+    if layer.read_input:
+        return replace(target, value=target.anchor)
+    if "" not in call.outputs:
+        call.outputs[""] = _unrecorded(call, list(call.outputs.values()))
+    whole = call.outputs[""]
+    layer = replace(layer, item=item or (layer.item if not target.value.number else None))
+    return Target(layer, whole, whole, call)
+
+
+def _call_of(layer: Layer, tape: Tape) -> Call | None:
+    """The module's first call that trains, or else the last of its parts' if it is never called."""
+    calls = [call for call in tape.calls_of(layer.path) if call.outputs]
+    outer = [call for call in calls if not set(call.enclosing()) & set(calls)]
+    own = [call for call in calls if call.site[1] == layer.method]
+    if not own and layer.path:
+        own = [call for call in outer if any(v.is_encoded for v in call.outputs.values())]
+    if not own and layer.path:
+        parts = [c for c in tape.calls if roles.is_within(c.path, layer.path) and c.outputs]
+        trained = [call for call in parts if tape.trains(call)] or parts
+        own = [call for call in trained if call.path == trained[-1].path]
+    return min(own, key=lambda call: (not tape.trains(call), call.start), default=None)
+
+
+def _inside_a_graph(layer: Layer, tape: Tape) -> Target | None:
+    """Nothing is seen inside a compiled module, but a check runs it part by part."""
+    around = [c for c in tape.calls if c.is_sealed and roles.is_within(layer.path, c.path)]
+    is_empty = [c for c in around if not any(inner.parent is c for inner in tape.calls)]
+    outer = min(is_empty, key=lambda call: (not tape.trains(call), call.start), default=None)
+    if outer is None or outer.path == layer.path:
+        return None
+    call = Call(layer.path, layer.method, outer, outer.start, end=outer.end, is_sealed=True)
+    value = _unrecorded(call, list(outer.inputs.values()))
+    (call.inputs if layer.read_input else call.outputs)[""] = value
+    return Target(layer, value, value, call)
+
+
+def _unrecorded(call: Call, inputs: list[Value]) -> Value:
+    op = Op(call.end, operations.UNSEEN, call, inputs)
+    op.outputs.append(Value(next(_UNRECORDED), op=op, of_samples=True, is_encoded=True))
+    return op.outputs[0]
+
+
+def _pooled(anchor: Value, tape: Tape) -> Value:
+    """The vector that training makes of a sample's tokens without further weights, or else them."""
+    made, waiting = {anchor}, [anchor]
+    while waiting and anchor.ndim > 2:
+        for op in tape.readers.get(waiting.pop(0), ()):
+            if not all(each in made or not each.of_weights for each in op.inputs):
+                continue
+            new = [each for each in op.outputs if each not in made and each.is_float]
+            made.update(new)
+            waiting += new
+    flat = sorted((v for v in made if v.ndim == 2), key=lambda value: value.number)
+    used = [each for each in flat if each in tape.trained] or flat
+    ways = [way[way.index(anchor) :] for way in map(way_to, used) if anchor in way]
+    pooled = [embedding_on(way, tape) for way in ways]
+    widths = (*anchor.shape[1:], anchor.size // max(anchor.shape[0], 1))
+    fitting = [
+        v for v in pooled if v.ndim == 2 and any(v.shape[1] % w == 0 for w in widths if w > 1)
+    ]
+    return max(fitting, key=lambda value: value.number, default=anchor)
+
+
+def _after_a_bare_matrix(value: Value, layer: Layer, tape: Tape) -> Target:
+    """Named for the last module before it, since none returns it."""
+    first, op = way_to(value)[0], way_to(value)[0].op
+    earlier = [each for each in first.parents if each.is_encoded and each.is_float]
+    if earlier:
+        upstream = target_at(earlier[0], layer.name, layer.note, tape)
+        place = replace(upstream.layer, is_derived=True, feature_axis=layer.feature_axis)
+        return replace(upstream, layer=place, value=value)
+    call = (op and op.scope) or Call("", "forward", None, 0)
+    return Target(replace(layer, path=call.path, is_derived=True), value, value, call)
+
+
+def _item_of(value: Value, call: Call) -> str | None:
+    key = call.output_key(value)
+    return key_of(key) if key and key.count("[") + key.count(".") == 1 else None
+
+
+def _pooled_from(value: Value, name: str, tape: Tape) -> Layer | None:
+    """The last module on the way that gives more than these flat rows, of the same width."""
+    for earlier in reversed(way_to(value)) if value.ndim == 2 else ():
+        is_larger = earlier.size > value.size and value.shape[1] in earlier.shape[1:]
+        # A route ends at the value, before a module around it has returned.
+        calls = [call for call in tape.returned_by.get(earlier, ()) if not call.made(value)]
+        if is_larger and calls:
+            call = max(calls, key=_suits_as_a_name)
+            (path, method), item = call.site, _item_of(earlier, call)
+            return Layer(name, path, item, method=method, feature_axis=feature_axis(earlier))
+    return None
+
+
+def _first_input(call: Call) -> Value | None:
+    return next(iter(call.inputs.values()), None)
+
+
+def _suits_as_a_name(call: Call) -> tuple[int, bool, bool, int]:
+    """A projector, or else the outermost module that is not the whole model."""
+    is_module = call.site[1] == "forward"
+    is_named = roles.head_likeness(call.path) > 1
+    return is_named, bool(call.path), is_module or bool(call.path), call.end

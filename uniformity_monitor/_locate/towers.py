@@ -1,0 +1,83 @@
+"""Two towers: a loss that compares rows that come from different weights."""
+
+from dataclasses import dataclass
+
+from uniformity_monitor._locate.choice import Choice, compared
+from uniformity_monitor._locate.layers import tower_words
+from uniformity_monitor._locate.tape import Tape, Value, inputs_of, lineage, maps_in
+from uniformity_monitor._locate.uses import Kind
+
+
+@dataclass(frozen=True)
+class Towers:
+    embeddings: tuple[Value, Value]
+    """In the order of their inputs. Either may be frozen."""
+    are_peers: bool
+    """Whether neither is only the other's teacher, or its own output before a predictor."""
+
+
+def towers_in(choices: list[Choice], tape: Tape) -> Towers | None:
+    for choice in choices:
+        use = choice.use
+        if use.kind is not Kind.SIMILARITY or use.other is None:
+            continue
+        first, second = sorted((compared(v, tape) for v in (use.operand, use.other)), key=_place)
+        ours, theirs = _weights(first), _weights(second)
+        if ours != theirs:
+            are_apart = not (ours <= theirs or theirs <= ours)
+            both_learn = use.operand.has_gradient and use.other.has_gradient
+            # What only a predictor takes, such as an action, makes no second kind of input.
+            differ = _forms(choice.value) != _forms(compared(use.other, tape))
+            are_peers = are_apart and (both_learn or differ)
+            return Towers((first, second), are_peers)
+    return None
+
+
+def in_the_order_of(names: tuple[str, str], towers: tuple[Value, Value]) -> tuple[Value, Value]:
+    """The towers as the names describe them, or else as they are."""
+    words = [_words_of(tower) for tower in towers]
+    own = words[0] - words[1], words[1] - words[0]
+    straight, crossed = (
+        sum(len(tower_words(name) & each) for name, each in zip(names, order, strict=True))
+        for order in (own, own[::-1])
+    )
+    return towers if straight >= crossed else (towers[1], towers[0])
+
+
+def suggested_names(towers: tuple[Value, Value]) -> tuple[str, str]:
+    """Words that `pair=` would tell them apart by."""
+    first, second = (_words_in_order(tower) for tower in towers)
+    return (
+        next((word for word in first if word not in second), "first"),
+        next((word for word in second if word not in first), "second"),
+    )
+
+
+def _words_in_order(tower: Value) -> list[str]:
+    """Of its modules, the outermost first, and then of its inputs."""
+    values = lineage([tower])
+    calls = [call for op in maps_in(values) for call in op.calls()]
+    calls.sort(key=lambda call: call.path.count("."))
+    names = [f"{call.path} {call.site[1]}" for call in calls if call.path.count(".") < 3]
+    names += [
+        each.weight_name or "" for each in values if (each.weight_name or "..").count(".") < 2
+    ]
+    names += [each.key for each in values if each.is_input]
+    words = (word for name in dict.fromkeys(names) for word in sorted(tower_words(name)))
+    return [word for word in dict.fromkeys(words) if word not in ("forward", "weight", "bia")]
+
+
+def _words_of(tower: Value) -> set[str]:
+    return set(_words_in_order(tower))
+
+
+def _weights(tower: Value) -> set[int]:
+    return {op.owner for op in maps_in(lineage([tower]))}
+
+
+def _forms(tower: Value) -> set[tuple[object, int]]:
+    return {(each.dtype, each.ndim) for each in inputs_of(tower)}
+
+
+def _place(tower: Value) -> int:
+    return min((each.number for each in inputs_of(tower)), default=0)

@@ -1,0 +1,140 @@
+"""Run routes that are only being tried: guarded against bad indices, and in step on all ranks."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from uniformity_monitor._core.errors import UnreachedError, is_out_of_memory, without_frames
+from uniformity_monitor._core.meeting import Meeting
+from uniformity_monitor._embed.embedder import Embedder
+from uniformity_monitor._embed.route import CutRoute, ModuleCall, Route, StepError
+from uniformity_monitor._isolation.randomness import all_streams
+from uniformity_monitor._locate.cut import Cut, Scissors, UncutError
+from uniformity_monitor._locate.layers import Layer
+from uniformity_monitor._locate.likeness import gap, moments_of
+from uniformity_monitor._locate.tape import Call, Tape
+from uniformity_monitor._locate.targets import Target
+from uniformity_monitor._torch.containers import leaves
+from uniformity_monitor._torch.taps import Taps
+
+_MOST_OPENINGS = 8
+
+Site = tuple[str, str]
+
+
+@dataclass(frozen=True)
+class Run:
+    """A cut, and what its route gave."""
+
+    cut: Cut
+    scissors: Scissors
+    route: CutRoute
+    outputs: dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Trials:
+    """The model must be isolated. Each method is a collective."""
+
+    embedder: Embedder
+    tape: Tape
+    meeting: Meeting
+
+    def run(
+        self, route: Route, layers: Sequence[Layer], view: Any, draw: int = 0
+    ) -> dict[str, Any] | Exception:
+        """What the route gives each layer, or its error."""
+        self.meeting.at(_calls_in(route))
+        self.embedder.seed(draw)
+        result: dict[str, Any] | Exception
+        try:
+            result = self.embedder.run(route, layers, view, is_a_trial=True)
+        except Exception as error:
+            result = without_frames(error)
+        ran_on_all = self.agree(not isinstance(result, Exception))
+        if ran_on_all or isinstance(result, Exception):
+            return result
+        return RuntimeError("It failed on another rank.")
+
+    def run_cut(self, targets: Sequence[Target], scissors: Scissors, view: Any) -> Run | None:
+        """A call that fails when it is run whole is opened, and the rest is tried again."""
+        layers = [target.layer for target in targets]
+        for _ in range(_MOST_OPENINGS):
+            try:
+                cut = Cut(self.tape, targets, scissors)
+                route = cut.route()
+            except UncutError:
+                return None
+            result = self.run(route, layers, view)
+            if not isinstance(result, Exception):
+                return Run(cut, scissors, route, result)
+            step = result.step if isinstance(result, StepError) else None
+            site = (step.path, step.method) if isinstance(step, ModuleCall) else None
+            failed = {c for c in cut.calls if (c.path, c.method) == site and not c.is_sealed}
+            if not failed:
+                return None
+            scissors = replace(scissors, opened=scissors.opened | failed)
+        return None
+
+    def reaches(self, attempt: Callable[[], object]) -> bool:
+        """Whether an attempt to reach layers succeeds on every rank."""
+        self.meeting.at("reaching")
+        outcome = "reached"
+        try:
+            attempt()
+        except UnreachedError:
+            outcome = "unreached"
+        except RuntimeError as error:
+            if not is_out_of_memory(error):
+                raise
+            outcome = "no memory"
+        outcomes = set(self.meeting.gather("reached", outcome))
+        if "no memory" in outcomes:
+            raise torch.OutOfMemoryError("The model ran out of memory on a held-out batch.")
+        return outcomes == {"reached"}
+
+    def agree(self, holds: bool) -> bool:
+        return all(self.meeting.gather("agreeing", holds))
+
+    @contextmanager
+    def noting_draws(self, calls: Sequence[Call]) -> Iterator[dict[Site, bool]]:
+        """The sites that draw random numbers, and whether what each returns is like its input."""
+        drawing: dict[Site, bool] = {}
+        device = self.embedder.runtime.device
+
+        def around(site: Site, method: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+            before, given = all_streams(device), _first_tensor((args, kwargs))
+            moments = None if given is None else moments_of(given)
+            is_alike = False
+            try:
+                output = method(*args, **kwargs)
+                made = _first_tensor(output)
+                if given is not None and made is not None and _form(given) == _form(made):
+                    is_alike = not gap(moments, moments_of(made))
+                return output
+            finally:
+                if all_streams(device) != before:
+                    drawing[site] = is_alike
+
+        with Taps() as taps:
+            for path, method in dict.fromkeys(call.site for call in calls):
+                taps.add(self.embedder.modules[path], method, partial(around, (path, method)))
+            yield drawing
+
+
+def _calls_in(route: Route) -> tuple[str, ...]:
+    steps = route.steps if isinstance(route, CutRoute) else ()
+    return tuple(step.path for step in steps if isinstance(step, ModuleCall))
+
+
+def _first_tensor(data: Any) -> Tensor | None:
+    return next((tensor for tensor in leaves(data) if not tensor.is_nested), None)
+
+
+def _form(tensor: Tensor) -> object:
+    return tensor.dtype, tensor.shape

@@ -1,0 +1,125 @@
+"""Hold the user's own `forward=` to the step. Whatever that shows, the user's word stands."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+from uniformity_monitor._embed.grabs import Address, grabbed
+from uniformity_monitor._embed.route import PlainRoute, Route
+from uniformity_monitor._locate import likeness
+from uniformity_monitor._locate.cut import Cut, UncutError
+from uniformity_monitor._locate.feeds import Batches, Feed, Feeds
+from uniformity_monitor._locate.layers import Layer
+from uniformity_monitor._locate.other_passes import inputs_behind, other_calls
+from uniformity_monitor._locate.proof import RouteProof
+from uniformity_monitor._locate.reaching import plainly, reach_by_cut, reach_plainly
+from uniformity_monitor._locate.reference import Reference, reference_for
+from uniformity_monitor._locate.search import OTHER_ROWS, STILL_RANDOM, at_trainings_size
+from uniformity_monitor._locate.step_routes import Located
+from uniformity_monitor._locate.targets import Target, whole_output
+from uniformity_monitor._locate.trials import Trials
+from uniformity_monitor._torch.containers import leaves
+
+_MOST_CALLS = 3
+
+
+def by_users_forward(
+    trials: Trials, options: Mapping[str, Sequence[Target]], batches: Batches
+) -> dict[str, Located]:
+    """For each name, the first of its targets that the function runs."""
+    views, forward = batches.held_out.views, trials.embedder.users_route
+    assert forward is not None
+    chosen = (_first_run(trials, targets, views) for targets in options.values())
+    targets = [target for target in chosen if target]
+    located = {target.layer.name: Located(plainly(target.layer)) for target in targets}
+    reference = reference_for(trials, _with_other_calls(trials, targets)) if targets else None
+    if reference is None:
+        return located
+    feed = next(iter(Feeds(trials, targets, reference, batches, has_towers=False)), None)
+    if feed is None:
+        return located
+    given = batches.step.views if batches.step else []
+    steps = at_trainings_size(given or feed.views, reference)
+    outputs = reference.run.outputs
+    by_layer = {
+        name: [v for k, v in outputs.items() if k.split("\0")[0] == name] for name in located
+    }
+    proof = RouteProof(trials, by_layer)
+    located |= _with_trainings_pooling(trials, targets, reference, feed)
+    for route, layers in _by_route(located, forward):
+        matched = proof.matching(route, layers, steps)
+        for name in (layer.name for layer in layers):
+            if name in reference.random:
+                located[name] = replace(located[name], doubt=STILL_RANDOM, is_random=True)
+            elif name in matched:
+                located[name] = replace(located[name], verified=True)
+            elif given:
+                outcome = trials.run(route, layers, steps[0])
+                if not isinstance(outcome, Exception):
+                    doubt = _parting(trials, reference, forward, steps[0])
+                    located[name] = replace(located[name], verified=False, doubt=doubt)
+    return located
+
+
+def _first_run(trials: Trials, targets: Sequence[Target], views: Sequence[Any]) -> Target | None:
+    for target in targets if views else ():
+        attempt = partial(reach_plainly, trials.embedder, [target.layer], views[0])
+        is_run = True if len(targets) == 1 else trials.reaches(attempt)
+        if is_run:
+            is_returned = plainly(target.layer).is_own_output
+            return whole_output(target, item=target.layer.item) if is_returned else target
+    return None
+
+
+def _with_other_calls(trials: Trials, targets: list[Target]) -> list[Target]:
+    """What the function returns may be what any call of the model did, such as another column's."""
+    others = []
+    for target in (each for each in targets if each.layer.is_own_output):
+        calls = {frozenset(inputs_behind(c)): c for c in reversed(other_calls(target, trials.tape))}
+        calls.pop(frozenset(inputs_behind(target.call)), None)
+        for call in sorted(calls.values(), key=lambda each: each.start)[: _MOST_CALLS - 1]:
+            layer = replace(target.layer, name=f"{target.layer.name}\0{call.start}")
+            others.append(whole_output(replace(target, layer=layer, call=call)))
+    return [*targets, *others]
+
+
+def _with_trainings_pooling(
+    trials: Trials, targets: list[Target], reference: Reference, feed: Feed
+) -> dict[str, Located]:
+    """The function, and then the arithmetic by which training goes on from a layer."""
+    inner = [target for target in targets if not target.layer.is_own_output]
+    if not any(target.layer.is_derived for target in inner):
+        return {}
+    scissors = replace(reference.run.scissors, given=feed.binding.entries, keeps_rows=False)
+    try:
+        route = Cut(trials.tape, inner, replace(scissors, omits=True)).route(by_users_forward=True)
+    except UncutError:
+        return {}
+    layers = [target.layer for target in inner]
+    attempt = partial(reach_by_cut, trials.embedder, layers, route, feed.binding.held_out)
+    takes_it = trials.reaches(attempt)
+    return {layer.name: Located(layer, route) for layer in layers} if takes_it else {}
+
+
+def _by_route(located: Mapping[str, Located], forward: Route) -> list[tuple[Route, list[Layer]]]:
+    routes: dict[int, tuple[Route, list[Layer]]] = {}
+    for each in located.values():
+        route = each.route or forward
+        routes.setdefault(id(route), (route, []))[1].append(each.layer)
+    return list(routes.values())
+
+
+def _parting(trials: Trials, reference: Reference, forward: PlainRoute, view: Any) -> str:
+    """With the numbers, if the two already differ where they enter the first network."""
+    calls = (c for value in reference.run.cut.needed if value.op for c in value.op.calls())
+    first = min((call for call in calls if call.path), key=lambda call: call.start, default=None)
+    if first is None:
+        return OTHER_ROWS
+    address, moments = {first.path: Address(*first.site, "input")}, []
+    for route, given in ((reference.run.route, None), (forward, view)):
+        work = partial(trials.run, route, [], given)
+        found, _ = grabbed(work, address, trials.embedder.modules, may_stop=False)
+        moments.append(next(map(likeness.moments_of, leaves(found)), None))
+    gap = likeness.gap(*moments)
+    return f"the input of `{first.path}` {gap}" if gap else OTHER_ROWS

@@ -1,0 +1,130 @@
+"""How alerts and verdicts are worded on the console."""
+
+from collections.abc import Callable, Sequence
+from itertools import takewhile
+
+from uniformity_monitor._core.metric_table import METRICS
+from uniformity_monitor._core.moments import moment, order
+from uniformity_monitor._core.parts import FEWEST_IN_A_GROUP
+from uniformity_monitor._core.resume import story_of
+from uniformity_monitor._session.record import Record
+from uniformity_monitor._sinks.scenes import Scene
+from uniformity_monitor.report import Alert, Report
+from uniformity_monitor.rules._advice import without_advice
+from uniformity_monitor.rules._readings import QUALITIES
+from uniformity_monitor.rules._standing import fall_in, last_healthy
+from uniformity_monitor.rules._status import status_of
+from uniformity_monitor.rules._verdict import Quality, has_a_fit, of_the_fit
+
+WayBack = Callable[[str | None, float | None], str]
+"""From the healthy checkpoint's path and a safe rate, to the line that a front end's user runs."""
+
+
+def as_printed(alert: Alert, record: Record) -> str:
+    """The alert for the console, without advice that a cause or an earlier alert has outdone."""
+    advice = alert.message.removeprefix(without_advice(alert.message))
+    earlier = takewhile(lambda other: other is not alert, record.alerts)
+    told = any(other.layer == alert.layer and other.message.endswith(advice) for other in earlier)
+    has_a_cause = alert.diagnosis and record.diagnosis and record.diagnosis.causes
+    return without_advice(str(alert)) if told or has_a_cause else str(alert)
+
+
+def small_groups(layer: str, report: Report) -> str:
+    """A note on the groups that could collapse unseen, or nothing."""
+    small = [group.name for group in report.groups if group.spread is None]
+    if not small:
+        return ""
+    return (
+        f"{len(small)} of the {len(report.groups)} groups in {layer}, such as {small[0]!r}, have "
+        f"under {FEWEST_IN_A_GROUP} usable samples, and are not judged. Hold out more of them, or "
+        "raise max_samples=."
+    )
+
+
+def sought_backwards(key: str, reader: str, remedy: str, *, seeks_highest: bool) -> str:
+    """A note if `reader` takes the worse end of a logged metric for the better, or else nothing."""
+    info = METRICS.get(key.rpartition("/")[2])
+    if info is None or info.better != ("lower" if seeks_highest else "higher"):
+        return ""
+    sought = "highest" if seeks_highest else "lowest"
+    return f"{reader} seeks the {sought} {key}, though {info.better} is better. Set {remedy}."
+
+
+def why_it_stops(
+    record: Record, causes: Sequence[Alert], ongoing: Sequence[Alert], way_back: WayBack
+) -> str:
+    """The diagnosis, the stop's reason, where the run was last healthy, and the line to run."""
+    layer, history = causes[0].layer, record.history_of(causes[0].layer)
+    troubles = [*causes, *(a for a in ongoing if status_of(a) != "cannot_judge")]
+    onset = min(order(alert.since_epoch, alert.since_step) for alert in troubles)
+    before = [r for r in of_the_fit(record.history[layer]) if order(r.epoch, r.step) < onset]
+    fall = fall_in(history, causes[0].rule)
+    sentences = [f"Stopped at {moment(history[-1].epoch, history[-1].step)}."]
+    sentences += [str(record.diagnosis)] if record.diagnosis else []
+    sentences += [f"Critical: {a.layer}, {a.rule}. {without_advice(a.message)}" for a in causes]
+    if last := last_healthy(before, fall):
+        sentences.append(f"The last healthy check was at {moment(last.epoch, last.step)}.")
+        if fall and fall.metric in last.metrics:
+            sentences.append(
+                f"Its {METRICS[fall.metric].label} was {last.metrics[fall.metric]:.3g}."
+            )
+    elif layer in record.baseline and not before:
+        sentences.append("The trouble began before the first check, so go back to the start.")
+    else:
+        sentences.append("No check was healthy.")
+    kept = record.kept
+    is_late = kept and (not last or order(kept.epoch, kept.step) > order(last.epoch, last.step))
+    return " ".join([*sentences, *what_next(record, way_back, is_after_the_onset=bool(is_late))])
+
+
+def what_next(record: Record, way_back: WayBack, *, is_after_the_onset: bool = False) -> list[str]:
+    """Sentences on the healthy checkpoint, which end with the line to run."""
+    rate, kept = record.diagnosis.safe_rate if record.diagnosis else None, record.kept
+    if kept is None or not kept.is_intact():
+        lower = f" at a rate of {rate:g}" if rate else ""
+        return [f"Start again{lower}, and keep a way back:", way_back(None, rate)]
+    is_late = is_after_the_onset and kept.step != 0
+    return [
+        f"The checkpoint of {moment(kept.epoch, kept.step)} is kept at {kept.path} "
+        "(monitor.healthy_checkpoint).",
+        *["It is from before the first warning, but after the onset."] * is_late,
+        "Before you save the model, put those weights back with monitor.restore(model).",
+        "To go on at a lower rate:" if rate else "Mend the cause, and go on with:",
+        way_back(kept.path, rate),
+    ]
+
+
+def after_a_fit(scene: Scene, judged: Sequence[Sequence[str]]) -> str:
+    """The verdict, with the measure that fell, or else the quality of a layer that is judged.
+
+    `judged` holds each layer's keys. Its sets stand side by side, since one may gain as another
+    is lost.
+    """
+    verdict = scene.verdict
+    alert, fall = verdict.alert, verdict.fall
+    at_fault = [keys for keys in judged if alert and alert.layer in keys]
+    qualities = [
+        changes
+        for keys in at_fault or reversed(judged)
+        if (changes := [each for key in keys if (each := _change_in_quality(scene, key))])
+    ]
+    shown = qualities[0] if qualities else []
+    # The alert may be another monitor's.
+    is_ours = alert and alert.layer in scene.history
+    if alert and is_ours and fall and fall.level is not None and fall.metric not in QUALITIES:
+        now = of_the_fit(scene.history[alert.layer])[-1].metrics[fall.metric]
+        change = f"{alert.layer}: {METRICS[fall.metric].label} {fall.level:.3g} to {now:.3g}"
+        shown = [*(shown if len(shown) > 1 else []), change]
+    figures = f"{'; '.join(shown)}." * bool(shown)
+    return " ".join(filter(None, [f"Verdict: {verdict}", figures, story_of(scene.resumes)]))
+
+
+def _change_in_quality(scene: Scene, key: str) -> str:
+    reports = scene.history.get(key)
+    quality = Quality.of(reports[-1], scene.baseline.get(key)) if reports else None
+    return f"{key}: {quality.label} {quality.change.replace('→', 'to')}" if quality else ""
+
+
+def after_an_evaluation(scene: Scene) -> str:
+    """The verdict, or nothing if the run has had a fit, whose verdict stands."""
+    return "" if has_a_fit(scene.history) else f"Evaluation: {scene.verdict}"

@@ -1,0 +1,155 @@
+"""`resume_lr=`: a factor and a cap on the learning rates, applied only while an optimiser steps.
+
+Between steps the parameter groups hold the schedule's own values, so that any schedule, even one
+that is written by hand, goes on as it would have.
+"""
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import Any
+from weakref import WeakKeyDictionary
+
+from torch.optim import Optimizer
+
+from uniformity_monitor._diagnose.training import JUMP
+from uniformity_monitor._session.rates import groups_of
+from uniformity_monitor._torch._compat import takes_step_hooks
+
+_LIMITS: WeakKeyDictionary[Optimizer, "RateLimit"] = WeakKeyDictionary()
+"""Two monitors of one run must not both scale its learning rate."""
+
+
+class RateLimit:
+    """Scales the learning rates so that the schedule's `peak` becomes `rate`, and none is above."""
+
+    def __init__(self, optimisers: Sequence[Any], rate: float, peak: float) -> None:
+        self.rate, self.peak = rate, peak
+        self.latest: float | None = None
+        """The highest learning rate of the latest step."""
+        self._optimisers = list(optimisers)
+        self._hooks = ExitStack()
+        self._scaled: list[tuple[dict[str, Any], Any, Any]] = []
+        self._stepping: Optimizer | None = None
+
+    def attach(self) -> None:
+        families = [_optimisers_in(each) for each in self._optimisers]
+        if not all(families):
+            raise TypeError("The optimiser is no torch.optim.Optimizer, and does not wrap one.")
+        for family in families:
+            for optimiser in family:
+                if _LIMITS.get(optimiser, self) is not self:
+                    _LIMITS[optimiser].detach()
+                _LIMITS[optimiser] = self
+                before = partial(self._before_step, set(map(id, family)))
+                self._hooks.enter_context(optimiser.register_step_pre_hook(before))
+                self._hooks.enter_context(optimiser.register_step_post_hook(self._after_step))
+
+    def follow(self, optimisers: Sequence[Any]) -> None:
+        """A model may replace its optimisers during the fit."""
+        if self._optimisers and list(map(id, optimisers)) != list(map(id, self._optimisers)):
+            self.detach()
+            self._optimisers = list(optimisers)
+            self.attach()
+
+    def detach(self) -> None:
+        self._hooks.close()
+        self._unscale()
+        self._optimisers = []
+        for optimiser in [each for each, limit in _LIMITS.items() if limit is self]:
+            del _LIMITS[optimiser]
+
+    def factor(self) -> float:
+        """What the learning rates that the groups hold now are multiplied by."""
+        return self._factor_at(self._highest()) if self._optimisers else 1
+
+    def in_force(self) -> float:
+        """The highest learning rate that a step would use now."""
+        return self._highest() * self.factor()
+
+    @contextmanager
+    def shown(self) -> Iterator[None]:
+        """Let code that only reads the groups see the learning rates that are in force."""
+        self._unscale()
+        self._scale(groups_of(self._optimisers), self.factor())
+        try:
+            yield
+        finally:
+            self._unscale()
+
+    def _before_step(
+        self, family: set[int], optimiser: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> tuple[tuple[Any, ...], dict[str, Any]] | None:
+        is_inner = self._stepping is not optimiser and id(self._stepping) in family
+        begin = partial(self._begin_inner_step if is_inner else self._begin_step, optimiser)
+        by_name, by_place = callable(kwargs.get("closure")), len(args) > 1 and callable(args[1])
+        begin(is_final=not (by_name or by_place))
+
+        def closure() -> Any:
+            """Lightning's closure is `training_step`, which may set the learning rate itself."""
+            if not is_inner:
+                self._unscale()
+            loss = (kwargs["closure"] if by_name else args[1])()
+            begin(is_final=True)
+            return loss
+
+        if by_name:
+            return args, {**kwargs, "closure": closure}
+        return ((args[0], closure, *args[2:]), kwargs) if by_place else None
+
+    def _after_step(self, optimiser: Any, *_: Any) -> None:
+        if optimiser is self._stepping:
+            self._unscale()
+
+    def _begin_step(self, optimiser: Any, *, is_final: bool) -> None:
+        """The learning rates are not final while a closure is still to run."""
+        self._unscale()
+        self._scale_for_a_step(groups_of([optimiser]), self._highest(), is_final=is_final)
+        self._stepping = optimiser
+
+    def _begin_inner_step(self, optimiser: Any, *, is_final: bool) -> None:
+        """A wrapper hands on the scaled learning rates, or sets its own as a Noam one does."""
+        scaled = {id(value) for *_, value in self._scaled}
+        if groups := [group for group in groups_of([optimiser]) if id(group["lr"]) not in scaled]:
+            highest = max(float(group["lr"]) for group in groups)
+            self._scale_for_a_step(groups, highest, is_final=is_final)
+
+    def _scale_for_a_step(
+        self, groups: list[dict[str, Any]], highest: float, *, is_final: bool
+    ) -> None:
+        # A warm-up by hand shows its peak only as it gets there. A sudden jump is just capped.
+        if is_final and (not self.peak or self.peak < highest <= JUMP * self.peak):
+            self.peak = highest
+        factor = self._factor_at(highest)
+        self.latest = highest * factor
+        self._scale(groups, factor)
+
+    def _factor_at(self, highest: float) -> float:
+        return self.rate / (max(self.peak, highest) or self.rate)
+
+    def _highest(self) -> float:
+        return max((float(group["lr"]) for group in groups_of(self._optimisers)), default=0)
+
+    def _scale(self, groups: list[dict[str, Any]], factor: float) -> None:
+        for group in groups:
+            own, group["lr"] = group["lr"], group["lr"] * factor
+            self._scaled.append((group, own, group["lr"]))
+
+    def _unscale(self) -> None:
+        for group, own, scaled in reversed(self._scaled):
+            # An optimiser that has set a learning rate of its own keeps it.
+            if group["lr"] is scaled:
+                group["lr"] = own
+        self._scaled, self._stepping = [], None
+
+
+def _optimisers_in(outermost: Any) -> list[Optimizer]:
+    """The optimiser and those that it wraps, since a framework may step any of them."""
+    found, seen = [outermost], {id(outermost)}
+    for each in found:
+        for value in getattr(each, "__dict__", {}).values():
+            for part in value.values() if isinstance(value, Mapping) else [value]:
+                if id(part) not in seen and hasattr(type(part), "step") and groups_of([part]):
+                    seen.add(id(part))
+                    found.append(part)
+    return [each for each in found if isinstance(each, Optimizer) and takes_step_hooks(each)]

@@ -1,0 +1,1 @@
+"""Small tools around PyTorch: hooks, nested containers, sharding and sparse tensors."""

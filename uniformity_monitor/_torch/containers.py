@@ -1,0 +1,184 @@
+"""The one walk through a batch, an output or a call's arguments, whatever holds their parts."""
+
+import copy
+from collections import deque
+from collections.abc import Callable, Mapping, MutableMapping
+from dataclasses import fields, is_dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.utils.rnn import PackedSequence
+
+from uniformity_monitor._core import devices
+from uniformity_monitor._core.devices import moved
+from uniformity_monitor._torch._compat import copies_of, is_ordinary, is_pytree
+
+_DEEPEST = 6
+
+
+def is_graph(data: Any) -> bool:
+    """Whether it is torch_geometric's data, or a batch of it. By shape, which saves an import."""
+    return all(hasattr(type(data), name) for name in ("num_nodes", "apply", "to_dict"))
+
+
+def is_texts(data: Any) -> bool:
+    is_filled = isinstance(data, list | tuple) and bool(data)
+    return is_filled and all(isinstance(part, str) for part in data)
+
+
+def is_tensor(data: Any) -> bool:
+    return isinstance(data, Tensor)
+
+
+def is_input(data: Any) -> bool:
+    """Whether a model is given it as it is, and not part by part."""
+    return is_tensor(data) or is_texts(data) or is_graph(data)
+
+
+def plain(data: Any) -> Any:
+    """Mappings, dataclasses and named tuples as dicts, so that their names can be read."""
+    if isinstance(data, Mapping):
+        return dict(data)
+    if is_dataclass(data) and not isinstance(data, type):
+        return {each.name: getattr(data, each.name, None) for each in fields(data)}
+    return data._asdict() if isinstance(data, tuple) and hasattr(data, "_asdict") else data
+
+
+def entries(data: Any) -> dict[str, Any]:
+    """What a container holds, by the Python that reads each entry, such as `[0]` or `.x`."""
+    form = "[{!r}]" if isinstance(data, Mapping) or _is_sequence(data) else ".{}"
+    return {form.format(key): part for key, part in _parts(data).items()}
+
+
+def key_of(step: str) -> str:
+    """The bare name of the last entry: `image` for `[0]['image']` or `.image`."""
+    return step.replace("[", ".").rpartition(".")[2].strip("]'\"")
+
+
+def named_parts(
+    data: Any, is_leaf: Callable[[Any], bool], name: str = "", depth: int = _DEEPEST
+) -> dict[str, Any]:
+    """Each leaf, by the Python that reads it from `name`."""
+    if is_leaf(data):
+        return {name: data}
+    found: dict[str, Any] = {}
+    for step, part in entries(data).items() if depth else ():
+        found |= named_parts(part, is_leaf, name + step, depth - 1)
+    return found
+
+
+def named_tensors(data: Any, name: str = "", depth: int = _DEEPEST) -> dict[str, Tensor]:
+    return named_parts(data, is_tensor, name, depth)
+
+
+def named_inputs(data: Any) -> dict[str, Any]:
+    """Each tensor, list of texts and graph, and a graph's own tensors."""
+    return named_parts(data, is_input) | named_tensors(data)
+
+
+def leaves(data: Any) -> list[Tensor]:
+    return list(named_tensors(data).values())
+
+
+def part_at(data: Any, key: str) -> Any:
+    """What the Python in `key` reads. Raises KeyError if there is no such part."""
+    if not key:
+        return data
+    for step, part in entries(data).items():
+        rest = key.removeprefix(step)
+        if rest != key and rest[:1] in ("", "[", "."):
+            return part_at(part, rest)
+    raise KeyError(key)
+
+
+def map_parts(
+    function: Callable[[Any], Any], data: Any, is_leaf: Callable[[Any], bool], depth: int = _DEEPEST
+) -> Any:
+    """A copy with `function` applied to each leaf. The containers given are not changed."""
+    if is_leaf(data):
+        return function(data)
+    if is_graph(data):
+        return copy.copy(data).apply(lambda part: map_parts(function, part, is_leaf))
+    parts = _parts(data) if depth else {}
+    mapped = {key: map_parts(function, part, is_leaf, depth - 1) for key, part in parts.items()}
+    holds_nothing = all(mapped[key] is part and not is_leaf(part) for key, part in parts.items())
+    return data if holds_nothing else _rebuilt(data, mapped)
+
+
+def map_tensors(function: Callable[[Tensor], Any], data: Any) -> Any:
+    return map_parts(function, data, is_tensor)
+
+
+def cloned(data: Any) -> Any:
+    """With a copy of each tensor. On a device, a text's ids and masks share one operation."""
+    ids = {id(part): part for part in leaves(data) if _holds_ids_on_a_device(part)}
+    copies = dict(zip(ids, copies_of(list(ids.values())), strict=True))
+    return map_tensors(lambda t: copies.pop(id(t)) if id(t) in copies else t.clone(), data)
+
+
+def _holds_ids_on_a_device(part: Any) -> bool:
+    holds_ids = type(part) is Tensor and part.dtype == torch.int64 and is_ordinary(part)
+    return holds_ids and not devices.is_host(part.device)
+
+
+def to_device(
+    data: Any, device: torch.device, stays: Callable[[Tensor], bool] | None = None
+) -> Any:
+    """A batch on the device, but for the tensors that must stay on the host."""
+
+    def move(part: Any) -> Any:
+        if isinstance(part, PackedSequence):
+            return part.to(device)  # type: ignore[arg-type]
+        is_too_precise = device.type == "mps" and part.dtype == torch.float64
+        return part if is_too_precise or (stays and stays(part)) else moved(part, device)
+
+    return map_parts(move, data, lambda part: isinstance(part, Tensor | PackedSequence))
+
+
+def outline(data: Any) -> str:
+    """The structure of a batch or an output, for a message."""
+    if isinstance(data, Tensor):
+        shape = f"[{data.size(0)}, ragged]" if data.is_nested else list(data.shape)
+        return f"{str(data.dtype).removeprefix('torch.')}{shape}"
+    if isinstance(data := plain(data), Mapping):
+        return "{" + ", ".join(f"{key!r}: {outline(value)}" for key, value in data.items()) + "}"
+    if isinstance(data, list | tuple):
+        return "(" + ", ".join(map(outline, data[:6])) + (", ...)" if len(data) > 6 else ")")
+    return type(data).__name__
+
+
+def _is_sequence(data: Any) -> bool:
+    return isinstance(data, list | tuple | deque) and not hasattr(data, "_asdict")
+
+
+def _parts(data: Any) -> dict[Any, Any]:
+    """By key, index or attribute."""
+    if data is None or isinstance(data, str | int | float):
+        return {}
+    if _is_sequence(data):
+        return dict(enumerate(data))
+    if is_graph(data):
+        return dict(data.to_dict())
+    if isinstance(named := plain(data), dict):
+        return named
+    return getattr(data, "__dict__", {}) if is_pytree(data) else {}
+
+
+def _rebuilt(data: Any, parts: dict[Any, Any]) -> Any:
+    if isinstance(data, tuple):
+        # Past its constructor, which may inspect the parts.
+        return tuple.__new__(type(data) if hasattr(data, "_asdict") else tuple, parts.values())
+    if isinstance(data, Mapping) and not isinstance(data, MutableMapping):
+        return parts
+    twin = copy.copy(data)
+    if isinstance(twin, MutableMapping):
+        # A shallow copy may share the dict that it wraps.
+        own = getattr(twin, "__dict__", {})
+        own.update({name: copy.copy(part) for name, part in own.items() if isinstance(part, dict)})
+    for key, part in parts.items():
+        if isinstance(twin, MutableMapping | list | deque):
+            twin[key] = part
+        else:
+            object.__setattr__(twin, key, part)
+    return twin

@@ -1,0 +1,28 @@
+"""What a training framework tells the monitor about running the model."""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import nn
+
+from uniformity_monitor._core.peers import Peers
+
+
+@dataclass(frozen=True, kw_only=True)
+class Runtime:
+    device: torch.device
+    peers: Peers
+    transfer: Callable[[Any], Any]
+    """Brings a batch to the device, as it would be brought for training."""
+    context: Callable[[], AbstractContextManager[Any]] = nullcontext
+    """Wraps each call of the model."""
+    sharded_root: nn.Module | None = None
+    """Under FSDP, the module that every call must go through, on all ranks together."""
+    own_sampler: Callable[[Any], Any] = lambda sampler: sampler
+    """The user's sampler, from one that the framework may have wrapped."""
+    progress_bar: bool = False
+    observable: bool = True
+    """False if the whole training step is compiled, where a tap would see nothing."""

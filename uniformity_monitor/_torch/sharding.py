@@ -1,0 +1,71 @@
+"""Models whose weights are split over ranks. Classes are told by name, which saves imports."""
+
+from collections.abc import Iterable
+from typing import Any
+
+from torch import Tensor, nn
+
+from uniformity_monitor._torch._compat import can_free_gathered, free_gathered
+
+XLA = "XLA, which would compile a graph for every shape in a check"
+_UNSERVED = {
+    "XLAStrategy": XLA,
+    "XLAFSDPStrategy": XLA,
+    "MegatronStrategy": "Megatron, whose ranks may each hold only part of the pipeline",
+    "PipelineModule": "pipeline parallelism, where no rank holds the whole model",
+}
+
+
+def class_names(things: Iterable[Any]) -> set[str]:
+    return {base.__name__ for thing in things for base in type(thing).__mro__}
+
+
+def is_a(thing: object, *names: str) -> bool:
+    return bool(class_names([thing]) & set(names))
+
+
+def is_sharded(root: nn.Module) -> bool:
+    """Whether any weight is gathered on demand: by FSDP, or by DeepSpeed's ZeRO-3."""
+    by_fsdp = class_names(root.modules()) & {"FullyShardedDataParallel", "FSDPModule"}
+    return bool(by_fsdp) or any(hasattr(parameter, "ds_id") for parameter in root.parameters())
+
+
+def root_if_sharded(root: nn.Module) -> nn.Module | None:
+    return root if is_sharded(root) else None
+
+
+def reshard(modules: Iterable[Any]) -> None:
+    """A root stays gathered for a backward pass, and would be at odds with the optimiser."""
+    for module in modules:
+        if is_a(module, "FSDPModule"):
+            module.reshard()
+        elif is_a(module, "FullyShardedDataParallel"):
+            free_gathered(module)
+
+
+def splits_samples_work(model: nn.Module) -> bool:
+    """Whether it is tensor-parallel, so that ranks must be given the same samples."""
+    meshes = [p.device_mesh for p in model.parameters() if hasattr(p, "device_mesh")]
+    by_fsdp2 = "FSDPModule" in class_names(model.modules())
+    return any(
+        not by_fsdp2 or {"tp", "tensor_parallel"} & set(mesh.mesh_dim_names or ())
+        for mesh in meshes
+    )
+
+
+def whole(tensor: Tensor) -> Tensor:
+    """A tensor-parallel layer's output with all its parts."""
+    return tensor.full_tensor() if hasattr(tensor, "full_tensor") else tensor
+
+
+def local_part(tensor: Tensor) -> Tensor:
+    """DeepSpeed and DTensor each keep a rank's part of a weight in their own way."""
+    tensor = getattr(tensor, "ds_tensor", tensor).detach()
+    return tensor.to_local() if hasattr(tensor, "to_local") else tensor
+
+
+def why_unserved(*things: Any) -> str:
+    """In words, a strategy or model that the monitor cannot be sure to leave unharmed."""
+    if any(is_a(t, "FullyShardedDataParallel") and not can_free_gathered(t) for t in things):
+        return "FSDP in this version of torch, where it cannot free the gathered weights"
+    return next((why for name, why in _UNSERVED.items() if name in class_names(things)), "")
