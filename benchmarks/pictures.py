@@ -14,7 +14,6 @@ from benchmarks.finetune.store import read
 from examples.demo import train
 from uniformity_monitor import _plots as plots
 from uniformity_monitor._plots.canvas import BLUE, GREY, ORANGE, VERMILION
-from uniformity_monitor._session.findings import grounds_of
 from uniformity_monitor.rules._thresholds import QUALITY_LOST, WARNING_SHARE
 from uniformity_monitor.rules._verdict import Quality
 
@@ -31,7 +30,7 @@ def demo() -> dict[str, list[Figure]]:
     with tempfile.TemporaryDirectory() as folder:
         monitor = train("no-stop-gradient", False, Path(folder))
     run = "projector", monitor.history["projector"]
-    verdict = grounds_of(monitor).verdict(monitor.stop_reason)
+    verdict = monitor._verdict_grounds()[0].verdict(monitor.stop_reason)
     card = plots.summary_figure(*run, monitor.alerts, verdict, monitor.baseline["projector"])
     heatmap = plots.heatmap_figure(*run, monitor.alerts)
     return {

@@ -5,23 +5,24 @@ from __future__ import annotations
 import os
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
+from functools import partial
 from typing import Any, Literal
 
+from uniformity_monitor._adapters.arguments import parse_settings, require_rate
+from uniformity_monitor._adapters.base import MonitorBase
+from uniformity_monitor._adapters.cadence import Cadence
+from uniformity_monitor._adapters.lightning.adapter import LightningAdapter
 from uniformity_monitor._adapters.lightning.bases import Callback
 from uniformity_monitor._adapters.lightning.checked_weights import load_checked_weights
 from uniformity_monitor._adapters.lightning.environment import runtime_of, sinks_of
 from uniformity_monitor._adapters.lightning.handoff import Handoff
-from uniformity_monitor._adapters.lightning.healthy import HealthyFile, line_to_go_on
-from uniformity_monitor._adapters.lightning.stage import Stage
-from uniformity_monitor._core.console import Faults, say
-from uniformity_monitor._session.cadence import Cadence
-from uniformity_monitor._session.collector import Collector
-from uniformity_monitor._session.findings import Findings
-from uniformity_monitor._session.keys import suffix_among
-from uniformity_monitor._session.lifecycle import Lifecycle
+from uniformity_monitor._adapters.lightning.healthy import HealthyFile
+from uniformity_monitor._core.console import say
+from uniformity_monitor._embed.step_routes import StepRoutes
+from uniformity_monitor._record.record import Record
 from uniformity_monitor._session.rates import Rates
-from uniformity_monitor._session.record import Record
-from uniformity_monitor._session.settings import DEFAULT_SAMPLES, Settings, require_rate
+from uniformity_monitor._session.session import Session
+from uniformity_monitor._settings import DEFAULT_SAMPLES
 from uniformity_monitor._torch.sharding import why_unserved
 from uniformity_monitor.report import Alert
 from uniformity_monitor.rules import Rule
@@ -29,7 +30,7 @@ from uniformity_monitor.rules import Rule
 __all__ = ["UniformityMonitor"]
 
 
-class UniformityMonitor(Findings, Callback):
+class UniformityMonitor(MonitorBase, Callback):
     """Measures a model's embeddings in training, logs them, and can stop a collapsed run.
 
     Example::
@@ -125,16 +126,13 @@ class UniformityMonitor(Findings, Callback):
         jsonl: bool | str | os.PathLike[str] = True,
         strict: bool = False,
     ) -> None:
-        self._settings = Settings.of(locals())
+        super().__init__(parse_settings(locals()))
         self._cadence = Cadence(every_n_epochs, every_n_steps)
         self._jsonl = jsonl
         self._keeps_healthy = keep_healthy_checkpoint
         self._resume_lr = require_rate(resume_lr)
         self._given_rates: list[float] = []
-        self._record = Record()
-        self._stage: Stage | None = None
         self._handoff = Handoff()
-        self._faults = Faults(strict=strict)
 
     @property
     def state_key(self) -> str:
@@ -148,7 +146,7 @@ class UniformityMonitor(Findings, Callback):
             # Testing the best checkpoint must not undo what the fit found after it.
             states.pop(self.state_key, None)
             return
-        self._record = Record()
+        self._record, self._traced = Record(), StepRoutes()
         # The history of the same layers still holds if the cadence or the source was changed.
         unclaimed = states.keys() - {callback.state_key for callback in trainer.callbacks}
         keys = [key for key in unclaimed if str(key).startswith(self._state_key_stem())]
@@ -157,47 +155,47 @@ class UniformityMonitor(Findings, Callback):
 
     def on_fit_start(self, trainer: Any, pl_module: Any) -> None:
         if trainer.ckpt_path is None and trainer.global_step == 0:
-            self._record = Record()
-        self._current_record().restart()
+            self._record, self._traced = Record(), StepRoutes()
+        self._record = self._current_record().restarted()
         # Lightning restores the optimisers after this hook.
-        with self._faults.contained("Reading the learning rates"):
+        with self._console.contained("Reading the learning rates"):
             self._given_rates = Rates(trainer.optimizers, []).bases()
 
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
         # Not before: the model may still add modules in its own on_fit_start.
         self._open(trainer)
-        if trainer.ckpt_path is not None or self._record.set_aside:
-            self._pass_on(Stage.take_up, self._given_rates, self._resume_lr)
-        self._pass_on(Stage.training_start)
+        if trainer.ckpt_path is not None or self._current_record().earlier_stop:
+            self._send(LightningAdapter.on_resume, self._given_rates, self._resume_lr)
+        self._send(LightningAdapter.on_train_start)
 
     def on_train_batch_start(
         self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int
     ) -> None:
-        self._pass_on(Stage.training_batch_start, batch)
+        self._send(LightningAdapter.on_train_batch_start, batch)
 
     def on_after_backward(self, trainer: Any, pl_module: Any) -> None:
-        self._pass_on(Stage.backward_end)
+        self._send(LightningAdapter.on_after_backward)
 
     def on_train_batch_end(
         self, trainer: Any, pl_module: Any, outputs: Any, batch: Any, batch_idx: int
     ) -> None:
-        self._pass_on(Stage.training_batch_end, batch_idx, outputs)
+        self._send(LightningAdapter.on_train_batch_end, batch_idx, outputs)
 
     def on_train_epoch_end(self, trainer: Any, pl_module: Any) -> None:
-        self._pass_on(Stage.training_epoch_end)
+        self._send(LightningAdapter.on_train_epoch_end)
 
     def on_train_end(self, trainer: Any, pl_module: Any) -> None:
-        self._pass_on(Stage.training_end)
+        self._send(LightningAdapter.on_train_end)
 
     def on_validation_start(self, trainer: Any, pl_module: Any) -> None:
         self._open(trainer)
-        self._pass_on(Stage.evaluation_start)
+        self._send(LightningAdapter.on_evaluation_start)
 
     def on_validation_batch_start(
         self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int, dataloader_idx: int = 0
     ) -> None:
         if dataloader_idx == 0:
-            self._pass_on(Stage.evaluated_batch_start, batch)
+            self._send(LightningAdapter.on_evaluation_batch_start, batch)
 
     def on_validation_batch_end(
         self,
@@ -209,14 +207,14 @@ class UniformityMonitor(Findings, Callback):
         dataloader_idx: int = 0,
     ) -> None:
         if dataloader_idx == 0:
-            self._pass_on(Stage.evaluated_batch_end)
+            self._send(LightningAdapter.on_evaluation_batch_end)
 
     def on_validation_epoch_end(self, trainer: Any, pl_module: Any) -> None:
-        self._pass_on(Stage.evaluation_epoch_end)
+        self._send(LightningAdapter.on_evaluation_epoch_end)
 
     def on_validation_end(self, trainer: Any, pl_module: Any) -> None:
         if not trainer.is_last_batch:
-            self._pass_on(Stage.save_if_healthy)
+            self._send(LightningAdapter.save_if_healthy)
 
     on_test_start = on_validation_start
     on_test_batch_start = on_validation_batch_start
@@ -224,66 +222,61 @@ class UniformityMonitor(Findings, Callback):
     on_test_epoch_end = on_validation_epoch_end
 
     def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
-        self._finish(trainer)
+        self._close(trainer)
 
     def teardown(self, trainer: Any, pl_module: Any, stage: str) -> None:
-        self._finish(trainer)
+        self._close(trainer)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_record": self._current_record(), "_stage": None}
+        record = self._current_record()
+        return {**vars(self), "_record": record, "_adapter": None}
 
     def _state_key_stem(self) -> str:
         return f"UniformityMonitor({dict(sorted(self._settings.layers.items()))}"
 
     def _current_record(self) -> Record:
-        self._handoff.take(self._record)
-        return self._record
+        if left_by_a_child := self._handoff.take():
+            self._record, self._traced = left_by_a_child
+        return super()._current_record()
 
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
         if (why := why_unserved(trainer.strategy, *pl_module.modules())) and trainer.is_global_zero:
             say(f"Nothing will be measured or stopped: the monitor does not serve {why}.")
 
-    def _pass_on(self, event: Callable[..., None], *arguments: Any) -> None:
-        if stage := self._stage:
-            with stage.lifecycle.containment.hook():
-                event(stage, *arguments)
-
     def _open(self, trainer: Any) -> None:
-        if self._stage is None:
-            with self._faults.contained_unless_a_mistake("Starting the monitor"):
-                self._stage = self._new_stage(trainer)
+        if self._adapter is None:
+            self._start(partial(self._new_adapter, trainer))
 
-    def _new_stage(self, trainer: Any) -> Stage | None:
+    def _new_adapter(self, trainer: Any) -> LightningAdapter | None:
         if why_unserved(trainer.strategy, *trainer.lightning_module.modules()):
             return None
-        monitors = [other for other in trainer.callbacks if isinstance(other, UniformityMonitor)]
-        earlier = monitors[: monitors.index(self)]
-        others = [other for other in monitors if other is not self]
-        suffix = suffix_among(self._settings, (other._settings for other in earlier))
-        runtime, sinks = runtime_of(trainer), sinks_of(trainer, self._jsonl)
-        model, record = trainer.lightning_module, self._current_record()
+        monitors = [each for each in trainer.callbacks if isinstance(each, UniformityMonitor)]
+        siblings, runtime, record = (
+            self._siblings(monitors),
+            runtime_of(trainer),
+            self._current_record(),
+        )
         trains = trainer.state.fn == "fit"
         keeps_healthy = self._keeps_healthy and trains and not trainer.fast_dev_run
-        store = HealthyFile(trainer, suffix, runtime, record)
-        lifecycle = Lifecycle(
-            Collector(model, self._settings, runtime, None if trains else record.step_routes),
-            sinks,
+        store = HealthyFile(trainer, siblings.suffix, runtime)
+        session = Session(
+            trainer.lightning_module,
+            self._settings,
+            runtime,
             record,
-            trains=trains,
-            suffix=suffix,
-            others=others,
             store=store,
+            sinks=sinks_of(trainer, self._jsonl),
             keeps_healthy=keeps_healthy,
-            way_back=line_to_go_on,
+            siblings=siblings,
+            evaluates_with=None if trains else self._traced,
         )
-        return Stage(trainer, lifecycle, self._cadence, store)
+        return LightningAdapter(
+            session, trainer, runtime, self._cadence, store if keeps_healthy else None
+        )
 
-    def _finish(self, trainer: Any) -> None:
-        stage, self._stage = self._stage, None
-        if stage:
-            last = [each for each in trainer.callbacks if isinstance(each, UniformityMonitor)][-1:]
-            with self._faults.contained("Closing the monitor"):
-                stage.close(concludes=last == [self])
-            if trainer.is_global_zero:
-                with suppress(OSError):
-                    self._handoff.leave(self._record)
+    def _close(self, trainer: Any) -> None:
+        was_open = self._adapter is not None
+        self._finish()
+        if was_open and trainer.is_global_zero:
+            with suppress(OSError):
+                self._handoff.leave(self._record, self._traced)

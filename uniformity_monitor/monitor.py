@@ -2,29 +2,20 @@
 
 from __future__ import annotations
 
-import math
 import os
 import weakref
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import ExitStack
-from numbers import Real
 from typing import Any, Literal
 
-import torch
 from torch import nn
 
-from uniformity_monitor._adapters import plain
-from uniformity_monitor._adapters.transformers.texts import for_a_sentence_model
+from uniformity_monitor._adapters.arguments import Layers, parse_settings
+from uniformity_monitor._adapters.base import MonitorBase
+from uniformity_monitor._adapters.plain import PlainAdapter, load_weights
 from uniformity_monitor._core.errors import SetupError
-from uniformity_monitor._embed.outputs import Pool
-from uniformity_monitor._session.collector import Collector
-from uniformity_monitor._session.findings import Findings
-from uniformity_monitor._session.held_out import held_out_sets
-from uniformity_monitor._session.lifecycle import Lifecycle, Phase
-from uniformity_monitor._session.record import Record
-from uniformity_monitor._session.settings import DEFAULT_SAMPLES, Layers, Settings
-from uniformity_monitor._sinks.registry import Sinks, from_arguments
-from uniformity_monitor._torch._compat import unwrapped
+from uniformity_monitor._core.position import Position
+from uniformity_monitor._record.state import from_state
+from uniformity_monitor._settings import DEFAULT_SAMPLES, Pool
 from uniformity_monitor._torch.sharding import why_unserved
 from uniformity_monitor.report import Alert, Report
 from uniformity_monitor.rules import Rule
@@ -32,7 +23,7 @@ from uniformity_monitor.rules import Rule
 __all__ = ["RepresentationMonitor"]
 
 
-class RepresentationMonitor(Findings):
+class RepresentationMonitor(MonitorBase):
     """Measures a model's embeddings on held-out batches whenever `check` is called.
 
     Example::
@@ -92,7 +83,7 @@ class RepresentationMonitor(Findings):
         ImportError: `mlflow=` or `wandb=` is given without its extra.
     """
 
-    _load_weights = staticmethod(plain.load_weights)
+    _load_weights = staticmethod(load_weights)
 
     def __init__(
         self,
@@ -121,7 +112,8 @@ class RepresentationMonitor(Findings):
         wandb: Any = None,
         jsonl: str | os.PathLike[str] | None = None,
     ) -> None:
-        self._settings = settings = Settings.of(locals())
+        settings = parse_settings(locals())
+        super().__init__(settings)
         if not isinstance(model, nn.Module):
             raise SetupError(f"The first argument must be the model, got {type(model).__name__}.")
         if settings.held_out is None:
@@ -129,44 +121,19 @@ class RepresentationMonitor(Findings):
                 "A plain loop has no loaders that the monitor could find. Set held_out= to a "
                 "DataLoader, a Dataset or a list of batches; some of training's will do."
             )
-        arguments = {"tensorboard": tensorboard, "mlflow": mlflow, "wandb": wandb}
-        self._record = Record()
-        runtime = plain.runtime_of(model, self._record)
         if why := why_unserved(*model.modules()):
             raise SetupError(
                 f"The monitor does not serve {why}. Save embeddings and use `analyze`."
             )
-        if keep_healthy_checkpoint and runtime.sharded_root is not None:
-            raise SetupError("keep_healthy_checkpoint= cannot save a sharded model. Remove it.")
-        given = None if isinstance(keep_healthy_checkpoint, bool) else keep_healthy_checkpoint
-        path = os.path.expanduser(given or "healthy.pt")
-        store = plain.HealthyWeights(
-            unwrapped(model), self._record, runtime.peers, os.path.abspath(path)
+        checkpoint = "healthy.pt" if keep_healthy_checkpoint is True else keep_healthy_checkpoint
+        self._adapter = self._plain = PlainAdapter(
+            model,
+            settings,
+            dashboards={"tensorboard": tensorboard, "mlflow": mlflow, "wandb": wandb},
+            log=None if jsonl is None else os.fspath(jsonl),
+            checkpoint=os.fspath(checkpoint) if checkpoint else None,
         )
-        settings = for_a_sentence_model(settings, unwrapped(model))
-        collector = Collector(unwrapped(model), settings, runtime)
-        with ExitStack() as resources:
-            dashboards = from_arguments(arguments, resources) if runtime.peers.rank == 0 else {}
-            sinks = Sinks(dashboards, None if jsonl is None else os.fspath(jsonl))
-            self._lifecycle = lifecycle = Lifecycle(
-                collector,
-                sinks,
-                self._record,
-                store=store,
-                keeps_healthy=bool(keep_healthy_checkpoint),
-                way_back=plain.line_to_go_on,
-            )
-            with lifecycle.containment.setting_up():
-                lifecycle.use(held_out_sets(collector.embedder, settings))
-            with lifecycle.containment.hook():
-                lifecycle.begin(0, 0)
-                lifecycle.guess()
-            self._resources = resources.pop_all()
-        self._default_path = store.default_path
-        self._first_weights = plain.some_weight(model)
-        lifecycle.engine.has_stalled = plain.Stall(collector, self._record)
-        self._begin_step()
-        weakref.finalize(self, lifecycle.release)
+        weakref.finalize(self, self._plain.session.remove_hooks)
 
     def check(
         self,
@@ -186,8 +153,10 @@ class RepresentationMonitor(Findings):
             epoch = max(map(len, self.history.values()), default=0)
         # A NumPy integer would make the checkpoint unloadable.
         epoch, step = (None if count is None else int(count) for count in (epoch, step))
-        with self._lifecycle.engine.faults.contained("Monitoring"):
-            return self._check(epoch, step, loss, optimizer)
+        at = Position(epoch, step, (epoch if step is None else step) or 0)
+        optimisers = optimizer if isinstance(optimizer, list | tuple) else [optimizer]
+        with self._console.contained("Monitoring"):
+            return self._plain.check(at, loss, optimisers)
         return {}
 
     def restore(self, model: nn.Module) -> None:
@@ -198,70 +167,16 @@ class RepresentationMonitor(Findings):
         Raises:
             ValueError: This run has no healthy checkpoint, or the model is sharded.
         """
-        kept, own = self._record.kept, self._lifecycle.collector.embedder.model
-        is_fresh = not (self._record.resumes or self._lifecycle.last_check)
-        is_untrained = unwrapped(model) is own and plain.some_weight(own) == self._first_weights
-        if is_fresh and is_untrained and kept and kept.path != self._default_path:
-            raise ValueError(
-                f"{self._default_path} is of an earlier run. To go on from it, first call "
-                f"monitor.load_state_dict(torch.load({self._default_path!r})['monitor'])."
-            )
+        self._plain.require_no_earlier_run(model)
         super().restore(model)
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Go on from a checkpoint. A stopped run is judged afresh at its next check."""
-        lifecycle, record = self._lifecycle, self._record
-        first = None if lifecycle.last_check else record.kept
-        super().load_state_dict(state_dict)
-        lifecycle.resume()
-        last = lifecycle.last_report()
-        lifecycle.take_up(0, 0, (last and (last.step or last.epoch)) or 0)
-        if first and (record.kept is None or record.kept.path != first.path):
-            # It holds the weights that the monitor was built with, which are not this run's.
-            lifecycle.healthy.discard(first)
-        self._first_weights = plain.some_weight(lifecycle.collector.embedder.model)
+        self._plain.load(from_state(state_dict))
 
     def close(self) -> None:
         """Draw the final pictures and wait for pending uploads."""
-        lifecycle = self._lifecycle
-        with self._resources, lifecycle.engine.faults.contained("Closing the monitor"):
-            lifecycle.release()
-            # Sharded weights would need an exchange, and some ranks may never get here.
-            if lifecycle.collector.runtime.sharded_root is None:
-                epoch, step = lifecycle.last_check or (None, None)
-                with lifecycle.containment.hook():
-                    lifecycle.end_fit(epoch, step, (epoch if step is None else step) or 0)
-            lifecycle.close()
-
-    def _check(
-        self, epoch: int | None, step: int | None, loss: Any, optimizer: Any
-    ) -> dict[str, Report]:
-        log_step = (epoch if step is None else step) or 0
-        lifecycle = self._lifecycle
-        if lifecycle.phase is Phase.RECORDING:
-            moved = plain.some_weight(lifecycle.collector.embedder.model) != self._first_weights
-            # If the weights have moved unseen, the step is compiled, and waiting is of no use.
-            moved = lifecycle.collector.runtime.peers.any_of(moved)
-            if moved:
-                lifecycle.stop_waiting()
-        optimisers = optimizer if isinstance(optimizer, list | tuple) else [optimizer]
-        if lifecycle.collector.failure:
-            lifecycle.guess()
-        lifecycle.release()
-        lifecycle.begin_batch(None, optimisers, epoch, step)
-        lifecycle.end_batch(
-            log_step, torch.tensor(float(loss), device="cpu") if isinstance(loss, Real) else loss
-        )
-        reports = lifecycle.check(epoch, step, log_step)
-        if reports:
-            lifecycle.healthy.save(step)
-            lifecycle.stop_if_collapsed(log_step)
-        self._begin_step()
-        return reports
-
-    def _begin_step(self) -> None:
-        """Nothing tells where a step ends, or when the next check will come."""
-        self._lifecycle.begin_step(None, calls=math.inf, reports_backward=False)
+        self._plain.close()
 
     def __enter__(self) -> RepresentationMonitor:
         return self

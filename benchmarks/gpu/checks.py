@@ -14,7 +14,7 @@ from benchmarks.gpu import fits
 from benchmarks.gpu.counts import cost_in_a_plain_loop
 from benchmarks.gpu.models import SimCLR, TextEncoder, views
 from uniformity_monitor import RepresentationMonitor, analyze
-from uniformity_monitor._measure.analysis import measure
+from uniformity_monitor._measure.device import measure
 from uniformity_monitor._measure.statistics import Statistics
 
 

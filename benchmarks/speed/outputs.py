@@ -15,7 +15,8 @@ from torch import nn
 
 from benchmarks.speed.tools import finish_background_work, gaussian, now, table, used_megabytes
 from uniformity_monitor import RepresentationMonitor, analyze
-from uniformity_monitor._session.record import Record
+from uniformity_monitor._record.record import Record
+from uniformity_monitor._record.state import to_state
 from uniformity_monitor._sinks.jsonl import append, log_lines
 
 _BETWEEN_CHECKS = 3.0
@@ -90,8 +91,8 @@ def _state_bytes(width: int) -> int:
     z, record = torch.randn(2048, width), Record()
     report = analyze(z, z, labels=torch.arange(2048) % 10)
     for step in range(3000):
-        record.add("projector", replace(report, epoch=step, step=step))
-    torch.save(record.state(), file := io.BytesIO())
+        record.add({"projector": replace(report, epoch=step, step=step)})
+    torch.save(to_state(record), file := io.BytesIO())
     return file.tell()
 
 

@@ -19,8 +19,9 @@ from uniformity_monitor._core.diagnosis import Depth
 from uniformity_monitor._diagnose.causes import causes_in
 from uniformity_monitor._diagnose.depth import first_damaged
 from uniformity_monitor._diagnose.evidence import Evidence
-from uniformity_monitor._diagnose.training import Batch, Training, with_batches, with_settings
-from uniformity_monitor._diagnose.weights import Weights, weights_of
+from uniformity_monitor._diagnose.weights import weights_of
+from uniformity_monitor._record.start import Weights
+from uniformity_monitor._record.training import TrainedBatch, Training, with_batches, with_settings
 from uniformity_monitor._sinks.jsonl import read_log
 
 EXPECTED = {
@@ -89,7 +90,7 @@ def test_a_rate_that_a_fine_tune_has_borne_is_not_blamed(losses, is_blamed):
 def course_of(optimiser, *losses):
     course = with_settings(Training(), [optimiser], 0, 0)
     for step, loss in enumerate(losses):
-        course = with_batches(course, [Batch(step, loss, has_finite_inputs=True)])
+        course = with_batches(course, [TrainedBatch(step, loss, has_finite_inputs=True)])
     return course
 
 

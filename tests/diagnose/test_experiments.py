@@ -8,10 +8,12 @@ from torch.nn import functional as F
 from tests.models import X2, X
 from uniformity_monitor._core.peers import Peers
 from uniformity_monitor._diagnose.experiments import matching_of_calls
-from uniformity_monitor._embed.embedder import Embedder, Reached
-from uniformity_monitor._embed.route import PlainRoute
-from uniformity_monitor._locate.layers import Layer
+from uniformity_monitor._embed.embedder import Embedder, RoutedLayer
+from uniformity_monitor._embed.layer import Layer
+from uniformity_monitor._embed.route import FunctionRoute
+from uniformity_monitor._embed.runner import Runner
 from uniformity_monitor._torch.runtime import Runtime
+from uniformity_monitor.callback import UniformityMonitor
 
 
 class Clustering(nn.Module):
@@ -27,10 +29,11 @@ class Clustering(nn.Module):
 
 def matching_in(model):
     runtime = Runtime(device=torch.device("cpu"), peers=Peers(), transfer=lambda batch: batch)
-    embedder = Embedder(model, {}, None, None, runtime)
+    runner = Runner.of(model, UniformityMonitor()._settings, runtime)
     layer = Layer("projector", "prototypes", read_input=True)
-    embedder.reached["projector"] = Reached(layer, PlainRoute("model(x)", model), 3, "", True)
-    with embedder.isolated():
+    routed = RoutedLayer(layer, FunctionRoute("model(x)", model), 3, "", True)
+    embedder = Embedder(runner, {"projector": routed})
+    with runner.isolated():
         return matching_of_calls(embedder, "projector", "", [[((X,), {}), ((X2,), {})]])
 
 

@@ -2,8 +2,7 @@
 
 from tests.models import rows
 from uniformity_monitor import analyze, functional
-from uniformity_monitor._core.metric_table import METRICS, ON_REQUEST
-from uniformity_monitor._measure.statistics import EXACT_ROWS
+from uniformity_monitor._core.metric_table import EXACT_ROWS, METRICS, ON_REQUEST
 
 
 def needing(*needs):

@@ -10,8 +10,9 @@ import pytest
 
 from tests.rules.histories import CHANCE, Run, State, random_run
 from uniformity_monitor._core.console import Faults
+from uniformity_monitor._record.record import Record
+from uniformity_monitor._record.state import from_state, to_state
 from uniformity_monitor._session.judging import new_alerts
-from uniformity_monitor._session.record import Record
 from uniformity_monitor.rules import default_rules
 from uniformity_monitor.rules._snapshot import diagnose
 from uniformity_monitor.rules._status import BEST_TO_WORST
@@ -62,8 +63,8 @@ def test_every_stop_has_a_warning_before_it():
 def checked(record, reports):
     """The record after these checks, as a live run adds and judges them."""
     for report in reports:
-        record.add("projector", report)
-        record.alerts += new_alerts(record, ["projector"], default_rules(), Faults(strict=True))
+        record.add({"projector": report})
+        record.add(alerts=new_alerts(record, ["projector"], default_rules(), Faults(strict=True)))
     return record
 
 
@@ -72,8 +73,7 @@ def test_a_resumed_run_gives_the_same_alerts():
         run = random_run(seed)
         reports, cut = run.reports, Random(seed).randrange(len(run.states))
         first = Record(baseline={"projector": run.baseline} if run.start else {})
-        resumed = Record()
-        resumed.load(json.loads(json.dumps(checked(first, reports[:cut]).state())))
+        resumed = from_state(json.loads(json.dumps(to_state(checked(first, reports[:cut])))))
         assert checked(resumed, reports[cut:]).alerts == run.alerts, seed
 
 

@@ -28,7 +28,7 @@ from tests.models import (
     trainer_with,
 )
 from uniformity_monitor import RepresentationMonitor, UniformityMonitor
-from uniformity_monitor._session import checkpoint_files
+from uniformity_monitor._checkpoints import files as checkpoint_files
 
 FIXTURES = Path(__file__).parents[1] / "fixtures" / "formats"
 KEEP = {"keep_healthy_checkpoint": True, "strict": True}

@@ -55,8 +55,8 @@ def fit_as_without(monitor, make=Model, *loaders, **options):
         "_locate.recorder:_own_methods",
         "_locate.ledger:Ledger.__init__",
         "_locate.ledger:Ledger.note",
-        "_session.routing:study",
-        "_session.routing:reach_by_cut",
+        "_locate.planner:study_step",
+        "_locate.reaching:reach_by_cut",
     ],
 )
 def test_names_give_the_route_if_the_step_fails_to(target, monkeypatch):
@@ -72,9 +72,9 @@ def test_names_give_the_route_if_the_step_fails_to(target, monkeypatch):
     "target",
     [
         "_adapters.lightning.batches:held_out_sets",
-        "_session.routing:first_batch",
-        "_session.rehearsal:rehearse",
-        "_session.engine:require_room",
+        "_locate.planner:first_batch_like",
+        "_locate.planner:dry_run",
+        "_session.session:why_no_room",
     ],
 )
 def test_if_nothing_can_be_measured_that_is_said_and_a_reader_of_a_key_goes_on(target, monkeypatch):
@@ -92,10 +92,10 @@ def test_if_nothing_can_be_measured_that_is_said_and_a_reader_of_a_key_goes_on(t
     "target",
     [
         "callback:sinks_of",
-        "_adapters.lightning.cadence:Pace.batch_end",
-        "_session.collector:Collector.keep_for_the_check",
-        "_session.engine:Engine.is_healthy",
-        "_session.reporter:Reporter.close",
+        "_adapters.lightning.pace:Pace.batch_end",
+        "_sets.training_outputs:TrainingOutputs.on_batch_start",
+        "_session.judging:is_healthy",
+        "_session.run_logger:RunLogger.close",
     ],
 )
 def test_a_failure_in_any_hook_is_a_warning(target, monkeypatch):
@@ -106,7 +106,7 @@ def test_a_failure_in_any_hook_is_a_warning(target, monkeypatch):
 
 def test_a_failure_at_the_start_that_passes_costs_only_the_baseline(monkeypatch):
     monitor, model = UniformityMonitor(held_out=held_out()), Model()
-    break_(monkeypatch, "_session.routing:first_batch", when=lambda: model.global_step == 0)
+    break_(monkeypatch, "_locate.planner:first_batch_like", when=lambda: model.global_step == 0)
     with pytest.warns(RuntimeWarning, match="injected"):
         trainer_with(monitor).fit(model, train_loader())
     assert (monitor.baseline, len(monitor.history["projector"])) == ({}, 2)
@@ -194,7 +194,7 @@ def test_lost_checks_do_not_cut_the_learning_rate(monkeypatch):
             return [optimiser], [{"scheduler": plateau, "monitor": "projector/vne"}]
 
     model, trainer = Plateau(), trainer_with(UniformityMonitor(held_out=X), max_epochs=6)
-    break_(monkeypatch, "_session.collector:run_pass", when=lambda: 0 < model.current_epoch < 5)
+    break_(monkeypatch, "_sets.eval_set:run_pass", when=lambda: 0 < model.current_epoch < 5)
     with pytest.warns(RuntimeWarning, match="injected"):
         trainer.fit(model, train_loader())
     # Of the two checks that succeeded, the second was no better.

@@ -15,8 +15,9 @@ from torch.utils._pytree import tree_leaves
 from tests.models import Model, loader_of, rows, train_loader, trainer_with
 from uniformity_monitor import RepresentationMonitor, UniformityMonitor, analyze
 from uniformity_monitor._measure import limits
+from uniformity_monitor._record.record import Record
+from uniformity_monitor._record.state import to_state
 from uniformity_monitor._session import readiness
-from uniformity_monitor._session.record import Record
 from uniformity_monitor.cli import main
 
 
@@ -71,8 +72,8 @@ def test_the_state_of_a_long_run_stays_small(width):
     z, record = rows(700, width=width), Record()
     report = analyze(z, z, labels=torch.arange(700) % 3)
     for step in range(3000):
-        record.add("projector", replace(report, epoch=step, step=step))
-    torch.save(record.state(), file := io.BytesIO())
+        record.add({"projector": replace(report, epoch=step, step=step)})
+    torch.save(to_state(record), file := io.BytesIO())
     assert file.tell() < 5e6
     oldest, *_, latest = record.history["projector"]
     assert latest.spectrum == report.spectrum

@@ -1,1 +1,1 @@
-"""Front ends: when to check, which batches there are, and how to log and stop."""
+"""The code that is particular to each training framework."""

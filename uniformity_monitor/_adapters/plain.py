@@ -1,23 +1,140 @@
-"""What a plain loop has in place of a Trainer: its device, its checkpoint, and a stall."""
+"""The adapter for a plain PyTorch loop, which tells the monitor only when to check."""
 
-from collections.abc import Mapping
+import os
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass, replace
+from numbers import Real
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
+from uniformity_monitor._adapters.base import Adapter
+from uniformity_monitor._adapters.held_out import held_out_sets
+from uniformity_monitor._adapters.transformers.texts import for_a_sentence_model
+from uniformity_monitor._checkpoints.files import move_to_new_name
+from uniformity_monitor._checkpoints.reading import read_checkpoint, require_plain_weights
+from uniformity_monitor._core.errors import SetupError
 from uniformity_monitor._core.peers import Peers
-from uniformity_monitor._session.checkpoint_files import move_to_new_name
-from uniformity_monitor._session.checkpoint_reading import read_checkpoint, require_plain_weights
-from uniformity_monitor._session.collector import Collector
-from uniformity_monitor._session.record import Record
-from uniformity_monitor._torch._compat import is_compiled, is_ordinary, wrappers
+from uniformity_monitor._core.position import Position
+from uniformity_monitor._record.record import Record
+from uniformity_monitor._record.state import to_state
+from uniformity_monitor._session.session import Phase, Session
+from uniformity_monitor._settings import Settings
+from uniformity_monitor._sinks.registry import Sinks, from_arguments
+from uniformity_monitor._torch._compat import is_compiled, is_ordinary, unwrapped, wrappers
 from uniformity_monitor._torch.containers import to_device
 from uniformity_monitor._torch.runtime import Runtime
 from uniformity_monitor._torch.sharding import root_if_sharded, splits_samples_work
+from uniformity_monitor.report import Report
+
+
+class PlainAdapter(Adapter):
+    def __init__(
+        self,
+        model: nn.Module,
+        settings: Settings,
+        dashboards: Mapping[str, Any],
+        log: str | None,
+        checkpoint: str | None,
+    ) -> None:
+        """Take the baseline. `dashboards` are the user's arguments for them, by name."""
+        self._model, runtime = unwrapped(model), runtime_of(model, self._stays_on_host)
+        self._peers, self._is_sharded = runtime.peers, runtime.is_sharded
+        if checkpoint and runtime.is_sharded:
+            raise SetupError("keep_healthy_checkpoint= cannot save a sharded model. Remove it.")
+        self._path = os.path.abspath(os.path.expanduser(checkpoint or "healthy.pt"))
+        with ExitStack() as resources:
+            sinks = from_arguments(dashboards, resources) if runtime.peers.rank == 0 else {}
+            session = Session(
+                self._model,
+                for_a_sentence_model(settings, self._model),
+                runtime,
+                Record(),
+                store=HealthyWeights(self._model, runtime.peers, self._path),
+                sinks=Sinks(sinks, log),
+                keeps_healthy=checkpoint is not None,
+            )
+            super().__init__(session)
+            session.use_sets(held_out_sets)
+            with session.guard():
+                session.on_train_start(Position(0, 0))
+                session.ensure_plan()
+            self._resources = resources.pop_all()
+        self._first_checksum = _weight_checksum(self._model)
+        self._last_checksum: float | None = None
+        self._listen()
+
+    def check(self, at: Position, loss: Any, optimisers: Sequence[Any]) -> dict[str, Report]:
+        session = self.session
+        moved = session.phase is not Phase.TRACING or not self._is_untrained()
+        loss = torch.tensor(float(loss), device="cpu") if isinstance(loss, Real) else loss
+        session.on_batch_end(at.log_step, loss, weights_moved=moved)
+        session.on_optimisers(optimisers, at)
+        session.ensure_plan()
+        reports = session.check(at, self._has_stalled).reports
+        if reports:
+            session.save_if_healthy(at.step)
+            session.stop_if_collapsed(at)
+        self._listen()
+        return reports
+
+    def load(self, record: Record) -> None:
+        session = self.session
+        first = None if session.last_check else session.record.kept
+        session.load(record)
+        last = record.last_report(session.logged_keys)
+        session.on_resume(Position(0, 0, (last and (last.step or last.epoch)) or 0))
+        kept = session.record.kept
+        if first and (kept is None or kept.path != first.path):
+            # It holds the weights that the monitor was built with, which are not this run's.
+            session.discard_checkpoint(first)
+        self._first_checksum = _weight_checksum(self._model)
+
+    def require_no_earlier_run(self, model: nn.Module) -> None:
+        """Raise if a restarted script would restore its own untrained weights by mistake."""
+        record, is_checked = self.session.record, self.session.last_check is not None
+        is_fresh = unwrapped(model) is self._model and not (record.resumes or is_checked)
+        if is_fresh and record.kept and record.kept.path != self._path and self._is_untrained():
+            raise ValueError(
+                f"{self._path} is of an earlier run. To go on from it, first call "
+                f"monitor.load_state_dict(torch.load({self._path!r})['monitor'])."
+            )
+
+    def close(self) -> None:
+        session = self.session
+        with self._resources, self._console.contained("Closing the monitor"):
+            session.remove_hooks()
+            # Sharded weights would need an exchange, and some ranks may never get here.
+            if not self._is_sharded:
+                at = session.last_check.at if session.last_check else Position(None, None)
+                with session.guard():
+                    session.on_train_end(at)
+            super().close()
+
+    def _listen(self) -> None:
+        self.session.on_batch_start(None, None, reports_backward=False)
+
+    def _stays_on_host(self, tensor: Tensor) -> bool:
+        plan = self.session.plan
+        return plan.traced.stays_on_host(tensor)
+
+    def _is_untrained(self) -> bool:
+        return _weight_checksum(self._model) == self._first_checksum
+
+    def _has_stalled(self) -> bool:
+        """Return whether no weight has moved since the last call. Call on every rank.
+
+        A GradScaler silently skips each step whose loss is not finite.
+        """
+        before, self._last_checksum = self._last_checksum, _weight_checksum(self._model)
+        record, plan = self.session.record, self.session.plan
+        knows_no_loss = record.training.loss is None and record.training.broke_at is None
+        has_trained = bool(plan.traced.located)
+        return self._peers.all_of(knows_no_loss and has_trained and before == self._last_checksum)
 
 
 @dataclass(frozen=True)
@@ -25,17 +142,16 @@ class HealthyWeights:
     """The model's `state_dict`, and the monitor's as `monitor`. The loop owns all the rest."""
 
     model: nn.Module
-    record: Record
     peers: Peers
     default_path: str
     optimisers: tuple[Any, ...] = ()
 
     move_to_new_name = staticmethod(move_to_new_name)
 
-    def write(self, draft: str) -> None:
+    def write(self, draft: str, record: Record) -> None:
         def save() -> None:
             Path(draft).parent.mkdir(parents=True, exist_ok=True)
-            contents = {"state_dict": self.model.state_dict(), "monitor": self.record.state()}
+            contents = {"state_dict": self.model.state_dict(), "monitor": to_state(record)}
             torch.save(contents, draft)
 
         self.peers.from_rank_zero(save)
@@ -44,6 +160,18 @@ class HealthyWeights:
     def read_states(path: str) -> list[Mapping[str, Any]]:
         return [read_checkpoint(path)["monitor"]]
 
+    @staticmethod
+    def resume_command(path: str | None, learning_rate: float | None) -> str:
+        if path is None:
+            return "RepresentationMonitor(..., keep_healthy_checkpoint=True)"
+        record = f"monitor.load_state_dict(torch.load({path!r})['monitor'])"
+        # The optimiser's momentum is that of the collapsed run, and may be NaN.
+        line = f"{record}; monitor.restore(model); optimizer.state.clear()"
+        if not learning_rate:
+            return line
+        lowered = f"g.update(lr=min(g['lr'], {learning_rate:g}))"
+        return f"{line}; [{lowered} for g in optimizer.param_groups]"
+
 
 def load_weights(model: nn.Module, path: str) -> None:
     weights = read_checkpoint(path)["state_dict"]
@@ -51,42 +179,14 @@ def load_weights(model: nn.Module, path: str) -> None:
     model.load_state_dict(weights)
 
 
-class Stall:
-    """Whether no weight has moved since it was last asked, in a loop that has been seen to train.
-
-    A GradScaler skips each step whose loss is not finite, and tells nobody.
-    """
-
-    def __init__(self, collector: Collector, record: Record) -> None:
-        self._collector, self._record = collector, record
-        self._weight: float | None = None
-
-    def __call__(self) -> bool:
-        """A collective."""
-        before, self._weight = self._weight, some_weight(self._collector.embedder.model)
-        is_blind = self._record.training.loss is None and self._record.training.broke_at is None
-        trains = bool(self._collector.trust.step_routes.located)
-        return self._collector.runtime.peers.all_of(is_blind and trains and before == self._weight)
-
-
-def line_to_go_on(path: str | None, rate: float | None) -> str:
-    if path is None:
-        return "RepresentationMonitor(..., keep_healthy_checkpoint=True)"
-    record = f"monitor.load_state_dict(torch.load({path!r})['monitor'])"
-    # The optimiser's momentum is that of the collapsed run, and may be NaN.
-    line = f"{record}; monitor.restore(model); optimizer.state.clear()"
-    if not rate:
-        return line
-    return f"{line}; [g.update(lr=min(g['lr'], {rate:g})) for g in optimizer.param_groups]"
-
-
-def some_weight(model: nn.Module) -> float:
+def _weight_checksum(model: nn.Module) -> float:
     """A number that changes when the model is trained."""
     trainable = [p for p in model.parameters() if p.requires_grad and not is_lazy(p)]
     return sum(float(p.detach().sum()) for p in trainable[-2:] if is_ordinary(p))
 
 
-def runtime_of(model: nn.Module, record: Record) -> Runtime:
+def runtime_of(model: nn.Module, stays_on_host: Callable[[Tensor], bool] | None = None) -> Runtime:
+    """Return the Runtime of a model that is already on its device, with no framework around it."""
     device = next((p.device for p in model.parameters()), torch.device("cpu"))
     peers = Peers.of_this_process(device)
     if splits_samples_work(model):
@@ -95,7 +195,7 @@ def runtime_of(model: nn.Module, record: Record) -> Runtime:
     return Runtime(
         device=device,
         peers=peers,
-        transfer=lambda batch: to_device(batch, device, record.step_routes.stays_on_host),
+        transfer=lambda batch: to_device(batch, device, stays_on_host),
         sharded_root=root_if_sharded(model),
         progress_bar=peers.rank == 0,
         observable=not any(map(is_compiled, wrappers(model))),

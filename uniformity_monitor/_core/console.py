@@ -20,27 +20,34 @@ def say(message: str) -> None:
 
 
 class Faults:
-    """Turns a fault into a warning, once for each thing that failed, unless it is strict."""
+    """Prints messages, and turns an error into a warning once for each thing that failed.
 
-    def __init__(self, *, strict: bool) -> None:
-        self._strict = strict
+    With `strict`, errors are raised instead. Ranks other than 0 set `prints` to False.
+    """
+
+    def __init__(self, *, strict: bool, prints: bool = True) -> None:
+        self._strict, self._prints = strict, prints
+        self._said: set[str] = set()
         self._warned: set[str] = set()
 
-    @contextmanager
-    def contained(self, doing: str) -> Iterator[None]:
-        try:
-            yield
-        except Exception as error:
-            self.report(doing, error)
+    def say(self, message: str) -> None:
+        """Print the message, unless it is empty."""
+        if message and self._prints:
+            say(message)
+
+    def say_once(self, topic: str, message: str) -> None:
+        if message and topic not in self._said:
+            self._said.add(topic)
+            self.say(message)
 
     @contextmanager
-    def contained_unless_a_mistake(self, doing: str) -> Iterator[None]:
-        """Before training, a SetupError gets through."""
+    def contained(self, doing: str, *, raises_setup_errors: bool = False) -> Iterator[None]:
+        """Report an error in the block as a failure of `doing`, and go on."""
         try:
             yield
-        except SetupError:
-            raise
         except Exception as error:
+            if raises_setup_errors and isinstance(error, SetupError):
+                raise
             self.report(doing, error)
 
     def report(self, doing: str, error: Exception) -> None:

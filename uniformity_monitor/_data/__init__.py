@@ -1,1 +1,1 @@
-"""Where batches come from, and their views and labels."""
+"""Read loaders without disturbing training, and find the views and labels in a batch."""

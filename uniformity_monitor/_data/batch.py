@@ -16,6 +16,7 @@ from uniformity_monitor._core.devices import host_copy
 from uniformity_monitor._core.errors import SetupError, blamed_on
 from uniformity_monitor._data.layout import CLASS_WORDS, Place, find_layout
 from uniformity_monitor._data.views import count_rows, take_rows
+from uniformity_monitor._settings import Settings
 from uniformity_monitor._torch.containers import (
     entries,
     is_graph,
@@ -105,10 +106,23 @@ class Reader:
     negatives: Callable[[Any], list[Any]] | None = None
     """From a batch to its columns of hard negatives, where the front end knows of them."""
     groups: Callable[[Any], Any] | str | None = None
-    may_lack: tuple[str, ...] = ()
-    """Which of "labels" and "groups" are left out if the first batch has none."""
+    _may_lack: tuple[str, ...] = ()
     _has_read: bool = False
     _label_places: list[Place | None] = field(default_factory=list)
+
+    @staticmethod
+    def of(settings: Settings) -> Reader:
+        gathers = settings.forward is None and not callable(settings.augment)
+        towers = settings.pair is not None
+        return Reader(settings.views, settings.labels, gathers, towers, groups=settings.groups)
+
+    def use_layout(self, layout: list[Place] | None) -> None:
+        """Read the views from these places. With None, the next batch decides again."""
+        self.layout = layout
+
+    def allow_missing(self, *arguments: str) -> None:
+        """Leave out "labels" or "groups", instead of raising, if the first batch has none."""
+        self._may_lack = (*self._may_lack, *arguments)
 
     def __call__(self, raw: Any) -> Batch:
         whole = raw
@@ -145,7 +159,7 @@ class Reader:
         try:
             return read()
         except Exception as error:
-            if argument in self.may_lack and not self._has_read:
+            if argument in self._may_lack and not self._has_read:
                 setattr(self, argument, None)
                 return None
             by_name = argument == "groups" and callable(self.groups) and isinstance(error, KeyError)

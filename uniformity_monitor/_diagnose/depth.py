@@ -2,9 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -15,14 +13,15 @@ from torch import Tensor, nn
 from uniformity_monitor._core.diagnosis import Depth
 from uniformity_monitor._data.views import count_rows
 from uniformity_monitor._diagnose.rows import Matrix, narrowed, on_host, spread_and_rank
+from uniformity_monitor._embed.capture import first_argument
 from uniformity_monitor._embed.embedder import Embedder, by_route
-from uniformity_monitor._embed.grabs import first_argument
+from uniformity_monitor._embed.layer import Layer
 from uniformity_monitor._embed.outputs import is_by_node, pool_rows
-from uniformity_monitor._locate.layers import Layer
+from uniformity_monitor._record.start import Point, Profile
 from uniformity_monitor._torch import roles
 from uniformity_monitor._torch._compat import is_ordinary
 from uniformity_monitor._torch.containers import leaves
-from uniformity_monitor._torch.taps import Taps, tappable
+from uniformity_monitor._torch.taps import Hook, tappable
 from uniformity_monitor.rules._thresholds import POINT_SPREAD
 
 _WIDTH = 128
@@ -31,52 +30,20 @@ _LEAST_DAMAGE, _SURE_DAMAGE = math.log(2), math.log(20)
 """Healthy training moves a module's spread times its rank too, but seldom twentyfold."""
 
 
-@dataclass(frozen=True)
-class Point:
-    """One call of a module."""
-
-    module: str
-    route: int
-    turn: int
-    """How many calls of the module come before it on the route. Below 0 it is a layer itself."""
-    spread: float | None
-    """None if some row is not finite."""
-    rank: float
-    dead: float
-    """The share of its units, or of those that it is given, that are zero for every sample."""
-    is_half: bool
-
-    @property
-    def call(self) -> tuple[str, int, int]:
-        return self.module, self.route, self.turn
-
-
-@dataclass(frozen=True)
-class Profile:
-    points: tuple[Point, ...] = ()
-    """In the order in which the calls end, and after each route its layers."""
-    entry: str | None = None
-    """The first module with weights that the first route calls."""
-
-    @staticmethod
-    def from_dict(data: Mapping[str, Any]) -> "Profile":
-        return Profile(tuple(Point(**each) for each in data["points"]), data["entry"])
-
-
 def profile_of(embedder: Embedder, views: Sequence[Any], only: str | None = None) -> Profile:
     """Of all the layers' routes, or of `only` one's as far as that layer. Isolate the model."""
-    points, entries = [], []
-    for number, (route, layers) in enumerate(by_route(embedder.reached.values())):
+    runner, points, entries = embedder.runner, [], []
+    for number, (route, layers) in enumerate(by_route(embedder.routed.values())):
         wanted = [layer for layer in layers if only in (None, layer.name)]
         if not wanted:
             continue
         listener, own = _Listener(), []
         for view in views:
-            embedder.seed(0)
-            with listener.hearing(embedder.modules, view):
-                outputs = embedder.run(route, layers, view)
-            rows = (embedder.rows(e, outputs[e.name], view, slice(None))[0] for e in wanted)
-            own.append(list(map(_kept, rows)))
+            runner.seed(0)
+            outputs = runner.run_with_hooks(
+                route, layers, view, listener.hooks(runner.modules, view)
+            )
+            own.append([_kept(runner.pooled(layer, outputs, view).tensor) for layer in wanted])
         calls = listener.calls_in_all(len(views))
         calls = _as_far_as(wanted[0], calls) if only else calls
         points += [listener.point(call, number) for call in calls]
@@ -146,13 +113,13 @@ class _Listener:
         self._inputs: dict[tuple[str, int], list[Tensor]] = {}
         self._in_half: set[tuple[str, int]] = set()
 
-    @contextmanager
-    def hearing(self, modules: Mapping[str, nn.Module], view: Any) -> Iterator[None]:
+    def hooks(self, modules: Mapping[str, nn.Module], view: Any) -> list[Hook]:
+        """Return the hooks for one run on this view."""
         self._view, self._turns = view, Counter()
-        with Taps() as taps:
-            for path, module in tappable(modules):
-                taps.add(module, "forward", partial(self._around, path, module))
-            yield
+        return [
+            Hook(module, "forward", partial(self._around, path, module))
+            for path, module in tappable(modules)
+        ]
 
     def _around(
         self, path: str, module: nn.Module, method: Callable[..., Any], args: Any, kwargs: Any

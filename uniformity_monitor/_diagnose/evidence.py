@@ -4,10 +4,9 @@ import math
 from dataclasses import dataclass, field
 
 from uniformity_monitor._core.diagnosis import Depth
-from uniformity_monitor._diagnose.depth import Point, Profile
 from uniformity_monitor._diagnose.experiments import Inputs, Matching
-from uniformity_monitor._diagnose.training import Setting, Training
-from uniformity_monitor._diagnose.weights import Weights
+from uniformity_monitor._record.start import Point, Profile, Weights
+from uniformity_monitor._record.training import Setting, Training
 
 _GAIN, _SETBACK, _NEAR_CHANCE = 0.05, 0.25, 0.02
 _CHECKS_BEFORE_AN_ONSET, _CHECKS_AT_A_RATE = 3, 2

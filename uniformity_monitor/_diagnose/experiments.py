@@ -1,10 +1,9 @@
 """Passes that a diagnosis makes on a few samples. The model must be isolated for each."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -12,18 +11,19 @@ import numpy as np
 from uniformity_monitor._core.errors import SetupError
 from uniformity_monitor._data.batch import Batch
 from uniformity_monitor._data.views import main_tensor
-from uniformity_monitor._diagnose.depth import Point, profile_of
+from uniformity_monitor._diagnose.depth import profile_of
 from uniformity_monitor._diagnose.rows import Matrix, on_host, rivals_ahead
 from uniformity_monitor._diagnose.witness import Arguments
+from uniformity_monitor._embed.capture import capturing, masked_argument
 from uniformity_monitor._embed.embedder import Embedder
-from uniformity_monitor._embed.grabs import grabbed, masked_argument
-from uniformity_monitor._embed.outputs import RowCountError
+from uniformity_monitor._embed.layer import Layer
+from uniformity_monitor._embed.outputs import RowCountError, to_rows
 from uniformity_monitor._isolation.isolated import running_statistics, with_statistics
-from uniformity_monitor._locate.layers import Layer
 from uniformity_monitor._measure.similarity import as_rows
+from uniformity_monitor._record.start import Point
 from uniformity_monitor._torch import roles
 from uniformity_monitor._torch.containers import cloned
-from uniformity_monitor._torch.taps import Taps
+from uniformity_monitor._torch.taps import Hook, Taps
 
 _FEWEST_ROWS = 3
 
@@ -53,7 +53,7 @@ class Inputs:
 
 def with_batch_statistics(embedder: Embedder, name: str, views: Sequence[Any]) -> Point | None:
     """The layer when BatchNorm normalises as in training, if the model has any."""
-    model = embedder.model
+    model = embedder.runner.model
     copies = {key: tensor.clone() for key, tensor in running_statistics(model).items()}
     if not copies:
         return None
@@ -65,10 +65,10 @@ def with_batch_statistics(embedder: Embedder, name: str, views: Sequence[Any]) -
 
 def matching_of_batches(embedder: Embedder, name: str, batches: Sequence[Batch]) -> Matching | None:
     """Of their two views, or of the two towers."""
-    pairs = []
+    pairs, towers = [], embedder.runner.settings.pair or ()
     for batch in batches:
         first, views = embedder.embed(batch)
-        both = [first[tower] for tower in embedder.pair] if embedder.pair else []
+        both = [first[tower] for tower in towers]
         both = both or [each[name] for each in views]
         kept = slice(None) if batch.matches is None else batch.matches.tolist()
         pairs += [[on_host([as_rows(rows)])[kept] for rows in both]] if both else []
@@ -95,11 +95,10 @@ def calls_on(
         heard.append(cloned((args, kwargs)))
         return method(*args, **kwargs)
 
-    steps = []
-    with Taps() as taps, _alone(embedder, name):
-        taps.add(embedder.modules[entry], "forward", around)
+    steps, alone = [], replace(embedder, routed={name: embedder.routed[name]})
+    with Taps([Hook(embedder.runner.modules[entry], "forward", around)]):
         for batch in batches:
-            has_a_pair = bool(embedder.embed(batch)[1])
+            has_a_pair = bool(alone.embed(batch)[1])
             steps.append(heard[-2:] if has_a_pair else heard[:1])
             heard.clear()
     return steps
@@ -123,18 +122,19 @@ def _given(call: Arguments) -> Any:
 
 def _rows_of_call(embedder: Embedder, name: str, entry: str, call: Arguments) -> Matrix | None:
     """The layer's if the `entry` runs it, and otherwise that module's own, if it returns rows."""
-    layer = embedder.reached[name].layer
+    runner, layer = embedder.runner, embedder.routed[name].layer
     is_inside = roles.is_within(layer.path, entry) and layer.method == "forward"
     addresses = {name: layer.address} if is_inside else {}
     args, kwargs = cloned(call)
     masked = masked_argument(args, kwargs)
-    work = partial(embedder.modules[entry], *args, **kwargs)
-    with embedder.runtime.context():
-        found, output = grabbed(work, addresses, embedder.modules, may_stop=True)
+    output = None
+    with runner.runtime.context(), capturing(addresses, runner.modules, may_stop=True) as found:
+        output = runner.modules[entry](*args, **kwargs)
     # A module may hold a layer that only the training step calls.
     layer = replace(layer, is_picked=False) if found else Layer(name, entry)
     with suppress(SetupError, RowCountError):
-        return on_host([embedder.rows(layer, found.get(name, output), masked, slice(None))[0]])
+        pool = runner.settings.pool.get(name)
+        return on_host([to_rows(found.get(name, output), layer, pool, masked).tensor])
     return None
 
 
@@ -143,14 +143,3 @@ def _matching(pairs: Sequence[Sequence[Matrix | None]]) -> Matching | None:
     alike = [(a, b) for a, b in whole if a.shape == b.shape and len(a) >= _FEWEST_ROWS]
     shares = [share for a, b in alike for share in 1 - rivals_ahead(a, b) / (len(a) - 1)]
     return Matching(float(np.mean(shares)), len(shares)) if shares else None
-
-
-@contextmanager
-def _alone(embedder: Embedder, name: str) -> Iterator[None]:
-    """Run no other layer's route."""
-    reached = embedder.reached
-    embedder.reached = {name: reached[name]}
-    try:
-        yield
-    finally:
-        embedder.reached = reached

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from uniformity_monitor._core.devices import detached
-from uniformity_monitor._diagnose.training import Batch
+from uniformity_monitor._record.training import TrainedBatch
 from uniformity_monitor._torch._compat import is_ordinary, largest_of_each
 from uniformity_monitor._torch.containers import leaves
 
@@ -46,13 +46,13 @@ class Journal:
         if len(self._numbers) > _LOOSE_NUMBERS:
             self._join()
 
-    def take(self) -> list[Batch]:
+    def take(self) -> list[TrainedBatch]:
         """The batches since the last call, in one wait."""
         try:
             self._join()
             values = iter(_together(self._joined).tolist() if self._joined else ())
             return [
-                Batch(
+                TrainedBatch(
                     step, next(values) * factor, math.isfinite(sum(next(values) for _ in range(n)))
                 )
                 for step, n, factor in self._batches

@@ -8,11 +8,11 @@ import numpy as np
 from torch import Tensor
 
 from uniformity_monitor._core.measurement import Measurement
-from uniformity_monitor._core.peers import Peers
 from uniformity_monitor._data.batch import Batch
 from uniformity_monitor._diagnose.rows import Matrix, distances, narrowed, on_host, rivals_ahead
 from uniformity_monitor._embed.intake import Outputs
 from uniformity_monitor._measure.similarity import as_rows
+from uniformity_monitor._record.start import Standings
 from uniformity_monitor.rules._thresholds import QUALITY_LOST, ROUNDING_SPREAD
 
 _WIDTH, _MOST_SAMPLES, _NEIGHBOUR = 512, 4096, 5
@@ -21,11 +21,8 @@ _SPOILT = -1000
 
 _Name = TypeVar("_Name", int, str)
 
-Standings = dict[int, int]
-"""By a sample's place, how well it is told from the others, in tenths of a natural logarithm."""
 
-
-class Roll:
+class PerSampleScores:
     """Hears a pass, and keeps each layer's rows with their samples' places."""
 
     def __init__(self) -> None:
@@ -42,17 +39,14 @@ class Roll:
                 kept = [narrowed(as_rows(each[name]), _WIDTH).contiguous() for each in views]
                 self._views.setdefault(name, []).append(kept)
 
-    def standings(self, name: str, peers: Peers) -> Standings:
-        """A collective."""
-
-        def own() -> tuple[list[int], list[Matrix]]:
-            views = zip(*self._views.get(name, []), strict=False)
-            return self._places.get(name, []), list(map(on_host, views))
-
-        return peers.combined(own, _standings)
+    def on_host(self, name: str) -> tuple[list[int], list[Matrix]]:
+        """Return this rank's places, and the layer's embeddings of each view."""
+        views = zip(*self._views.get(name, []), strict=False)
+        return self._places.get(name, []), list(map(on_host, views))
 
 
-def _standings(by_rank: list[tuple[list[int], list[Matrix]]]) -> Standings:
+def score_samples(by_rank: list[tuple[list[int], list[Matrix]]]) -> Standings:
+    """Return how well each sample is told from the others, given each rank's `on_host`."""
     by_rank = [each for each in by_rank if each[0]]
     # A pass that ran out of memory has begun again.
     places, rows = np.unique([p for own, _ in by_rank for p in own], return_index=True)

@@ -2,30 +2,16 @@
 
 import math
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import nn
 
+from uniformity_monitor._record.start import Weights
 from uniformity_monitor._torch._compat import is_ordinary
 
 _MOST_SETTINGS, _MOST_LOSSES = 6, 3
 _ADAPTERS = 0.1
-
-
-@dataclass(frozen=True)
-class Weights:
-    norm: float | None
-    """None if some are not finite."""
-    count: int
-    are_adapters: bool = False
-    """Whether they are a small part of a model that is otherwise frozen."""
-
-    @property
-    def typical(self) -> float:
-        """Their root mean square."""
-        return (self.norm or 0) / math.sqrt(self.count)
 
 
 def weights_of(model: nn.Module) -> Weights | None:

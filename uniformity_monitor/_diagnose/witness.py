@@ -11,7 +11,7 @@ from torch import nn
 from uniformity_monitor._core.devices import detached
 from uniformity_monitor._torch._compat import in_backward_pass
 from uniformity_monitor._torch.containers import leaves, map_tensors
-from uniformity_monitor._torch.taps import Taps
+from uniformity_monitor._torch.taps import Hook, Taps
 
 MOST_STEPS = 8
 _MOST_CALLS = 16
@@ -46,7 +46,7 @@ class Witness:
         self.pause()
         self._is_listening, self._calls_in_a_step = True, calls_in_a_step
         if module is not None:
-            self._taps.add(module, "forward", self._around)
+            self._taps = Taps([Hook(module, "forward", self._around)])
 
     def begin_batch(self, batch: Any) -> None:
         if self._is_listening:

@@ -1,1 +1,1 @@
-"""A route on a batch, to rows."""
+"""A Plan says how to run the model. This package runs it, and collects the embeddings."""

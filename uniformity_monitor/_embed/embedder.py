@@ -1,303 +1,189 @@
-"""A view in, each layer's embeddings out."""
+"""Turn one batch into the embeddings of each layer."""
 
 import math
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal
 
 import numpy as np
-import torch
 from torch import Tensor, nn
 
-from uniformity_monitor._core.errors import is_out_of_memory
 from uniformity_monitor._data.batch import Batch
-from uniformity_monitor._data.views import MASK_KEY, count_rows, take_rows
-from uniformity_monitor._embed.bounds import BoundsGuard
-from uniformity_monitor._embed.dropout import dropping
-from uniformity_monitor._embed.grabs import grabbed, hearing, noting_masks
-from uniformity_monitor._embed.outputs import Pool, Rows, to_rows, to_tokens
-from uniformity_monitor._embed.route import USERS_FORWARD, CutRoute, PlainRoute, Route
+from uniformity_monitor._data.views import count_rows, take_rows
+from uniformity_monitor._embed.capture import hooks_at
+from uniformity_monitor._embed.layer import Layer
+from uniformity_monitor._embed.outputs import to_tokens
+from uniformity_monitor._embed.route import Route
+from uniformity_monitor._embed.runner import LayerOutputs, Runner
 from uniformity_monitor._embed.some_tokens import some_tokens
-from uniformity_monitor._embed.wording import route_text
-from uniformity_monitor._isolation.isolated import isolated, unfused
-from uniformity_monitor._isolation.randomness import seed
-from uniformity_monitor._locate.layers import Layer
 from uniformity_monitor._measure.samples import padded
 from uniformity_monitor._measure.similarity import ByTokens, Similarity
-from uniformity_monitor._torch import roles
-from uniformity_monitor._torch._compat import is_compiled
+from uniformity_monitor._settings import Settings
 from uniformity_monitor._torch.containers import cloned
-from uniformity_monitor._torch.runtime import Runtime
-from uniformity_monitor._torch.taps import call_within
-
-_MODEL_SEED = 0x0DE1_0000
-
-_T = TypeVar("_T")
+from uniformity_monitor._torch.roles import words
+from uniformity_monitor._torch.taps import Hook
 
 SecondView = Literal["given", "dropout", "none"]
-
 Embedded = dict[str, Tensor]
-"""Each layer's rows."""
+"""Embeddings by the layer's name."""
 Unpooled = list[tuple[str, Tensor]]
 """Layers' names, each with a few tokens of some samples."""
 
+# Attention drops its weights inside a fused kernel, by its own flag.
+_DROPPING = {"dropout", "drop", "attention"}
+
 
 @dataclass(frozen=True)
-class Reached:
-    """A layer, the route that runs it, and what it gave."""
+class RoutedLayer:
+    """A layer with the route that runs it, and what a trial run has shown of its output."""
 
     layer: Layer
     route: Route
     width: int
     note: str
+    """In words, how the embeddings are taken from the output."""
     is_by_sample: bool
+    """Whether each sample has one row. Otherwise each token or node has one."""
+    similarity: Similarity | None = None
+    """The similarity that its quality is measured by."""
+    inputs: tuple[str, ...] = ()
+    """For one of two towers, the entries of the view that it reads."""
 
 
-def by_route(reached: Iterable[Reached]) -> list[tuple[Route, list[Layer]]]:
-    """Each route once, with the layers that it runs."""
+def by_route(routed: Iterable[RoutedLayer]) -> list[tuple[Route, list[Layer]]]:
+    """Return each route once, with the layers that it runs."""
     routes: dict[int, tuple[Route, list[Layer]]] = {}
-    for each in reached:
+    for each in routed:
         routes.setdefault(id(each.route), (each.route, []))[1].append(each.layer)
     return list(routes.values())
 
 
+def truncated_names(routed: Mapping[str, RoutedLayer], width: int | None) -> dict[str, str]:
+    """Return, for each layer that is wider than `width`, the name of its first `width` columns."""
+    wider = [name for name, each in routed.items() if width and each.width > width]
+    return {name: f"{name}_{width}" for name in wider}
+
+
+@dataclass(frozen=True)
 class Embedder:
-    """Runs the layers that have been reached, in as few calls as it can."""
+    """Embeds the batches of one set. Call it inside `runner.isolated()`."""
 
-    def __init__(
-        self,
-        model: nn.Module,
-        pools: Mapping[str, Pool | None],
-        forward: Callable[[Any, Any], Any] | None,
-        augment: Callable[[Any], Any] | None,
-        runtime: Runtime,
-        pair: tuple[str, str] | None = None,
-    ) -> None:
-        self.model, self.runtime, self.pools, self.pair = model, runtime, pools, pair
-        self.second_view: SecondView = "given"
-        self.modules = roles.named_modules(model)
-        self.reached: dict[str, Reached] = {}
-        self.spare = Batch([])
-        """With several ranks, a batch to run for show when this rank has none left."""
-        self.similarities: dict[str, Similarity] = {}
-        """What each reached layer's quality is measured by."""
-        self.tower_parts: dict[str, tuple[str, ...]] = {}
-        """The entries of a view that each tower reads."""
-        self.narrowest: int | None = None
-        """The first columns that are an embedding of their own, as under a Matryoshka loss."""
-        self.autocast: torch.dtype | None = None
-        """The precision that the model is run at, if it does not run without autocast."""
-        self.users_route: PlainRoute | None = None
-        if forward is not None:
-            text = getattr(forward, "route_text", USERS_FORWARD)
-            self.users_route = PlainRoute(text, partial(forward, model))
-        self.most_rows: int | None = None
-        """Larger batches are run in parts."""
-        self.rows_that_failed = 0
-        """Those of the latest run that had no memory."""
-        self.tried_routes: set[Route] = set()
-        """Those that have run a whole pass, so that even a guess has its indices in range."""
-        self._augment = augment
-        self._masks: dict[str, list[Tensor]] = {}
-        """Each tower's own, in its latest run. The view holds both towers' inputs."""
-
-    def refresh(self) -> None:
-        """Follow modules that were replaced. Routes look them up in this same dict."""
-        self.modules.update(roles.named_modules(self.model))
-
-    def is_compiled(self) -> bool:
-        return any(map(is_compiled, self.model.modules()))
-
-    @contextmanager
-    def isolated(self) -> Iterator[None]:
-        """The model may be run inside this, and nowhere else."""
-        with isolated(self.model, self.runtime.device, self.runtime.sharded_root):
-            self.refresh()
-            yield
-
-    def seed(self, number: int) -> None:
-        """Fix whatever the model draws for the batch of this number."""
-        seed(_MODEL_SEED + number, self.runtime.device)
-
-    def embed(
-        self, batch: Batch, *, tokens: bool = False, unpooled: Unpooled | None = None
-    ) -> tuple[Embedded, list[Embedded]]:
-        """The kept samples' rows in the first view, and in a pair of views if there is one.
-
-        With `tokens`, a layer that is scored by its tokens gives those. `unpooled` is filled from
-        the first view.
-        """
-        self.seed(batch.number)
-        clean, *others = batch.views
-        embed = partial(self._embed, keep=batch.keep, tokens=tokens)
-        if self._augment is None:
-            first = embed(clean, unpooled=unpooled)
-            if self.second_view == "dropout":
-                with dropping(self.model):
-                    return first, [embed(clean) for _ in range(2)]
-            paired = others and self.second_view == "given"
-            return first, [first, embed(others[0])] if paired else []
-        copies = [self._augment(cloned(clean)) for _ in range(2)]
-        return embed(clean, unpooled=unpooled), list(map(embed, copies))
-
-    def embed_rivals(self, batch: Batch) -> list[Embedded]:
-        return [self._embed(rival, batch.keep, tokens=True) for rival in batch.rivals]
+    runner: Runner
+    routed: Mapping[str, RoutedLayer]
+    second_view: SecondView = "given"
+    spare: Batch | None = None
+    """With several ranks, a batch that this rank runs in vain once it has none of its own left."""
 
     @property
     def compares_given_views(self) -> bool:
         """Whether a pair is a batch's own two views, and not two copies of the first."""
-        return self._augment is None and self.second_view == "given"
+        return not callable(self.runner.settings.augment) and self.second_view == "given"
 
-    def narrowed(self) -> dict[str, str]:
-        """For each layer that is wider than the narrowest, the name of its first columns."""
-        width = self.narrowest
-        wider = [name for name, each in self.reached.items() if width and each.width > width]
-        return {name: f"{name}_{width}" for name in wider}
+    def embed(
+        self, batch: Batch, *, tokens: bool = False, unpooled: Unpooled | None = None
+    ) -> tuple[Embedded, list[Embedded]]:
+        """Return the embeddings of the first view, and those of a pair of views if there is one.
 
-    def has_a_row_a_sample(self, name: str) -> bool:
-        """Whether two views' rows correspond. Their tokens or nodes need not."""
-        return self.reached[name].is_by_sample
+        With `tokens`, a layer that is scored by its tokens gives those. Some tokens of the first
+        view are appended to `unpooled`.
+        """
+        self.runner.seed(batch.number)
+        clean, *others = batch.views
+        embed = partial(self._embed_view, keep=batch.keep, tokens=tokens)
+        if callable(augment := self.runner.settings.augment):
+            copies = [augment(cloned(clean)) for _ in range(2)]
+            return embed(clean, unpooled=unpooled), list(map(embed, copies))
+        first = embed(clean, unpooled=unpooled)
+        if self.second_view == "dropout":
+            with _with_dropout(self.runner.model):
+                return first, [embed(clean), embed(clean)]
+        is_paired = others and self.second_view == "given"
+        return first, [first, embed(others[0])] if is_paired else []
 
-    def rows(self, layer: Layer, output: Any, view: Any, keep: Any) -> Rows:
-        return to_rows(output, layer, self.pools.get(layer.name), self._own(layer, view), keep)
+    def embed_rivals(self, batch: Batch) -> list[Embedded]:
+        return [self._embed_view(rival, batch.keep, tokens=True) for rival in batch.rivals]
 
-    def unpooled(self, layer: Layer, output: Any, view: Any, keep: Any) -> Unpooled:
-        """Nothing, if the layer gives flat rows."""
-        tokens = some_tokens(
-            output, layer, self.pools.get(layer.name), self._own(layer, view), keep
-        )
-        return [] if tokens is None else [(layer.name, tokens)]
-
-    def text_of(self, route: Route, name: str) -> str:
-        return route_text(route, name, self.users_route.text if self.users_route else "")
-
-    def run(
-        self, route: Route, layers: Sequence[Layer], view: Any, *, is_a_trial: bool = False
-    ) -> dict[str, Any]:
-        """What each layer gives on the route, if that runs it."""
-        root = self.runtime.sharded_root
-        with self._noting_no_memory(view), self.runtime.context(), ExitStack() as stack:
-            if self.autocast:
-                stack.enter_context(torch.autocast(self.runtime.device.type, self.autocast))
-            # A copy, since the model may write to its input and the user may keep the batch.
-            own = cloned(view)
-            # The fused path runs none of a block's parts, and heeds only CUDA's autocast.
-            if torch.is_autocast_enabled("cpu") or any(map(self._is_in_a_fused_block, layers)):
-                stack.enter_context(unfused())
-            if is_a_trial or (route.is_doubtful and route not in self.tried_routes):
-                stack.enter_context(BoundsGuard())
-            for layer in layers if self.pair else ():
-                owners = roles.owners(layer.path) if layer.path else []
-                self._masks[layer.name] = stack.enter_context(noting_masks(self.modules, owners))
-            if isinstance(route, CutRoute):
-                forward = self.users_route.run if self.users_route else None
-                # A sharded model must finish each forward pass.
-                work = partial(
-                    route.run,
-                    self.modules,
-                    forward=forward,
-                    device=self.runtime.device,
-                    may_stop=root is None,
-                )
-                return self._call(work, own)
-            return self._run_plainly(route, layers, own)
-
-    @contextmanager
-    def _noting_no_memory(self, view: Any) -> Iterator[None]:
-        try:
-            yield
-        except RuntimeError as error:
-            self.rows_that_failed = (
-                count_rows(view) if is_out_of_memory(error) and view is not None else 0
-            )
-            raise
-
-    def _is_in_a_fused_block(self, layer: Layer) -> bool:
-        return isinstance(self.modules.get(roles.parent(layer.path)), nn.TransformerEncoderLayer)
-
-    def _run_plainly(self, route: PlainRoute, layers: Sequence[Layer], view: Any) -> dict[str, Any]:
-        # The user's function says what the model's own output is.
-        returning = {
-            each.name for each in layers if each.is_own_output and route is self.users_route
-        }
-        addresses = {each.name: each.address for each in layers if each.name not in returning}
-        work = partial(self._call, route.run, view)
-        found, returned = grabbed(work, addresses, self.modules, may_stop=False)
-        return found | dict.fromkeys(returning, returned)
-
-    def _call(self, function: Callable[[Any], _T], view: Any) -> _T:
-        root = self.runtime.sharded_root
-        return function(view) if root is None else call_within(root, self.model, function, view)
-
-    def _own(self, layer: Layer, view: Any) -> Any:
-        """The view as far as pooling needs it: for a tower, its own mask."""
-        masks = [m for m in self._masks.get(layer.name, ()) if len(m) == count_rows(view)]
-        return {MASK_KEY: masks[-1]} if masks else view
-
-    def _scored(self, layer: Layer, output: Any, view: Any, keep: Any) -> Tensor | None:
-        """The layer's tokens, if it is scored by those and the user has named no pooling."""
-        by_tokens = isinstance(self.similarities.get(layer.name), ByTokens)
-        if not by_tokens or self.pools.get(layer.name):
-            return None
-        return to_tokens(output, layer, self._own(layer, view), keep)
-
-    def _embed(
+    def _embed_view(
         self, view: Any, keep: slice | list[int], *, tokens: bool, unpooled: Unpooled | None = None
     ) -> Embedded:
-        total = count_rows(view)
-        rows = _in_parts(total, self.most_rows)
-        parts = [take_rows(view, slice(own[0], own[-1] + 1)) for own in rows if len(rows) > 1]
-        if not parts or count_rows(parts[0]) == total:
-            return self._embed_whole(view, keep, tokens, unpooled)
-        kept = np.arange(total)[keep]
-        embedded = [
-            self._embed_whole(part, np.flatnonzero(np.isin(own, kept)).tolist(), tokens, unpooled)
-            for part, own in zip(parts, rows, strict=True)
-        ]
-        return {name: padded([each[name] for each in embedded]) for name in embedded[0]}
+        runner = self.runner
+        parts: dict[str, list[Tensor]] = defaultdict(list)
+        for part, kept in _split(view, keep, runner.limit.rows):
+            for route, layers in by_route(self.routed.values()):
+                hooks = [] if unpooled is None else self._token_hooks(layers, part, kept, unpooled)
+                outputs = runner.run_with_hooks(route, layers, part, hooks)
+                for layer in layers:
+                    if layer.name not in outputs:
+                        text = route.describe(layer.name, runner.users_route)
+                        raise RuntimeError(f"{text} no longer runs {layer}.")
+                    with runner.limit.running(part):
+                        parts[layer.name].append(self._rows(layer, outputs, part, kept, tokens))
+                        if unpooled is not None:
+                            output, own = outputs[layer.name], outputs.view_for(layer, part)
+                            unpooled += tokens_of(layer, output, runner.settings, own, kept)
+        return {name: own[0] if len(own) == 1 else padded(own) for name, own in parts.items()}
 
-    @contextmanager
-    def _hearing_tokens(
-        self, layers: Sequence[Layer], view: Any, keep: Any, unpooled: Unpooled | None
-    ) -> Iterator[None]:
-        """Where the model does the pooling, its tokens pass by on the way to the layer."""
+    def _rows(
+        self, layer: Layer, outputs: LayerOutputs, view: Any, keep: Any, tokens: bool
+    ) -> Tensor:
+        by_tokens = tokens and isinstance(self.routed[layer.name].similarity, ByTokens)
+        if by_tokens and not self.runner.settings.pool.get(layer.name):
+            scored = to_tokens(outputs[layer.name], layer, outputs.view_for(layer, view), keep)
+            if scored is not None:
+                return scored
+        return self.runner.pooled(layer, outputs, view, keep).tensor
 
-        def hear(layer: Layer, output: Any) -> None:
-            assert unpooled is not None
-            unpooled.extend(
-                (name, z.clone()) for name, z in self.unpooled(layer, output, view, keep)
-            )
+    def _token_hooks(
+        self, layers: Sequence[Layer], view: Any, keep: Any, unpooled: Unpooled
+    ) -> list[Hook]:
+        """Return hooks that catch the tokens which the model itself pools into these layers."""
+        runner = self.runner
 
-        earlier = [e.pooled_from for e in layers if e.pooled_from and not self.reached[e.name].note]
-        # A tap would make a compiled model recompile.
-        is_heard = earlier and unpooled is not None and not self.is_compiled()
-        with ExitStack() as stack:
-            for layer in earlier if is_heard else ():
-                stack.enter_context(hearing(self.modules, layer.address, partial(hear, layer)))
-            yield
+        def receive(layer: Layer, output: Any) -> None:
+            some = tokens_of(layer, output, runner.settings, view, keep)
+            unpooled.extend((name, tokens.clone()) for name, tokens in some)
 
-    def _embed_whole(
-        self, view: Any, keep: Any, tokens: bool, unpooled: Unpooled | None
-    ) -> Embedded:
-        embeddings = {}
-        for route, layers in by_route(self.reached.values()):
-            with self._hearing_tokens(layers, view, keep, unpooled):
-                outputs = self.run(route, layers, view)
-            for layer in layers:
-                if layer.name not in outputs:
-                    raise RuntimeError(f"{self.text_of(route, layer.name)} no longer runs {layer}.")
-                given = layer, outputs[layer.name], view, keep
-                with self._noting_no_memory(view):
-                    scored = self._scored(*given) if tokens else None
-                    embeddings[layer.name] = self.rows(*given)[0] if scored is None else scored
-                    if unpooled is not None:
-                        unpooled += self.unpooled(*given)
-        return embeddings
+        earlier = [e.pooled_from for e in layers if e.pooled_from and not self.routed[e.name].note]
+        # A hook would make a compiled model compile again.
+        if not earlier or runner.is_compiled:
+            return []
+        return hooks_at({layer: layer.address for layer in earlier}, runner.modules, receive)
 
 
-def _in_parts(total: int, most: int | None) -> list[np.ndarray]:
-    """Of about one size, and with no single row left over, which many models cannot take."""
-    parts = math.ceil(total / most) if most else 1
-    return np.array_split(np.arange(total), max(parts if most == 1 else min(parts, total // 2), 1))
+def tokens_of(layer: Layer, output: Any, settings: Settings, view: Any, keep: Any) -> Unpooled:
+    """Return a few tokens of each sample, or nothing if the layer's output is flat."""
+    tokens = some_tokens(output, layer, settings.pool.get(layer.name), view, keep)
+    return [] if tokens is None else [(layer.name, tokens)]
+
+
+def _split(view: Any, keep: Any, most: int | None) -> list[tuple[Any, Any]]:
+    """Split a view into parts of about one size, each with the rows to keep of it."""
+    total = count_rows(view)
+    if not most or total <= most:
+        return [(view, keep)]
+    # No single row is left over, since many models cannot take one.
+    count = math.ceil(total / most) if most == 1 else min(math.ceil(total / most), total // 2)
+    rows = np.array_split(np.arange(total), max(count, 1))
+    parts = [take_rows(view, slice(own[0], own[-1] + 1)) for own in rows]
+    if count_rows(parts[0]) == total:
+        # Packed texts cannot be split.
+        return [(view, keep)]
+    kept = np.arange(total)[keep]
+    return [
+        (part, np.flatnonzero(np.isin(own, kept)).tolist())
+        for part, own in zip(parts, rows, strict=True)
+    ]
+
+
+@contextmanager
+def _with_dropout(model: nn.Module) -> Iterator[None]:
+    """Turn on dropout alone, so that BatchNorm and the model's own branches stay in eval mode."""
+    with ExitStack() as stack:
+        for module in model.modules():
+            if words(type(module).__name__) & _DROPPING and module is not model:
+                stack.callback(setattr, module, "training", module.training)
+                module.training = True
+        yield

@@ -13,12 +13,12 @@ from torch import Tensor
 from uniformity_monitor._core import devices
 from uniformity_monitor._data.batch import Batch
 from uniformity_monitor._data.inputs import InputHashes
-from uniformity_monitor._embed.embedder import Embedded, Embedder, Unpooled
-from uniformity_monitor._locate.layers import joint_name
+from uniformity_monitor._embed.embedder import Embedded, Embedder, Unpooled, truncated_names
 from uniformity_monitor._measure.parts.tokens import PLACES, token_sums
 from uniformity_monitor._measure.samples import padded
 from uniformity_monitor._measure.similarity import as_rows
 from uniformity_monitor._measure.statistics import Statistics
+from uniformity_monitor._settings import joint_name
 from uniformity_monitor.functional._stack import lines_in_a_block
 
 Captured = dict[str, Statistics]
@@ -27,10 +27,6 @@ Captured = dict[str, Statistics]
 _MOST_WAITING_BYTES = 2**24
 _WIDEST_JOINED = 2**14
 """Joining copies the rows, and wider ones make large enough kernels as they come."""
-
-
-def nothing_yet(names: Iterable[str], embedder: Embedder) -> Captured:
-    return {name: Statistics(embedder.runtime.peers.rank) for name in names}
 
 
 @dataclass(frozen=True)
@@ -62,8 +58,15 @@ class Intake:
     """Neither a batch nor its outputs may be written to once they have been added."""
 
     def __init__(self, embedder: Embedder, names: Iterable[str]) -> None:
-        self._embedder = embedder
-        self._captured = nothing_yet(names, embedder)
+        runner, routed = embedder.runner, embedder.routed
+        self._embedder, self._device, self._pair = embedder, runner.device, runner.settings.pair
+        self._width = runner.runtime.matryoshka_width
+        self._truncated = truncated_names(routed, self._width)
+        self._inputs = {name: each.inputs for name, each in routed.items()}
+        names = [*names, *self._truncated.values()]
+        if self._pair and set(self._pair) <= set(names):
+            names.append(joint_name(self._pair))
+        self._captured = {name: Statistics(runner.peers.rank) for name in names}
         self._waiting: list[_Waiting] = []
         self._hashes: dict[tuple[int, tuple[str, ...]], InputHashes] = {}
         """By the view's place, and the entries of it that a tower reads."""
@@ -89,7 +92,7 @@ class Intake:
         self._waiting.append(_Waiting(outputs, kept, batch.labels, batch.matches, batch.groups))
         self._bytes += sum(rows.nbytes for each in outputs.all() for rows in each.values())
         for place, view in enumerate([*batch.views, *batch.rivals]):
-            for parts in {self._embedder.tower_parts.get(name, ()) for name in outputs.first}:
+            for parts in {self._inputs.get(name, ()) for name in outputs.first}:
                 self._hashes.setdefault((place, parts), InputHashes(parts)).add(view)
 
     def result(self) -> Captured:
@@ -99,7 +102,7 @@ class Intake:
         return self._captured
 
     def _sum_tokens(self, name: str) -> None:
-        with torch.autocast(self._embedder.runtime.device.type, enabled=False):
+        with torch.autocast(self._device.type, enabled=False):
             self._captured[name].add_tokens(token_sums(padded(self._tokens.pop(name))))
 
     def _hand_over(self) -> None:
@@ -107,7 +110,7 @@ class Intake:
         hashes, self._hashes = self._hashes, {}
         if not waiting:
             return
-        device = self._embedder.runtime.device
+        device = self._device
         with torch.autocast(device.type, enabled=False):
             kept = np.concatenate([each.kept for each in waiting])
             chosen = None if kept.all() else torch.from_numpy(np.flatnonzero(kept))
@@ -136,7 +139,7 @@ class Intake:
         views = 1 + max(place for place, _ in hashes)
 
         def inputs(view: int, name: str) -> Tensor:
-            return hashes[view, embedder.tower_parts.get(name, ())]
+            return hashes[view, self._inputs.get(name, ())]
 
         def add_search(key: str, rows: list[Tensor], known: list[Tensor]) -> None:
             columns = *rows[:2], torch.stack(known, 1), *rows[2:]
@@ -148,7 +151,7 @@ class Intake:
                 return [each[name][..., :width] for each in views]
 
             (z,) = rows_of(first)
-            is_by_sample = name not in embedder.reached or embedder.has_a_row_a_sample(name)
+            is_by_sample = name not in embedder.routed or embedder.routed[name].is_by_sample
             if not is_by_sample or len(z) != samples:
                 captured[key].add(z)
                 return
@@ -162,10 +165,10 @@ class Intake:
 
         for name in first:
             add_layer(name, name, None)
-        for name, key in embedder.narrowed().items():
-            add_layer(key, name, embedder.narrowest)
-        if embedder.pair and (joint := str(joint_name(embedder.pair))) in captured:
-            query, document = embedder.pair
+        for name, key in self._truncated.items():
+            add_layer(key, name, self._width)
+        if self._pair and (joint := joint_name(self._pair)) in captured:
+            query, document = self._pair
             documents = 0, *range(views - len(rivals), views)
             known = [inputs(0, query), *(inputs(view, document) for view in documents)]
             add_search(joint, [first[query], *(each[document] for each in [first, *rivals])], known)

@@ -1,6 +1,5 @@
 """From whatever a layer returns to rows of embeddings."""
 
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,12 +9,9 @@ from torch import Tensor
 from uniformity_monitor._core import devices
 from uniformity_monitor._core.errors import SetupError, UnsettledError, blamed_on
 from uniformity_monitor._data.views import count_rows, mask_of, owners_of, texts_in_a_sample
-from uniformity_monitor._locate.layers import Layer
+from uniformity_monitor._embed.layer import Layer
+from uniformity_monitor._settings import Pool
 from uniformity_monitor._torch.containers import map_tensors, outline, plain
-
-Pool = str | Callable[[Any], Tensor]
-
-POOLS = ("mean", "max", "cls", "last", "flatten", "each")
 
 _EMBEDDING_KEYS = (
     *("z", "projection", "projections", "proj", "embedding", "embeddings", "emb"),

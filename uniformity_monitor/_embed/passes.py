@@ -1,6 +1,6 @@
-"""The monitor's own pass: a source in, each layer's statistics out."""
+"""One pass of the model over a set's batches, which gives each layer's Statistics."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Generator, Mapping
 from contextlib import ExitStack, closing
 from functools import partial
 
@@ -10,78 +10,53 @@ from tqdm import tqdm
 
 from uniformity_monitor._core import devices
 from uniformity_monitor._core.errors import is_out_of_memory
+from uniformity_monitor._core.peers import Peers
 from uniformity_monitor._data.batch import Batch
 from uniformity_monitor._data.lockstep import in_lockstep
-from uniformity_monitor._data.sources import Source
 from uniformity_monitor._embed.embedder import Embedder, Unpooled
 from uniformity_monitor._embed.intake import Captured, Intake, Outputs
-from uniformity_monitor._embed.memory import within_memory
+from uniformity_monitor._embed.runner import Runner
 from uniformity_monitor._isolation.isolated import running_statistics, with_statistics
-from uniformity_monitor._locate.layers import joint_name
 from uniformity_monitor.functional._rows import pooled
 
 _BAR_AFTER_SECONDS = 2.0
 
-Running = Mapping[str, Tensor]
-"""BatchNorm's running statistics."""
-Hear = Callable[[Batch, Outputs], None]
+RunningStatistics = Mapping[str, Tensor]
+"""The running means and variances of the model's BatchNorm layers, by the buffer's name."""
+OnBatch = Callable[[Batch, Outputs], None]
 
 
 def run_pass(
     embedder: Embedder,
-    source: Source,
+    batches: Generator[Batch, None, None],
+    peers: Peers,
     *,
-    together: bool = True,
-    statistics: Running | None = None,
-    hear: Hear | None = None,
-) -> Captured:
-    """This rank's share of a pass over `source`. Unless `together`, others need not join.
+    total: int | None = None,
+    statistics: RunningStatistics | None = None,
+    on_batch: OnBatch | None = None,
+) -> tuple[Captured, int]:
+    """Embed this rank's batches, and return the Statistics and the number of skipped batches.
 
-    `statistics` are running statistics to normalise by, in place of the model's. `hear` is given
-    each batch with its rows.
+    Call on every rank in `peers`. `total` is the number of samples, for the progress bar.
+    `statistics` replace the model's own, and `on_batch` is given each batch with its embeddings.
     """
-    if not embedder.reached:
-        return {}
-    together = together and embedder.runtime.peers.size > 1
-    if together:
-        statistics = _of_rank_zero(embedder, statistics)
-    work = partial(_pass, embedder, source, statistics, hear, together=together)
-    try:
-        captured = within_memory(work, embedder, source, together=together)
-    finally:
-        source.end_check()
-    embedder.tried_routes |= {each.route for each in embedder.reached.values()}
-    return captured
-
-
-def _pass(
-    embedder: Embedder,
-    source: Source,
-    statistics: Running | None,
-    hear: Hear | None,
-    *,
-    together: bool,
-) -> Captured:
-    runtime, names = embedder.runtime, [*embedder.reached, *embedder.narrowed().values()]
-    if embedder.pair and set(embedder.pair) <= set(names):
-        names.append(str(joint_name(embedder.pair)))
-    intake = Intake(embedder, names)
+    runner, intake, skipped = embedder.runner, Intake(embedder, embedder.routed), 0
     bar = tqdm(
         desc="Measuring embeddings",
-        total=source.samples,
+        total=total,
         unit=" samples",
         delay=_BAR_AFTER_SECONDS,
         leave=False,
-        disable=not runtime.progress_bar,
+        disable=not runner.runtime.progress_bar,
     )
     with bar, ExitStack() as stack:
-        batches = source.batches()
-        if together:
-            spare = partial(embedder.spare.to, runtime.device)
-            batches = stack.enter_context(in_lockstep(batches, spare, runtime.peers))
-        stack.enter_context(embedder.isolated())
+        if peers.size > 1:
+            statistics = _of_rank_zero(statistics or running_statistics(runner.model), runner)
+            spare = partial((embedder.spare or Batch([])).to, runner.device)
+            batches = stack.enter_context(in_lockstep(batches, spare, peers))
+        stack.enter_context(runner.isolated())
         if statistics:
-            stack.enter_context(with_statistics(embedder.model, statistics))
+            stack.enter_context(with_statistics(runner.model, statistics))
         for batch in stack.enter_context(closing(batches)):
             try:
                 unpooled: Unpooled = []
@@ -91,26 +66,27 @@ def _pass(
                 # Many models cannot take a single row, since `squeeze()` drops its batch axis.
                 if batch.rows > 1 or is_out_of_memory(error):
                     raise
-                source.skipped += 1
+                skipped += 1
                 continue
             intake.add(batch, outputs, unpooled)
-            if hear:
-                hear(batch, outputs)
+            if on_batch:
+                on_batch(batch, outputs)
             bar.update(len(np.arange(batch.rows)[batch.keep]))
-    return runtime.peers.each(intake.result) if together else intake.result()
+    captured = peers.each(intake.result)
+    runner.skip_bounds_checks(each.route for each in embedder.routed.values())
+    return captured, skipped
 
 
-def _of_rank_zero(embedder: Embedder, statistics: Running | None) -> dict[str, Tensor]:
-    """A collective. Each rank has BatchNorm statistics of its own, and rank 0's are the model's."""
-    own = statistics or running_statistics(embedder.model)
-    own = {name: tensor for name, tensor in own.items() if tensor.ndim == 1}
+def _of_rank_zero(statistics: RunningStatistics, runner: Runner) -> dict[str, Tensor]:
+    """Return rank 0's BatchNorm statistics, which count as the model's. Call on every rank."""
+    own = {name: tensor for name, tensor in statistics.items() if tensor.ndim == 1}
 
     def in_one_piece() -> tuple[dict[str, int], Tensor | None]:
         sizes = {name: len(tensor) for name, tensor in own.items()}
         return sizes, pooled(list(own.values())).cpu() if own else None
 
-    sizes, values = embedder.runtime.peers.from_rank_zero(in_one_piece)
+    sizes, values = runner.peers.from_rank_zero(in_one_piece)
     if values is None:
         return {}
-    moved = embedder.runtime.peers.each(lambda: devices.moved(values, embedder.runtime.device))
+    moved = runner.peers.each(lambda: devices.moved(values, runner.device))
     return dict(zip(sizes, moved.split(list(sizes.values())), strict=True))

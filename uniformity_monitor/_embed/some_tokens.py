@@ -10,15 +10,16 @@ from torch import Tensor
 from uniformity_monitor._core.errors import SetupError
 from uniformity_monitor._data.views import count_rows, texts_in_a_sample
 from uniformity_monitor._embed import outputs
-from uniformity_monitor._locate.layers import Layer
+from uniformity_monitor._embed.layer import Layer
 from uniformity_monitor._measure.parts.tokens import PLACES
+from uniformity_monitor._settings import Pool
 
 _TEXT_STRIDE = 3
 """Texts differ in length, so their places are fixed: the 2nd real token, the 5th, and so on."""
 
 
 def some_tokens(
-    output: Any, layer: Layer, pool: outputs.Pool | None, view: Any, keep: Any
+    output: Any, layer: Layer, pool: Pool | None, view: Any, keep: Any
 ) -> Tensor | None:
     """N×T×d for the samples in `keep`, with zeros where one has no more; or None for flat rows."""
     tensor = None

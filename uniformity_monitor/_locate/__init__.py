@@ -1,1 +1,1 @@
-"""Record a training step, choose the tensor to measure, and prove a route to it."""
+"""Find the embedding in a traced training step, and make a Plan that reproduces it."""

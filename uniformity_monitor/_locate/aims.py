@@ -5,11 +5,10 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 
 from uniformity_monitor._core.errors import UnsettledError
-from uniformity_monitor._embed.outputs import Pool
+from uniformity_monitor._embed.layer import Layer
 from uniformity_monitor._locate import layers as named
 from uniformity_monitor._locate.choice import Choice, choices_in, is_an_embedding, target_of
 from uniformity_monitor._locate.features import way_to
-from uniformity_monitor._locate.layers import Layer
 from uniformity_monitor._locate.tape import Tape, Value
 from uniformity_monitor._locate.targets import Target, named_target, target_at, whole_output
 from uniformity_monitor._locate.towers import (
@@ -17,6 +16,7 @@ from uniformity_monitor._locate.towers import (
     suggested_names,
     towers_in,
 )
+from uniformity_monitor._settings import Pool
 from uniformity_monitor._torch import roles
 
 _TOWER = "which the loss compares with the other tower"

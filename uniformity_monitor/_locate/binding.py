@@ -13,7 +13,7 @@ from torch import Tensor
 
 from uniformity_monitor._data.layout import Place
 from uniformity_monitor._data.views import is_mask
-from uniformity_monitor._embed.route import Entry
+from uniformity_monitor._embed.route_steps import Entry
 from uniformity_monitor._locate.layers import tower_words
 from uniformity_monitor._locate.likeness import is_index, look_alike
 from uniformity_monitor._locate.tape import Tape, Value

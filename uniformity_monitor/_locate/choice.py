@@ -5,6 +5,7 @@ Names break ties, and tell a projector from the predictor or the decoder that fo
 
 from dataclasses import dataclass, replace
 
+from uniformity_monitor._embed.layer import Layer
 from uniformity_monitor._locate import layers, operations
 from uniformity_monitor._locate.bottleneck import bottleneck
 from uniformity_monitor._locate.features import (
@@ -16,7 +17,6 @@ from uniformity_monitor._locate.features import (
     way_to,
     without_positions,
 )
-from uniformity_monitor._locate.layers import Layer
 from uniformity_monitor._locate.predictors import (
     before_a_follower,
     before_a_predictor,

@@ -4,16 +4,16 @@ from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from uniformity_monitor._embed.grabs import Address
-from uniformity_monitor._embed.route import (
+from uniformity_monitor._embed.capture import Address
+from uniformity_monitor._embed.route_steps import (
     USERS_FORWARD,
     Arithmetic,
-    CutRoute,
     Entry,
     ModuleCall,
     Slot,
     Step,
 )
+from uniformity_monitor._embed.traced_route import CutRoute
 from uniformity_monitor._locate import operations
 from uniformity_monitor._locate.numbers import (
     is_an_argument,

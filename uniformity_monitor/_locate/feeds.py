@@ -12,13 +12,13 @@ from typing import Any
 from torch import Tensor
 
 from uniformity_monitor._core.devices import is_away
-from uniformity_monitor._embed.route import Entry
+from uniformity_monitor._embed.route_steps import Entry
+from uniformity_monitor._embed.step_routes import Expected
 from uniformity_monitor._locate import likeness, operations
 from uniformity_monitor._locate.binding import Binding, Offer, Starts, as_views, gathered
 from uniformity_monitor._locate.cut import Cut
 from uniformity_monitor._locate.other_passes import second_pass
 from uniformity_monitor._locate.reference import Reference, entry_values
-from uniformity_monitor._locate.step_routes import Expected
 from uniformity_monitor._locate.tape import Tape, Value, lineage
 from uniformity_monitor._locate.targets import Target
 from uniformity_monitor._locate.trials import Trials
@@ -111,7 +111,7 @@ class Feeds:
         needed = [*entries, *used, *_inputs_in(cut)]
         by_layer = [v for target in self.targets for v in lineage([target.value]) if v in needed]
         ordered = list(dict.fromkeys([*by_layer, *needed]))
-        device = self.trials.embedder.runtime.device
+        device = self.trials.runner.device
         on_host = (
             v for v, held in data.items() if isinstance(held, Tensor) and is_away(held, device)
         )

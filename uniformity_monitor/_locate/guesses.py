@@ -9,35 +9,33 @@ from typing import Any
 from torch import Tensor, nn
 
 from uniformity_monitor._data.views import main_tensor
-from uniformity_monitor._embed.grabs import Address, grabbed, noting_calls
-from uniformity_monitor._embed.outputs import Pool, pick, pool_rows
-from uniformity_monitor._embed.route import PlainRoute
-from uniformity_monitor._locate.layers import (
-    Layer,
-    Modules,
-    online_part,
-    projector_candidates,
-)
+from uniformity_monitor._embed.capture import Address, call_hooks, capturing
+from uniformity_monitor._embed.layer import Layer, Modules
+from uniformity_monitor._embed.outputs import pick, pool_rows
+from uniformity_monitor._embed.route import FunctionRoute
+from uniformity_monitor._locate.layers import online_part, projector_candidates
+from uniformity_monitor._settings import Pool
 from uniformity_monitor._torch import roles
 from uniformity_monitor._torch._compat import unwrapped
 from uniformity_monitor._torch.containers import is_graph
+from uniformity_monitor._torch.taps import Taps
 
 
 def candidate_routes(
     modules: Modules, path: str, view: Any, pool: Pool | None
-) -> Iterator[PlainRoute]:
+) -> Iterator[FunctionRoute]:
     """Every route worth trying to the module at `path`."""
-    starts = [PlainRoute("x", lambda x: x)]
+    starts = [FunctionRoute("x", lambda x: x)]
     if isinstance(view, Tensor) and view.ndim > 2:
-        starts.append(PlainRoute("x.flatten(1)", lambda x: x.flatten(1)))
+        starts.append(FunctionRoute("x.flatten(1)", lambda x: x.flatten(1)))
     for start in starts:
         yield from routes_from(modules, path, start, pool)
-    yield PlainRoute("model(x, x)", lambda x: modules[""](x, x))
+    yield FunctionRoute("model(x, x)", lambda x: modules[""](x, x))
 
 
 def routes_from(
-    modules: Modules, path: str, start: PlainRoute, pool: Pool | None
-) -> Iterator[PlainRoute]:
+    modules: Modules, path: str, start: FunctionRoute, pool: Pool | None
+) -> Iterator[FunctionRoute]:
     parts = path.split(".")
     for depth in range(len(parts) + 1):
         owner = ".".join(parts[:depth])
@@ -73,14 +71,14 @@ def _takes_input(modules: Modules, owner: str, target: str) -> bool:
 
 
 def _feeds(
-    modules: Modules, head: str, start: PlainRoute, pool: Pool | None
-) -> Iterator[PlainRoute]:
+    modules: Modules, head: str, start: FunctionRoute, pool: Pool | None
+) -> Iterator[FunctionRoute]:
     """Routes that end in what `head` is given in training."""
     projectors = projector_candidates(modules)
     if roles.own_words(head) & roles.AFTER_PROJECTOR:
         for projector in projectors:
             for route in routes_from(modules, projector, start, pool):
-                yield replace(route, run=partial(_output_of, modules, projector, route))
+                yield replace(route, function=partial(_output_of, modules, projector, route))
         return
     if roles.own_words(head) & roles.TOWER or (projectors and not roles.head_likeness(head)):
         return
@@ -95,7 +93,7 @@ def _feeds(
     whole = call(modules, roles.parent(head), start)
     for backbone in _backbones(modules, head):
         # `forward` may add preprocessing or pooling, but it may also be the teacher's.
-        yield PlainRoute(
+        yield FunctionRoute(
             whole.text, partial(_features_of, modules, [backbone, *past_the_features], whole)
         )
         route = call(modules, online_part(modules, backbone), start)
@@ -136,7 +134,7 @@ def _same_side(a: str, b: str) -> bool:
     return bool(roles.own_words(a) & roles.TEACHER) == bool(roles.own_words(b) & roles.TEACHER)
 
 
-def _reshapings(features: PlainRoute, pool: Pool | None) -> Iterator[PlainRoute]:
+def _reshapings(features: FunctionRoute, pool: Pool | None) -> Iterator[FunctionRoute]:
     named = pool if isinstance(pool, str) and pool != "each" else None
     how, backbone = named or "mean", Layer("", "the backbone")
     tensor = features.then("…", lambda output, _: pick(output, backbone, named)[0])
@@ -146,7 +144,7 @@ def _reshapings(features: PlainRoute, pool: Pool | None) -> Iterator[PlainRoute]
     yield replace(pooled, is_doubtful=True)
 
 
-def call(modules: Modules, path: str, argument: PlainRoute) -> PlainRoute:
+def call(modules: Modules, path: str, argument: FunctionRoute) -> FunctionRoute:
     return argument.then(f"{path or 'model'}(…)", lambda value, _: _apply(modules[path], value))
 
 
@@ -169,15 +167,17 @@ def _apply(module: nn.Module, value: Any) -> Any:
     return module(**given)
 
 
-def _features_of(modules: Modules, paths: list[str], route: PlainRoute, view: Any) -> Any:
+def _features_of(modules: Modules, paths: list[str], route: FunctionRoute, view: Any) -> Any:
     """What `route` returns, provided that it ran the first of `paths` and none of the others."""
-    with noting_calls(modules, paths) as ran:
-        output = route.run(view)
+    ran: set[str] = set()
+    with Taps(call_hooks(modules, paths, ran)):
+        output = route.function(view)
     if ran != {paths[0]}:
         raise LookupError("the inner call does not return this head's input")
     return output
 
 
-def _output_of(modules: Modules, path: str, route: PlainRoute, view: Any) -> Any:
-    found, _ = grabbed(partial(route.run, view), {path: Address(path)}, modules, may_stop=False)
+def _output_of(modules: Modules, path: str, route: FunctionRoute, view: Any) -> Any:
+    with capturing({path: Address(path)}, modules) as found:
+        route.function(view)
     return found[path]

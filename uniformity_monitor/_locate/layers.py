@@ -1,66 +1,21 @@
-"""A place in the model to measure: one that the user named, or one that names suggest."""
+"""Find the layer that the user named, or guess it from the names of the modules."""
 
 import difflib
 import re
-from dataclasses import dataclass
+from contextlib import suppress
 
 from torch import nn
 
-from uniformity_monitor._core.errors import LayerError, UnsettledError
-from uniformity_monitor._embed.arrangement import Arrangement
-from uniformity_monitor._embed.grabs import Address
+from uniformity_monitor._core.errors import LayerError, SetupError, UnsettledError
+from uniformity_monitor._embed.layer import OWN_OUTPUT, Layer, Modules
+from uniformity_monitor._embed.step_routes import StepRoutes
 from uniformity_monitor._torch import roles
 
-OWN_OUTPUT = "output"
-"""In `layers=`, what the model itself returns, unless it has a module of that name."""
 NO_PROJECTOR_FOUND = "no projector was found"
 _ENCODER = f"a guess at the encoder, as {NO_PROJECTOR_FOUND}"
 
 _WIDE_OUTPUT = 16_384
 _SYNONYMS = dict.fromkeys(("visual", "vision", "img", "pixel"), "image") | {"txt": "text"}
-
-Modules = dict[str, nn.Module]
-
-
-@dataclass(frozen=True)
-class Layer:
-    """A place in the model, and the name it is logged under."""
-
-    name: str
-    path: str
-    item: str | None = None
-    """The index or key that picks one tensor from a tuple or dict."""
-    is_picked: bool = False
-    """Whether its route gives that one tensor, and not all that the module returns."""
-    read_input: bool = False
-    """Whether to measure what goes into the module instead of what comes out."""
-    method: str = "forward"
-    note: str = ""
-    """Why it was chosen."""
-    is_derived: bool = False
-    """Whether training goes on from there, by arithmetic of its own, to what is measured."""
-    pool: str | None = None
-    """How to make rows of it, if not by the mean."""
-    feature_axis: int | None = None
-    """Where its features were seen to lie, if not last in tokens and first in maps."""
-    arrangement: Arrangement | None = None
-    """Where its samples were seen to lie, if not one to a row."""
-    pooled_from: "Layer | None" = None
-    """The tokens, maps or nodes that the model pools into it, with no weights in between."""
-
-    @property
-    def address(self) -> Address:
-        return Address(self.path, self.method, "input" if self.read_input else "output")
-
-    @property
-    def is_own_output(self) -> bool:
-        return not (self.path or self.read_input or self.is_derived) and self.method == "forward"
-
-    def __str__(self) -> str:
-        place = self.path if self.method == "forward" else f"{self.path}.{self.method}".lstrip(".")
-        place = (place or OWN_OUTPUT) + ("" if self.item is None else f"[{self.item}]")
-        place = f"the input of `{place}`" if self.read_input else f"`{place}`"
-        return f"what training makes of {place}" if self.is_derived else place
 
 
 class TowerName(str):
@@ -88,10 +43,6 @@ def _tower_path(name: str, modules: Modules) -> str:
             found,
         )
     return found[0]
-
-
-def joint_name(pair: tuple[str, str] | None) -> str | None:
-    return pair and "_".join(pair)
 
 
 def is_a_word(given: str | None, modules: Modules) -> bool:
@@ -198,3 +149,14 @@ def bottleneck_or_whole(name: str, head: str, modules: Modules) -> Layer:
         if named_so or last.out_features >= max(_WIDE_OUTPUT, 8 * last.in_features):
             return Layer(name, path, read_input=True)
     return Layer(name, head)
+
+
+def candidates(name: str, path: str | None, modules: Modules, traced: StepRoutes) -> list[Layer]:
+    """Return the layer that the traced step showed, or else those that names suggest."""
+    located = traced.located.get(name)
+    if located is None or located.layer.path not in modules:
+        return likely_layers(name, modules) if path is None else [named_layer(name, path, modules)]
+    if path is None and located.verified is None:
+        with suppress(SetupError):
+            return [located.layer, *likely_layers(name, modules)]
+    return [located.layer]

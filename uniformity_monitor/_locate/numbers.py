@@ -6,7 +6,7 @@ A route must take each afresh. Python's own arithmetic is not recorded, so they 
 from collections.abc import Collection
 from typing import Any
 
-from uniformity_monitor._embed.route import Slot
+from uniformity_monitor._embed.route_steps import Slot
 from uniformity_monitor._locate.tape import Call, Op, Taken, Tape, Value
 from uniformity_monitor._torch.containers import named_parts
 

@@ -11,9 +11,12 @@ from uniformity_monitor._core import devices
 from uniformity_monitor._core.errors import SetupError
 from uniformity_monitor._data.views import count_rows, take_rows, texts_in_a_sample
 from uniformity_monitor._embed.arrangement import Arrangement
+from uniformity_monitor._embed.layer import Layer
 from uniformity_monitor._embed.outputs import RowCountError, pick, with_features_last
-from uniformity_monitor._embed.route import Arithmetic, CutRoute, Route
-from uniformity_monitor._locate.layers import Layer
+from uniformity_monitor._embed.route import Route
+from uniformity_monitor._embed.route_steps import Arithmetic
+from uniformity_monitor._embed.runner import LayerOutputs
+from uniformity_monitor._embed.traced_route import CutRoute
 from uniformity_monitor._locate.likeness import HALF_PRECISION, are_close, share_rows
 from uniformity_monitor._locate.trials import Trials
 from uniformity_monitor._torch.containers import is_graph, leaves, part_at
@@ -30,7 +33,7 @@ class RouteProof:
         route: Route,
         layers: Sequence[Layer],
         views: Sequence[Any],
-        first: Mapping[str, Any] | None = None,
+        first: LayerOutputs | None = None,
     ) -> set[str]:
         """The layers that match on one of the step's views. `first` is the first's outputs."""
         matched: set[str] = set()
@@ -44,7 +47,7 @@ class RouteProof:
         return matched
 
     def arrangements(
-        self, route: CutRoute, layers: Sequence[Layer], view: Any, outputs: Mapping[str, Any]
+        self, route: CutRoute, layers: Sequence[Layer], view: Any, outputs: LayerOutputs
     ) -> dict[str, Arrangement | None]:
         """Where each layer keeps its samples, for those whose rows follow the samples' order."""
         can_be_reordered = self.trials.agree(_can_be_reordered(route, view))
@@ -58,13 +61,13 @@ class RouteProof:
             isinstance(s, Arithmetic) for s in route.steps
         ):
             # It is the model that needs so many rows, and not a size that the step wrote down.
-            resized, others = dict(outputs), list(range(rows))
+            resized, others = outputs, list(range(rows))
         if isinstance(rolled, Exception) or isinstance(resized, Exception):
             return {}
         found: dict[str, Arrangement | None] = {}
         for layer in layers:
             tensors = [_tensor_in(each[layer.name], layer) for each in (outputs, rolled, resized)]
-            is_left_alone = callable(self.trials.embedder.pools.get(layer.name))
+            is_left_alone = callable(self.trials.runner.settings.pool.get(layer.name))
             if is_left_alone or any(t is None or t.is_nested or t.is_sparse for t in tensors):
                 found[layer.name] = None
                 continue
@@ -95,14 +98,14 @@ class RouteProof:
         groups = arrangement.grouped(tensor, samples)
         return self._are_close(groups, groups[:, :1].expand_as(groups))
 
-    def _matches(self, layer: Layer, outputs: Mapping[str, Any], view: Any) -> bool:
+    def _matches(self, layer: Layer, outputs: LayerOutputs, view: Any) -> bool:
         if layer.name not in outputs:
             return False
         output = outputs[layer.name]
         ours = [_tensor_in(output, layer)]
         with suppress(SetupError, RowCountError):
             # A plain route pools by default what training may have pooled alike.
-            ours.append(self.trials.embedder.rows(layer, output, view, slice(None))[0])
+            ours.append(self.trials.runner.pooled(layer, outputs, view).tensor)
         return any(
             share_rows(own, _as_wide(theirs, own, layer), is_coarse=self._is_coarse)
             for reference in self.references[layer.name]
@@ -118,7 +121,7 @@ class RouteProof:
     def _is_coarse(self) -> bool:
         """Whether rounding is that of half precision, or of CUDA's convolutions in TF32."""
         is_half = not self.trials.tape.dtypes.isdisjoint(HALF_PRECISION)
-        return is_half or not devices.is_host(self.trials.embedder.runtime.device)
+        return is_half or not devices.is_host(self.trials.runner.device)
 
 
 def _tensor_in(output: Any, layer: Layer) -> Tensor | None:

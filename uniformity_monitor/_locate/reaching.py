@@ -14,11 +14,15 @@ from uniformity_monitor._core.errors import (
     without_frames,
 )
 from uniformity_monitor._data.views import count_rows, take_rows
-from uniformity_monitor._embed.embedder import Embedder, Reached
+from uniformity_monitor._embed.embedder import RoutedLayer, by_route
+from uniformity_monitor._embed.layer import Layer
 from uniformity_monitor._embed.outputs import RowCountError, Rows
-from uniformity_monitor._embed.route import CutRoute, PlainRoute, Route
+from uniformity_monitor._embed.route import FunctionRoute, Route
+from uniformity_monitor._embed.runner import Runner
+from uniformity_monitor._embed.step_routes import StepRoutes, by_traced_route
+from uniformity_monitor._embed.traced_route import CutRoute
 from uniformity_monitor._locate.guesses import candidate_routes
-from uniformity_monitor._locate.layers import Layer
+from uniformity_monitor._locate.layers import candidates
 from uniformity_monitor._locate.tower_guesses import tower_routes
 from uniformity_monitor._torch import roles
 from uniformity_monitor._torch.containers import outline
@@ -34,28 +38,28 @@ class _RouteError(Exception):
 
 
 def reach_by_cut(
-    embedder: Embedder, layers: Sequence[Layer], route: CutRoute, view: Any
-) -> dict[str, Reached]:
+    runner: Runner, layers: Sequence[Layer], route: CutRoute, view: Any
+) -> dict[str, RoutedLayer]:
     """All the layers of one route, in one run."""
     try:
-        return _reached(embedder, route, layers, view)
+        return _reached(runner, route, layers, view)
     except _RouteError as failure:
         result = _raised(failure.error)
         cause: Exception = failure.error
     except RowCountError as error:
         result, cause = str(error), error
-    attempts = {embedder.text_of(route, layers[0].name): result}
+    attempts = {route.describe(layers[0].name, runner.users_route): result}
     raise _unreached(layers[0], view, attempts) from cause
 
 
 def reach_plainly(
-    embedder: Embedder, layers: Sequence[Layer], view: Any, shared: Sequence[PlainRoute] = ()
-) -> Reached:
+    runner: Runner, layers: Sequence[Layer], view: Any, shared: Sequence[FunctionRoute] = ()
+) -> RoutedLayer:
     """The first of these layers that a plain route reaches. Those in `shared` cost no pass."""
     errors = []
     for layer in layers:
         try:
-            return _reach(embedder, plainly(layer), view, shared)
+            return _reach(runner, layer.untraced(), view, shared)
         except SetupError as error:
             errors.append(error)
     if len(errors) == 1 or not layers[0].note:
@@ -65,32 +69,26 @@ def reach_plainly(
     ) from errors[0].__cause__
 
 
-def plainly(layer: Layer) -> Layer:
-    """The layer as its module gives it, without what only a cut route can make of that."""
-    axis = None if layer.is_derived else layer.feature_axis
-    return replace(layer, is_derived=False, is_picked=False, arrangement=None, feature_axis=axis)
-
-
-def _reach(embedder: Embedder, layer: Layer, view: Any, shared: Sequence[PlainRoute]) -> Reached:
+def _reach(runner: Runner, layer: Layer, view: Any, shared: Sequence[FunctionRoute]) -> RoutedLayer:
     attempts: dict[str, str] = {}
     cause: Exception | None = None
     uneven: RowCountError | None = None
-    for target in _with_last_part(embedder, layer):
-        for route in _routes(embedder, layer, view, shared):
+    for target in _with_last_part(runner, layer):
+        for route in _routes(runner, layer, view, shared):
             try:
-                if reached := _reached(embedder, route, [target], view):
+                if reached := _reached(runner, route, [target], view):
                     return reached[layer.name]
                 attempts.setdefault(route.text, "did not run it")
             except _RouteError as failure:
                 if cause is None or isinstance(cause, NotImplementedError):
                     cause = failure.error
                 # A missing `forward` is usual, and must not crowd out what went wrong elsewhere.
-                if not isinstance(failure.error, NotImplementedError) or embedder.users_route:
+                if not isinstance(failure.error, NotImplementedError) or runner.users_route:
                     attempts.setdefault(route.text, _raised(failure.error))
             except RowCountError as error:
                 uneven = uneven or error
                 attempts.setdefault(route.text, str(error))
-        if uneven and embedder.pair:
+        if uneven and runner.settings.pair:
             raise LayerError(
                 f"pair= needs one row a sample from each tower, but {layer} {uneven}. If the batch "
                 "holds negatives, set views= to a function that returns it without them."
@@ -99,49 +97,47 @@ def _reach(embedder: Embedder, layer: Layer, view: Any, shared: Sequence[PlainRo
 
 
 def _routes(
-    embedder: Embedder, layer: Layer, view: Any, shared: Sequence[PlainRoute]
-) -> Iterator[PlainRoute]:
-    if embedder.users_route:
-        return iter([embedder.users_route])
-    modules, pool = embedder.modules, embedder.pools.get(layer.name)
-    if embedder.pair:
-        position = int(layer.name == embedder.pair[1])
+    runner: Runner, layer: Layer, view: Any, shared: Sequence[FunctionRoute]
+) -> Iterator[FunctionRoute]:
+    if runner.users_route:
+        return iter([runner.users_route])
+    modules, pool = runner.modules, runner.settings.pool.get(layer.name)
+    if runner.settings.pair:
+        position = int(layer.name == runner.settings.pair[1])
         return chain(shared, tower_routes(modules, layer, position, view, pool))
     return chain(shared, candidate_routes(modules, layer.path, view, pool))
 
 
-def _with_last_part(embedder: Embedder, layer: Layer) -> Iterator[Layer]:
+def _with_last_part(runner: Runner, layer: Layer) -> Iterator[Layer]:
     """The layer, then its last part, for a head that is used through another method."""
     yield layer
-    parts = roles.children(embedder.modules, layer.path)
+    parts = roles.children(runner.modules, layer.path)
     if parts and layer.path and not layer.read_input:
         yield replace(layer, path=parts[-1], method="forward")
 
 
 def _reached(
-    embedder: Embedder, route: Route, layers: Sequence[Layer], view: Any
-) -> dict[str, Reached]:
-    rows = _rows(embedder, route, layers, view)
+    runner: Runner, route: Route, layers: Sequence[Layer], view: Any
+) -> dict[str, RoutedLayer]:
+    rows = _rows(runner, route, layers, view)
     return {
-        layer.name: Reached(layer, route, own.tensor.shape[1], own.note, own.is_by_sample)
+        layer.name: RoutedLayer(layer, route, own.tensor.shape[1], own.note, own.is_by_sample)
         for layer in layers
         if (own := rows.get(layer.name))
     }
 
 
-def _rows(embedder: Embedder, route: Route, layers: Sequence[Layer], view: Any) -> dict[str, Rows]:
-    if count_rows(view) > (embedder.most_rows or math.inf):
-        view = take_rows(view, slice(embedder.most_rows))
+def _rows(runner: Runner, route: Route, layers: Sequence[Layer], view: Any) -> dict[str, Rows]:
+    if count_rows(view) > (runner.limit.rows or math.inf):
+        view = take_rows(view, slice(runner.limit.rows))
     try:
-        outputs = embedder.run(route, layers, view, is_a_trial=True)
+        outputs = runner.run_with_hooks(route, layers, view, is_a_trial=True)
     except Exception as error:
         if is_out_of_memory(error):
             raise
         raise _RouteError(without_frames(error)) from error
     return {
-        layer.name: embedder.rows(layer, outputs[layer.name], view, slice(None))
-        for layer in layers
-        if layer.name in outputs
+        layer.name: runner.pooled(layer, outputs, view) for layer in layers if layer.name in outputs
     }
 
 
@@ -157,3 +153,33 @@ def _unreached(layer: Layer, view: Any, attempts: dict[str, str]) -> UnreachedEr
         "Set forward= to a function of the model and x that runs the layer, or views= if x is not "
         "the model's input, or layers= to another module."
     )
+
+
+def reach_all(
+    runner: Runner, traced: StepRoutes, view: Any
+) -> tuple[dict[str, RoutedLayer], SetupError | None]:
+    """Return the layers that have a route, and the reason why another has none."""
+    paths = runner.settings.layers
+    routed: dict[str, RoutedLayer] = {}
+    errors: dict[str, SetupError] = {}
+    for route, layers in by_traced_route(e for name, e in traced.located.items() if name in paths):
+        try:
+            routed |= reach_by_cut(runner, layers, route, view)
+        except SetupError as error:
+            errors |= dict.fromkeys((layer.name for layer in layers), error)
+    for name, path in paths.items():
+        if name in routed:
+            continue
+        shared = [each for each, _ in by_route(routed.values()) if isinstance(each, FunctionRoute)]
+        try:
+            layers = candidates(name, path, runner.modules, traced)
+            routed[name] = reach_plainly(runner, layers, view, shared)
+        except SetupError as error:
+            errors.setdefault(name, error)
+    unreached = next((error for name, error in errors.items() if name not in routed), None)
+    return {name: routed[name] for name in paths if name in routed}, unreached
+
+
+def can_run_on(runner: Runner, view: Any) -> bool:
+    """Return whether every layer can be run on this view, with no traced step."""
+    return reach_all(runner, StepRoutes(), view)[1] is None

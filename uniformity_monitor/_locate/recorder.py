@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 from torch.overrides import TorchFunctionMode
 
-from uniformity_monitor._embed.grabs import by_name, calling_line, parameters_of
+from uniformity_monitor._embed.capture import by_name, calling_line, parameters_of
 from uniformity_monitor._isolation.isolated import running_statistics
 from uniformity_monitor._isolation.randomness import python_streams
 from uniformity_monitor._locate import operations

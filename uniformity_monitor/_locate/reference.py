@@ -8,9 +8,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from uniformity_monitor._embed.grabs import noting_calls
+from uniformity_monitor._embed.capture import call_hooks
+from uniformity_monitor._embed.layer import Layer
 from uniformity_monitor._locate.cut import Cut, Scissors, must_open
-from uniformity_monitor._locate.layers import Layer
 from uniformity_monitor._locate.likeness import are_close
 from uniformity_monitor._locate.masks import calls_requiring_a_mask
 from uniformity_monitor._locate.tape import Call, Op, Value, lineage, maps_in
@@ -51,8 +51,9 @@ def _reference_with(
         if run is None:
             break
         weighted = _weighted_modules(run.cut)
-        with noting_calls(trials.embedder.modules, list(weighted)) as ran:
-            again = trials.run(run.route, [each.layer for each in targets], None, draw=1)
+        ran: set[str] = set()
+        hooks = call_hooks(trials.runner.modules, weighted, ran)
+        again = trials.run(run.route, [each.layer for each in targets], None, hooks, draw=1)
         if isinstance(again, Exception):
             break
         skipped = [op for path, op in weighted.items() if path not in ran]
@@ -113,8 +114,7 @@ def _without_draws(trials: Trials, run: Run) -> Scissors:
     """Pass over an augmentation that keeps its input's look. Open any other call that draws."""
     on_the_way = [call for value in run.cut.needed if value.op for call in value.op.calls()]
     calls = [call for call in dict.fromkeys(on_the_way) if call not in run.scissors.opened]
-    with trials.noting_draws(calls) as drawing:
-        trials.run(run.route, [target.layer for target in run.cut.targets], None)
+    drawing = trials.sites_that_draw(run, calls)
     drawers = sorted((c for c in calls if c.site in drawing), key=lambda call: call.start)
     passed_over = dict(run.scissors.passed_over)
     opened: set[Call | None] = set()

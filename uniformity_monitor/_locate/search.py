@@ -7,17 +7,16 @@ from typing import Any
 
 from uniformity_monitor._data.layout import Place
 from uniformity_monitor._data.views import count_rows, main_tensor, take_rows
-from uniformity_monitor._embed.route import CutRoute
+from uniformity_monitor._embed.layer import Layer
+from uniformity_monitor._embed.step_routes import Located, by_traced_route
 from uniformity_monitor._locate import operations
 from uniformity_monitor._locate.binding import Binding
 from uniformity_monitor._locate.cut import Cut, Scissors
 from uniformity_monitor._locate.feeds import Feed, expected_in
-from uniformity_monitor._locate.layers import Layer
 from uniformity_monitor._locate.masks import PADDING_WORDS
 from uniformity_monitor._locate.proof import RouteProof
 from uniformity_monitor._locate.reaching import reach_by_cut
 from uniformity_monitor._locate.reference import Reference
-from uniformity_monitor._locate.step_routes import Located
 from uniformity_monitor._locate.tape import Value, inputs_of
 from uniformity_monitor._locate.targets import Target
 from uniformity_monitor._locate.trials import Run, Trials
@@ -96,13 +95,9 @@ class Search:
         is_unlike = second is not None and outline(second) != outline(binding.held_out)
         if not self.trials.agree(is_unlike):
             return True
-        routes: dict[CutRoute, list[Layer]] = {}
-        for each in located.values():
-            if each.route:
-                routes.setdefault(each.route, []).append(each.layer)
         return all(
-            self.trials.reaches(partial(reach_by_cut, self.trials.embedder, layers, route, second))
-            for route, layers in routes.items()
+            self.trials.reaches(partial(reach_by_cut, self.trials.runner, layers, route, second))
+            for route, layers in by_traced_route(located.values())
         )
 
     def _ways(self, binding: Binding) -> Iterator[Scissors]:
@@ -162,7 +157,7 @@ class Search:
         route = replace(route, graphs=graphs, is_doubtful=binding.is_doubtful)
         kept = [located[target.layer.name] for target in standing]
         layers = [each.layer for each in kept]
-        attempt = partial(reach_by_cut, self.trials.embedder, layers, route, binding.held_out)
+        attempt = partial(reach_by_cut, self.trials.runner, layers, route, binding.held_out)
         takes_it = self.trials.reaches(attempt)
         if takes_it:
             return {each.layer.name: replace(each, route=route) for each in kept}

@@ -5,17 +5,18 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
-from uniformity_monitor._embed.embedder import Reached
+from uniformity_monitor._core.meeting import Meeting, in_step
+from uniformity_monitor._embed.layer import Layer
+from uniformity_monitor._embed.runner import Runner
+from uniformity_monitor._embed.step_routes import Located, StepRoutes
 from uniformity_monitor._locate.aims import aims_in
 from uniformity_monitor._locate.feeds import Batches, Feeds
-from uniformity_monitor._locate.layers import Layer
 from uniformity_monitor._locate.masks import mark_python_masks
 from uniformity_monitor._locate.other_passes import runs_twice
-from uniformity_monitor._locate.proof import RouteProof
-from uniformity_monitor._locate.reaching import plainly, reach_plainly
+from uniformity_monitor._locate.reaching import reach_plainly
 from uniformity_monitor._locate.reference import Reference, reference_for
-from uniformity_monitor._locate.search import Found, Search, at_trainings_size
-from uniformity_monitor._locate.step_routes import Located, StepRoutes
+from uniformity_monitor._locate.search import Found, Search
+from uniformity_monitor._locate.tape import Tape
 from uniformity_monitor._locate.targets import Target
 from uniformity_monitor._locate.trials import Trials
 from uniformity_monitor._locate.users_route import by_users_forward
@@ -32,14 +33,14 @@ class Study:
     batches: Batches
 
     def step_routes(self, layers: Mapping[str, str | None]) -> StepRoutes:
-        tape, embedder = self.trials.tape, self.trials.embedder
-        mark_python_masks(tape, embedder.runtime.device)
-        aims = aims_in(tape, layers, embedder.pair, embedder.pools)
+        tape, runner = self.trials.tape, self.trials.runner
+        mark_python_masks(tape, runner.device)
+        aims = aims_in(tape, layers, runner.settings.pair, runner.settings.pool)
         self.trials.meeting.at(tuple(aims.targets))
         if not aims.targets:
             return StepRoutes()
         targets = [options[0] for options in aims.targets.values()]
-        if embedder.users_route:
+        if runner.users_route:
             found = Found(by_users_forward(self.trials, aims.targets, self.batches))
         else:
             found = self._by_the_step(targets, has_towers=aims.towers is not None)
@@ -48,7 +49,7 @@ class Study:
             for target in targets
             if target.layer.name in found.located
         }
-        has_twins = self.trials.agree(not embedder.pair and runs_twice(targets[0], tape))
+        has_twins = self.trials.agree(not runner.settings.pair and runs_twice(targets[0], tape))
         towers = aims.towers if None in layers.values() else None
         return StepRoutes(located, found.layout, has_twins, towers)
 
@@ -68,7 +69,9 @@ class Study:
             if so_far is None or so_far.verified is False:
                 usable = feeds if target in seen and not layout else None
                 pooled = self._by_a_usual_pooling(target, usable) if usable else None
-                fallback = pooled or self._by_names(target.layer, so_far, usable, views)
+                fallback = pooled or self._without_a_route(
+                    target.layer, so_far, bool(usable), views
+                )
                 located[target.layer.name] = fallback
         return replace(found, located=located)
 
@@ -92,45 +95,39 @@ class Study:
         seen = [target for target in targets if reference_for(self.trials, [target])]
         return reference_for(self.trials, seen) if seen else None, seen
 
-    def _by_names(
-        self, layer: Layer, so_far: Located | None, feeds: Feeds | None, views: Sequence[Any]
+    def _without_a_route(
+        self, layer: Layer, so_far: Located | None, was_replayed: bool, views: Sequence[Any]
     ) -> Located:
-        """Where no cut route is proven, a guess may pass the same proof."""
-        reached = self._guess(layer, views)
-        proven = self._prove(reached, feeds) if reached and feeds else set()
-        if proven:
-            return Located(plainly(layer), verified=True)
+        """Say why the layer has no verified route. A route from names may still measure it."""
         if so_far and so_far.route:
             return so_far
-        step = self.batches.step
-        on_the_step = self._guess(layer, step.views) if step and not reached else None
-        if reached is None and (step is None or on_the_step):
+        step, can_run = self.batches.step, self._can_run_by_names(layer, views)
+        if not can_run and (step is None or self._can_run_by_names(layer, step.views)):
             # The fault lies with the held-out batches, which is a mistake in the set-up.
-            return Located(plainly(layer))
-        if reached and not (feeds or so_far):
-            return Located(plainly(layer), doubt=_UNSEEN)
-        return Located(plainly(layer), verified=False, doubt=so_far.doubt if so_far else _NO_WAY)
+            return Located(layer.untraced())
+        if can_run and not (was_replayed or so_far):
+            return Located(layer.untraced(), doubt=_UNSEEN)
+        return Located(layer.untraced(), verified=False, doubt=so_far.doubt if so_far else _NO_WAY)
 
-    def _guess(self, layer: Layer, views: Sequence[Any]) -> Reached | None:
-        found: list[Reached] = []
-        reach = partial(reach_plainly, self.trials.embedder, [layer])
+    def _can_run_by_names(self, layer: Layer, views: Sequence[Any]) -> bool:
         if not views:
-            return None
-        reaches = self.trials.reaches(lambda: found.append(reach(views[0])))
-        return found[0] if reaches else None
-
-    def _prove(self, reached: Reached, feeds: Feeds) -> set[str]:
-        """The layer's name, if the guessed route gives what training's own call does."""
-        name, feed = reached.layer.name, next(iter(feeds), None)
-        if feed is None or feed.verified is not True or feed.binding.layout:
-            return set()
-        proof = RouteProof(self.trials, {name: [feeds.reference.run.outputs[name]]})
-        return proof.matching(
-            reached.route, [reached.layer], at_trainings_size(feed.views, feeds.reference)
-        )
+            return False
+        return self.trials.reaches(partial(reach_plainly, self.trials.runner, [layer], views[0]))
 
     def _as_trained(self, located: Located, target: Target) -> Located:
         tape = self.trials.tape
         return replace(
             located, trains=tape.trains(target.call), can_be_tapped=target.call in tape.calls
         )
+
+
+def study_step(
+    tape: Tape, batches: Batches, runner: Runner, layers: Mapping[str, str | None]
+) -> StepRoutes:
+    """Return what the traced step shows of these layers. Call on every rank."""
+
+    def work(meeting: Meeting) -> StepRoutes:
+        return Study(Trials(runner, tape, meeting), batches).step_routes(layers)
+
+    with runner.isolated():
+        return in_step(runner.peers, work)

@@ -3,9 +3,9 @@
 from dataclasses import dataclass, replace
 from itertools import count
 
+from uniformity_monitor._embed.layer import Layer
 from uniformity_monitor._locate import operations
 from uniformity_monitor._locate.features import embedding_on, feature_axis, way_to
-from uniformity_monitor._locate.layers import Layer
 from uniformity_monitor._locate.tape import Call, Op, Tape, Value
 from uniformity_monitor._torch import roles
 from uniformity_monitor._torch.containers import key_of

@@ -7,10 +7,11 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from uniformity_monitor._embed.outputs import Pool
-from uniformity_monitor._embed.route import PlainRoute
+from uniformity_monitor._embed.layer import Layer, Modules
+from uniformity_monitor._embed.route import FunctionRoute
 from uniformity_monitor._locate.guesses import call, routes_from
-from uniformity_monitor._locate.layers import Layer, Modules, tower_words
+from uniformity_monitor._locate.layers import tower_words
+from uniformity_monitor._settings import Pool
 from uniformity_monitor._torch import roles
 from uniformity_monitor._torch._compat import unwrapped
 from uniformity_monitor._torch.containers import entries, key_of, leaves
@@ -18,17 +19,17 @@ from uniformity_monitor._torch.containers import entries, key_of, leaves
 
 def tower_routes(
     modules: Modules, layer: Layer, position: int, view: Any, pool: Pool | None
-) -> Iterator[PlainRoute]:
+) -> Iterator[FunctionRoute]:
     """The whole model first, which gives both towers in one call, and then the tower alone.
 
     `position` is its place in the pair, which picks its input where names do not.
     """
-    model, whole = modules[""], PlainRoute("x", lambda x: x)
+    model, whole = modules[""], FunctionRoute("x", lambda x: x)
     if isinstance(view, list | tuple):
         count = len(_required(model))
         spread = ", ".join(f"x[{index}]" for index in range(count))
         if 1 < count <= len(view):
-            yield PlainRoute(f"model({spread})", lambda x: model(*x[:count]))
+            yield FunctionRoute(f"model({spread})", lambda x: model(*x[:count]))
     yield call(modules, "", whole)
     own = tower_words(layer.name) | tower_words(layer.path)
     parts = [step for step, part in entries(view).items() if _is_input(part)]
@@ -59,15 +60,15 @@ def _required(module: nn.Module) -> list[str]:
     return [each.name for each in plain] if roles.has_forward(unwrapped(module)) else []
 
 
-def _part(steps: list[str], *, is_doubtful: bool) -> PlainRoute:
+def _part(steps: list[str], *, is_doubtful: bool) -> FunctionRoute:
     if len(steps) == 1:
-        return PlainRoute(f"x{steps[0]}", lambda x: entries(x)[steps[0]], is_doubtful)
+        return FunctionRoute(f"x{steps[0]}", lambda x: entries(x)[steps[0]], is_doubtful)
     keys = {key_of(step): step for step in steps}
     text = "{" + ", ".join(f"{key!r}: x{step}" for key, step in keys.items()) + "}"
-    return PlainRoute(text, lambda x: {key: entries(x)[step] for key, step in keys.items()})
+    return FunctionRoute(text, lambda x: {key: entries(x)[step] for key, step in keys.items()})
 
 
-def _spread(modules: Modules, owner: str, steps: list[str]) -> PlainRoute:
+def _spread(modules: Modules, owner: str, steps: list[str]) -> FunctionRoute:
     """The tower with these entries as its arguments, or with those of the one entry."""
 
     def run(view: Any) -> Any:
@@ -75,4 +76,4 @@ def _spread(modules: Modules, owner: str, steps: list[str]) -> PlainRoute:
         return modules[owner](*(given if len(given) > 1 else given[0]))
 
     arguments = ", ".join(f"x{step}" for step in steps) if len(steps) > 1 else f"*x{steps[0]}"
-    return PlainRoute(f"{owner}({arguments})", run, is_doubtful=True)
+    return FunctionRoute(f"{owner}({arguments})", run, is_doubtful=True)

@@ -1,7 +1,6 @@
 """Run routes that are only being tried: guarded against bad indices, and in step on all ranks."""
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -11,16 +10,18 @@ from torch import Tensor
 
 from uniformity_monitor._core.errors import UnreachedError, is_out_of_memory, without_frames
 from uniformity_monitor._core.meeting import Meeting
-from uniformity_monitor._embed.embedder import Embedder
-from uniformity_monitor._embed.route import CutRoute, ModuleCall, Route, StepError
+from uniformity_monitor._embed.layer import Layer
+from uniformity_monitor._embed.route import Route
+from uniformity_monitor._embed.route_steps import ModuleCall, StepError
+from uniformity_monitor._embed.runner import LayerOutputs, Runner
+from uniformity_monitor._embed.traced_route import CutRoute
 from uniformity_monitor._isolation.randomness import all_streams
 from uniformity_monitor._locate.cut import Cut, Scissors, UncutError
-from uniformity_monitor._locate.layers import Layer
 from uniformity_monitor._locate.likeness import gap, moments_of
 from uniformity_monitor._locate.tape import Call, Tape
 from uniformity_monitor._locate.targets import Target
 from uniformity_monitor._torch.containers import leaves
-from uniformity_monitor._torch.taps import Taps
+from uniformity_monitor._torch.taps import Hook
 
 _MOST_OPENINGS = 8
 
@@ -34,26 +35,31 @@ class Run:
     cut: Cut
     scissors: Scissors
     route: CutRoute
-    outputs: dict[str, Any]
+    outputs: LayerOutputs
 
 
 @dataclass(frozen=True)
 class Trials:
     """The model must be isolated. Each method is a collective."""
 
-    embedder: Embedder
+    runner: Runner
     tape: Tape
     meeting: Meeting
 
     def run(
-        self, route: Route, layers: Sequence[Layer], view: Any, draw: int = 0
-    ) -> dict[str, Any] | Exception:
+        self,
+        route: Route,
+        layers: Sequence[Layer],
+        view: Any,
+        hooks: Sequence[Hook] = (),
+        draw: int = 0,
+    ) -> LayerOutputs | Exception:
         """What the route gives each layer, or its error."""
-        self.meeting.at(_calls_in(route))
-        self.embedder.seed(draw)
-        result: dict[str, Any] | Exception
+        self.meeting.at(route.called_paths)
+        self.runner.seed(draw)
+        result: LayerOutputs | Exception
         try:
-            result = self.embedder.run(route, layers, view, is_a_trial=True)
+            result = self.runner.run_with_hooks(route, layers, view, hooks, is_a_trial=True)
         except Exception as error:
             result = without_frames(error)
         ran_on_all = self.agree(not isinstance(result, Exception))
@@ -101,11 +107,10 @@ class Trials:
     def agree(self, holds: bool) -> bool:
         return all(self.meeting.gather("agreeing", holds))
 
-    @contextmanager
-    def noting_draws(self, calls: Sequence[Call]) -> Iterator[dict[Site, bool]]:
-        """The sites that draw random numbers, and whether what each returns is like its input."""
+    def sites_that_draw(self, run: Run, calls: Sequence[Call]) -> dict[Site, bool]:
+        """Return the sites that draw random numbers, and whether each returns its input's like."""
         drawing: dict[Site, bool] = {}
-        device = self.embedder.runtime.device
+        device = self.runner.device
 
         def around(site: Site, method: Callable[..., Any], args: Any, kwargs: Any) -> Any:
             before, given = all_streams(device), _first_tensor((args, kwargs))
@@ -121,15 +126,12 @@ class Trials:
                 if all_streams(device) != before:
                     drawing[site] = is_alike
 
-        with Taps() as taps:
-            for path, method in dict.fromkeys(call.site for call in calls):
-                taps.add(self.embedder.modules[path], method, partial(around, (path, method)))
-            yield drawing
-
-
-def _calls_in(route: Route) -> tuple[str, ...]:
-    steps = route.steps if isinstance(route, CutRoute) else ()
-    return tuple(step.path for step in steps if isinstance(step, ModuleCall))
+        hooks = [
+            Hook(self.runner.modules[path], method, partial(around, (path, method)))
+            for path, method in dict.fromkeys(call.site for call in calls)
+        ]
+        self.run(run.route, [target.layer for target in run.cut.targets], None, hooks)
+        return drawing
 
 
 def _first_tensor(data: Any) -> Tensor | None:

@@ -5,18 +5,18 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from uniformity_monitor._embed.grabs import Address, grabbed
-from uniformity_monitor._embed.route import PlainRoute, Route
+from uniformity_monitor._embed.capture import Address, capturing
+from uniformity_monitor._embed.layer import Layer
+from uniformity_monitor._embed.route import FunctionRoute, Route
+from uniformity_monitor._embed.step_routes import Located
 from uniformity_monitor._locate import likeness
 from uniformity_monitor._locate.cut import Cut, UncutError
 from uniformity_monitor._locate.feeds import Batches, Feed, Feeds
-from uniformity_monitor._locate.layers import Layer
 from uniformity_monitor._locate.other_passes import inputs_behind, other_calls
 from uniformity_monitor._locate.proof import RouteProof
-from uniformity_monitor._locate.reaching import plainly, reach_by_cut, reach_plainly
+from uniformity_monitor._locate.reaching import reach_by_cut, reach_plainly
 from uniformity_monitor._locate.reference import Reference, reference_for
 from uniformity_monitor._locate.search import OTHER_ROWS, STILL_RANDOM, at_trainings_size
-from uniformity_monitor._locate.step_routes import Located
 from uniformity_monitor._locate.targets import Target, whole_output
 from uniformity_monitor._locate.trials import Trials
 from uniformity_monitor._torch.containers import leaves
@@ -28,11 +28,11 @@ def by_users_forward(
     trials: Trials, options: Mapping[str, Sequence[Target]], batches: Batches
 ) -> dict[str, Located]:
     """For each name, the first of its targets that the function runs."""
-    views, forward = batches.held_out.views, trials.embedder.users_route
+    views, forward = batches.held_out.views, trials.runner.users_route
     assert forward is not None
     chosen = (_first_run(trials, targets, views) for targets in options.values())
     targets = [target for target in chosen if target]
-    located = {target.layer.name: Located(plainly(target.layer)) for target in targets}
+    located = {target.layer.name: Located(target.layer.untraced()) for target in targets}
     reference = reference_for(trials, _with_other_calls(trials, targets)) if targets else None
     if reference is None:
         return located
@@ -64,10 +64,10 @@ def by_users_forward(
 
 def _first_run(trials: Trials, targets: Sequence[Target], views: Sequence[Any]) -> Target | None:
     for target in targets if views else ():
-        attempt = partial(reach_plainly, trials.embedder, [target.layer], views[0])
+        attempt = partial(reach_plainly, trials.runner, [target.layer], views[0])
         is_run = True if len(targets) == 1 else trials.reaches(attempt)
         if is_run:
-            is_returned = plainly(target.layer).is_own_output
+            is_returned = target.layer.untraced().is_own_output
             return whole_output(target, item=target.layer.item) if is_returned else target
     return None
 
@@ -97,7 +97,7 @@ def _with_trainings_pooling(
     except UncutError:
         return {}
     layers = [target.layer for target in inner]
-    attempt = partial(reach_by_cut, trials.embedder, layers, route, feed.binding.held_out)
+    attempt = partial(reach_by_cut, trials.runner, layers, route, feed.binding.held_out)
     takes_it = trials.reaches(attempt)
     return {layer.name: Located(layer, route) for layer in layers} if takes_it else {}
 
@@ -110,7 +110,7 @@ def _by_route(located: Mapping[str, Located], forward: Route) -> list[tuple[Rout
     return list(routes.values())
 
 
-def _parting(trials: Trials, reference: Reference, forward: PlainRoute, view: Any) -> str:
+def _parting(trials: Trials, reference: Reference, forward: FunctionRoute, view: Any) -> str:
     """With the numbers, if the two already differ where they enter the first network."""
     calls = (c for value in reference.run.cut.needed if value.op for c in value.op.calls())
     first = min((call for call in calls if call.path), key=lambda call: call.start, default=None)
@@ -118,8 +118,8 @@ def _parting(trials: Trials, reference: Reference, forward: PlainRoute, view: An
         return OTHER_ROWS
     address, moments = {first.path: Address(*first.site, "input")}, []
     for route, given in ((reference.run.route, None), (forward, view)):
-        work = partial(trials.run, route, [], given)
-        found, _ = grabbed(work, address, trials.embedder.modules, may_stop=False)
+        with capturing(address, trials.runner.modules) as found:
+            trials.run(route, [], given)
         moments.append(next(map(likeness.moments_of, leaves(found)), None))
     gap = likeness.gap(*moments)
     return f"the input of `{first.path}` {gap}" if gap else OTHER_ROWS

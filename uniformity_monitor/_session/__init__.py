@@ -1,1 +1,1 @@
-"""One check, from batches to sinks, and what is remembered between checks."""
+"""The events of one fit or evaluation, and the steps of a check."""

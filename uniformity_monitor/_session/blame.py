@@ -7,10 +7,12 @@ from typing import Any
 import torch
 
 from uniformity_monitor._core.errors import SetupError, UnsettledError
+from uniformity_monitor._embed.plan import Plan
+from uniformity_monitor._embed.runner import Runner
 from uniformity_monitor._locate.layers import is_a_word, named_layer
 from uniformity_monitor._locate.tape import Tape
-from uniformity_monitor._session.collector import Collector
-from uniformity_monitor._session.settings import DEFAULT_SAMPLES, Settings
+from uniformity_monitor._sets.eval_set import EvalSet
+from uniformity_monitor._settings import DEFAULT_SAMPLES, Settings
 from uniformity_monitor._torch import roles
 from uniformity_monitor._torch.containers import leaves
 
@@ -18,28 +20,30 @@ _Form = tuple[int, ...] | int
 """The shape of one sample, or only its rank for tokens, whose length varies."""
 
 
-def is_users_mistake(error: Exception, collector: Collector, tape: Tape | None) -> bool:
-    """`tape` is the recorded training step, if there is one."""
-    settings = collector.settings
+def is_users_mistake(
+    error: SetupError, plan: Plan, runner: Runner, first: EvalSet | None, tape: Tape | None
+) -> bool:
+    """Return whether an argument is shown to be wrong. `tape` is the traced step, if any."""
+    settings = plan.settings
     if not isinstance(error, UnsettledError):
-        return isinstance(error, SetupError) and is_about_a_given_argument(error, settings)
+        return _is_about_a_given_argument(error, settings)
     # No route was found. That is the monitor's failure, unless an argument is shown to be wrong.
-    modules = collector.embedder.modules
+    modules = runner.modules
     named = {name: path for name, path in settings.layers.items() if path}
     if settings.forward or any(is_a_word(path, modules) for path in named.values()):
         return True
     chooses_inputs = settings.held_out is not None or settings.views is not None
     if tape is None:
         # A frozen model will have no step that could show more, and no training to lose.
-        is_frozen = not any(each.requires_grad for each in collector.embedder.model.parameters())
+        is_frozen = not any(each.requires_grad for each in runner.model.parameters())
         return is_frozen and (bool(named) or chooses_inputs)
     paths = [named_layer(name, path, modules).path for name, path in named.items()]
     if not all(any(roles.is_within(call.path, path) for call in tape.calls) for path in paths):
         return True
-    return chooses_inputs and _is_unlike_training(collector, tape)
+    return chooses_inputs and _is_unlike_training(plan, runner, first, tape)
 
 
-def is_about_a_given_argument(error: SetupError, settings: Settings) -> bool:
+def _is_about_a_given_argument(error: SetupError, settings: Settings) -> bool:
     given = {
         "layers": any(settings.layers.values()),
         "pool": any(settings.pool.values()),
@@ -51,12 +55,12 @@ def is_about_a_given_argument(error: SetupError, settings: Settings) -> bool:
     return not error.about or any(given[name] for name in error.about)
 
 
-def _is_unlike_training(collector: Collector, tape: Tape) -> bool:
+def _is_unlike_training(plan: Plan, runner: Runner, first: EvalSet | None, tape: Tape) -> bool:
     """Whether no held-out input has the form of anything that the training step was given."""
-    held_out: Any = collector.sample.views if collector.sample else None
-    if held_out is None and collector.source:
-        with suppress(Exception), collector.embedder.isolated():
-            held_out = collector.source.first_as_loaded()
+    held_out: Any = plan.sample.views if plan.sample else None
+    if held_out is None and first:
+        with suppress(Exception), runner.isolated():
+            held_out = first.first_raw_batch(runner.limit.rows)
     given = [value for call in tape.calls if call.parent is None for value in call.inputs.values()]
     trained = _forms((value.shape, value.dtype) for value in given) | _forms_in(tape.batch)
     return bool(trained) and trained.isdisjoint(_forms_in(held_out))

@@ -4,14 +4,21 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 
 from uniformity_monitor._core.console import Faults
-from uniformity_monitor._session.record import Record
-from uniformity_monitor.report import Alert
+from uniformity_monitor._core.diagnosis import Diagnosis
+from uniformity_monitor._core.position import Position
+from uniformity_monitor._embed.keys import FIRST, TRAINING_SUFFIX
+from uniformity_monitor._embed.plan import Plan
+from uniformity_monitor._locate.description import why_unverified
+from uniformity_monitor._record.record import Record
+from uniformity_monitor.report import Alert, Report
 from uniformity_monitor.rules import Rule
 from uniformity_monitor.rules._episodes import open_alerts, restate, review
+from uniformity_monitor.rules._intact import is_intact
+from uniformity_monitor.rules._status import BLIND, UNVERIFIED, status_of
 
 
 def new_alerts(
-    record: Record, layers: Iterable[str], rules: Sequence[Rule], faults: Faults
+    record: Record, layers: Iterable[str], rules: Sequence[Rule], console: Faults
 ) -> list[Alert]:
     """What the latest report of each layer adds to the record's alerts."""
     alerts = []
@@ -21,31 +28,30 @@ def new_alerts(
             # An evaluation after a fit does not reopen or end that fit's episodes.
             continue
         for rule in rules:
-            with faults.contained(f"The rule {rule.name}"):
+            with console.contained(f"The rule {rule.name}"):
                 alerts += review(layer, history, record.alerts, [rule])
     return alerts
 
 
 def still_critical(
-    record: Record, critical: Iterable[Alert], rules: Sequence[Rule], faults: Faults
+    record: Record, critical: Iterable[Alert], rules: Sequence[Rule], console: Faults
 ) -> list[Alert]:
     """These alerts as of the latest check. A resumed or deferred stop may find a run mending."""
     by_name, confirmed = {rule.name: rule for rule in rules}, []
     for alert in critical:
         history = record.history_of(alert.layer)
-        with faults.contained(f"The rule {alert.rule}"):
+        with console.contained(f"The rule {alert.rule}"):
             now = restate(alert, history, by_name[alert.rule])
             confirmed += [now] if now and now.severity == "critical" else []
     return confirmed
 
 
-def notices(
+def _monitor_alerts(
     rule: str,
     troubles: Mapping[str, str],
     settled: Iterable[str],
     earlier: Iterable[Alert],
-    epoch: int | None,
-    step: int | None,
+    at: Position,
 ) -> list[Alert]:
     """Alerts about the monitor itself: one for each new trouble, and for each that has ended."""
     ongoing = {alert.layer: alert for alert in open_alerts(earlier) if alert.rule == rule}
@@ -55,8 +61,8 @@ def notices(
             rule=rule,
             severity="warning",
             message=text,
-            since_epoch=epoch,
-            since_step=step,
+            since_epoch=at.epoch,
+            since_step=at.step,
         )
         for layer, text in troubles.items()
         if layer not in ongoing
@@ -66,11 +72,45 @@ def notices(
         for layer in settled
         if layer in ongoing and layer not in troubles
     ]
-    return [replace(alert, epoch=epoch, step=step) for alert in begun + ended]
+    return [replace(alert, epoch=at.epoch, step=at.step) for alert in begun + ended]
 
 
-def why_blind(errors: Mapping[str, Exception]) -> dict[str, str]:
-    """The message of each layer's `blind` alert."""
+def blind_alerts(
+    failures: Mapping[str, Exception], keys: Iterable[str], record: Record, at: Position
+) -> list[Alert]:
+    """Open a `blind` alert for each key that failed, and end those of the other `keys`."""
     lead = "Checks are failing, so nothing is judged until one succeeds."
-    causes = {key: f"{type(error).__name__}: {error}".strip() for key, error in errors.items()}
-    return {key: f"{lead} {cause.splitlines()[0][:300]}" for key, cause in causes.items()}
+    causes = {key: f"{type(error).__name__}: {error}".strip() for key, error in failures.items()}
+    messages = {key: f"{lead} {cause.splitlines()[0][:300]}" for key, cause in causes.items()}
+    return _monitor_alerts(BLIND, messages, keys, record.alerts, at)
+
+
+def unverified_alerts(plan: Plan, record: Record, at: Position) -> list[Alert]:
+    """Open or end each layer's `unverified` alert."""
+    messages = {plan.keys.of(name): why_unverified(plan, name) for name in plan.unverified}
+    traced = [plan.keys.of(name) for name in plan.settings.layers if name in plan.traced.located]
+    return _monitor_alerts(UNVERIFIED, messages, traced, record.alerts, at)
+
+
+def is_healthy(record: Record, plan: Plan) -> bool:
+    """Return whether the judged layers have no alert, and show no sign of one to come."""
+    # Unverified values stop nothing, but a fall in them is reason enough to keep older weights.
+    keys = {*plan.keys.judged, *record.history.keys() & plan.keys.logged}
+    alerts = record.open_alerts(plan.settings.rules)
+    is_quiet = all(status_of(alert) == "cannot_judge" for alert in alerts)
+    return is_quiet and all(is_intact(record.history_of(key)) for key in keys)
+
+
+def comparable_baseline(baseline: dict[str, Report], plan: Plan) -> dict[str, Report]:
+    """Leave out the layers whose checks get other values than the monitor's own route gives."""
+    foreign = [name for name, agrees in plan.agreement.items() if not agrees]
+    if plan.sets[FIRST].key_suffix == TRAINING_SUFFIX:
+        foreign += plan.unverified
+    left_out = {key for name in foreign for key in plan.keys.of_layer(name)}
+    return {key: report for key, report in baseline.items() if key not in left_out}
+
+
+def is_about(diagnosis: Diagnosis | None, alert: Alert) -> bool:
+    """Return whether the diagnosis was made for this layer at this check."""
+    own = diagnosis and (diagnosis.layer, diagnosis.epoch, diagnosis.step)
+    return own == (alert.layer, alert.epoch, alert.step)

@@ -1,20 +1,24 @@
 """How alerts and verdicts are worded on the console."""
 
+import math
 from collections.abc import Callable, Sequence
 from itertools import takewhile
 
 from uniformity_monitor._core.metric_table import METRICS
 from uniformity_monitor._core.moments import moment, order
 from uniformity_monitor._core.parts import FEWEST_IN_A_GROUP
+from uniformity_monitor._core.position import Position
 from uniformity_monitor._core.resume import story_of
-from uniformity_monitor._session.record import Record
+from uniformity_monitor._embed.keys import Keys
+from uniformity_monitor._record.record import Record
+from uniformity_monitor._settings import Settings
 from uniformity_monitor._sinks.scenes import Scene
 from uniformity_monitor.report import Alert, Report
 from uniformity_monitor.rules._advice import without_advice
 from uniformity_monitor.rules._readings import QUALITIES
 from uniformity_monitor.rules._standing import fall_in, last_healthy
 from uniformity_monitor.rules._status import status_of
-from uniformity_monitor.rules._verdict import Quality, has_a_fit, of_the_fit
+from uniformity_monitor.rules._verdict import ENDED, Quality, has_a_fit, of_the_fit
 
 WayBack = Callable[[str | None, float | None], str]
 """From the healthy checkpoint's path and a safe rate, to the line that a front end's user runs."""
@@ -94,7 +98,7 @@ def what_next(record: Record, way_back: WayBack, *, is_after_the_onset: bool = F
     ]
 
 
-def after_a_fit(scene: Scene, judged: Sequence[Sequence[str]]) -> str:
+def _after_a_fit(scene: Scene, judged: Sequence[Sequence[str]]) -> str:
     """The verdict, with the measure that fell, or else the quality of a layer that is judged.
 
     `judged` holds each layer's keys. Its sets stand side by side, since one may gain as another
@@ -125,6 +129,40 @@ def _change_in_quality(scene: Scene, key: str) -> str:
     return f"{key}: {quality.label} {quality.change.replace('→', 'to')}" if quality else ""
 
 
-def after_an_evaluation(scene: Scene) -> str:
-    """The verdict, or nothing if the run has had a fit, whose verdict stands."""
+def conclusion(scene: Scene, keys: Keys, last_check: Position) -> str:
+    """Return the closing line. After a fit, an evaluation has none, since the verdict stands."""
+    if not last_check.is_evaluation:
+        return _after_a_fit(scene, keys.judged_by_layer)
     return "" if has_a_fit(scene.history) else f"Evaluation: {scene.verdict}"
+
+
+def nothing_can_be_measured(error: Exception) -> str:
+    return (
+        f"Nothing can be measured, and training goes on. {type(error).__name__}: {error}\n"
+        "Set strict=True to raise instead."
+    )
+
+
+def limit_in_force(limit: float, now: float) -> str:
+    return (
+        f"resume_lr={limit:g} is in force: the learning rate is {now:.3g} now, "
+        f"and will not exceed {limit:g}."
+    )
+
+
+def why_it_ended(record: Record, finding: str, at: Position, way_back: WayBack) -> str:
+    """Return the `stop_reason` of a fit that ran to its end with non-finite weights."""
+    when = "" if at.is_evaluation else f" at {moment(at.epoch, at.step)}"
+    sentences = [f"{ENDED}{when} with non-finite weights.", finding]
+    return " ".join([*sentences, *what_next(record, way_back)])
+
+
+def too_few_checks(checks: float, settings: Settings) -> str:
+    """A sentence for the user, if a run with this many checks could never be stopped."""
+    needed = max((getattr(rule, "patience", 1) for rule in settings.rules), default=0)
+    if not settings.stop_on_collapse or checks >= needed + 1:
+        return ""
+    return (
+        f"This run has too few checks to be stopped before its end: {math.floor(checks)}, "
+        f'and a stop comes after {needed} bad ones. Set every_n_steps="auto".'
+    )

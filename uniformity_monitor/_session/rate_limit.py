@@ -12,8 +12,8 @@ from weakref import WeakKeyDictionary
 
 from torch.optim import Optimizer
 
-from uniformity_monitor._diagnose.training import JUMP
-from uniformity_monitor._session.rates import groups_of
+from uniformity_monitor._record.training import JUMP
+from uniformity_monitor._session.rates import Rates, groups_of
 from uniformity_monitor._torch._compat import takes_step_hooks
 
 _LIMITS: WeakKeyDictionary[Optimizer, "RateLimit"] = WeakKeyDictionary()
@@ -153,3 +153,17 @@ def _optimisers_in(outermost: Any) -> list[Optimizer]:
                     seen.add(id(part))
                     found.append(part)
     return [each for each in found if isinstance(each, Optimizer) and takes_step_hooks(each)]
+
+
+def limit_learning_rate(
+    rates: Rates, resume_lr: float | None, stored: tuple[float, float] | None, step: int
+) -> RateLimit | None:
+    """Put `resume_lr` in force, or else the limit that is `stored` from an earlier resume."""
+    rate, peak = stored or (None, 0.0)
+    if resume_lr and resume_lr != rate:
+        rate, peak = resume_lr, rates.peak(step)
+    if not rate:
+        return None
+    limit = RateLimit(rates.optimisers, rate, peak)
+    limit.attach()
+    return limit

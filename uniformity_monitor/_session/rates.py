@@ -11,7 +11,7 @@ from typing import Any
 
 from torch import Tensor
 
-from uniformity_monitor._diagnose.training import Setting
+from uniformity_monitor._record.training import Setting
 from uniformity_monitor._torch._compat import mark_initial_step
 
 _MOST_SIMULATED_STEPS = 100_000
@@ -22,6 +22,8 @@ class Rates:
     optimisers: Sequence[Any]
     schedulers: Sequence[tuple[Any, float]]
     """Each with the number of times that it steps in the run, which may be infinite."""
+    given: Sequence[float] = ()
+    """The learning rates that the user's code set, before the checkpoint replaced them."""
 
     def bases(self) -> list[float]:
         """Each group's learning rate as the user set it, before any schedule."""

@@ -24,5 +24,13 @@ class Runtime:
     own_sampler: Callable[[Any], Any] = lambda sampler: sampler
     """The user's sampler, from one that the framework may have wrapped."""
     progress_bar: bool = False
+    loss: Any = None
+    """The framework's loss object, if it has one. A diagnosis quotes its settings."""
+    matryoshka_width: int | None = None
+    """The fewest leading columns that the loss trains as an embedding of their own."""
     observable: bool = True
     """False if the whole training step is compiled, where a tap would see nothing."""
+
+    @property
+    def is_sharded(self) -> bool:
+        return self.sharded_root is not None

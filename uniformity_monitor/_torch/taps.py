@@ -1,11 +1,11 @@
 """Taps on modules. They wrap methods, because a hook misses a direct call to `forward`."""
 
 import copy
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
 from types import MethodType
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -61,16 +61,30 @@ def tappable(modules: Mapping[str, nn.Module]) -> Iterator[tuple[str, nn.Module]
             yield path, module
 
 
-class Taps:
-    """They may stay on while the user's own code runs, which may copy or compile the model."""
+class Hook(NamedTuple):
+    """A function that runs around each call of a module's method."""
 
-    def __init__(self) -> None:
+    module: nn.Module
+    method: str
+    around: Around
+
+
+class Taps:
+    """Attaches hooks until `remove` is called, or until the end of a `with` block.
+
+    They may stay on while the user's own code runs, which may copy or compile the model.
+    """
+
+    def __init__(self, hooks: Iterable[Hook] = ()) -> None:
         self._taps: list[_Tap] = []
         self._guarded: set[int] = set()
         self._forwards: dict[int, tuple[Around, Around]] = {}
-
-    def __bool__(self) -> bool:
-        return bool(self._taps)
+        try:
+            for hook in hooks:
+                self.add(*hook)
+        except BaseException:
+            self.remove()
+            raise
 
     def __enter__(self) -> "Taps":
         return self

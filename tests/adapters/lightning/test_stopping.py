@@ -10,7 +10,8 @@ from lightning.pytorch.callbacks import ModelCheckpoint
 
 from tests.models import Collapsing, X, held_out, loader_of, rows, train_loader, trainer_with
 from uniformity_monitor import RepresentationMonitor, UniformityMonitor, analyze, rules
-from uniformity_monitor._session.record import Record
+from uniformity_monitor._record.record import Record
+from uniformity_monitor._record.state import from_state, to_state
 from uniformity_monitor._sinks.jsonl import read_log
 
 pytestmark = pytest.mark.filterwarnings("ignore:You defined a `validation_step`", "ignore:.*exists")
@@ -229,12 +230,12 @@ def test_the_state_of_1000_wide_checks_is_small_and_whole():
         centred_spectrum=spectrum,
         spectrum_ranks=(),
     )
-    record, loaded, file = Record(), Record(), io.BytesIO()
+    record, file = Record(), io.BytesIO()
     for epoch in range(1000):
-        record.add("projector", replace(wide, epoch=epoch))
-    torch.save(record.state(), file)
+        record.add({"projector": replace(wide, epoch=epoch)})
+    torch.save(to_state(record), file)
     assert file.tell() < 2e6
-    loaded.load(torch.load(io.BytesIO(file.getvalue()), weights_only=True))
+    loaded = from_state(torch.load(io.BytesIO(file.getvalue()), weights_only=True))
     assert loaded == record
     assert record.history["projector"][-1].spectrum == spectrum
     oldest = record.history["projector"][0]

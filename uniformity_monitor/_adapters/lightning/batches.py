@@ -7,43 +7,51 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
+from uniformity_monitor._adapters.held_out import held_out_sets, loader_set
 from uniformity_monitor._adapters.lightning import _compat
 from uniformity_monitor._adapters.lightning.environment import to_device
+from uniformity_monitor._data.batch import Reader
 from uniformity_monitor._data.loaders import apart_from_training, can_be_read_apart
 from uniformity_monitor._data.parking import samples_that_fit
-from uniformity_monitor._data.sources import LoaderSource, TrainingSource
+from uniformity_monitor._embed.runner import Runner
 from uniformity_monitor._isolation.randomness import preserved_rng
-from uniformity_monitor._session.held_out import held_out_sets
-from uniformity_monitor._session.lifecycle import Lifecycle
+from uniformity_monitor._sets.eval_set import EvalSet
+from uniformity_monitor._sets.loader_set import LoaderSet
+from uniformity_monitor._sets.training_set import TrainingSet
+from uniformity_monitor._sets.validation_set import ValidationSet
+from uniformity_monitor._settings import Settings
 from uniformity_monitor._torch.containers import leaves
+from uniformity_monitor._torch.runtime import Runtime
 
 _VALIDATION = "the validation loader"
 
 
-def choose_for_fit(lifecycle: Lifecycle, trainer: Any, batch: Any, *, by_step: bool) -> None:
-    """`batch` is the first training batch, which `held_out=` makes unnecessary."""
-    collector = lifecycle.collector
+def sets_for_fit(
+    runner: Runner, trainer: Any, batch: Any, batches_per_check: float, *, by_step: bool
+) -> list[EvalSet]:
+    """`batch` is the first training batch, which is not needed if there is `held_out=`."""
     loader, n_batches = evaluation_loader(trainer)
-    if collector.settings.held_out is not None:
-        lifecycle.use(held_out_sets(collector.embedder, collector.settings, batch))
-    elif by_step and _is_usable(loader, n_batches):
-        lifecycle.use(collector.loader_source(loader, _VALIDATION))
-    elif by_step or not validates(trainer):
-        lifecycle.use(_training_source(lifecycle, trainer, batch))
-    elif loader is None:
-        lifecycle.use(_before_the_first_validation(lifecycle, trainer, batch), math.inf)
-    else:
-        choose_for_evaluation(lifecycle, trainer)
+    if runner.settings.held_out is not None:
+        return held_out_sets(runner, batch)
+    if by_step and _is_usable(loader, n_batches):
+        return [loader_set(loader, _VALIDATION, runner)]
+    if by_step or not validates(trainer):
+        return [_training_set(runner, trainer, batch, batches_per_check)]
+    if loader is None:
+        return [_before_the_first_validation(runner, trainer, batch)]
+    return sets_for_evaluation(runner, trainer)
 
 
-def choose_for_evaluation(lifecycle: Lifecycle, trainer: Any) -> None:
-    collector = lifecycle.collector
-    if collector.settings.held_out is not None:
-        lifecycle.use(held_out_sets(collector.embedder, collector.settings))
-        return
-    name = "the test loader" if trainer.testing else _VALIDATION
+def sets_for_evaluation(runner: Runner, trainer: Any) -> list[EvalSet]:
+    if runner.settings.held_out is not None:
+        return held_out_sets(runner)
+    return [validation_set(trainer, runner.settings, runner.runtime)]
+
+
+def validation_set(trainer: Any, settings: Settings, runtime: Runtime) -> ValidationSet:
+    label = "the test loader" if trainer.testing else _VALIDATION
     loader, n_batches = evaluation_loader(trainer)
-    lifecycle.use(collector.loader_source(loader, name), n_batches)
+    return ValidationSet(loader, label, n_batches, settings, runtime)
 
 
 def validates(trainer: Any) -> bool:
@@ -65,31 +73,33 @@ def _first_of(loaders: Any) -> Any:
     return loaders
 
 
-def _training_source(lifecycle: Lifecycle, trainer: Any, batch: Any) -> TrainingSource:
-    settings, runtime = lifecycle.collector.settings, lifecycle.collector.runtime
-    reader, preview = settings.reader(), None
+def _training_set(runner: Runner, trainer: Any, batch: Any, batches_per_check: float) -> EvalSet:
+    settings, runtime = runner.settings, runner.runtime
+    reader, preview = Reader.of(settings), None
     fitting = runtime.peers.everyone(lambda: samples_that_fit(batch))
     most = min([settings.max_samples, *(each * runtime.peers.shards for each in fitting if each)])
     if (loader := apart_from_training(trainer.train_dataloader)) is not None:
         # As many samples as a check will have, since ranks and retrieval depend on that.
         rows = min((tensor.size(0) for tensor in leaves(batch) if tensor.ndim), default=math.inf)
-        trained = lifecycle.batches_per_check * rows * runtime.peers.shards
+        trained = batches_per_check * rows * runtime.peers.shards
         budget = max(int(min(most, trained)), 2)
         as_in_training = replace(runtime, transfer=lambda raw: to_device(trainer, raw))
-        preview = LoaderSource(loader, "the training loader", budget, reader, as_in_training)
-    return TrainingSource(batch, most, reader, runtime, preview)
+        preview = LoaderSet(loader, "the training loader", budget, reader, as_in_training)
+    return TrainingSet(batch, most, reader, runtime, preview)
 
 
-def _before_the_first_validation(lifecycle: Lifecycle, trainer: Any, batch: Any) -> LoaderSource:
+class PlaceholderSet(ValidationSet):
+    """One training batch, which stands in until Lightning has made the validation loader."""
+
+
+def _before_the_first_validation(runner: Runner, trainer: Any, batch: Any) -> ValidationSet:
     """Lightning has not asked for the loader yet, and the baseline cannot wait."""
-    collector, loader = lifecycle.collector, None
-    with suppress(Exception), preserved_rng(collector.runtime.device):
+    loader = None
+    with suppress(Exception), preserved_rng(runner.device):
         loader = _first_of(_compat.validation_loaders(trainer))
-    is_usable = collector.runtime.peers.all_of(_is_usable(loader, 1))
-    if is_usable:
-        return collector.loader_source(loader, _VALIDATION)
-    lifecycle.forgo_baseline()
-    return collector.loader_source([batch], _VALIDATION)
+    is_usable = runner.peers.all_of(_is_usable(loader, 1))
+    kind, data = (ValidationSet, loader) if is_usable else (PlaceholderSet, [batch])
+    return kind(data, _VALIDATION, math.inf, runner.settings, runner.runtime)
 
 
 def _is_usable(loader: Any, n_batches: float) -> bool:

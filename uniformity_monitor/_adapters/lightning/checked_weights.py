@@ -13,7 +13,7 @@ from fsspec.core import url_to_fs
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
-from uniformity_monitor._session.checkpoint_reading import read_checkpoint, require_plain_weights
+from uniformity_monitor._checkpoints.reading import read_checkpoint, require_plain_weights
 from uniformity_monitor._torch._compat import is_ordinary
 
 _KEY = "uniformity_monitor_weights"

@@ -3,7 +3,7 @@
 import math
 import os
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -62,16 +62,20 @@ def to_device(trainer: Any, batch: Any) -> Any:
     return trainer.strategy.batch_to_device(batch, dataloader_idx=0)
 
 
-def rates_of(trainer: Any) -> Rates:
+def total_steps(trainer: Any) -> float:
     steps = trainer.estimated_stepping_batches
-    steps = math.inf if steps < 0 else steps
+    return math.inf if steps < 0 else float(steps)
+
+
+def rates_of(trainer: Any, given: Sequence[float]) -> Rates:
+    steps = total_steps(trainer)
     epochs = trainer.max_epochs if (trainer.max_epochs or 0) > 0 else math.inf
     configs = trainer.lr_scheduler_configs
     # Under manual optimisation the interval says nothing, and a scheduler may step at each batch.
     is_manual = not trainer.lightning_module.automatic_optimization
     lengths = [steps if is_manual or each.interval == "step" else epochs for each in configs]
     schedulers = [(c.scheduler, n / c.frequency) for c, n in zip(configs, lengths, strict=True)]
-    return Rates(trainer.optimizers, schedulers)
+    return Rates(trainer.optimizers, schedulers, given)
 
 
 def step_after_the_curves(trainer: Any) -> int:

@@ -5,11 +5,13 @@ import os
 import tempfile
 import uuid
 import weakref
+from dataclasses import replace
 from pathlib import Path
 
 import torch
 
-from uniformity_monitor._session.record import Record
+from uniformity_monitor._embed.step_routes import StepRoutes
+from uniformity_monitor._record.record import Record
 
 
 class Handoff:
@@ -22,21 +24,17 @@ class Handoff:
         self._parent = os.getpid()
         weakref.finalize(self, _remove, self._file, self._parent)
 
-    def leave(self, record: Record) -> None:
+    def leave(self, record: Record, traced: StepRoutes) -> None:
         if getattr(multiprocessing.parent_process(), "pid", None) == self._parent:
             self._folder.mkdir(0o700)
-            contents = [record.state(), record.verified, record.step_routes, record.kept]
-            torch.save(contents, self._file)
+            torch.save((replace(record, tracks={}), traced), self._file)
 
-    def take(self, record: Record) -> None:
+    def take(self) -> tuple[Record, StepRoutes] | None:
         if os.getpid() != self._parent or not self._file.exists():
-            return
-        state, record.verified, record.step_routes, kept = torch.load(
-            self._file, "cpu", weights_only=False
-        )
+            return None
+        record, traced = torch.load(self._file, "cpu", weights_only=False)
         _remove(self._file, self._parent)
-        record.load(state)
-        record.kept = kept
+        return record, traced
 
 
 def _remove(file: Path, parent: int) -> None:

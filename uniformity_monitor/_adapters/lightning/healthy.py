@@ -10,13 +10,14 @@ import fsspec
 from fsspec.core import url_to_fs
 
 from uniformity_monitor._adapters.lightning.checked_weights import add_to, copy_of
+from uniformity_monitor._checkpoints import files
+from uniformity_monitor._checkpoints.reading import read_checkpoint
 from uniformity_monitor._isolation.randomness import preserved_rng
-from uniformity_monitor._session import checkpoint_files as files
-from uniformity_monitor._session.checkpoint_reading import read_checkpoint
-from uniformity_monitor._session.record import Record
+from uniformity_monitor._record.record import Record
+from uniformity_monitor._record.state import to_state
 from uniformity_monitor._torch.runtime import Runtime
 from uniformity_monitor._torch.sharding import is_a
-from uniformity_monitor._torch.taps import Taps, replaced_method
+from uniformity_monitor._torch.taps import Hook, Taps, replaced_method
 
 _STATE_IN_A_FOLDER = "uniformity_monitor.json"
 
@@ -26,9 +27,9 @@ class HealthyFile:
 
     move_to_new_name = staticmethod(files.move_to_new_name)
 
-    def __init__(self, trainer: Any, suffix: str, runtime: Runtime, record: Record) -> None:
-        self._trainer, self._suffix, self._record = trainer, suffix, record
-        self._peers, self._is_sharded = runtime.peers, runtime.sharded_root is not None
+    def __init__(self, trainer: Any, suffix: str, runtime: Runtime) -> None:
+        self._trainer, self._suffix = trainer, suffix
+        self._peers, self._is_sharded = runtime.peers, runtime.is_sharded
         self._checked: dict[str, Any] = {}
         self._name_in_the_plugin: str | None = None
 
@@ -55,10 +56,10 @@ class HealthyFile:
     def forget_checked_weights(self) -> None:
         self._checked = {}
 
-    def write(self, draft: str) -> str | None:
+    def write(self, draft: str, record: Record) -> str | None:
         if self._name_in_the_plugin is None:
             self._save(draft)
-            if self._peers.from_rank_zero(lambda: self._finish(draft)):
+            if self._peers.from_rank_zero(lambda: self._finish(draft, record)):
                 return None
             names = files.versions_of(self.default_path)
             self._name_in_the_plugin = self._peers.from_rank_zero(
@@ -76,12 +77,23 @@ class HealthyFile:
         states = read_checkpoint(path)["callbacks"]
         return [state for key, state in states.items() if str(key).startswith("UniformityMonitor")]
 
-    def _finish(self, draft: str) -> bool:
+    @staticmethod
+    def resume_command(path: str | None, learning_rate: float | None) -> str:
+        if path is None:
+            return "UniformityMonitor(..., keep_healthy_checkpoint=True)"
+        monitor = (
+            f", callbacks=[UniformityMonitor(..., resume_lr={learning_rate:g})]"
+            if learning_rate
+            else ""
+        )
+        return f"Trainer(...{monitor}).fit(model, ..., ckpt_path={path!r})"
+
+    def _finish(self, draft: str, record: Record) -> bool:
         """Whether the draft is a file or a folder, and not hidden in a plugin's own storage."""
         file_system, place = url_to_fs(draft)
         if file_system.isdir(place):
             with fsspec.open(os.path.join(draft, _STATE_IN_A_FOLDER), "w") as file:
-                json.dump(self._record.state(), file)
+                json.dump(to_state(record), file)
         if file_system.exists(place):
             return True
         if self._plugin_has(draft):
@@ -128,21 +140,13 @@ class HealthyFile:
         self._peers.each(write)
 
 
-def line_to_go_on(path: str | None, rate: float | None) -> str:
-    if path is None:
-        return "UniformityMonitor(..., keep_healthy_checkpoint=True)"
-    monitor = f", callbacks=[UniformityMonitor(..., resume_lr={rate:g})]" if rate else ""
-    return f"Trainer(...{monitor}).fit(model, ..., ckpt_path={path!r})"
-
-
 def after_the_models_hook(module: Any, hook: str, then: Callable[[], None]) -> Taps:
     """Call `then` once, after the model's own hook, which Lightning runs after the callbacks'."""
-    taps = Taps()
 
     def around(method: Callable[..., Any], args: Any, kwargs: Any) -> None:
         taps.remove()
         method(*args, **kwargs)
         then()
 
-    taps.add(module, hook, around)
+    taps = Taps([Hook(module, hook, around)])
     return taps

@@ -9,8 +9,8 @@ from typing import Any
 import torch
 
 from uniformity_monitor._adapters.lightning.environment import key_for
+from uniformity_monitor._core.console import Faults
 from uniformity_monitor._core.metric_table import METRICS
-from uniformity_monitor._session.engine import Engine
 from uniformity_monitor._session.printed import sought_backwards
 from uniformity_monitor._session.rate_limit import RateLimit
 from uniformity_monitor._torch.sharding import is_a
@@ -20,16 +20,17 @@ _HUGE = 1e30
 _NEVER = 2**62
 
 
-def log(trainer: Any, engine: Engine, step: int, *, at_once: bool = False) -> None:
+def log(
+    trainer: Any, values: Mapping[str, float], step: int, console: Faults, *, at_once: bool = False
+) -> None:
     """Log through `self.log`, or `at_once` where that would wait for log_every_n_steps."""
-    values = engine.scalars()
     # `self.log` gives every logger the same key, so those that one must rename are sent directly.
     direct = {
         key: value
         for key, value in values.items()
         if at_once or any(key_for(logger, key) != key for logger in trainer.loggers)
     }
-    with engine.faults.contained("Logging"):
+    with console.contained("Logging"):
         for key, value in values.items():
             # All ranks hold the same value, so `max` changes nothing, where a mean would round.
             trainer.lightning_module.log(
@@ -41,28 +42,25 @@ def log(trainer: Any, engine: Engine, step: int, *, at_once: bool = False) -> No
                 batch_size=1,
             )
     if direct:
-        log_directly(trainer, engine, step, direct)
+        log_directly(trainer, direct, step, console)
 
 
-def log_directly(
-    trainer: Any, engine: Engine, step: int, values: Mapping[str, float] | None = None
-) -> None:
+def log_directly(trainer: Any, values: Mapping[str, float], step: int, console: Faults) -> None:
     """Between epochs, `self.log` would wait for a multiple of log_every_n_steps."""
     for logger in trainer.loggers:
-        with engine.faults.contained(f"Logging to {type(logger).__name__}"):
-            named = {key_for(logger, key): v for key, v in (values or engine.scalars()).items()}
+        with console.contained(f"Logging to {type(logger).__name__}"):
+            named = {key_for(logger, key): v for key, v in values.items()}
             logger.log_metrics(named, step=step)
 
 
 @contextmanager
-def moved_to(step: int, trainer: Any, engine: Engine) -> Iterator[None]:
+def moved_to(step: int, trainer: Any, own: Container[str]) -> Iterator[None]:
     """A new Trainer evaluates at step 0, and TensorBoard drops a curve beyond a new point."""
 
     def log_metrics(log: Any, metrics: Mapping[str, float], *args: Any, **kwargs: Any) -> None:
         log({key: value for key, value in metrics.items() if key not in own}, *args, **kwargs)
         log({key: value for key, value in metrics.items() if key in own}, step)
 
-    own = engine.scalars()
     with ExitStack() as stack:
         for logger in (each for each in trainer.loggers if is_a(each, "TensorBoardLogger")):
             apart = partial(log_metrics, logger.log_metrics)
@@ -70,8 +68,8 @@ def moved_to(step: int, trainer: Any, engine: Engine) -> Iterator[None]:
         yield
 
 
-def log_rate(trainer: Any, engine: Engine, rate: float) -> None:
-    with engine.faults.contained("Logging"):
+def log_rate(trainer: Any, rate: float, console: Faults) -> None:
+    with console.contained("Logging"):
         trainer.lightning_module.log("learning_rate_in_force", rate, on_step=True, batch_size=1)
 
 
@@ -87,9 +85,11 @@ def with_rates_in_force(trainer: Any, limit: RateLimit) -> Iterator[None]:
 
 
 @contextmanager
-def without_stale_readings(trainer: Any, engine: Engine) -> Iterator[None]:
+def without_stale_readings(
+    trainer: Any, names: Iterable[str], fresh: Iterable[str]
+) -> Iterator[None]:
     """Have Lightning skip a ReduceLROnPlateau whose key the latest check has not measured."""
-    stale = watched_keys(trainer, engine.keys.all()).keys() - engine.scalars().keys()
+    stale = watched_keys(trainer, names).keys() - fresh
     with ExitStack() as stack:
         for config in trainer.lr_scheduler_configs:
             if config.monitor in stale:
@@ -119,14 +119,14 @@ def watched_keys(trainer: Any, names: Iterable[str], epoch: int | None = None) -
     }
 
 
-def note_wrong_modes(trainer: Any, keys: Container[str], engine: Engine) -> None:
+def note_wrong_modes(trainer: Any, keys: Container[str], console: Faults) -> None:
     """Lightning's readers minimise unless told otherwise, and most of the metrics should rise."""
     for reader in _readers(trainer, keys):
         seeker = _seeker(reader)
         if other := {"min": "max", "max": "min"}.get(getattr(seeker, "mode", "")):
             name, remedy = type(seeker).__name__, f'mode="{other}"'
             if note := sought_backwards(reader.monitor, name, remedy, seeks_highest=other == "min"):
-                engine.reporter.say_once(note, note)
+                console.say_once(note, note)
 
 
 def hold_patience(trainer: Any, keys: Container[str], held: dict[int, int], *, blind: bool) -> None:

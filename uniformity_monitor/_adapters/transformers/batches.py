@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Callable, Mapping, Sized
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -9,6 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.data import DataLoader, Dataset, IterableDataset
 
+from uniformity_monitor._adapters.held_out import loader_set
 from uniformity_monitor._adapters.transformers import _compat
 from uniformity_monitor._adapters.transformers.collators import (
     Tokeniser,
@@ -30,16 +32,16 @@ from uniformity_monitor._adapters.transformers.sentences import (
     matching_scores,
     trains_sentences,
 )
-from uniformity_monitor._core.console import say
+from uniformity_monitor._core.console import Faults
 from uniformity_monitor._core.errors import SetupError
-from uniformity_monitor._data.batch import GROUPS_KEY
+from uniformity_monitor._data.batch import GROUPS_KEY, Reader
 from uniformity_monitor._data.loaders import first_items, scattered
-from uniformity_monitor._data.sources import LoaderSource, TrainingSource
 from uniformity_monitor._data.views import main_tensor
+from uniformity_monitor._embed.runner import Runner
 from uniformity_monitor._isolation.randomness import preserved_rng, seed
-from uniformity_monitor._session.collector import Collector
-from uniformity_monitor._session.held_out import FIRST, Sets
-from uniformity_monitor._session.settings import Settings
+from uniformity_monitor._sets.eval_set import EvalSet
+from uniformity_monitor._sets.loader_set import LoaderSet
+from uniformity_monitor._settings import Settings
 from uniformity_monitor._torch.containers import leaves
 from uniformity_monitor._torch.sharding import is_a
 
@@ -47,28 +49,32 @@ _TRAINING = "the training set, logged under _train keys. Set eval_dataset for he
 _FEWEST_IN_A_BATCH = 2
 _AXES_OF_AN_IMAGE = 3
 
+_MakeSet = Callable[..., LoaderSet]
+"""`loader_set`, with the label and the name filled in."""
 
-def sets_for(collector: Collector, trainer: Any, evaluated: Any = None) -> Sets:
-    """`evaluated` is the dataset of an evaluation outside training, which may be another."""
-    sets, origin = _chosen(collector.settings.held_out, trainer, evaluated)
-    sources, are_required = {}, collector.settings.held_out is not None
-    for key, data in sets.items():
-        name = f"{origin.rstrip('=')}[{key!r}]" if key else origin
+
+def sets_for(runner: Runner, trainer: Any, console: Faults, evaluated: Any = None) -> list[EvalSet]:
+    """`evaluated` is the dataset of an evaluation outside training, which may be another one."""
+    data_by_name, origin = _chosen(runner.settings.held_out, trainer, evaluated)
+    is_given = runner.settings.held_out is not None
+    sets: list[EvalSet] = []
+    for name, data in data_by_name.items():
+        label = f"{origin.rstrip('=')}[{name!r}]" if name else origin
+        make = partial(
+            loader_set, label=label, runner=runner, name=name, is_training_data=origin == _TRAINING
+        )
         try:
-            with preserved_rng(collector.runtime.device):
-                seed(0, collector.runtime.device)
-                sources[key] = _source(collector, trainer, data, name)
+            with preserved_rng(runner.device):
+                seed(0, runner.device)
+                sets.append(_set_of(runner.settings, trainer, data, make))
         except Exception as error:
-            if are_required or not sources:
+            if is_given or not sets:
                 raise
-            if collector.runtime.peers.rank == 0:
-                say(f"{name} cannot be read, and is left out. {type(error).__name__}: {error}")
-        else:
-            sources[key].suffix = TrainingSource.suffix if origin == _TRAINING else ""
-    if evaluated is not None and isinstance(trainer.eval_dataset, Mapping) and not are_required:
+            console.say(f"{label} cannot be read, and is left out. {type(error).__name__}: {error}")
+    if evaluated is not None and isinstance(trainer.eval_dataset, Mapping) and not is_given:
         # The Trainer evaluates its sets one at a time, and only some may have groups.
-        sources[FIRST].reader.may_lack = ("groups", "labels")
-    return Sets.of(sources, are_required=are_required)
+        sets[0].reader.allow_missing("groups", "labels")
+    return sets
 
 
 def holds_pairs(settings: Settings, trainer: Any) -> bool:
@@ -96,38 +102,36 @@ def _chosen(held_out: Any, trainer: Any, evaluated: Any) -> tuple[dict[str, Any]
         message = "The Trainer has no dataset. Set held_out= to a DataLoader or a Dataset."
         raise SetupError(message, about=["held_out"])
     if not isinstance(data, Mapping):
-        return {FIRST: data}, origin
+        return {"": data}, origin
     if origin == _TRAINING:
-        return {FIRST: next(iter(data.values()))}, origin
+        return {"": next(iter(data.values()))}, origin
     return {str(key): each for key, each in data.items()}, origin
 
 
-def _source(collector: Collector, trainer: Any, data: Any, name: str) -> LoaderSource:
-    given = collector.settings.held_out is not None
+def _set_of(settings: Settings, trainer: Any, data: Any, make: _MakeSet) -> LoaderSet:
+    given = settings.held_out is not None
     if isinstance(data, DataLoader) or (isinstance(data, Sized) and not len(data)):
-        return collector.loader_source(data, name)
+        return make(data)
     # A collator may make its random generator at its first call.
     collator = copy.copy(trainer.data_collator)
     first = first_item(data) if is_a_table(data) else None
     # A table of `datasets` holds samples, whatever their shape.
     may_hold_batches = not isinstance(data, Dataset) and not hasattr(data, "column_names")
     if given and may_hold_batches and _is_a_batch(first, trainer):
-        return collector.loader_source(data, name)
-    column = collector.settings.groups
+        return make(data)
+    column = settings.groups
     if isinstance(first, Mapping):
         first = {key: value for key, value in first.items() if key != column}
     if trains_sentences(trainer) or (given and is_text(first)):
-        return _text_source(collector, trainer, data, name, collator)
+        return _set_of_texts(settings, trainer, data, collator, make)
     if isinstance(column, str):
         collator = WithGroups(_compat.removing_unused_columns(trainer, collator), column)
     else:
         data, collator = _compat.without_unused_columns(trainer, data, collator)
-    return _batched(collector, trainer, data, collator, name)
+    return _batched(trainer, data, collator, make)
 
 
-def _batched(
-    collector: Collector, trainer: Any, data: Any, collator: Callable[..., Any], name: str
-) -> LoaderSource:
+def _batched(trainer: Any, data: Any, collator: Callable[..., Any], make: _MakeSet) -> LoaderSet:
     """In batches as large as training's, unless its first step shows that it runs fewer at once."""
     args = trainer.args
     size = max(args.per_device_eval_batch_size, args.per_device_train_batch_size)
@@ -142,9 +146,7 @@ def _batched(
         persistent_workers=bool(workers) and args.dataloader_persistent_workers,
         multiprocessing_context=start_method if workers else None,
     )
-    source = collector.loader_source(loader, name)
-    source.evaluated_rows = args.per_device_eval_batch_size
-    return source
+    return make(loader, evaluated_rows=args.per_device_eval_batch_size)
 
 
 def _is_a_batch(item: Any, trainer: Any) -> bool:
@@ -168,11 +170,11 @@ def _axes_of_a_sample(item: Mapping[str, Any], trainer: Any) -> int:
     return _AXES_OF_AN_IMAGE if "pixel_values" in item else 1
 
 
-def _text_source(
-    collector: Collector, trainer: Any, data: Any, name: str, collator: Callable[..., Any]
-) -> LoaderSource:
-    chosen_by_user = not is_default_views(collector.settings.views)
-    budget, like = collector.settings.max_samples, _training_row(trainer)
+def _set_of_texts(
+    settings: Settings, trainer: Any, data: Any, collator: Callable[..., Any], make: _MakeSet
+) -> LoaderSet:
+    chosen_by_user = not is_default_views(settings.views)
+    budget, like = settings.max_samples, _training_row(trainer)
     if isinstance(data, IterableDataset) or not isinstance(data, Sized):
         items = first_items(data, budget)
         places = list(range(len(items)))
@@ -180,7 +182,7 @@ def _text_source(
         table: Any = data
         places = scattered(len(data), budget)
         items = [table[index] for index in places]
-    column = collector.settings.groups
+    column = settings.groups
     rows = [as_row(item, like) for item in items]
     # The column of groups is no text to embed, so it joins the rows again at the end.
     groups = (
@@ -188,7 +190,7 @@ def _text_source(
     )
     if column not in (*LABEL_COLUMNS, DATASET_NAME):
         rows = [{key: value for key, value in row.items() if key != column} for row in rows]
-    given = collector.settings.held_out is not None
+    given = settings.held_out is not None
     if given and not set(input_columns(rows[0])) & _mapped_columns(collator):
         rows = [_renamed(row, like) for row in rows]
     if not trains_sentences(trainer):
@@ -203,8 +205,8 @@ def _text_source(
     loss = loss.get(rows[0].get(DATASET_NAME)) if isinstance(loss, Mapping) else loss
     by_softmax = isinstance(loss, nn.Module) and any(is_a(m, "SoftmaxLoss") for m in loss.modules())
     matches = len(columns) == 1 or matching_scores(rows, classes, by_softmax=by_softmax)
-    negatives = bool(matches) and not chosen_by_user and has_negatives(rows[0], collector.settings)
-    kept = 2 if matches or collector.settings.pair else 1
+    negatives = bool(matches) and not chosen_by_user and has_negatives(rows[0], settings)
+    kept = 2 if matches or settings.pair else 1
     dropped = [] if chosen_by_user or negatives else columns[kept:]
     rows = [{key: value for key, value in row.items() if key not in dropped} for row in rows]
     if groups:
@@ -213,18 +215,17 @@ def _text_source(
     # Texts of like length need little padding, which is most of the cost of short ones.
     lengths = [sum(len(row[c]) for c in columns if isinstance(row.get(c), str)) for row in rows]
     order = sorted(range(len(rows)), key=lambda index: -lengths[index])
-    source = _batched(collector, trainer, [rows[index] for index in order], collator, name)
-    source.origins = [places[index] for index in order]
-    if negatives:
-        source.reader.negatives = partial(_later_columns, trainer)
-    if len(columns) > 1 and source.reader.labels is None:
-        # The label is the pair's, and says nothing of either text alone.
-        source.reader.labels = False
-    if not matches and collector.settings.pair:
+    if not matches and settings.pair:
         matches = partial(torch.zeros_like, dtype=torch.bool)
-    if callable(matches):
-        source.reader.scores = partial(_scores, matches)
-    return source
+    reader = replace(
+        Reader.of(settings),
+        negatives=partial(_later_columns, trainer) if negatives else None,
+        # The label of a pair says nothing of either text alone.
+        labels=False if len(columns) > 1 and settings.labels is None else settings.labels,
+        scores=partial(_scores, matches) if callable(matches) else None,
+    )
+    make = partial(make, reader=reader, origins=[places[index] for index in order])
+    return _batched(trainer, [rows[index] for index in order], collator, make)
 
 
 def _later_columns(trainer: Any, batch: Any) -> list[Any]:

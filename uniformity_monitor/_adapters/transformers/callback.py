@@ -9,40 +9,42 @@ from dataclasses import replace
 from functools import partial
 from typing import Any, Literal
 
+from uniformity_monitor._adapters.arguments import (
+    Layers,
+    parse_settings,
+    require_known_stoppers,
+    require_rate,
+)
+from uniformity_monitor._adapters.base import MonitorBase
+from uniformity_monitor._adapters.cadence import AUTO, Cadence, automatic_samples
 from uniformity_monitor._adapters.transformers import batches, environment
 from uniformity_monitor._adapters.transformers._compat import (
     calling_trainer,
     output_folder,
     resumed_checkpoint,
 )
+from uniformity_monitor._adapters.transformers.adapter import TransformersAdapter
 from uniformity_monitor._adapters.transformers.bases import TrainerCallback
 from uniformity_monitor._adapters.transformers.checked_weights import load_checked_weights
-from uniformity_monitor._adapters.transformers.healthy import (
-    KEY_PREFIX,
-    HealthyFolder,
-    line_to_go_on,
-)
+from uniformity_monitor._adapters.transformers.healthy import KEY_PREFIX, HealthyFolder
 from uniformity_monitor._adapters.transformers.hub import hide_logs
 from uniformity_monitor._adapters.transformers.sentences import (
     as_towers,
     first_columns,
     for_sentences,
     has_towers,
-    narrowest_width,
     trains_sentences,
 )
-from uniformity_monitor._adapters.transformers.stage import Stage
-from uniformity_monitor._core.console import Faults, say
+from uniformity_monitor._core.console import say
 from uniformity_monitor._core.extras import require_extra
-from uniformity_monitor._embed.outputs import Pool
-from uniformity_monitor._locate.step_routes import StepRoutes
-from uniformity_monitor._session.cadence import AUTO, Cadence, automatic_samples
-from uniformity_monitor._session.collector import Collector
-from uniformity_monitor._session.findings import Findings
-from uniformity_monitor._session.keys import suffix_among
-from uniformity_monitor._session.lifecycle import Lifecycle
-from uniformity_monitor._session.record import Record
-from uniformity_monitor._session.settings import Layers, Settings, require_rate
+from uniformity_monitor._core.position import Position
+from uniformity_monitor._embed.runner import Runner
+from uniformity_monitor._embed.step_routes import StepRoutes
+from uniformity_monitor._record.record import Record
+from uniformity_monitor._record.state import from_state
+from uniformity_monitor._session.session import Session, Siblings
+from uniformity_monitor._sets.eval_set import EvalSet
+from uniformity_monitor._settings import Pool, Settings
 from uniformity_monitor._sinks.registry import Sinks
 from uniformity_monitor._torch._compat import unwrapped
 from uniformity_monitor.report import Alert
@@ -50,7 +52,7 @@ from uniformity_monitor.rules import Rule
 from uniformity_monitor.rules._verdict import has_a_fit
 
 
-class TransformersMonitor(Findings, TrainerCallback):
+class TransformersMonitor(MonitorBase, TrainerCallback):
     """Measures embeddings under a Hugging Face Trainer, logs them, and can stop a ruined run.
 
     Example::
@@ -113,17 +115,14 @@ class TransformersMonitor(Findings, TrainerCallback):
         require_extra("transformers", "transformers", "TransformersMonitor")
         self._suits_samples = max_samples is None
         max_samples = automatic_samples(math.inf) if max_samples is None else max_samples
-        self._settings = Settings.of(locals(), finds_sets=True)
+        super().__init__(parse_settings(locals(), finds_sets=True))
         by_epoch = every_n_epochs is not None and every_n_steps == AUTO
         epochs = 1 if every_n_epochs is None else every_n_epochs
         self._cadence = Cadence(epochs, None if by_epoch else every_n_steps)
         self._jsonl = jsonl
         self._keeps_healthy = keep_healthy_checkpoint
         self._resume_lr = require_rate(resume_lr)
-        self._record = Record()
-        self._stage: Stage | None = None
         self._resources = ExitStack()
-        self._faults = Faults(strict=strict)
 
     def on_init_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         trainer = calling_trainer(state)
@@ -134,37 +133,36 @@ class TransformersMonitor(Findings, TrainerCallback):
         # A monitor that was added later has missed `on_init_end`, so its last run may be open.
         self._finish()
         trainer = calling_trainer(state)
-        key = f"{KEY_PREFIX}{', '.join(self._settings.layers)}{self._suffix(trainer)}"
+        suffix = self._siblings(_monitors(trainer)).suffix
+        key = f"{KEY_PREFIX}{', '.join(self._settings.layers)}{suffix}"
         is_resumed = bool(state.global_step) or key in state.stateful_callbacks
-        self._record = Record()
+        self._record, self._traced = Record(), StepRoutes()
         if key in state.stateful_callbacks:
-            with self._faults.contained("Reading the monitor's state"):
-                self._record.load(json.loads(state.stateful_callbacks[key]))
-            self._record.restart()
-        with self._faults.contained_unless_a_mistake("Starting the monitor"):
-            self._stage = self._new_stage(trainer, key)
+            with self._console.contained("Reading the monitor's state"):
+                self._record = from_state(json.loads(state.stateful_callbacks[key])).restarted()
+        self._start(partial(self._new_adapter, trainer, key))
         if is_resumed:
-            self._pass_on(Stage.take_up, self._resume_lr, resumed_checkpoint(trainer))
-        self._pass_on(Stage.training_start)
+            self._send(TransformersAdapter.on_resume, self._resume_lr, resumed_checkpoint(trainer))
+        self._send(TransformersAdapter.on_train_begin)
 
     def on_step_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        self._pass_on(Stage.step_start)
+        self._send(TransformersAdapter.on_step_begin)
 
     def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        self._pass_on(Stage.step_end, control)
+        self._send(TransformersAdapter.on_step_end, control)
 
     def on_epoch_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        self._pass_on(Stage.epoch_end, control)
+        self._send(TransformersAdapter.on_epoch_end, control)
 
     def on_evaluate(
         self, args: Any, state: Any, control: Any, metrics: Any = None, **given: Any
     ) -> None:
-        if self._stage:
+        if self._adapter:
             return
-        trainer, values = calling_trainer(state), {}
+        trainer = calling_trainer(state)
+        values: Mapping[str, float] = {}
         has_trained = has_a_fit(self._record.history)
-        contain = self._faults.contained if has_trained else self._faults.contained_unless_a_mistake
-        with contain("An evaluation"):
+        with self._console.contained("An evaluation", raises_setup_errors=not has_trained):
             values = self._evaluate(trainer, given.get("eval_dataloader"))
         if trainer.hp_search_backend is not None:
             # A search's default objective is the sum of all the entries.
@@ -178,7 +176,7 @@ class TransformersMonitor(Findings, TrainerCallback):
 
     def on_push_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         if self._jsonl is True and state.is_world_process_zero:
-            with self._faults.contained("Keeping the log off the Hub"):
+            with self._console.contained("Keeping the log off the Hub"):
                 hide_logs(args.output_dir)
 
     def on_log(self, args: Any, state: Any, control: Any, logs: Any = None, **_: Any) -> None:
@@ -187,11 +185,11 @@ class TransformersMonitor(Findings, TrainerCallback):
             self.on_train_end(args, state, control)
 
     def on_train_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        self._pass_on(Stage.training_end)
+        self._send(TransformersAdapter.on_train_end)
         self._finish()
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_stage": None, "_resources": ExitStack()}
+        return {**vars(self), "_adapter": None, "_resources": ExitStack()}
 
     def _train(self, train: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         try:
@@ -199,12 +197,7 @@ class TransformersMonitor(Findings, TrainerCallback):
         finally:
             self._finish()
 
-    def _pass_on(self, event: Callable[..., None], *arguments: Any) -> None:
-        if stage := self._stage:
-            with stage.lifecycle.containment.hook():
-                event(stage, *arguments)
-
-    def _new_stage(self, trainer: Any, key: str) -> Stage | None:
+    def _new_adapter(self, trainer: Any, key: str) -> TransformersAdapter | None:
         args, state = trainer.args, trainer.state
         if why := environment.why_it_stays_out(trainer):
             if state.is_world_process_zero:
@@ -214,69 +207,66 @@ class TransformersMonitor(Findings, TrainerCallback):
             batch = args.train_batch_size * args.gradient_accumulation_steps * args.world_size
             samples = automatic_samples(state.max_steps * batch)
             self._settings = replace(self._settings, max_samples=samples)
-        collector = self._collector(trainer, None)
-        lifecycle = Lifecycle(
-            collector,
-            environment.sinks_of(trainer, self._jsonl, self._resources),
+        runtime, siblings = environment.runtime_of(trainer), self._siblings(_monitors(trainer))
+        folder = os.path.join(output_folder(trainer), f"healthy{siblings.suffix}")
+        session = Session(
+            unwrapped(trainer.model),
+            _settings_for(trainer, self._settings),
+            runtime,
             self._record,
-            store=self._store(trainer, collector, key),
+            store=HealthyFolder(trainer, runtime, key, folder),
+            sinks=environment.sinks_of(trainer, self._jsonl, self._resources),
             keeps_healthy=self._keeps_healthy,
-            suffix=self._suffix(trainer),
-            others=[monitor for monitor in _monitors(trainer) if monitor is not self],
-            way_back=line_to_go_on,
+            siblings=siblings,
         )
-        lifecycle.engine.examiner.loss_object = getattr(trainer, "loss", None)
-        with lifecycle.containment.setting_up():
-            sets = batches.sets_for(collector, trainer)
-            self._settings.require_stoppers_among(filter(None, [sets.first_name, *sets.further]))
-            lifecycle.use(sets)
-        return Stage(trainer, lifecycle, self._cadence, key)
 
-    def _store(self, trainer: Any, collector: Collector, key: str) -> HealthyFolder:
-        folder = os.path.join(output_folder(trainer), f"healthy{self._suffix(trainer)}")
-        return HealthyFolder(trainer, collector.embedder, self._record, key, folder)
+        def choose_sets(runner: Runner) -> list[EvalSet]:
+            sets = batches.sets_for(runner, trainer, session.console)
+            require_known_stoppers(self._settings, [each.name for each in sets if each.name])
+            return sets
 
-    def _collector(self, trainer: Any, step_routes: StepRoutes | None) -> Collector:
-        settings = self._settings
-        if trains_sentences(trainer):
-            chosen = settings.views or settings.forward or any(settings.layers.values())
-            unnamed = not chosen and has_towers(trainer.model)
-            if unnamed and batches.holds_pairs(settings, trainer):
-                settings = as_towers(settings)
-            settings = for_sentences(settings, partial(first_columns, trainer))
-        model, runtime = unwrapped(trainer.model), environment.runtime_of(trainer)
-        collector = Collector(model, settings, runtime, step_routes)
-        collector.embedder.narrowest = narrowest_width(trainer)
-        return collector
+        session.use_sets(choose_sets)
+        return TransformersAdapter(session, trainer, runtime, self._cadence, key)
 
-    def _suffix(self, trainer: Any) -> str:
-        monitors = _monitors(trainer)
-        earlier = monitors[: monitors.index(self)]
-        return suffix_among(self._settings, (other._settings for other in earlier))
-
-    def _evaluate(self, trainer: Any, loader: Any) -> dict[str, float]:
-        """A check outside training, which has no epoch or step and stops nothing."""
+    def _evaluate(self, trainer: Any, loader: Any) -> Mapping[str, float]:
+        """Make a check outside training, which has no epoch or step and stops nothing."""
         if environment.why_it_stays_out(trainer):
             return {}
-        dataset = getattr(loader, "dataset", None)
-        collector = self._collector(trainer, self._record.step_routes)
-        is_usable = isinstance(dataset, Sized) and len(dataset) > 1
-        sinks, suffix = Sinks(log=environment.log_path(trainer, self._jsonl)), self._suffix(trainer)
-        store = self._store(trainer, collector, "")
-        own = Lifecycle(collector, sinks, self._record, store=store, trains=False, suffix=suffix)
-        with closing(own):
-            with own.containment.setting_up():
-                own.use(batches.sets_for(collector, trainer, dataset if is_usable else None))
-            own.check(None, None, trainer.state.global_step)
-            return own.engine.scalars()
+        runtime, dataset = environment.runtime_of(trainer), getattr(loader, "dataset", None)
+        dataset = dataset if isinstance(dataset, Sized) and len(dataset) > 1 else None
+        session = Session(
+            unwrapped(trainer.model),
+            _settings_for(trainer, self._settings),
+            runtime,
+            self._record,
+            store=HealthyFolder(trainer, runtime, key="", default_path=""),
+            sinks=Sinks(log=environment.log_path(trainer, self._jsonl)),
+            siblings=Siblings(self._siblings(_monitors(trainer)).suffix),
+            evaluates_with=self._traced,
+        )
+        with closing(session):
+            session.use_sets(
+                lambda runner: batches.sets_for(runner, trainer, session.console, dataset)
+            )
+            result = session.check(Position(None, None, trainer.state.global_step))
+            self._record = session.record
+            return result.scalars
 
     def _finish(self) -> None:
-        stage, self._stage = self._stage, None
-        with self._faults.contained("Closing the monitor"), self._resources:
-            if stage:
-                stage.close(concludes=_monitors(stage.trainer)[-1:] == [self])
+        with self._console.contained("Closing the monitor"), self._resources:
+            super()._finish()
 
 
 def _monitors(trainer: Any) -> list[TransformersMonitor]:
     callbacks = trainer.callback_handler.callbacks
     return [callback for callback in callbacks if isinstance(callback, TransformersMonitor)]
+
+
+def _settings_for(trainer: Any, settings: Settings) -> Settings:
+    """Under sentence-transformers, watch the sentence embedding, or each of two towers."""
+    if not trains_sentences(trainer):
+        return settings
+    is_chosen = settings.views or settings.forward or any(settings.layers.values())
+    if not is_chosen and has_towers(trainer.model) and batches.holds_pairs(settings, trainer):
+        settings = as_towers(settings)
+    return for_sentences(settings, partial(first_columns, trainer))

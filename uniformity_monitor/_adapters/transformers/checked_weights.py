@@ -14,7 +14,7 @@ from safetensors.torch import load_file, load_model
 from torch import Tensor, nn
 
 from uniformity_monitor._adapters.transformers import _compat
-from uniformity_monitor._session.checkpoint_reading import read_checkpoint, require_plain_weights
+from uniformity_monitor._checkpoints.reading import read_checkpoint, require_plain_weights
 from uniformity_monitor._torch.sharding import is_a
 
 _OWN_FILE, _TRAINERS_FILE = "checked_weights.pt", "model.safetensors"

@@ -11,10 +11,13 @@ from typing import Any
 
 from uniformity_monitor._adapters.transformers import _compat
 from uniformity_monitor._adapters.transformers.checked_weights import save_checked_weights
-from uniformity_monitor._embed.embedder import Embedder
+from uniformity_monitor._checkpoints.files import move_behind_new_link
+from uniformity_monitor._isolation.isolated import isolated
 from uniformity_monitor._isolation.randomness import preserved_rng
-from uniformity_monitor._session.checkpoint_files import move_behind_new_link
-from uniformity_monitor._session.record import Record
+from uniformity_monitor._record.record import Record
+from uniformity_monitor._record.state import to_state
+from uniformity_monitor._torch._compat import unwrapped
+from uniformity_monitor._torch.runtime import Runtime
 
 KEY_PREFIX = "uniformity_monitor: "
 """How the key of a monitor's record in the Trainer's state begins."""
@@ -29,7 +32,7 @@ def epoch_of(state: Any) -> int:
 
 def store_record(trainer: Any, key: str, record: Record) -> None:
     """As one string, which the Trainer does not spread over a line for each number."""
-    trainer.state.stateful_callbacks[key] = json.dumps(record.state())
+    trainer.state.stateful_callbacks[key] = json.dumps(to_state(record))
 
 
 @dataclass(frozen=True)
@@ -37,8 +40,7 @@ class HealthyFolder:
     """A link to a folder like the Trainer's checkpoints. `save_total_limit` does not count it."""
 
     trainer: Any
-    embedder: Embedder
-    record: Record
+    runtime: Runtime
     key: str
     default_path: str
 
@@ -48,41 +50,48 @@ class HealthyFolder:
     def optimisers(self) -> list[Any]:
         return [self.trainer.optimizer]
 
-    def write(self, draft: str) -> None:
-        for step in (self._begin, self._save_weights, self._save_progress, self._finish):
-            self.embedder.runtime.peers.everyone(partial(step, draft))
+    def write(self, draft: str, record: Record) -> None:
+        begin = partial(self._begin, record)
+        for step in (begin, self._save_weights, self._save_progress, self._finish):
+            self.runtime.peers.everyone(partial(step, draft))
 
     @staticmethod
     def read_states(path: str) -> list[Mapping[str, Any]]:
         stored = json.loads(Path(path, _TRAINER_STATE).read_bytes())["stateful_callbacks"]
         return [json.loads(text) for key, text in stored.items() if key.startswith(KEY_PREFIX)]
 
-    def _begin(self, draft: str) -> None:
-        store_record(self.trainer, self.key, self.record)
+    @staticmethod
+    def resume_command(path: str | None, learning_rate: float | None) -> str:
+        if path is None:
+            return "TransformersMonitor(..., keep_healthy_checkpoint=True)"
+        monitor = (
+            f", callbacks=[TransformersMonitor(..., resume_lr={learning_rate:g})]"
+            if learning_rate
+            else ""
+        )
+        return f"Trainer(...{monitor}).train(resume_from_checkpoint={path!r})"
+
+    def _begin(self, record: Record, draft: str) -> None:
+        store_record(self.trainer, self.key, record)
         if self.trainer.args.should_save:
             os.makedirs(draft, exist_ok=True)
 
     def _save_weights(self, draft: str) -> None:
         # sentence-transformers runs the model, and draws examples, for its model card.
-        with self.embedder.isolated():
+        with isolated(
+            unwrapped(self.trainer.model), self.runtime.device, self.runtime.sharded_root
+        ):
             _compat.save_weights(self.trainer, draft)
 
     def _save_progress(self, draft: str) -> None:
         if not self.trainer.args.save_only_model:
-            with preserved_rng(self.embedder.runtime.device):
+            with preserved_rng(self.runtime.device):
                 _compat.save_progress(self.trainer, draft)
 
     def _finish(self, draft: str) -> None:
         if self.trainer.args.should_save:
             # It may hold a Hub token, and a resume does not read it.
             Path(draft, "training_args.bin").unlink(missing_ok=True)
-            if self.embedder.runtime.sharded_root is None:
-                save_checked_weights(self.embedder.model, draft)
+            if not self.runtime.is_sharded:
+                save_checked_weights(unwrapped(self.trainer.model), draft)
             self.trainer.state.save_to_json(os.path.join(draft, _TRAINER_STATE))
-
-
-def line_to_go_on(path: str | None, rate: float | None) -> str:
-    if path is None:
-        return "TransformersMonitor(..., keep_healthy_checkpoint=True)"
-    monitor = f", callbacks=[TransformersMonitor(..., resume_lr={rate:g})]" if rate else ""
-    return f"Trainer(...{monitor}).train(resume_from_checkpoint={path!r})"

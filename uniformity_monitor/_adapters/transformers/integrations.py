@@ -14,12 +14,12 @@ _SERVED_OTHERWISE = (
 )
 
 
-def tell_integrations(trainer: Any, scalars: Mapping[str, float], faults: Faults) -> None:
+def tell_integrations(trainer: Any, scalars: Mapping[str, float], console: Faults) -> None:
     """Through `on_log`. `Trainer.log` would also print them, keep them, and skip its next log."""
     for callback in trainer.callback_handler.callbacks:
         if scalars and not is_a(callback, *_SERVED_OTHERWISE):
             handler, logs = copy.copy(trainer.callback_handler), {**scalars}
             handler.callbacks, logs["epoch"] = [callback], trainer.state.epoch or 0.0
-            with faults.contained(f"Logging to {type(callback).__name__}"):
+            with console.contained(f"Logging to {type(callback).__name__}"):
                 given = trainer.args, trainer.state, copy.copy(trainer.control)
                 handler.call_event("on_log", *given, logs=logs)

@@ -9,8 +9,8 @@ from typing import Any
 from torch import Tensor, nn
 
 from uniformity_monitor._data.loaders import first_items
-from uniformity_monitor._locate.layers import TowerName, joint_name
-from uniformity_monitor._session.settings import Settings
+from uniformity_monitor._locate.layers import TowerName
+from uniformity_monitor._settings import Settings, joint_name
 from uniformity_monitor._torch.sharding import is_a
 
 LABEL_COLUMNS = ("label", "labels", "score", "scores")
@@ -46,8 +46,8 @@ def as_towers(settings: Settings) -> Settings:
     """The settings for a model with towers, either of which can collapse alone."""
     names = "query", "document"
     stoppers = tuple(name for name in settings.stop_on_collapse if name not in settings.layers)
-    if settings.names_a_layer_to_stop():
-        stoppers += (*names, str(joint_name(names)))
+    if settings.names_a_layer_to_stop:
+        stoppers += (*names, joint_name(names))
     return replace(
         settings,
         pair=names,

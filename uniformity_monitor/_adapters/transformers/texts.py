@@ -22,20 +22,20 @@ from uniformity_monitor._adapters.transformers.sentences import (
 )
 from uniformity_monitor._data.batch import GROUPS_KEY
 from uniformity_monitor._data.loaders import BATCH_SIZE, first_items
-from uniformity_monitor._session.settings import Settings
+from uniformity_monitor._settings import Settings
 from uniformity_monitor.functional._labels import as_labels
 
 
 def for_a_sentence_model(settings: Settings, model: nn.Module) -> Settings:
     """The settings as they are, unless it is such a model and every set is a table of texts."""
-    sets = settings.named_sets() or {"": settings.held_out}
+    sets = settings.named_sets or {"": settings.held_out}
     are_texts = all(_holds_texts(each) for each in sets.values())
     can_tokenise = hasattr(model, "encode") and hasattr(model, "tokenize")
     if not (can_tokenise and are_texts) or settings.views or settings.forward:
         return settings
     column = settings.groups if isinstance(settings.groups, str) else None
     loaders = {name: _loader(data, model, column) for name, data in sets.items()}
-    held_out = loaders if settings.named_sets() else loaders[""]
+    held_out = loaders if settings.named_sets else loaders[""]
     return for_sentences(replace(settings, held_out=held_out), itemgetter("views"))
 
 

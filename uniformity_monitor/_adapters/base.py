@@ -1,0 +1,204 @@
+"""What all monitors and all adapters share."""
+
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack
+from typing import TYPE_CHECKING, Any
+
+from torch import nn
+
+from uniformity_monitor._core.console import Faults
+from uniformity_monitor._core.diagnosis import Diagnosis
+from uniformity_monitor._core.extras import require_extra
+from uniformity_monitor._core.metric_table import is_joint
+from uniformity_monitor._embed.step_routes import StepRoutes
+from uniformity_monitor._record.record import Record
+from uniformity_monitor._record.state import from_state, to_state
+from uniformity_monitor._session.session import Session, Siblings
+from uniformity_monitor._settings import Settings
+from uniformity_monitor._torch._compat import unwrapped
+from uniformity_monitor._torch.sharding import is_sharded
+from uniformity_monitor.report import Alert, Report
+from uniformity_monitor.rules._status import Status
+from uniformity_monitor.rules._verdict import Grounds, of_the_fit
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+
+class Adapter:
+    """Turns one framework's hooks into the events of a Session, for one fit or evaluation."""
+
+    def __init__(self, session: Session) -> None:
+        self.session, self._console = session, session.console
+        self._until_closed = ExitStack()
+
+    def close(self) -> None:
+        self._until_closed.close()
+        self.session.close()
+
+
+class MonitorBase:
+    """The attributes that users read, and the life of the adapter that fills them."""
+
+    _load_weights: Callable[[nn.Module, str], None]
+    """Loads a healthy checkpoint in the framework's format into a model."""
+
+    def __init__(self, settings: Settings) -> None:
+        self._settings = settings
+        self._console = Faults(strict=settings.strict)
+        self._adapter: Adapter | None = None
+        self._record = Record()
+        """While there is an adapter, its session has the current record instead."""
+        self._traced = StepRoutes()
+        """What the latest fit traced, for a later evaluation. No checkpoint holds routes."""
+
+    @property
+    def history(self) -> dict[str, list[Report]]:
+        """Each layer's reports, oldest first."""
+        return self._current_record().history
+
+    @property
+    def baseline(self) -> dict[str, Report]:
+        """Each layer's report from before the first optimiser step. It is not in `history`."""
+        return self._current_record().baseline
+
+    @property
+    def alerts(self) -> list[Alert]:
+        """Every alert so far."""
+        return self._current_record().alerts
+
+    @property
+    def status(self) -> Status:
+        """The verdict so far: "healthy", "cannot_judge", "warning" or "collapsed"."""
+        record = self._current_record()
+        status = record.grounds(self._settings.rules).verdict(record.stop_reason).status
+        return "cannot_judge" if status == "healthy" and not record.history else status
+
+    @property
+    def stop_reason(self) -> str | None:
+        """Why the run was stopped, or a plain loop should stop; or None."""
+        return self._current_record().stop_reason
+
+    @property
+    def diagnosis(self) -> Diagnosis | None:
+        """Why and where the latest episode began, or None if there has been none."""
+        return self._current_record().diagnosis
+
+    @property
+    def verified(self) -> dict[str, bool | None]:
+        """For each layer, whether the monitor's pass matches a real training step.
+
+        It is None where the two could not be compared, or have not been yet.
+        """
+        return dict(self._current_record().verified) or dict.fromkeys(self._settings.layers)
+
+    @property
+    def healthy_checkpoint(self) -> str | None:
+        """The path of this run's healthy checkpoint, or None while there is no such file."""
+        kept = self._current_record().kept
+        return kept.path if kept and kept.is_intact() else None
+
+    def restore(self, model: nn.Module) -> None:
+        """Load the weights that the healthy checkpoint's check measured into the model.
+
+        No code from the file is run.
+
+        Raises:
+            ValueError: This run has no healthy checkpoint, or the model is sharded.
+        """
+        path = self.healthy_checkpoint
+        if path is None:
+            raise ValueError(_why_there_is_no_checkpoint(self._current_record()))
+        if is_sharded(model):
+            raise ValueError(
+                f"The model's weights are sharded. Resume from {path} with your Trainer, or "
+                "give restore() a whole model."
+            )
+        self._load_weights(unwrapped(model), path)
+
+    def to_dataframe(self) -> Any:
+        """The history as a pandas DataFrame: a row for each layer and check, and its metrics."""
+        require_extra("pandas", "pandas", "to_dataframe()")
+        import pandas
+
+        columns = ["layer", "epoch", "step", "n_samples", "dim"]
+        rows = [
+            {"layer": layer, **{name: getattr(r, name) for name in columns[1:]}, **r.metrics}
+            for layer, reports in self.history.items()
+            for r in reports
+        ]
+        table = pandas.DataFrame(rows, columns=None if rows else columns)
+        return table.astype({"epoch": "Int64", "step": "Int64"})
+
+    def plot(self) -> "Figure":
+        """The history as a matplotlib Figure: quality, effective rank, uniformity and spectrum.
+
+        Raises:
+            ValueError: There has been no check yet.
+        """
+        from uniformity_monitor._plots import comparison_figure
+
+        if not self.history:
+            raise ValueError("There is nothing to plot before the first check.")
+        # A pair has no spectrum, and its retrieval is its first tower's.
+        layers = {k: of_the_fit(v) for k, v in self.history.items() if not is_joint(v[-1])}
+        return comparison_figure(layers, self.baseline)
+
+    def state_dict(self) -> dict[str, Any]:
+        """The history and alerts, for a checkpoint."""
+        return to_state(self._current_record())
+
+    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        """Go on from a checkpoint."""
+        if self._adapter:
+            self._adapter.session.load(from_state(state_dict))
+        else:
+            self._record = from_state(state_dict)
+
+    def _current_record(self) -> Record:
+        return self._adapter.session.record if self._adapter else self._record
+
+    def _verdict_grounds(self) -> tuple[Grounds, str | None]:
+        record = self._current_record()
+        return record.grounds(self._settings.rules), record.stop_reason
+
+    def _siblings(self, monitors: Sequence["MonitorBase"]) -> Siblings:
+        """Return this monitor's place among all the monitors of a run, which are in order."""
+        earlier, own = monitors[: monitors.index(self)], self._settings.layers.keys()
+        clashes = sum(bool(own & other._settings.layers.keys()) for other in earlier)
+        return Siblings(
+            suffix=f"_{clashes + 1}" if clashes else "",
+            verdicts=lambda: [other._verdict_grounds() for other in monitors if other is not self],
+            prints_verdict=monitors[-1] is self,
+        )
+
+    def _start(self, make_adapter: Callable[[], Adapter | None]) -> None:
+        with self._console.contained("Starting the monitor", raises_setup_errors=True):
+            self._adapter = make_adapter()
+
+    def _send(self, event: Callable[..., None], *arguments: Any) -> None:
+        """Call a method of the adapter, if there is one, so that no error reaches training."""
+        if adapter := self._adapter:
+            with adapter.session.guard():
+                event(adapter, *arguments)
+
+    def _finish(self) -> None:
+        if adapter := self._adapter:
+            session, self._adapter = adapter.session, None
+            self._record, self._traced = session.record, session.plan.traced
+            with self._console.contained("Closing the monitor"):
+                adapter.close()
+
+
+def _why_there_is_no_checkpoint(record: Record) -> str:
+    if record.kept:
+        return f"{record.kept.path} has been removed, or replaced by a resumed run."
+    if record.healthy_checkpoint:
+        return (
+            "The healthy checkpoint of the run that was resumed is not in this run's folder, and "
+            "no later one has been saved."
+        )
+    return (
+        "There is no healthy checkpoint. Set keep_healthy_checkpoint=True before the run. If it "
+        "was set, no weights were healthy or the file could not be written."
+    )

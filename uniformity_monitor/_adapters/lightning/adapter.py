@@ -1,0 +1,314 @@
+"""One fit, validation or test under Lightning: when to check, to log and to stop."""
+
+import math
+import os
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack
+from dataclasses import replace
+from typing import Any
+
+from uniformity_monitor._adapters.base import Adapter
+from uniformity_monitor._adapters.cadence import Cadence
+from uniformity_monitor._adapters.lightning import batches, scalars
+from uniformity_monitor._adapters.lightning._compat import logger_step, skipped_epoch_end
+from uniformity_monitor._adapters.lightning.environment import rates_of, step_after_the_curves
+from uniformity_monitor._adapters.lightning.healthy import HealthyFile, after_the_models_hook
+from uniformity_monitor._adapters.lightning.pace import Pace
+from uniformity_monitor._core.position import Position, RunLength
+from uniformity_monitor._embed.runner import Runner
+from uniformity_monitor._session.result import CheckResult
+from uniformity_monitor._session.session import Phase, Session
+from uniformity_monitor._sets.eval_set import EvalSet, NextCheck
+from uniformity_monitor._sets.validation_set import ValidationSet
+from uniformity_monitor._sinks.base import scalars_of
+from uniformity_monitor._torch.runtime import Runtime
+from uniformity_monitor._torch.taps import Taps
+
+
+class LightningAdapter(Adapter):
+    def __init__(
+        self,
+        session: Session,
+        trainer: Any,
+        runtime: Runtime,
+        cadence: Cadence,
+        store: HealthyFile | None,
+    ) -> None:
+        """`store` is None unless the healthy checkpoint is kept."""
+        super().__init__(session)
+        self._trainer, self._runtime, self._cadence, self._store = trainer, runtime, cadence, store
+        self._settings = session.plan.settings
+        self._pace, self._length = Pace(trainer, cadence), RunLength()
+        self._is_fitting = trainer.state.fn == "fit"
+        self._first_set: EvalSet | None = None
+        self._last_epoch = trainer.current_epoch
+        self._evaluation_checks = False
+        """Whether the evaluation that is running ends in a check."""
+        self._held_patience: dict[int, int] = {}
+        self._pending_save = Taps()
+        self._paused_schedulers = self._until_closed.enter_context(ExitStack())
+
+    def on_resume(self, given_rates: list[float], resume_lr: float | None) -> None:
+        trainer = self._trainer
+        path = trainer.ckpt_path and os.fspath(trainer.ckpt_path)
+        self.session.on_resume(self._now(), rates_of(trainer, given_rates), resume_lr, path)
+        if limit := self.session.rate_limit:
+            self._until_closed.enter_context(scalars.with_rates_in_force(trainer, limit))
+
+    def on_train_start(self) -> None:
+        """Make the check that Lightning skips when it resumes from an epoch's last batch."""
+        trainer, has_held_out = self._trainer, self._settings.held_out is not None
+        validated = not has_held_out and batches.validates(trainer)
+        length = self._pace.on_train_start(at_each_validation=validated)
+        self._length = RunLength() if trainer.fast_dev_run else length
+        epoch = trainer.current_epoch - 1
+        if skipped_epoch_end(trainer) and has_held_out and self._is_due(epoch):
+            self._begin(None)
+            at = replace(self._now(), epoch=epoch)
+            if self.session.can_check(at) and (values := self._after(self.session.check(at))):
+                scalars.log_directly(trainer, values, at.log_step, self._console)
+            self._stop_if_collapsed(epochs_done=epoch + 1)
+
+    def on_train_batch_start(self, batch: Any) -> None:
+        self._pace.batch_start()
+        self._last_epoch = self._trainer.current_epoch
+        self._begin(batch)
+        epoch_is_due = self._is_due(self._last_epoch)
+        next_check = NextCheck(
+            self._pace.batches_to_check(epoch_is_due=epoch_is_due),
+            may_come_early=epoch_is_due and math.isinf(self._pace.epoch_length),
+        )
+        self.session.on_optimisers(self._trainer.optimizers, self._now())
+        self.session.on_batch_start(batch, next_check)
+
+    def on_after_backward(self) -> None:
+        if not self._is_inside_a_sharded_forward():
+            self.session.on_backward(is_the_last=len(self._trainer.optimizers) < 2)
+
+    def on_train_batch_end(self, index: int, outputs: Any) -> None:
+        trainer, session, at = self._trainer, self.session, self._now()
+        loss = outputs.get("loss") if isinstance(outputs, Mapping) else outputs
+        session.on_batch_end(
+            self._pace.step_before, loss, accumulated=trainer.accumulate_grad_batches
+        )
+        self._log_baseline()
+        if (limit := session.rate_limit) and limit.latest is not None:
+            scalars.log_rate(trainer, limit.latest, self._console)
+        self._pace.batch_end(index)
+        is_due = self._pace.step_is_due() and session.can_check(at)
+        if values := self._after(session.check(at)) if is_due else {}:
+            scalars.log(trainer, values, at.log_step, self._console, at_once=True)
+        if values or trainer.min_steps:
+            self._stop_if_collapsed(epochs_done=trainer.current_epoch)
+        self.save_if_healthy()
+
+    def on_train_epoch_end(self) -> None:
+        trainer, session, epoch = self._trainer, self.session, self._trainer.current_epoch
+        self._pace.epoch_end()
+        if self._settings.held_out is not None:
+            # A run that resumes after an epoch's last batch comes here first.
+            self._begin(None)
+        at = self._at_the_last_batch(epoch)
+        is_due = self._is_due(epoch) and not self._validation and session.can_check(at)
+        if is_due and (values := self._after(session.check(at))):
+            scalars.log(trainer, values, at.log_step, self._console)
+        self._supply_watched_keys()
+        self._stop_if_collapsed(epochs_done=epoch + 1)
+        if session.is_save_due:
+            # The model may yet move its teacher, which a resumed run would otherwise miss.
+            module, hook = trainer.lightning_module, "on_train_epoch_end"
+            self._pending_save = after_the_models_hook(module, hook, self.save_if_healthy)
+
+    def on_train_end(self) -> None:
+        session = self.session
+        session.on_train_end(self._at_the_last_batch(self._last_epoch))
+        if session.phase is not Phase.WAITING and not (
+            session.last_check or session.record.history
+        ):
+            self._console.say(
+                "The fit ended before any check was completed. If none was due, lower "
+                "every_n_epochs= or every_n_steps=, or set held_out=."
+            )
+
+    def on_evaluation_start(self) -> None:
+        trainer, session = self._trainer, self.session
+        if not self._is_fitting:
+            self._use_sets(lambda runner: batches.sets_for_evaluation(runner, trainer))
+        else:
+            self._follow_validation_loader()
+            if not trainer.sanity_checking and self._first_set:
+                # A run that resumes before a validation comes here first.
+                self._begin(None)
+        is_due = not self._is_fitting or self._checks_at_validation()
+        self._evaluation_checks = is_due and not trainer.sanity_checking
+        if self._evaluation_checks:
+            session.on_evaluation_start()
+            if not self._validation:
+                self._note_checked_weights()
+        elif self._validation and session.phase is Phase.WAITING:
+            self._validation.on_sanity_check_start()
+
+    def on_evaluation_batch_start(self, batch: Any) -> None:
+        if self._evaluation_checks and self._store and not self._store.has_checked_weights:
+            self._note_checked_weights()
+        if self._validation:
+            self._validation.on_batch_start(batch)
+
+    def on_evaluation_batch_end(self) -> None:
+        if self._validation:
+            self._validation.on_batch_end()
+
+    def on_evaluation_epoch_end(self) -> None:
+        trainer, session, now = self._trainer, self.session, self._now()
+        at = now
+        if not self._is_fitting:
+            at = Position(None, None, max(now.log_step, step_after_the_curves(trainer)))
+        is_due = self._evaluation_checks and session.can_check(at)
+        if is_due and (values := self._after(session.check(at))):
+            scalars.log(trainer, values, at.log_step, self._console)
+            if at.log_step != now.log_step:
+                self._until_closed.enter_context(scalars.moved_to(at.log_step, trainer, values))
+            self._stop_if_collapsed(epochs_done=trainer.current_epoch + trainer.is_last_batch)
+        session.on_evaluation_end()
+        self._evaluation_checks = False
+        self._forget_weights_unless_due()
+        if self._is_fitting and not trainer.sanity_checking:
+            self._supply_watched_keys()
+
+    def save_if_healthy(self) -> None:
+        self.session.save_if_healthy(self._trainer.global_step)
+        self._forget_weights_unless_due()
+
+    def close(self) -> None:
+        self._pending_save.remove()
+        super().close()
+
+    # Which sets, and when
+
+    @property
+    def _validation(self) -> ValidationSet | None:
+        return self._first_set if isinstance(self._first_set, ValidationSet) else None
+
+    def _now(self) -> Position:
+        trainer = self._trainer
+        return Position(trainer.current_epoch, trainer.global_step, logger_step(trainer))
+
+    def _at_the_last_batch(self, epoch: int) -> Position:
+        """Lightning has counted the last batch by now, but logs at that batch's step."""
+        return Position(epoch, self._trainer.global_step, max(logger_step(self._trainer) - 1, 0))
+
+    def _use_sets(self, choose: Callable[[Runner], list[EvalSet]]) -> None:
+        def remembered(runner: Runner) -> list[EvalSet]:
+            sets = choose(runner)
+            self._first_set = sets[0]
+            return sets
+
+        self.session.use_sets(remembered)
+
+    def _begin(self, batch: Any) -> None:
+        """Start the session's training, at whichever hook comes first."""
+        trainer, session = self._trainer, self.session
+        if session.phase is not Phase.WAITING:
+            return
+        if self._first_set is None:
+            by_step, batches_per_check = self._cadence.by_step, self._length.batches_per_check
+            self._use_sets(
+                lambda runner: batches.sets_for_fit(
+                    runner, trainer, batch, batches_per_check, by_step=by_step
+                )
+            )
+        has_no_baseline = trainer.fast_dev_run or isinstance(
+            self._first_set, batches.PlaceholderSet
+        )
+        session.on_train_start(self._now(), self._length, takes_baseline=not has_no_baseline)
+        self._forget_weights_unless_due()
+        if self._is_inside_a_sharded_forward():
+            session.ensure_plan()
+
+    def _is_inside_a_sharded_forward(self) -> bool:
+        """Return whether backward passes come where the monitor cannot run the model."""
+        is_manual = not self._trainer.lightning_module.automatic_optimization
+        return self._runtime.is_sharded and is_manual
+
+    def _follow_validation_loader(self) -> None:
+        """Use the validation loader when it first appears, and whenever it is reloaded."""
+        trainer, current = self._trainer, self._validation
+        by_epoch = self._settings.held_out is None and not self._cadence.by_step
+        follows = current or (self._first_set is None and by_epoch)
+        is_in_use = (current and current.loader) is batches.evaluation_loader(trainer)[0]
+        if follows and batches.validates(trainer) and not is_in_use:
+            with self._console.contained("Reading the validation loader"):
+                new = batches.validation_set(trainer, self._settings, self._runtime)
+                self._use_sets(lambda _: [new])
+
+    def _checks_at_validation(self) -> bool:
+        trainer, session, epoch = self._trainer, self.session, self._trainer.current_epoch
+        if session.phase is Phase.WAITING or not session.is_new(self._now()):
+            return False
+        if self._validation:
+            # An epoch that was due may have had no validation.
+            last = session.record.last_report(self._keys)
+            first = min((last.epoch or 0) + 1, epoch) if last else 0
+            return self._is_due(epoch) or self._cadence.due_in_epochs(first, epoch)
+        ends_epoch = trainer.is_last_batch or trainer.should_stop
+        return self._is_read(epoch) or (ends_epoch and self._is_due(epoch))
+
+    def _is_due(self, epoch: int) -> bool:
+        return self._cadence.due_in_epochs(epoch, epoch) or self._is_read(epoch)
+
+    def _is_read(self, epoch: int) -> bool:
+        """Return whether another callback acts on a key in this epoch, so that it must be fresh."""
+        return bool(scalars.watched_keys(self._trainer, self._keys, epoch))
+
+    @property
+    def _keys(self) -> list[str]:
+        return self.session.logged_keys
+
+    # After a check
+
+    def _after(self, result: CheckResult) -> Mapping[str, float]:
+        """Do what follows every check, and return its values. A lost check has none."""
+        if self.session.is_save_due and not self._evaluation_checks:
+            self._note_checked_weights()
+        self._paused_schedulers.close()
+        self._paused_schedulers.enter_context(
+            scalars.without_stale_readings(self._trainer, self._keys, result.scalars)
+        )
+        self._log_baseline()
+        return result.scalars
+
+    def _log_baseline(self) -> None:
+        if values := self.session.take_baseline_scalars():
+            scalars.log_directly(self._trainer, values, 0, self._console)
+
+    def _note_checked_weights(self) -> None:
+        if self._store:
+            with self._console.contained("Copying the checked weights"):
+                self._store.note_checked_weights()
+
+    def _forget_weights_unless_due(self) -> None:
+        if self._store and not self.session.is_save_due:
+            self._store.forget_checked_weights()
+
+    def _supply_watched_keys(self) -> None:
+        trainer, session, last = self._trainer, self.session, self.session.last_check
+        watched = scalars.watched_keys(trainer, self._keys)
+        if not (watched and (self._first_set or session.plan.error)):
+            return
+        scalars.note_wrong_modes(trainer, watched, self._console)
+        known = {**scalars_of(session.record.latest()), **(last.scalars if last else {})}
+        is_blind = last is not None and not last.reports
+        if is_blind or (last and last.failures):
+            known = watched | known
+        scalars.hold_patience(trainer, watched, self._held_patience, blind=is_blind)
+        scalars.supply(trainer, {key: known[key] for key in watched if key in known})
+
+    def _stop_if_collapsed(self, *, epochs_done: int) -> None:
+        """A stop that min_epochs or min_steps defers is dropped if the run recovers first."""
+        trainer = self._trainer
+        min_epochs, min_steps = trainer.min_epochs or 0, trainer.min_steps or 0
+        may_stop = (
+            self._is_fitting and epochs_done >= min_epochs and trainer.global_step >= min_steps
+        )
+        if may_stop and self.session.stop_if_collapsed(self._now()):
+            trainer.should_stop = True

@@ -1,0 +1,222 @@
+"""One `train()` of a Hugging Face Trainer: when to check, to save and to stop."""
+
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack
+from functools import partial
+from typing import Any
+
+from uniformity_monitor._adapters.base import Adapter
+from uniformity_monitor._adapters.cadence import AUTO, Cadence
+from uniformity_monitor._adapters.transformers import _compat
+from uniformity_monitor._adapters.transformers.healthy import epoch_of, store_record
+from uniformity_monitor._adapters.transformers.integrations import tell_integrations
+from uniformity_monitor._core.errors import SetupError
+from uniformity_monitor._core.position import Position, RunLength
+from uniformity_monitor._isolation.randomness import preserved_rng
+from uniformity_monitor._session.printed import sought_backwards
+from uniformity_monitor._session.rates import Rates
+from uniformity_monitor._session.result import CheckResult
+from uniformity_monitor._session.session import Phase, Session
+from uniformity_monitor._sets.eval_set import NextCheck
+from uniformity_monitor._sinks.base import scalars_of
+from uniformity_monitor._sinks.names import is_mlflow_key
+from uniformity_monitor._torch.runtime import Runtime
+from uniformity_monitor._torch.sharding import is_a
+from uniformity_monitor._torch.taps import replaced_method
+
+_WORST = 1e30
+
+
+class TransformersAdapter(Adapter):
+    def __init__(
+        self, session: Session, trainer: Any, runtime: Runtime, cadence: Cadence, key: str
+    ) -> None:
+        """`key` is where the Trainer's state holds the monitor's."""
+        super().__init__(session)
+        self._trainer, self._runtime, self._cadence, self._key = trainer, runtime, cadence, key
+        self._layers = session.plan.settings.layers
+        self._until_step_end = ExitStack()
+        self._stored_rate_limit: tuple[float, float] | None = None
+
+    def on_resume(self, resume_lr: float | None, path: str | None) -> None:
+        trainer, given = self._trainer, self._trainer.args.learning_rate
+        scheduler = trainer.lr_scheduler
+        scheduler = scheduler.scheduler if is_a(scheduler, "AcceleratedScheduler") else scheduler
+        # An optimiser of the user's own takes no learning rate from the arguments.
+        is_in_use = getattr(trainer.optimizer, "defaults", {}).get("lr", given) == given
+        schedules = [(scheduler, trainer.state.max_steps)]
+        rates = Rates([trainer.optimizer], schedules, [given] if is_in_use else [])
+        self.session.on_resume(self._now(), rates, resume_lr, path)
+        if limit := self.session.rate_limit:
+            self._until_closed.enter_context(_compat.logging_scaled_rates(trainer, limit.factor))
+
+    def on_train_begin(self) -> None:
+        trainer, state = self._trainer, self._trainer.state
+        if key := self._watched_key():
+            _require_loggable(f"eval_{key}", trainer)
+            greater = bool(trainer.args.greater_is_better)
+            remedy = f"greater_is_better={not greater}"
+            self._console.say(sought_backwards(key, "The Trainer", remedy, seeks_highest=greater))
+            # Inside the evaluation, so that callbacks before this one find the key too.
+            loop = partial(self._evaluation_loop, trainer.evaluation_loop, key)
+            self._until_closed.enter_context(replaced_method(trainer, "evaluation_loop", loop))
+            is_lost = partial(self._is_lost, key)
+            self._until_closed.enter_context(_compat.skipping_the_scheduler_if(trainer, is_lost))
+        interval = self._cadence.interval(state.max_steps)
+        epochs = state.num_train_epochs // self._cadence.every_n_epochs
+        length = RunLength(
+            checks=state.max_steps / interval if interval else epochs,
+            batches=state.max_steps * trainer.args.gradient_accumulation_steps,
+        )
+        self.session.on_train_start(self._now(), length)
+        if trainer.args.eval_on_start:
+            self.session.ensure_plan()
+        self._after_the_baseline()
+
+    def on_step_begin(self) -> None:
+        """No hook is given the batch or its loss, or learns of an error, so wrap the step."""
+        self._until_step_end.close()
+        wrapped = partial(self._training_step, self._trainer.training_step)
+        self._until_step_end.enter_context(replaced_method(self._trainer, "training_step", wrapped))
+
+    def on_step_end(self, control: Any) -> None:
+        step, total = self._trainer.state.global_step, self._trainer.state.max_steps
+        self._until_step_end.close()
+        if self.session.record.rate_limit != self._stored_rate_limit:
+            self._store_record()
+        is_last = self._cadence.every_n_steps == AUTO and step >= total
+        if (is_last or self._cadence.due_in_steps(step - 1, step, total)) and self._can_check():
+            self._after(self.session.check(self._now()), control)
+
+    def on_epoch_end(self, control: Any) -> None:
+        epoch = epoch_of(self._trainer.state)
+        if self._cadence.due_in_epochs(epoch, epoch) and self._can_check():
+            self._after(self.session.check(self._now()), control)
+
+    def on_train_end(self) -> None:
+        self.session.on_train_end(self._now())
+
+    def close(self) -> None:
+        self._until_step_end.close()
+        super().close()
+
+    def _now(self) -> Position:
+        state = self._trainer.state
+        return Position(epoch_of(state), state.global_step, state.global_step)
+
+    def _training_step(
+        self, training_step: Callable[..., Any], model: Any, inputs: Any, *rest: Any, **named: Any
+    ) -> Any:
+        trainer, session = self._trainer, self.session
+        accumulated = trainer.args.gradient_accumulation_steps
+        if is_traced := session.phase is Phase.TRACING:
+            inputs = self._runtime.transfer(inputs)
+        with session.guard():
+            session.on_optimisers([trainer.optimizer], self._now())
+            next_check = NextCheck((self._steps_to_check() - 1) * accumulated)
+            # DeepSpeed steps its optimiser before `training_step` returns.
+            reports_backward = not trainer.is_deepspeed_enabled
+            session.on_batch_start(inputs, next_check, reports_backward=reports_backward)
+        try:
+            loss = training_step(model, inputs, *rest, **named)
+            session.on_backward()
+        except BaseException:
+            self._until_step_end.close()
+            session.remove_hooks()
+            raise
+        if is_traced:
+            with session.guard():
+                self._after_the_baseline()
+        with session.guard():
+            accumulated = getattr(trainer, "current_gradient_accumulation_steps", accumulated)
+            session.on_batch_end(trainer.state.global_step, loss, accumulated=accumulated)
+        return loss
+
+    def _steps_to_check(self) -> int:
+        """Count the step that begins now too. It is 1 where a check may come at any time."""
+        state = self._trainer.state
+        interval = self._cadence.interval(state.max_steps)
+        if interval is None or self._watched_key():
+            return 1
+        left = -state.global_step % interval or interval
+        return int(min(left, state.max_steps - state.global_step))
+
+    def _can_check(self) -> bool:
+        return self._trainer.state.global_step > 0 and self.session.can_check(self._now())
+
+    def _after(self, result: CheckResult, control: Any) -> None:
+        if result.reports:
+            self._log(result.scalars)
+            self.session.save_if_healthy(result.at.step)
+            if self.session.stop_if_collapsed(result.at):
+                control.should_training_stop = True
+        self._store_record()
+
+    def _after_the_baseline(self) -> None:
+        self._store_record()
+        self._log(self.session.take_baseline_scalars())
+        key, measured = self._watched_key(), self._fresh_values()
+        if key and measured and key not in measured:
+            raise SetupError(
+                f"metric_for_best_model names {key}, which is not measured. Choose from: "
+                f"{', '.join(measured)}."
+            )
+
+    def _log(self, scalars: Mapping[str, float]) -> None:
+        with preserved_rng(self._runtime.device):
+            tell_integrations(self._trainer, scalars, self._console)
+
+    def _store_record(self) -> None:
+        record = self.session.record
+        self._stored_rate_limit = record.rate_limit
+        with self._console.contained("Storing the monitor's state"):
+            store_record(self._trainer, self._key, record)
+
+    # `metric_for_best_model`
+
+    def _watched_key(self) -> str | None:
+        """Return the monitor's key that the Trainer picks its best model by, if there is one."""
+        key = (self._trainer.args.metric_for_best_model or "").removeprefix("eval_")
+        layer, callbacks = key.rpartition("/")[0], self._trainer.callback_handler.callbacks
+        is_alone = sum(is_a(each, "TransformersMonitor") for each in callbacks) == 1
+        # A near miss, such as one that lacks `_train`, must fail at the start too.
+        is_a_near_miss = is_alone and layer in (*self._layers, "projector")
+        return key if layer in self.session.logged_keys or is_a_near_miss else None
+
+    def _fresh_values(self) -> Mapping[str, float]:
+        """Return the values for the weights as they are now, if those have been measured."""
+        step, last = self._trainer.state.global_step, self.session.last_check
+        if step == 0:
+            return scalars_of(self.session.record.baseline)
+        return last.scalars if last and last.at.step == step else {}
+
+    def _is_lost(self, key: str) -> bool:
+        """Check the weights as they are now, and return whether that failed to give the key."""
+        with self.session.guard():
+            if self._can_check():
+                self._after(self.session.check(self._now()), self._trainer.control)
+        return key not in self._fresh_values()
+
+    def _evaluation_loop(
+        self, loop: Callable[..., Any], key: str, *args: Any, **kwargs: Any
+    ) -> Any:
+        is_lost = self._is_lost(key)
+        output, value = loop(*args, **kwargs), self._fresh_values().get(key)
+        if is_lost:
+            value = -_WORST if self._trainer.args.greater_is_better else _WORST
+            # A lost check is not one without improvement.
+            for reader in self._trainer.callback_handler.callbacks:
+                if is_a(reader, "EarlyStoppingCallback"):
+                    reader.early_stopping_patience_counter -= 1
+        output.metrics[f"eval_{key}"] = value
+        return output
+
+
+def _require_loggable(key: str, trainer: Any) -> None:
+    """The Trainer itself logs the key that it picks by, so MLflow's refusal would end the run."""
+    has_mlflow = any(is_a(each, "MLflowCallback") for each in trainer.callback_handler.callbacks)
+    if has_mlflow and not is_mlflow_key(key):
+        raise SetupError(
+            f"metric_for_best_model names {key!r}, which MLflow cannot log. Give the layer and "
+            "the set shorter names, with no slash at either end."
+        )

@@ -1,0 +1,1 @@
+"""Checkpoint files: naming and replacing them, and reading them without running code."""

@@ -1,0 +1,152 @@
+"""Follow training between checks, and find the cause when an alert is raised."""
+
+import math
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+from torch import nn
+
+from uniformity_monitor._core.alert import Alert
+from uniformity_monitor._core.console import Faults
+from uniformity_monitor._core.diagnosis import Diagnosis
+from uniformity_monitor._core.moments import order
+from uniformity_monitor._diagnose import causes, depth, victims
+from uniformity_monitor._diagnose.evidence import Evidence
+from uniformity_monitor._diagnose.journal import Journal
+from uniformity_monitor._diagnose.probe import SAMPLES, Probe, entry_path
+from uniformity_monitor._diagnose.witness import MOST_STEPS, Step, Witness
+from uniformity_monitor._embed.plan import Plan
+from uniformity_monitor._embed.runner import Runner
+from uniformity_monitor._locate.tape import Tape
+from uniformity_monitor._record.record import Record
+from uniformity_monitor._record.start import Start
+from uniformity_monitor._record.training import TrainedBatch
+from uniformity_monitor._sets.eval_set import NextCheck, Sets
+from uniformity_monitor._torch._compat import is_compiled
+from uniformity_monitor.rules._episodes import open_alerts
+from uniformity_monitor.rules._status import status_of
+from uniformity_monitor.rules._verdict import run_verdict
+
+NOTING = "Taking notes for a diagnosis"
+
+
+class Diagnoser:
+    """Every rank makes the same calls in the same order. An error costs only its own evidence."""
+
+    def __init__(self, runner: Runner, console: Faults) -> None:
+        self._runner, self._console = runner, console
+        self._journal, self._witness = Journal(), Witness()
+        self._recent_steps: list[Step] = []
+        self._calls_in_a_step: Counter[str] = Counter()
+        self._has_an_open_alert = self._wants_a_second_look = False
+
+    def on_trace(self, tape: Tape) -> None:
+        own = (call.path for call in tape.calls if call.site[1] == "forward")
+        self._calls_in_a_step = Counter(own)
+
+    def on_batch_start(
+        self, batch: Any, next_check: NextCheck | None, plan: Plan, start: Start
+    ) -> None:
+        """Keep training's inputs just before a check, and for as long as an alert is open.
+
+        A plain loop cannot foresee its `next_check`, so only the alert counts there.
+        """
+        size = plan.batch_size or 1
+        is_near = next_check and next_check.batches <= min(math.ceil(SAMPLES / size), MOST_STEPS)
+        with self._console.contained(NOTING):
+            if not self._runner.runtime.is_sharded and (is_near or self._has_an_open_alert):
+                entry = entry_path(start, self._runner)
+                calls = None if next_check else max(self._calls_in_a_step[entry or ""], 1)
+                self._witness.listen(self._hookable(entry), calls)
+            if next_check and next_check.batches * size > plan.settings.max_samples:
+                self._journal.tidy()
+            if next_check:
+                self._journal.begin_batch(batch)
+                self._witness.begin_batch(batch)
+
+    def on_batch_end(self, step: int, loss: Any, accumulated: float) -> None:
+        with self._console.contained(NOTING):
+            self._journal.end_batch(step, loss, accumulated)
+
+    def remove_hooks(self) -> None:
+        self._witness.pause()
+
+    def forget_steps(self) -> None:
+        self._recent_steps = []
+
+    def take_batches(self) -> list[TrainedBatch]:
+        """Return this rank's losses since the last check."""
+        self._recent_steps = self._witness.take()
+        with self._console.contained(NOTING):
+            return self._journal.take()
+        return []
+
+    def review(
+        self, alerts: list[Alert], plan: Plan, sets: Sets, record: Record
+    ) -> tuple[list[Alert], Diagnosis | None]:
+        """Return a check's new alerts and the diagnosis, which is put before the worst ones."""
+        troubles = _troubles(alerts)
+        ongoing = _troubles(open_alerts([*record.open_alerts(plan.settings.rules), *alerts]))
+        # A plain loop's inputs are kept only from an episode's first check on.
+        subjects = troubles or (ongoing if self._wants_a_second_look else [])
+        is_first_check = bool(troubles) and not self._has_an_open_alert
+        self._has_an_open_alert = bool(ongoing)
+        gravest = run_verdict(subjects).alert
+        found = self.diagnose(gravest, plan, sets, record) if gravest else record.diagnosis
+        self._wants_a_second_look = is_first_check and found is not None and not found.causes
+        if not ongoing:
+            self.forget_steps()
+
+        def with_diagnosis(alert: Alert) -> Alert:
+            if not (found and alert in troubles and alert.layer == found.layer):
+                return alert
+            return replace(alert, diagnosis=str(found), message=f"{found} {alert.message}")
+
+        return list(map(with_diagnosis, alerts)), found
+
+    def diagnose(self, alert: Alert, plan: Plan, sets: Sets, record: Record) -> Diagnosis | None:
+        """Return the likely causes of an alert, or None if looking for them fails."""
+        earlier, troubles = record.diagnosis, _troubles(record.open_alerts(plan.settings.rules))
+        onsets = (order(each.since_epoch, each.since_step) for each in troubles)
+        is_same_episode = earlier and any(at <= order(earlier.epoch, earlier.step) for at in onsets)
+        probe = Probe(plan, self._runner, sets, self._console)
+        with self._console.contained("A diagnosis"):
+            evidence, samples = probe.gather(alert, record, self._recent_steps)
+            known = earlier.evidence if earlier and is_same_episode else {}
+            own = _diagnosis(alert.layer, record, evidence, known, samples)
+            return probe.agreed(own)
+        return None
+
+    def _hookable(self, path: str | None) -> nn.Module | None:
+        """A hook that comes and goes would make a compiled model compile again."""
+        if path is None or not self._runner.runtime.observable:
+            return None
+        module = self._runner.modules[path]
+        return None if is_compiled(module) or is_compiled(self._runner.model) else module
+
+
+def _diagnosis(
+    key: str, record: Record, evidence: Evidence, known: Mapping[str, str], samples: tuple[int, ...]
+) -> Diagnosis:
+    now, baseline = record.history_of(key)[-1], record.baseline.get(key)
+    found = causes.causes_in(evidence, known)
+    return Diagnosis(
+        layer=key,
+        epoch=now.epoch,
+        step=now.step,
+        causes=tuple(found),
+        evidence=found,
+        module=depth.first_damaged(evidence.depth),
+        samples=samples,
+        classes=victims.worst_classes(now, baseline),
+        groups=victims.worst_groups(now, baseline),
+        depth=evidence.depth,
+        remedy=next((causes.remedy_for(name, evidence) for name in found), ""),
+        safe_rate=causes.safe_rate(evidence) if "learning_rate" in found else None,
+    )
+
+
+def _troubles(alerts: Sequence[Alert]) -> list[Alert]:
+    return [alert for alert in alerts if status_of(alert) in ("warning", "collapsed")]

@@ -1,0 +1,81 @@
+"""Take layers' outputs from the passes that the user's own loop makes, at no extra cost."""
+
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch import nn
+
+from uniformity_monitor._core.errors import without_frames
+from uniformity_monitor._embed.capture import first_argument, masked_argument
+from uniformity_monitor._embed.layer import Layer
+from uniformity_monitor._isolation.isolated import without_autograd
+from uniformity_monitor._torch._compat import in_backward_pass
+from uniformity_monitor._torch.containers import map_tensors
+from uniformity_monitor._torch.sharding import whole
+from uniformity_monitor._torch.taps import Hook, Taps
+
+OnOutput = Callable[[Layer, Any, Any], None]
+"""Takes a layer, its output, and those of its arguments that hold a mask. It must copy to keep."""
+Counts = Callable[[Layer, nn.Module], bool]
+"""Whether the pass that is running is one of those that are wanted."""
+
+
+class LayerListener:
+    """It only reads, and a fault never reaches the loop."""
+
+    def __init__(self, hear: OnOutput, counts: Counts = lambda *_: True) -> None:
+        self.calls: Counter[str] = Counter()
+        """How often each layer has run since `listen`."""
+        self._hear, self._counts = hear, counts
+        self._most_calls = 0.0
+        self._fault: Exception | None = None
+        self._taps = Taps()
+
+    def listen(
+        self, modules: Mapping[str, nn.Module], layers: Sequence[Layer], calls: float
+    ) -> None:
+        """Hear the next `calls` calls of each layer."""
+        self.pause()
+        self.calls, self._most_calls = Counter(), calls
+        located = [(layer, modules[layer.path]) for layer in layers]
+        self._taps = Taps(
+            Hook(module, layer.method, partial(self._around, layer, module))
+            for layer, module in located
+        )
+
+    def pause(self) -> None:
+        self._taps.remove()
+
+    def raise_any_fault(self) -> None:
+        fault, self._fault = self._fault, None
+        if fault:
+            raise fault
+
+    def _around(
+        self, layer: Layer, module: nn.Module, method: Callable[..., Any], args: Any, kwargs: Any
+    ) -> Any:
+        if in_backward_pass() or not self._counts(layer, module):
+            return method(*args, **kwargs)
+        self.calls[layer.name] += 1
+        is_wanted = self.calls[layer.name] <= self._most_calls
+        masked = masked_argument(args, kwargs)
+        if is_wanted and layer.read_input:
+            self._offer(layer, first_argument(args, kwargs), masked)
+        output = method(*args, **kwargs)
+        if is_wanted and not layer.read_input:
+            self._offer(layer, output, masked)
+        return output
+
+    def _offer(self, layer: Layer, value: Any, masked: Any) -> None:
+        try:
+            with without_autograd():
+                self._hear(layer, map_tensors(_readable, value), masked)
+        except Exception as error:
+            self._fault = self._fault or without_frames(error)
+
+
+def _readable(tensor: torch.Tensor) -> torch.Tensor:
+    return whole(tensor.detach())

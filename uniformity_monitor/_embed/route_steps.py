@@ -1,0 +1,95 @@
+"""The steps of a traced route, whose arguments hold slots in place of tensors."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from uniformity_monitor._embed.capture import Address
+from uniformity_monitor._torch.containers import map_parts, named_parts, part_at
+
+Form = tuple[torch.dtype, int]
+USERS_FORWARD = "forward="
+"""As the method of a step, the function that the user gave."""
+
+
+@dataclass(frozen=True)
+class Slot:
+    """Stands for a tensor in a step's arguments."""
+
+    number: int
+    plus: float | None = None
+    """If it stands for the tensor's one value as a plain number, what is added to that."""
+
+
+@dataclass(frozen=True)
+class Arithmetic:
+    name: str
+    function: Callable[..., Any]
+    arguments: Any
+    results: Mapping[int, str]
+    """Each slot that it fills, and the Python that reads it from the result."""
+
+
+@dataclass(frozen=True)
+class ModuleCall:
+    path: str
+    method: str
+    arguments: Any
+    results: Mapping[int, Address]
+
+
+Step = Arithmetic | ModuleCall
+
+
+@dataclass(frozen=True)
+class Entry:
+    """Where an input lies in a view, and the form that training gave it in."""
+
+    key: str
+    dtype: torch.dtype | None = None
+    shape: tuple[int, ...] | None = None
+    host_form: Form | None = None
+    """Its type and axes in the view, if training left it on the host, like an RNN's lengths."""
+
+    def read(self, view: Any) -> Any:
+        part = part_at(view, self.key)
+        if self.dtype is not None:
+            part = part.to(self.dtype)
+        if self.shape is None or part.shape[1:] == self.shape:
+            return part
+        for turned in (part.movedim(-1, 1), part.movedim(1, -1)) if part.ndim > 2 else ():
+            if turned.shape[1:] == self.shape:
+                return turned
+        return part.reshape(-1, *self.shape)
+
+
+class StepError(RuntimeError):
+    """A step of a route failed. The cause is the step's own error, if it raised one."""
+
+    def __init__(self, step: Step, reason: str) -> None:
+        super().__init__(reason)
+        self.step = step
+
+
+def slots_of(step: Step, *, numbers: bool = True) -> list[int]:
+    parts = named_parts(step.arguments, _may_be_a_slot).values()
+    ends = (end for p in parts for end in ((p.start, p.stop) if isinstance(p, slice) else (p,)))
+    return [s.number for s in ends if isinstance(s, Slot) and (numbers or s.plus is None)]
+
+
+def fill_slots(arguments: Any, filled: Mapping[int, Any]) -> Any:
+    def fill(part: Any) -> Any:
+        if isinstance(part, slice):
+            return slice(fill(part.start), fill(part.stop), part.step)
+        if not isinstance(part, Slot):
+            return part
+        tensor = filled.get(part.number)
+        return tensor if part.plus is None or tensor is None else tensor.item() + part.plus
+
+    return map_parts(fill, arguments, _may_be_a_slot)
+
+
+def _may_be_a_slot(part: Any) -> bool:
+    return isinstance(part, Slot | slice)

@@ -1,0 +1,73 @@
+"""What the first training step showed. It outlasts the tape, and serves a later test too."""
+
+import pickle
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+
+from torch import Tensor
+
+from uniformity_monitor._data.layout import Place
+from uniformity_monitor._embed.layer import Layer
+from uniformity_monitor._embed.route_steps import Entry
+from uniformity_monitor._embed.traced_route import CutRoute
+
+
+@dataclass(frozen=True)
+class Expected:
+    """What training gave the route in one entry of the view."""
+
+    entry: Entry
+    place: str
+    """In words, where it enters the model."""
+    moments: Tensor
+
+
+@dataclass(frozen=True)
+class Located:
+    layer: Layer
+    route: CutRoute | None = None
+    """Without one, the user's `forward=` or names give the route."""
+    verified: bool | None = None
+    doubt: str = ""
+    """Why it is not verified."""
+    is_random: bool = False
+    """Whether the route draws random numbers in eval mode too."""
+    expected: tuple[Expected, ...] = ()
+    trains: bool = True
+    """Whether gradients flow through it, as they do not through a teacher."""
+    can_be_tapped: bool = True
+
+    def __getstate__(self) -> dict[str, object]:
+        """A copy does without a route that holds what cannot be pickled, such as a lambda."""
+        try:
+            pickle.dumps(self.route)
+        except (pickle.PicklingError, TypeError, AttributeError, RuntimeError):
+            return {**vars(self), "route": None, "verified": None}
+        return vars(self)
+
+
+@dataclass(frozen=True)
+class StepRoutes:
+    located: Mapping[str, Located] = field(default_factory=dict)
+    """For each layer that the step ran."""
+    layout: list[Place] | None = None
+    """Where a batch keeps what the routes take, if that is not in its usual views."""
+    has_twins: bool = False
+    """Whether training ran each sample twice as it was, so that only dropout makes its views."""
+    unwatched_towers: tuple[str, str] | None = None
+    """Names for `pair=`, if the loss compares two towers and only one was chosen."""
+
+    def stays_on_host(self, tensor: Tensor) -> bool:
+        """Whether training gave the model such a tensor without moving it to the device."""
+        routes = (each.route for each in self.located.values() if each.route)
+        forms = {entry.host_form for route in routes for entry in route.inputs.values()}
+        return (tensor.dtype, tensor.ndim) in forms
+
+
+def by_traced_route(located: Iterable[Located]) -> list[tuple[CutRoute, list[Layer]]]:
+    """Return each traced route once, with the layers that it runs."""
+    routes: dict[CutRoute, list[Layer]] = {}
+    for each in located:
+        if each.route:
+            routes.setdefault(each.route, []).append(each.layer)
+    return list(routes.items())

@@ -1,0 +1,158 @@
+"""A route that replays part of a traced training step."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from functools import cached_property, reduce
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from uniformity_monitor._core.devices import HOST, is_away, moved
+from uniformity_monitor._data.views import count_rows
+from uniformity_monitor._embed import sizes
+from uniformity_monitor._embed.capture import Address, capturing, snapshot
+from uniformity_monitor._embed.layer import Layer
+from uniformity_monitor._embed.route import FunctionRoute, Route, RouteContext
+from uniformity_monitor._embed.route_steps import (
+    USERS_FORWARD,
+    Arithmetic,
+    Entry,
+    ModuleCall,
+    Step,
+    StepError,
+    fill_slots,
+    slots_of,
+)
+from uniformity_monitor._embed.route_text import slot_texts
+from uniformity_monitor._torch.containers import cloned, is_graph, map_tensors, part_at
+from uniformity_monitor._torch.taps import CALL
+
+
+@dataclass(frozen=True, eq=False)
+class CutRoute(Route):
+    """Modules to call, and the arithmetic between them."""
+
+    is_traced = True
+
+    steps: tuple[Step, ...]
+    targets: Mapping[str, int]
+    """Each layer's slot."""
+    inputs: Mapping[int, Entry] = field(default_factory=dict)
+    weights: Mapping[int, str] = field(default_factory=dict)
+    constants: Mapping[int, Any] = field(default_factory=dict)
+    shapes: Mapping[int, tuple[int, ...]] = field(default_factory=dict)
+    """Those that the slots had in training."""
+    graphs: int = 0
+    """How many training's batch had, if it was of graphs. No tensor's shape need show that."""
+    is_doubtful: bool = False
+    """Whether an input might be another entry of the view."""
+
+    def run(self, context: RouteContext, layers: Sequence[Layer], view: Any) -> dict[str, Any]:
+        filled = dict(self._given(context.modules[""], view, context.device))
+        changed = sizes.changes_in(self._shapes(filled, filled))
+        if self.graphs and is_graph(view):
+            changed |= sizes.changes_in([((self.graphs,), (count_rows(view),))])
+        # Once an augmentation is left out, its output is the route's own input.
+        found = {name: cloned(filled[n]) for name, n in self.targets.items() if n in filled}
+        for index, step in enumerate(self.steps):
+            args, kwargs = fill_slots(step.arguments, filled)
+            if isinstance(step, Arithmetic):
+                if not filled.keys() >= set(slots_of(step)):
+                    raise StepError(step, f"the view lacks an operand of `{step.name}`")
+                operands = self._shapes(filled, slots_of(step, numbers=False))
+                args = sizes.resized(step.name, args, operands, changed)
+                made = _computed(step, args, kwargs)
+            else:
+                made = _call_module(step, context, view, args, kwargs)
+            filled |= made
+            changed = sizes.changes_in(self._shapes(filled, made)) | changed
+            for name in (name for name, number in self.targets.items() if number in made):
+                result = made[self.targets[name]]
+                is_at_risk = isinstance(result, Tensor) and index + 1 < len(self.steps)
+                found[name] = result.clone() if is_at_risk else result
+            for number in [n for n in filled if self._last_use.get(n, -1) <= index]:
+                del filled[number]
+        return found
+
+    def describe(self, name: str, users_route: FunctionRoute | None) -> str:
+        given = {number: f"x{entry.key}" for number, entry in self.inputs.items()}
+        users_text = users_route.text if users_route else ""
+        return slot_texts(self.steps, {**given, **self.weights}, users_text)[self.targets[name]]
+
+    @property
+    def called_paths(self) -> tuple[str, ...]:
+        return tuple(step.path for step in self.steps if isinstance(step, ModuleCall))
+
+    @cached_property
+    def _last_use(self) -> dict[int, int]:
+        return {n: index for index, step in enumerate(self.steps) for n in slots_of(step)}
+
+    def _given(
+        self, model: nn.Module, view: Any, device: torch.device
+    ) -> Iterator[tuple[int, Any]]:
+        for number, entry in self.inputs.items():
+            try:
+                part = entry.read(view)
+            except KeyError:
+                # An optional argument. If it is not, its step says so.
+                continue
+            if entry.host_form:
+                part = moved(part, HOST)
+            elif isinstance(part, Tensor) and is_away(part, device):
+                part = moved(part, device)
+            yield number, part
+        for number, name in self.weights.items():
+            yield number, reduce(getattr, name.split("."), model)
+        for number, constant in self.constants.items():
+            # The arithmetic may write to it.
+            yield number, map_tensors(lambda t: t.clone() if type(t) is Tensor else t, constant)
+
+    def _shapes(self, filled: Mapping[int, Any], numbers: Any) -> list[sizes.Shapes]:
+        tensors = ((n, filled.get(n)) for n in numbers if n in self.shapes)
+        dense = ((n, t) for n, t in tensors if isinstance(t, Tensor) and not t.is_nested)
+        return [(self.shapes[number], tuple(tensor.shape)) for number, tensor in dense]
+
+
+def _computed(step: Arithmetic, args: list[Any], kwargs: Any) -> dict[int, Any]:
+    try:
+        result = step.function(*args, **kwargs)
+        written = args[0] if step.name == "setitem" else result
+        return {number: part_at(written, key) for number, key in step.results.items()}
+    except Exception as error:
+        raise StepError(step, f"{type(error).__name__}: {error}") from error
+
+
+def _call_module(
+    step: ModuleCall, context: RouteContext, view: Any, args: Any, kwargs: Any
+) -> dict[int, Any]:
+    """Run one step that calls a module or the user's function, and return the slots it fills."""
+    users_route = context.users_route if step.method == USERS_FORWARD else None
+    # What the called method itself returns needs no hook.
+    own = Address(step.path, "forward" if step.method == CALL else step.method)
+    returned = {n: at.key for n, at in step.results.items() if replace(at, key="") == own}
+    returned = returned if len(returned) == len(step.results) else {}
+    inner = {} if returned else step.results
+    may_stop = context.may_stop and users_route is None
+    try:
+        with capturing(inner, context.modules, may_stop=may_stop) as found:
+            if users_route:
+                output = users_route.function(view)
+            else:
+                # The method is looked up only now, when it has its hooks.
+                module = context.modules[step.path]
+                method = module if step.method == CALL else getattr(module, step.method)
+                output = method(*args, **kwargs)
+            for number, key in returned.items():
+                with suppress(KeyError):
+                    part = part_at(output, key)
+                    found[number] = part if may_stop and len(returned) == 1 else snapshot(part)
+    except Exception as error:
+        raise StepError(step, f"{type(error).__name__}: {error}") from error
+    for number, address in step.results.items():
+        if number not in found:
+            raise StepError(
+                step, f"it does not run `{address.path or 'the model'}` as training did"
+            )
+    return found

@@ -1,0 +1,101 @@
+"""Fixes to suggest for a set-up that failed.
+
+After a step, each has passed the proof of a route. Without one, each has run on the batch.
+"""
+
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from functools import partial
+from itertools import islice
+from typing import Any, TypeVar
+
+from uniformity_monitor._core.errors import (
+    LayerError,
+    SetupError,
+    UnclearViewsError,
+    UnreachedError,
+)
+from uniformity_monitor._data.layout import Place, possible_inputs
+from uniformity_monitor._data.views import count_rows
+from uniformity_monitor._embed.layer import OWN_OUTPUT, Modules
+from uniformity_monitor._embed.runner import Runner
+from uniformity_monitor._locate.layers import named_layer
+from uniformity_monitor._locate.planner import batches_for
+from uniformity_monitor._locate.reaching import can_run_on, reach_plainly
+from uniformity_monitor._locate.study import study_step
+from uniformity_monitor._locate.tape import Tape
+from uniformity_monitor._sets.eval_set import EvalSet
+from uniformity_monitor._torch import roles
+
+_TRIED = 12
+
+_T = TypeVar("_T")
+
+
+def with_remedies(
+    error: SetupError, runner: Runner, first: EvalSet, tape: Tape | None = None
+) -> SetupError:
+    """Return the error with the fixes that were found to work. Call on every rank."""
+    if tape:
+        advice = _after_a_step(error, runner, first, tape)
+    else:
+        advice = _without_a_step(error, runner, first)
+    return error.reworded(f"{error}{advice}")
+
+
+def _after_a_step(error: SetupError, runner: Runner, first: EvalSet, tape: Tape) -> str:
+    if not isinstance(error, LayerError) or runner.settings.pair:
+        return ""
+    with suppress(Exception):
+        batches = batches_for(tape, first, runner)
+
+        def is_verified(path: str) -> bool:
+            located = study_step(tape, batches, runner, {path: path}).located
+            return path in located and bool(located[path].verified)
+
+        return _other_layers(runner.modules, error.likely, is_verified)
+    return ""
+
+
+def _without_a_step(error: SetupError, runner: Runner, first: EvalSet) -> str:
+    def runs(path: str) -> bool:
+        view = first.reader(first.first_raw_batch(runner.limit.rows)).views[0]
+        return bool(reach_plainly(runner, [named_layer("", path, runner.modules)], view))
+
+    advice = ""
+    with suppress(Exception), runner.isolated():
+        # No layer is suggested for a tower, since it might be the other tower.
+        if isinstance(error, LayerError) and not runner.settings.pair:
+            advice += _other_layers(runner.modules, error.likely, runs)
+        if isinstance(error, UnclearViewsError | UnreachedError):
+            raw = first.first_raw_batch(runner.limit.rows)
+            advice += _other_views(raw, partial(can_run_on, runner))
+    return advice
+
+
+def _other_layers(modules: Modules, likely: Iterable[str], works: Callable[[str], bool]) -> str:
+    """A sentence that names values of `layers=`."""
+    if working := _working(likely, works):
+        return " Did you mean " + " or ".join(f'"{path}"' for path in working) + "?"
+    weighty = [p for p in modules if p and roles.has_parameters(modules[p]) and p.count(".") < 2]
+    paths = [p for p in weighty if not p.rpartition(".")[2].isdigit() or "." not in p]
+    working = _working([*sorted(paths, key=lambda path: path.count(".")), OWN_OUTPUT], works)
+    return f" Candidates: {', '.join(working)}." if working else ""
+
+
+def _other_views(raw: Any, takes: Callable[[Any], bool]) -> str:
+    """A sentence that gives a `views=` for each part of the batch that the model takes."""
+    places: list[Place] = _working(possible_inputs(raw), lambda place: takes(place.read(raw)))
+    rows = {count_rows(place.read(raw)) for place in places}
+    options = [places[:2]] if len(places) > 1 and len(rows) == 1 else []
+    options += [[place] for place in places[:3]]
+    texts = [f"views=lambda batch: [{', '.join(map(str, each))}]" for each in options]
+    return f" The model runs with {', or '.join(texts)}." if texts else ""
+
+
+def _working(options: Iterable[_T], works: Callable[[_T], bool]) -> list[_T]:
+    found = []
+    for option in islice(options, _TRIED):
+        with suppress(Exception):
+            found += [option] if works(option) else []
+    return found

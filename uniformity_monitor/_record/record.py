@@ -1,0 +1,114 @@
+"""The Record: all that a monitor remembers of a run."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+
+from uniformity_monitor._checkpoints.kept import Kept
+from uniformity_monitor._core.alert import Alert
+from uniformity_monitor._core.diagnosis import Diagnosis
+from uniformity_monitor._core.moments import is_dated
+from uniformity_monitor._core.resume import Resume
+from uniformity_monitor._record.start import Start
+from uniformity_monitor._record.thinning import reports_to_thin
+from uniformity_monitor._record.training import Training
+from uniformity_monitor.report import Report
+from uniformity_monitor.rules import Rule
+from uniformity_monitor.rules._episodes import open_alerts
+from uniformity_monitor.rules._history import History, Track
+from uniformity_monitor.rules._status import BLIND, UNVERIFIED
+from uniformity_monitor.rules._verdict import Grounds, grounds
+
+
+@dataclass(frozen=True, kw_only=True)
+class Record:
+    """Only a Session changes its record, by replacing it or by calling `add`.
+
+    `state.py` stores it in a checkpoint, and `log.py` in the JSONL log.
+    """
+
+    history: dict[str, list[Report]] = field(default_factory=dict)
+    alerts: list[Alert] = field(default_factory=list)
+    baseline: dict[str, Report] = field(default_factory=dict)
+    diagnosis: Diagnosis | None = None
+    stop_reason: str | None = None
+    stop_deferred: bool = False
+    """Whether a stopped run was started again, and so trains until its next check."""
+    resumes: Sequence[Resume] = ()
+    healthy_checkpoint: tuple[int | None, int | None, str] | None = None
+    """The last healthy checkpoint's epoch and step, and the token of the start that wrote it."""
+    best_kept: Mapping[str, dict[str, float]] = field(default_factory=dict)
+    """For each layer, the highest qualities that a healthy checkpoint has had."""
+    rate_limit: tuple[float, float] | None = None
+    """The `resume_lr` that is in force, and the schedule's own peak that is scaled to it."""
+    training: Training = field(default_factory=Training)
+    start: Start = field(default_factory=Start)
+
+    # No checkpoint holds the rest.
+    kept: Kept | None = None
+    """The healthy checkpoint on disk. A path is never taken from a file."""
+    earlier_stop: str | None = None
+    """The reason that `restarted` has cleared, until the resume is recorded."""
+    verified: Mapping[str, bool | None] = field(default_factory=dict)
+    layers: Sequence[str] | None = None
+    """The keys that are logged now. A resumed run's history may hold others."""
+    hyperparameters: Mapping[str, str] = field(default_factory=dict)
+    """Those that a log names. They tell a run from the others of a sweep."""
+    tracks: dict[str, Track] = field(default_factory=dict, repr=False, compare=False)
+    """A cache that lets the rules judge a check without reading all the earlier ones."""
+
+    def add(
+        self, reports: Mapping[str, Report] | None = None, alerts: Iterable[Alert] = ()
+    ) -> None:
+        """Append in place, since a copy would make each check slower than the one before."""
+        for layer, report in (reports or {}).items():
+            history = self.history.setdefault(layer, [])
+            history.append(report)
+            for index, thin in reports_to_thin(history):
+                history[index] = thin
+                self._track(layer).refresh(index)
+        self.alerts.extend(alerts)
+
+    def restarted(self) -> "Record":
+        """Return the record of a run that trains on after its stop."""
+        if self.stop_reason is None:
+            return self
+        return replace(self, earlier_stop=self.stop_reason, stop_reason=None, stop_deferred=True)
+
+    def resumed(self, resume: Resume) -> "Record":
+        """Return the record of a run that goes on from a checkpoint."""
+        # With `resume_lr`, the learning rates so far say nothing of those to come.
+        training = replace(self.training, rate=None) if resume.rate else self.training
+        return replace(self, resumes=(*self.resumes, resume), earlier_stop=None, training=training)
+
+    def latest(self) -> dict[str, Report]:
+        return {layer: reports[-1] for layer, reports in self.history.items()}
+
+    def last_report(self, keys: Iterable[str]) -> Report | None:
+        """Return the latest report from training, for the first of these keys that has any."""
+        reports = next((self.history[key] for key in keys if key in self.history), [])
+        return next((report for report in reversed(reports) if is_dated(report)), None)
+
+    def history_of(self, layer: str) -> History:
+        """Return the layer's reports in the form that rules take."""
+        return self._track(layer).history()
+
+    def open_alerts(self, rules: Iterable[Rule]) -> list[Alert]:
+        return open_alerts(self._current_alerts(rules))
+
+    def grounds(self, rules: Iterable[Rule]) -> Grounds:
+        """Return what the run's verdict rests on."""
+        layers = self.history if self.layers is None else self.layers
+        return grounds(self._current_alerts(rules), {k: self.history_of(k) for k in layers})
+
+    def _current_alerts(self, rules: Iterable[Rule]) -> list[Alert]:
+        """Leave out the alerts of layers and rules that a resumed run no longer has."""
+        names = {UNVERIFIED, BLIND, *(rule.name for rule in rules)}
+        logged = (a for a in self.alerts if self.layers is None or a.layer in self.layers)
+        return [alert for alert in logged if alert.rule in names]
+
+    def _track(self, layer: str) -> Track:
+        track, reports = self.tracks.get(layer), self.history.get(layer, [])
+        baseline = self.baseline.get(layer)
+        if track is None or track.reports is not reports or track.baseline != baseline:
+            track = self.tracks[layer] = Track(reports, baseline)
+        return track

@@ -1,0 +1,139 @@
+"""The course of training's own numbers, in a form that does not grow with the run."""
+
+import math
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+from statistics import median
+from typing import Any
+
+from uniformity_monitor._core.moments import moment
+
+JUMP = 4
+"""A setting that rises this many times above all its earlier values at once has jumped."""
+_FIRST_STEPS = 10
+"""A warm-up from nearly nothing multiplies the rate in these."""
+_LOSSES_AT_AN_END = 16
+_ROUNDING = 1.001
+
+
+@dataclass(frozen=True)
+class Setting:
+    """The rate or the weight decay, in whichever group has the highest."""
+
+    now: float = 0.0
+    peak: float = 0.0
+    peaked_after_checks: int = 0
+    jumped_from: float = 0.0
+    jumped_to: float = 0.0
+    jumped_at: str = ""
+    jumped_after_checks: int = 0
+
+    def then(self, value: float, when: str, checks: int, *, may_jump: bool) -> "Setting":
+        later = replace(self, now=value)
+        if value > self.peak:
+            later = replace(later, peak=value, peaked_after_checks=checks)
+        if not (may_jump and value > JUMP * self.peak):
+            return later
+        return replace(
+            later,
+            jumped_from=self.now,
+            jumped_to=value,
+            jumped_at=when,
+            jumped_after_checks=checks,
+        )
+
+
+@dataclass(frozen=True)
+class Training:
+    checks: int = 0
+    rate: Setting | None = None
+    decay: Setting | None = None
+    is_adaptive: bool = False
+    """Whether a step moves each weight by about the rate, as Adam's does."""
+    first_loss: float | None = None
+    best_loss: float | None = None
+    best_at_check: int = 0
+    highest_loss: float | None = None
+    loss: float | None = None
+    """Around the latest check that had a finite one."""
+    broke_at: int | None = None
+    """The step since which the loss has not been finite."""
+    broke_on_an_input: bool = False
+    """Whether that step, or the one before, had an input that was not finite."""
+
+    @staticmethod
+    def from_dict(data: dict[str, Any]) -> "Training":
+        settings: dict[str, Any] = {
+            name: data[name] and Setting(**data[name]) for name in ("rate", "decay")
+        }
+        return Training(**data | settings)
+
+
+@dataclass(frozen=True)
+class TrainedBatch:
+    """What is known of one that was trained on."""
+
+    step: int
+    loss: float
+    has_finite_inputs: bool
+
+
+def with_settings(
+    training: Training, optimisers: Iterable[Any], epoch: int | None, step: int | None
+) -> Training:
+    """It reads only plain numbers, since a rate that is a tensor would be a wait."""
+    groups = [group for each in optimisers for group in getattr(each, "param_groups", ())]
+    groups = [group for group in groups if isinstance(group.get("lr"), int | float)]
+    if not groups:
+        return training
+    fastest = max(groups, key=lambda group: group["lr"])
+    decays = [group.get("weight_decay") for group in groups]
+    decay = max((each for each in decays if isinstance(each, int | float)), default=0)
+    may_jump = training.rate is not None and (step is None or step >= _FIRST_STEPS)
+
+    def later(setting: Setting | None, value: float, planned: float = 0) -> Setting:
+        """A warm-up by epochs climbs to the `planned` value in leaps, which are no fault."""
+        when, counts = moment(epoch if step is None else None, step), may_jump and value > planned
+        return (setting or Setting()).then(float(value), when, training.checks, may_jump=counts)
+
+    planned = fastest.get("max_lr", fastest.get("initial_lr"))
+    planned = _ROUNDING * planned if isinstance(planned, int | float) else 0
+
+    return replace(
+        training,
+        rate=later(training.rate, fastest["lr"], planned),
+        decay=later(training.decay, decay),
+        is_adaptive="betas" in fastest or "eps" in fastest,
+    )
+
+
+def with_batches(training: Training, batches: Sequence[TrainedBatch]) -> Training:
+    """After a check, with the batches since the one before."""
+    training = _with_breaks(replace(training, checks=training.checks + 1), batches)
+    losses = [each.loss for each in batches if math.isfinite(each.loss)]
+    if not losses:
+        return training
+    few = min(math.ceil(len(losses) / 2), _LOSSES_AT_AN_END)
+    # A ruin may take only a few steps, so the first loss is taken from very few.
+    first = median(losses[: min(few, 3)]) if training.first_loss is None else training.first_loss
+    now = median(losses[-few:])
+    best = first if training.best_loss is None else training.best_loss
+    return replace(
+        training,
+        first_loss=first,
+        loss=now,
+        best_loss=min(now, best),
+        best_at_check=training.checks if now < best else training.best_at_check,
+        highest_loss=max(*losses, training.highest_loss or first),
+    )
+
+
+def _with_breaks(training: Training, batches: Sequence[TrainedBatch]) -> Training:
+    broke_at, on_an_input, had_finite_inputs = training.broke_at, training.broke_on_an_input, True
+    for batch in batches:
+        if math.isfinite(batch.loss):
+            broke_at, on_an_input = None, False
+        elif broke_at is None:
+            broke_at, on_an_input = batch.step, not (batch.has_finite_inputs and had_finite_inputs)
+        had_finite_inputs = batch.has_finite_inputs
+    return replace(training, broke_at=broke_at, broke_on_an_input=on_an_input)

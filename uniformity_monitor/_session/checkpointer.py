@@ -1,0 +1,171 @@
+"""Decide when the healthy checkpoint is saved, and which file it may replace."""
+
+import os
+import secrets
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import replace
+from typing import Any, Protocol
+
+import fsspec
+
+from uniformity_monitor._checkpoints import files
+from uniformity_monitor._checkpoints.kept import Kept, written_by
+from uniformity_monitor._core.console import Faults
+from uniformity_monitor._core.peers import Peers
+from uniformity_monitor._core.position import Position
+from uniformity_monitor._record.record import Record
+from uniformity_monitor._record.state import to_state
+from uniformity_monitor.report import Report
+from uniformity_monitor.rules._intact import is_near_the_best, with_its_qualities
+
+SAVING = "Saving the healthy checkpoint"
+
+
+class CheckpointStore(Protocol):
+    """A framework's format and place for the healthy checkpoint."""
+
+    @property
+    def default_path(self) -> str:
+        """The path that a run takes if it is free. Call on every rank."""
+
+    @property
+    def optimisers(self) -> Sequence[Any]: ...
+
+    def write(self, draft: str, record: Record) -> str | None:
+        """Write a whole checkpoint to the temporary path `draft`, or raise. Call on every rank.
+
+        A store that keeps checkpoints where no file shows returns the name that it has used.
+        """
+
+    def move_to_new_name(self, draft: str, default: str) -> str:
+        """Move the draft to `default`, or to a numbered version of it, and return that path."""
+
+    @staticmethod
+    def read_states(path: str) -> Sequence[Mapping[str, Any]]:
+        """Return the state of each monitor in the checkpoint."""
+
+    @staticmethod
+    def resume_command(path: str | None, learning_rate: float | None) -> str:
+        """Return the line that resumes from `path`, or that keeps a checkpoint if there is none."""
+
+
+class Checkpointer:
+    """Every rank makes the same calls, and rank 0 alone moves files."""
+
+    def __init__(self, store: CheckpointStore, peers: Peers, console: Faults) -> None:
+        self._store, self._peers, self._console = store, peers, console
+        self._token = secrets.token_hex(8)
+        self._due: Position | None = None
+        self._reports: Mapping[str, Report] = {}
+
+    @property
+    def is_due(self) -> bool:
+        return self._due is not None
+
+    def find(self, record: Record, resumed_from: str | None) -> Kept | None:
+        """Return the checkpoint that a loaded record names, if it can be found.
+
+        It is looked for in the store's folder, and beside the checkpoint that the user resumes.
+        """
+        if record.healthy_checkpoint is None:
+            return record.kept
+        token = record.healthy_checkpoint[2]
+
+        def search(default: str) -> Kept | None:
+            if record.kept and record.kept.is_intact():
+                return record.kept
+            folders = [os.path.dirname(path) for path in (default, resumed_from) if path]
+            name, baseline = os.path.basename(default), to_state(record)["baseline"]
+            places = [os.path.join(folder, name) for folder in dict.fromkeys(folders)]
+            paths = [path for place in places for path in files.existing_versions(place)]
+            found = (written_by(token, path, self._store.read_states, baseline) for path in paths)
+            return next(filter(None, found), None)
+
+        with self._console.contained("Finding the healthy checkpoint"):
+            default = self._default_path()
+            return self._peers.from_rank_zero(lambda: search(default))
+        return record.kept
+
+    def schedule(self, at: Position | None, reports: Mapping[str, Report], record: Record) -> None:
+        """Make a save due for the weights `at` a healthy check, or cancel it with None.
+
+        The weights are passed over if their reports are clearly below those of a kept checkpoint.
+        """
+        best = record.best_kept
+        is_near = all(is_near_the_best(each, best.get(key, {})) for key, each in reports.items())
+        self._due, self._reports = at if is_near else None, reports
+
+    def claim(self, record: Record, step: int | None) -> Record | None:
+        """Return the record that the checkpoint is to hold, if one is due for this step."""
+        due, self._due, best = self._due, None, record.best_kept
+        if due is None or due.step != step:
+            return None
+        self._token = self._peers.from_rank_zero(lambda: self._token)
+        own = {key: with_its_qualities(best.get(key, {}), r) for key, r in self._reports.items()}
+        checkpoint = due.epoch, due.step, self._token
+        return replace(record, healthy_checkpoint=checkpoint, best_kept={**best, **own})
+
+    def write(self, record: Record) -> Kept:
+        """Write the checkpoint for a record that `claim` has returned."""
+        assert record.healthy_checkpoint is not None
+        default, stamped = self._default_path(), record.healthy_checkpoint
+        draft = files.beside(default, f".{self._token}.partial")
+
+        def put_in_place() -> Kept:
+            kept = record.kept
+            if kept and files.is_version_of(default, kept.path) and kept.is_intact():
+                files.replace(draft, path := kept.path)
+            elif (path := self._store.move_to_new_name(draft, default)) != default:
+                self._console.say(f"This run's healthy checkpoint is {path}.")
+            with suppress(OSError):
+                files.remove(_note_beside(path))
+            return Kept(path, *stamped, files.stamp_of(path), self._store.read_states)
+
+        try:
+            with _kept_fresh(self._store.optimisers):
+                if name := self._store.write(draft, record):
+                    return Kept(name, *stamped, None, self._store.read_states)
+            return self._peers.from_rank_zero(put_in_place)
+        finally:
+            if self._peers.rank == 0:
+                files.remove(draft)
+
+    def discard(self, kept: Kept) -> None:
+        """Remove a checkpoint, but only one that this session has written."""
+        with self._console.contained(SAVING):
+            if self._peers.rank == 0 and kept.token == self._token and kept.is_intact():
+                files.remove(kept.path)
+
+    def write_stop_reason(self, kept: Kept | None, stop_reason: str) -> None:
+        """Leave the reason for a resumed run, beside the checkpoint that is too old to hold it."""
+        with self._console.contained(SAVING):
+            if self._peers.rank == 0 and kept and kept.is_intact():
+                with fsspec.open(_note_beside(kept.path), "wb") as file:
+                    file.write(stop_reason.encode())
+
+    def _default_path(self) -> str:
+        path = self._store.default_path
+        return path if "://" in path else os.path.abspath(os.path.expanduser(path))
+
+
+def read_stop_reason(kept: Kept | None) -> str | None:
+    if kept:
+        with suppress(OSError), fsspec.open(_note_beside(kept.path), "rb") as file:
+            return str(file.read().decode())
+    return None
+
+
+def _note_beside(path: str) -> str:
+    return files.beside(path, ".stopped")
+
+
+@contextmanager
+def _kept_fresh(optimisers: Sequence[Any]) -> Iterator[None]:
+    """To save a sharded optimiser that has no state yet, torch has it take an empty step."""
+    fresh = [each for each in optimisers if getattr(each, "state", None) == {}]
+    try:
+        yield
+    finally:
+        for optimiser in fresh:
+            optimiser.state.clear()

@@ -1,0 +1,23 @@
+"""What one check returns."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+
+from uniformity_monitor._core.alert import Alert
+from uniformity_monitor._core.position import Position
+from uniformity_monitor.report import Report
+
+
+@dataclass(frozen=True)
+class CheckResult:
+    at: Position
+    reports: dict[str, Report] = field(default_factory=dict)
+    """The report for each key. It is empty if the check was lost to an error."""
+    alerts: Sequence[Alert] = ()
+    """The alerts that the rules raised at this check."""
+    scalars: Mapping[str, float] = field(default_factory=dict)
+    """The values to log, such as `projector/vne`."""
+    failures: Mapping[str, Exception] = field(default_factory=dict)
+    """The keys that could not be measured, each with its error."""
+    error: Exception | None = None
+    """Why the whole check was lost, if it was."""

@@ -1,0 +1,1 @@
+"""The sets of samples that a check embeds: held-out, validation and training batches."""

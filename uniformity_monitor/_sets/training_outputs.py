@@ -1,0 +1,72 @@
+"""Training's own outputs, which are judged for a layer whose route is unverified."""
+
+import math
+from collections import defaultdict, deque
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from uniformity_monitor._embed.intake import Captured
+from uniformity_monitor._embed.layer import Layer
+from uniformity_monitor._embed.listener import LayerListener
+from uniformity_monitor._embed.outputs import to_rows
+from uniformity_monitor._embed.plan import Plan
+from uniformity_monitor._embed.runner import Runner
+from uniformity_monitor._measure.statistics import Statistics
+from uniformity_monitor._sets.eval_set import NextCheck
+
+_FEWEST_ROWS = 64
+"""A check that has fewer new rows makes them up to this with some of the last check's."""
+
+
+class TrainingOutputs:
+    """Keeps the latest outputs on their device. An error waits for the next check."""
+
+    def __init__(self, runner: Runner) -> None:
+        self._runner, peers, budget = runner, runner.peers, runner.settings.max_samples
+        self._fewest, self._budget = max(peers.share(_FEWEST_ROWS), 1), peers.share(budget)
+        self._kept: dict[str, deque[Tensor]] = defaultdict(deque)
+        self._new_rows: dict[str, int] = defaultdict(int)
+        self._trains: dict[str, bool] = {}
+        self._listener = LayerListener(self._keep, self._is_training)
+
+    def on_batch_start(self, plan: Plan, next_check: NextCheck | None) -> None:
+        """Listen to this batch if the next check is near, or to every call if that is unknown."""
+        located = [plan.traced.located[name] for name in plan.unverified]
+        if not located:
+            return
+        # Two batches to spare, since the last may be short.
+        is_far = next_check and (next_check.batches - 2) * max(plan.batch_size, 1) > self._budget
+        if is_far and next_check and not next_check.may_come_early:
+            return
+        self._trains = {each.layer.name: each.trains for each in located}
+        layers = [each.layer.untraced() for each in located if each.can_be_tapped]
+        self._listener.listen(self._runner.modules, layers, 1 if next_check else math.inf)
+
+    def remove_hooks(self) -> None:
+        self._listener.pause()
+
+    def take(self, names: Sequence[str]) -> Captured:
+        """What training gave since the last check, which may be nothing."""
+        new_rows, self._new_rows = self._new_rows, defaultdict(int)
+        self._listener.raise_any_fault()
+        captured = {name: Statistics(self._runner.peers.rank) for name in names}
+        for name in (name for name in names if new_rows[name]):
+            count = min(max(new_rows[name], self._fewest), self._budget)
+            rows = torch.cat(list(self._kept[name]))[-count:]
+            self._kept[name] = deque([rows[-self._fewest :].clone()])
+            captured[name].add(rows)
+        return captured
+
+    def _is_training(self, layer: Layer, module: nn.Module) -> bool:
+        return torch.is_grad_enabled() if self._trains[layer.name] else module.training
+
+    def _keep(self, layer: Layer, output: Any, masked: Any) -> None:
+        rows = to_rows(output, layer, self._runner.settings.pool[layer.name], masked)[0]
+        kept = self._kept[layer.name]
+        kept.append(rows[: self._budget].clone())
+        self._new_rows[layer.name] += len(kept[-1])
+        while len(kept) > 1 and sum(map(len, kept)) - len(kept[0]) >= self._budget:
+            kept.popleft()

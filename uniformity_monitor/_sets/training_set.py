@@ -1,0 +1,95 @@
+"""A set that replays recent training batches, for a run that has no held-out data."""
+
+import math
+from collections.abc import Generator
+from dataclasses import replace
+from typing import Any
+
+from uniformity_monitor._core.errors import without_frames
+from uniformity_monitor._data.batch import Batch, Reader, is_empty
+from uniformity_monitor._data.parking import ParkedBatches
+from uniformity_monitor._embed.embedder import Embedder
+from uniformity_monitor._isolation.randomness import preserved_rng
+from uniformity_monitor._sets.eval_set import EvalSet, NextCheck
+from uniformity_monitor._torch.containers import cloned, to_device
+from uniformity_monitor._torch.runtime import Runtime
+
+
+class TrainingSet(EvalSet):
+    """Keeps the latest training batches on the host, until a check runs them in eval mode."""
+
+    is_training_data = True
+
+    def __init__(
+        self, first: Any, budget: int, reader: Reader, runtime: Runtime, preview: EvalSet | None
+    ) -> None:
+        """`preview` reads the training data apart from training, if that can be done."""
+        super().__init__("recent training batches", budget, reader, runtime)
+        # The step may write to its batch.
+        self._first = cloned(first)
+        self._has_parked = False
+        self._preview = preview
+        self._share = runtime.peers.share(budget)
+        self._batch_size = 1
+        self._kept = ParkedBatches(self._share)
+        self._error: Exception | None = None
+
+    def __str__(self) -> str:
+        return (
+            f"up to {self.budget} samples of {self.label}, logged under _train keys. "
+            "Set held_out= for held-out values"
+        )
+
+    @property
+    def samples(self) -> int:
+        return min(self._kept.rows, self._share)
+
+    def first_raw_batch(self, most_rows: int | None) -> Any:
+        return to_device(self._first, self._runtime.device)
+
+    def first_batch(self, most_rows: int | None) -> Batch:
+        batch = self._peers.each(lambda: self.reader(self.first_raw_batch(most_rows)))
+        self._batch_size = max(batch.rows, 1)
+        return batch
+
+    def batches(self, most_rows: int | None) -> Generator[Batch, None, None]:
+        if self._error:
+            raise self._error
+        surplus = max(self._kept.rows - self._share, 0)
+        for number, batch in enumerate(self._kept):
+            keep = slice(0 if number else surplus, None)
+            yield replace(batch.to(self._runtime.device), number=number, keep=keep)
+
+    def for_baseline(self, most_rows: int | None) -> EvalSet | None:
+        if self._preview:
+            self._preview.first_batch(most_rows)
+        return self._preview
+
+    def is_ready(self) -> bool:
+        return self._peers.any_of(self.samples > 0)
+
+    def on_train_batch(self, raw: Any, next_check: NextCheck) -> None:
+        """Keep the batch if the next check is near. An error waits for that check."""
+        if not self._has_parked:
+            self._first, self._has_parked = self._kept.park_for_good(self._first), True
+        # One more than the budget needs, since the last batch may be short.
+        is_near = next_check.batches - 1 <= math.ceil(self._share / self._batch_size)
+        if not (is_near or (next_check.may_come_early and not self._kept.is_full)) or is_empty(raw):
+            return
+        try:
+            with preserved_rng(self._runtime.device):
+                self._kept.add(self.reader(raw))
+        except Exception as error:
+            self._error = without_frames(error)
+
+    def on_evaluation_start(self, embedder: Embedder) -> None:
+        """Do nothing, since there may be no batches yet."""
+
+    def on_check_end(self) -> None:
+        self._kept.clear()
+        self._error = None
+
+    def close(self) -> None:
+        super().close()
+        if self._preview:
+            self._preview.close()
