@@ -1,17 +1,30 @@
 """Writes a Tape: knows which Value each live tensor is, and what each operation makes of them."""
 
+import math
 import weakref
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
 from itertools import chain, count
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from uniformity_monitor._embed.capture import by_name, parameters_of
+from uniformity_monitor._isolation.isolated import running_statistics
 from uniformity_monitor._locate import operations
 from uniformity_monitor._locate.operations import SAME, UNSEEN
-from uniformity_monitor._locate.tape import Call, Op, Tape, Value, lineage, values_in
+from uniformity_monitor._locate.tape import (
+    Call,
+    Op,
+    Taken,
+    Tape,
+    Value,
+    is_value,
+    lineage,
+    values_in,
+)
 from uniformity_monitor._torch import roles
 from uniformity_monitor._torch._compat import base_of, is_ordinary, version_of
 from uniformity_monitor._torch.containers import (
@@ -45,7 +58,7 @@ class Ledger:
         self.tape = Tape(roles.named_modules(model))
         self.scope: Call | None = None
         self.copied_bytes = 0
-        self.clock = count()
+        self._clock = count()
         self._entries: dict[int, _Entry] = {}
         self._writers: dict[int, Value] = {}
         self._rows: set[int] = set()
@@ -57,8 +70,12 @@ class Ledger:
 
     def enter_batch(self, batch: Any) -> None:
         if batch is not None:
-            self.tape.batch = map_tensors(self._copy, batch)
+            self.tape = replace(self.tape, batch=map_tensors(self._copy, batch))
             self._enter_inputs(batch, self.tape.batch, in_batch=True)
+
+    def save_statistics(self) -> None:
+        for name, tensor in running_statistics(self.tape.modules[""]).items():
+            self.tape.statistics[name] = tensor.detach().clone()
 
     def is_known(self, part: Any) -> bool:
         return self._entry(part) is not None or id(part) in self._weights or _is_weight(part)
@@ -93,9 +110,9 @@ class Ledger:
         """Record an operation. `written` is its result, or the tensor that it wrote to."""
         name, operands = operations.name_of(function), values_in(arguments)
         inputs = operations.data_operands(name, operands) or self._texts()
-        op = Op(next(self.clock), name, self.scope, inputs, function, arguments, line)
+        op = Op(next(self._clock), name, self.scope, inputs, function, arguments, line)
         if operations.mixes_features(name) and any(each.of_samples for each in inputs):
-            self._note_matrix(op)
+            op = _with_matrix(op)
         for index, (key, tensor) in enumerate(named_tensors(written).items()):
             entry = self._entry(tensor)
             if entry and entry.version is None:
@@ -110,42 +127,79 @@ class Ledger:
                 # Gradients that are gathered here reach the model in a second pass.
                 _give_gradients(op.outputs[-1])
 
-    def note_sealed(self, call: Call, output: Any) -> None:
+    def add_reads(self, name: str, arguments: Any, result: Any) -> None:
+        """Record an operation that hands the contents of tensors to Python, such as `item`."""
+        now = next(self._clock)
+        for value in values_in(arguments):
+            if value.is_noise:
+                self.add_python_draw()
+            elif value.of_samples and not value.is_encoded:
+                self.tape.reads.append((now, value))
+                if name in operations.NUMBERS:
+                    self.tape.numbers.append(Taken(now, self.scope, value, result))
+
+    def add_python_draw(self) -> None:
+        """Record that Python code has obtained a random number."""
+        if self.tape.first_draw == math.inf:
+            self.tape = replace(self.tape, first_draw=next(self._clock))
+
+    def new_call(
+        self, path: str, module: nn.Module, method: str, given: Any, *, is_sealed: bool
+    ) -> Call:
+        """Return the record of a module call that is about to run on `given`, (args, kwargs)."""
+        arguments = self.frozen(given, from_outside=self.scope is None)
+        call = Call(path, method, self.scope, next(self._clock), arguments, is_sealed=is_sealed)
+        declared = parameters_of(module, call.site[1])
+        for name, value in by_name(declared, *arguments).items():
+            call.inputs.update(named_parts(value, is_value, name))
+        optional = frozenset(n for n, p in declared.items() if p.default is not p.empty)
+        return replace(call, optional=optional)
+
+    @contextmanager
+    def inside(self, call: Call) -> Iterator[None]:
+        """Attribute operations to the call, and add the call to the trace unless it raises."""
+        self.scope = call
+        try:
+            yield
+        finally:
+            self.scope = call.parent
+            call.finish(next(self._clock))
+        self.tape.calls.append(call)
+
+    def add_outputs(self, call: Call, output: Any) -> None:
+        if call.is_sealed:
+            self._note_sealed(call, output)
+        call.outputs.update({key: self.value_of(t) for key, t in named_tensors(output).items()})
+
+    def _note_sealed(self, call: Call, output: Any) -> None:
         """Record what a call returned as one operation, since its own went unseen."""
         weights = list(self.tape.modules[call.path].parameters())
-        op = Op(next(self.clock), UNSEEN, call, self._seen_in(call))
+        op = Op(next(self._clock), UNSEEN, call, self._seen_in(call))
         if matrices := [each for each in weights if each.ndim > 1]:
-            op.matrix, op.owner = tuple(matrices[-1].shape), id(matrices[-1])
-            op.is_trained = any(each.requires_grad for each in weights)
+            last, is_trained = matrices[-1], any(each.requires_grad for each in weights)
+            op = replace(op, matrix=tuple(last.shape), owner=id(last), is_trained=is_trained)
         for key, tensor in named_tensors(output).items():
             entry = self._entry(tensor)
             is_a_parts = entry is not None and call.start < entry.value.number
             if entry is None or (is_a_parts and op.matrix is not None):
                 self._made(op, key, tensor)
 
-    def _note_matrix(self, op: Op) -> None:
-        for each in op.inputs:
-            if each.of_weights and not each.of_samples and each.ndim > 1:
-                origins = [v for v in lineage([each]) if v.op is None and v.of_weights]
-                if not origins:
-                    continue
-                weight = max(origins, key=lambda origin: origin.size)
-                op.is_own = op.scope is not None or weight.weight_name is not None
-                op.matrix, op.owner = each.shape, id(weight.held)
-                op.is_trained = any(origin.has_gradient for origin in origins)
-                return
-
     def _made(self, op: Op, key: str, tensor: Tensor) -> Value:
-        value, inputs = self._new(tensor), op.inputs
-        value.op, value.key = op, key
+        inputs = op.inputs
+        of_samples = any(each.of_samples for each in inputs)
+        is_drawn = not of_samples and op.function is not None and operations.draws(op.name)
+        value = self._new(
+            tensor,
+            op=op,
+            key=key,
+            of_samples=of_samples,
+            of_weights=op.matrix is not None or any(each.of_weights for each in inputs),
+            is_encoded=op.matrix is not None or any(each.is_encoded for each in inputs),
+            is_random=is_drawn or any(each.is_random for each in inputs),
+        )
         if not tensor.is_leaf:
             self._depths[value] = 1 + max((self._depths.get(each, 0) for each in inputs), default=0)
             self._is_too_deep |= self._depths[value] > _LONGEST_MARKED_CHAIN
-        value.of_samples = any(each.of_samples for each in inputs)
-        value.of_weights = op.matrix is not None or any(each.of_weights for each in inputs)
-        value.is_encoded = op.matrix is not None or any(each.is_encoded for each in inputs)
-        is_drawn = not value.of_samples and op.function is not None and operations.draws(op.name)
-        value.is_random = is_drawn or any(each.is_random for each in inputs)
         if not op.outputs:
             self.tape.ops.append(op)
         op.outputs.append(value)
@@ -153,50 +207,42 @@ class Ledger:
 
     def _same(self, tensor: Tensor, value: Value, others: list[Value]) -> Value:
         inputs = [value, *others]
-        op = Op(next(self.clock), SAME, self.scope, inputs, first_of, (tuple(inputs), {}))
+        op = Op(next(self._clock), SAME, self.scope, inputs, first_of, (tuple(inputs), {}))
         return self._made(op, "", tensor)
 
     def _first_seen(self, tensor: Tensor) -> Value:
         if id(tensor) in self._weights or _is_weight(tensor):
-            value = self._new(tensor, is_weight=True)
-            value.weight_name = self._weights.get(id(tensor), (None,))[0]
-            value.held, value.of_weights = tensor, _is_weight(tensor)
-            return value
+            name = self._weights.get(id(tensor), (None,))[0]
+            return self._new(
+                tensor, is_weight=True, weight_name=name, held=tensor, of_weights=_is_weight(tensor)
+            )
         if self.scope and self.scope.is_sealed:
             return self._made(
-                Op(next(self.clock), UNSEEN, self.scope, self._seen_in(self.scope)), "", tensor
+                Op(next(self._clock), UNSEEN, self.scope, self._seen_in(self.scope)), "", tensor
             )
         if not tensor.is_leaf or self._texts():
             parents = self._autograd_parents(tensor) or self._texts()
-            return self._made(Op(next(self.clock), UNSEEN, self.scope, parents), "", tensor)
-        value = self._new(tensor)
-        value.held = tensor
+            return self._made(Op(next(self._clock), UNSEEN, self.scope, parents), "", tensor)
         # Labels, in a loop whose batch is not known.
-        is_by_sample = value.ndim > 0 and value.shape[0] in self._rows
-        value.is_input = value.of_samples = (
-            is_by_sample and self.scope is None and self.tape.batch is None
-        )
-        return value
+        is_by_sample = tensor.ndim > 0 and tensor.size(0) in self._rows
+        is_labels = is_by_sample and self.scope is None and self.tape.batch is None
+        return self._new(tensor, held=tensor, is_input=is_labels, of_samples=is_labels)
 
     def _enter_inputs(self, data: Any, copies: Any, *, in_batch: bool) -> None:
         copied = named_inputs(copies)
         for key, part in named_inputs(data).items():
             if self._entry(part) is None:
-                value = self._new(part)
-                value.key, value.held, value.in_batch = key, copied[key], in_batch
-                value.is_input = value.of_samples = True
+                held = copied[key]
+                value = self._new(
+                    part, key=key, held=held, in_batch=in_batch, is_input=True, of_samples=True
+                )
                 self._rows.update(value.shape[:1])
 
-    def _new(self, part: Any, *, is_weight: bool = False) -> Value:
-        value = Value(next(self.clock))
-        if not is_tensor(part):
-            self._entries[id(part)] = _Entry(lambda: part, value, None)
-            return value
-        value.shape = (
-            (part.size(0),) + (-1,) * (part.ndim - 1) if part.is_nested else tuple(part.shape)
-        )
-        value.dtype, value.has_gradient = part.dtype, part.requires_grad
-        if is_weight:
+    def _new(self, part: Any, *, is_weight: bool = False, **fields: Any) -> Value:
+        if is_tensor(part):
+            fields.update(shape=_shape_of(part), dtype=part.dtype, has_gradient=part.requires_grad)
+        value = Value(next(self._clock), **fields)
+        if is_weight or not is_tensor(part):
             self._entries[id(part)] = _Entry(lambda: part, value, None)
             return value
         self._entries[id(part)] = _Entry(weakref.ref(part), value, version_of(part))
@@ -261,9 +307,32 @@ def _is_weight(part: Any) -> bool:
     return isinstance(part, nn.Parameter)
 
 
+def _shape_of(tensor: Tensor) -> tuple[int, ...]:
+    if tensor.is_nested:
+        return (tensor.size(0),) + (-1,) * (tensor.ndim - 1)
+    return tuple(tensor.shape)
+
+
+def _with_matrix(op: Op) -> Op:
+    """Return the node with a description of its weight matrix, if an operand is one."""
+    for each in op.inputs:
+        if not each.of_weights or each.of_samples or each.ndim < 2:
+            continue
+        if origins := [v for v in lineage([each]) if v.op is None and v.of_weights]:
+            weight = max(origins, key=lambda origin: origin.size)
+            return replace(
+                op,
+                matrix=each.shape,
+                owner=id(weight.held),
+                is_own=op.scope is not None or weight.weight_name is not None,
+                is_trained=any(origin.has_gradient for origin in origins),
+            )
+    return op
+
+
 def _give_gradients(value: Value) -> None:
     def without_gradients(each: Value) -> Iterable[Value]:
         return (p for p in each.parents if p.is_encoded and p.is_float and not p.has_gradient)
 
     for each in lineage([value], without_gradients):
-        each.has_gradient = True
+        each.mark_as_having_a_gradient()

@@ -29,11 +29,8 @@ def mark_python_masks(tape: Tape, device: torch.device) -> None:
         written = [each for each in lineage([value]) if _is_from_python(each, attributes)]
         if written and _is_drawn(value, time, tape, device):
             drawn += written
-    for value in lineage(
-        drawn, lambda v: (o for op in tape.readers.get(v, ()) for o in op.outputs)
-    ):
-        value.is_random, value.is_input = True, False
-        value.of_samples = any(parent.of_samples for parent in value.parents)
+    for value in tape.descendants(drawn):
+        value.mark_as_random()
 
 
 def calls_requiring_a_mask(values: Collection[Value]) -> frozenset[Call]:

@@ -15,28 +15,20 @@ from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 from torch.overrides import TorchFunctionMode
 
-from uniformity_monitor._embed.capture import by_name, calling_line, parameters_of
-from uniformity_monitor._isolation.isolated import running_statistics
+from uniformity_monitor._embed.capture import calling_line
 from uniformity_monitor._isolation.randomness import python_streams
 from uniformity_monitor._locate import operations
 from uniformity_monitor._locate.dropped import with_dropped_arguments
 from uniformity_monitor._locate.fused import FUSED, around_outside_fused
 from uniformity_monitor._locate.ledger import Ledger
-from uniformity_monitor._locate.tape import (
-    Call,
-    Taken,
-    Tape,
-    is_value,
-    trained_by,
-    values_in,
-)
+from uniformity_monitor._locate.tape import Tape, trained_by
 from uniformity_monitor._torch import roles
 from uniformity_monitor._torch._compat import (
     in_backward_pass,
     is_tracing,
     switch_mode,
 )
-from uniformity_monitor._torch.containers import is_input, leaves, named_parts, named_tensors
+from uniformity_monitor._torch.containers import is_input, leaves, named_parts
 from uniformity_monitor._torch.taps import CALL, Taps, is_compiled_or_scripted, tappable
 
 _MOST_OPERATIONS = 200_000
@@ -136,27 +128,17 @@ class Recorder(TorchFunctionMode):
             if leaves(written):
                 ledger.note(func, arguments, written, calling_line())
             elif name in operations.READS:
-                self._note_reads(ledger, name, arguments, result)
+                ledger.add_reads(name, arguments, result)
         if len(ledger.tape.ops) > _MOST_OPERATIONS:
             self._fault = RuntimeError(f"The step has over {_MOST_OPERATIONS:,} operations.")
         return result
-
-    def _note_reads(self, ledger: Ledger, name: str, arguments: Any, result: Any) -> None:
-        tape, now = ledger.tape, next(ledger.clock)
-        for value in values_in(arguments):
-            if value.is_noise:
-                tape.first_draw = min(tape.first_draw, now)
-            elif value.of_samples and not value.is_encoded:
-                tape.reads.append((now, value))
-                if name in operations.NUMBERS:
-                    tape.numbers.append(Taken(now, ledger.scope, value, result))
 
     def _backward(self, func: Any, args: Any, kwargs: Any) -> Any:
         ledger, reaches_the_model = self._ledger, False
         assert ledger is not None
         with self._contained():
             losses = [ledger.value_of(tensor) for tensor in leaves(args[:1] or kwargs["tensors"])]
-            ledger.tape.losses += losses
+            ledger.tape.losses.extend(losses)
             reaches_the_model = any(value.op and value.op.scope for value in trained_by(losses))
         result = func(*args, **kwargs)
         if self._after_backward and (reaches_the_model or self._fault):
@@ -187,33 +169,21 @@ class Recorder(TorchFunctionMode):
         ledger = self._ledger
         if ledger is None:
             return original(*args, **kwargs)
-        parent = ledger.scope
-        is_sealed = is_sealed or (parent is not None and parent.is_sealed)
-        call = Call(path, method, parent, 0, is_sealed=is_sealed)
+        is_sealed = is_sealed or (ledger.scope is not None and ledger.scope.is_sealed)
+        call = None
         with self._mode(on=False), self._contained():
-            self._enter(ledger, call, module, args, kwargs)
-        ledger.scope = call
-        try:
+            if ledger.tape.first_draw == math.inf and self._streams != python_streams():
+                ledger.add_python_draw()
+            call = ledger.new_call(path, module, method, (args, kwargs), is_sealed=is_sealed)
+        if call is None:
+            with self._mode(on=not is_sealed):
+                return original(*args, **kwargs)
+        with ledger.inside(call):
             with self._mode(on=not is_sealed):
                 output = original(*args, **kwargs)
             with self._mode(on=False), self._contained():
-                if is_sealed:
-                    ledger.note_sealed(call, output)
-                call.outputs = {k: ledger.value_of(t) for k, t in named_tensors(output).items()}
-        finally:
-            ledger.scope, call.end = parent, next(ledger.clock)
-        ledger.tape.calls.append(call)
+                ledger.add_outputs(call, output)
         return output
-
-    def _enter(self, ledger: Ledger, call: Call, module: nn.Module, args: Any, kwargs: Any) -> None:
-        if ledger.tape.first_draw == math.inf and self._streams != python_streams():
-            ledger.tape.first_draw = next(ledger.clock)
-        call.arguments = ledger.frozen((args, kwargs), from_outside=call.parent is None)
-        declared = parameters_of(module, call.site[1])
-        for name, value in by_name(declared, *call.arguments).items():
-            call.inputs |= named_parts(value, is_value, name)
-        call.optional = frozenset(n for n, p in declared.items() if p.default is not p.empty)
-        call.start = next(ledger.clock)
 
     def _begin(self, batch: Any) -> None:
         self._switch(on=False)
@@ -222,8 +192,7 @@ class Recorder(TorchFunctionMode):
             self._outside_hooks.close()
             self._outside_hooks.enter_context(around_outside_fused(self._model, self._unrecorded))
             self._ledger.enter_batch(batch)
-            statistics = running_statistics(self._model).items()
-            self._ledger.tape.statistics = {name: t.detach().clone() for name, t in statistics}
+            self._ledger.save_statistics()
         self._switch(on=True)
 
     @contextmanager

@@ -63,8 +63,16 @@ class Value:
     def parents(self) -> list[Value]:
         return self.op.inputs if self.op else []
 
+    def mark_as_random(self) -> None:
+        """Record that this value is, or depends on, a random draw. Mark its parents first."""
+        self.is_random, self.is_input = True, False
+        self.of_samples = any(parent.of_samples for parent in self.parents)
 
-@dataclass(eq=False, repr=False)
+    def mark_as_having_a_gradient(self) -> None:
+        self.has_gradient = True
+
+
+@dataclass(frozen=True, eq=False, repr=False)
 class Op:
     """One call of a torch function, or a stretch of work that could not be seen."""
 
@@ -118,6 +126,9 @@ class Call:
     def words(self) -> frozenset[str]:
         return roles.words(self.path)
 
+    def finish(self, time: int) -> None:
+        self.end = time
+
     def enclosing(self) -> list[Call]:
         return [*self.parent.enclosing(), self.parent] if self.parent else []
 
@@ -142,7 +153,7 @@ class Taken:
     number: Any
 
 
-@dataclass(eq=False)
+@dataclass(frozen=True, eq=False)
 class Tape:
     modules: dict[str, nn.Module]
     batch: Any = None
@@ -172,6 +183,10 @@ class Tape:
     def calls_given(self, value: Value) -> list[Call]:
         """The calls that it was an argument of, the earliest first."""
         return self._calls_by_input.get(value, [])
+
+    def descendants(self, values: Iterable[Value]) -> list[Value]:
+        """Return the values and everything that was computed from them, the earliest first."""
+        return lineage(values, lambda v: (o for op in self.readers.get(v, ()) for o in op.outputs))
 
     @cached_property
     def _calls_by_input(self) -> dict[Value, list[Call]]:
