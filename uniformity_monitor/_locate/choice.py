@@ -4,6 +4,7 @@ Names break ties, and tell a projector from the predictor or the decoder that fo
 """
 
 from dataclasses import dataclass, replace
+from enum import Enum
 
 from uniformity_monitor._embed.layer import Layer
 from uniformity_monitor._locate import layers, operations
@@ -37,24 +38,40 @@ from uniformity_monitor._locate.targets import Target, named_target, target_at
 from uniformity_monitor._locate.uses import Kind, Use, uses_in
 from uniformity_monitor._torch import roles
 
-_COMPARED = "which the loss compares between samples"
-_PROTOTYPES = "which the loss scores against prototypes"
-_CODE = "the bottleneck of a reconstruction"
-_CLASSIFIED = "which the classifier is given"
-_REGRESSED = "which the head that predicts the targets is given"
-_MATCHED = "which the loss holds to target vectors"
-_BESIDE = "which the loss's own weights are given"
-_GUESS = "a guess, as the loss neither compares, classifies nor reconstructs it"
-_COMPILED = "a guess from names, as the inside of a compiled module is not seen"
-_TELLING = {
-    _COMPARED: 4,
-    _PROTOTYPES: 4,
-    _MATCHED: 3,
-    _CODE: 3,
-    _CLASSIFIED: 2,
-    _BESIDE: 2,
-    _REGRESSED: 1,
+
+class Reason(Enum):
+    """Why a tensor was chosen. Each value is the text that is printed with the route."""
+
+    COMPARED = "which the loss compares between samples"
+    PROTOTYPES = "which the loss scores against prototypes"
+    BOTTLENECK = "the bottleneck of a reconstruction"
+    CLASSIFIED = "which the classifier is given"
+    REGRESSED = "which the head that predicts the targets is given"
+    MATCHED = "which the loss holds to target vectors"
+    LOSS_WEIGHTS = "which the loss's own weights are given"
+    GUESS = "a guess, as the loss neither compares, classifies nor reconstructs it"
+
+
+_PRIORITY = {
+    Reason.COMPARED: 4,
+    Reason.PROTOTYPES: 4,
+    Reason.MATCHED: 3,
+    Reason.BOTTLENECK: 3,
+    Reason.CLASSIFIED: 2,
+    Reason.LOSS_WEIGHTS: 2,
+    Reason.REGRESSED: 1,
+    Reason.GUESS: 0,
 }
+_REASON_OF_A_USE = {
+    Kind.SIMILARITY: Reason.COMPARED,
+    Kind.OTHER_WEIGHTS: Reason.LOSS_WEIGHTS,
+    Kind.RECONSTRUCTION: Reason.MATCHED,
+    Kind.PREDICTION: Reason.MATCHED,
+    Kind.SOFTMAX: Reason.GUESS,
+    Kind.UNKNOWN: Reason.GUESS,
+}
+_EMBEDDING_REASONS = Reason.COMPARED, Reason.PROTOTYPES, Reason.MATCHED, Reason.BOTTLENECK
+_COMPILED = "a guess from names, as the inside of a compiled module is not seen"
 
 _NOT_THE_STUDENT = roles.TEACHER | {"discriminator", "loss", "criterion"}
 _DEEPEST_HEAD = 4
@@ -68,7 +85,7 @@ _WIDEST_FLAT = 16_384
 @dataclass(frozen=True, eq=False)
 class Choice:
     value: Value
-    why: str
+    reason: Reason
     use: Use
     head: Op | None = None
     """The operation that it was chosen for feeding."""
@@ -78,18 +95,18 @@ def choices_in(tape: Tape) -> list[Choice]:
     """What each term of the loss points to, the likeliest first."""
     found = [_chosen_by(use, tape) for use in uses_in(tape)]
     distinct = {_identity(choice): choice for choice in found}
-    ranks = {key: _rank(choice, tape) for key, choice in distinct.items()}
+    ranks = {key: _rank(choice) for key, choice in distinct.items()}
     return sorted(found, key=lambda choice: ranks[_identity(choice)], reverse=True)
 
 
-def _identity(choice: Choice) -> tuple[Value, str, Op]:
+def _identity(choice: Choice) -> tuple[Value, Reason, Op]:
     """All that its rank depends on."""
-    return choice.value, choice.why, choice.use.last_map
+    return choice.value, choice.reason, choice.use.last_map
 
 
 def is_an_embedding(choice: Choice) -> bool:
     """Whether the loss trains it as one, and not only as the features of a head."""
-    return choice.value.has_gradient and choice.why in (_COMPARED, _PROTOTYPES, _MATCHED, _CODE)
+    return choice.value.has_gradient and choice.reason in _EMBEDDING_REASONS
 
 
 def target_of(choice: Choice, name: str, tape: Tape) -> Target:
@@ -97,11 +114,13 @@ def target_of(choice: Choice, name: str, tape: Tape) -> Target:
         target := named_target(layer, tape)
     ):
         return target
-    value = choice.value
-    note = choice.why
-    has_a_head = note != _CODE and (note == _PROTOTYPES or _is_a_heads_output(value, tape))
+    value, reason = choice.value, choice.reason
+    note = reason.value
+    has_a_head = reason is Reason.PROTOTYPES or (
+        reason is not Reason.BOTTLENECK and _is_a_heads_output(value, tape)
+    )
     if not has_a_head:
-        note += f", {'and' if note == _GUESS else 'as'} {layers.NO_PROJECTOR_FOUND}"
+        note += f", {'and' if reason is Reason.GUESS else 'as'} {layers.NO_PROJECTOR_FOUND}"
     target = target_at(value, name, note, tape, choice.head)
     target = replace(target, lacks_a_projector=not has_a_head)
     is_thin = value.ndim > 3 and value.shape[1] < _NARROWEST_MAP and not target.layer.feature_axis
@@ -124,15 +143,14 @@ def _chosen_by(use: Use, tape: Tape) -> Choice:
     is_projected = output.ndim == 2 and _projector_of(compared(use.operand, tape), tape, least=3)
     if given is not None and use.kind is Kind.RECONSTRUCTION:
         if not is_projected or before_a_follower(output):
-            return Choice(without_positions(as_given(bottleneck(given)), tape), _CODE, use)
+            code = without_positions(as_given(bottleneck(given)), tape)
+            return Choice(code, Reason.BOTTLENECK, use)
     elif given is not None and _predicts(use, is_projected=bool(is_projected)):
         return _given_to_the_head(use, given, tape)
-    whys = {Kind.SIMILARITY: _COMPARED, Kind.OTHER_WEIGHTS: _BESIDE, Kind.UNKNOWN: _GUESS}
-    why = _GUESS if use.kind is Kind.SOFTMAX else whys.get(use.kind, _MATCHED)
     operand = _as_returned(use.way, tape) if use.kind is Kind.UNKNOWN else use.operand
     value = compared(operand, tape)
     earlier = before_a_follower(value) or before_a_predictor(value, use)
-    return Choice(_projected(earlier, tape) if earlier else value, why, use)
+    return Choice(_projected(earlier, tape) if earlier else value, _REASON_OF_A_USE[use.kind], use)
 
 
 def _as_returned(way: list[Value], tape: Tape) -> Value:
@@ -160,7 +178,7 @@ def _given_to_the_head(use: Use, given: Value, tape: Tape) -> Choice:
         scored = as_given(given, head)
         # A head may itself be named for predicting.
         earlier = None if is_in_a_follower(head) else before_a_follower(scored)
-        return Choice(_projected(earlier or scored, tape), _PROTOTYPES, use, head)
+        return Choice(_projected(earlier or scored, tape), Reason.PROTOTYPES, use, head)
     if has_classes or logits.shape[-1] <= given.shape[-1]:
         head = _first_map_of_the_head(head) or head
     value = as_given(samples_of(head) or given, head)
@@ -169,16 +187,14 @@ def _given_to_the_head(use: Use, given: Value, tape: Tape) -> Choice:
     elif _projector_of(projected := _projected(value, tape), tape, least=3):
         value = projected
     is_classifier = use.kind is Kind.SOFTMAX or use.op.name not in ("sub", "mse_loss", "l1_loss")
-    return Choice(value, _CLASSIFIED if is_classifier else _REGRESSED, use, head)
+    return Choice(value, Reason.CLASSIFIED if is_classifier else Reason.REGRESSED, use, head)
 
 
 def _is_taught(use: Use, tape: Tape) -> bool:
     """Whether the softmax is held to what a network says, and not to labels."""
     if use.other is not None:
         return use.other.is_encoded or use.other.is_noise
-    later = lineage(
-        use.op.outputs, lambda v: (o for op in tape.readers.get(v, ()) for o in op.outputs)
-    )
+    later = tape.descendants(use.op.outputs)
     others = {p for value in later if value in tape.trained for p in value.parents} - set(later)
     others -= set(use.op.inputs)
     has_labels = any(each.of_samples and not each.is_encoded for each in others)
@@ -234,7 +250,7 @@ def _is_a_heads_output(value: Value, tape: Tape) -> bool:
     return False
 
 
-def _rank(choice: Choice, tape: Tape) -> tuple[object, ...]:
+def _rank(choice: Choice) -> tuple[object, ...]:
     value, last_map = choice.value, choice.use.last_map
     words = frozenset[str]().union(*(call.words for call in last_map.calls()))
     # The loss may reach the value through a predictor, or through frozen prototypes.
@@ -245,7 +261,7 @@ def _rank(choice: Choice, tape: Tape) -> tuple[object, ...]:
         any(op.is_trained for op in maps),
         # A probe on detached features teaches them nothing.
         value.has_gradient,
-        _TELLING.get(choice.why, 0),
+        _PRIORITY[choice.reason],
         value.ndim == 2,
         max(map(layers.head_score, heads), default=()),
         # One head may serve both the class token and the patches.

@@ -59,7 +59,7 @@ def named_target(layer: Layer, tape: Tape) -> Target | None:
         rows = {key: value for key, value in rows.items() if key and key_of(key) == layer.item}
     used = {key: value for key, value in rows.items() if value in tape.trained}
     if not used and len(rows) != 1:
-        return whole_output(Target(layer, Value(0), Value(0), call))
+        return _whole_output_of(call, layer)
     # Tokens get a gradient through their own pooled output too.
     key, anchor = min((used or rows).items(), key=lambda item: item[1].ndim)
     value = _pooled(anchor, tape)
@@ -77,14 +77,16 @@ def named_target(layer: Layer, tape: Tape) -> Target | None:
 
 def whole_output(target: Target, *, item: str | None = None) -> Target:
     """All that the layer's module returns, which is what `pool=` is given."""
-    call, layer = target.call, replace(target.layer, is_derived=False, is_picked=False)
-    if layer.read_input:
+    if target.layer.read_input:
         return replace(target, value=target.anchor)
+    return _whole_output_of(target.call, replace(target.layer, item=item))
+
+
+def _whole_output_of(call: Call, layer: Layer) -> Target:
     if "" not in call.outputs:
         call.outputs[""] = _unrecorded(call, list(call.outputs.values()))
     whole = call.outputs[""]
-    layer = replace(layer, item=item or (layer.item if not target.value.number else None))
-    return Target(layer, whole, whole, call)
+    return Target(replace(layer, is_derived=False, is_picked=False), whole, whole, call)
 
 
 def _call_of(layer: Layer, tape: Tape) -> Call | None:
