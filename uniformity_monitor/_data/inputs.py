@@ -1,4 +1,4 @@
-"""Which samples have the same input, since equal inputs give equal rows in any model."""
+"""Hash inputs to find duplicate samples, which have equal embeddings in any model."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -22,27 +22,25 @@ from uniformity_monitor.functional._rows import pooled
 from uniformity_monitor.functional._stack import lines_in_a_block
 
 _BITS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int32}
-
-
 _MOST_WAITING_BYTES = 2**24
 
 _Piece = tuple[Tensor, Tensor | None]
-"""A part of a view that has a row for each sample, and its mask of real tokens."""
+"""A tensor of a view that has a row for each sample, and its padding mask."""
 
 
 class InputHashes:
-    """A number for each sample, equal where the inputs are, and 0 where that cannot be told.
+    """Computes a hash of each sample's input, or 0 if the input cannot be hashed.
 
-    Small views wait and are hashed together, so they must not be written to afterwards.
+    Small views are buffered and hashed together, so do not write to a view after adding it.
     """
 
     def __init__(self, parts: Sequence[str] = ()) -> None:
-        """`parts` are the entries of a view that count, and by default all do."""
+        """Hash only the entries of a view that `parts` names, or by default all of them."""
         self._parts = parts
         self._waiting: list[list[_Piece]] = []
         self._rows = self._bytes = 0
         self._hashed: list[tuple[int, list[Tensor]]] = []
-        """For each run of views, its rows and a hash of each piece."""
+        """For each group of buffered views, the number of rows and the hashes of each piece."""
         self._weights = cache(hash_weights)
 
     def add(self, view: Any) -> None:
@@ -78,7 +76,7 @@ class InputHashes:
         return (torch.stack(columns, 1) * self._weights(len(columns), device)).sum(1) * 2 + 1
 
     def _of_tensor(self, tensor: Tensor, mask: Tensor | None) -> Tensor:
-        """A weighted sum of the values' bits, to which neither zeros nor masked tokens add."""
+        """Return a weighted sum of each row's bits. Zeros and masked tokens add nothing."""
         values = tensor.reshape(len(tensor), math.prod(tensor.shape[1:]))
         if values.is_floating_point() or values.is_complex():
             values = values.contiguous().view(_BITS.get(values.element_size(), torch.int32))
@@ -98,7 +96,7 @@ def _form(pieces: list[_Piece]) -> list[object]:
 
 
 def _pieces(data: Any, rows: int, mask: Tensor | None = None) -> list[_Piece | None]:
-    """One for each thing inside `data`, or None for one that is not laid out by sample."""
+    """Return a piece for each leaf of `data`, or None for a leaf without a row per sample."""
     if isinstance(data, Tensor):
         if is_sparse(data) and data.ndim and len(data) == rows:
             return [(_of_sparse(data), None)]
@@ -127,7 +125,7 @@ def _of_entries(data: Any, rows: int, parts: Sequence[str] = ()) -> list[_Piece 
 
 
 def _mask_beside(data: Any, step: str) -> Tensor | None:
-    """A tokenizer's mask for this entry: `query_attention_mask` for `query_input_ids`."""
+    """Return this entry's tokenizer mask, such as `query_attention_mask` for `query_input_ids`."""
     for key, mask in data.items() if isinstance(data, Mapping) else ():
         named = isinstance(key, str) and key.endswith(MASK_KEY)
         fits = named and step.startswith(f"['{key.removesuffix(MASK_KEY)}")
@@ -137,7 +135,7 @@ def _mask_beside(data: Any, step: str) -> Tensor | None:
 
 
 def _of_sparse(tensor: Tensor) -> Tensor:
-    """A weighted sum of the bits of each row's stored values, without making it dense."""
+    """Return a weighted sum of the bits of each row's stored values, without densifying."""
     stored = as_coo(tensor.detach())
     values, (owners, *axes) = stored.values(), stored.indices()
     values = values.reshape(len(values), math.prod(values.shape[1:]))

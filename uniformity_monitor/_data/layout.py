@@ -1,4 +1,4 @@
-"""Where a loader's batches keep their views. It is settled on one batch, and holds for all."""
+"""Find where a loader's batches keep their views. The layout of one batch is used for all."""
 
 from __future__ import annotations
 
@@ -29,14 +29,14 @@ _LABEL_WORDS = CLASS_WORDS | {"mask", "masks", "index", "idx"}
 
 @dataclass(frozen=True)
 class Place:
-    """Where one view is."""
+    """The position of one view in a batch."""
 
     steps: tuple[str, ...] = ()
-    """The Python that reads each level, such as `[0]` or `.image`."""
+    """The accessor for each level, such as `[0]` or `.image`."""
     gathered: tuple[tuple[str, str], ...] = ()
-    """If the view is a dict of several entries at that level, each key and its entry."""
+    """If the view is a dict of several entries at that level, each key and its entry's accessor."""
     rolled: bool = False
-    """If each sample has several texts, whether the second is moved to the front."""
+    """Whether to move each sample's second text to the front, if a sample has several texts."""
 
     def inside(self, step: str) -> Place:
         return Place((*self.steps, step))
@@ -60,7 +60,7 @@ Found = list[tuple[Place, Any]]
 
 
 def find_layout(batch: Any, *, gathers: bool) -> list[Place]:
-    """The first two views, or the only one. With `gathers`, tokens are kept with their mask."""
+    """Return the paths of the first one or two views. `gathers` keeps tokens with their mask."""
     found = _find(batch, Place(), gathers)
     if not found:
         raise UnclearViewsError(
@@ -71,7 +71,7 @@ def find_layout(batch: Any, *, gathers: bool) -> list[Place]:
 
 
 def possible_inputs(batch: Any, place: Place | None = None) -> Iterator[Place]:
-    """Every part of the batch that a model could be given."""
+    """Yield the path of every part of the batch that a model could take."""
     place = place or Place()
     if whole := _as_views(batch, place, gathers=True):
         yield from (each for each, _ in whole if not each.rolled)
@@ -106,7 +106,7 @@ def _find(batch: Any, place: Place, gathers: bool) -> Found:
 
 
 def _as_views(batch: Any, place: Place, gathers: bool) -> Found:
-    """The batch as a view in itself, or as the dicts of tokens that its entries make up."""
+    """Return the batch itself if it is a view, or else the token dicts that its entries form."""
     if isinstance(batch, Tensor) or is_graph(batch):
         return [(place, batch)] if is_graph(batch) or batch.ndim > 1 else []
     named = plain(batch)
@@ -119,7 +119,7 @@ def _as_views(batch: Any, place: Place, gathers: bool) -> Found:
 
 
 def _gatherings(parts: Mapping[str, Any], *, by_name: bool) -> list[dict[str, str]]:
-    """Entries that belong together: `anchor_input_ids` with `anchor_attention_mask`."""
+    """Group entries that belong together, such as `a_input_ids` and `a_attention_mask`."""
     if not by_name:
         pairs = zip(parts.items(), list(parts.items())[1:], strict=False)
         return [
@@ -141,7 +141,7 @@ def _gatherings(parts: Mapping[str, Any], *, by_name: bool) -> list[dict[str, st
 
 
 def _views_among(parts: list[Found]) -> Found:
-    """Of the candidates in each part of a batch, those that are views of one another."""
+    """Return those candidates, from the parts of a batch, that are views of the same samples."""
     # Integer matrices are labels or masks, unless there is nothing else.
     parts = [part for part in parts if not _is_integer(part[0][1])] or parts
     for part in parts:
@@ -161,5 +161,5 @@ def _alike(a: Any, b: Any) -> bool:
         return False
     if a.is_nested or b.is_nested:
         return a.is_nested == b.is_nested
-    # Crops and texts may differ in length, and vectors may not.
+    # Crops and texts may differ in length, but vectors may not.
     return is_mask(a) == is_mask(b) if _is_integer(a) else a.size(1) == b.size(1)

@@ -1,4 +1,4 @@
-"""Private readers of the user's data. They never advance the user's loader or its samplers."""
+"""Read the user's data through private copies, without advancing the user's loader or samplers."""
 
 import hashlib
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence, Sized
@@ -37,20 +37,20 @@ from uniformity_monitor._torch.sparse import bytes_of, components
 
 BATCH_SIZE = 64
 PATIENCE_SECONDS = 300.0
-"""How long a worker may take over one batch before the check is given up."""
+"""How long a worker may take over one batch before the check is abandoned."""
 HELD_BYTES = 2**28
-"""The most host memory that is spent on holding a stream's batches fixed."""
+"""The most CPU memory that is used to cache a stream's batches."""
 _FINGERPRINT_VALUES = 256
 _BATCHES_IN_A_SAMPLE, _FEWEST_ROWS = 64, 8
 _BATCHES_IN_A_PROBE = 4
-"""A prefetcher may have a batch or two at hand."""
+"""A prefetcher may already hold a batch or two."""
 
 _Task = tuple[int, list[int]]
-"""A batch's number, and its samples."""
+"""A batch's number, and the indices of its samples."""
 
 
 def as_batches(held_out: Any) -> Any:
-    """A re-iterable of batches, or a Dataset that is still to be batched."""
+    """Return `held_out` as a re-iterable of batches, or as a Dataset that is not yet batched."""
     if isinstance(held_out, torch.Tensor | np.ndarray):
         held_out = data.TensorDataset(torch.as_tensor(held_out))
     if isinstance(held_out, data.Dataset):
@@ -74,19 +74,19 @@ def _can_be_copied(iterator: Iterator[Any]) -> bool:
 
 
 def batched(dataset: Any, rows: int | None) -> Iterable[Any]:
-    """In batches of at most `rows`, or with None as it comes."""
+    """Return a loader with batches of at most `rows` samples, or without batching if it is None."""
     return data.DataLoader(dataset, batch_size=rows and min(rows, BATCH_SIZE))
 
 
 def scattered(total: int, budget: int) -> list[int]:
-    """A fixed random choice of positions. The first rows of a sorted set would be few classes."""
+    """Return a fixed random choice of positions, as a sorted set starts with only a few classes."""
     if total <= budget:
         return list(range(total))
     return sorted(np.random.RandomState(0).permutation(total)[:budget].tolist())
 
 
 def scattered_over(sizes: Mapping[int, int], budget: int) -> dict[int, list[int]]:
-    """For some of the batches with these sizes, the rows to measure. Each batch costs a pass."""
+    """Choose the rows to measure, by batch number. Few batches are used, as each costs a pass."""
     numbers = list(sizes)
     order = [numbers[i] for i in np.random.RandomState(0).permutation(len(numbers))]
     filling = np.searchsorted(np.cumsum([sizes[number] for number in order]), budget) + 1
@@ -101,7 +101,7 @@ def scattered_over(sizes: Mapping[int, int], budget: int) -> dict[int, list[int]
 def index_batches(
     loader: Any, budget: int, own_sampler: Callable[[Any], Any]
 ) -> list[list[int]] | None:
-    """The samples to measure, in batches, if `loader` is plain enough to be rebuilt by index."""
+    """Return batches of the indices to measure, if `loader` can be rebuilt from indices."""
     if (
         not isinstance(loader, data.DataLoader)
         or type(loader).__iter__ is not data.DataLoader.__iter__
@@ -132,7 +132,7 @@ def has_distributed_sampler(loader: Any) -> bool:
 
 
 def samples_run(loader: Any, n_batches: float, ranks: int) -> int | None:
-    """How many distinct samples a loop of `n_batches` runs over all ranks, if that is known."""
+    """Return how many distinct samples a loop of `n_batches` covers over all ranks, if known."""
     if (
         not isinstance(loader, data.DataLoader)
         or isinstance(loader.dataset, data.IterableDataset)
@@ -145,7 +145,7 @@ def samples_run(loader: Any, n_batches: float, ranks: int) -> int | None:
 
 
 class IndexReader:
-    """Reads chosen samples through a loader like the user's. Its workers persist if those do."""
+    """Reads chosen samples through a loader like the user's, with the same worker settings."""
 
     def __init__(self, loader: Any) -> None:
         self._loader = loader
@@ -154,7 +154,7 @@ class IndexReader:
         """A private loader with persistent workers, and its iterator."""
 
     def read(self, tasks: Sequence[_Task]) -> Generator[tuple[int, Any], None, None]:
-        """The numbered batches."""
+        """Yield each batch with its number."""
         self._tasks[:] = tasks
         numbers = [number for number, _ in tasks]
         if self._loader.persistent_workers:
@@ -207,7 +207,7 @@ class IndexReader:
 
 
 def read_in_order(batches: Iterable[Any]) -> Generator[tuple[int, Any], None, None]:
-    """The numbered batches of any iterable, with the same random draws each time."""
+    """Yield each batch of any iterable with its number, using the same random draws each time."""
     with _iterating_a_copy(batches) as iterator:
         for number in count():
             seed(_loading_seed(number), HOST)
@@ -218,13 +218,13 @@ def read_in_order(batches: Iterable[Any]) -> Generator[tuple[int, Any], None, No
 
 
 def first_items(items: Iterable[Any], most: int | None) -> list[Any]:
-    """The start of a dataset or a stream, or with None all of it, read without a trace."""
+    """Return the first items of a dataset or stream, or all with None, without side effects."""
     with preserved_rng(HOST), _iterating_a_copy(items) as iterator:
         return list(islice(iterator, most))
 
 
 def can_be_read_apart(batches: Iterable[Any]) -> bool:
-    """Whether a copy gives batches, and does not depend on the original's iterator or queue."""
+    """Return whether a copy gives batches without using the original's iterator or queue."""
     with closing(Copier()) as copier:
         copier(batches)
     try:
@@ -240,7 +240,7 @@ _END = object()
 
 @contextmanager
 def _iterating_a_copy(batches: Iterable[Any]) -> Iterator[Iterator[Any]]:
-    """The user's loop may be half way through the same object."""
+    """Iterate over a copy, since the user's loop may be half way through the same object."""
     with closing(Copier(timeout=PATIENCE_SECONDS)) as copier:
         is_a_list = type(batches) in (list, tuple)
         private = batches if is_a_list else copier(batches)
@@ -250,9 +250,10 @@ def _iterating_a_copy(batches: Iterable[Any]) -> Iterator[Iterator[Any]]:
 
 @contextmanager
 def _iterating(private: Iterable[Any], used: list[Any], copier: Copier) -> Iterator[Iterator[Any]]:
-    """However the loop ends, its workers are gone and the generators in `used` are as they were.
+    """Iterate, and on any exit stop the workers and restore the generators in `used`.
 
-    An iterator that `used` reaches by a global, a closure or a shared dataset is not drawn from.
+    No item is drawn from an iterator that `used` reaches by a global, a closure or a shared
+    dataset.
     """
     things = reachable_from_data(used)
     substitutes = Substitutes(things, copier)
@@ -277,7 +278,7 @@ def _iterating(private: Iterable[Any], used: list[Any], copier: Copier) -> Itera
 
 
 def apart_from_training(loader: Any) -> data.DataLoader[Any] | None:
-    """A copy of a training loader that can be read without a trace, unless it is a stream."""
+    """Return a copy of a training loader that has no side effects, or None for a stream."""
     if not isinstance(loader, data.DataLoader) or isinstance(loader.dataset, data.IterableDataset):
         return None
     private: data.DataLoader[Any] = Copier(copies_tables=True)(loader)
@@ -286,7 +287,7 @@ def apart_from_training(loader: Any) -> data.DataLoader[Any] | None:
 
 
 class SteadyStream:
-    """Keeps the batches of its first whole pass if they fit, since a stream may give others."""
+    """Caches a stream's first complete pass if it fits, since later passes may differ."""
 
     def __init__(self, batches: Iterable[Any]) -> None:
         # An iterator is copied now, since training may use it up before a later check.
@@ -298,7 +299,7 @@ class SteadyStream:
         self._last_prints: list[str] | None = None
 
     def read(self) -> Generator[tuple[int, Any], None, None]:
-        """Copies of the numbered batches, since transfer hooks may write to them."""
+        """Yield a copy of each batch with its number, since transfer hooks may write to batches."""
         self._read, self._prints, size = [], [], 0
         with closing(read_in_order(self._batches if self._held is None else self._held)) as batches:
             for number, batch in batches:
@@ -312,7 +313,7 @@ class SteadyStream:
                 yield number, cloned(batch)
 
     def end_pass(self) -> bool:
-        """Whether this pass differed from the one before."""
+        """Finish a pass, and return whether it differed from the pass before."""
         if self._held is not None or not self._prints:
             return False
         self._held = self._read if self._may_hold else None
@@ -321,7 +322,7 @@ class SteadyStream:
 
 
 def fingerprint(batch: Any) -> str:
-    """A digest of some values of each tensor, or of a batch of texts."""
+    """Return a digest of some values of each tensor, or of a batch of texts."""
     tensors = [part for tensor in leaves(batch) for part in components(tensor) if is_ordinary(part)]
     texts = [text for text in batch if isinstance(text, str)] if isinstance(batch, Sequence) else []
     some = [t.flatten()[:: 1 + t.numel() // _FINGERPRINT_VALUES].tolist() for t in tensors]
@@ -330,7 +331,7 @@ def fingerprint(batch: Any) -> str:
 
 @dataclass
 class _SeededBatches(data.Dataset[Any]):
-    """Seeds each batch by its number, so that ranks and workers do not change what it holds."""
+    """Seeds each batch by its number, so that its contents do not depend on ranks or workers."""
 
     dataset: Any
     collate: Any
@@ -341,7 +342,7 @@ class _SeededBatches(data.Dataset[Any]):
         fetch = getattr(self.dataset, "__getitems__", None)
         with seeded_for_now(self._generators, _loading_seed(number)):
             batch = self.collate(fetch(indices) if fetch else [self.dataset[i] for i in indices])
-        # Batches are kept for a while, and another function may fill the same memory again.
+        # Batches are kept for a while, and a custom collate function may reuse its memory.
         is_fresh = self.collate is data.default_collate
         return batch if is_fresh else cloned(batch)
 
@@ -351,7 +352,7 @@ class _SeededBatches(data.Dataset[Any]):
 
 
 def _loading_seed(number: int) -> int:
-    # Far from the small seeds that users choose, and from those for running the model.
+    # Far from the small seeds that users choose, and from the seeds for running the model.
     return 0x51ED_0000 + number
 
 

@@ -1,4 +1,4 @@
-"""Keep the ranks' forward passes in step, since a forward pass may hold a collective."""
+"""Keep the ranks' forward passes in step, since a forward pass may run a collective."""
 
 from collections.abc import Callable, Generator, Iterator
 from contextlib import closing, contextmanager
@@ -16,9 +16,10 @@ from uniformity_monitor._data.batch import Batch
 def in_lockstep(
     batches: Generator[Batch, None, None], spare: Callable[[], Batch], peers: Peers
 ) -> Iterator[Generator[Batch, None, None]]:
-    """As many batches, of as many rows, on every rank. One with none left runs `spare` for show.
+    """Give all ranks the same number of batches, with the same number of rows in each.
 
-    A fault in the body is told to the other ranks at the round that they are waiting in.
+    A rank that has no batch left runs `spare`, whose rows are discarded. An error in the body is
+    raised on the other ranks in the round that they are waiting in. Call on every rank.
     """
     current = Batch([])
     others_wait = True
@@ -31,7 +32,7 @@ def in_lockstep(
 
     def rounds() -> Generator[Batch, None, None]:
         nonlocal others_wait
-        # The source puts back random states, which it must do before the model's are put back.
+        # The source must restore its random states before the model's are restored.
         with closing(batches):
             while True:
                 others_wait = False
@@ -55,7 +56,7 @@ def _raise(error: Exception) -> NoReturn:
 
 
 def _resized(batch: Batch, rows: int) -> Batch:
-    """The batch with its samples repeated up to `rows`, unless they are packed."""
+    """Repeat the batch's samples until there are `rows` of them, unless they are packed."""
     own = batch.rows
     if own in (rows, 0):
         return batch

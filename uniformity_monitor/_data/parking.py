@@ -1,4 +1,4 @@
-"""Training batches that wait on the host for the next check, in a bounded amount of memory."""
+"""Buffer training batches on the CPU until the next check, in a bounded amount of memory."""
 
 from collections import deque
 from collections.abc import Iterator
@@ -14,22 +14,22 @@ from uniformity_monitor._torch.containers import leaves, map_tensors
 from uniformity_monitor._torch.sparse import bytes_of, components
 
 MOST_BYTES = 2**31
-"""Of the waiting batches in one process, unless a single batch is larger."""
+"""The limit on the buffered batches of one process, unless a single batch is larger."""
 MOST_PINNED_BYTES = 2**28
-"""A copy that does not wait for the device lands in pinned memory, which cannot be paged out."""
+"""The limit on pinned memory, which non-blocking copies use and which cannot be paged out."""
 
 
 def samples_that_fit(raw: Any) -> int | None:
-    """How many samples like this batch's can wait at once, or None if it holds no tensors."""
+    """Return how many samples like this batch's fit the buffer, or None if it has no tensors."""
     size = sum(map(bytes_of, leaves(raw)))
     if main_tensor(raw) is None or not size:
         return None
-    # Whole batches are kept, so one more than the samples need may be waiting.
+    # Whole batches are kept, so one more than the samples need may be buffered.
     return max(MOST_BYTES // size - 1, 1) * count_rows(raw)
 
 
 def pinned_bytes(tensor: Tensor) -> int:
-    """What `devices.parked` takes for it: torch rounds each pinned block up to a power of two."""
+    """Return the pinned memory that a copy takes. Torch rounds each block up to a power of two."""
     if not devices.has_a_queue(tensor.device):
         return 0
     return sum(1 << (size - 1).bit_length() for size in map(bytes_of, components(tensor)) if size)
@@ -43,7 +43,7 @@ class _Parked:
 
 
 class ParkedBatches:
-    """The latest batches: as few as have `samples` rows, and no more than fit in MOST_BYTES."""
+    """Keeps the latest batches: just enough for `samples` rows, and at most MAX_BYTES."""
 
     def __init__(self, samples: int) -> None:
         self._samples = samples
@@ -56,7 +56,7 @@ class ParkedBatches:
         return (each.batch for each in self._kept)
 
     def park_for_good(self, data: Any) -> Any:
-        """A host copy that the caller keeps. It counts against the pinned memory only."""
+        """Return a CPU copy for the caller to keep. It counts only against the pinned limit."""
         copy, pinned = self._copied(data)
         self._pinned_for_good += pinned
         return copy
@@ -89,7 +89,7 @@ class ParkedBatches:
         self._pinned -= oldest.pinned
 
     def _copied(self, data: Any) -> tuple[Any, int]:
-        """Past the limit on pinned memory, the copy waits for the device."""
+        """Return a CPU copy and its pinned bytes. Past the pinned limit, the copy is blocking."""
         pinned = sum(map(pinned_bytes, leaves(data)))
         fits = self._pinned_for_good + self._pinned + pinned <= MOST_PINNED_BYTES
         copy = devices.parked if fits else devices.host_copy

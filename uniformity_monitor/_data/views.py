@@ -1,4 +1,4 @@
-"""A view is what the model is given: a tensor, a dict of tokens and their mask, or a graph."""
+"""Helpers for views. A view is a model's input: a tensor, a dict of tokens, or a graph."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -15,7 +15,7 @@ MASK_KEY = "attention_mask"
 
 
 def count_rows(view: Any) -> int:
-    """The samples in a view. Those of a single graph are its nodes."""
+    """Return the number of samples in a view. The samples of a single graph are its nodes."""
     if is_graph(view):
         return int(view.num_graphs if hasattr(view, "num_graphs") else view.num_nodes)
     if (starts := packed_starts(view)) is not None:
@@ -27,7 +27,7 @@ def count_rows(view: Any) -> int:
 
 
 def packed_starts(view: Any) -> Tensor | None:
-    """Where each text begins, if their tokens lie end to end with no padding."""
+    """Return the offset of each text, if the tokens are packed end to end without padding."""
     for key, end in (("offsets", None), ("cu_seq_lens_q", -1)):
         if isinstance(view, Mapping) and "input_ids" in view and isinstance(view.get(key), Tensor):
             return view[key][:end] if view[key].ndim == 1 else None
@@ -35,7 +35,7 @@ def packed_starts(view: Any) -> Tensor | None:
 
 
 def main_tensor(view: Any) -> Tensor | None:
-    """The samples themselves, and not their mask or edges."""
+    """Return the tensor that holds the samples themselves, and not their mask or edges."""
     if isinstance(view, Mapping):
         view = [*(view.get(key) for key in INPUT_KEYS), view]
     elif is_graph(view):
@@ -44,32 +44,32 @@ def main_tensor(view: Any) -> Tensor | None:
 
 
 def mask_of(view: Any) -> Tensor | None:
-    """Which tokens are real."""
+    """Return the view's attention mask, if it has one."""
     mask = view.get(MASK_KEY) if isinstance(view, Mapping) else None
     return mask if isinstance(mask, Tensor) and mask.ndim == 2 else None
 
 
 def owners_of(view: Any) -> Tensor | None:
-    """For a batch of graphs, the graph of each node."""
+    """Return the graph index of each node, if the view is a batch of graphs."""
     owners = getattr(view, "batch", None) if is_graph(view) else None
     return owners if isinstance(owners, Tensor) else None
 
 
 def is_mask(tensor: Any) -> bool:
-    """Whether it is a matrix of zeros and ones."""
+    """Return whether this is a matrix of zeros and ones."""
     matrix = isinstance(tensor, Tensor) and tensor.ndim == 2 and not tensor.is_nested
     return matrix and not is_sparse(tensor) and bool(((tensor == 0) | (tensor == 1)).all())
 
 
 def texts_in_a_sample(view: Any) -> int:
-    """2 or 3 if tokens are N×k×T, with a text, its positive and maybe a negative; otherwise 0."""
+    """Return k if the tokens are N×k×T (a text, its positive and perhaps a negative), or else 0."""
     ids = view.get("input_ids") if isinstance(view, Mapping) else None
     stacked = isinstance(ids, Tensor) and not ids.is_nested and ids.ndim == 3
     return ids.shape[1] if ids is not None and stacked and ids.shape[1] in (2, 3) else 0
 
 
 def are_equal(first: Any, second: Any) -> bool:
-    """Whether two views hold the same tensors, or the same texts."""
+    """Return whether two views hold the same tensors, or the same texts."""
     ours, theirs = leaves(first), leaves(second)
     if not ours:
         return isinstance(first, list | tuple) and bool(first == second)
@@ -80,7 +80,7 @@ def are_equal(first: Any, second: Any) -> bool:
 
 
 def take_rows(view: Any, rows: slice | list[int]) -> Any:
-    """Some of the samples. A single graph and packed texts cannot be cut, so they stay whole."""
+    """Select samples. A single graph and packed texts cannot be split, so they stay whole."""
     total = count_rows(view)
     if packed_starts(view) is not None or isinstance(view, PackedSequence):
         return view
@@ -90,7 +90,7 @@ def take_rows(view: Any, rows: slice | list[int]) -> Any:
     if isinstance(view, list | tuple) and not leaves(view):
         return _some(view, rows)
     if type(view) in (dict, list, tuple):
-        # Texts may lie beside tensors, for a tower that tokenises them itself.
+        # Texts may come with tensors, for a tower that tokenises them itself.
         def cut(part: Any) -> Any:
             texts = isinstance(part, list | tuple) and all(isinstance(t, str) for t in part)
             return _some(part, rows) if texts and len(part) == total else part

@@ -1,4 +1,4 @@
-"""From the user's `layers=`, `pair=` and `pool=` to tensors of a recorded step."""
+"""Resolve the user's `layers=`, `pair=` and `pool=` to tensors of a traced step."""
 
 from collections.abc import Mapping
 from contextlib import suppress
@@ -26,9 +26,9 @@ _BY_NAME = "a guess from names, as the loss shows nothing better"
 @dataclass(frozen=True)
 class Aims:
     targets: dict[str, list[Target]]
-    """For each layer that the step ran, its tensor, and then others that would do."""
+    """For each layer that the step ran, its best target and then the alternatives."""
     towers: tuple[str, str] | None
-    """Names for two towers, if the loss compares such."""
+    """Suggested names for two towers, if the loss compares two towers."""
 
 
 def aims_in(
@@ -58,7 +58,7 @@ def aims_in(
 
 
 def is_conclusive(tape: Tape | None, layers: Mapping[str, str | None]) -> bool:
-    """Whether a later backward pass of the same step is unlikely to show something better."""
+    """Return whether a later backward pass of the same step is unlikely to give a better target."""
     if tape is None:
         return False
     paths = {roles.plain_path(path.partition("[")[0]) for path in layers.values() if path}
@@ -73,7 +73,7 @@ def _unnamed(name: str, choices: list[Choice], tape: Tape, *, is_pooled: bool) -
     with suppress(UnsettledError):
         guesses = named.likely_layers(name, tape.modules)
         likely = _ran([replace(each, note=each.note or _BY_NAME) for each in guesses], tape)
-    # Whoever names a pooling for a model without a projector means its encoder's tokens.
+    # In a model without a projector, `pool=` refers to the encoder's tokens.
     is_flat = bool(chosen) and chosen[0].anchor.ndim == 2
     if is_pooled and is_flat and chosen[0].lacks_a_projector:
         return [*(each for each in likely if _has_tokens(each)), *chosen, *likely]
@@ -81,7 +81,10 @@ def _unnamed(name: str, choices: list[Choice], tape: Tape, *, is_pooled: bool) -
 
 
 def _means_the_tower(name: str, path: str, tower: Value, tape: Tape) -> bool:
-    """A name in `pair=` does, unless `layers=` gives it a path or its own module ends the tower."""
+    """Return whether a name in `pair=` refers to the tower's embedding.
+
+    It does unless `layers=` gives the name a path, or the module of that name ends the tower.
+    """
     if named.is_a_word(path, tape.modules):
         return True
     ends_it = any(each.anchor in way_to(tower) for each in _by_path(name, path, tape))

@@ -1,6 +1,7 @@
-"""Which part of a held-out batch stands for each tensor that a route starts from.
+"""Match each tensor that a route starts from with a part of a held-out batch.
 
-Where the step's batch is known, a tensor's place in it tells. Elsewhere names and forms do.
+If the step's batch is known, a tensor's position in that batch decides. Otherwise names, shapes and
+dtypes decide.
 """
 
 import math
@@ -42,13 +43,13 @@ class Starts:
     """The recorded values that a route may start from."""
 
     data: Mapping[Value, Any]
-    """What each held in the step."""
+    """The contents of each value during the step."""
     needed: Sequence[Value]
-    """Those whose contents reach the layers. The others are only passed along."""
+    """The values whose contents reach the layers. The others are only passed along."""
     second_pass: Sequence[Value] = ()
-    """What training gave the same layer in another call."""
+    """The inputs that training gave the same layer in another call."""
     on_host: frozenset[Value] = frozenset()
-    """Those that training left on the host, though its model is not there."""
+    """The values that training left on the CPU, although the model is on another device."""
 
 
 @dataclass(frozen=True)
@@ -57,9 +58,9 @@ class Binding:
     held_out: Any
     """The held-out view that the entries are in."""
     given_views: list[Any]
-    """The step's own batch, read as the held-out one is, if it can be."""
+    """The views of the step's own batch, if it can be read as the held-out batch is."""
     rebuilt_view: Any
-    """The held-out view with the step's tensors in the place of its own."""
+    """The held-out view, with the step's tensors in place of its own."""
     layout: list[Place] | None = None
     is_doubtful: bool = False
     second_view: Any = None
@@ -67,7 +68,7 @@ class Binding:
 
 
 def as_views(starts: Starts, tape: Tape, step: Offer | None, held: Offer) -> Iterator[Binding]:
-    """Within the held-out view, which then stands for each view of training's."""
+    """Yield a binding to the first held-out view, which stands for each of training's views."""
     if not held.views:
         return
     view, views = held.views[0], step.views if step else []
@@ -102,7 +103,7 @@ def as_views(starts: Starts, tape: Tape, step: Offer | None, held: Offer) -> Ite
 
 
 def gathered(starts: Starts, tape: Tape, step: Offer | None, held: Offer) -> Iterator[Binding]:
-    """In a view that is made of whichever entries of the batch the route needs."""
+    """Yield bindings to a new view, made of whichever entries of the batch the route needs."""
     parts, places, is_doubtful = named_inputs(held.raw), dict[Value, str](), False
     for value in starts.needed:
         data = starts.data[value]
@@ -145,7 +146,7 @@ def _binding(
     for value in entries.keys() & starts.on_host:
         part = parts[keys[value]]
         entries[value] = replace(entries[value], host_form=(part.dtype, part.ndim))
-    # In reverse, so that the first value of each entry is the one that stays.
+    # Go in reverse, so that each entry keeps its first value.
     own = {
         id(parts[key]): _like(parts[key], starts.data[value])
         for value, key in reversed(list(keys.items()))
@@ -159,7 +160,7 @@ def _binding(
 
 
 def _fits(part: Any, data: Any, *, is_known: bool = False) -> bool:
-    """Whether the part could be given in the place of `data`."""
+    """Return whether the part could be passed in place of `data`."""
     if not (isinstance(part, Tensor) and isinstance(data, Tensor)):
         return (is_texts(part) and is_texts(data)) or (is_graph(part) and is_graph(data))
     if part.is_nested or data.is_nested:
@@ -174,7 +175,7 @@ def _fits(part: Any, data: Any, *, is_known: bool = False) -> bool:
         return min(part.ndim, data.ndim) > 0 and math.prod(part.shape[1:]) == math.prod(
             data.shape[1:]
         )
-    # Texts and crops may differ in length, and vectors and channels may not.
+    # Texts and crops may differ in length, but vectors and channels may not.
     ends, own_ends = (
         {each.shape[1], each.shape[-1]} if each.ndim > 1 else {0} for each in (part, data)
     )
@@ -182,7 +183,7 @@ def _fits(part: Any, data: Any, *, is_known: bool = False) -> bool:
 
 
 def _has_frames_of(part: Any, data: Any) -> bool:
-    """Whether `data` could be such a part, flattened by a plain loop before the model's call."""
+    """Return whether `data` could be such a part after a plain loop has flattened its frames."""
     are_dense = all(isinstance(each, Tensor) and not each.is_nested for each in (part, data))
     if not are_dense or data.ndim < 2 or is_index(data.dtype) or part.shape[2:] != data.shape[1:]:
         return False
@@ -204,7 +205,7 @@ def _entry(key: str, part: Any, data: Any) -> Entry:
 
 
 def _likeliest(value: Value, data: Any, options: Mapping[str, Any], tape: Tape) -> tuple[str, bool]:
-    """The first of the best, and whether another is as good."""
+    """Return the key of the first best-matching option, and whether another is as good."""
     names = _names(value, tape)
     users = [call.path for call in tape.calls_given(value)]
     words = tower_words(" ".join([*names, *users])) | roles.words(" ".join(names))
@@ -232,7 +233,7 @@ def _trailing(part: Any) -> tuple[int, ...] | None:
 
 
 def _names(value: Value, tape: Tape) -> list[str]:
-    """Its key in the batch, and the parameters that it was given as."""
+    """Return the value's key in the batch, and the names of the parameters that took it."""
     calls = tape.calls_given(value)
     given_as = [name for call in calls for name, each in call.inputs.items() if each is value]
     own = [value.key] if value.is_input else []
@@ -256,7 +257,7 @@ def _place(names: list[str], keys: list[str]) -> Place:
 def _second_view(
     first: Mapping[Value, str], others: Sequence[Value], parts: Mapping[str, Any]
 ) -> list[str]:
-    """The entries that training gave in another call in the place of these, if it has such."""
+    """Return the batch keys that training passed in another call in place of `first`, if any."""
     left, keys = [each for each in others if each.in_batch and each.key in parts], []
     for value in first:
         alike = [each for each in left if (each.dtype, each.ndim) == (value.dtype, value.ndim)]

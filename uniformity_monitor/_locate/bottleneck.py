@@ -1,4 +1,4 @@
-"""The code of an autoencoder: the narrowest tensor that all of a sample passes through."""
+"""Find an autoencoder's code: the narrowest tensor that the whole of a sample passes through."""
 
 from collections.abc import Iterable
 from itertools import dropwhile, pairwise, takewhile
@@ -10,11 +10,11 @@ from uniformity_monitor._torch import roles
 
 _ROUNDINGS = frozenset({"round", "floor", "sign"})
 _MAPS_IN_A_CODE = 2
-"""A stretch of equal width with more matrices is a trunk, whose end is what has been learnt."""
+"""A stretch of equal width with more weight matrices is a trunk, whose output is measured."""
 
 
 def bottleneck(last: Value) -> Value:
-    """`last` is what the decoder's last matrix is given."""
+    """Return the code, given `last`, the input of the decoder's last weight matrix."""
     values = _of_the_main_input(lineage([last], _encoded_parents))
     learnt = [each for each in _cuts(values) if each.is_float and not _is_only_masked(each)]
     cuts = _between_the_names(learnt or [last], values)
@@ -38,7 +38,7 @@ def _encoded_parents(value: Value) -> Iterable[Value]:
 
 
 def _of_the_main_input(values: list[Value]) -> list[Value]:
-    """Without what conditions the decoder, such as a label's embedding."""
+    """Drop the values that only condition the decoder, such as a label's embedding."""
     main = max(inputs_of(values[-1]), key=lambda each: each.size)
     fed = {main}
     for value in lineage(values[-1:]):
@@ -48,7 +48,7 @@ def _of_the_main_input(values: list[Value]) -> list[Value]:
 
 
 def _cuts(values: list[Value]) -> Iterable[Value]:
-    """Those that no other is carried past."""
+    """Yield the values that no skip connection bypasses."""
     needed_until = {p: value.number for value in values for p in _encoded_parents(value)}
     farthest = 0
     for value in values:
@@ -58,13 +58,13 @@ def _cuts(values: list[Value]) -> Iterable[Value]:
 
 
 def _is_only_masked(value: Value) -> bool:
-    """Whether it is narrow because tokens were dropped at random since the last matrix."""
+    """Return whether random tokens were dropped from the value since the last weight matrix."""
     steps = pairwise(way_to(value))
     return any(after.size < before.size and without_noise(after) for before, after in steps)
 
 
 def _first_trunk(cuts: list[Value]) -> list[Value]:
-    """The first stream of residual blocks. Under masking, its decoder may well be narrower."""
+    """Return the first run of residual blocks. A masked model's decoder may be narrower."""
     stream = list(dropwhile(lambda each: not _ends_a_block(each), cuts))
     return list(takewhile(lambda v: v.size == stream[0].size and not any(maps_in([v])), stream))
 
@@ -75,7 +75,10 @@ def _ends_a_block(value: Value) -> bool:
 
 
 def _between_the_names(cuts: list[Value], values: list[Value]) -> list[Value]:
-    """A decoder may begin by narrowing, and an encoder may be at its narrowest half way."""
+    """Keep the values from the named encoder's end to the named decoder's start.
+
+    A decoder may begin by narrowing, and an encoder may be at its narrowest half way.
+    """
     calls = {call for op in maps_in(values) for call in op.calls()}
     decoders = [call.start for call in calls if "decoder" in call.words]
     if not decoders:

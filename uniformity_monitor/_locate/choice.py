@@ -1,6 +1,6 @@
-"""Which tensor of a training step is the embedding, by what the loss does with it.
+"""Choose the embedding among a training step's tensors, from what the loss does with each.
 
-Names break ties, and tell a projector from the predictor or the decoder that follows it.
+Module names break ties, and tell a projector from the predictor or decoder that follows it.
 """
 
 from dataclasses import dataclass, replace
@@ -78,7 +78,7 @@ _DEEPEST_HEAD = 4
 _NARROWEST_TARGETS = 32
 """Narrower targets are quantities to predict, and wider ones another model's embeddings."""
 _NARROWEST_MAP = 8
-"""The mean of a code with fewer channels would say little, so it is flattened."""
+"""A feature map with fewer channels is flattened, since its mean would say little."""
 _WIDEST_FLAT = 16_384
 
 
@@ -88,11 +88,11 @@ class Choice:
     reason: Reason
     use: Use
     head: Op | None = None
-    """The operation that it was chosen for feeding."""
+    """The node of the head that takes the value, if that is why the value was chosen."""
 
 
 def choices_in(tape: Tape) -> list[Choice]:
-    """What each term of the loss points to, the likeliest first."""
+    """Return the tensor that each term of the loss points to, the likeliest embedding first."""
     found = [_chosen_by(use, tape) for use in uses_in(tape)]
     distinct = {_identity(choice): choice for choice in found}
     ranks = {key: _rank(choice) for key, choice in distinct.items()}
@@ -100,12 +100,12 @@ def choices_in(tape: Tape) -> list[Choice]:
 
 
 def _identity(choice: Choice) -> tuple[Value, Reason, Op]:
-    """All that its rank depends on."""
+    """Return everything that the choice's ranking depends on."""
     return choice.value, choice.reason, choice.use.last_map
 
 
 def is_an_embedding(choice: Choice) -> bool:
-    """Whether the loss trains it as one, and not only as the features of a head."""
+    """Return whether the loss trains the value as an embedding, and not only as a head's input."""
     return choice.value.has_gradient and choice.reason in _EMBEDDING_REASONS
 
 
@@ -130,7 +130,7 @@ def target_of(choice: Choice, name: str, tape: Tape) -> Target:
 
 
 def compared(value: Value, tape: Tape) -> Value:
-    """The embedding behind an operand: its projector's own output, if it has just left one."""
+    """Return the embedding behind an operand of the loss, preferring a projector's own output."""
     way = way_to(value)
     best = embedding_on(way, tape)
     named = [v for v in way[: way.index(best) + 1] if v.ndim == 2 and _projector_of(v, tape)]
@@ -154,14 +154,14 @@ def _chosen_by(use: Use, tape: Tape) -> Choice:
 
 
 def _as_returned(way: list[Value], tape: Tape) -> Value:
-    """Where the model ends and an unknown loss begins: at a module's rows, or else the first."""
+    """Return the last module output before an unknown loss, or else the first value. Prefer 2D."""
     flat = [each for each in way if each.ndim == 2]
     returned = [each for each in flat or way if each in tape.returned_by]
     return returned[-1] if returned else (flat or way)[0]
 
 
 def _predicts(use: Use, *, is_projected: bool) -> bool:
-    """Whether the last matrix gives scores or quantities, and not an embedding."""
+    """Return whether the last weight matrix gives scores or quantities, and not an embedding."""
     output = use.way[0]
     if use.kind is Kind.PREDICTION:
         is_wide = output.ndim == 2 and output.shape[1] >= _NARROWEST_TARGETS
@@ -176,7 +176,7 @@ def _given_to_the_head(use: Use, given: Value, tape: Tape) -> Choice:
     has_classes = use.other is not None and not use.other.is_float
     if use.kind is Kind.SOFTMAX and not has_classes and _is_taught(use, tape):
         scored = as_given(given, head)
-        # A head may itself be named for predicting.
+        # The head itself may be named like a predictor.
         earlier = None if is_in_a_follower(head) else before_a_follower(scored)
         return Choice(_projected(earlier or scored, tape), Reason.PROTOTYPES, use, head)
     if has_classes or logits.shape[-1] <= given.shape[-1]:
@@ -191,7 +191,7 @@ def _given_to_the_head(use: Use, given: Value, tape: Tape) -> Choice:
 
 
 def _is_taught(use: Use, tape: Tape) -> bool:
-    """Whether the softmax is held to what a network says, and not to labels."""
+    """Return whether the softmax is compared with a network's output, and not with labels."""
     if use.other is not None:
         return use.other.is_encoded or use.other.is_noise
     later = tape.descendants(use.op.outputs)
@@ -203,7 +203,7 @@ def _is_taught(use: Use, tape: Tape) -> bool:
 
 
 def _first_map_of_the_head(last: Op) -> Op | None:
-    """If the last matrix ends a module of a few dense layers that a network feeds, its first."""
+    """Return the first layer of the small MLP that `last` ends, if a network feeds that MLP."""
     for call in last.calls():
         given = next(iter(call.inputs.values()), None)
         if not call.path or given is None or not given.is_encoded or call.site[1] != "forward":
@@ -218,7 +218,7 @@ def _first_map_of_the_head(last: Op) -> Op | None:
 
 
 def _projected(value: Value, tape: Tape) -> Value:
-    """The projector's own output, if the value is that but for its scale."""
+    """Return the projector's own output, if the value only rescales that output."""
     way = way_to(value)
     while len(way) > 1 and not _projector_of(way[-1], tape) and is_neutral(way[-1], way[-2]):
         way.pop()
@@ -226,7 +226,7 @@ def _projected(value: Value, tape: Tape) -> Value:
 
 
 def _projector_of(value: Value, tape: Tape, least: int = 1) -> Call | None:
-    """The module that returned it, if that or the pair that holds it is named like a projector."""
+    """Return the call that gave the value, if its module or parent is named like a projector."""
     for call in reversed(tape.returned_by.get(value, ())):
         paths = [path for path in (call.path, roles.parent(call.path)) if layers.is_a_head(path)]
         own = [
@@ -259,14 +259,14 @@ def _rank(choice: Choice) -> tuple[object, ...]:
     return (
         not words & _NOT_THE_STUDENT,
         any(op.is_trained for op in maps),
-        # A probe on detached features teaches them nothing.
+        # A probe on detached features does not train them.
         value.has_gradient,
         _PRIORITY[choice.reason],
         value.ndim == 2,
         max(map(layers.head_score, heads), default=()),
         # One head may serve both the class token and the patches.
         not has_a_row_a_token(value),
-        # A network on a teacher's outputs is deep, but little of it learns.
+        # A network on a teacher's outputs is deep, but few of its layers are trained.
         sum(op.is_trained for op in maps_in(trained_by([value]))),
         depth_of(value),
         -value.number,
@@ -274,7 +274,7 @@ def _rank(choice: Choice) -> tuple[object, ...]:
 
 
 def _inside_a_compiled_head(choice: Choice, name: str, tape: Tape) -> Layer | None:
-    """Where the last matrices ran unseen, names must say what among them is the embedding."""
+    """Choose a layer by name, if the last weight matrices ran inside a compiled module."""
     last_map, modules = choice.use.last_map, tape.modules
     call = last_map.scope
     if last_map.name != operations.UNSEEN or call is None:

@@ -1,4 +1,7 @@
-"""Cut a route out of a tape. Calls stay whole unless they are opened, so eval mode is their own."""
+"""Slice a trace down to the module calls and operations that compute the targets.
+
+A module is called as a whole unless it is inlined, so that it applies its own eval mode.
+"""
 
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field, replace
@@ -38,41 +41,41 @@ _EVAL_MODE = {"training": False, "train": False, "dropout_p": 0.0}
 
 
 class UncutError(Exception):
-    """A value on the way was made by work that can be neither seen nor called again."""
+    """The route needs a value from work that was not traced and cannot be called again."""
 
 
 @dataclass(frozen=True)
 class Scissors:
-    """How to cut."""
+    """Where a slice starts, and what it inlines or leaves out."""
 
     opened: frozenset[Call] = frozenset()
-    """The calls whose own arithmetic becomes part of the route."""
+    """The calls that are replaced by the operations inside them."""
     given: Mapping[Value, Entry | Any] = field(default_factory=dict)
     """The values that the route starts from: an Entry of the view, or a constant."""
     passed_over: Mapping[Value, Value] = field(default_factory=dict)
-    """For the output of an augmentation, its input."""
+    """For the output of each augmentation that is skipped, the augmentation's input."""
     keeps_rows: bool = True
-    """Whether views stay joined and rows picked as in training. Otherwise all pass through once."""
+    """Whether views are joined and rows selected as in training. If not, each row passes once."""
     omits: bool = False
-    """Whether an argument that cannot be made from what is given is left out."""
+    """Whether to leave out an argument that cannot be computed from the given values."""
 
 
 class Cut:
-    """The steps that make the targets. `calls` are those that it runs whole."""
+    """The part of a trace that computes the targets. `calls` are the calls that are not inlined."""
 
     def __init__(self, tape: Tape, targets: Iterable[Target], scissors: Scissors) -> None:
         self._tape, self._scissors = tape, scissors
         self.targets = list(targets)
         self.calls: dict[Call, list[Value]] = {}
         self.left_out: list[tuple[Call, str, Value]] = []
-        """Arguments that training gave and the route does not."""
+        """The arguments that training passed and the route does not."""
         self._arguments: dict[Call, dict[Value, Value | None]] = {}
         self.read = {each for _, each in tape.reads}
         self.needed = set(lineage((each.value for each in self.targets), self._carried))
         self.values = lineage((self._kept(each.value) for each in self.targets), self._needs)
 
     def route(self, *, by_users_forward: bool = False) -> CutRoute:
-        """With `by_users_forward`, that function takes the place of all before the anchors."""
+        """Build the route. With `by_users_forward`, `forward=` replaces all before the anchors."""
         values, steps = self.values, dict[Op | Call | None, Step]()
         anchors = {each.anchor: each.layer.address for each in self.targets if by_users_forward}
         if anchors:
@@ -91,13 +94,14 @@ class Cut:
         return self._with_starts(tuple(steps.values()), [v for v in values if v not in anchors])
 
     def fixes_a_number(self) -> bool:
-        """Whether a step may hold, as a constant, what training computed from a number it took."""
+        """Return whether the route may hold a constant that training computed from its batch."""
         steps = {self.whole_call(value) or value.op for value in self.values if value.op}
         taken = {s: taken_before(s, self._tape, self._scissors.opened) for s in steps if s}
         followed = {each for step in taken for each in self._numbers_of(step).values()}
         return any(plain_numbers(s) and not followed.issuperset(own) for s, own in taken.items())
 
     def whole_call(self, value: Value) -> Call | None:
+        """Return the outermost call around the value's node that is not inlined."""
         calls = value.op.calls() if value.op else []
         return next((call for call in calls if call not in self._scissors.opened), None)
 
@@ -106,7 +110,7 @@ class Cut:
         return call.end if call else value.op.time if value.op else 0
 
     def _kept(self, value: Value) -> Value:
-        """The value, or what stands for it once noise and choices of rows are left out."""
+        """Return the value that stands in for this one once noise and row selection are removed."""
         while value not in self._scissors.given and (earlier := self._without_extras(value)):
             value = earlier
         return value
@@ -118,7 +122,7 @@ class Cut:
         return operations.without_noise(value) or rows
 
     def _carried(self, value: Value) -> list[Value]:
-        """The operands whose contents reach the targets, inside whole calls too."""
+        """Return the operands whose contents reach the value, looking inside module calls too."""
         if value in self._scissors.given:
             return []
         earlier = self._without_extras(value)
@@ -133,7 +137,7 @@ class Cut:
         return [each.source for each in self._numbers_of(step).values()]
 
     def _with_numbers(self, arguments: Any, step: Op | Call) -> Any:
-        """Each is replaced once, since a second like it is more likely a width."""
+        """Replace each number read from the batch once, as a second match is likelier a width."""
         left = self._numbers_of(step)
 
         def replaced(part: Any) -> Any:
@@ -201,7 +205,7 @@ class Cut:
         return ModuleCall(call.path, call.method, arguments, results)
 
     def _address(self, whole: Call, value: Value) -> Address:
-        """Where the value appears while `whole` runs. The boundary of a module is the surest."""
+        """Return where the value appears while `whole` runs. A module's boundary is the surest."""
         for target in (each for each in self.targets if each.anchor is value):
             if target.call is whole or whole in target.call.enclosing():
                 address = replace(target.layer.address, key=_key_in(target))
@@ -242,10 +246,10 @@ class Cut:
 
 
 def must_open(tape: Tape, values: Collection[Value]) -> frozenset[Call]:
-    """The calls on the way that cannot be run again as they were.
+    """Return the calls behind the values that cannot be run again as they were.
 
-    One is a training step by another name, which may move teachers and queues. Another reads what
-    the step had computed from an attribute or a closure, and not from its arguments.
+    Such a call is either a training step under another name, which may update teachers and queues,
+    or it reads the step's results from an attribute or a closure instead of from its arguments.
     """
     found = set()
     for value in values:
@@ -262,11 +266,11 @@ def must_open(tape: Tape, values: Collection[Value]) -> frozenset[Call]:
 
 def _is_of_this_step(value: Value, call: Call) -> bool:
     if value.is_input and any(not is_tensor(v.held) for v in call.inputs.values() if v.is_input):
-        # A graph's own tensors.
+        # The value is one of the tensors inside a torch_geometric graph.
         return False
     if value.of_samples or value.op is None or not (value.of_weights and value.has_gradient):
         return value.of_samples
-    # FSDP makes its weights from one of its own, outside the model, and does so for every call.
+    # FSDP recomputes weights for every call, from a flat parameter that is outside the model.
     return any(each.weight_name for each in lineage([value]))
 
 

@@ -1,4 +1,4 @@
-"""Follow a network's features, from its last matrix through the arithmetic that comes after."""
+"""Follow a network's features from its last weight matrix through the operations after it."""
 
 from itertools import pairwise
 
@@ -10,7 +10,7 @@ _MOVES = _CUTS | operations.COPIES | operations.RESHAPES | operations.TURNS | {"
 
 
 def way_to(value: Value) -> list[Value]:
-    """From the last matrix's output to the value, by the widest and then the latest operand."""
+    """Return the values from the last weight matrix to this one, by the widest, latest operand."""
     way = [value]
     while (op := way[-1].op) and (op.matrix is None or not op.is_own):
         encoded = [each for each in op.inputs if each.is_encoded and each.is_float]
@@ -28,14 +28,14 @@ def way_to(value: Value) -> list[Value]:
 
 
 def axis_of_a_map(output: Value) -> int:
-    """Convolutions put their features first, and all else puts them last."""
+    """Return the feature axis of a weighted node's output: 1 for convolutions, else the last."""
     op = output.op
     is_unseen_map = op is not None and op.name == operations.UNSEEN and output.ndim > 3
     return 1 if is_unseen_map or (op and op.name.startswith("conv")) else output.ndim - 1
 
 
 def axis_after(value: Value, operand: Value, axis: int) -> int | None:
-    """Where the operand's features lie in the value, or None if they have been summed away."""
+    """Return the axis of the value that holds the operand's features, or None if it is reduced."""
     op, width = value.op, operand.shape[axis]
     if op is None or value.ndim < 2 or not value.is_float or op.name in operations.DISTANCES:
         return None
@@ -52,13 +52,13 @@ def axis_after(value: Value, operand: Value, axis: int) -> int | None:
         return same_place if same_place in places and value.shape[0] != width else None
     if value.shape == operand.shape or (op.name in _CUTS and value.ndim == operand.ndim):
         return axis
-    # Rows that are unflattened become a map, or else tokens.
+    # Unflattened rows become a feature map, or else tokens.
     usual = 1 if operand.ndim == 2 and value.ndim > 3 else value.ndim - 1
     return same_place if same_place in places else max(places, default=usual)
 
 
 def feature_axis(value: Value) -> int | None:
-    """For tokens or a map, the axis of its features if that is not the usual one."""
+    """Return the feature axis of tokens or of a feature map, or None if it is the usual axis."""
     way = way_to(value)
     axis: int | None = axis_of_a_map(way[0])
     for before, after in pairwise(way):
@@ -69,7 +69,7 @@ def feature_axis(value: Value) -> int | None:
 
 
 def embedding_on(way: list[Value], tape: Tape) -> Value:
-    """The last value that still shapes each sample's features, and does not only rescale them."""
+    """Return the last value on the path that does more to a sample's features than rescale them."""
     best, unsplit = way[0], None
     for before, value in pairwise(way):
         op = value.op
@@ -93,14 +93,14 @@ def embedding_on(way: list[Value], tape: Tape) -> Value:
 
 
 def _splits_the_features(value: Value, flat: Value) -> bool:
-    """Into tokens or a map, which a pooling may follow."""
+    """Return whether the value reshapes flat rows into tokens or a map, perhaps for pooling."""
     is_reshaped = value.op is not None and value.op.name in operations.RESHAPES
     is_split = value.ndim > 2 and flat.shape[1] not in value.shape[1:]
     return is_reshaped and is_split and value.shape[0] == flat.shape[0]
 
 
 def as_given(value: Value, head: Op | None = None) -> Value:
-    """What a head is given, before noise, a choice of rows or tokens, or a rescaling of its own."""
+    """Return a head's input before any noise, selection of rows or tokens, or rescaling inside."""
     while len(way := way_to(value)) > 1:
         before = way[-2]
         is_argument = head is not None and any(value in c.inputs.values() for c in head.calls())
@@ -115,7 +115,7 @@ def as_given(value: Value, head: Op | None = None) -> Value:
 
 
 def of_all_frames(value: Value) -> Value:
-    """The rows of all of a sample's frames, if the value picks some that were encoded singly."""
+    """Return the rows of all frames, if the value selects among frames encoded one by one."""
     for before, after in reversed(list(pairwise(way_to(value)))):
         assert after.op is not None
         if after.op.name == "stack" and after.shape[-1:] == before.shape[-1:]:
@@ -128,7 +128,7 @@ def of_all_frames(value: Value) -> Value:
 
 
 def with_all_tokens(value: Value) -> Value:
-    """The operand, if the value is only a slice of its tokens."""
+    """Return the operand, if the value is only a slice of the operand's tokens."""
     if value.ndim != 3 or value.op is None or value.op.name not in _CUTS or feature_axis(value):
         return value
     before = value.parents[0]
@@ -136,7 +136,7 @@ def with_all_tokens(value: Value) -> Value:
 
 
 def without_positions(value: Value, tape: Tape) -> Value:
-    """An encoder's own tokens, if the value only adds the decoder's position embedding to them."""
+    """Return the encoder's tokens, if the value only adds a position embedding to them."""
     has_positions = False
     for before, after in reversed(list(pairwise(way_to(value)))):
         assert after.op is not None
@@ -152,13 +152,13 @@ def without_positions(value: Value, tape: Tape) -> Value:
 
 
 def picks_tokens(value: Value, before: Value) -> bool:
-    """Whether its rows are some or all of the tokens, and no longer the samples."""
+    """Return whether the value's rows are some or all of the tokens, and no longer the samples."""
     is_flattened = before.ndim > 2 and value.ndim == 2 and value.shape[0] not in before.shape[:2]
     return is_flattened or (value.size != before.size and bool(operations.without_noise(value)))
 
 
 def has_a_row_a_token(value: Value) -> bool:
-    """Whether its rows were made from tokens that had been flattened, or picked by a mask."""
+    """Return whether the rows come from tokens that were flattened, or selected by a mask."""
     while value.ndim == 2 and (encoded := [v for v in value.parents if v.is_encoded]):
         before = max(encoded, key=_extent)
         if before.ndim > 2:
@@ -168,7 +168,7 @@ def has_a_row_a_token(value: Value) -> bool:
 
 
 def is_neutral(value: Value, before: Value) -> bool:
-    """Whether its operation only copies, rescales, centres or truncates."""
+    """Return whether the value's node only copies, rescales, centres or truncates."""
     op = value.op
     if op is None:
         return False
@@ -185,7 +185,7 @@ def _is_a_module_with(call: Call, value: Value) -> bool:
 
 
 def _extent(value: Value) -> int:
-    """Its size, without what broadcasting has added."""
+    """Return the value's number of elements before broadcasting."""
     is_broadcast = value.op is not None and value.op.name.startswith(("expand", "broadcast"))
     return value.parents[0].size if is_broadcast and value.parents else value.size
 
@@ -202,7 +202,7 @@ def _after_a_reduction(op: Op, value: Value, operand: Value, axis: int) -> int |
 
 
 def _order(op: Op, ndim: int) -> list[int]:
-    """The operand's axes in their new order, or nothing if the call does not tell."""
+    """Return the operand's axes in their new order, or [] if the arguments do not tell."""
     given = list(op.arguments[0][1:])
     given = list(given[0]) if given and isinstance(given[0], list | tuple) else given
     if op.name in ("T", "t", "mT"):

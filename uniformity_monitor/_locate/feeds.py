@@ -1,6 +1,6 @@
-"""The ways to feed a route from a view, the likeliest first, and what each can prove.
+"""List the ways to feed a route from a view, the likeliest first, and what each can verify.
 
-A route starts at the step's inputs, so that the step's arithmetic is part of it. Where that is an
+A route starts at the step's inputs, so that it includes the step's preprocessing. If that is an
 augmentation, or `views=` has done it already, the route starts at the first network instead.
 """
 
@@ -30,10 +30,10 @@ _OTHER_VIEWS = "views= gives other values than the step gives the model"
 class Batches:
     held_out: Offer
     step: Offer | None
-    """None in a plain loop, where only the model's arguments are seen."""
+    """The step's batch. It is None in a plain loop, where only the model's arguments are seen."""
     has_users_views: bool
     may_gather: bool
-    """Whether the view may be changed. The user's functions expect the one that they were given."""
+    """Whether a different view may be built. The user's functions expect the view as it is."""
 
 
 @dataclass(frozen=True)
@@ -41,9 +41,9 @@ class Feed:
     binding: Binding
     starts: Starts
     views: list[Any]
-    """The step's samples, to prove a route on."""
+    """The step's samples, on which a route is verified."""
     verified: bool | None = True
-    """The most that such a proof shows."""
+    """The best verdict that a match on these samples can give."""
     doubt: str = ""
 
 
@@ -54,11 +54,11 @@ class Feeds:
     reference: Reference
     batches: Batches
     has_towers: bool
-    """Whether what look like two views may be the inputs of two towers."""
+    """Whether entries that look like two views may be the inputs of two towers."""
 
     def __iter__(self) -> Iterator[Feed]:
-        """A collective, as is each step of the iteration."""
-        # Such a draw shows in no operation.
+        """Iterate over the feeds, exchanging data between ranks at each. Call on every rank."""
+        # A random number that Python code draws shows in no node.
         cut = self.reference.run.cut
         first_call = min((call.start for call in cut.calls), default=0)
         is_drawn_in_python = self.trials.agree(
@@ -78,7 +78,7 @@ class Feeds:
         is_random = is_drawn_in_python or any(value.is_random for value in entries)
         is_fixed = False
         for binding in self._bindings(starts) if entries else ():
-            # It is a fact about the step, which only some bindings can show.
+            # This is a property of the step, but only some bindings can reveal it.
             is_fixed = is_fixed or _is_fixed(entries, binding)
             if binding.given_views and self.batches.has_users_views:
                 yield Feed(binding, starts, binding.given_views)
@@ -122,7 +122,7 @@ class Feeds:
         return Starts(data, ordered, [*joined, *second], frozenset(on_host))
 
     def _gap(self, value: Value, data: Tensor, binding: Binding) -> str:
-        """A collective."""
+        """Describe how any rank's held-out input differs from training's. Call on every rank."""
         if value not in binding.entries:
             return ""
         ours = binding.entries[value].read(binding.held_out)
@@ -132,13 +132,13 @@ class Feeds:
 
 
 def _computes_on_inputs(cut: Cut) -> bool:
-    """Whether the step does more than join its inputs, so that it could be augmenting them."""
+    """Return whether the step does more than join its inputs, and so could be augmenting them."""
     prepared = (v.op for v in cut.needed if v.op and v.of_samples and not v.is_encoded)
     return any(op.name not in operations.JOINS | operations.COPIES for op in prepared)
 
 
 def _is_fixed(entries: dict[Value, Any], binding: Binding) -> bool:
-    """Whether the step's arithmetic is one shift or scale for all samples."""
+    """Return whether the step's preprocessing is the same shift or scale for all samples."""
     return any(
         likeness.is_function_of(binding.entries[value].read(view), data)
         for value, data in entries.items()
@@ -148,7 +148,7 @@ def _is_fixed(entries: dict[Value, Any], binding: Binding) -> bool:
 
 
 def expected_in(feed: Feed, cut: Cut, tape: Tape) -> tuple[Expected, ...]:
-    """What the held-out view must look like, for the proof to hold for it too."""
+    """Return the statistics that a held-out view needs for the verification to apply to it."""
     found: dict[Entry, Expected] = {}
     for value, entry in feed.binding.entries.items():
         data = feed.starts.data[value]

@@ -1,4 +1,4 @@
-"""Modules that leave their fused kernels under any function mode, and so would round otherwise."""
+"""Handle modules that skip their fused kernels under a function mode, which changes rounding."""
 
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
@@ -13,15 +13,15 @@ from uniformity_monitor._torch._compat import is_compiled
 FUSED = (nn.MultiheadAttention, nn.TransformerEncoderLayer, nn.TransformerEncoder)
 
 Around = Callable[[nn.Module, Any, list[Any]], AbstractContextManager[None]]
-"""Takes a module, its arguments, and a list that holds its output by the time the context ends."""
+"""Takes a module, its arguments, and a list that receives the output before the context exits."""
 
 
 @contextmanager
 def around_outside_fused(model: nn.Module, around: Around) -> Iterator[None]:
-    """Wrap the eval-mode calls of fused modules that are not the model's, such as a teacher's.
+    """Wrap the eval-mode calls of fused modules outside the model, such as a teacher's.
 
-    Only global hooks reach those. They are set only if the model, which a teacher is a copy of,
-    has such a module too.
+    Only global hooks reach those modules. The hooks are registered only if the model has a fused
+    module too, since a teacher is a copy of the model.
     """
     own = set(model.modules())
     running: list[tuple[nn.Module, list[Any], ExitStack]] = []

@@ -1,4 +1,4 @@
-"""Writes a Tape: knows which Value each live tensor is, and what each operation makes of them."""
+"""Build a Trace by keeping track of which Value each live tensor is."""
 
 import math
 import weakref
@@ -40,7 +40,7 @@ from uniformity_monitor._torch.containers import (
 
 _FARTHEST_UNSEEN = 4096
 _LONGEST_MARKED_CHAIN = 4096
-"""Autograd frees nodes that Python has touched by recursion, and 40,000 overflow the C stack."""
+"""Autograd frees each `grad_fn` that Python touched by recursion; 40,000 overflow the stack."""
 
 
 @dataclass
@@ -48,11 +48,11 @@ class _Entry:
     thing: Callable[[], Any]
     value: Value
     version: int | None
-    """None for a weight, whose writes are no part of the samples' way."""
+    """The tensor's version counter. It is None for a weight, whose writes are not traced."""
 
 
 class Ledger:
-    """It changes no tensor, draws no random number and waits for no device."""
+    """Builds a Trace. It changes no tensor, draws no random number and waits for no device."""
 
     def __init__(self, model: nn.Module) -> None:
         self.tape = Tape(roles.named_modules(model))
@@ -81,7 +81,7 @@ class Ledger:
         return self._entry(part) is not None or id(part) in self._weights or _is_weight(part)
 
     def frozen(self, arguments: Any, *, from_outside: bool = False) -> Any:
-        """The arguments with a Value for each tensor. Those `from_outside` the model are inputs."""
+        """Replace each tensor by its Value. New tensors `from_outside` the model are inputs."""
         for part in named_parts(arguments, is_input).values() if from_outside else ():
             is_scalar = is_tensor(part) and not part.ndim
             if not (self.is_known(part) or is_scalar or not getattr(part, "is_leaf", True)):
@@ -101,7 +101,7 @@ class Ledger:
             return self._same(tensor, value, [writer] if writer and is_seen else [])
         node = self._node_of(tensor)
         if node is not None and self._mark not in node.metadata:
-            # An autograd Function has returned it, whose forward pass ran without gradients.
+            # The tensor comes from an autograd Function, whose forward ran without gradients.
             _give_gradients(value)
             return self._same(tensor, value, self._autograd_parents(tensor))
         return value
@@ -124,7 +124,7 @@ class Ledger:
             else:
                 self._made(op, key, tensor)
             if name == "requires_grad":
-                # Gradients that are gathered here reach the model in a second pass.
+                # Gradients that accumulate here reach the model in a second pass.
                 _give_gradients(op.outputs[-1])
 
     def add_reads(self, name: str, arguments: Any, result: Any) -> None:
@@ -172,7 +172,7 @@ class Ledger:
         call.outputs.update({key: self.value_of(t) for key, t in named_tensors(output).items()})
 
     def _note_sealed(self, call: Call, output: Any) -> None:
-        """Record what a call returned as one operation, since its own went unseen."""
+        """Record a leaf module's outputs as the result of one untraced node."""
         weights = list(self.tape.modules[call.path].parameters())
         op = Op(next(self._clock), UNSEEN, call, self._seen_in(call))
         if matrices := [each for each in weights if each.ndim > 1]:
@@ -223,7 +223,7 @@ class Ledger:
         if not tensor.is_leaf or self._texts():
             parents = self._autograd_parents(tensor) or self._texts()
             return self._made(Op(next(self._clock), UNSEEN, self.scope, parents), "", tensor)
-        # Labels, in a loop whose batch is not known.
+        # In a loop whose batch is not known, a tensor with a row per sample holds labels.
         is_by_sample = tensor.ndim > 0 and tensor.size(0) in self._rows
         is_labels = is_by_sample and self.scope is None and self.tape.batch is None
         return self._new(tensor, held=tensor, is_input=is_labels, of_samples=is_labels)
@@ -264,7 +264,7 @@ class Ledger:
         return entry.value if entry else part
 
     def _autograd_parents(self, tensor: Tensor) -> list[Value]:
-        """The nearest recorded values, through work that autograd saw and the mode did not."""
+        """Return the nearest recorded values, following autograd through untraced work."""
         found, seen = [], set[Any]()
         waiting: list[Any] = list(filter(None, [self._node_of(tensor)]))
         while waiting and len(seen) < _FARTHEST_UNSEEN:
@@ -280,18 +280,21 @@ class Ledger:
         return [value for value in found if value]
 
     def _seen_in(self, call: Call) -> list[Value]:
-        """What went into a sealed call, and what its parts have returned so far."""
+        """Return a leaf module's inputs, and what its submodules have returned so far."""
         parts = (each for each in reversed(self.tape.calls[-64:]) if each.parent is call)
         return [*call.inputs.values(), *(v for part in parts for v in part.outputs.values())]
 
     def _texts(self) -> list[Value]:
-        """The texts that the running calls were given, from which tensors come out of nowhere."""
+        """Return the first list of texts among the running calls' inputs, which may be tokenised.
+
+        Tensors that appear without a traced origin are taken to come from those texts.
+        """
         calls = [*self.scope.enclosing(), self.scope] if self.scope else []
         given = (value for call in calls for value in call.inputs.values())
         return [v for v in given if v.dtype is None and v.is_input and not is_graph(v.held)][:1]
 
     def _copy(self, tensor: Tensor) -> Tensor:
-        """The step may write to its inputs."""
+        """Copy an input, since the step may write to it."""
         if not is_ordinary(tensor):
             return tensor
         self.copied_bytes += tensor.nbytes

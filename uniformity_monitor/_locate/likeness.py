@@ -1,4 +1,4 @@
-"""Whether two tensors are the same, or could be two draws of the same kind of input."""
+"""Test whether two tensors are equal, or could be two draws of the same kind of input."""
 
 import math
 
@@ -12,16 +12,16 @@ HALF_PRECISION = frozenset({torch.float16, torch.bfloat16})
 _MOMENT_ROWS = 32
 _MOMENT_VALUES = 2**12
 _SCALE = 1.7
-"""Augmentations change the standard deviation by less, and normalisations by more."""
+"""Augmentations scale the standard deviation by less than this, and normalisations by more."""
 _SHIFT = 0.75
 _SIGNIFICANT = 4.0
 _COMPARED_ROWS, _COMPARED_COLUMNS = 256, 512
 _MOST_ROWS = 0.9
-"""In a batch of another make-up, rounding may tip a few rows into another code or expert."""
+"""In a different batch, rounding may send a few rows to another code or expert."""
 
 
 def are_close(ours: Tensor, theirs: Tensor, *, is_coarse: bool = False) -> bool:
-    """Whether most rows are equal but for rounding, in the same order."""
+    """Return whether most rows are equal up to rounding, in the same order."""
     if ours.shape != theirs.shape or ours.is_nested:
         return False
     tolerance = _tolerance(ours, theirs, is_coarse)
@@ -33,7 +33,7 @@ def are_close(ours: Tensor, theirs: Tensor, *, is_coarse: bool = False) -> bool:
 
 
 def share_rows(ours: Tensor, theirs: Tensor, *, is_coarse: bool = False) -> bool:
-    """Whether the rows of the smaller are among the other's, in any order."""
+    """Return whether the smaller tensor's rows are among the other's, in any order."""
     tolerance, is_same_batch = _tolerance(ours, theirs, is_coarse), ours.shape == theirs.shape
     ours, theirs = _dense(ours), _dense(theirs)
     if ours.shape[1:] != theirs.shape[1:]:
@@ -54,7 +54,7 @@ def _dense(tensor: Tensor) -> Tensor:
 
 
 def _as_lines(ours: Tensor, theirs: Tensor) -> tuple[Tensor, Tensor]:
-    """A line for each row, of the same few of its values."""
+    """Flatten both tensors to matrices, and keep the same random sample of their columns."""
     a, b = (each.reshape(len(each), math.prod(each.shape[1:])) for each in (ours, theirs))
     if a.shape[1] > _COMPARED_COLUMNS:
         generator = torch.Generator().manual_seed(0)
@@ -68,7 +68,7 @@ def _tolerance(ours: Tensor, theirs: Tensor, is_coarse: bool) -> float:
 
 
 def moments_of(tensor: Tensor) -> Tensor | None:
-    """The mean and standard deviation of each of the first rows, from some of their values."""
+    """Return the mean and standard deviation of each of the first rows, from a subsample."""
     if tensor.ndim < 2 or tensor.is_nested or not tensor.numel() or is_index(tensor.dtype):
         return None
     rows = dense_rows(tensor.detach(), _MOMENT_ROWS)
@@ -80,7 +80,7 @@ def moments_of(tensor: Tensor) -> Tensor | None:
 
 
 def gap(theirs: Tensor | None, ours: Tensor | None) -> str:
-    """In words, how an input's moments differ from training's, or nothing if they do not."""
+    """Describe how an input's moments differ from training's, or return "" if they do not."""
     if theirs is None or ours is None:
         return ""
     (mean, deviation), (own_mean, own_deviation) = _pooled(theirs), _pooled(ours)
@@ -92,7 +92,7 @@ def gap(theirs: Tensor | None, ours: Tensor | None) -> str:
 
 
 def look_alike(first: object, second: object) -> bool:
-    """Whether two inputs have about the same moments. Ids may be sorted, and so tell nothing."""
+    """Return whether two inputs have similar moments. Ids are ignored, as they may be sorted."""
     if not (isinstance(first, Tensor) and isinstance(second, Tensor)):
         return False
     return not gap(moments_of(first), moments_of(second))
@@ -107,9 +107,9 @@ def _described(theirs: Tensor, ours: Tensor) -> str:
 
 
 def is_function_of(ours: Tensor, theirs: Tensor | None) -> bool:
-    """Whether training's values are one rising function of ours in each channel.
+    """Return whether training's values are one increasing function of ours in each channel.
 
-    A normalisation is. An augmentation, which is drawn for each sample, is not.
+    That is true of a normalisation, but not of an augmentation, which is drawn for each sample.
     """
     if theirs is None or ours.shape[1:] != theirs.shape[1:] or is_index(theirs.dtype):
         return False
@@ -119,7 +119,7 @@ def is_function_of(ours: Tensor, theirs: Tensor | None) -> bool:
 
 
 def _by_channel(ours: Tensor, theirs: Tensor) -> tuple[Tensor, Tensor]:
-    """The rows that both have, with a line for each channel of an image, or else one line."""
+    """Flatten the rows that both tensors have to one row per image channel, or else to one row."""
     rows, is_image = min(len(ours), len(theirs)), ours.ndim > 3 and ours.shape[1] <= 16
     rows = min(rows, _MOMENT_ROWS) if is_sparse(ours) or is_sparse(theirs) else rows
     a, b = (dense_rows(t, rows).cpu().double() for t in (ours, theirs))
@@ -134,7 +134,7 @@ def _pooled(moments: Tensor) -> tuple[float, float]:
 
 
 def _differ(a: Tensor, b: Tensor) -> bool:
-    """Whether two samples' means are further apart than their rows' own variety explains."""
+    """Return whether two samples' means are further apart than their variance explains."""
     variance = max(float(t.var()) if len(t) > 1 else 0.0 for t in (a, b))
     error = math.sqrt(variance * (1 / len(a) + 1 / len(b)))
     return abs(float(a.mean() - b.mean())) > _SIGNIFICANT * error

@@ -1,6 +1,6 @@
-"""Random masks, which a check leaves out so that it measures whole inputs.
+"""Find random masks, which a check leaves out so that it measures whole inputs.
 
-The tape shows torch's own random draws. A mask that is drawn with `random` or NumPy looks like a
+The trace shows torch's own random draws. A mask that is drawn with `random` or NumPy looks like a
 constant, so it is recognised by how it is built and by what it contains.
 """
 
@@ -22,7 +22,7 @@ _FROM_PYTHON = frozenset({"tensor", "as_tensor", "asarray", "new_tensor", "setit
 
 
 def mark_python_masks(tape: Tape, device: torch.device) -> None:
-    """Set `is_random` on masks that Python's own code drew, and on all that is made from them."""
+    """Mark as random the masks that Python code drew, and everything computed from them."""
     attributes = {id(part) for module in tape.modules.values() for part in vars(module).values()}
     drawn: list[Value] = []
     for value, time in _constants_beside_samples(tape).items():
@@ -34,7 +34,7 @@ def mark_python_masks(tape: Tape, device: torch.device) -> None:
 
 
 def calls_requiring_a_mask(values: Collection[Value]) -> frozenset[Call]:
-    """The calls on the way whose random mask has no default. Only opening them leaves it out."""
+    """Return the calls whose random mask has no default. Only inlining them leaves it out."""
     on_the_way = {call for value in values if value.op for call in value.op.calls()}
     return frozenset(
         call
@@ -46,7 +46,7 @@ def calls_requiring_a_mask(values: Collection[Value]) -> frozenset[Call]:
 
 
 def _is_a_random_mask(value: Value) -> bool:
-    """Gaussian noise and a diffusion model's time steps are random too, but they hide nothing."""
+    """Return whether the value hides tokens, unlike Gaussian noise or diffusion time steps."""
     if not value.is_noise or value.of_weights or value.ndim < 2:
         return False
     by_token = (v for v in lineage([value]) if v.is_random and v.ndim and v.size > v.shape[0])
@@ -57,7 +57,7 @@ def _is_a_random_mask(value: Value) -> bool:
 
 
 def _constants_beside_samples(tape: Tape) -> dict[Value, int]:
-    """Tensors that enter a network with a row for each sample but depend on none, and when."""
+    """Return the constants that enter a network with a row per sample, and when they enter."""
     before_a_matrix = set(lineage(op.outputs[0] for op in tape.ops if op.matrix is not None))
     uses = [(call.start, list(call.inputs.values())) for call in tape.calls]
     uses += [(op.time, op.inputs) for op in tape.ops]
@@ -74,12 +74,12 @@ def _constants_beside_samples(tape: Tape) -> dict[Value, int]:
 
 
 def _is_made_unseen(value: Value, tape: Tape) -> bool:
-    """Whether it was recorded as an input only because no operation was seen to make it."""
+    """Return whether the value counts as an input only because no traced node produced it."""
     return value.is_input and not value.in_batch and tape.batch is not None
 
 
 def _is_from_python(value: Value, attributes: Collection[int]) -> bool:
-    """Whether Python's own code gave it its contents in this step, as with `torch.from_numpy`."""
+    """Return whether Python code filled the tensor in this step, as `torch.from_numpy` does."""
     if value.op:
         return value.ndim > 0 and value.op.name in _FROM_PYTHON
     return value.ndim > 0 and value.weight_name is None and id(value.held) not in attributes
@@ -98,15 +98,15 @@ def _is_drawn(value: Value, time: int, tape: Tape, device: torch.device) -> bool
     if (mask == mask[:1]).all():
         return has_drawn and "mask" in words
     if mask.ndim == 2 and mask.shape[0] == mask.shape[1]:
-        # It may be a graph's adjacency, or a causal mask, which is constant along its diagonals.
+        # This may be an adjacency matrix, or a causal mask, which is constant along its diagonals.
         return has_drawn and not torch.equal(mask[1:, 1:], mask[:-1, :-1])
     # Only a random draw can treat samples differently without seeing them. This also finds the
-    # draws of a private generator. Texts, however, may have been tokenised unseen.
+    # draws of a private generator. Texts, however, may have been tokenised untraced.
     return has_drawn or not named_parts(tape.batch, is_texts)
 
 
 def _may_know_lengths(time: int, tape: Tape) -> bool:
-    """Whether Python had numbers from the samples, and so could have built a padding mask."""
+    """Return whether Python code had read the samples, and so could have built a padding mask."""
 
     def is_numbers(part: Any) -> bool:
         is_a_list = isinstance(part, list | tuple) and bool(part) and isinstance(part[0], int)
@@ -120,13 +120,13 @@ def _may_know_lengths(time: int, tape: Tape) -> bool:
 
 
 def _recomputed(value: Value, device: torch.device) -> Tensor | None:
-    """The tape holds no contents, but those of a constant follow from its operations."""
+    """Recompute a constant from its nodes, since the trace does not hold its contents."""
     made: dict[Value, Tensor] = {}
 
     def operand(each: Value) -> Tensor:
         if each in made:
             return made[each]
-        # It only lends its shape and type, as in `x.new_zeros(size)`.
+        # This operand only supplies a shape and a dtype, as in `x.new_zeros(size)`.
         return torch.zeros((), dtype=each.dtype, device=device).expand(each.shape)
 
     for each in lineage([value]):
@@ -139,7 +139,7 @@ def _recomputed(value: Value, device: torch.device) -> Tensor | None:
             args, kwargs = map_parts(operand, each.op.arguments, is_value)
             result = each.op.function(*args, **kwargs)
         except RuntimeError:
-            # The lender was ragged, or lay on another device.
+            # Such an operand was a nested tensor, or was on another device.
             return None
         made[each] = part_at(args[0] if each.op.name == "setitem" else result, each.key)
     return made[value] if is_ordinary(made[value]) else None

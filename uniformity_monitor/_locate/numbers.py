@@ -1,6 +1,6 @@
-"""Numbers that a step takes from its batch, such as `int(lengths.max())`, and where they go.
+"""Follow the numbers that a step reads from its batch, such as `int(lengths.max())`.
 
-A route must take each afresh. Python's own arithmetic is not recorded, so they are told by value.
+A route must read each again. Python's arithmetic is not traced, so they are matched by value.
 """
 
 from collections.abc import Collection
@@ -11,18 +11,18 @@ from uniformity_monitor._locate.tape import Call, Op, Taken, Tape, Value
 from uniformity_monitor._torch.containers import named_parts
 
 _LAST_AXIS = 2
-"""Smaller whole numbers are mostly axes."""
+"""Integers up to this one are usually axes."""
 
 
 def taken_before(step: Op | Call, tape: Tape, opened: Collection[Call]) -> list[Taken]:
-    """Those that no whole call takes for itself, the latest first."""
+    """Return the numbers read before the step, outside calls that stay whole, the latest first."""
     start = step.start if isinstance(step, Call) else step.time
     own = (each for each in tape.numbers if each.scope is None or each.scope in opened)
     return [each for each in own if each.time < start][::-1]
 
 
 def numbers_of(step: Op | Call, taken: list[Taken]) -> dict[Any, Taken]:
-    """Each of its plain arguments that is one of these, or one more, as a count of ids is."""
+    """Match the step's numeric arguments to numbers read, or to one more, as a count of ids is."""
     found = {}
     for number in plain_numbers(step) if taken else ():
         alike = (each for each in taken if type(each.number) is type(number))
@@ -33,7 +33,7 @@ def numbers_of(step: Op | Call, taken: list[Taken]) -> dict[Any, Taken]:
 
 
 def is_an_argument(part: Any) -> bool:
-    """A walk must end at a tensor's stand-in too, which holds numbers of its own."""
+    """Return whether to stop descending here. A Value or a Slot holds numbers of its own."""
     return isinstance(part, int | float | slice | Value | Slot)
 
 

@@ -1,4 +1,4 @@
-"""What is known of torch's functions, by the kind of work that they do."""
+"""Torch's functions, grouped by the kind of work that they do."""
 
 from collections.abc import Callable
 from functools import cache
@@ -9,7 +9,7 @@ import torch
 from uniformity_monitor._locate.tape import Op, Value
 
 UNSEEN, SAME = "(unseen)", "(same)"
-"""The names of work that went unseen, and of a tensor that is another's object, changed."""
+"""The names of the nodes for untraced work, and for a tensor that was changed indirectly."""
 
 SUMS = frozenset({"add", "sub", "rsub", "subtract"})
 SCALINGS = frozenset({"mul", "div", "truediv", "rtruediv", "rdiv", "multiply", "divide", "neg"})
@@ -36,12 +36,12 @@ REDUCTIONS = frozenset(
 SCATTERS = ("scatter", "index_add", "index_reduce", "segment")
 NUMBERS = frozenset({"item", "tolist", "int", "float", "index"})
 READS = NUMBERS | {"bool", "numpy", "array", "equal"}
-"""Those of them that return no tensor hand its contents to Python."""
+"""Functions that hand a tensor's contents to Python, whenever they return no tensor."""
 _ELEMENTWISE = SUMS | SCALINGS | JOINS | {"pow", "where", "addcmul", "lerp", "setitem", "stack"}
 
 
 def name_of(function: Callable[..., Any]) -> str:
-    """The same for a function, a method, an operator and their forms that work in place."""
+    """Return one name for a function and for its method, operator and in-place forms."""
     name = str(getattr(function, "__name__", ""))
     if name == "__get__":
         name = function.__self__.__name__  # type: ignore[attr-defined]
@@ -51,20 +51,20 @@ def name_of(function: Callable[..., Any]) -> str:
 
 
 def data_operands(name: str, operands: list[Value]) -> list[Value]:
-    """Without those that only lend their shape, type or device."""
+    """Return the operands, except those that only supply a shape, dtype or device."""
     if name.endswith("_like") or name.startswith("new"):
         return operands[1:]
     return operands[:1] if name == "to" or name.endswith("_as") else operands
 
 
 def mixes_features(name: str) -> bool:
-    """Whether weights that it is given can be a matrix, and not a scale or an offset."""
+    """Return whether the function can use a weight as a matrix, and not as a scale or offset."""
     return name not in _ELEMENTWISE and "norm" not in name
 
 
 @cache
 def draws(name: str) -> bool:
-    """Whether it can draw random numbers."""
+    """Return whether the function can draw random numbers."""
     kernels = [getattr(torch.ops.aten, each, None) for each in (name, f"{name}_")]
     return any(
         torch.Tag.nondeterministic_seeded in getattr(kernel, overload).tags
@@ -80,7 +80,7 @@ def argument(op: Op, name: str, place: int, default: Any = None) -> Any:
 
 
 def without_noise(value: Value) -> Value | None:
-    """What the value would be if its operation had added no noise and hidden nothing."""
+    """Return the clean operand, if the value's node only adds noise or applies a random mask."""
     op = value.op
     if op is None or op.function is None or not value.of_samples or value.is_noise:
         return None
@@ -93,7 +93,7 @@ def without_noise(value: Value) -> Value | None:
 
 
 def with_all_rows(value: Value) -> Value | None:
-    """The operand, if the operation only joins, picks or reorders whole rows."""
+    """Return the operand, if the value's node only joins, selects or reorders whole rows."""
     op = value.op
     if op is None or not op.inputs or not value.of_samples or value.ndim < 1:
         return None

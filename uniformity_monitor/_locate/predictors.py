@@ -1,4 +1,4 @@
-"""The embedding that a predictor or a decoder is given, found by its name or by its structure."""
+"""Find the embedding that a predictor or a decoder takes, by module name or by structure."""
 
 from uniformity_monitor._locate import operations
 from uniformity_monitor._locate.features import as_given, of_all_frames, with_all_tokens
@@ -17,7 +17,7 @@ def is_in_a_follower(op: Op) -> bool:
 
 
 def before_a_follower(value: Value) -> Value | None:
-    """What a predictor or a decoder on the way to the value is given, if a network gave it."""
+    """Return the features taken by a module before the value named as a predictor or decoder."""
     values = lineage([value], lambda v: (p for p in v.parents if p.is_encoded))
     for op in maps_in(values):
         follower = next((call for call in op.calls() if call.words & _FOLLOWERS), None)
@@ -31,7 +31,7 @@ def before_a_follower(value: Value) -> Value | None:
 
 
 def before_a_predictor(value: Value, use: Use) -> Value | None:
-    """If the target's matrices are the first of the value's own, the rest are a predictor."""
+    """Return the input of the layers that the value has passed and its target has not."""
     if use.other is None:
         return None
     given = _before_a_plain_one(value, use.other) or _before_a_conditioned_one(
@@ -41,7 +41,7 @@ def before_a_predictor(value: Value, use: Use) -> Value | None:
 
 
 def _whole(given: Value) -> Value:
-    """All of the encoder's frames or tokens, of which a predictor may be given only the past."""
+    """Return all of the encoder's frames or tokens, of which a predictor may get only the past."""
     return with_all_tokens(of_all_frames(as_given(given)))
 
 
@@ -57,7 +57,10 @@ def _before_a_plain_one(value: Value, target: Value) -> Value | None:
 
 
 def _before_a_conditioned_one(value: Value, target: Value, use: Use) -> Value | None:
-    """A world model's predictor also takes an action, and its target may have a gradient."""
+    """Return the input of a world model's predictor, which also takes an action.
+
+    Unlike the target of a plain predictor, this target may have a gradient.
+    """
     theirs = _matrices(target)
     is_a_distance = use.op.name == "sub" or use.op.name.endswith("_loss")
     if all("embedding" in op.name for op in theirs) or (target.has_gradient and not is_a_distance):
@@ -83,7 +86,7 @@ def _before_a_conditioned_one(value: Value, target: Value, use: Use) -> Value | 
 
 
 def _ends_the_encoder(op: Op, theirs: list[Op], target: Value) -> bool:
-    """Whether the matrices up to it are the target's, or else have the shapes of a teacher's."""
+    """Return whether the weights up to the node are the target's, or have a teacher's shapes."""
     if op.matrix != theirs[-1].matrix:
         return False
     ours = _matrices(op.outputs[0])
@@ -93,5 +96,5 @@ def _ends_the_encoder(op: Op, theirs: list[Op], target: Value) -> bool:
 
 
 def _matrices(value: Value) -> list[Op]:
-    """One use of each, since an encoder may run once for every frame."""
+    """Return one node for each weight matrix, since an encoder may run once for every frame."""
     return list({op.owner: op for op in maps_in(lineage([value]))}.values())

@@ -1,4 +1,4 @@
-"""Records one training step: taps see the modules' calls, and a mode sees the work between them."""
+"""Trace one training step. Taps see the module calls, and a function mode sees the operations."""
 
 import inspect
 import math
@@ -40,19 +40,19 @@ _BACKWARD = (Tensor.backward, torch.autograd.backward)
 @dataclass(frozen=True)
 class Recording:
     tape: Tape | None
-    """None unless it reaches from the inputs to a backward pass."""
+    """The trace, or None if it does not reach from the inputs to a backward pass."""
     batch: Any
-    """A copy from before the step could write to it, if it is known."""
+    """A copy of the batch from before the step could write to it, if the batch is known."""
     fault: Exception | None
 
 
 class Recorder(TorchFunctionMode):
-    """It listens from its construction until `stop`, and only reads."""
+    """Traces the model from construction until `stop`, without changing what the model computes."""
 
     def __init__(
         self, model: nn.Module, batch: Any = None, after_backward: Callable[[], None] | None = None
     ) -> None:
-        """`batch` is the step's. Without it, the step begins with the model's first training call.
+        """Start tracing now if the step's `batch` is given, or else at the first training call.
 
         `after_backward` is called once a backward pass has reached the model.
         """
@@ -75,11 +75,14 @@ class Recorder(TorchFunctionMode):
                 self._begin(batch)
 
     def so_far(self) -> Tape | None:
-        """The tape up to now, while the recording goes on."""
+        """Return the trace up to now, and go on tracing."""
         return replace(self._ledger.tape) if self._ledger else None
 
     def stop(self) -> Recording:
-        """A mode cannot leave from inside its own handler. Then the model's next call ends it."""
+        """Stop tracing and return the result.
+
+        A mode cannot exit inside its own handler. In that case the model's next call removes it.
+        """
         tape = self._ledger.tape if self._ledger else None
         is_whole = tape is not None and bool(tape.losses) and self._fault is None
         recording = Recording(tape if is_whole else None, tape.batch if tape else None, self._fault)
@@ -197,7 +200,7 @@ class Recorder(TorchFunctionMode):
 
     @contextmanager
     def _unrecorded(self, module: nn.Module, args: Any, outputs: list[Any]) -> Iterator[None]:
-        """A fused module outside the model runs without the mode, and counts as one operation."""
+        """Run a fused module that is outside the model without the mode, as a single node."""
         if self._muted or not self._is_listening():
             yield
             return
@@ -209,7 +212,7 @@ class Recorder(TorchFunctionMode):
                     self._ledger.note(module.forward, arguments, outputs[0], calling_line())
 
     def _has_run_long(self) -> bool:
-        """A plain loop may run the model many times before it trains."""
+        """Return whether to start again, as a plain loop may run the model often untrained."""
         ledger = self._ledger
         if ledger is None or ledger.tape.batch is not None:
             return False
@@ -247,7 +250,7 @@ def _is_sealed(module: nn.Module) -> bool:
 
 
 def _own_methods(kind: type) -> list[str]:
-    """The methods that the model's author wrote, apart from a framework's hooks."""
+    """Return the methods that the model's author wrote, apart from a framework's hooks."""
     theirs = [base for base in kind.__mro__ if base.__module__.partition(".")[0] in _FRAMEWORKS]
     hooks = {name for base in theirs for name in vars(base)}
     names = dict.fromkeys(name for base in kind.__mro__ for name in vars(base))

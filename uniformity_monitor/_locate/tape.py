@@ -1,6 +1,6 @@
-"""What was recorded of one training step: which operation made which tensor, inside which call.
+"""The trace of one training step: a graph of operations and values, and the module calls.
 
-It holds shapes and the step's inputs, and no value that the model computed.
+The trace holds shapes and the step's inputs, but no tensor that the model computed.
 """
 
 from __future__ import annotations
@@ -21,25 +21,25 @@ from uniformity_monitor._torch.taps import CALL
 
 @dataclass(eq=False, repr=False)
 class Value:
-    """A tensor between two writes to it, or an input that is none, such as a list of texts."""
+    """A tensor between two in-place writes, or a non-tensor input such as a list of texts."""
 
     number: int
     shape: tuple[int, ...] = ()
     dtype: torch.dtype | None = None
     op: Op | None = None
-    """What made it. Without one, it was there before the step."""
+    """The node that produced this value, or None if the value existed before the step."""
     key: str = ""
-    """Where it lies in its operation's result, or else in the step's batch."""
+    """The accessor of this value in its node's result, or else in the step's batch."""
     held: Any = None
-    """What it was, if it was there before the step."""
+    """The object itself, if it existed before the step."""
     weight_name: str | None = None
-    """Its name among the model's parameters and buffers."""
+    """The name of this value among the model's parameters and buffers."""
     is_input: bool = False
     in_batch: bool = False
     of_samples: bool = False
     of_weights: bool = False
     is_encoded: bool = False
-    """Whether it is samples that have been through a matrix of weights."""
+    """Whether this value comes from samples that have passed through a weight matrix."""
     is_random: bool = False
     has_gradient: bool = False
 
@@ -74,7 +74,7 @@ class Value:
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Op:
-    """One call of a torch function, or a stretch of work that could not be seen."""
+    """One call of a torch function, or a stretch of work that could not be traced."""
 
     time: int
     name: str
@@ -83,19 +83,19 @@ class Op:
     """The operands whose contents matter, and not only their shape or type."""
     function: Callable[..., Any] | None = None
     arguments: Any = ((), {})
-    """The positional and the named ones, with a Value for each tensor."""
+    """The positional and keyword arguments, with a Value in place of each tensor."""
     line: tuple[str, int] = ("", 0)
     outputs: list[Value] = field(default_factory=list)
     matrix: tuple[int, ...] | None = None
-    """If it puts samples through a matrix of weights, its shape."""
+    """The shape of the weight matrix that this node applies to samples, if there is one."""
     owner: int = 0
-    """Which weights those are."""
+    """The `id` of the parameter behind that matrix."""
     is_own: bool = True
-    """Whether they are the model's, and not those of a loss beside it."""
+    """Whether that parameter belongs to the model, and not to a separate loss object."""
     is_trained: bool = False
 
     def calls(self) -> list[Call]:
-        """The calls that it ran inside, the outermost first."""
+        """Return the module calls that this node ran inside, the outermost first."""
         return [*self.scope.enclosing(), self.scope] if self.scope else []
 
 
@@ -109,17 +109,17 @@ class Call:
     start: int
     arguments: Any = ((), {})
     inputs: dict[str, Value] = field(default_factory=dict)
-    """By the name of the parameter, and the Python that reads each from it."""
+    """The values given to the call, by parameter name and accessor, such as `x[0]`."""
     optional: frozenset[str] = frozenset()
     """The parameters that have a default."""
     outputs: dict[str, Value] = field(default_factory=dict)
     end: int = 0
     is_sealed: bool = False
-    """Whether the operations inside it went unseen, as those of a compiled module do."""
+    """Whether this is a leaf module, such as a compiled one, whose operations are not traced."""
 
     @property
     def site(self) -> tuple[str, str]:
-        """Its module and method, however the forward pass was entered."""
+        """The module's path and method. `__call__` and `forward` count as the same method."""
         return self.path, "forward" if self.method == CALL else self.method
 
     @property
@@ -133,7 +133,7 @@ class Call:
         return [*self.parent.enclosing(), self.parent] if self.parent else []
 
     def output_key(self, value: Value) -> str:
-        """The Python that reads the value from its result, or nothing if it is not in there."""
+        """Return the accessor of the value in this call's result, or "" if it is not there."""
         return next((key for key, each in self.outputs.items() if each is value), "")
 
     def holds(self, time: int) -> bool:
@@ -145,7 +145,7 @@ class Call:
 
 @dataclass(frozen=True, eq=False)
 class Taken:
-    """A number that Python's own code took from the samples, such as their greatest length."""
+    """A Python number that the step read from the samples, such as their greatest length."""
 
     time: int
     scope: Call | None
@@ -160,28 +160,28 @@ class Tape:
     """A copy of the step's batch, if the front end knows it."""
     ops: list[Op] = field(default_factory=list)
     calls: list[Call] = field(default_factory=list)
-    """In the order in which they ended."""
+    """The module calls, in the order in which they ended."""
     losses: list[Value] = field(default_factory=list)
-    """What backward passes began from."""
+    """The values from which backward passes began."""
     reads: list[tuple[int, Value]] = field(default_factory=list)
-    """When the contents of an input steered Python's own code."""
+    """The times at which Python code read the contents of an input, and that input."""
     numbers: list[Taken] = field(default_factory=list)
     first_draw: float = math.inf
-    """When Python's own code first had a random number, which no operation shows."""
+    """The time at which Python code first had a random number, which no node shows."""
     statistics: dict[str, Tensor] = field(default_factory=dict)
-    """The running statistics of normalisation layers, before the step moved them."""
+    """The running statistics of normalisation layers, from before the step updated them."""
 
     def calls_of(self, path: str) -> list[Call]:
-        """A module that has two paths was recorded under the first."""
+        """Return a module's calls in order, whichever of its paths they were recorded under."""
         own = (call for call in self.calls if self.modules[call.path] is self.modules[path])
         return sorted(own, key=lambda call: call.start)
 
     def trains(self, call: Call) -> bool:
-        """Whether a gradient flows back to something that it returned."""
+        """Return whether a gradient flows back to any output of the call."""
         return not self.trained.isdisjoint(call.outputs.values())
 
     def calls_given(self, value: Value) -> list[Call]:
-        """The calls that it was an argument of, the earliest first."""
+        """Return the calls that took the value as an argument, the earliest first."""
         return self._calls_by_input.get(value, [])
 
     def descendants(self, values: Iterable[Value]) -> list[Value]:
@@ -206,7 +206,7 @@ class Tape:
 
     @cached_property
     def returned_by(self) -> dict[Value, list[Call]]:
-        """For each value, the calls that made and returned it, the innermost first."""
+        """For each value, the calls that produced and returned it, the innermost first."""
         found: dict[Value, list[Call]] = {}
         for call in self.calls:
             for value in filter(call.made, call.outputs.values()):
@@ -225,7 +225,7 @@ class Tape:
 def lineage(
     values: Iterable[Value], parents: Callable[[Value], Iterable[Value]] = lambda v: v.parents
 ) -> list[Value]:
-    """The values and all that they were made from, the earliest first."""
+    """Return the values and everything that they were computed from, the earliest first."""
     seen = set(values)
     waiting = list(seen)
     while waiting:
@@ -237,22 +237,22 @@ def lineage(
 
 
 def maps_in(values: Iterable[Value]) -> Iterator[Op]:
-    """The operations that made these values with a matrix of weights."""
+    """Yield the nodes that produced these values by applying a weight matrix."""
     yield from dict.fromkeys(v.op for v in values if v.op and v.op.matrix is not None)
 
 
 def depth_of(value: Value) -> int:
-    """How many matrices of weights went into it."""
+    """Return how many applications of a weight matrix the value depends on."""
     return sum(1 for _ in maps_in(lineage([value])))
 
 
 def inputs_of(value: Value) -> list[Value]:
-    """The step's inputs that it was made from."""
+    """Return the step's inputs that the value was computed from."""
     return [each for each in lineage([value]) if each.is_input]
 
 
 def trained_by(losses: Iterable[Value]) -> list[Value]:
-    """All that the losses' gradients flow back to."""
+    """Return every value that the losses' gradients flow back to."""
     return lineage(losses, lambda value: (p for p in value.parents if p.has_gradient))
 
 

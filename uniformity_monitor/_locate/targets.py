@@ -1,4 +1,4 @@
-"""A recorded tensor to measure, and the place in the model that it is known by."""
+"""A target is a traced tensor to measure, with the module that it is named after."""
 
 from dataclasses import dataclass, replace
 from itertools import count
@@ -11,7 +11,7 @@ from uniformity_monitor._torch import roles
 from uniformity_monitor._torch.containers import key_of
 
 _UNRECORDED = count(2**40)
-"""Numbers for values that the tape does not hold. They come after all that it does."""
+"""Numbers for values that are not in the trace. They sort after all that are."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -19,15 +19,15 @@ class Target:
     layer: Layer
     value: Value
     anchor: Value
-    """What the layer's own module gives or takes, from which the value is derived."""
+    """The output or input of the layer's own module, from which the value is computed."""
     call: Call
-    """The call of that module."""
+    """The call of the layer's own module."""
     lacks_a_projector: bool = False
-    """Whether it was chosen in a model that has no head to measure."""
+    """Whether the value was chosen in a model that has no head to measure."""
 
 
 def target_at(value: Value, name: str, note: str, tape: Tape, head: Op | None = None) -> Target:
-    """`head` is the operation that the value was chosen for feeding."""
+    """Return the target for a value. `head` is the node that the value was chosen for feeding."""
     layer = Layer(name, "", note=note, feature_axis=feature_axis(value))
     layer = replace(layer, pooled_from=_pooled_from(value, name, tape))
     taking = [c for c in (head.calls() if head else ()) if _first_input(c) is value and c.path]
@@ -45,7 +45,7 @@ def target_at(value: Value, name: str, note: str, tape: Tape, head: Op | None = 
 
 
 def named_target(layer: Layer, tape: Tape) -> Target | None:
-    """The layer as training runs it, with the entry and the pooling that training goes on with."""
+    """Return the target for a named layer, with the entry and the pooling that training uses."""
     call = _call_of(layer, tape)
     if call is None:
         return _inside_a_graph(layer, tape)
@@ -76,7 +76,7 @@ def named_target(layer: Layer, tape: Tape) -> Target | None:
 
 
 def whole_output(target: Target, *, item: str | None = None) -> Target:
-    """All that the layer's module returns, which is what `pool=` is given."""
+    """Return the target for the module's whole output, which is what `pool=` receives."""
     if target.layer.read_input:
         return replace(target, value=target.anchor)
     return _whole_output_of(target.call, replace(target.layer, item=item))
@@ -90,7 +90,7 @@ def _whole_output_of(call: Call, layer: Layer) -> Target:
 
 
 def _call_of(layer: Layer, tape: Tape) -> Call | None:
-    """The module's first call that trains, or else the last of its parts' if it is never called."""
+    """Return the module's first call that trains, or its last submodule's if it is never called."""
     calls = [call for call in tape.calls_of(layer.path) if call.outputs]
     outer = [call for call in calls if not set(call.enclosing()) & set(calls)]
     own = [call for call in calls if call.site[1] == layer.method]
@@ -104,7 +104,7 @@ def _call_of(layer: Layer, tape: Tape) -> Call | None:
 
 
 def _inside_a_graph(layer: Layer, tape: Tape) -> Target | None:
-    """Nothing is seen inside a compiled module, but a check runs it part by part."""
+    """Return a target inside a compiled module, which is not traced but runs eagerly in a check."""
     around = [c for c in tape.calls if c.is_sealed and roles.is_within(layer.path, c.path)]
     is_empty = [c for c in around if not any(inner.parent is c for inner in tape.calls)]
     outer = min(is_empty, key=lambda call: (not tape.trains(call), call.start), default=None)
@@ -123,7 +123,7 @@ def _unrecorded(call: Call, inputs: list[Value]) -> Value:
 
 
 def _pooled(anchor: Value, tape: Tape) -> Value:
-    """The vector that training makes of a sample's tokens without further weights, or else them."""
+    """Return the vector that training pools from the tokens without weights, or else the tokens."""
     made, waiting = {anchor}, [anchor]
     while waiting and anchor.ndim > 2:
         for op in tape.readers.get(waiting.pop(0), ()):
@@ -144,7 +144,7 @@ def _pooled(anchor: Value, tape: Tape) -> Value:
 
 
 def _after_a_bare_matrix(value: Value, layer: Layer, tape: Tape) -> Target:
-    """Named for the last module before it, since none returns it."""
+    """Name a value that no module returns after the last module before it."""
     first, op = way_to(value)[0], way_to(value)[0].op
     earlier = [each for each in first.parents if each.is_encoded and each.is_float]
     if earlier:
@@ -161,7 +161,7 @@ def _item_of(value: Value, call: Call) -> str | None:
 
 
 def _pooled_from(value: Value, name: str, tape: Tape) -> Layer | None:
-    """The last module on the way that gives more than these flat rows, of the same width."""
+    """Return the last module whose larger output, of the same width, was pooled into these rows."""
     for earlier in reversed(way_to(value)) if value.ndim == 2 else ():
         is_larger = earlier.size > value.size and value.shape[1] in earlier.shape[1:]
         # A route ends at the value, before a module around it has returned.
@@ -178,7 +178,7 @@ def _first_input(call: Call) -> Value | None:
 
 
 def _suits_as_a_name(call: Call) -> tuple[int, bool, bool, int]:
-    """A projector, or else the outermost module that is not the whole model."""
+    """Return a sort key that prefers a projector, then the outermost module below the model."""
     is_module = call.site[1] == "forward"
     is_named = roles.head_likeness(call.path) > 1
     return is_named, bool(call.path), is_module or bool(call.path), call.end

@@ -1,4 +1,4 @@
-"""What the loss does with the outputs of the model's last matrices."""
+"""Classify what the loss does with the outputs of the model's last weight matrices."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -32,11 +32,11 @@ class Use:
     op: Op
     operand: Value
     other: Value | None = None
-    """What it is compared with."""
+    """The value that the operand is compared with."""
 
     @property
     def way(self) -> list[Value]:
-        """From the output of the last matrix to the operand."""
+        """The values from the output of the last weight matrix to the operand."""
         return way_to(self.operand)
 
     @property
@@ -47,7 +47,7 @@ class Use:
 
 
 def uses_in(tape: Tape) -> list[Use]:
-    """The last use on each way to the loss. An earlier one, such as a gate, was the network's."""
+    """Return the last use on each path to the loss. Earlier ones, like gates, are the network's."""
     axes: dict[Value, int] = {}
     behind: dict[Value, frozenset[Use]] = {}
     uses: dict[Op, list[Use]] = {}
@@ -113,7 +113,7 @@ def _uses_of(
 
 
 def _is_behind(use: Use, values: list[Value]) -> bool:
-    """Whether these are what the use has made of its operand, and still have its features."""
+    """Return whether the values come from the use's result and still carry its features."""
     return any(each.op is use.op for value in values for each in way_to(value))
 
 
@@ -135,7 +135,7 @@ def _compares(op: Op, operand: Value, axis: int, *, keeps_features: bool) -> boo
     if op.name in operations.DISTANCES or op.name in operations.PRODUCTS:
         return op.name in operations.DISTANCES or not keeps_features or _is_a_gram(op, alike)
     if op.name == operations.UNSEEN:
-        # A scripted or compiled loss of several embeddings.
+        # This may be a scripted or compiled loss of several embeddings.
         return not keeps_features and len(alike) > 1 and alike[0].shape == alike[1].shape
     if op.name not in _COMPARISONS and not op.name.endswith("_loss"):
         return False
@@ -146,13 +146,13 @@ def _compares(op: Op, operand: Value, axis: int, *, keeps_features: bool) -> boo
 
 
 def _is_a_gram(op: Op, alike: list[Value]) -> bool:
-    """Whether both factors have the features. Weights over tokens are a softmax's."""
+    """Return whether both factors are features. Attention weights come from a softmax instead."""
     is_softened = (v.op and v.op.name in operations.SOFTMAXES for e in alike for v in way_to(e))
     return len(alike) > 1 and not any(is_softened) and op.outputs[0].shape != alike[-1].shape
 
 
 def _are_one_pass(first: Value, second: Value) -> bool:
-    """Whether they are two things about the same rows, as a gate and its input are."""
+    """Return whether both values describe the same rows, as a gate and its input do."""
     shared = set(maps_in(lineage([first]))) & set(maps_in(lineage([second])))
     if not shared or any(map(_picks_stacked_frames, (first, second))):
         return False
@@ -172,7 +172,7 @@ def _partner(op: Op, operand: Value) -> Value | None:
 
 
 def _target_among(others: list[Value], op: Op, operand: Value) -> Value | None:
-    """The labels or the data that the operand is held to. A padding mask is neither."""
+    """Return the labels or data that the operand is compared with. A padding mask is neither."""
     if op.name.startswith(_NO_TARGETS):
         return None
     is_a_loss = "loss" in op.name or "entropy" in op.name
@@ -189,7 +189,7 @@ def _target_among(others: list[Value], op: Op, operand: Value) -> Value | None:
 
 
 def _is_the_input(target: Value, operand: Value) -> bool:
-    """Whether it is what the network was given, or a cleaner copy of that."""
+    """Return whether the target is the network's input, or a cleaner copy of that input."""
     given = inputs_of(operand)
     if not target.is_float or not target.of_samples or not given:
         return False

@@ -1,4 +1,7 @@
-"""The one walk through a batch, an output or a call's arguments, whatever holds their parts."""
+"""Traverse batches, outputs and call arguments, whichever containers they are made of.
+
+An accessor is the Python text that reads a part from its container, such as `[0]['image'].x`.
+"""
 
 import copy
 from collections import deque
@@ -18,7 +21,7 @@ _DEEPEST = 6
 
 
 def is_graph(data: Any) -> bool:
-    """Whether it is torch_geometric's data, or a batch of it. By shape, which saves an import."""
+    """Return whether this is torch_geometric's Data or Batch, without importing that package."""
     return all(hasattr(type(data), name) for name in ("num_nodes", "apply", "to_dict"))
 
 
@@ -32,12 +35,12 @@ def is_tensor(data: Any) -> bool:
 
 
 def is_input(data: Any) -> bool:
-    """Whether a model is given it as it is, and not part by part."""
+    """Return whether a model takes this object as a whole, and not part by part."""
     return is_tensor(data) or is_texts(data) or is_graph(data)
 
 
 def plain(data: Any) -> Any:
-    """Mappings, dataclasses and named tuples as dicts, so that their names can be read."""
+    """Convert a mapping, dataclass or named tuple to a dict, and return anything else as it is."""
     if isinstance(data, Mapping):
         return dict(data)
     if is_dataclass(data) and not isinstance(data, type):
@@ -46,20 +49,20 @@ def plain(data: Any) -> Any:
 
 
 def entries(data: Any) -> dict[str, Any]:
-    """What a container holds, by the Python that reads each entry, such as `[0]` or `.x`."""
+    """Return a container's direct entries by accessor, such as `[0]` or `.x`."""
     form = "[{!r}]" if isinstance(data, Mapping) or _is_sequence(data) else ".{}"
     return {form.format(key): part for key, part in _parts(data).items()}
 
 
 def key_of(step: str) -> str:
-    """The bare name of the last entry: `image` for `[0]['image']` or `.image`."""
+    """Return the bare name at the end of an accessor: `image` for `[0]['image']` or `.image`."""
     return step.replace("[", ".").rpartition(".")[2].strip("]'\"")
 
 
 def named_parts(
     data: Any, is_leaf: Callable[[Any], bool], name: str = "", depth: int = _DEEPEST
 ) -> dict[str, Any]:
-    """Each leaf, by the Python that reads it from `name`."""
+    """Return each leaf by its accessor, with `name` as the prefix."""
     if is_leaf(data):
         return {name: data}
     found: dict[str, Any] = {}
@@ -73,7 +76,7 @@ def named_tensors(data: Any, name: str = "", depth: int = _DEEPEST) -> dict[str,
 
 
 def named_inputs(data: Any) -> dict[str, Any]:
-    """Each tensor, list of texts and graph, and a graph's own tensors."""
+    """Return each tensor, list of texts and graph, and each graph's own tensors, by accessor."""
     return named_parts(data, is_input) | named_tensors(data)
 
 
@@ -82,7 +85,7 @@ def leaves(data: Any) -> list[Tensor]:
 
 
 def part_at(data: Any, key: str) -> Any:
-    """What the Python in `key` reads. Raises KeyError if there is no such part."""
+    """Return the part at the accessor `key`. Raise KeyError if there is no such part."""
     if not key:
         return data
     for step, part in entries(data).items():
@@ -95,7 +98,7 @@ def part_at(data: Any, key: str) -> Any:
 def map_parts(
     function: Callable[[Any], Any], data: Any, is_leaf: Callable[[Any], bool], depth: int = _DEEPEST
 ) -> Any:
-    """A copy with `function` applied to each leaf. The containers given are not changed."""
+    """Return a copy with `function` applied to each leaf. The given containers are not changed."""
     if is_leaf(data):
         return function(data)
     if is_graph(data):
@@ -111,7 +114,7 @@ def map_tensors(function: Callable[[Tensor], Any], data: Any) -> Any:
 
 
 def cloned(data: Any) -> Any:
-    """With a copy of each tensor. On a device, a text's ids and masks share one operation."""
+    """Clone every tensor. On an accelerator, a text's ids and masks are copied in one operation."""
     ids = {id(part): part for part in leaves(data) if _holds_ids_on_a_device(part)}
     copies = dict(zip(ids, copies_of(list(ids.values())), strict=True))
     return map_tensors(lambda t: copies.pop(id(t)) if id(t) in copies else t.clone(), data)
@@ -125,7 +128,7 @@ def _holds_ids_on_a_device(part: Any) -> bool:
 def to_device(
     data: Any, device: torch.device, stays: Callable[[Tensor], bool] | None = None
 ) -> Any:
-    """A batch on the device, but for the tensors that must stay on the host."""
+    """Move a batch to the device, except for the tensors that must stay on the CPU."""
 
     def move(part: Any) -> Any:
         if isinstance(part, PackedSequence):
@@ -137,7 +140,7 @@ def to_device(
 
 
 def outline(data: Any) -> str:
-    """The structure of a batch or an output, for a message."""
+    """Describe the structure of a batch or an output, for a message."""
     if isinstance(data, Tensor):
         shape = f"[{data.size(0)}, ragged]" if data.is_nested else list(data.shape)
         return f"{str(data.dtype).removeprefix('torch.')}{shape}"
@@ -153,7 +156,7 @@ def _is_sequence(data: Any) -> bool:
 
 
 def _parts(data: Any) -> dict[Any, Any]:
-    """By key, index or attribute."""
+    """Return a container's direct entries by key, index or attribute name."""
     if data is None or isinstance(data, str | int | float):
         return {}
     if _is_sequence(data):
@@ -167,7 +170,7 @@ def _parts(data: Any) -> dict[Any, Any]:
 
 def _rebuilt(data: Any, parts: dict[Any, Any]) -> Any:
     if isinstance(data, tuple):
-        # Past its constructor, which may inspect the parts.
+        # Bypass the constructor, which may inspect the parts.
         return tuple.__new__(type(data) if hasattr(data, "_asdict") else tuple, parts.values())
     if isinstance(data, Mapping) and not isinstance(data, MutableMapping):
         return parts

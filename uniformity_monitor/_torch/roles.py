@@ -1,4 +1,4 @@
-"""What a module is for, as far as its name and its parameters tell."""
+"""Guess what a module is for from its name and its parameters."""
 
 import re
 
@@ -15,7 +15,7 @@ TOWER = frozenset({"tower", "branch"})
 WHOLE_SAMPLE = frozenset({"global", "cls", "dino"})
 PART_OF_A_SAMPLE = frozenset({"local", "dense", "patch", "pixel", "token", "ibot"})
 PROMPT = frozenset({"prompt", "prefix"})
-"""What is tuned in place of a network, and embeds no sample."""
+"""Words for modules that are tuned in place of a network, and that embed no sample."""
 BRIDGE = frozenset({"neck", "pool", "pooler", "pooling", "avgpool", "gap", "flatten", "norm"})
 AFTER_PROJECTOR = frozenset({"predictor", "prediction", "pred", "prototypes"})
 ONLINE = frozenset({"online", "student", "anchor", "query", "q", "context"})
@@ -29,7 +29,7 @@ KNOWN = PROJECTOR | BACKBONE | AFTER_PROJECTOR | TEACHER | SUPERVISED | {"head"}
 
 
 def named_modules(model: nn.Module) -> dict[str, nn.Module]:
-    """Modules by the path their author gave them, whatever has wrapped them since."""
+    """Return the modules by the paths that their author gave them, ignoring later wrappers."""
     modules: dict[str, nn.Module] = {}
     for path, module in model.named_modules(remove_duplicate=False):
         modules.setdefault(plain_path(path), module)
@@ -45,7 +45,7 @@ def parent(path: str) -> str:
 
 
 def owners(path: str) -> list[str]:
-    """From the outermost module that holds it, below the model, down to itself."""
+    """Return the paths from the model's child that holds the module down to the module itself."""
     parts = path.split(".")
     return [".".join(parts[: depth + 1]) for depth in range(len(parts))]
 
@@ -55,7 +55,7 @@ def children(modules: dict[str, nn.Module], path: str) -> list[str]:
 
 
 def words(path: str) -> frozenset[str]:
-    """The lower-case words of a dotted, snake_case or camelCase name."""
+    """Return the lower-case words of a dotted, snake_case or camelCase name."""
     return frozenset(word.lower() for word in re.findall(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])", path))
 
 
@@ -64,7 +64,7 @@ def own_words(path: str) -> frozenset[str]:
 
 
 def head_likeness(path: str) -> int:
-    """3 for a projector's name, 2 for `head`, 1 for a bare `proj`, and 0 for anything else."""
+    """Return 3 for a projector's name, 2 for `head`, 1 for a bare `proj`, and otherwise 0."""
     own = own_words(path)
     if own & (SUPERVISED | {"input", "lm", "mlm"}) or words(path) & (AFTER_PROJECTOR | {"decoder"}):
         return 0
@@ -78,12 +78,12 @@ def has_parameters(module: nn.Module) -> bool:
 
 
 def is_frozen(module: nn.Module) -> bool:
-    """Whether it has parameters and trains none. Under FSDP it may seem to have none."""
+    """Return whether the module has parameters and trains none. Under FSDP it may show none."""
     return has_parameters(module) and not any(p.requires_grad for p in module.parameters())
 
 
 def is_trained(modules: dict[str, nn.Module], path: str) -> bool:
-    """Whether it looks like a part that the optimiser moves. In a frozen model, any could be."""
+    """Return whether the module looks trainable. In a wholly frozen model, any module could be."""
     frozen = is_frozen(modules[path]) and not is_frozen(modules[""])
     return not frozen and not words(path) & TEACHER
 
@@ -93,5 +93,5 @@ def has_forward(module: nn.Module) -> bool:
 
 
 def is_within(path: str, outer: str) -> bool:
-    """Whether `path` is `outer` or one of its parts."""
+    """Return whether `path` is `outer` or one of its submodules."""
     return not outer or f"{path}.".startswith(f"{outer}.")

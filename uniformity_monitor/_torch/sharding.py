@@ -1,4 +1,4 @@
-"""Models whose weights are split over ranks. Classes are told by name, which saves imports."""
+"""Helpers for models whose weights are split over ranks. Class names are used to avoid imports."""
 
 from collections.abc import Iterable
 from typing import Any
@@ -25,7 +25,7 @@ def is_a(thing: object, *names: str) -> bool:
 
 
 def is_sharded(root: nn.Module) -> bool:
-    """Whether any weight is gathered on demand: by FSDP, or by DeepSpeed's ZeRO-3."""
+    """Return whether any weight is gathered on demand, by FSDP or by DeepSpeed's ZeRO-3."""
     by_fsdp = class_names(root.modules()) & {"FullyShardedDataParallel", "FSDPModule"}
     return bool(by_fsdp) or any(hasattr(parameter, "ds_id") for parameter in root.parameters())
 
@@ -35,7 +35,7 @@ def root_if_sharded(root: nn.Module) -> nn.Module | None:
 
 
 def reshard(modules: Iterable[Any]) -> None:
-    """A root stays gathered for a backward pass, and would be at odds with the optimiser."""
+    """Free gathered weights. An FSDP root keeps them for backward, at odds with the optimiser."""
     for module in modules:
         if is_a(module, "FSDPModule"):
             module.reshard()
@@ -44,7 +44,7 @@ def reshard(modules: Iterable[Any]) -> None:
 
 
 def splits_samples_work(model: nn.Module) -> bool:
-    """Whether it is tensor-parallel, so that ranks must be given the same samples."""
+    """Return whether the model is tensor-parallel, so that ranks need the same samples."""
     meshes = [p.device_mesh for p in model.parameters() if hasattr(p, "device_mesh")]
     by_fsdp2 = "FSDPModule" in class_names(model.modules())
     return any(
@@ -54,18 +54,18 @@ def splits_samples_work(model: nn.Module) -> bool:
 
 
 def whole(tensor: Tensor) -> Tensor:
-    """A tensor-parallel layer's output with all its parts."""
+    """Gather the full output of a tensor-parallel layer. Call on every rank."""
     return tensor.full_tensor() if hasattr(tensor, "full_tensor") else tensor
 
 
 def local_part(tensor: Tensor) -> Tensor:
-    """DeepSpeed and DTensor each keep a rank's part of a weight in their own way."""
+    """Return this rank's shard of a weight, which DeepSpeed and DTensor store differently."""
     tensor = getattr(tensor, "ds_tensor", tensor).detach()
     return tensor.to_local() if hasattr(tensor, "to_local") else tensor
 
 
 def why_unserved(*things: Any) -> str:
-    """In words, a strategy or model that the monitor cannot be sure to leave unharmed."""
+    """Describe a strategy or model that the monitor might harm, or return "" if there is none."""
     if any(is_a(t, "FullyShardedDataParallel") and not can_free_gathered(t) for t in things):
         return "FSDP in this version of torch, where it cannot free the gathered weights"
     return next((why for name, why in _UNSERVED.items() if name in class_names(things)), "")

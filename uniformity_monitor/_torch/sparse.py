@@ -1,4 +1,4 @@
-"""Sparse tensors, which lack many of the operations that a dense batch is handled with."""
+"""Helpers for sparse tensors, which lack many of the operations used on dense batches."""
 
 from typing import Any
 
@@ -12,12 +12,12 @@ _BY_COLUMN = torch.sparse_csc, torch.sparse_bsc
 
 
 def is_sparse(tensor: Tensor) -> bool:
-    """In any layout. `Tensor.is_sparse` is true only for COO."""
+    """Return whether the tensor has any sparse layout. `Tensor.is_sparse` covers only COO."""
     return tensor.layout in (torch.sparse_coo, *_BY_ROW, *_BY_COLUMN)
 
 
 def components(tensor: Tensor) -> list[Tensor]:
-    """The dense tensors that hold its indices and, last, its values. A dense one is its own."""
+    """Return a sparse tensor's index tensors and then its values, or a dense tensor alone."""
     if tensor.layout in _BY_ROW:
         return [tensor.crow_indices(), tensor.col_indices(), tensor.values()]
     if tensor.layout in _BY_COLUMN:
@@ -26,17 +26,17 @@ def components(tensor: Tensor) -> list[Tensor]:
 
 
 def bytes_of(tensor: Tensor) -> int:
-    """The size of the entries that it stores."""
+    """Return the size in bytes of the entries that the tensor stores."""
     return sum(part.numel() * part.element_size() for part in components(tensor))
 
 
 def as_coo(tensor: Tensor) -> Tensor:
-    """With each entry stored once, in order."""
+    """Return the tensor in coalesced COO form."""
     return tensor.to_sparse_coo().coalesce()  # type: ignore[no-any-return]
 
 
 def select_rows(tensor: Tensor, rows: slice | list[int]) -> Tensor:
-    """`tensor[rows]` in the same layout, without making it dense."""
+    """Return `tensor[rows]` in the same layout, without making the tensor dense."""
     chosen = range(len(tensor))[rows] if isinstance(rows, slice) else rows
     index = torch.tensor(chosen, dtype=torch.int64, device=tensor.device)
     selected: Any = as_coo(tensor).index_select(0, index).coalesce()
@@ -54,14 +54,14 @@ def select_rows(tensor: Tensor, rows: slice | list[int]) -> Tensor:
 
 
 def dense_rows(tensor: Tensor, most: int) -> Tensor:
-    """The first rows of a tensor of any layout."""
+    """Return the first rows of a tensor of any layout, as a dense tensor."""
     if not is_sparse(tensor):
         return tensor[:most]
     return select_rows(as_coo(tensor), slice(most)).to_dense()
 
 
 def equal(first: Tensor, second: Tensor) -> bool:
-    """`torch.equal` for tensors of any layout."""
+    """Return `torch.equal` for tensors of any layout."""
     if first.layout != second.layout or first.shape != second.shape:
         return False
     return all(map(torch.equal, components(first), components(second)))
