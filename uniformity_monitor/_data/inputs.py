@@ -22,7 +22,7 @@ from uniformity_monitor.functional._rows import pooled
 from uniformity_monitor.functional._stack import lines_in_a_block
 
 _BITS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int32}
-_MOST_WAITING_BYTES = 2**24
+_MAX_BUFFERED_BYTES = 2**24
 
 _Piece = tuple[Tensor, Tensor | None]
 """A tensor of a view that has a row for each sample, and its padding mask."""
@@ -37,7 +37,7 @@ class InputHashes:
     def __init__(self, parts: Sequence[str] = ()) -> None:
         """Hash only the entries of a view that `parts` names, or by default all of them."""
         self._parts = parts
-        self._waiting: list[list[_Piece]] = []
+        self._buffered: list[list[_Piece]] = []
         self._rows = self._bytes = 0
         self._hashed: list[tuple[int, list[Tensor]]] = []
         """For each group of buffered views, the number of rows and the hashes of each piece."""
@@ -45,13 +45,13 @@ class InputHashes:
 
     def add(self, view: Any) -> None:
         rows = count_rows(view)
-        found = _of_entries(view, rows, self._parts) if self._parts else _pieces(view, rows)
+        found = _pieces_of_entries(view, rows, self._parts) if self._parts else _pieces(view, rows)
         pieces = [each for each in found if each] if all(found) else []
         size = sum(tensor.nbytes for tensor, _ in pieces)
-        is_unlike = bool(self._waiting) and _form(pieces) != _form(self._waiting[0])
-        if is_unlike or self._bytes + size > _MOST_WAITING_BYTES:
+        is_unlike = bool(self._buffered) and _form(pieces) != _form(self._buffered[0])
+        if is_unlike or self._bytes + size > _MAX_BUFFERED_BYTES:
             self._hash()
-        self._waiting.append(pieces)
+        self._buffered.append(pieces)
         self._rows, self._bytes = self._rows + rows, self._bytes + size
 
     def result(self, device: torch.device) -> Tensor:
@@ -61,12 +61,12 @@ class InputHashes:
 
     def _hash(self) -> None:
         columns = []
-        for pieces in zip(*self._waiting, strict=True):
+        for pieces in zip(*self._buffered, strict=True):
             masks = [mask for _, mask in pieces if mask is not None]
             tensor = padded([tensor for tensor, _ in pieces])
-            columns.append(self._of_tensor(tensor, padded(masks) if masks else None))
-        self._hashed += [(self._rows, columns)] if self._waiting else []
-        self._waiting, self._rows, self._bytes = [], 0, 0
+            columns.append(self._hash_tensor(tensor, padded(masks) if masks else None))
+        self._hashed += [(self._rows, columns)] if self._buffered else []
+        self._buffered, self._rows, self._bytes = [], 0, 0
 
     def _combined(self, runs: list[tuple[int, list[Tensor]]], device: torch.device) -> Tensor:
         by_piece = zip(*(columns for _, columns in runs), strict=True)
@@ -75,7 +75,7 @@ class InputHashes:
             return torch.zeros(sum(rows for rows, _ in runs), dtype=torch.int64, device=device)
         return (torch.stack(columns, 1) * self._weights(len(columns), device)).sum(1) * 2 + 1
 
-    def _of_tensor(self, tensor: Tensor, mask: Tensor | None) -> Tensor:
+    def _hash_tensor(self, tensor: Tensor, mask: Tensor | None) -> Tensor:
         """Return a weighted sum of each row's bits. Zeros and masked tokens add nothing."""
         values = tensor.reshape(len(tensor), math.prod(tensor.shape[1:]))
         if values.is_floating_point() or values.is_complex():
@@ -99,7 +99,7 @@ def _pieces(data: Any, rows: int, mask: Tensor | None = None) -> list[_Piece | N
     """Return a piece for each leaf of `data`, or None for a leaf without a row per sample."""
     if isinstance(data, Tensor):
         if is_sparse(data) and data.ndim and len(data) == rows:
-            return [(_of_sparse(data), None)]
+            return [(_hash_sparse(data), None)]
         if not is_ordinary(data):
             return [None]
         if not data.ndim or len(data) != rows:
@@ -109,13 +109,13 @@ def _pieces(data: Any, rows: int, mask: Tensor | None = None) -> list[_Piece | N
     if data is None or isinstance(data, str | Number):
         return []
     if (starts := packed_starts(data)) is not None:
-        return [(_of_packed(data["input_ids"].flatten(), starts), None)]
+        return [(_hash_packed(data["input_ids"].flatten(), starts), None)]
     if is_texts(data):
         return [(as_labels(data, rows), None) if len(data) == rows else None]
-    return [None] if is_graph(data) or not entries(data) else _of_entries(data, rows)
+    return [None] if is_graph(data) or not entries(data) else _pieces_of_entries(data, rows)
 
 
-def _of_entries(data: Any, rows: int, parts: Sequence[str] = ()) -> list[_Piece | None]:
+def _pieces_of_entries(data: Any, rows: int, parts: Sequence[str] = ()) -> list[_Piece | None]:
     named = entries(data)
     return [
         each
@@ -134,7 +134,7 @@ def _mask_beside(data: Any, step: str) -> Tensor | None:
     return None
 
 
-def _of_sparse(tensor: Tensor) -> Tensor:
+def _hash_sparse(tensor: Tensor) -> Tensor:
     """Return a weighted sum of the bits of each row's stored values, without densifying."""
     stored = as_coo(tensor.detach())
     values, (owners, *axes) = stored.values(), stored.indices()
@@ -147,7 +147,7 @@ def _of_sparse(tensor: Tensor) -> Tensor:
     return sums.new_zeros(len(tensor)).index_add_(0, owners, sums)
 
 
-def _of_packed(tokens: Tensor, starts: Tensor) -> Tensor:
+def _hash_packed(tokens: Tensor, starts: Tensor) -> Tensor:
     places = torch.arange(len(tokens), device=tokens.device)
     owners = (torch.searchsorted(starts.long(), places, right=True) - 1).clamp_min(0)
     weights = hash_weights(len(tokens), tokens.device)[places - starts[owners]]

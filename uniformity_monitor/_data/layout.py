@@ -113,12 +113,12 @@ def _as_views(batch: Any, place: Place, gathers: bool) -> Found:
     if isinstance(named, dict) and "input_ids" in named:
         second = [replace(place, rolled=True)] if texts_in_a_sample(named) else []
         return [(place, named), *((each, replace(each, steps=()).read(named)) for each in second)]
-    groups = _gatherings(entries(batch), by_name=isinstance(named, dict)) if gathers else []
+    groups = _token_groups(entries(batch), by_name=isinstance(named, dict)) if gathers else []
     here = [Place(gathered=tuple(group.items())) for group in groups]
     return [(replace(each, steps=place.steps), each.read(batch)) for each in here]
 
 
-def _gatherings(parts: Mapping[str, Any], *, by_name: bool) -> list[dict[str, str]]:
+def _token_groups(parts: Mapping[str, Any], *, by_name: bool) -> list[dict[str, str]]:
     """Group entries that belong together, such as `a_input_ids` and `a_attention_mask`."""
     if not by_name:
         pairs = zip(parts.items(), list(parts.items())[1:], strict=False)

@@ -292,33 +292,35 @@ class SteadyStream:
     def __init__(self, batches: Iterable[Any]) -> None:
         # An iterator is copied now, since training may use it up before a later check.
         self._batches = Copier()(batches) if isinstance(batches, Iterator) else batches
-        self._held: Sequence[Any] | None = batches if isinstance(batches, list | tuple) else None
-        self._may_hold = True
+        self._cached: Sequence[Any] | None = batches if isinstance(batches, list | tuple) else None
+        self._may_cache = True
         self._read: list[Any] = []
-        self._prints: list[str] = []
-        self._last_prints: list[str] | None = None
+        self._fingerprints: list[str] = []
+        self._last_fingerprints: list[str] | None = None
 
     def read(self) -> Generator[tuple[int, Any], None, None]:
         """Yield a copy of each batch with its number, since transfer hooks may write to batches."""
-        self._read, self._prints, size = [], [], 0
-        with closing(read_in_order(self._batches if self._held is None else self._held)) as batches:
+        self._read, self._fingerprints, size = [], [], 0
+        with closing(
+            read_in_order(self._batches if self._cached is None else self._cached)
+        ) as batches:
             for number, batch in batches:
-                if self._held is None:
-                    self._prints.append(fingerprint(batch))
+                if self._cached is None:
+                    self._fingerprints.append(fingerprint(batch))
                     size += sum(map(bytes_of, leaves(batch)))
-                    self._may_hold = self._may_hold and size <= HELD_BYTES
+                    self._may_cache = self._may_cache and size <= HELD_BYTES
                     self._read = (
-                        [*self._read, map_tensors(host_copy, batch)] if self._may_hold else []
+                        [*self._read, map_tensors(host_copy, batch)] if self._may_cache else []
                     )
                 yield number, cloned(batch)
 
     def end_pass(self) -> bool:
         """Finish a pass, and return whether it differed from the pass before."""
-        if self._held is not None or not self._prints:
+        if self._cached is not None or not self._fingerprints:
             return False
-        self._held = self._read if self._may_hold else None
-        before, self._last_prints = self._last_prints, self._prints
-        return before not in (None, self._prints)
+        self._cached = self._read if self._may_cache else None
+        before, self._last_fingerprints = self._last_fingerprints, self._fingerprints
+        return before not in (None, self._fingerprints)
 
 
 def fingerprint(batch: Any) -> str:

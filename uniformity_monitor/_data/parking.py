@@ -36,7 +36,7 @@ def pinned_bytes(tensor: Tensor) -> int:
 
 
 @dataclass(frozen=True)
-class _Parked:
+class _Buffered:
     batch: Batch
     size: int
     pinned: int
@@ -47,8 +47,8 @@ class ParkedBatches:
 
     def __init__(self, samples: int) -> None:
         self._samples = samples
-        self._kept: deque[_Parked] = deque()
-        self._pinned_for_good = 0
+        self._kept: deque[_Buffered] = deque()
+        self._pinned_by_caller = 0
         self._size = self._pinned = self.rows = 0
         self.is_full = False
 
@@ -58,7 +58,7 @@ class ParkedBatches:
     def park_for_good(self, data: Any) -> Any:
         """Return a CPU copy for the caller to keep. It counts only against the pinned limit."""
         copy, pinned = self._copied(data)
-        self._pinned_for_good += pinned
+        self._pinned_by_caller += pinned
         return copy
 
     def add(self, batch: Batch) -> None:
@@ -71,7 +71,7 @@ class ParkedBatches:
             self._drop_oldest()
             self.is_full = True
         copy, pinned = self._copied(batch)
-        self._kept.append(_Parked(copy, size, pinned))
+        self._kept.append(_Buffered(copy, size, pinned))
         self.rows += batch.rows
         self._size += size
         self._pinned += pinned
@@ -91,7 +91,7 @@ class ParkedBatches:
     def _copied(self, data: Any) -> tuple[Any, int]:
         """Return a CPU copy and its pinned bytes. Past the pinned limit, the copy is blocking."""
         pinned = sum(map(pinned_bytes, leaves(data)))
-        fits = self._pinned_for_good + self._pinned + pinned <= MOST_PINNED_BYTES
+        fits = self._pinned_by_caller + self._pinned + pinned <= MOST_PINNED_BYTES
         copy = devices.parked if fits else devices.host_copy
         result = data.map(copy) if isinstance(data, Batch) else map_tensors(copy, data)
         return result, pinned * fits

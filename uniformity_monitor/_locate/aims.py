@@ -8,7 +8,7 @@ from uniformity_monitor._core.errors import UnsettledError
 from uniformity_monitor._embed.layer import Layer
 from uniformity_monitor._locate import layers as named
 from uniformity_monitor._locate.choice import Choice, choices_in, is_an_embedding, target_of
-from uniformity_monitor._locate.features import way_to
+from uniformity_monitor._locate.features import feature_path
 from uniformity_monitor._locate.tape import Tape, Value
 from uniformity_monitor._locate.targets import Target, named_target, target_at, whole_output
 from uniformity_monitor._locate.towers import (
@@ -45,11 +45,11 @@ def aims_in(
     targets = {}
     for name, path in layers.items():
         if path is None:
-            found = _unnamed(name, choices, tape, is_pooled=pools.get(name) is not None)
+            found = _default_targets(name, choices, tape, is_pooled=pools.get(name) is not None)
         elif name in by_name and _means_the_tower(name, path, by_name[name], tape):
             found = [target_at(by_name[name], name, _TOWER, tape), *_by_path(name, path, tape)]
         else:
-            found = _ran([named.named_layer(name, path, tape.modules)], tape)
+            found = _traced_targets([named.named_layer(name, path, tape.modules)], tape)
         if found:
             targets[name] = list(map(whole_output, found)) if pools.get(name) else found
     return Aims(
@@ -67,12 +67,16 @@ def is_conclusive(tape: Tape | None, layers: Mapping[str, str | None]) -> bool:
     return have_run and (not needs_a_choice or any(map(is_an_embedding, choices_in(tape)[:1])))
 
 
-def _unnamed(name: str, choices: list[Choice], tape: Tape, *, is_pooled: bool) -> list[Target]:
+def _default_targets(
+    name: str, choices: list[Choice], tape: Tape, *, is_pooled: bool
+) -> list[Target]:
     chosen = [target_of(choice, name, tape) for choice in choices[:1]]
     likely = []
     with suppress(UnsettledError):
         guesses = named.likely_layers(name, tape.modules)
-        likely = _ran([replace(each, note=each.note or _BY_NAME) for each in guesses], tape)
+        likely = _traced_targets(
+            [replace(each, note=each.note or _BY_NAME) for each in guesses], tape
+        )
     # In a model without a projector, `pool=` refers to the encoder's tokens.
     is_flat = bool(chosen) and chosen[0].anchor.ndim == 2
     if is_pooled and is_flat and chosen[0].lacks_a_projector:
@@ -87,17 +91,17 @@ def _means_the_tower(name: str, path: str, tower: Value, tape: Tape) -> bool:
     """
     if named.is_a_word(path, tape.modules):
         return True
-    ends_it = any(each.anchor in way_to(tower) for each in _by_path(name, path, tape))
+    ends_it = any(each.anchor in feature_path(tower) for each in _by_path(name, path, tape))
     return path == name and not ends_it
 
 
 def _by_path(name: str, word: str, tape: Tape) -> list[Target]:
     with suppress(UnsettledError):
-        return _ran([named.named_layer(name, word, tape.modules)], tape)
+        return _traced_targets([named.named_layer(name, word, tape.modules)], tape)
     return []
 
 
-def _ran(layers: list[Layer], tape: Tape) -> list[Target]:
+def _traced_targets(layers: list[Layer], tape: Tape) -> list[Target]:
     return [target for layer in layers if (target := named_target(layer, tape))]
 
 

@@ -39,7 +39,7 @@ class Offer:
 
 
 @dataclass(frozen=True)
-class Starts:
+class StartValues:
     """The recorded values that a route may start from."""
 
     data: Mapping[Value, Any]
@@ -67,7 +67,9 @@ class Binding:
     """The held-out view that a check would pair with the first."""
 
 
-def as_views(starts: Starts, tape: Tape, step: Offer | None, held: Offer) -> Iterator[Binding]:
+def bind_to_view(
+    starts: StartValues, tape: Tape, step: Offer | None, held: Offer
+) -> Iterator[Binding]:
     """Yield a binding to the first held-out view, which stands for each of training's views."""
     if not held.views:
         return
@@ -92,7 +94,7 @@ def as_views(starts: Starts, tape: Tape, step: Offer | None, held: Offer) -> Ite
             is_free = (k for k in options if k not in keys.values() or len(parts) == 1)
             options = {k: options[k] for k in is_free if may_guess}
         if options:
-            keys[value], has_rival = _likeliest(value, data, options, tape)
+            keys[value], has_rival = _best_match(value, data, options, tape)
             is_doubtful |= has_rival and value in starts.needed
     given = [
         each
@@ -102,7 +104,9 @@ def as_views(starts: Starts, tape: Tape, step: Offer | None, held: Offer) -> Ite
     yield _binding(keys, starts, held.views, given, None, is_doubtful=is_doubtful)
 
 
-def gathered(starts: Starts, tape: Tape, step: Offer | None, held: Offer) -> Iterator[Binding]:
+def bind_to_entries(
+    starts: StartValues, tape: Tape, step: Offer | None, held: Offer
+) -> Iterator[Binding]:
     """Yield bindings to a new view, made of whichever entries of the batch the route needs."""
     parts, places, is_doubtful = named_inputs(held.raw), dict[Value, str](), False
     for value in starts.needed:
@@ -112,7 +116,7 @@ def gathered(starts: Starts, tape: Tape, step: Offer | None, held: Offer) -> Ite
         elif options := {
             k: p for k, p in parts.items() if k not in places.values() and _fits(p, data)
         }:
-            places[value], has_rival = _likeliest(value, data, options, tape)
+            places[value], has_rival = _best_match(value, data, options, tape)
             is_doubtful |= has_rival
     if not places:
         return
@@ -133,7 +137,7 @@ def gathered(starts: Starts, tape: Tape, step: Offer | None, held: Offer) -> Ite
 
 def _binding(
     keys: Mapping[Value, str],
-    starts: Starts,
+    starts: StartValues,
     views: list[Any],
     given: list[Any],
     layout: list[Place] | None,
@@ -148,7 +152,7 @@ def _binding(
         entries[value] = replace(entries[value], host_form=(part.dtype, part.ndim))
     # Go in reverse, so that each entry keeps its first value.
     own = {
-        id(parts[key]): _like(parts[key], starts.data[value])
+        id(parts[key]): _shaped_like(parts[key], starts.data[value])
         for value, key in reversed(list(keys.items()))
     }
 
@@ -190,7 +194,7 @@ def _has_frames_of(part: Any, data: Any) -> bool:
     return bool(part.shape[1] > 1 and len(data) > len(part) and len(data) % part.shape[1] == 0)
 
 
-def _like(part: Any, data: Any) -> Any:
+def _shaped_like(part: Any, data: Any) -> Any:
     return data.unflatten(0, (-1, part.shape[1])) if _has_frames_of(part, data) else data
 
 
@@ -204,7 +208,9 @@ def _entry(key: str, part: Any, data: Any) -> Entry:
     return Entry(key, None if part.dtype == data.dtype else data.dtype, shape)
 
 
-def _likeliest(value: Value, data: Any, options: Mapping[str, Any], tape: Tape) -> tuple[str, bool]:
+def _best_match(
+    value: Value, data: Any, options: Mapping[str, Any], tape: Tape
+) -> tuple[str, bool]:
     """Return the key of the first best-matching option, and whether another is as good."""
     names = _names(value, tape)
     users = [call.path for call in tape.calls_given(value)]

@@ -10,19 +10,19 @@ from uniformity_monitor._embed.layer import Layer
 from uniformity_monitor._locate import layers, operations
 from uniformity_monitor._locate.bottleneck import bottleneck
 from uniformity_monitor._locate.features import (
-    as_given,
-    axis_of_a_map,
     embedding_on,
-    has_a_row_a_token,
+    feature_path,
+    has_row_per_token,
+    head_input,
     is_neutral,
-    way_to,
+    output_feature_axis,
     without_positions,
 )
 from uniformity_monitor._locate.predictors import (
-    before_a_follower,
-    before_a_predictor,
-    is_in_a_follower,
-    samples_of,
+    features_into,
+    inferred_predictor_input,
+    is_in_named_predictor,
+    named_predictor_input,
 )
 from uniformity_monitor._locate.tape import (
     Call,
@@ -74,12 +74,12 @@ _EMBEDDING_REASONS = Reason.COMPARED, Reason.PROTOTYPES, Reason.MATCHED, Reason.
 _COMPILED = "a guess from names, as the inside of a compiled module is not seen"
 
 _NOT_THE_STUDENT = roles.TEACHER | {"discriminator", "loss", "criterion"}
-_DEEPEST_HEAD = 4
-_NARROWEST_TARGETS = 32
+_MAX_HEAD_LAYERS = 4
+_MIN_TARGET_EMBEDDING_WIDTH = 32
 """Narrower targets are quantities to predict, and wider ones another model's embeddings."""
-_NARROWEST_MAP = 8
+_MIN_POOLED_CHANNELS = 8
 """A feature map with fewer channels is flattened, since its mean would say little."""
-_WIDEST_FLAT = 16_384
+_MAX_FLATTENED_WIDTH = 16_384
 
 
 @dataclass(frozen=True, eq=False)
@@ -95,13 +95,13 @@ def choices_in(tape: Tape) -> list[Choice]:
     """Return the tensor that each term of the loss points to, the likeliest embedding first."""
     found = [_chosen_by(use, tape) for use in uses_in(tape)]
     distinct = {_identity(choice): choice for choice in found}
-    ranks = {key: _rank(choice) for key, choice in distinct.items()}
+    ranks = {key: _sort_key(choice) for key, choice in distinct.items()}
     return sorted(found, key=lambda choice: ranks[_identity(choice)], reverse=True)
 
 
 def _identity(choice: Choice) -> tuple[Value, Reason, Op]:
     """Return everything that the choice's ranking depends on."""
-    return choice.value, choice.reason, choice.use.last_map
+    return choice.value, choice.reason, choice.use.last_layer
 
 
 def is_an_embedding(choice: Choice) -> bool:
@@ -123,74 +123,78 @@ def target_of(choice: Choice, name: str, tape: Tape) -> Target:
         note += f", {'and' if reason is Reason.GUESS else 'as'} {layers.NO_PROJECTOR_FOUND}"
     target = target_at(value, name, note, tape, choice.head)
     target = replace(target, lacks_a_projector=not has_a_head)
-    is_thin = value.ndim > 3 and value.shape[1] < _NARROWEST_MAP and not target.layer.feature_axis
-    if is_thin and value.size <= _WIDEST_FLAT * value.shape[0]:
+    is_thin = (
+        value.ndim > 3 and value.shape[1] < _MIN_POOLED_CHANNELS and not target.layer.feature_axis
+    )
+    if is_thin and value.size <= _MAX_FLATTENED_WIDTH * value.shape[0]:
         return replace(target, layer=replace(target.layer, pool="flatten"))
     return target
 
 
 def compared(value: Value, tape: Tape) -> Value:
     """Return the embedding behind an operand of the loss, preferring a projector's own output."""
-    way = way_to(value)
-    best = embedding_on(way, tape)
-    named = [v for v in way[: way.index(best) + 1] if v.ndim == 2 and _projector_of(v, tape)]
+    chain = feature_path(value)
+    best = embedding_on(chain, tape)
+    named = [v for v in chain[: chain.index(best) + 1] if v.ndim == 2 and _projector_of(v, tape)]
     return named[-1] if named and named[-1].shape == best.shape else best
 
 
 def _chosen_by(use: Use, tape: Tape) -> Choice:
-    output, last_map = use.way[0], use.last_map
-    given = samples_of(last_map)
+    output, last_layer = use.chain[0], use.last_layer
+    given = features_into(last_layer)
     is_projected = output.ndim == 2 and _projector_of(compared(use.operand, tape), tape, least=3)
     if given is not None and use.kind is Kind.RECONSTRUCTION:
-        if not is_projected or before_a_follower(output):
-            code = without_positions(as_given(bottleneck(given)), tape)
+        if not is_projected or named_predictor_input(output):
+            code = without_positions(head_input(bottleneck(given)), tape)
             return Choice(code, Reason.BOTTLENECK, use)
     elif given is not None and _predicts(use, is_projected=bool(is_projected)):
-        return _given_to_the_head(use, given, tape)
-    operand = _as_returned(use.way, tape) if use.kind is Kind.UNKNOWN else use.operand
+        return _choose_head_input(use, given, tape)
+    operand = _last_module_output(use.chain, tape) if use.kind is Kind.UNKNOWN else use.operand
     value = compared(operand, tape)
-    earlier = before_a_follower(value) or before_a_predictor(value, use)
-    return Choice(_projected(earlier, tape) if earlier else value, _REASON_OF_A_USE[use.kind], use)
+    earlier = named_predictor_input(value) or inferred_predictor_input(value, use)
+    return Choice(
+        _projector_output(earlier, tape) if earlier else value, _REASON_OF_A_USE[use.kind], use
+    )
 
 
-def _as_returned(way: list[Value], tape: Tape) -> Value:
+def _last_module_output(chain: list[Value], tape: Tape) -> Value:
     """Return the last module output before an unknown loss, or else the first value. Prefer 2D."""
-    flat = [each for each in way if each.ndim == 2]
-    returned = [each for each in flat or way if each in tape.returned_by]
-    return returned[-1] if returned else (flat or way)[0]
+    flat = [each for each in chain if each.ndim == 2]
+    returned = [each for each in flat or chain if each in tape.returned_by]
+    return returned[-1] if returned else (flat or chain)[0]
 
 
 def _predicts(use: Use, *, is_projected: bool) -> bool:
     """Return whether the last weight matrix gives scores or quantities, and not an embedding."""
-    output = use.way[0]
+    output = use.chain[0]
     if use.kind is Kind.PREDICTION:
-        is_wide = output.ndim == 2 and output.shape[1] >= _NARROWEST_TARGETS
+        is_wide = output.ndim == 2 and output.shape[1] >= _MIN_TARGET_EMBEDDING_WIDTH
         is_a_distance = use.op.name in ("sub", "mse_loss", "l1_loss", "smooth_l1_loss")
         return not (is_a_distance and (is_wide or is_projected))
-    is_a_score = output.shape[axis_of_a_map(output)] == 1
+    is_a_score = output.shape[output_feature_axis(output)] == 1
     return use.kind is Kind.SOFTMAX or (use.kind is Kind.UNKNOWN and is_a_score)
 
 
-def _given_to_the_head(use: Use, given: Value, tape: Tape) -> Choice:
-    head, logits = use.last_map, use.way[0]
+def _choose_head_input(use: Use, given: Value, tape: Tape) -> Choice:
+    head, logits = use.last_layer, use.chain[0]
     has_classes = use.other is not None and not use.other.is_float
-    if use.kind is Kind.SOFTMAX and not has_classes and _is_taught(use, tape):
-        scored = as_given(given, head)
+    if use.kind is Kind.SOFTMAX and not has_classes and _has_teacher_targets(use, tape):
+        scored = head_input(given, head)
         # The head itself may be named like a predictor.
-        earlier = None if is_in_a_follower(head) else before_a_follower(scored)
-        return Choice(_projected(earlier or scored, tape), Reason.PROTOTYPES, use, head)
+        earlier = None if is_in_named_predictor(head) else named_predictor_input(scored)
+        return Choice(_projector_output(earlier or scored, tape), Reason.PROTOTYPES, use, head)
     if has_classes or logits.shape[-1] <= given.shape[-1]:
-        head = _first_map_of_the_head(head) or head
-    value = as_given(samples_of(head) or given, head)
-    if earlier := before_a_follower(value):
-        value = _projected(earlier, tape)
-    elif _projector_of(projected := _projected(value, tape), tape, least=3):
+        head = _first_layer_of_head(head) or head
+    value = head_input(features_into(head) or given, head)
+    if earlier := named_predictor_input(value):
+        value = _projector_output(earlier, tape)
+    elif _projector_of(projected := _projector_output(value, tape), tape, least=3):
         value = projected
     is_classifier = use.kind is Kind.SOFTMAX or use.op.name not in ("sub", "mse_loss", "l1_loss")
     return Choice(value, Reason.CLASSIFIED if is_classifier else Reason.REGRESSED, use, head)
 
 
-def _is_taught(use: Use, tape: Tape) -> bool:
+def _has_teacher_targets(use: Use, tape: Tape) -> bool:
     """Return whether the softmax is compared with a network's output, and not with labels."""
     if use.other is not None:
         return use.other.is_encoded or use.other.is_noise
@@ -202,27 +206,29 @@ def _is_taught(use: Use, tape: Tape) -> bool:
     return not has_labels and any(each.is_encoded and each.ndim for each in others)
 
 
-def _first_map_of_the_head(last: Op) -> Op | None:
+def _first_layer_of_head(last: Op) -> Op | None:
     """Return the first layer of the small MLP that `last` ends, if a network feeds that MLP."""
     for call in last.calls():
         given = next(iter(call.inputs.values()), None)
         if not call.path or given is None or not given.is_encoded or call.site[1] != "forward":
             continue
         inner = lineage(last.outputs, lambda v, call=call: filter(call.made, v.parents))  # type: ignore[misc]
-        maps = list(maps_in(inner))
-        is_dense = len(maps) <= _DEEPEST_HEAD and all(op.name == "linear" for op in maps)
+        weighted = list(maps_in(inner))
+        is_dense = len(weighted) <= _MAX_HEAD_LAYERS and all(op.name == "linear" for op in weighted)
         follows_a_network = any("embedding" not in op.name for op in maps_in(lineage([given])))
         if is_dense and follows_a_network and given.ndim == last.outputs[0].ndim:
-            return maps[0]
+            return weighted[0]
     return None
 
 
-def _projected(value: Value, tape: Tape) -> Value:
+def _projector_output(value: Value, tape: Tape) -> Value:
     """Return the projector's own output, if the value only rescales that output."""
-    way = way_to(value)
-    while len(way) > 1 and not _projector_of(way[-1], tape) and is_neutral(way[-1], way[-2]):
-        way.pop()
-    return way[-1] if _projector_of(way[-1], tape) and way[-1].shape == value.shape else value
+    chain = feature_path(value)
+    while (
+        len(chain) > 1 and not _projector_of(chain[-1], tape) and is_neutral(chain[-1], chain[-2])
+    ):
+        chain.pop()
+    return chain[-1] if _projector_of(chain[-1], tape) and chain[-1].shape == value.shape else value
 
 
 def _projector_of(value: Value, tape: Tape, least: int = 1) -> Call | None:
@@ -238,34 +244,34 @@ def _projector_of(value: Value, tape: Tape, least: int = 1) -> Call | None:
 
 
 def _is_a_heads_output(value: Value, tape: Tape) -> bool:
-    for each in way_to(value):
+    for each in feature_path(value):
         for call in tape.returned_by.get(each, ()):
             is_fed = any(given.is_encoded for given in call.inputs.values())
             is_outermost = call.parent is None or not call.parent.path
             is_network = roles.own_words(call.path) & roles.BACKBONE or not call.made(
-                way_to(value)[0]
+                feature_path(value)[0]
             )
             if _projector_of(each, tape) or (is_fed and is_outermost and not is_network):
                 return True
     return False
 
 
-def _rank(choice: Choice) -> tuple[object, ...]:
-    value, last_map = choice.value, choice.use.last_map
-    words = frozenset[str]().union(*(call.words for call in last_map.calls()))
+def _sort_key(choice: Choice) -> tuple[object, ...]:
+    value, last_layer = choice.value, choice.use.last_layer
+    words = frozenset[str]().union(*(call.words for call in last_layer.calls()))
     # The loss may reach the value through a predictor, or through frozen prototypes.
-    maps = [last_map, *maps_in(way_to(value)[:1])]
-    heads = [call.path for op in maps for call in op.calls() if layers.is_a_head(call.path)]
+    weighted = [last_layer, *maps_in(feature_path(value)[:1])]
+    heads = [call.path for op in weighted for call in op.calls() if layers.is_a_head(call.path)]
     return (
         not words & _NOT_THE_STUDENT,
-        any(op.is_trained for op in maps),
+        any(op.is_trained for op in weighted),
         # A probe on detached features does not train them.
         value.has_gradient,
         _PRIORITY[choice.reason],
         value.ndim == 2,
         max(map(layers.head_score, heads), default=()),
         # One head may serve both the class token and the patches.
-        not has_a_row_a_token(value),
+        not has_row_per_token(value),
         # A network on a teacher's outputs is deep, but few of its layers are trained.
         sum(op.is_trained for op in maps_in(trained_by([value]))),
         depth_of(value),
@@ -275,9 +281,9 @@ def _rank(choice: Choice) -> tuple[object, ...]:
 
 def _inside_a_compiled_head(choice: Choice, name: str, tape: Tape) -> Layer | None:
     """Choose a layer by name, if the last weight matrices ran inside a compiled module."""
-    last_map, modules = choice.use.last_map, tape.modules
-    call = last_map.scope
-    if last_map.name != operations.UNSEEN or call is None:
+    last_layer, modules = choice.use.last_layer, tape.modules
+    call = last_layer.scope
+    if last_layer.name != operations.UNTRACED or call is None:
         return None
     if any(inner.parent is call for inner in tape.calls) or layers.is_a_head(call.path):
         return None
@@ -287,7 +293,7 @@ def _inside_a_compiled_head(choice: Choice, name: str, tape: Tape) -> Layer | No
     if named and (kind is not Kind.SOFTMAX or roles.head_likeness(named[0]) == 3):
         return replace(layers.bottleneck_or_whole(name, named[0], modules), note=_COMPILED)
     dense = [path for path, module in inside.items() if hasattr(module, "out_features")]
-    is_a_lone_head = len(dense) == 1 and samples_of(last_map) is not None
+    is_a_lone_head = len(dense) == 1 and features_into(last_layer) is not None
     if kind in (Kind.SOFTMAX, Kind.PREDICTION) and dense and not is_a_lone_head:
         return Layer(name, dense[-1], read_input=True, note=_COMPILED)
     encoders = [path for path in layers.encoder_candidates(modules) if path in inside]

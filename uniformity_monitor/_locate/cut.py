@@ -20,14 +20,14 @@ from uniformity_monitor._embed.traced_route import CutRoute
 from uniformity_monitor._locate import operations
 from uniformity_monitor._locate.numbers import (
     is_an_argument,
-    numbers_of,
-    plain_numbers,
-    taken_before,
+    match_numbers,
+    numbers_read_before,
+    numeric_arguments,
 )
 from uniformity_monitor._locate.tape import (
     Call,
     Op,
-    Taken,
+    PythonNumber,
     Tape,
     Value,
     is_value,
@@ -71,15 +71,15 @@ class Cut:
         """The arguments that training passed and the route does not."""
         self._arguments: dict[Call, dict[Value, Value | None]] = {}
         self.read = {each for _, each in tape.reads}
-        self.needed = set(lineage((each.value for each in self.targets), self._carried))
-        self.values = lineage((self._kept(each.value) for each in self.targets), self._needs)
+        self.needed = set(lineage((each.value for each in self.targets), self._contributors))
+        self.values = lineage((self._simplified(each.value) for each in self.targets), self._needs)
 
     def route(self, *, by_users_forward: bool = False) -> CutRoute:
         """Build the route. With `by_users_forward`, `forward=` replaces all before the anchors."""
         values, steps = self.values, dict[Op | Call | None, Step]()
         anchors = {each.anchor: each.layer.address for each in self.targets if by_users_forward}
         if anchors:
-            finals = (self._kept(each.value) for each in self.targets)
+            finals = (self._simplified(each.value) for each in self.targets)
             values = lineage(finals, lambda v: () if v in anchors else self._needs(v))
             keys = {t.anchor: _key_in(t) for t in self.targets}
             results = {v.number: replace(a, key=keys[v]) for v, a in anchors.items()}
@@ -96,9 +96,11 @@ class Cut:
     def fixes_a_number(self) -> bool:
         """Return whether the route may hold a constant that training computed from its batch."""
         steps = {self.whole_call(value) or value.op for value in self.values if value.op}
-        taken = {s: taken_before(s, self._tape, self._scissors.opened) for s in steps if s}
+        taken = {s: numbers_read_before(s, self._tape, self._scissors.opened) for s in steps if s}
         followed = {each for step in taken for each in self._numbers_of(step).values()}
-        return any(plain_numbers(s) and not followed.issuperset(own) for s, own in taken.items())
+        return any(
+            numeric_arguments(s) and not followed.issuperset(own) for s, own in taken.items()
+        )
 
     def whole_call(self, value: Value) -> Call | None:
         """Return the outermost call around the value's node that is not inlined."""
@@ -109,7 +111,7 @@ class Cut:
         call = self.whole_call(value)
         return call.end if call else value.op.time if value.op else 0
 
-    def _kept(self, value: Value) -> Value:
+    def _simplified(self, value: Value) -> Value:
         """Return the value that stands in for this one once noise and row selection are removed."""
         while value not in self._scissors.given and (earlier := self._without_extras(value)):
             value = earlier
@@ -121,7 +123,7 @@ class Cut:
         rows = None if self._scissors.keeps_rows else operations.with_all_rows(value)
         return operations.without_noise(value) or rows
 
-    def _carried(self, value: Value) -> list[Value]:
+    def _contributors(self, value: Value) -> list[Value]:
         """Return the operands whose contents reach the value, looking inside module calls too."""
         if value in self._scissors.given:
             return []
@@ -130,8 +132,8 @@ class Cut:
             return [earlier] if earlier else []
         return [*value.parents, *self._sources_of(self.whole_call(value) or value.op)]
 
-    def _numbers_of(self, step: Op | Call) -> dict[Any, Taken]:
-        return numbers_of(step, taken_before(step, self._tape, self._scissors.opened))
+    def _numbers_of(self, step: Op | Call) -> dict[Any, PythonNumber]:
+        return match_numbers(step, numbers_read_before(step, self._tape, self._scissors.opened))
 
     def _sources_of(self, step: Op | Call) -> list[Value]:
         return [each.source for each in self._numbers_of(step).values()]
@@ -146,7 +148,7 @@ class Cut:
             taken = left.pop(part, None) if isinstance(part, int | float) else None
             if taken is None:
                 return part
-            return Slot(self._kept(taken.source).number, plus=part - taken.number)
+            return Slot(self._simplified(taken.source).number, plus=part - taken.number)
 
         return map_parts(replaced, arguments, is_an_argument) if left else arguments
 
@@ -156,11 +158,11 @@ class Cut:
         if call := self.whole_call(value):
             self.calls.setdefault(call, []).append(value)
             given = [each for each in self._arguments_of(call).values() if each]
-            return [*given, *map(self._kept, self._sources_of(call))]
+            return [*given, *map(self._simplified, self._sources_of(call))]
         if value.op.function is None:
             raise UncutError
         operands = values_in(value.op.arguments)
-        return [self._kept(each) for each in (*operands, *self._sources_of(value.op))]
+        return [self._simplified(each) for each in (*operands, *self._sources_of(value.op))]
 
     def _arguments_of(self, call: Call) -> dict[Value, Value | None]:
         if call not in self._arguments:
@@ -172,21 +174,21 @@ class Cut:
             return value
         if value.is_noise and name in call.optional:
             return None
-        if value not in self.needed and (value.is_encoded or _has_unseen_work(value)):
+        if value not in self.needed and (value.is_encoded or _has_untraced_work(value)):
             return None
         if self._scissors.omits and not value.is_encoded and not self._can_make(value):
             if value in self.needed or value in self.read:
                 self.left_out.append((call, name, value))
             return None
-        return self._kept(value)
+        return self._simplified(value)
 
     def _can_make(self, value: Value) -> bool:
-        starts = (each for each in lineage([value], self._carried) if each.is_input)
+        starts = (each for each in lineage([value], self._contributors) if each.is_input)
         return all(each in self._scissors.given for each in starts)
 
     def _arithmetic(self, op: Op, value: Value, so_far: Step | None) -> Arithmetic:
         assert op.function is not None
-        arguments = map_parts(lambda v: Slot(self._kept(v).number), op.arguments, is_value)
+        arguments = map_parts(lambda v: Slot(self._simplified(v).number), op.arguments, is_value)
         args, kwargs = self._with_numbers(arguments, op)
         kwargs = {name: _EVAL_MODE.get(name, each) for name, each in kwargs.items()}
         results: Any = {**(so_far.results if so_far else {}), value.number: value.key}
@@ -240,7 +242,7 @@ class Cut:
                 weights[value.number] = value.weight_name
             elif value.op is None and not (value.is_input and self._scissors.omits):
                 constants[value.number] = value.held
-        targets = {each.layer.name: self._kept(each.value).number for each in self.targets}
+        targets = {each.layer.name: self._simplified(each.value).number for each in self.targets}
         shapes = {each.number: each.shape for each in values if each.of_samples}
         return CutRoute(steps, targets, inputs, weights, constants, shapes)
 
@@ -279,7 +281,7 @@ def _computes_the_loss(call: Call) -> bool:
     return call.site[1] != "forward" and not call.path and any(is_scalar)
 
 
-def _has_unseen_work(value: Value) -> bool:
+def _has_untraced_work(value: Value) -> bool:
     return any(each.op and each.op.function is None for each in lineage([value]))
 
 

@@ -5,33 +5,40 @@ from itertools import pairwise
 from uniformity_monitor._locate import operations
 from uniformity_monitor._locate.tape import Call, Op, Tape, Value
 
-_CUTS = frozenset({"getitem", "narrow", "chunk", "split"})
-_MOVES = _CUTS | operations.COPIES | operations.RESHAPES | operations.TURNS | {"select", "unbind"}
+_SLICES = frozenset({"getitem", "narrow", "chunk", "split"})
+_REARRANGEMENTS = (
+    _SLICES | operations.COPIES | operations.RESHAPES | operations.TRANSPOSES | {"select", "unbind"}
+)
 
 
-def way_to(value: Value) -> list[Value]:
+def feature_path(value: Value) -> list[Value]:
     """Return the values from the last weight matrix to this one, by the widest, latest operand."""
-    way = [value]
-    while (op := way[-1].op) and (op.matrix is None or not op.is_own):
+    chain = [value]
+    while (op := chain[-1].op) and (op.matrix is None or not op.is_own):
         encoded = [each for each in op.inputs if each.is_encoded and each.is_float]
         if not encoded:
             break
         encoded = encoded[:1] if op.name == operations.SAME else encoded
         # Of views that are joined, the first is the one that a check measures.
         order = -1 if op.name in operations.JOINS or op.name == "stack" else 1
-        if op.name in operations.JOINS and all(v.shape[1:] == way[-1].shape[1:] for v in encoded):
+        if op.name in operations.JOINS and all(v.shape[1:] == chain[-1].shape[1:] for v in encoded):
             # Many small crops together have more rows than the large ones.
-            way.append(max(encoded, key=lambda v: (v.has_gradient, -v.number)))
+            chain.append(max(encoded, key=lambda v: (v.has_gradient, -v.number)))
         else:
-            way.append(max(encoded, key=lambda v: (v.has_gradient, _extent(v), order * v.number)))
-    return way[::-1]
+            chain.append(
+                max(
+                    encoded,
+                    key=lambda v: (v.has_gradient, _size_before_broadcast(v), order * v.number),
+                )
+            )
+    return chain[::-1]
 
 
-def axis_of_a_map(output: Value) -> int:
+def output_feature_axis(output: Value) -> int:
     """Return the feature axis of a weighted node's output: 1 for convolutions, else the last."""
     op = output.op
-    is_unseen_map = op is not None and op.name == operations.UNSEEN and output.ndim > 3
-    return 1 if is_unseen_map or (op and op.name.startswith("conv")) else output.ndim - 1
+    is_untraced_map = op is not None and op.name == operations.UNTRACED and output.ndim > 3
+    return 1 if is_untraced_map or (op and op.name.startswith("conv")) else output.ndim - 1
 
 
 def axis_after(value: Value, operand: Value, axis: int) -> int | None:
@@ -44,13 +51,13 @@ def axis_after(value: Value, operand: Value, axis: int) -> int | None:
     if op.name in operations.MATRIX_PRODUCTS:
         is_right = operand is op.inputs[-1] and operand is not op.inputs[-2]
         return value.ndim - 1 if is_right and axis == operand.ndim - 1 else None
-    if op.name in operations.TURNS and (order := _order(op, operand.ndim)):
+    if op.name in operations.TRANSPOSES and (order := _axis_order(op, operand.ndim)):
         return order.index(axis)
     same_place = axis if axis < operand.ndim - 1 else value.ndim - 1
     places = [place for place in range(1, value.ndim) if value.shape[place] == width]
     if op.name in operations.PRODUCTS:
         return same_place if same_place in places and value.shape[0] != width else None
-    if value.shape == operand.shape or (op.name in _CUTS and value.ndim == operand.ndim):
+    if value.shape == operand.shape or (op.name in _SLICES and value.ndim == operand.ndim):
         return axis
     # Unflattened rows become a feature map, or else tokens.
     usual = 1 if operand.ndim == 2 and value.ndim > 3 else value.ndim - 1
@@ -59,35 +66,41 @@ def axis_after(value: Value, operand: Value, axis: int) -> int | None:
 
 def feature_axis(value: Value) -> int | None:
     """Return the feature axis of tokens or of a feature map, or None if it is the usual axis."""
-    way = way_to(value)
-    axis: int | None = axis_of_a_map(way[0])
-    for before, after in pairwise(way):
+    chain = feature_path(value)
+    axis: int | None = output_feature_axis(chain[0])
+    for before, after in pairwise(chain):
         axis = None if axis is None or axis >= before.ndim else axis_after(after, before, axis)
     if value.ndim == 3 and axis == 1:
         return 1
     return -1 if value.ndim > 3 and axis == value.ndim - 1 else None
 
 
-def embedding_on(way: list[Value], tape: Tape) -> Value:
+def embedding_on(chain: list[Value], tape: Tape) -> Value:
     """Return the last value on the path that does more to a sample's features than rescale them."""
-    best, unsplit = way[0], None
-    for before, value in pairwise(way):
+    best, unsplit = chain[0], None
+    for before, value in pairwise(chain):
         op = value.op
         assert op is not None
-        if op.name == operations.UNSEEN or op.matrix is not None:
+        if op.name == operations.UNTRACED or op.matrix is not None:
             break
         if op.name.startswith(operations.SCATTERS):
             best = value
         elif best.ndim == 2 and _splits_the_features(value, best):
             best, unsplit = value, best
         elif best.ndim == 2:
-            if value.ndim != 2 or value.shape[0] != best.shape[0] or op.name in operations.TURNS:
+            if (
+                value.ndim != 2
+                or value.shape[0] != best.shape[0]
+                or op.name in operations.TRANSPOSES
+            ):
                 break
-            is_returned = any(_is_a_module_with(c, way[0]) for c in tape.returned_by.get(value, ()))
+            is_returned = any(
+                _is_a_module_with(c, chain[0]) for c in tape.returned_by.get(value, ())
+            )
             best = value if is_returned or not is_neutral(value, before) else best
         elif picks_tokens(value, before):
             break
-        elif value.ndim == 2 or not (is_neutral(value, before) or op.name in operations.TURNS):
+        elif value.ndim == 2 or not (is_neutral(value, before) or op.name in operations.TRANSPOSES):
             best = value
     return unsplit if unsplit and best.ndim > 2 else best
 
@@ -99,10 +112,10 @@ def _splits_the_features(value: Value, flat: Value) -> bool:
     return is_reshaped and is_split and value.shape[0] == flat.shape[0]
 
 
-def as_given(value: Value, head: Op | None = None) -> Value:
+def head_input(value: Value, head: Op | None = None) -> Value:
     """Return a head's input before any noise, selection of rows or tokens, or rescaling inside."""
-    while len(way := way_to(value)) > 1:
-        before = way[-2]
+    while len(chain := feature_path(value)) > 1:
+        before = chain[-2]
         is_argument = head is not None and any(value in c.inputs.values() for c in head.calls())
         earlier = operations.without_noise(value) or operations.with_all_rows(value)
         rescales = value.shape == before.shape and is_neutral(value, before)
@@ -114,13 +127,13 @@ def as_given(value: Value, head: Op | None = None) -> Value:
     return value
 
 
-def of_all_frames(value: Value) -> Value:
+def with_all_frames(value: Value) -> Value:
     """Return the rows of all frames, if the value selects among frames encoded one by one."""
-    for before, after in reversed(list(pairwise(way_to(value)))):
+    for before, after in reversed(list(pairwise(feature_path(value)))):
         assert after.op is not None
         if after.op.name == "stack" and after.shape[-1:] == before.shape[-1:]:
             return after if after.shape[0] == before.shape[0] else value
-        if after.op.name not in _MOVES or after.shape[-1:] != before.shape[-1:]:
+        if after.op.name not in _REARRANGEMENTS or after.shape[-1:] != before.shape[-1:]:
             break
         if after.op.name in operations.RESHAPES and after.shape[2:] == before.shape[1:]:
             return before if 1 not in after.shape[:2] else value
@@ -129,7 +142,7 @@ def of_all_frames(value: Value) -> Value:
 
 def with_all_tokens(value: Value) -> Value:
     """Return the operand, if the value is only a slice of the operand's tokens."""
-    if value.ndim != 3 or value.op is None or value.op.name not in _CUTS or feature_axis(value):
+    if value.ndim != 3 or value.op is None or value.op.name not in _SLICES or feature_axis(value):
         return value
     before = value.parents[0]
     return before if before.ndim == 3 and before.shape[::2] == value.shape[::2] else value
@@ -138,7 +151,7 @@ def with_all_tokens(value: Value) -> Value:
 def without_positions(value: Value, tape: Tape) -> Value:
     """Return the encoder's tokens, if the value only adds a position embedding to them."""
     has_positions = False
-    for before, after in reversed(list(pairwise(way_to(value)))):
+    for before, after in reversed(list(pairwise(feature_path(value)))):
         assert after.op is not None
         others = [each for each in after.op.inputs if each is not before]
         is_an_offset = after.op.name in operations.SUMS and not any(v.of_samples for v in others)
@@ -157,10 +170,10 @@ def picks_tokens(value: Value, before: Value) -> bool:
     return is_flattened or (value.size != before.size and bool(operations.without_noise(value)))
 
 
-def has_a_row_a_token(value: Value) -> bool:
+def has_row_per_token(value: Value) -> bool:
     """Return whether the rows come from tokens that were flattened, or selected by a mask."""
     while value.ndim == 2 and (encoded := [v for v in value.parents if v.is_encoded]):
-        before = max(encoded, key=_extent)
+        before = max(encoded, key=_size_before_broadcast)
         if before.ndim > 2:
             return picks_tokens(value, before)
         value = before
@@ -176,15 +189,18 @@ def is_neutral(value: Value, before: Value) -> bool:
         return True
     if op.name in operations.SUMS or op.name in operations.SCALINGS:
         others = [each for each in op.inputs if each is not before]
-        return all(v.size == 1 or (v.is_encoded and _extent(v) < before.size) for v in others)
-    return "dropout" in op.name or (op.name in _CUTS and value.ndim == before.ndim)
+        return all(
+            v.size == 1 or (v.is_encoded and _size_before_broadcast(v) < before.size)
+            for v in others
+        )
+    return "dropout" in op.name or (op.name in _SLICES and value.ndim == before.ndim)
 
 
 def _is_a_module_with(call: Call, value: Value) -> bool:
     return call.site[1] == "forward" and call.made(value)
 
 
-def _extent(value: Value) -> int:
+def _size_before_broadcast(value: Value) -> int:
     """Return the value's number of elements before broadcasting."""
     is_broadcast = value.op is not None and value.op.name.startswith(("expand", "broadcast"))
     return value.parents[0].size if is_broadcast and value.parents else value.size
@@ -201,7 +217,7 @@ def _after_a_reduction(op: Op, value: Value, operand: Value, axis: int) -> int |
     return axis - sum(dim % operand.ndim < axis for dim in dims)
 
 
-def _order(op: Op, ndim: int) -> list[int]:
+def _axis_order(op: Op, ndim: int) -> list[int]:
     """Return the operand's axes in their new order, or [] if the arguments do not tell."""
     given = list(op.arguments[0][1:])
     given = list(given[0]) if given and isinstance(given[0], list | tuple) else given

@@ -15,7 +15,13 @@ from uniformity_monitor._core.devices import is_away
 from uniformity_monitor._embed.route_steps import Entry
 from uniformity_monitor._embed.step_routes import Expected
 from uniformity_monitor._locate import likeness, operations
-from uniformity_monitor._locate.binding import Binding, Offer, Starts, as_views, gathered
+from uniformity_monitor._locate.binding import (
+    Binding,
+    Offer,
+    StartValues,
+    bind_to_entries,
+    bind_to_view,
+)
 from uniformity_monitor._locate.cut import Cut
 from uniformity_monitor._locate.other_passes import second_pass
 from uniformity_monitor._locate.reference import Reference, entry_values
@@ -39,7 +45,7 @@ class Batches:
 @dataclass(frozen=True)
 class Feed:
     binding: Binding
-    starts: Starts
+    starts: StartValues
     views: list[Any]
     """The step's samples, on which a route is verified."""
     verified: bool | None = True
@@ -92,15 +98,15 @@ class Feeds:
             elif self.batches.has_users_views:
                 yield replace(feed, verified=None, doubt=_OTHER_VIEWS)
 
-    def _bindings(self, starts: Starts) -> Iterator[Binding]:
+    def _bindings(self, starts: StartValues) -> Iterator[Binding]:
         batches = self.batches
         given = starts, self.trials.tape, batches.step, batches.held_out
-        own = gathered(*given) if batches.may_gather else iter(())
-        usual = as_views(*given)
+        own = bind_to_entries(*given) if batches.may_gather else iter(())
+        usual = bind_to_view(*given)
         is_misread = self.has_towers and len(batches.held_out.views) > 1
         return chain(own, usual) if is_misread else chain(usual, own)
 
-    def _starts(self, entries: dict[Value, Any]) -> Starts:
+    def _starts(self, entries: dict[Value, Any]) -> StartValues:
         tape, scissors = self.trials.tape, self.reference.run.scissors
         once = replace(scissors, given=entries, keeps_rows=False)
         cut = Cut(tape, self.targets, once)
@@ -119,7 +125,7 @@ class Feeds:
         own = Cut(tape, self.targets, replace(once, given={})).needed if entries else cut.needed
         # In multi-crop training, the large crops share one call and the small ones another.
         joined = [v for v in passed if second and v in whole.needed and v not in own]
-        return Starts(data, ordered, [*joined, *second], frozenset(on_host))
+        return StartValues(data, ordered, [*joined, *second], frozenset(on_host))
 
     def _gap(self, value: Value, data: Tensor, binding: Binding) -> str:
         """Describe how any rank's held-out input differs from training's. Call on every rank."""
@@ -127,7 +133,7 @@ class Feeds:
             return ""
         ours = binding.entries[value].read(binding.held_out)
         gap = likeness.gap(likeness.moments_of(data), likeness.moments_of(ours))
-        own = gap and f"{place_of(value, self.trials.tape)} {gap}"
+        own = gap and f"{_describe_input(value, self.trials.tape)} {gap}"
         return next(filter(None, self.trials.meeting.gather("gap", own)), "")
 
 
@@ -154,11 +160,11 @@ def expected_in(feed: Feed, cut: Cut, tape: Tape) -> tuple[Expected, ...]:
         data = feed.starts.data[value]
         moments = likeness.moments_of(data) if isinstance(data, Tensor) else None
         if value in cut.needed and moments is not None:
-            found.setdefault(entry, Expected(entry, place_of(value, tape), moments))
+            found.setdefault(entry, Expected(entry, _describe_input(value, tape), moments))
     return tuple(found.values())
 
 
-def place_of(value: Value, tape: Tape) -> str:
+def _describe_input(value: Value, tape: Tape) -> str:
     named = [call.path for call in tape.calls_given(value) if call.path]
     return f"the input of `{named[0]}`" if named else "the step's input"
 

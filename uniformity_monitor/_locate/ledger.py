@@ -14,11 +14,11 @@ from torch import Tensor, nn
 from uniformity_monitor._embed.capture import by_name, parameters_of
 from uniformity_monitor._isolation.isolated import running_statistics
 from uniformity_monitor._locate import operations
-from uniformity_monitor._locate.operations import SAME, UNSEEN
+from uniformity_monitor._locate.operations import SAME, UNTRACED
 from uniformity_monitor._locate.tape import (
     Call,
     Op,
-    Taken,
+    PythonNumber,
     Tape,
     Value,
     is_value,
@@ -38,14 +38,14 @@ from uniformity_monitor._torch.containers import (
     named_tensors,
 )
 
-_FARTHEST_UNSEEN = 4096
-_LONGEST_MARKED_CHAIN = 4096
+_MAX_AUTOGRAD_SEARCH = 4096
+_MAX_MARKED_CHAIN = 4096
 """Autograd frees each `grad_fn` that Python touched by recursion; 40,000 overflow the stack."""
 
 
 @dataclass
 class _Entry:
-    thing: Callable[[], Any]
+    reference: Callable[[], Any]
     value: Value
     version: int | None
     """The tensor's version counter. It is None for a weight, whose writes are not traced."""
@@ -80,7 +80,7 @@ class Ledger:
     def is_known(self, part: Any) -> bool:
         return self._entry(part) is not None or id(part) in self._weights or _is_weight(part)
 
-    def frozen(self, arguments: Any, *, from_outside: bool = False) -> Any:
+    def to_values(self, arguments: Any, *, from_outside: bool = False) -> Any:
         """Replace each tensor by its Value. New tensors `from_outside` the model are inputs."""
         for part in named_parts(arguments, is_input).values() if from_outside else ():
             is_scalar = is_tensor(part) and not part.ndim
@@ -98,12 +98,12 @@ class Ledger:
         if version_of(tensor) != entry.version:
             writer = self._writers.get(id(base_of(tensor)))
             is_seen = writer is not None and writer.number > value.number
-            return self._same(tensor, value, [writer] if writer and is_seen else [])
-        node = self._node_of(tensor)
-        if node is not None and self._mark not in node.metadata:
+            return self._add_alias(tensor, value, [writer] if writer and is_seen else [])
+        grad_fn = self._grad_fn_of(tensor)
+        if grad_fn is not None and self._mark not in grad_fn.metadata:
             # The tensor comes from an autograd Function, whose forward ran without gradients.
-            _give_gradients(value)
-            return self._same(tensor, value, self._autograd_parents(tensor))
+            _propagate_gradient(value)
+            return self._add_alias(tensor, value, self._autograd_parents(tensor))
         return value
 
     def note(self, function: Any, arguments: Any, written: Any, line: tuple[str, int]) -> None:
@@ -112,7 +112,7 @@ class Ledger:
         inputs = operations.data_operands(name, operands) or self._texts()
         op = Op(next(self._clock), name, self.scope, inputs, function, arguments, line)
         if operations.mixes_features(name) and any(each.of_samples for each in inputs):
-            op = _with_matrix(op)
+            op = _with_weight_matrix(op)
         for index, (key, tensor) in enumerate(named_tensors(written).items()):
             entry = self._entry(tensor)
             if entry and entry.version is None:
@@ -120,12 +120,12 @@ class Ledger:
             if name == "broadcast_tensors":
                 op = Op(op.time, name, op.scope, [operands[index]], function, arguments, line)
             if entry and entry.version != version_of(tensor):
-                self._writers[id(base_of(tensor))] = self._made(op, key, tensor)
+                self._writers[id(base_of(tensor))] = self._add_output(op, key, tensor)
             else:
-                self._made(op, key, tensor)
+                self._add_output(op, key, tensor)
             if name == "requires_grad":
                 # Gradients that accumulate here reach the model in a second pass.
-                _give_gradients(op.outputs[-1])
+                _propagate_gradient(op.outputs[-1])
 
     def add_reads(self, name: str, arguments: Any, result: Any) -> None:
         """Record an operation that hands the contents of tensors to Python, such as `item`."""
@@ -136,7 +136,7 @@ class Ledger:
             elif value.of_samples and not value.is_encoded:
                 self.tape.reads.append((now, value))
                 if name in operations.NUMBERS:
-                    self.tape.numbers.append(Taken(now, self.scope, value, result))
+                    self.tape.numbers.append(PythonNumber(now, self.scope, value, result))
 
     def add_python_draw(self) -> None:
         """Record that Python code has obtained a random number."""
@@ -147,7 +147,7 @@ class Ledger:
         self, path: str, module: nn.Module, method: str, given: Any, *, is_sealed: bool
     ) -> Call:
         """Return the record of a module call that is about to run on `given`, (args, kwargs)."""
-        arguments = self.frozen(given, from_outside=self.scope is None)
+        arguments = self.to_values(given, from_outside=self.scope is None)
         call = Call(path, method, self.scope, next(self._clock), arguments, is_sealed=is_sealed)
         declared = parameters_of(module, call.site[1])
         for name, value in by_name(declared, *arguments).items():
@@ -168,27 +168,27 @@ class Ledger:
 
     def add_outputs(self, call: Call, output: Any) -> None:
         if call.is_sealed:
-            self._note_sealed(call, output)
+            self._add_leaf_module(call, output)
         call.outputs.update({key: self.value_of(t) for key, t in named_tensors(output).items()})
 
-    def _note_sealed(self, call: Call, output: Any) -> None:
+    def _add_leaf_module(self, call: Call, output: Any) -> None:
         """Record a leaf module's outputs as the result of one untraced node."""
         weights = list(self.tape.modules[call.path].parameters())
-        op = Op(next(self._clock), UNSEEN, call, self._seen_in(call))
+        op = Op(next(self._clock), UNTRACED, call, self._known_values_in(call))
         if matrices := [each for each in weights if each.ndim > 1]:
             last, is_trained = matrices[-1], any(each.requires_grad for each in weights)
             op = replace(op, matrix=tuple(last.shape), owner=id(last), is_trained=is_trained)
         for key, tensor in named_tensors(output).items():
             entry = self._entry(tensor)
-            is_a_parts = entry is not None and call.start < entry.value.number
-            if entry is None or (is_a_parts and op.matrix is not None):
-                self._made(op, key, tensor)
+            is_from_a_submodule = entry is not None and call.start < entry.value.number
+            if entry is None or (is_from_a_submodule and op.matrix is not None):
+                self._add_output(op, key, tensor)
 
-    def _made(self, op: Op, key: str, tensor: Tensor) -> Value:
+    def _add_output(self, op: Op, key: str, tensor: Tensor) -> Value:
         inputs = op.inputs
         of_samples = any(each.of_samples for each in inputs)
-        is_drawn = not of_samples and op.function is not None and operations.draws(op.name)
-        value = self._new(
+        is_drawn = not of_samples and op.function is not None and operations.is_random(op.name)
+        value = self._new_value(
             tensor,
             op=op,
             key=key,
@@ -199,46 +199,50 @@ class Ledger:
         )
         if not tensor.is_leaf:
             self._depths[value] = 1 + max((self._depths.get(each, 0) for each in inputs), default=0)
-            self._is_too_deep |= self._depths[value] > _LONGEST_MARKED_CHAIN
+            self._is_too_deep |= self._depths[value] > _MAX_MARKED_CHAIN
         if not op.outputs:
             self.tape.ops.append(op)
         op.outputs.append(value)
         return value
 
-    def _same(self, tensor: Tensor, value: Value, others: list[Value]) -> Value:
+    def _add_alias(self, tensor: Tensor, value: Value, others: list[Value]) -> Value:
         inputs = [value, *others]
         op = Op(next(self._clock), SAME, self.scope, inputs, first_of, (tuple(inputs), {}))
-        return self._made(op, "", tensor)
+        return self._add_output(op, "", tensor)
 
     def _first_seen(self, tensor: Tensor) -> Value:
         if id(tensor) in self._weights or _is_weight(tensor):
             name = self._weights.get(id(tensor), (None,))[0]
-            return self._new(
+            return self._new_value(
                 tensor, is_weight=True, weight_name=name, held=tensor, of_weights=_is_weight(tensor)
             )
         if self.scope and self.scope.is_sealed:
-            return self._made(
-                Op(next(self._clock), UNSEEN, self.scope, self._seen_in(self.scope)), "", tensor
+            return self._add_output(
+                Op(next(self._clock), UNTRACED, self.scope, self._known_values_in(self.scope)),
+                "",
+                tensor,
             )
         if not tensor.is_leaf or self._texts():
             parents = self._autograd_parents(tensor) or self._texts()
-            return self._made(Op(next(self._clock), UNSEEN, self.scope, parents), "", tensor)
+            return self._add_output(
+                Op(next(self._clock), UNTRACED, self.scope, parents), "", tensor
+            )
         # In a loop whose batch is not known, a tensor with a row per sample holds labels.
         is_by_sample = tensor.ndim > 0 and tensor.size(0) in self._rows
         is_labels = is_by_sample and self.scope is None and self.tape.batch is None
-        return self._new(tensor, held=tensor, is_input=is_labels, of_samples=is_labels)
+        return self._new_value(tensor, held=tensor, is_input=is_labels, of_samples=is_labels)
 
     def _enter_inputs(self, data: Any, copies: Any, *, in_batch: bool) -> None:
         copied = named_inputs(copies)
         for key, part in named_inputs(data).items():
             if self._entry(part) is None:
                 held = copied[key]
-                value = self._new(
+                value = self._new_value(
                     part, key=key, held=held, in_batch=in_batch, is_input=True, of_samples=True
                 )
                 self._rows.update(value.shape[:1])
 
-    def _new(self, part: Any, *, is_weight: bool = False, **fields: Any) -> Value:
+    def _new_value(self, part: Any, *, is_weight: bool = False, **fields: Any) -> Value:
         if is_tensor(part):
             fields.update(shape=_shape_of(part), dtype=part.dtype, has_gradient=part.requires_grad)
         value = Value(next(self._clock), **fields)
@@ -246,16 +250,16 @@ class Ledger:
             self._entries[id(part)] = _Entry(lambda: part, value, None)
             return value
         self._entries[id(part)] = _Entry(weakref.ref(part), value, version_of(part))
-        if (node := self._node_of(part)) is not None:
-            node.metadata[self._mark] = weakref.ref(value)
+        if (grad_fn := self._grad_fn_of(part)) is not None:
+            grad_fn.metadata[self._mark] = weakref.ref(value)
         return value
 
-    def _node_of(self, tensor: Tensor) -> Any:
+    def _grad_fn_of(self, tensor: Tensor) -> Any:
         return None if self._is_too_deep else tensor.grad_fn
 
     def _entry(self, part: Any) -> _Entry | None:
         entry = self._entries.get(id(part))
-        return entry if entry and entry.thing() is part else None
+        return entry if entry and entry.reference() is part else None
 
     def _value_or_itself(self, part: Any) -> Any:
         if is_tensor(part):
@@ -266,20 +270,20 @@ class Ledger:
     def _autograd_parents(self, tensor: Tensor) -> list[Value]:
         """Return the nearest recorded values, following autograd through untraced work."""
         found, seen = [], set[Any]()
-        waiting: list[Any] = list(filter(None, [self._node_of(tensor)]))
-        while waiting and len(seen) < _FARTHEST_UNSEEN:
-            node = waiting.pop()
-            if self._mark in node.metadata:
-                found.append(node.metadata[self._mark]())
-            elif hasattr(node, "variable"):
-                found.append(self.value_of(node.variable))
+        waiting: list[Any] = list(filter(None, [self._grad_fn_of(tensor)]))
+        while waiting and len(seen) < _MAX_AUTOGRAD_SEARCH:
+            grad_fn = waiting.pop()
+            if self._mark in grad_fn.metadata:
+                found.append(grad_fn.metadata[self._mark]())
+            elif hasattr(grad_fn, "variable"):
+                found.append(self.value_of(grad_fn.variable))
             else:
-                after = [each for each, _ in node.next_functions if each and each not in seen]
+                after = [each for each, _ in grad_fn.next_functions if each and each not in seen]
                 seen.update(after)
                 waiting += after
         return [value for value in found if value]
 
-    def _seen_in(self, call: Call) -> list[Value]:
+    def _known_values_in(self, call: Call) -> list[Value]:
         """Return a leaf module's inputs, and what its submodules have returned so far."""
         parts = (each for each in reversed(self.tape.calls[-64:]) if each.parent is call)
         return [*call.inputs.values(), *(v for part in parts for v in part.outputs.values())]
@@ -316,7 +320,7 @@ def _shape_of(tensor: Tensor) -> tuple[int, ...]:
     return tuple(tensor.shape)
 
 
-def _with_matrix(op: Op) -> Op:
+def _with_weight_matrix(op: Op) -> Op:
     """Return the node with a description of its weight matrix, if an operand is one."""
     for each in op.inputs:
         if not each.of_weights or each.of_samples or each.ndim < 2:
@@ -333,7 +337,7 @@ def _with_matrix(op: Op) -> Op:
     return op
 
 
-def _give_gradients(value: Value) -> None:
+def _propagate_gradient(value: Value) -> None:
     def without_gradients(each: Value) -> Iterable[Value]:
         return (p for p in each.parents if p.is_encoded and p.is_float and not p.has_gradient)
 

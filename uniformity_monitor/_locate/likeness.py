@@ -11,12 +11,12 @@ HALF_PRECISION = frozenset({torch.float16, torch.bfloat16})
 
 _MOMENT_ROWS = 32
 _MOMENT_VALUES = 2**12
-_SCALE = 1.7
+_MAX_SCALE = 1.7
 """Augmentations scale the standard deviation by less than this, and normalisations by more."""
-_SHIFT = 0.75
+_MAX_SHIFT = 0.75
 _SIGNIFICANT = 4.0
 _COMPARED_ROWS, _COMPARED_COLUMNS = 256, 512
-_MOST_ROWS = 0.9
+_MIN_MATCHING_SHARE = 0.9
 """In a different batch, rounding may send a few rows to another code or expert."""
 
 
@@ -27,9 +27,9 @@ def are_close(ours: Tensor, theirs: Tensor, *, is_coarse: bool = False) -> bool:
     tolerance = _tolerance(ours, theirs, is_coarse)
     if is_sparse(ours) or is_sparse(theirs):
         ours, theirs = dense_rows(ours, _MOMENT_ROWS), dense_rows(theirs, _MOMENT_ROWS)
-    a, b = _as_lines(ours, theirs.to(ours.device))
+    a, b = _as_matrices(ours, theirs.to(ours.device))
     close = (a - b).norm(dim=1) <= tolerance * b.norm(dim=1)
-    return not len(close) or float(close.float().mean()) >= _MOST_ROWS
+    return not len(close) or float(close.float().mean()) >= _MIN_MATCHING_SHARE
 
 
 def share_rows(ours: Tensor, theirs: Tensor, *, is_coarse: bool = False) -> bool:
@@ -40,20 +40,20 @@ def share_rows(ours: Tensor, theirs: Tensor, *, is_coarse: bool = False) -> bool
         if ours.ndim != theirs.ndim or ours.shape[-1] != theirs.shape[-1]:
             return False
         ours, theirs = ours.flatten(0, -2), theirs.flatten(0, -2)
-    fewer, more = sorted(_as_lines(ours, theirs.to(ours.device)), key=len)
+    fewer, more = sorted(_as_matrices(ours, theirs.to(ours.device)), key=len)
     if not len(fewer):
         return False
     fewer = fewer[:: math.ceil(len(fewer) / _COMPARED_ROWS)]
     nearest = torch.cdist(fewer, more, compute_mode="donot_use_mm_for_euclid_dist").amin(1)
     found = float((nearest <= tolerance * fewer.norm(dim=1)).float().mean())
-    return found >= (1 if is_same_batch else _MOST_ROWS)
+    return found >= (1 if is_same_batch else _MIN_MATCHING_SHARE)
 
 
 def _dense(tensor: Tensor) -> Tensor:
     return torch.cat(tensor.unbind()) if tensor.is_nested else tensor.to_dense()
 
 
-def _as_lines(ours: Tensor, theirs: Tensor) -> tuple[Tensor, Tensor]:
+def _as_matrices(ours: Tensor, theirs: Tensor) -> tuple[Tensor, Tensor]:
     """Flatten both tensors to matrices, and keep the same random sample of their columns."""
     a, b = (each.reshape(len(each), math.prod(each.shape[1:])) for each in (ours, theirs))
     if a.shape[1] > _COMPARED_COLUMNS:
@@ -85,10 +85,10 @@ def gap(theirs: Tensor | None, ours: Tensor | None) -> str:
         return ""
     (mean, deviation), (own_mean, own_deviation) = _pooled(theirs), _pooled(ours)
     low, high = sorted((deviation, own_deviation))
-    shifted = abs(mean - own_mean) > _SHIFT * low and _differ(theirs[0], ours[0])
+    shifted = abs(mean - own_mean) > _MAX_SHIFT * low and _differ(theirs[0], ours[0])
     log_deviations = (moments[1].clamp_min(1e-12).log() for moments in (theirs, ours))
-    scaled = high > _SCALE * low and (not low or _differ(*log_deviations))
-    return _described(theirs, ours) if shifted or scaled else ""
+    scaled = high > _MAX_SCALE * low and (not low or _differ(*log_deviations))
+    return _describe_moments(theirs, ours) if shifted or scaled else ""
 
 
 def look_alike(first: object, second: object) -> bool:
@@ -98,11 +98,12 @@ def look_alike(first: object, second: object) -> bool:
     return not gap(moments_of(first), moments_of(second))
 
 
-def _described(theirs: Tensor, ours: Tensor) -> str:
+def _describe_moments(theirs: Tensor, ours: Tensor) -> str:
     (mean, deviation), (own_mean, own_deviation) = _pooled(theirs), _pooled(ours)
     return (
-        f"has mean {_short(mean, deviation)} in training and {_short(own_mean, own_deviation)} "
-        f"here, and standard deviation {deviation:.3g} and {own_deviation:.3g}"
+        f"has mean {_format_mean(mean, deviation)} in training "
+        f"and {_format_mean(own_mean, own_deviation)} here, "
+        f"and standard deviation {deviation:.3g} and {own_deviation:.3g}"
     )
 
 
@@ -140,7 +141,7 @@ def _differ(a: Tensor, b: Tensor) -> bool:
     return abs(float(a.mean() - b.mean())) > _SIGNIFICANT * error
 
 
-def _short(mean: float, deviation: float) -> str:
+def _format_mean(mean: float, deviation: float) -> str:
     return "0.0" if abs(mean) < 0.05 * deviation else f"{mean:.3g}"
 
 

@@ -25,7 +25,7 @@ def mark_python_masks(tape: Tape, device: torch.device) -> None:
     """Mark as random the masks that Python code drew, and everything computed from them."""
     attributes = {id(part) for module in tape.modules.values() for part in vars(module).values()}
     drawn: list[Value] = []
-    for value, time in _constants_beside_samples(tape).items():
+    for value, time in _per_sample_constants(tape).items():
         written = [each for each in lineage([value]) if _is_from_python(each, attributes)]
         if written and _is_drawn(value, time, tape, device):
             drawn += written
@@ -56,24 +56,26 @@ def _is_a_random_mask(value: Value) -> bool:
     )
 
 
-def _constants_beside_samples(tape: Tape) -> dict[Value, int]:
+def _per_sample_constants(tape: Tape) -> dict[Value, int]:
     """Return the constants that enter a network with a row per sample, and when they enter."""
     before_a_matrix = set(lineage(op.outputs[0] for op in tape.ops if op.matrix is not None))
     uses = [(call.start, list(call.inputs.values())) for call in tape.calls]
     uses += [(op.time, op.inputs) for op in tape.ops]
     found: dict[Value, int] = {}
     for time, operands in sorted(uses, key=lambda use: use[0]):
-        samples = (each for each in operands if each.of_samples and not _is_made_unseen(each, tape))
+        samples = (
+            each for each in operands if each.of_samples and not _has_untraced_origin(each, tape)
+        )
         rows = {each.shape[0] for each in samples if each.ndim > 1}
         for each in (each for each in operands if each in before_a_matrix and each.ndim > 1):
             is_constant = not (each.of_samples or each.of_weights or each.is_random)
             has_rows = each.shape[0] in rows and each.size > each.shape[0]
-            if has_rows and (is_constant or _is_made_unseen(each, tape)):
+            if has_rows and (is_constant or _has_untraced_origin(each, tape)):
                 found.setdefault(each, time)
     return found
 
 
-def _is_made_unseen(value: Value, tape: Tape) -> bool:
+def _has_untraced_origin(value: Value, tape: Tape) -> bool:
     """Return whether the value counts as an input only because no traced node produced it."""
     return value.is_input and not value.in_batch and tape.batch is not None
 

@@ -8,20 +8,20 @@ import torch
 
 from uniformity_monitor._locate.tape import Op, Value
 
-UNSEEN, SAME = "(unseen)", "(same)"
+UNTRACED, SAME = "(unseen)", "(same)"
 """The names of the nodes for untraced work, and for a tensor that was changed indirectly."""
 
 SUMS = frozenset({"add", "sub", "rsub", "subtract"})
 SCALINGS = frozenset({"mul", "div", "truediv", "rtruediv", "rdiv", "multiply", "divide", "neg"})
 JOINS = frozenset({"cat", "concat", "concatenate", "vstack"})
-ROW_PICKS = frozenset(
+ROW_SELECTIONS = frozenset(
     {"getitem", "chunk", "split", "tensor_split", "narrow", "index_select", "flip", "roll"}
     | {"repeat", "repeat_interleave", "tile"}
 )
 COPIES = frozenset({"to", "float", "half", "bfloat16", "double", "type", "type_as", "clone", SAME})
 COPIES |= {"contiguous", "detach", "data", "requires_grad", "cpu", "cuda", "broadcast_tensors"}
 RESHAPES = frozenset({"view", "reshape", "flatten", "unflatten", "squeeze", "unsqueeze", "view_as"})
-TURNS = frozenset({"T", "mT", "t", "transpose", "permute", "movedim", "swapaxes"})
+TRANSPOSES = frozenset({"T", "mT", "t", "transpose", "permute", "movedim", "swapaxes"})
 MATRIX_PRODUCTS = frozenset({"matmul", "mm", "bmm", "addmm", "baddbmm"})
 PRODUCTS = MATRIX_PRODUCTS | {"einsum", "tensordot", "linear", "inner", "linalg_vecdot"}
 DISTANCES = frozenset(
@@ -63,7 +63,7 @@ def mixes_features(name: str) -> bool:
 
 
 @cache
-def draws(name: str) -> bool:
+def is_random(name: str) -> bool:
     """Return whether the function can draw random numbers."""
     kernels = [getattr(torch.ops.aten, each, None) for each in (name, f"{name}_")]
     return any(
@@ -105,7 +105,7 @@ def with_all_rows(value: Value) -> Value | None:
     # Rows that the batch itself points to, such as a node's neighbours, are part of the work.
     is_lookup = any(each.of_samples and each.dtype != torch.bool for each in others)
     changes_rows = first.shape != value.shape or any(each.is_random for each in others)
-    return first if op.name in ROW_PICKS and changes_rows and not is_lookup else None
+    return first if op.name in ROW_SELECTIONS and changes_rows and not is_lookup else None
 
 
 def _is_scaled_noise(value: Value) -> bool:

@@ -1,62 +1,64 @@
 """Find the embedding that a predictor or a decoder takes, by module name or by structure."""
 
 from uniformity_monitor._locate import operations
-from uniformity_monitor._locate.features import as_given, of_all_frames, with_all_tokens
+from uniformity_monitor._locate.features import head_input, with_all_frames, with_all_tokens
 from uniformity_monitor._locate.tape import Op, Value, depth_of, lineage, maps_in
 from uniformity_monitor._locate.uses import Use
 
-_FOLLOWERS = frozenset({"predictor", "prediction", "pred", "decoder", "dec"})
+_PREDICTOR_WORDS = frozenset({"predictor", "prediction", "pred", "decoder", "dec"})
 
 
-def samples_of(head: Op) -> Value | None:
+def features_into(head: Op) -> Value | None:
     return next((each for each in head.inputs if each.is_encoded and each.is_float), None)
 
 
-def is_in_a_follower(op: Op) -> bool:
-    return any(call.words & _FOLLOWERS for call in op.calls())
+def is_in_named_predictor(op: Op) -> bool:
+    return any(call.words & _PREDICTOR_WORDS for call in op.calls())
 
 
-def before_a_follower(value: Value) -> Value | None:
+def named_predictor_input(value: Value) -> Value | None:
     """Return the features taken by a module before the value named as a predictor or decoder."""
     values = lineage([value], lambda v: (p for p in v.parents if p.is_encoded))
     for op in maps_in(values):
-        follower = next((call for call in op.calls() if call.words & _FOLLOWERS), None)
+        predictor = next((call for call in op.calls() if call.words & _PREDICTOR_WORDS), None)
         given = (
-            [v for v in follower.inputs.values() if v.is_encoded and v.is_float] if follower else []
+            [v for v in predictor.inputs.values() if v.is_encoded and v.is_float]
+            if predictor
+            else []
         )
         if given:
             deepest = max(given, key=lambda each: (depth_of(each), each.size))
-            return _whole(deepest)
+            return _all_frames_or_tokens(deepest)
     return None
 
 
-def before_a_predictor(value: Value, use: Use) -> Value | None:
+def inferred_predictor_input(value: Value, use: Use) -> Value | None:
     """Return the input of the layers that the value has passed and its target has not."""
     if use.other is None:
         return None
-    given = _before_a_plain_one(value, use.other) or _before_a_conditioned_one(
+    given = _plain_predictor_input(value, use.other) or _conditioned_predictor_input(
         value, use.other, use
     )
-    return _whole(given) if given else None
+    return _all_frames_or_tokens(given) if given else None
 
 
-def _whole(given: Value) -> Value:
+def _all_frames_or_tokens(given: Value) -> Value:
     """Return all of the encoder's frames or tokens, of which a predictor may get only the past."""
-    return with_all_tokens(of_all_frames(as_given(given)))
+    return with_all_tokens(with_all_frames(head_input(given)))
 
 
-def _before_a_plain_one(value: Value, target: Value) -> Value | None:
+def _plain_predictor_input(value: Value, target: Value) -> Value | None:
     if target.has_gradient:
         return None
     ours, theirs = (list(maps_in(lineage([each]))) for each in (value, target))
     shapes = [op.matrix for op in theirs]
     if len(ours) <= len(theirs) or [op.matrix for op in ours[: len(theirs)]] != shapes:
         return None
-    given = samples_of(ours[len(theirs)])
+    given = features_into(ours[len(theirs)])
     return given if given and given.shape[-1] == value.shape[-1] else None
 
 
-def _before_a_conditioned_one(value: Value, target: Value, use: Use) -> Value | None:
+def _conditioned_predictor_input(value: Value, target: Value, use: Use) -> Value | None:
     """Return the input of a world model's predictor, which also takes an action.
 
     Unlike the target of a plain predictor, this target may have a gradient.

@@ -31,8 +31,8 @@ from uniformity_monitor._torch._compat import (
 from uniformity_monitor._torch.containers import is_input, leaves, named_parts
 from uniformity_monitor._torch.taps import CALL, Taps, is_compiled_or_scripted, tappable
 
-_MOST_OPERATIONS = 200_000
-_MOST_COPIED_BYTES = 2**30
+_MAX_OPERATIONS = 200_000
+_MAX_COPIED_BYTES = 2**30
 _FRAMEWORKS = ("torch", "lightning", "pytorch_lightning", "torchmetrics", "builtins")
 _BACKWARD = (Tensor.backward, torch.autograd.backward)
 
@@ -122,7 +122,7 @@ class Recorder(TorchFunctionMode):
             tensors = leaves((args, kwargs))
             is_ours = ledger.scope or not tensors or any(map(ledger.is_known, tensors))
             if is_ours and not any(map(is_lazy, tensors)):
-                arguments = ledger.frozen((args, kwargs))
+                arguments = ledger.to_values((args, kwargs))
         result = func(*args, **kwargs)
         if arguments is None:
             return result
@@ -132,8 +132,8 @@ class Recorder(TorchFunctionMode):
                 ledger.note(func, arguments, written, calling_line())
             elif name in operations.READS:
                 ledger.add_reads(name, arguments, result)
-        if len(ledger.tape.ops) > _MOST_OPERATIONS:
-            self._fault = RuntimeError(f"The step has over {_MOST_OPERATIONS:,} operations.")
+        if len(ledger.tape.ops) > _MAX_OPERATIONS:
+            self._fault = RuntimeError(f"The step has over {_MAX_OPERATIONS:,} operations.")
         return result
 
     def _backward(self, func: Any, args: Any, kwargs: Any) -> Any:
@@ -208,7 +208,7 @@ class Recorder(TorchFunctionMode):
             yield
             with self._contained():
                 if self._ledger and leaves(outputs):
-                    arguments = self._ledger.frozen((args, {}))
+                    arguments = self._ledger.to_values((args, {}))
                     self._ledger.note(module.forward, arguments, outputs[0], calling_line())
 
     def _has_run_long(self) -> bool:
@@ -216,9 +216,7 @@ class Recorder(TorchFunctionMode):
         ledger = self._ledger
         if ledger is None or ledger.tape.batch is not None:
             return False
-        return (
-            ledger.copied_bytes > _MOST_COPIED_BYTES or len(ledger.tape.ops) > _MOST_OPERATIONS / 2
-        )
+        return ledger.copied_bytes > _MAX_COPIED_BYTES or len(ledger.tape.ops) > _MAX_OPERATIONS / 2
 
     @contextmanager
     def _mode(self, *, on: bool, muted: bool = False) -> Iterator[None]:

@@ -144,7 +144,7 @@ class Call:
 
 
 @dataclass(frozen=True, eq=False)
-class Taken:
+class PythonNumber:
     """A Python number that the step read from the samples, such as their greatest length."""
 
     time: int
@@ -165,7 +165,7 @@ class Tape:
     """The values from which backward passes began."""
     reads: list[tuple[int, Value]] = field(default_factory=list)
     """The times at which Python code read the contents of an input, and that input."""
-    numbers: list[Taken] = field(default_factory=list)
+    numbers: list[PythonNumber] = field(default_factory=list)
     first_draw: float = math.inf
     """The time at which Python code first had a random number, which no node shows."""
     statistics: dict[str, Tensor] = field(default_factory=dict)

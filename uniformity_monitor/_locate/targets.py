@@ -5,7 +5,7 @@ from itertools import count
 
 from uniformity_monitor._embed.layer import Layer
 from uniformity_monitor._locate import operations
-from uniformity_monitor._locate.features import embedding_on, feature_axis, way_to
+from uniformity_monitor._locate.features import embedding_on, feature_axis, feature_path
 from uniformity_monitor._locate.tape import Call, Op, Tape, Value
 from uniformity_monitor._torch import roles
 from uniformity_monitor._torch.containers import key_of
@@ -35,20 +35,20 @@ def target_at(value: Value, name: str, note: str, tape: Tape, head: Op | None = 
         path, method = taking[0].site
         layer = replace(layer, path=path, method=method, read_input=True)
         return Target(layer, value, value, taking[0])
-    for anchor in reversed(way_to(value)):
+    for anchor in reversed(feature_path(value)):
         if calls := tape.returned_by.get(anchor):
-            call = max(calls, key=_suits_as_a_name)
+            call = max(calls, key=_naming_preference)
             (path, method), item = call.site, _item_of(anchor, call)
             layer = replace(layer, path=path, method=method, item=item, is_picked=True)
             return Target(replace(layer, is_derived=anchor is not value), value, anchor, call)
-    return _after_a_bare_matrix(value, layer, tape)
+    return _named_after_earlier_module(value, layer, tape)
 
 
 def named_target(layer: Layer, tape: Tape) -> Target | None:
     """Return the target for a named layer, with the entry and the pooling that training uses."""
     call = _call_of(layer, tape)
     if call is None:
-        return _inside_a_graph(layer, tape)
+        return _inside_compiled_module(layer, tape)
     path = layer.path if tape.modules[call.path] is tape.modules[layer.path] else call.path
     layer = replace(layer, path=path, method=call.site[1])
     if layer.read_input:
@@ -103,7 +103,7 @@ def _call_of(layer: Layer, tape: Tape) -> Call | None:
     return min(own, key=lambda call: (not tape.trains(call), call.start), default=None)
 
 
-def _inside_a_graph(layer: Layer, tape: Tape) -> Target | None:
+def _inside_compiled_module(layer: Layer, tape: Tape) -> Target | None:
     """Return a target inside a compiled module, which is not traced but runs eagerly in a check."""
     around = [c for c in tape.calls if c.is_sealed and roles.is_within(layer.path, c.path)]
     is_empty = [c for c in around if not any(inner.parent is c for inner in tape.calls)]
@@ -117,7 +117,7 @@ def _inside_a_graph(layer: Layer, tape: Tape) -> Target | None:
 
 
 def _unrecorded(call: Call, inputs: list[Value]) -> Value:
-    op = Op(call.end, operations.UNSEEN, call, inputs)
+    op = Op(call.end, operations.UNTRACED, call, inputs)
     op.outputs.append(Value(next(_UNRECORDED), op=op, of_samples=True, is_encoded=True))
     return op.outputs[0]
 
@@ -134,8 +134,8 @@ def _pooled(anchor: Value, tape: Tape) -> Value:
             waiting += new
     flat = sorted((v for v in made if v.ndim == 2), key=lambda value: value.number)
     used = [each for each in flat if each in tape.trained] or flat
-    ways = [way[way.index(anchor) :] for way in map(way_to, used) if anchor in way]
-    pooled = [embedding_on(way, tape) for way in ways]
+    chains = [chain[chain.index(anchor) :] for chain in map(feature_path, used) if anchor in chain]
+    pooled = [embedding_on(chain, tape) for chain in chains]
     widths = (*anchor.shape[1:], anchor.size // max(anchor.shape[0], 1))
     fitting = [
         v for v in pooled if v.ndim == 2 and any(v.shape[1] % w == 0 for w in widths if w > 1)
@@ -143,9 +143,9 @@ def _pooled(anchor: Value, tape: Tape) -> Value:
     return max(fitting, key=lambda value: value.number, default=anchor)
 
 
-def _after_a_bare_matrix(value: Value, layer: Layer, tape: Tape) -> Target:
+def _named_after_earlier_module(value: Value, layer: Layer, tape: Tape) -> Target:
     """Name a value that no module returns after the last module before it."""
-    first, op = way_to(value)[0], way_to(value)[0].op
+    first, op = feature_path(value)[0], feature_path(value)[0].op
     earlier = [each for each in first.parents if each.is_encoded and each.is_float]
     if earlier:
         upstream = target_at(earlier[0], layer.name, layer.note, tape)
@@ -162,12 +162,12 @@ def _item_of(value: Value, call: Call) -> str | None:
 
 def _pooled_from(value: Value, name: str, tape: Tape) -> Layer | None:
     """Return the last module whose larger output, of the same width, was pooled into these rows."""
-    for earlier in reversed(way_to(value)) if value.ndim == 2 else ():
+    for earlier in reversed(feature_path(value)) if value.ndim == 2 else ():
         is_larger = earlier.size > value.size and value.shape[1] in earlier.shape[1:]
         # A route ends at the value, before a module around it has returned.
         calls = [call for call in tape.returned_by.get(earlier, ()) if not call.made(value)]
         if is_larger and calls:
-            call = max(calls, key=_suits_as_a_name)
+            call = max(calls, key=_naming_preference)
             (path, method), item = call.site, _item_of(earlier, call)
             return Layer(name, path, item, method=method, feature_axis=feature_axis(earlier))
     return None
@@ -177,7 +177,7 @@ def _first_input(call: Call) -> Value | None:
     return next(iter(call.inputs.values()), None)
 
 
-def _suits_as_a_name(call: Call) -> tuple[int, bool, bool, int]:
+def _naming_preference(call: Call) -> tuple[int, bool, bool, int]:
     """Return a sort key that prefers a projector, then the outermost module below the model."""
     is_module = call.site[1] == "forward"
     is_named = roles.head_likeness(call.path) > 1

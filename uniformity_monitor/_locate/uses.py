@@ -7,9 +7,9 @@ from enum import Enum
 from uniformity_monitor._locate import operations
 from uniformity_monitor._locate.features import (
     axis_after,
-    axis_of_a_map,
-    of_all_frames,
-    way_to,
+    feature_path,
+    output_feature_axis,
+    with_all_frames,
 )
 from uniformity_monitor._locate.tape import Op, Tape, Value, inputs_of, lineage, maps_in
 
@@ -35,13 +35,13 @@ class Use:
     """The value that the operand is compared with."""
 
     @property
-    def way(self) -> list[Value]:
+    def chain(self) -> list[Value]:
         """The values from the output of the last weight matrix to the operand."""
-        return way_to(self.operand)
+        return feature_path(self.operand)
 
     @property
-    def last_map(self) -> Op:
-        op = self.way[0].op
+    def last_layer(self) -> Op:
+        op = self.chain[0].op
         assert op is not None
         return op
 
@@ -51,38 +51,38 @@ def uses_in(tape: Tape) -> list[Use]:
     axes: dict[Value, int] = {}
     behind: dict[Value, frozenset[Use]] = {}
     uses: dict[Op, list[Use]] = {}
-    outdone: set[Use] = set()
-    for value in lineage(tape.losses, _back_to_the_maps):
+    superseded: set[Use] = set()
+    for value in lineage(tape.losses, _parents_up_to_weights):
         if (op := value.op) is None:
             continue
-        if _is_own_map(op):
+        if _applies_model_weights(op):
             if value.is_float and value.ndim > 1:
-                axes[value] = axis_of_a_map(value)
+                axes[value] = output_feature_axis(value)
             continue
         earlier = frozenset[Use]().union(*(behind.get(each, ()) for each in op.inputs))
         featured = [each for each in op.inputs if each in axes]
         axis = axis_after(value, featured[0], axes[featured[0]]) if featured else None
         if featured and op not in uses:
             uses[op] = _uses_of(op, featured, axes, earlier, keeps_features=axis is not None)
-            outdone.update(_outdone_by(uses[op], featured, behind))
+            superseded.update(_superseded_by(uses[op], featured, behind))
         ends_them = any(use.kind in (Kind.SOFTMAX, Kind.OTHER_WEIGHTS) for use in uses.get(op, ()))
         if axis is not None and not ends_them:
             axes[value] = axis
         behind[value] = earlier.union(uses.get(op, ()))
-    return [use for found in uses.values() for use in found if use not in outdone]
+    return [use for found in uses.values() for use in found if use not in superseded]
 
 
-def _is_own_map(op: Op) -> bool:
+def _applies_model_weights(op: Op) -> bool:
     return op.matrix is not None and op.is_own
 
 
-def _back_to_the_maps(value: Value) -> Iterable[Value]:
-    if value.op and _is_own_map(value.op):
+def _parents_up_to_weights(value: Value) -> Iterable[Value]:
+    if value.op and _applies_model_weights(value.op):
         return ()
     return (each for each in value.parents if each.has_gradient and each.of_samples)
 
 
-def _outdone_by(
+def _superseded_by(
     uses: list[Use], operands: list[Value], behind: dict[Value, frozenset[Use]]
 ) -> Iterable[Use]:
     return [use for each in operands for use in behind.get(each, ())] if uses else []
@@ -104,7 +104,7 @@ def _uses_of(
         return [Use(Kind.SOFTMAX, op, operand, next(iter(others), None))]
     if _compares(op, operand, axes[operand], keeps_features=keeps_features):
         return [Use(Kind.SIMILARITY, op, each, _partner(op, each)) for each in featured]
-    if any(use.kind is not Kind.UNKNOWN and _is_behind(use, featured) for use in earlier):
+    if any(use.kind is not Kind.UNKNOWN and _comes_from_use(use, featured) for use in earlier):
         return []
     if target := _target_among(others, op, operand):
         kind = Kind.RECONSTRUCTION if _is_the_input(target, operand) else Kind.PREDICTION
@@ -112,9 +112,9 @@ def _uses_of(
     return [] if keeps_features else [Use(Kind.UNKNOWN, op, operand)]
 
 
-def _is_behind(use: Use, values: list[Value]) -> bool:
+def _comes_from_use(use: Use, values: list[Value]) -> bool:
     """Return whether the values come from the use's result and still carry its features."""
-    return any(each.op is use.op for value in values for each in way_to(value))
+    return any(each.op is use.op for value in values for each in feature_path(value))
 
 
 def _is_over_features(op: Op, operand: Value, axis: int) -> bool:
@@ -133,8 +133,8 @@ def _compares(op: Op, operand: Value, axis: int, *, keeps_features: bool) -> boo
         return False
     alike = [each for each in op.inputs if each.is_encoded and width in each.shape[-2:]]
     if op.name in operations.DISTANCES or op.name in operations.PRODUCTS:
-        return op.name in operations.DISTANCES or not keeps_features or _is_a_gram(op, alike)
-    if op.name == operations.UNSEEN:
+        return op.name in operations.DISTANCES or not keeps_features or _is_gram_matrix(op, alike)
+    if op.name == operations.UNTRACED:
         # This may be a scripted or compiled loss of several embeddings.
         return not keeps_features and len(alike) > 1 and alike[0].shape == alike[1].shape
     if op.name not in _COMPARISONS and not op.name.endswith("_loss"):
@@ -142,28 +142,30 @@ def _compares(op: Op, operand: Value, axis: int, *, keeps_features: bool) -> boo
     pair = [each for each in op.inputs if each.is_encoded and each.ndim == operand.ndim]
     if len(pair) != 2 or any(each.shape[axis] != width for each in pair):
         return False
-    return not _are_one_pass(*pair)
+    return not _describe_same_rows(*pair)
 
 
-def _is_a_gram(op: Op, alike: list[Value]) -> bool:
+def _is_gram_matrix(op: Op, alike: list[Value]) -> bool:
     """Return whether both factors are features. Attention weights come from a softmax instead."""
-    is_softened = (v.op and v.op.name in operations.SOFTMAXES for e in alike for v in way_to(e))
+    is_softened = (
+        v.op and v.op.name in operations.SOFTMAXES for e in alike for v in feature_path(e)
+    )
     return len(alike) > 1 and not any(is_softened) and op.outputs[0].shape != alike[-1].shape
 
 
-def _are_one_pass(first: Value, second: Value) -> bool:
+def _describe_same_rows(first: Value, second: Value) -> bool:
     """Return whether both values describe the same rows, as a gate and its input do."""
     shared = set(maps_in(lineage([first]))) & set(maps_in(lineage([second])))
     if not shared or any(map(_picks_stacked_frames, (first, second))):
         return False
     rows = max(shared, key=lambda op: op.time).outputs[0].shape[0]
-    ways = [*way_to(first), *way_to(second)]
-    is_picked = any(v.op and v.op.name == "getitem" and len(v.op.inputs) > 1 for v in ways[-1:])
+    chains = [*feature_path(first), *feature_path(second)]
+    is_picked = any(v.op and v.op.name == "getitem" and len(v.op.inputs) > 1 for v in chains[-1:])
     return not is_picked and (rows in (first.shape[0], second.shape[0]) or first.shape[0] > rows)
 
 
 def _picks_stacked_frames(value: Value) -> bool:
-    frames = of_all_frames(value)
+    frames = with_all_frames(value)
     return frames is not value and frames.op is not None and frames.op.name == "stack"
 
 

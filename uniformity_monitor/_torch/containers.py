@@ -17,7 +17,7 @@ from uniformity_monitor._core import devices
 from uniformity_monitor._core.devices import moved
 from uniformity_monitor._torch._compat import copies_of, is_ordinary, is_pytree
 
-_DEEPEST = 6
+_MAX_DEPTH = 6
 
 
 def is_graph(data: Any) -> bool:
@@ -60,7 +60,7 @@ def key_of(step: str) -> str:
 
 
 def named_parts(
-    data: Any, is_leaf: Callable[[Any], bool], name: str = "", depth: int = _DEEPEST
+    data: Any, is_leaf: Callable[[Any], bool], name: str = "", depth: int = _MAX_DEPTH
 ) -> dict[str, Any]:
     """Return each leaf by its accessor, with `name` as the prefix."""
     if is_leaf(data):
@@ -71,7 +71,7 @@ def named_parts(
     return found
 
 
-def named_tensors(data: Any, name: str = "", depth: int = _DEEPEST) -> dict[str, Tensor]:
+def named_tensors(data: Any, name: str = "", depth: int = _MAX_DEPTH) -> dict[str, Tensor]:
     return named_parts(data, is_tensor, name, depth)
 
 
@@ -96,7 +96,10 @@ def part_at(data: Any, key: str) -> Any:
 
 
 def map_parts(
-    function: Callable[[Any], Any], data: Any, is_leaf: Callable[[Any], bool], depth: int = _DEEPEST
+    function: Callable[[Any], Any],
+    data: Any,
+    is_leaf: Callable[[Any], bool],
+    depth: int = _MAX_DEPTH,
 ) -> Any:
     """Return a copy with `function` applied to each leaf. The given containers are not changed."""
     if is_leaf(data):

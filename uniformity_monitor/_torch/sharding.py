@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from uniformity_monitor._torch._compat import can_free_gathered, free_gathered
 
 XLA = "XLA, which would compile a graph for every shape in a check"
-_UNSERVED = {
+_UNSUPPORTED = {
     "XLAStrategy": XLA,
     "XLAFSDPStrategy": XLA,
     "MegatronStrategy": "Megatron, whose ranks may each hold only part of the pipeline",
@@ -68,4 +68,4 @@ def why_unserved(*things: Any) -> str:
     """Describe a strategy or model that the monitor might harm, or return "" if there is none."""
     if any(is_a(t, "FullyShardedDataParallel") and not can_free_gathered(t) for t in things):
         return "FSDP in this version of torch, where it cannot free the gathered weights"
-    return next((why for name, why in _UNSERVED.items() if name in class_names(things)), "")
+    return next((why for name, why in _UNSUPPORTED.items() if name in class_names(things)), "")
