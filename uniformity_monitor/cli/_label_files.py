@@ -6,8 +6,8 @@ import numpy as np
 
 from uniformity_monitor.cli._console import BadInput, is_short_of_memory
 from uniformity_monitor.cli._labels import normalised
+from uniformity_monitor.cli._lines import read_lines
 from uniformity_monitor.cli._matrix import LOADED_LIMIT
-from uniformity_monitor.cli._tables.cells import lines_in
 
 _REMEDY = "Give a .npy vector, or text with one label a line."
 
@@ -38,7 +38,6 @@ def _from_array(path: Path) -> list[object]:
 
 def _from_text(path: Path) -> list[object]:
     try:
-        # The file may be a pipe, which can be read only once.
-        return [label for label in normalised(lines_in(path.read_bytes())) if label]
+        return [label for label in normalised(read_lines(path)) if label]
     except BadInput as error:
         raise BadInput(f"{path} is not text. {_REMEDY}") from error

@@ -9,7 +9,7 @@ from uniformity_monitor.cli._formats.arrow import read_arrow, read_parquet
 from uniformity_monitor.cli._formats.fvecs import read_fvecs
 from uniformity_monitor.cli._formats.hdf5 import read_hdf5
 from uniformity_monitor.cli._formats.json_lines import read_json_lines
-from uniformity_monitor.cli._formats.text import has_lists, read_text
+from uniformity_monitor.cli._formats.text import has_vector_column, read_text
 from uniformity_monitor.cli._formats.words import read_words
 from uniformity_monitor.cli._matrix import Matrix, Request
 
@@ -36,7 +36,7 @@ FORMATS: Mapping[str, Format] = {
         ".parquet .pq": Format(read_parquet, has_columns=True),
         ".arrow .arrows .feather .ipc": Format(read_arrow, has_columns=True),
         ".jsonl .ndjson": Format(read_json_lines, has_columns=True),
-        ".csv .tsv .txt": Format(read_text, has_keys=has_lists, has_columns=True),
+        ".csv .tsv .txt": Format(read_text, has_keys=has_vector_column, has_columns=True),
         ".vec": Format(read_words, has_keys=lambda _: False),
         ".fvecs": Format(read_fvecs, has_keys=lambda _: False),
     }.items()

@@ -9,9 +9,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from uniformity_monitor._core.extras import require_extra
+from uniformity_monitor.cli import _vectors as vectors
+from uniformity_monitor.cli._columns import UNSEEN, Candidate, choose_field
 from uniformity_monitor.cli._console import BadInput
-from uniformity_monitor.cli._formats import vectors
-from uniformity_monitor.cli._formats.columns import SAMPLE_ROWS, UNSEEN, Candidate, require_choice
 from uniformity_monitor.cli._labels import label_vector
 from uniformity_monitor.cli._matrix import (
     LOADED_LIMIT,
@@ -21,6 +21,7 @@ from uniformity_monitor.cli._matrix import (
     reading,
     require_size,
 )
+from uniformity_monitor.cli._vectors import SAMPLE_ROWS
 
 Batches = Callable[[Sequence[str] | None, int], Iterator[Any]]
 """Record batches of at most so many rows, with at least these columns."""
@@ -74,14 +75,14 @@ def _read(path: Path, kind: str, batches: Batches, request: Request) -> Matrix:
     require_size(path.stat().st_size, MAPPED_LIMIT, "The file")
     with reading(kind):
         sample = _sample(batches(None, SAMPLE_ROWS))
-        chosen, notes = require_choice(sample, request)
-        firsts = map(vectors.as_vector, sample.get(chosen.name, ()))
+        chosen, notes = choose_field(sample, request)
+        firsts = map(vectors.as_vector, chosen.columns[0].values)
         guess = max([chosen.width, *(len(v) for v in firsts if v is not None)]) or 4096
         size = max(_BATCH_VALUES // guess, 1)
 
         def blocks(width: int) -> Iterator[tuple[NDArray[Any], int]]:
             start = 0
-            for batch in batches(chosen.parts or [chosen.name], size):
+            for batch in batches(chosen.names, size):
                 block, gaps = _block(_columns(batch), chosen, start, width)
                 yield block, gaps
                 start, width = start + len(block), block.shape[1]
@@ -90,14 +91,14 @@ def _read(path: Path, kind: str, batches: Batches, request: Request) -> Matrix:
         for block, missing in blocks(0):
             rows, width, gaps = rows + len(block), block.shape[1], gaps + missing
             require_size(rows * width * block.itemsize, MAPPED_LIMIT, "Decompressed, the column")
-        notes += vectors.gap_notes(chosen.name, gaps, rows)
+        notes += vectors.gap_notes(chosen.key, gaps, rows)
         labels = None
         if (key := request.labels) is not None:
             require_size(rows * 8, LOADED_LIMIT, f"In memory, {key!r}")
             parts = (_columns(batch)[key].to_pylist() for batch in batches([key], size))
             labels = label_vector(key, [label for part in parts for label in part])
     source = _in_order(lambda: (block for block, _ in blocks(width)), rows)
-    return Matrix((rows, width), source, notes, labels, chosen.parts)
+    return Matrix((rows, width), source, tuple(notes), labels, chosen.names)
 
 
 def _require_small_batches(metadata: Any, rows: int, fields: tuple[str, ...] | None) -> None:
@@ -169,21 +170,22 @@ def _block(
     columns: dict[str, Any], chosen: Candidate, start: int, width: int
 ) -> tuple[NDArray[Any], int]:
     """The rows of one batch, and how many are gaps. `width` is 0 until a vector has been seen."""
-    if chosen.parts:
-        if wrong := [part for part in chosen.parts if not _is_number(columns[part].type)]:
+    names = chosen.names
+    if chosen.dimensions:
+        if wrong := [name for name in names if not _is_number(columns[name].type)]:
             raise BadInput(f"Column {wrong[0]!r} does not hold numbers. Pass --drop {wrong[0]!r}.")
-        return np.column_stack([columns[p].to_numpy(zero_copy_only=False) for p in chosen.parts]), 0
-    array = columns[chosen.name]
+        return np.column_stack([columns[p].to_numpy(zero_copy_only=False) for p in names]), 0
+    array = columns[names[0]]
     if not (_is_list(array.type) and _is_number(array.type.value_type)):
         places = (f"Row {start + row + 1:,}" for row in range(len(array)))
-        return vectors.stack(chosen.name, zip(places, array.to_pylist(), strict=True), width)
+        return vectors.stack(chosen.key, zip(places, array.to_pylist(), strict=True), width)
     import pyarrow.compute as pc
 
     lengths = pc.list_value_length(array).fill_null(0).to_numpy()
     filled = lengths > 0
     width = width or int(lengths[filled.argmax()])
     if len(odd := np.flatnonzero(filled & (lengths != width))):
-        where = f"Row {start + odd[0] + 1:,}, column {chosen.name!r}"
+        where = f"Row {start + odd[0] + 1:,}, column {chosen.key!r}"
         raise vectors.ragged(where, lengths[odd[0]], width)
     values = array.flatten().to_numpy(zero_copy_only=False).reshape(filled.sum(), width)
     return vectors.with_gaps(values, filled), int((~filled).sum())

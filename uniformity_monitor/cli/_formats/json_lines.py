@@ -7,10 +7,12 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
+from uniformity_monitor.cli._columns import choose_field
 from uniformity_monitor.cli._console import BadInput
-from uniformity_monitor.cli._formats.columns import SAMPLE_ROWS, read_records, require_choice
+from uniformity_monitor.cli._labels import label_vector
+from uniformity_monitor.cli._lines import read_lines
 from uniformity_monitor.cli._matrix import LOADED_LIMIT, Matrix, Request, require_size
-from uniformity_monitor.cli._tables.cells import encoding_of, read_lines
+from uniformity_monitor.cli._vectors import SAMPLE_ROWS, gap_notes, stack
 
 
 def read_json_lines(path: Path, request: Request) -> Matrix:
@@ -20,11 +22,29 @@ def read_json_lines(path: Path, request: Request) -> Matrix:
     for _, record in islice(_records(path), SAMPLE_ROWS):
         for name, value in record.items():
             sample[name].append(value)
-    return read_records(_records(path), *require_choice(sample, request), request.labels)
+    chosen, notes = choose_field(sample, request)
+    names = chosen.names
+    labels: list[object] = []
+
+    def vectors() -> Iterator[tuple[str, object]]:
+        for line, record in _records(path):
+            if request.labels is not None:
+                labels.append(record.get(request.labels))
+            fields = [record.get(name) for name in names]
+            yield f"Line {line}", fields if chosen.dimensions else fields[0]
+
+    values, gaps = stack(chosen.key, vectors())
+    return Matrix(
+        (len(values), values.shape[1]),
+        values.__getitem__,
+        (*notes, *gap_notes(chosen.key, gaps, len(values))),
+        None if request.labels is None else label_vector(request.labels, labels),
+        names,
+    )
 
 
 def _records(path: Path) -> Iterator[tuple[int, dict[str, Any]]]:
-    for number, line in enumerate(read_lines(path, encoding_of(path)), 1):
+    for number, line in enumerate(read_lines(path), 1):
         if not line.strip():
             continue
         try:

@@ -10,7 +10,9 @@ from numpy.typing import NDArray
 
 from uniformity_monitor.cli._console import BadInput
 from uniformity_monitor.cli._matrix import LOADED_LIMIT, require_size
-from uniformity_monitor.cli._tables.cells import is_missing
+
+SAMPLE_ROWS = 200
+"""How many rows are read to choose the columns."""
 
 SHORT = 4
 """A list of up to this many numbers may be a box, a colour or a point on a plot."""
@@ -24,6 +26,12 @@ _SCALAR = re.compile(r"\b(?:np\.\w+|tensor)\(([^()\[]*)\)")
 # One kind for each vector, so that a decimal comma is never taken for a separator.
 _SEPARATORS = tuple(map(re.compile, (";", r"\|", r",\s+", ",", r"\s+")))
 _FRACTION = re.compile(r"\d[.,]\d")
+# How pandas, R, spreadsheets and databases write a missing value.
+_MISSING = frozenset({"", "na", "n/a", "#n/a", "<na>", "null"})
+
+
+def is_missing(cell: str) -> bool:
+    return cell.strip().lower() in _MISSING
 
 
 def is_gap(value: object) -> bool:
