@@ -7,6 +7,8 @@ import torch
 from torch import Tensor
 
 from uniformity_monitor.cli._matrix import Matrix
+from uniformity_monitor.functional._neighbours import cosine_strips, placed
+from uniformity_monitor.functional._stack import Stack
 
 NEIGHBOURS = 10
 _MOST_SAMPLES, _MOST_VALUES, _BLOCK_VALUES = 4096, 2**25, 2**22
@@ -29,25 +31,25 @@ def neighbours_kept(new: Matrix, baseline: Matrix) -> Kept | None:
     """By cosine, among the samples that both have a usable row for. None if they are too few."""
     rows, most = new.shape[0], _MOST_VALUES // max(new.shape[1], baseline.shape[1])
     chosen = np.sort(np.random.RandomState(0).permutation(rows)[: min(most, _MOST_SAMPLES)])
-    both = [_unit_rows(matrix, chosen) for matrix in (new, baseline)]
-    usable = both[0].isfinite().all(1) & both[1].isfinite().all(1)
+    both = [_rows_at(matrix, chosen) for matrix in (new, baseline)]
+    usable = both[0].usable & both[1].usable
     if (samples := int(usable.sum())) <= 2 * NEIGHBOURS:
         return None
-    ours, theirs = (_nearest(each[usable]) for each in both)
+    ours, theirs = (_nearest(each.where(usable)) for each in both)
     share = (ours.unsqueeze(2) == theirs.unsqueeze(1)).any(2).double().mean()
     return Kept(float(share), NEIGHBOURS / (samples - 1), samples)
 
 
-def _unit_rows(matrix: Matrix, chosen: np.ndarray) -> Tensor:
+def _rows_at(matrix: Matrix, chosen: np.ndarray) -> Stack:
     size = max(_BLOCK_VALUES // matrix.shape[1], 1)
     blocks = (
         matrix.floats(slice(start, start + size))[chosen[chosen // size == start // size] - start]
         for start in (size * np.unique(chosen // size)).tolist()
     )
-    rows = torch.cat([block.double() for block in blocks])
-    unit: Tensor = rows / rows.norm(dim=1, keepdim=True)
-    return unit
+    return Stack.of(torch.cat([block.double() for block in blocks]))
 
 
-def _nearest(rows: Tensor) -> Tensor:
-    return (rows @ rows.T).fill_diagonal_(-torch.inf).topk(NEIGHBOURS).indices
+def _nearest(rows: Stack) -> Tensor:
+    strips = placed(cosine_strips(rows, rows), torch.arange(len(rows)))
+    others = (cosines.scatter_(1, own, -torch.inf) for own, cosines in strips)
+    return torch.cat([cosines.topk(NEIGHBOURS).indices for cosines in others])
