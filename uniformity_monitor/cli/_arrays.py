@@ -2,10 +2,10 @@
 
 import math
 import pickle
-import re
 import warnings
 import zipfile
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Any
@@ -79,7 +79,7 @@ def read_npz(path: Path, request: Request) -> Matrix:
 
 def read_torch(path: Path, request: Request) -> Matrix:
     """A tensor that torch.save wrote, alone or in nested dicts and lists."""
-    with reading("PyTorch"):
+    with reading("PyTorch", mapped=path.stat().st_size):
         size, mappable = _torch_size(path)
         require_size(size, MAPPED_LIMIT if mappable else LOADED_LIMIT, "Its content")
         parts = dict(_named_parts(_load_weights(path, mappable), (), set()))
@@ -106,7 +106,7 @@ def read_safetensors(path: Path, request: Request) -> Matrix:
     from safetensors import safe_open
 
     require_size(path.stat().st_size, MAPPED_LIMIT, "The file")
-    with reading(".safetensors"):
+    with reading(".safetensors", mapped=path.stat().st_size):
         # NumPy checks the header without the wait for torch, but it has no bfloat16.
         with safe_open(path, framework="numpy") as file:
             names = file.keys()
@@ -167,9 +167,11 @@ def _load_weights(path: Path, mmap: bool) -> object:
             warnings.simplefilter("ignore")
             return torch.load(path, map_location="cpu", weights_only=True, mmap=mmap)
     except pickle.UnpicklingError as error:
-        found = re.search(r"GLOBAL (\S+)", str(error))
+        found: list[str] = []
+        with suppress(ValueError, pickle.UnpicklingError):  # Only the zip format can be scanned.
+            found = sorted(torch.serialization.get_unsafe_globals_in_checkpoint(path))
         raise BadInput(
-            f"The file holds {f'the pickled object {found[1]}' if found else 'other data'} rather "
+            f"The file holds {f'the pickled object {found[0]}' if found else 'other data'} rather "
             "than only tensors. Objects are never unpickled, since that can run code. "
             "Save the embeddings alone with torch.save(torch.as_tensor(z), path)."
         ) from error

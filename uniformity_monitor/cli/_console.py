@@ -2,6 +2,7 @@
 
 import errno
 import io
+import mmap
 import os
 import sys
 import traceback
@@ -20,14 +21,8 @@ if sys.platform != "win32":
 COLLAPSE, BAD_INPUT, CRASH = 1, 2, 3
 _INTERRUPTED, _PIPE_CLOSED = 130, 141
 
-_NO_MEMORY = (
-    os.strerror(errno.ENOMEM).lower(),
-    "memory allocation failed",
-    "unable to allocate",
-    "bad_alloc",
-    "failed to map segment",
-)
-"""How torch, safetensors, Arrow, HDF5 and the loader of shared libraries report it."""
+_LIBRARY_BYTES = 2**30
+"""About the address space that loading torch's largest shared library takes."""
 
 
 class BadInput(click.ClickException):
@@ -53,7 +48,7 @@ class Commands(click.Group):
             os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
             ctx.exit(_PIPE_CLOSED)
         except Exception as error:
-            if is_short_of_memory(error):
+            if is_short_of_memory(error, _LIBRARY_BYTES):
                 raise BadInput(f"There is not enough memory. {_memory_remedy()}") from error
             if isinstance(error, OSError) and error.filename:
                 raise BadInput(f"{error.filename}: {error.strerror}.") from error
@@ -61,15 +56,28 @@ class Commands(click.Group):
             ctx.exit(CRASH)
 
 
-def is_short_of_memory(error: BaseException) -> bool:
-    """Whether an allocation or a memory map failed, which says nothing about the input."""
+def is_short_of_memory(error: BaseException, needed: int = 0) -> bool:
+    """Return whether an allocation or a memory map failed, which says nothing about the input.
+
+    torch, Arrow, HDF5 and the loader of shared libraries have no exception type for that. After
+    one of their general errors, test whether `needed` bytes can still be reserved.
+    """
     if isinstance(error, MemoryError) or getattr(error, "errno", None) == errno.ENOMEM:
         return True
     if isinstance(error, Exception) and is_out_of_memory(error):
         return True
-    if any(words in str(error).lower() for words in _NO_MEMORY):
+    is_general = type(error) in (RuntimeError, OSError, ImportError)
+    if needed and is_general and not _can_reserve(needed):
         return True
-    return error.__cause__ is not None and is_short_of_memory(error.__cause__)
+    return error.__cause__ is not None and is_short_of_memory(error.__cause__, needed)
+
+
+def _can_reserve(size: int) -> bool:
+    try:
+        mmap.mmap(-1, size, access=mmap.ACCESS_COPY).close()
+    except OSError:
+        return False
+    return True
 
 
 def _memory_remedy() -> str:

@@ -20,6 +20,8 @@ LOADED_LIMIT = GIB
 MAPPED_LIMIT = 32 * GIB
 """The most bytes of an array that is read from the disk block by block."""
 
+_BUFFER_BYTES = 2**26
+
 
 @dataclass(frozen=True)
 class Request:
@@ -88,14 +90,18 @@ def require_size(size: int, limit: int, what: str) -> None:
 
 
 @contextmanager
-def reading(kind: str) -> Iterator[None]:
-    """Each library has its own exceptions for a damaged file, and no list of them."""
+def reading(kind: str, *, mapped: int = 0) -> Iterator[None]:
+    """Report a library's error as a damaged file, unless memory ran short.
+
+    No library lists the exceptions that it raises for damage. `mapped` is the number of bytes
+    that the library memory-maps.
+    """
     try:
         yield
     except (BadInput, ImportError):
         raise
     except Exception as error:
-        if is_short_of_memory(error):
+        if is_short_of_memory(error, mapped + _BUFFER_BYTES):
             raise
         reason = str(error).split("\n")[0].split(". ")[0][:160] or type(error).__name__
         raise BadInput(

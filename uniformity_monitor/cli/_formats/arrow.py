@@ -73,7 +73,7 @@ def read_arrow(path: Path, request: Request) -> Matrix:
 
 def _read(path: Path, kind: str, batches: Batches, request: Request) -> Matrix:
     require_size(path.stat().st_size, MAPPED_LIMIT, "The file")
-    with reading(kind):
+    with reading(kind, mapped=path.stat().st_size if kind == "Arrow" else 0):
         sample = _sample(batches(None, SAMPLE_ROWS))
         chosen, notes = choose_field(sample, request)
         firsts = map(vectors.as_vector, chosen.columns[0].values)
