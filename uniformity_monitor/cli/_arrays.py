@@ -26,7 +26,7 @@ from uniformity_monitor.cli._matrix import (
 
 @dataclass(frozen=True)
 class Entry:
-    """An array as its header describes it."""
+    """The shape and type of an array, from its header."""
 
     shape: tuple[int, ...]
     dtype: str
@@ -42,7 +42,7 @@ class Entry:
 
 
 def read_npy(path: Path, request: Request) -> Matrix:
-    """The array in a .npy file, memory-mapped."""
+    """Memory-map the array in a .npy file."""
     with reading(".npy"):
         with path.open("rb") as file:
             entry, size = _npy_header(file)
@@ -53,7 +53,7 @@ def read_npy(path: Path, request: Request) -> Matrix:
 
 
 def read_npz(path: Path, request: Request) -> Matrix:
-    """One array of a .npz archive. The others are never decompressed."""
+    """Load one array of a .npz archive, without decompressing the others."""
     with reading(".npz"), zipfile.ZipFile(path) as archive:
         members = {
             member.filename.removesuffix(".npy"): member
@@ -78,7 +78,7 @@ def read_npz(path: Path, request: Request) -> Matrix:
 
 
 def read_torch(path: Path, request: Request) -> Matrix:
-    """A tensor that torch.save wrote, alone or in nested dicts and lists."""
+    """Read a tensor that torch.save wrote, alone or in nested dicts and lists."""
     with reading("PyTorch", mapped=path.stat().st_size):
         size, mappable = _torch_size(path)
         require_size(size, MAPPED_LIMIT if mappable else LOADED_LIMIT, "Its content")
@@ -102,12 +102,12 @@ def read_torch(path: Path, request: Request) -> Matrix:
 
 
 def read_safetensors(path: Path, request: Request) -> Matrix:
-    """One tensor of a .safetensors file, memory-mapped."""
+    """Memory-map one tensor of a .safetensors file."""
     from safetensors import safe_open
 
     require_size(path.stat().st_size, MAPPED_LIMIT, "The file")
     with reading(".safetensors", mapped=path.stat().st_size):
-        # NumPy checks the header without the wait for torch, but it has no bfloat16.
+        # NumPy checks the header without importing torch, but it cannot load bfloat16.
         with safe_open(path, framework="numpy") as file:
             names = file.keys()
             slices = {name: file.get_slice(name) for name in names}
@@ -122,7 +122,7 @@ def read_safetensors(path: Path, request: Request) -> Matrix:
 
 
 def _npy_header(file: IO[bytes]) -> tuple[Entry, int]:
-    """The array that follows, and the bytes that it should take."""
+    """Read a .npy header, and return the array's description and its size in bytes."""
     npy = np.lib.format
     first_version = npy.read_magic(file) == (1, 0)
     # NumPy reads as long a header as the file claims before it checks the length.
@@ -148,7 +148,7 @@ def _require_whole(promised: int, stored: int) -> None:
 
 
 def _torch_size(path: Path) -> tuple[int, bool]:
-    """The bytes that the file unpacks to, and whether they can be memory-mapped."""
+    """Return the file's unpacked size, and whether its data can be memory-mapped."""
     with path.open("rb") as file:
         if file.read(2) != b"PK":
             return path.stat().st_size, False
@@ -180,7 +180,7 @@ def _load_weights(path: Path, mmap: bool) -> object:
 def _named_parts(
     value: object, path: tuple[object, ...], seen: set[int]
 ) -> Iterator[tuple[str, Any]]:
-    """Each tensor, and each list of words or numbers, which may be the labels."""
+    """Yield each tensor, and each list of words or numbers (possible labels), with its key."""
     from torch import Tensor
 
     if isinstance(value, Tensor):
@@ -196,7 +196,7 @@ def _named_parts(
 
 
 def choose_entry(entries: Mapping[str, Entry], key: str | None) -> tuple[str, tuple[str, ...]]:
-    """The key to read, and a note if that was a choice."""
+    """Return the key of the array to read, and a note if it was chosen among several."""
     if not entries:
         raise BadInput("The file holds no arrays. Save the embeddings as an N×d matrix.")
     by_use = sorted(entries, key=lambda name: not entries[name].is_matrix)
@@ -221,7 +221,7 @@ def choose_entry(entries: Mapping[str, Entry], key: str | None) -> tuple[str, tu
 def labels_at(
     key: str | None, entries: Mapping[str, Entry], matrix: Entry, load: Callable[[str], Any]
 ) -> list[object] | None:
-    """The labels under `key`. Their shape is checked before they are loaded."""
+    """Load the labels under `key`, after checking their shape."""
     if key is None:
         return None
     require_label_key(key, list(entries))

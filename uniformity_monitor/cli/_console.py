@@ -14,7 +14,7 @@ import click
 
 from uniformity_monitor._core.errors import is_out_of_memory
 
-# Not on demand, since no library can be loaded once the address space is full.
+# Imported early, since no library can be loaded once the address space is full.
 if sys.platform != "win32":
     import resource
 
@@ -32,7 +32,7 @@ class BadInput(click.ClickException):
 
 
 class Commands(click.Group):
-    """Python and click exit with 1 for any failure. Here 1 means collapse and nothing else."""
+    """Maps errors to exit codes, so that 1 means a collapse and not, as in click, any failure."""
 
     def invoke(self, ctx: click.Context) -> Any:
         if isinstance(sys.stdout, io.TextIOWrapper):
@@ -92,12 +92,12 @@ def _memory_remedy() -> str:
 
 
 def note(text: str) -> None:
-    """Say something on stderr, which leaves stdout to the result."""
+    """Print a note to stderr, so that stdout holds only the result."""
     click.echo(f"Note: {text}", err=True)
 
 
 def listing(items: Sequence[object], most: int = 12) -> str:
-    """The first few `items`, for a message."""
+    """Join the first `most` items with commas, and count the rest."""
     more = f" and {len(items) - most:,} more" if len(items) > most else ""
     return ", ".join(map(str, items[:most])) + more
 
@@ -109,7 +109,7 @@ def print_table(rows: Sequence[Sequence[str]]) -> None:
 
 
 def require_writable(output: Path, inputs: Iterable[Path]) -> None:
-    """Fail before the work, not after it."""
+    """Raise if `output` cannot be written or is an input, so that no work is wasted."""
     if not output.parent.is_dir():
         raise BadInput(f"Cannot write {output}: there is no folder {output.parent}. Create it.")
     if output.exists() and any(path.exists() and output.samefile(path) for path in inputs):

@@ -1,4 +1,4 @@
-"""A path in, a Matrix out: what holds for a file of any format."""
+"""Reads a file or a folder as a Matrix, with the checks that every format shares."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -17,7 +17,7 @@ from uniformity_monitor.cli._shards import joined, shards_in
 
 
 def read_matrix(path: Path, request: Request) -> Matrix:
-    """The embeddings in a file, or in a folder of shards."""
+    """Read the embeddings in a file, or in a folder of shards."""
     read = partial(_read_file, request=request)
     matrix = joined(shards_in(path), read) if path.is_dir() else read(path)
     with _naming(path):
@@ -49,7 +49,7 @@ def _read_file(path: Path, request: Request) -> Matrix:
 
 
 def is_container(path: Path) -> bool:
-    """Whether the file's arrays or columns of vectors have keys."""
+    """Return whether the file has arrays or columns of vectors that --key can name."""
     path = _first_file(path)
     form = FORMATS.get(path.suffix.lower())
     with _naming(path):
@@ -57,7 +57,7 @@ def is_container(path: Path) -> bool:
 
 
 def is_table(path: Path) -> bool:
-    """Whether the file has columns."""
+    """Return whether the file's format has columns."""
     form = FORMATS.get(_first_file(path).suffix.lower())
     return form is not None and form.has_columns
 

@@ -1,4 +1,4 @@
-"""The `inspect` command: saved embeddings in, a report and a verdict out."""
+"""The `inspect` command, which prints a report and a verdict for saved embeddings."""
 
 from __future__ import annotations
 
@@ -10,9 +10,7 @@ from pathlib import Path
 
 from uniformity_monitor._core.parts import FEWEST_IN_A_GROUP
 from uniformity_monitor._measure.limits import most_rows, why_too_large
-from uniformity_monitor._text.tables import (
-    status_alone,
-)
+from uniformity_monitor._text.tables import status_alone
 from uniformity_monitor.cli._console import BadInput, note, require_writable
 from uniformity_monitor.cli._files import is_container, is_table, read_matrix
 from uniformity_monitor.cli._label_files import read_labels
@@ -112,7 +110,7 @@ def _read(
     *,
     may_lack: bool = False,
 ) -> _Samples:
-    """A baseline `may_lack` the column of labels or groups, since it is given the new file's."""
+    """Read the views, labels and groups. A baseline can fall back on the new file's labels."""
     (path, key), *others = views
     own = [name for name in dict.fromkeys([labels, groups]) if name and not _is_file(name)]
     try:
@@ -147,7 +145,7 @@ def _read(
 
 
 def _of_the_same(baseline: _Samples, new: _Samples) -> _Samples:
-    """The baseline with the new file's labels and groups, if it is of the same samples."""
+    """Give the baseline the new file's labels and groups, and raise if their samples differ."""
     rows, own_rows = (each.matrices[0].shape[0] for each in (new, baseline))
     remedy = "A baseline must hold the same samples, row for row."
     if rows != own_rows:
@@ -163,7 +161,7 @@ def _of_the_same(baseline: _Samples, new: _Samples) -> _Samples:
 
 
 def _report(samples: _Samples, labels: str | None, groups: str | None) -> Report:
-    """`labels` and `groups` are the options, for a note on one that was of no use."""
+    """Measure the samples, and print a note if the --labels or --groups were of no use."""
     report = measure(*samples.matrices, labels=samples.labels, groups=samples.groups)
     if labels and "knn_accuracy" not in report.metrics:
         where_from = labels if _is_file(labels) else f"{samples.path}: {labels!r}"
@@ -179,7 +177,7 @@ def _taking(name: str, among: Sequence[str], request: Request, path: Path) -> Re
 
 
 def _names(files: Sequence[Path]) -> list[str]:
-    """The shortest ends of the paths that tell the files apart."""
+    """Return the shortest ends of the paths that tell the files apart."""
     parts = [file.absolute().parts for file in files]
     for depth in range(1, max(map(len, parts)) + 1):
         names = [str(Path(*each[-depth:])) for each in parts]
@@ -189,7 +187,7 @@ def _names(files: Sequence[Path]) -> list[str]:
 
 
 def _is_file(name: str) -> bool:
-    """A pipe counts, and a folder that shares a column's name does not."""
+    """Return True for a file or a pipe, but not for a folder that shares a column's name."""
     return os.path.exists(name) and not os.path.isdir(name)
 
 
@@ -210,7 +208,7 @@ def measure(
     labels: Sequence[object] | None = None,
     groups: Sequence[object] | None = None,
 ) -> Report:
-    """What `analyze` gives for the matrices, with only a block of each in memory at a time."""
+    """Return the report of `analyze`, with one block of each matrix in memory at a time."""
     if second and second.shape != first.shape:
         raise BadInput(
             "The two views must hold the same samples, row for row, but their shapes are "
@@ -218,7 +216,7 @@ def measure(
         )
     if why := why_too_large(*first.shape, views := 1 + bool(second)):
         raise BadInput(f"{why} Save a sample of {most_rows(first.shape[1], views):,} rows instead.")
-    # Only now, so that bad input is refused without the wait for torch.
+    # Imported late, so that bad input is refused without waiting for torch.
     from tqdm import tqdm
 
     from uniformity_monitor._measure.analysis import summarise, unpaired_rows

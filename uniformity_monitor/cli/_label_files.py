@@ -1,4 +1,4 @@
-"""Labels or groups in a file of their own: a .npy vector, or text with one on each line."""
+"""Reads labels or groups from a .npy vector, or from text with one on each line."""
 
 from pathlib import Path
 
@@ -12,21 +12,23 @@ from uniformity_monitor.cli._matrix import LOADED_LIMIT
 _REMEDY = "Give a .npy vector, or text with one label a line."
 
 
-def read_labels(path: Path, rows: int, of: Path) -> list[object]:
-    """One for each of the `rows` of the embeddings in `of`."""
+def read_labels(path: Path, rows: int, embeddings: Path) -> list[object]:
+    """Read the labels, and raise unless there is one for each row of the embeddings."""
     if path.stat().st_size > LOADED_LIMIT:
         raise BadInput(f"{path} is too large for labels: the limit is 1 GiB.")
     labels = _from_array(path) if path.suffix.lower() == ".npy" else _from_text(path)
     if len(labels) != rows:
         header = " If its first line is a header, remove it." * (len(labels) == rows + 1)
-        raise BadInput(f"{path} has {len(labels):,} values for the {rows:,} rows of {of}.{header}")
+        raise BadInput(
+            f"{path} has {len(labels):,} values for the {rows:,} rows of {embeddings}.{header}"
+        )
     return labels
 
 
 def _from_array(path: Path) -> list[object]:
     try:
         array = np.load(path, mmap_mode="r", allow_pickle=False)
-    except Exception as error:  # NumPy's parser of headers raises many kinds.
+    except Exception as error:  # NumPy's parser of headers raises many exception types.
         if is_short_of_memory(error):
             raise
         raise BadInput(f"{path} could not be read as labels: {error} {_REMEDY}") from error

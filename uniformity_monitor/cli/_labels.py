@@ -1,4 +1,4 @@
-"""Labels and groups from any source, in one spelling so that equal ones form one class."""
+"""Normalises labels and groups from any source, so that equal ones form one class."""
 
 import re
 import unicodedata
@@ -25,7 +25,7 @@ def require_label_key(key: str, names: Sequence[str]) -> None:
 
 
 def label_vector(key: str, values: Sequence[object]) -> list[object]:
-    """The values of a column or key as labels. Gaps would pass for a class of their own."""
+    """Return the values as labels. Raise at a missing one, which would pass for a class."""
     labels = normalised(values)
     for row, value in enumerate(labels, 1):
         if value is None or value == "" or value != value:
@@ -39,13 +39,13 @@ def label_vector(key: str, values: Sequence[object]) -> list[object]:
 
 
 def normalised(values: Iterable[object]) -> list[object]:
-    """Strings and bytes become text in Unicode's composed form, without surrounding spaces."""
+    """Convert strings and bytes to NFC text without surrounding spaces."""
     text = cache(_as_text)
     return [text(value) if isinstance(value, str | bytes) else value for value in values]
 
 
 def spelling_notes(labels: Iterable[object]) -> list[str]:
-    """Notes on normalised labels that are kept apart, although they may mean the same class."""
+    """Return notes on normalised labels that stay separate but may mean the same class."""
     words = dict.fromkeys(label for label in labels if isinstance(label, str))
     alike = defaultdict(list)
     for word in words:

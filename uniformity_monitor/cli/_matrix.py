@@ -1,4 +1,4 @@
-"""What every reader of saved embeddings takes and returns, and the limits that they share."""
+"""The input and output types of every reader of embeddings, and their shared size limits."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -25,7 +25,7 @@ _BUFFER_BYTES = 2**26
 
 @dataclass(frozen=True)
 class Request:
-    """What the options ask of a file. `key` and `labels` each name an array or a column."""
+    """The options for reading a file. `key` and `labels` each name an array or a column."""
 
     key: str | None = None
     labels: str | None = None
@@ -44,10 +44,10 @@ class Matrix:
 
     Attributes:
         shape: The rows and the columns.
-        source: Gives a NumPy array or a tensor for a slice of the rows.
+        source: Returns a NumPy array or a tensor for a slice of the rows.
         notes: Each choice that the reader made, such as a column that it left out.
         labels: One for each row, if the request named a column or a key for them.
-        dimensions: Their names, if each is a column of its own.
+        dimensions: The names of the columns that were read, if the file is a table.
     """
 
     shape: tuple[int, int]
@@ -57,7 +57,7 @@ class Matrix:
     dimensions: tuple[str, ...] = ()
 
     def floats(self, block: slice) -> "Tensor":
-        """A block of rows in float32 or float64, whichever holds its values exactly."""
+        """Return a block of rows as float32, or as float64 if float32 would round them."""
         import torch
 
         values = self.source(block)
@@ -72,13 +72,13 @@ class Matrix:
 
 
 def require_one_order(files: str, first: Sequence[str], second: Sequence[str]) -> None:
-    """Dimensions are matched by place, so the same names in another order would mix them up."""
+    """Raise if the same names are in another order, since dimensions are matched by position."""
     if first != second and sorted(first) == sorted(second):
         raise BadInput(f"{files} have the same columns in different orders. Save them in one.")
 
 
 def require_size(size: int, limit: int, what: str) -> None:
-    """Refuse `size` bytes if they are past `limit`."""
+    """Raise if `size` bytes exceed `limit`."""
     if size > limit:
         remedy = "Save a sample of the rows"
         if size <= MAPPED_LIMIT:

@@ -1,4 +1,4 @@
-"""How many of each sample's nearest neighbours two embeddings of it share."""
+"""Measures how many nearest neighbours two embeddings of the same samples share."""
 
 from dataclasses import dataclass
 
@@ -28,7 +28,7 @@ class Kept:
 
 
 def neighbours_kept(new: Matrix, baseline: Matrix) -> Kept | None:
-    """By cosine, among the samples that both have a usable row for. None if they are too few."""
+    """Compare neighbours by cosine. Return None if too few samples are usable in both."""
     rows, most = new.shape[0], _MOST_VALUES // max(new.shape[1], baseline.shape[1])
     chosen = np.sort(np.random.RandomState(0).permutation(rows)[: min(most, _MOST_SAMPLES)])
     both = [_rows_at(matrix, chosen) for matrix in (new, baseline)]

@@ -1,4 +1,4 @@
-"""The `report` command: runs in, one self-contained HTML page out."""
+"""The `report` command, which compares runs on one self-contained HTML page."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 _PICTURED = 10
-"""So many runs get pictures of their own, which take most of the time and of the page's size."""
+"""How many runs get their own pictures, which take most of the time and of the page's size."""
 _SPARK_POINTS = 50
 _LONGEST_NAME, _LONGEST_VALUE, _SHOWN_SETTINGS = 36, 24, 6
 
@@ -51,7 +51,7 @@ def write_page(
     header = "#", "run", "layer", "status", by, "at the start" * any(row[-1] for row in rows)
     print_table([header, *rows])
     for s in standings:
-        # The status is the whole run's, which the table alone would pin on the compared layer.
+        # The status is the whole run's, but the table suggests that it is the compared layer's.
         if (verdict := s.run.verdict).alert and verdict.alert.layer != s.layer:
             note(f"The status of {s.run.name} comes from another layer: {verdict.cause}.")
     for caveat in caveats(standings):
@@ -93,10 +93,10 @@ def _render(standings: Sequence[Standing], by: str) -> str:
 
 
 def _differences(runs: Sequence[Mapping[str, str]]) -> list[str]:
-    """For each run, those of its hyperparameters that tell it from the others."""
+    """Return, for each run, the hyperparameters that differ from those of the other runs."""
     names = dict.fromkeys(name for run in runs for name in run)
     varied = [name for name in names if len({run[name] for run in runs if name in run}) > 1]
-    # Each run has a folder and a name of its own, which say nothing.
+    # Long values go last: they are mostly folders and names, which differ in every run.
     varied.sort(key=lambda name: max(len(run.get(name, "")) for run in runs) > _LONGEST_VALUE)
     pairs = ([f"{k}={_value(run[k])}" for k in varied if k in run] for run in runs)
     return [", ".join(own[:_SHOWN_SETTINGS]) for own in pairs]
@@ -109,7 +109,7 @@ def _value(text: str) -> str:
 
 
 def _short(text: str, limit: int = _LONGEST_NAME) -> str:
-    """Names tend to differ at the end."""
+    """Shorten `text` in the middle, since names tend to differ at the end."""
     return text if len(text) <= limit else f"{text[: limit // 3]}…{text[-2 * limit // 3 :]}"
 
 
@@ -119,14 +119,14 @@ def _start(standing: Standing, metric: str) -> str:
 
 
 def _columns(reports: Sequence[Report]) -> list[str]:
-    """The metrics that a table shows of these reports, with quality first."""
+    """Return the metrics that a table shows for these reports, with quality first."""
     measured = {name for report in reports for name in report.metrics}
     wanted = [*QUALITIES, *HEADLINES, "centred_effective_rank", "modality_gap"]
     return [name for name in wanted if name in measured]
 
 
 def _spark(reports: Sequence[Report], metric: str) -> str:
-    """The points of a small SVG curve, from zero to the metric's furthest value."""
+    """Return the points of an SVG sparkline, scaled from zero to the metric's extreme."""
     from uniformity_monitor._plots.series import spaced
 
     some = [r for r in spaced(reports, _SPARK_POINTS) if r.n_samples and metric in r.metrics]

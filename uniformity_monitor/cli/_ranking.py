@@ -1,4 +1,4 @@
-"""The order of runs: collapsed ones last, and then by quality or by another metric."""
+"""Ranks runs by quality or by another metric, with the collapsed runs last."""
 
 import math
 from collections.abc import Sequence
@@ -28,7 +28,7 @@ class Standing:
 
     @property
     def evaluations(self) -> list[tuple[str, Report]]:
-        """Those that came beside a fit."""
+        """The reports of standalone evaluations, if the run also has a fit."""
         return [
             (name, report)
             for name, reports in self.run.log.history.items()
@@ -54,7 +54,7 @@ class Standing:
 
 
 def rank(runs: Sequence[LoggedRun], layer: str | None, metric: str | None) -> list[Standing]:
-    """The runs from best to worst. Ties stay in the order given."""
+    """Return the runs from best to worst. Ties stay in the order given."""
     standings = list(map(Standing, runs, _layers(runs, layer)))
     by = metric or usual_metric(standings)
 
@@ -71,14 +71,14 @@ def rank(runs: Sequence[LoggedRun], layer: str | None, metric: str | None) -> li
 
 
 def usual_metric(standings: Sequence[Standing]) -> str:
-    """The quality that every run with usable rows has measured from its start, if there is one."""
+    """Return the quality metric that all usable runs had from the start, or effective_rank."""
     found = [s.quality for s in standings if s.latest.n_samples]
     names = {each.metric if each and each.start is not None else None for each in found}
     return (len(names) == 1 and names.pop()) or "effective_rank"
 
 
 def caveats(standings: Sequence[Standing]) -> list[str]:
-    """Each way in which the runs are not like for like."""
+    """Return a sentence for each difference that makes the runs hard to compare."""
     differences: dict[str, set[object]] = {
         "measured at different layers": {s.layer for s in standings},
         "of different widths, and a wider one has room for more rank": {
@@ -95,7 +95,7 @@ def caveats(standings: Sequence[Standing]) -> list[str]:
 
 
 def _layers(runs: Sequence[LoggedRun], layer: str | None) -> list[str]:
-    """The layer of each run: the one asked for, or a shared one, or else each run's own."""
+    """Return each run's layer: the one asked for, or else a shared one, or else its own."""
     if layer is not None:
         for run in runs:
             run.require_layer(layer)

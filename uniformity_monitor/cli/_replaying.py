@@ -1,4 +1,4 @@
-"""The `replay` command: when the default rules, and changed ones, would have stopped a run."""
+"""The `replay` command, which shows when default or changed rules would have stopped a run."""
 
 import dataclasses
 import re
@@ -38,7 +38,7 @@ def replay_run(
         loaded.require_layer(layer)
         history = {layer: history[layer]}
     for alert in open_alerts(loaded.log.alerts):
-        # Training's own outputs stand in for such a layer, under a name that ends in _train.
+        # An unverified layer is replaced by its training outputs, whose name ends in _train.
         if alert.rule == UNVERIFIED and not alert.layer.endswith("_train") and layer is None:
             note(f"{alert.layer} was unverified, so it is left out, as it was in the run.")
             history = {k: v for k, v in history.items() if k != alert.layer} or history
@@ -73,7 +73,7 @@ def replay_run(
 def choose_rules(
     settings: Sequence[str], thresholds: Sequence[str], without: Sequence[str]
 ) -> list[rules.Rule]:
-    """The default rules as the options change them."""
+    """Return the default rules with the options' changes."""
     chosen: list[Any] = rules.default_rules()
     names = [rule.name for rule in chosen]
     if unknown := [name for name in without if name not in names]:
@@ -112,7 +112,7 @@ def _settings(rule: Any) -> dict[str, Any]:
 
 
 def _value(text: str) -> Any:
-    """A number if it is one. The rule itself says what is wrong with anything else."""
+    """Parse a number, or return the text so that the rule can say what is wrong with it."""
     for kind in (int, float):
         with suppress(ValueError):
             return kind(text)

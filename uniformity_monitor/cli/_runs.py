@@ -1,4 +1,4 @@
-"""Finished or running runs, from JSONL logs or from MLflow."""
+"""Loads finished or running runs from JSONL logs or from MLflow."""
 
 import os
 import re
@@ -62,7 +62,7 @@ class LoggedRun:
 
 
 def load_runs(sources: Sequence[str], tracking_uri: str | None) -> list[LoggedRun]:
-    """The runs, once each and under distinct names."""
+    """Load each run once, and give the runs distinct names."""
     sources = list(dict.fromkeys(sources))
     paths = [source for source in sources if Path(source).is_file()]
     for source in sources:
@@ -86,7 +86,7 @@ def load_runs(sources: Sequence[str], tracking_uri: str | None) -> list[LoggedRu
 
 
 def _short_names(paths: Sequence[str]) -> list[str]:
-    """The parts in which the paths differ, since loggers give every log the same file name."""
+    """Return the parts in which the paths differ, since every log has the same file name."""
     parts = [list(Path(os.path.abspath(path)).with_suffix("").parts) for path in paths]
     parts = [p[:-1] if p[-1] == "uniformity_monitor" and len(p) > 2 else p for p in parts]
     for end in (0, -1):
@@ -157,14 +157,14 @@ def _from_mlflow(run_id: str, tracking_uri: str | None) -> LoggedRun:
 
 
 def _first_cause(error: BaseException) -> str:
-    """Such as "Connection refused", which each layer above wraps in more words."""
+    """Return the innermost error's message, such as "Connection refused"."""
     while earlier := error.__cause__ or error.__context__:
         error = earlier
     return str(error).split("\n")[0][:300].rstrip(".")
 
 
 def _require_store(uri: str, run_id: str) -> None:
-    """MLflow creates any local store that it is pointed at, so look before it does."""
+    """Raise if a local store does not exist, since MLflow would otherwise create it."""
     parsed = urlparse(uri)
     if parsed.scheme.partition("+")[0] == "sqlite":
         found = _is_mlflow_database(Path(uri.partition(":///")[2].partition("?")[0]))

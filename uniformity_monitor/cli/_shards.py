@@ -1,4 +1,4 @@
-"""A folder of files as one matrix."""
+"""Reads a folder of files as one matrix."""
 
 import re
 from collections.abc import Callable, Sequence
@@ -13,7 +13,7 @@ from uniformity_monitor.cli._matrix import Matrix, require_one_order
 
 
 def shards_in(folder: Path) -> list[Path]:
-    """Its files of a known format, with `part-2` before `part-10`. Spark's `_*` are no data."""
+    """Return the folder's data files, with `part-2` before `part-10` and without Spark's `_*`."""
     files = [p for p in folder.iterdir() if p.is_file() and not p.name.startswith((".", "_"))]
     shards = sorted((p for p in files if p.suffix.lower() in FORMATS), key=_natural)
     suffixes = sorted({shard.suffix.lower() for shard in shards})
@@ -28,7 +28,7 @@ def shards_in(folder: Path) -> list[Path]:
 
 
 def joined(shards: Sequence[Path], read: Callable[[Path], Matrix]) -> Matrix:
-    """Only one shard is open at a time, since a reader may load all of it."""
+    """Concatenate the shards. Only one is open at a time, since a reader may load it whole."""
     opened = lru_cache(1)(read)
     shapes: list[tuple[int, int]] = []
     notes: dict[str, None] = {}

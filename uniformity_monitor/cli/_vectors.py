@@ -1,4 +1,4 @@
-"""A value that holds a whole vector, and a column of such values as a matrix."""
+"""Parses a value that holds a whole vector, and stacks a column of them into a matrix."""
 
 import re
 from array import array
@@ -23,7 +23,7 @@ EMBEDDING_NAME = re.compile(r"(?:.*[ _.-])?(?:emb|embedding|vec|vector|feature)s
 _BRACKETS = re.compile(r"(?:[\w.]+\()?\[\[?([^\[\]]*)\]\]?(?:,[^\[\]]*\)|\))?|[({]([^(){}]*)[)}]")
 # How NumPy 2 and torch print the items of list(row).
 _SCALAR = re.compile(r"\b(?:np\.\w+|tensor)\(([^()\[]*)\)")
-# One kind for each vector, so that a decimal comma is never taken for a separator.
+# A vector has one kind of separator, so that a decimal comma is never taken for a separator.
 _SEPARATORS = tuple(map(re.compile, (";", r"\|", r",\s+", ",", r"\s+")))
 _FRACTION = re.compile(r"\d[.,]\d")
 # How pandas, R, spreadsheets and databases write a missing value.
@@ -35,14 +35,14 @@ def is_missing(cell: str) -> bool:
 
 
 def is_gap(value: object) -> bool:
-    """Whether the value is how a writer marks a row with no vector."""
+    """Return whether the value marks a row that has no vector."""
     if isinstance(value, str):
         return is_missing(value) or value.strip().lower() in ("nan", "none", "[]")
     return value is None or value == [] or value != value
 
 
 def as_vector(value: object) -> NDArray[Any] | None:
-    """The numbers in a list or in its printed form. Whole numbers keep an integer type."""
+    """Convert a list or its printed form to an array. Whole numbers keep an integer type."""
     if isinstance(value, str):
         return _parse(value.strip())
     if not isinstance(value, list):
@@ -58,7 +58,7 @@ def as_vector(value: object) -> NDArray[Any] | None:
 
 
 def is_abbreviated(value: object) -> bool:
-    """Whether NumPy or torch printed only the ends of a vector."""
+    """Return whether NumPy or torch printed only the ends of a vector."""
     return (
         isinstance(value, str)
         and "..." in value
@@ -67,7 +67,7 @@ def is_abbreviated(value: object) -> bool:
 
 
 def hidden_width(name: str, value: object) -> int:
-    """Roughly how many dimensions a value would hold, if it is a vector in an unknown form."""
+    """Estimate how many dimensions a value holds, if it is a vector in an unknown form."""
     text = value if isinstance(value, str | bytes) else repr(value)
     fractions = len(_FRACTION.findall(text)) if isinstance(text, str) else 0
     # Bytes and base64 show nothing of what they hold, so only the name can tell.
@@ -98,7 +98,7 @@ def ragged(where: str, length: int, width: int) -> BadInput:
 def stack(
     name: str, values: Iterable[tuple[str, object]], width: int = 0
 ) -> tuple[NDArray[np.float64], int]:
-    """The matrix of (place, value) pairs, and the count of its gaps, which become rows of NaN."""
+    """Stack (location, value) pairs. Return the matrix and how many gaps became rows of NaN."""
     numbers, filled = array("d"), bytearray()
     for place, value in values:
         filled.append(not is_gap(value))
@@ -115,7 +115,7 @@ def stack(
 
 
 def with_gaps(vectors: NDArray[Any], filled: NDArray[np.bool_]) -> NDArray[Any]:
-    """A gap keeps its row, so that labels and a second view stay in step."""
+    """Insert a row of NaN for each gap, so that labels and a second view stay aligned."""
     if filled.all():
         return vectors
     matrix = np.full((len(filled), vectors.shape[1]), np.nan, np.result_type(vectors, np.float32))

@@ -1,4 +1,4 @@
-"""What `inspect` prints: reports, and the verdict on each alone or beside a baseline."""
+"""Prints the reports of `inspect`, and the verdict on each alone or against a baseline."""
 
 from __future__ import annotations
 
@@ -49,6 +49,7 @@ def show(reports: Mapping[str, Report], as_json: bool) -> None:
 def show_beside_the_last(
     reports: Mapping[str, Report], kept: Mapping[str, Kept | None], as_json: bool
 ) -> list[Status]:
+    """Print each report against the last one, which is the baseline, and return the statuses."""
     *_, (baseline_name, baseline) = reports.items()
     if not as_json:
         click.echo(side_by_side({baseline_name: baseline, **reports}))

@@ -1,4 +1,4 @@
-"""Parquet and Arrow IPC. One pass checks every row, and a second hands over a block at a time."""
+"""Reads Parquet and Arrow IPC. One pass checks every row, and a second yields blocks of rows."""
 
 import math
 from collections.abc import Callable, Iterator, Sequence
@@ -24,7 +24,7 @@ from uniformity_monitor.cli._matrix import (
 from uniformity_monitor.cli._vectors import SAMPLE_ROWS
 
 Batches = Callable[[Sequence[str] | None, int], Iterator[Any]]
-"""Record batches of at most so many rows, with at least these columns."""
+"""Given column names and a row count, yields record batches of at most that many rows."""
 
 _BATCH_VALUES = 2**21
 _END_OF_STREAM = b"\xff\xff\xff\xff\0\0\0\0"
@@ -50,7 +50,7 @@ def read_parquet(path: Path, request: Request) -> Matrix:
 
 
 def read_arrow(path: Path, request: Request) -> Matrix:
-    """An IPC file, which Feather is, or a stream, as Hugging Face datasets saves."""
+    """Read an IPC file such as Feather, or a stream such as Hugging Face datasets saves."""
     require_extra("pyarrow", "arrow", "Reading Arrow")
     import pyarrow as pa
 
@@ -102,7 +102,7 @@ def _read(path: Path, kind: str, batches: Batches, request: Request) -> Matrix:
 
 
 def _require_small_batches(metadata: Any, rows: int, fields: tuple[str, ...] | None) -> None:
-    """Repeated values compress to almost nothing, so the file's size says little."""
+    """Raise if a decompressed batch is too large. Repeated values compress to almost nothing."""
     for group in map(metadata.row_group, range(metadata.num_row_groups)):
         chunks = map(group.column, range(group.num_columns))
         values = sum(
@@ -113,7 +113,7 @@ def _require_small_batches(metadata: Any, rows: int, fields: tuple[str, ...] | N
 
 
 def _columns(batch: Any) -> dict[str, Any]:
-    """The arrays of a batch, with those inside a struct under names such as `a.b`."""
+    """Return a batch's arrays by name, with those in a struct under names such as `a.b`."""
     import pyarrow as pa
 
     def leaves(name: str, array: Any) -> Iterator[tuple[str, Any]]:
@@ -141,7 +141,7 @@ def _sample(batches: Iterator[Any]) -> dict[str, list[Any]]:
     floats, rows = set(), 0
     for batch in batches:
         for name, array in _columns(batch).items():
-            # Not every time has a Python value.
+            # Not every timestamp can be converted to a Python value.
             values = ["a time"] if pa.types.is_temporal(array.type) else array.to_pylist()
             sample.setdefault(name, []).extend(values)
             if _is_list(array.type) and pa.types.is_floating(array.type.value_type):
@@ -169,7 +169,7 @@ def _is_number(kind: Any) -> bool:
 def _block(
     columns: dict[str, Any], chosen: Candidate, start: int, width: int
 ) -> tuple[NDArray[Any], int]:
-    """The rows of one batch, and how many are gaps. `width` is 0 until a vector has been seen."""
+    """Return a batch's rows and its number of gaps. `width` is 0 until a vector is seen."""
     names = chosen.names
     if chosen.dimensions:
         if wrong := [name for name in names if not _is_number(columns[name].type)]:
@@ -192,7 +192,7 @@ def _block(
 
 
 def _in_order(blocks: Callable[[], Iterator[NDArray[Any]]], rows: int) -> Callable[[slice], Any]:
-    """Slices of rows that can only be read from the front. Going back starts again."""
+    """Return a function that slices rows out of a stream, and restarts it to go back."""
     remaining, held, first = blocks(), np.empty((0, 0)), 0
 
     def source(block: slice) -> Any:

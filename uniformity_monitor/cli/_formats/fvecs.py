@@ -1,4 +1,4 @@
-""".fvecs: each row is its length as an int32, and then that many float32 values."""
+"""Reads .fvecs, where each row is its length as an int32, and then that many float32 values."""
 
 from pathlib import Path
 from typing import Any
@@ -10,7 +10,7 @@ from uniformity_monitor.cli._matrix import MAPPED_LIMIT, Matrix, Request, requir
 
 
 def read_fvecs(path: Path, request: Request) -> Matrix:
-    """The rows of an .fvecs file, memory-mapped."""
+    """Memory-map the rows of an .fvecs file."""
     size = path.stat().st_size
     require_size(size, MAPPED_LIMIT, "The file")
     with path.open("rb") as file:

@@ -1,4 +1,4 @@
-"""HDF5: one dataset, from any group. Nothing that lies in another file is opened."""
+"""Reads one HDF5 dataset, from any group. Data that is stored in another file is never opened."""
 
 import math
 from pathlib import Path
@@ -23,7 +23,7 @@ _PACKED = "holds records or rows of varying length. Save the vectors as an N×d 
 
 
 def read_hdf5(path: Path, request: Request) -> Matrix:
-    """A dataset of an HDF5 file, read block by block."""
+    """Open a dataset of an HDF5 file, to be read block by block."""
     require_extra("h5py", "hdf5", "Reading HDF5")
     import h5py
 
@@ -31,7 +31,7 @@ def read_hdf5(path: Path, request: Request) -> Matrix:
     with reading("HDF5"), h5py.File(path, "r") as file:
         entries, unreadable = _contents(file)
         for name, why in unreadable.items():
-            # With no key, it may be the embedding, and the only matrix something else.
+            # With no key, the unreadable dataset may be the embedding, and not the only matrix.
             if key is None or name in (key, label_key):
                 others = listing([repr(other) for other in entries])
                 choice = f", or choose with --key among {others}" * bool(others and key is None)
@@ -66,7 +66,7 @@ def _chunk_bytes(data: Any) -> int:
 
 
 def _contents(file: Any) -> tuple[dict[str, Entry], dict[str, str]]:
-    """The datasets, and the reason for each name that may hold vectors out of reach."""
+    """Return the readable datasets, and the reason why each other one cannot be read."""
     import h5py
 
     names: list[bytes] = []

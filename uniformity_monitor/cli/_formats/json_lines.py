@@ -1,4 +1,4 @@
-"""JSON Lines: an object or a bare array on each line. Nested fields have names such as `a.b`."""
+"""Reads JSON Lines: an object or an array on each line. Nested fields have names such as `a.b`."""
 
 import json
 from collections import defaultdict
@@ -16,7 +16,7 @@ from uniformity_monitor.cli._vectors import SAMPLE_ROWS, gap_notes, stack
 
 
 def read_json_lines(path: Path, request: Request) -> Matrix:
-    """The vectors in one field of each line, in memory."""
+    """Load the vector on each line."""
     require_size(path.stat().st_size, LOADED_LIMIT, "The file")
     sample = defaultdict(list)
     for _, record in islice(_records(path), SAMPLE_ROWS):

@@ -52,7 +52,7 @@ def find_labels(
 def _find_among_whole_numbers(
     values: Mapping[Column, Values], kept: Collection[Column]
 ) -> tuple[dict[Column, str], list[str]]:
-    """In quantised embeddings, only a label's position and range can reveal it."""
+    """Find a label in quantised embeddings, where only its position and range reveal it."""
     columns, reasons = list(values), {}
     if len(columns) < 3:
         return {}, []
@@ -70,7 +70,7 @@ def _find_among_whole_numbers(
 
 
 def _has_word_name(column: Column) -> bool:
-    """pandas' default names 0, 1, 2... say nothing about what a column holds."""
+    """Return whether the column has a name other than pandas' default 0, 1, 2..."""
     return bool(column.name and not column.name.isdigit())
 
 
