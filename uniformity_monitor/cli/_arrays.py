@@ -13,7 +13,7 @@ from typing import IO, Any
 import numpy as np
 
 from uniformity_monitor.cli._console import BadInput, listing
-from uniformity_monitor.cli._labels import label_vector, require_label_key
+from uniformity_monitor.cli._labels import as_label_list, require_label_key
 from uniformity_monitor.cli._matrix import (
     LOADED_LIMIT,
     MAPPED_LIMIT,
@@ -25,7 +25,7 @@ from uniformity_monitor.cli._matrix import (
 
 
 @dataclass(frozen=True)
-class Entry:
+class ArrayInfo:
     """The shape and type of an array, from its header."""
 
     shape: tuple[int, ...]
@@ -47,7 +47,7 @@ def read_npy(path: Path, request: Request) -> Matrix:
         with path.open("rb") as file:
             entry, size = _npy_header(file)
             _require_matrix(entry)
-            _require_whole(size, stored=path.stat().st_size - file.tell())
+            _require_promised_size(size, stored=path.stat().st_size - file.tell())
         require_size(size, MAPPED_LIMIT, "The array")
         return as_matrix(entry, np.load(path, mmap_mode="r", allow_pickle=False).__getitem__)
 
@@ -65,15 +65,15 @@ def read_npz(path: Path, request: Request) -> Matrix:
             with archive.open(member) as file:
                 entries[name], size = _npy_header(file)
                 sizes[name] = size, member.file_size - file.tell()
-        key, notes = choose_entry(entries, request.key)
+        key, notes = choose_array(entries, request.key)
 
         def load(name: str) -> Any:
-            _require_whole(*sizes[name])
+            _require_promised_size(*sizes[name])
             require_size(sizes[name][0], LOADED_LIMIT, f"Decompressed, the array {name!r}")
             with archive.open(members[name]) as file:
                 return np.lib.format.read_array(file, allow_pickle=False)
 
-        labels = labels_at(request.labels, entries, entries[key], load)
+        labels = load_labels(request.labels, entries, entries[key], load)
         return as_matrix(entries[key], load(key).__getitem__, notes, labels)
 
 
@@ -85,10 +85,10 @@ def read_torch(path: Path, request: Request) -> Matrix:
         parts = dict(_named_parts(_load_weights(path, mappable), (), set()))
         tensors = {name: part for name, part in parts.items() if not isinstance(part, list)}
         entries = {
-            name: Entry(tuple(t.shape), str(t.dtype).removeprefix("torch."), not t.is_complex())
+            name: ArrayInfo(tuple(t.shape), str(t.dtype).removeprefix("torch."), not t.is_complex())
             for name, t in tensors.items()
         }
-        key, notes = choose_entry(entries, request.key)
+        key, notes = choose_array(entries, request.key)
         tensor = tensors[key].detach()
         if tensor.is_meta:
             raise BadInput("The tensor is on the meta device, so it has no values.")
@@ -96,8 +96,10 @@ def read_torch(path: Path, request: Request) -> Matrix:
         if (dense := tensor.numel() * tensor.element_size()) > size:
             require_size(dense, LOADED_LIMIT, "Expanded, the tensor")
         tensor = tensor.dequantize() if tensor.is_quantized else tensor.to_dense()
-        lists = {name: Entry((len(parts[name]),), "list", False) for name in parts.keys() - tensors}
-        labels = labels_at(request.labels, entries | lists, entries[key], parts.__getitem__)
+        lists = {
+            name: ArrayInfo((len(parts[name]),), "list", False) for name in parts.keys() - tensors
+        }
+        labels = load_labels(request.labels, entries | lists, entries[key], parts.__getitem__)
         return as_matrix(entries[key], tensor.__getitem__, notes, labels)
 
 
@@ -112,16 +114,16 @@ def read_safetensors(path: Path, request: Request) -> Matrix:
             names = file.keys()
             slices = {name: file.get_slice(name) for name in names}
         entries = {
-            name: Entry(tuple(s.get_shape()), s.get_dtype(), not s.get_dtype().startswith("C"))
+            name: ArrayInfo(tuple(s.get_shape()), s.get_dtype(), not s.get_dtype().startswith("C"))
             for name, s in slices.items()
         }
-        key, notes = choose_entry(entries, request.key)
+        key, notes = choose_array(entries, request.key)
         with safe_open(path, framework="pt") as file:
-            labels = labels_at(request.labels, entries, entries[key], file.get_tensor)
+            labels = load_labels(request.labels, entries, entries[key], file.get_tensor)
             return as_matrix(entries[key], file.get_tensor(key).__getitem__, notes, labels)
 
 
-def _npy_header(file: IO[bytes]) -> tuple[Entry, int]:
+def _npy_header(file: IO[bytes]) -> tuple[ArrayInfo, int]:
     """Read a .npy header, and return the array's description and its size in bytes."""
     npy = np.lib.format
     first_version = npy.read_magic(file) == (1, 0)
@@ -133,10 +135,10 @@ def _npy_header(file: IO[bytes]) -> tuple[Entry, int]:
         file.seek(-4, 1)
     read = npy.read_array_header_1_0 if first_version else npy.read_array_header_2_0
     shape, _, dtype = read(file)
-    return Entry(shape, dtype.name, dtype.kind in "biuf"), math.prod(shape) * dtype.itemsize
+    return ArrayInfo(shape, dtype.name, dtype.kind in "biuf"), math.prod(shape) * dtype.itemsize
 
 
-def _require_whole(promised: int, stored: int) -> None:
+def _require_promised_size(promised: int, stored: int) -> None:
     sizes = f"its header promises {promised:,} bytes of data, and it holds {stored:,}"
     if stored < promised:
         raise BadInput(f"The array is truncated: {sizes}. Save or copy it again.")
@@ -195,7 +197,7 @@ def _named_parts(
             yield from _named_parts(child, (*path, name), seen)
 
 
-def choose_entry(entries: Mapping[str, Entry], key: str | None) -> tuple[str, tuple[str, ...]]:
+def choose_array(entries: Mapping[str, ArrayInfo], key: str | None) -> tuple[str, tuple[str, ...]]:
     """Return the key of the array to read, and a note if it was chosen among several."""
     if not entries:
         raise BadInput("The file holds no arrays. Save the embeddings as an N×d matrix.")
@@ -218,8 +220,8 @@ def choose_entry(entries: Mapping[str, Entry], key: str | None) -> tuple[str, tu
     return key, notes
 
 
-def labels_at(
-    key: str | None, entries: Mapping[str, Entry], matrix: Entry, load: Callable[[str], Any]
+def load_labels(
+    key: str | None, entries: Mapping[str, ArrayInfo], matrix: ArrayInfo, load: Callable[[str], Any]
 ) -> list[object] | None:
     """Load the labels under `key`, after checking their shape."""
     if key is None:
@@ -233,10 +235,10 @@ def labels_at(
         )
     require_size(rows * 8, LOADED_LIMIT, f"In memory, {key!r}")
     values = load(key)
-    return label_vector(key, values if isinstance(values, list) else values.reshape(-1).tolist())
+    return as_label_list(key, values if isinstance(values, list) else values.reshape(-1).tolist())
 
 
-def _require_matrix(entry: Entry) -> None:
+def _require_matrix(entry: ArrayInfo) -> None:
     if entry.dtype == "object":
         raise BadInput(
             "The array holds pickled Python objects, which are never loaded, since that can run "
@@ -252,7 +254,7 @@ def _require_matrix(entry: Entry) -> None:
 
 
 def as_matrix(
-    entry: Entry,
+    entry: ArrayInfo,
     source: Callable[[slice], Any],
     notes: tuple[str, ...] = (),
     labels: list[object] | None = None,

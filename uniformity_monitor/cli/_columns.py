@@ -13,7 +13,7 @@ from uniformity_monitor.cli import _vectors as vectors
 from uniformity_monitor.cli._console import BadInput, listing
 from uniformity_monitor.cli._labels import require_label_key
 from uniformity_monitor.cli._matrix import Request
-from uniformity_monitor.cli._vectors import SHORT
+from uniformity_monitor.cli._vectors import SHORT_LIST
 
 UNSEEN = object()
 """Stands for the vectors of a column whose type promises them, if the first rows have none."""
@@ -82,7 +82,7 @@ class Candidate:
 
     @property
     def is_short(self) -> bool:
-        return 0 < self.width <= SHORT
+        return 0 < self.width <= SHORT_LIST
 
     def __str__(self) -> str:
         kind = "columns" if self.dimensions else "integers" if self.whole else "floats"
@@ -117,7 +117,7 @@ def choose_embedding(
         reasons = {c: why for c, why in _metadata(usable, set(kept)).items() if c not in kept}
         reasons |= dict.fromkeys(dropped, "named in an option")
         reasons |= {label: "the labels or groups"} if label else {}
-        return without(columns, reasons, [])
+        return leave_out(columns, reasons, [])
     else:
         _require_clear_choice(rivals, usable, columns)
     if len(rivals) > 1:
@@ -149,7 +149,7 @@ def choose_field(
     return choose_embedding(list(columns.values()), label, request, is_text=False)
 
 
-def without(
+def leave_out(
     columns: Sequence[Column], reasons: Mapping[Column, str], notes: Sequence[str]
 ) -> tuple[Candidate, list[str]]:
     """Return the columns that have no reason to be left out, and `notes` plus one per reason."""
@@ -220,7 +220,7 @@ def _numbered_groups(columns: Iterable[Column]) -> list[Candidate]:
 
 def _plausible(lists: list[Candidate], groups: list[Candidate]) -> list[Candidate]:
     """Return the candidates that are not plainly something else, such as a box or token ids."""
-    widest = max((c.width or SHORT + 1 for c in lists + groups), default=0)
+    widest = max((c.width or SHORT_LIST + 1 for c in lists + groups), default=0)
     rivals = [group for group in groups if not group.is_short or group.width == widest]
     has_wide_group = any(not group.is_short for group in groups)
     rivals += [c for c in lists if not (has_wide_group and c.is_short)]
@@ -263,8 +263,8 @@ def _require_no_unreadable_vectors(columns: Iterable[Column], width: int) -> Non
     for column in columns:
         if column.is_numeric or not column.values or as_vector_column(column):
             continue
-        if median_low(vectors.hidden_width(column.key, v) for v in column.values[:20]) > width:
-            error = vectors.unreadable(f"Column {column.key!r}", column.values[0])
+        if median_low(vectors.estimated_width(column.key, v) for v in column.values[:20]) > width:
+            error = vectors.unreadable_error(f"Column {column.key!r}", column.values[0])
             raise BadInput(f"{error} If it is not the embedding, pass --drop {column.key!r}.")
 
 

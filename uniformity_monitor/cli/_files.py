@@ -13,21 +13,21 @@ from uniformity_monitor.cli._console import BadInput, listing
 from uniformity_monitor.cli._formats import FORMATS
 from uniformity_monitor.cli._labels import require_label_key
 from uniformity_monitor.cli._matrix import Matrix, Request
-from uniformity_monitor.cli._shards import joined, shards_in
+from uniformity_monitor.cli._shards import join_shards, shards_in
 
 
 def read_matrix(path: Path, request: Request) -> Matrix:
     """Read the embeddings in a file, or in a folder of shards."""
     read = partial(_read_file, request=request)
-    matrix = joined(shards_in(path), read) if path.is_dir() else read(path)
-    with _naming(path):
+    matrix = join_shards(shards_in(path), read) if path.is_dir() else read(path)
+    with _errors_prefixed_with(path):
         _require_measurable(*matrix.shape)
     return matrix
 
 
 def _read_file(path: Path, request: Request) -> Matrix:
     suffix = path.suffix.lower()
-    with _naming(path):
+    with _errors_prefixed_with(path):
         if not path.is_file():
             raise BadInput("This is not a regular file. Save the embeddings to one first.")
         if not path.stat().st_size:
@@ -42,17 +42,17 @@ def _read_file(path: Path, request: Request) -> Matrix:
             require_label_key(request.labels, ())
 
     def source(block: slice) -> Any:
-        with _naming(path):
+        with _errors_prefixed_with(path):
             return matrix.source(block)
 
     return replace(matrix, source=source)
 
 
-def is_container(path: Path) -> bool:
+def has_keys(path: Path) -> bool:
     """Return whether the file has arrays or columns of vectors that --key can name."""
     path = _first_file(path)
     form = FORMATS.get(path.suffix.lower())
-    with _naming(path):
+    with _errors_prefixed_with(path):
         return form is not None and form.has_keys(path)
 
 
@@ -67,7 +67,7 @@ def _first_file(path: Path) -> Path:
 
 
 @contextmanager
-def _naming(path: Path) -> Iterator[None]:
+def _errors_prefixed_with(path: Path) -> Iterator[None]:
     try:
         yield
     except (BadInput, MissingExtraError) as error:

@@ -12,18 +12,18 @@ from uniformity_monitor._core.parts import FEWEST_IN_A_GROUP
 from uniformity_monitor._measure.limits import most_rows, why_too_large
 from uniformity_monitor._text.tables import status_alone
 from uniformity_monitor.cli._console import BadInput, note, require_writable
-from uniformity_monitor.cli._files import is_container, is_table, read_matrix
+from uniformity_monitor.cli._files import has_keys, is_table, read_matrix
 from uniformity_monitor.cli._label_files import read_labels
 from uniformity_monitor.cli._labels import spelling_notes
-from uniformity_monitor.cli._matrix import Matrix, Request, require_one_order
-from uniformity_monitor.cli._verdicts import show, show_beside_the_last
+from uniformity_monitor.cli._matrix import Matrix, Request, require_same_order
+from uniformity_monitor.cli._verdicts import show, show_against_baseline
 from uniformity_monitor.report import Report
 from uniformity_monitor.rules._status import Status
 
 Views = list[tuple[Path, str | None]]
 
 _BLOCK_VALUES = 2**22
-_PICTURES = (".png", ".pdf", ".svg")
+_PLOT_SUFFIXES = (".png", ".pdf", ".svg")
 
 
 def inspect_files(
@@ -58,23 +58,23 @@ def inspect_files(
     files = [*files, *earlier]
     seconds = [*[second_view] * (len(files) - len(earlier)), *[baseline_second_view] * len(earlier)]
     # In a mixed list, the key is for the files that have keys.
-    keyed = [file for file in files if key is not None and is_container(file)] or files
+    keyed = [file for file in files if key is not None and has_keys(file)] or files
     views = [
         _views(file, key if file in keyed else None, second, second_key)
         for file, second in zip(files, seconds, strict=True)
     ]
     paths = [*files, *filter(None, seconds)]
     request = Request(None, None, header, keep, drop)
-    if request.shapes_a_table and not any(map(is_table, paths)):
+    if request.has_table_options and not any(map(is_table, paths)):
         raise BadInput(f"--header, --keep and --drop are for tables, and {files[0]} is not one.")
     paths += [Path(name) for name in (labels, groups) if name and _is_file(name)]
-    pictures = _pictures(plot, len(files), paths) if plot else []
+    pictures = _plot_paths(plot, len(files), paths) if plot else []
 
     reports, comparisons = {}, {}
-    start = _read(views[-1], request, labels, groups, may_lack=True) if baseline else None
+    start = _read(views[-1], request, labels, groups, is_baseline=True) if baseline else None
     for name, own in zip(names[: len(files) - len(earlier)], views, strict=False):
         samples = _read(own, request, labels, groups)
-        start = start and _of_the_same(start, samples)
+        start = start and _match_baseline(start, samples)
         reports[name] = _report(samples, labels, groups)
         if start:
             from uniformity_monitor.cli._neighbours import neighbours_kept
@@ -89,7 +89,7 @@ def inspect_files(
         if picture != plot:
             note(f"Saved the spectrum of {name} as {picture}.")
     if start:
-        return show_beside_the_last(reports, comparisons, as_json)
+        return show_against_baseline(reports, comparisons, as_json)
     show(reports, as_json)
     return [status_alone(report) for report in reports.values()]
 
@@ -108,7 +108,7 @@ def _read(
     labels: str | None,
     groups: str | None,
     *,
-    may_lack: bool = False,
+    is_baseline: bool = False,
 ) -> _Samples:
     """Read the views, labels and groups. A baseline can fall back on the new file's labels."""
     (path, key), *others = views
@@ -116,17 +116,17 @@ def _read(
     try:
         # A reader takes one such column at a time, and must take neither for a dimension.
         reads = {
-            name: read_matrix(path, _taking(name, own, replace(request, key=key), path))
+            name: read_matrix(path, _request_for_label(name, own, replace(request, key=key), path))
             for name in own or [""]
         }
     except BadInput:
-        if not (may_lack and own):
+        if not (is_baseline and own):
             raise
         return _read(views, request, None, None)
     first = next(iter(reads.values()))
     matrices = [first, *(read_matrix(path, replace(request, key=key)) for path, key in others)]
     for (where, _), matrix in zip(views, matrices, strict=True):
-        require_one_order(f"{where} and {path}", matrix.dimensions, first.dimensions)
+        require_same_order(f"{where} and {path}", matrix.dimensions, first.dimensions)
         for text in matrix.notes:
             note(f"{where}: {text}")
 
@@ -137,14 +137,14 @@ def _read(
         is_own = name in own
         values = reads[name].labels if is_own else read_labels(Path(name), first.shape[0], path)
         # A baseline is measured with the new file's values, which have had their notes.
-        for text in () if may_lack else spelling_notes(values or ()):
+        for text in () if is_baseline else spelling_notes(values or ()):
             note(f"{path}: {name!r}: {text}" if is_own else f"{name}: {text}")
         return values
 
     return _Samples(path, matrices, values_of(labels or None), values_of(groups or None))
 
 
-def _of_the_same(baseline: _Samples, new: _Samples) -> _Samples:
+def _match_baseline(baseline: _Samples, new: _Samples) -> _Samples:
     """Give the baseline the new file's labels and groups, and raise if their samples differ."""
     rows, own_rows = (each.matrices[0].shape[0] for each in (new, baseline))
     remedy = "A baseline must hold the same samples, row for row."
@@ -171,7 +171,7 @@ def _report(samples: _Samples, labels: str | None, groups: str | None) -> Report
     return report
 
 
-def _taking(name: str, among: Sequence[str], request: Request, path: Path) -> Request:
+def _request_for_label(name: str, among: Sequence[str], request: Request, path: Path) -> Request:
     others = [other for other in among if other != name and is_table(path)]
     return replace(request, labels=name or None, drop=(*request.drop, *others))
 
@@ -191,9 +191,9 @@ def _is_file(name: str) -> bool:
     return os.path.exists(name) and not os.path.isdir(name)
 
 
-def _pictures(plot: Path, count: int, inputs: Sequence[Path]) -> list[Path]:
-    if plot.suffix.lower() not in _PICTURES:
-        raise BadInput(f"--plot needs a name that ends in {' or '.join(_PICTURES)}: {plot}.")
+def _plot_paths(plot: Path, count: int, inputs: Sequence[Path]) -> list[Path]:
+    if plot.suffix.lower() not in _PLOT_SUFFIXES:
+        raise BadInput(f"--plot needs a name that ends in {' or '.join(_PLOT_SUFFIXES)}: {plot}.")
     numbered = [plot.with_stem(f"{plot.stem}-{place + 1}") for place in range(count)]
     pictures = numbered if count > 1 else [plot]
     for picture in pictures:
@@ -249,10 +249,10 @@ def _views(file: Path, key: str | None, second_view: Path | None, second_key: st
     if second_key is not None:
         views.append((second_view or file, second_key))
     elif second_view:
-        if second_view.samefile(file) and is_container(file):
+        if second_view.samefile(file) and has_keys(file):
             raise BadInput("Both views are in one file. Name them with --key and --second-key.")
-        views.append((second_view, key if is_container(second_view) else None))
+        views.append((second_view, key if has_keys(second_view) else None))
     for path, name in views:
-        if name is not None and not is_container(path):
+        if name is not None and not has_keys(path):
             raise BadInput(f"{path} holds one matrix and no keys. Leave out the key {name!r}.")
     return views

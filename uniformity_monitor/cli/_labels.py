@@ -24,7 +24,7 @@ def require_label_key(key: str, names: Sequence[str]) -> None:
         )
 
 
-def label_vector(key: str, values: Sequence[object]) -> list[object]:
+def as_label_list(key: str, values: Sequence[object]) -> list[object]:
     """Return the values as labels. Raise at a missing one, which would pass for a class."""
     labels = normalised(values)
     for row, value in enumerate(labels, 1):

@@ -34,7 +34,7 @@ class Request:
     drop: Sequence[str] = ()
 
     @property
-    def shapes_a_table(self) -> bool:
+    def has_table_options(self) -> bool:
         return self.header is not None or bool(self.keep or self.drop)
 
 
@@ -71,7 +71,7 @@ class Matrix:
         return z
 
 
-def require_one_order(files: str, first: Sequence[str], second: Sequence[str]) -> None:
+def require_same_order(files: str, first: Sequence[str], second: Sequence[str]) -> None:
     """Raise if the same names are in another order, since dimensions are matched by position."""
     if first != second and sorted(first) == sorted(second):
         raise BadInput(f"{files} have the same columns in different orders. Save them in one.")

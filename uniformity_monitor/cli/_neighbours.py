@@ -15,7 +15,7 @@ _MOST_SAMPLES, _MOST_VALUES, _BLOCK_VALUES = 4096, 2**25, 2**22
 
 
 @dataclass(frozen=True)
-class Kept:
+class NeighbourOverlap:
     share: float
     chance: float
     samples: int
@@ -27,7 +27,7 @@ class Kept:
         )
 
 
-def neighbours_kept(new: Matrix, baseline: Matrix) -> Kept | None:
+def neighbours_kept(new: Matrix, baseline: Matrix) -> NeighbourOverlap | None:
     """Compare neighbours by cosine. Return None if too few samples are usable in both."""
     rows, most = new.shape[0], _MOST_VALUES // max(new.shape[1], baseline.shape[1])
     chosen = np.sort(np.random.RandomState(0).permutation(rows)[: min(most, _MOST_SAMPLES)])
@@ -37,7 +37,7 @@ def neighbours_kept(new: Matrix, baseline: Matrix) -> Kept | None:
         return None
     ours, theirs = (_nearest(each.where(usable)) for each in both)
     share = (ours.unsqueeze(2) == theirs.unsqueeze(1)).any(2).double().mean()
-    return Kept(float(share), NEIGHBOURS / (samples - 1), samples)
+    return NeighbourOverlap(float(share), NEIGHBOURS / (samples - 1), samples)
 
 
 def _rows_at(matrix: Matrix, chosen: np.ndarray) -> Stack:

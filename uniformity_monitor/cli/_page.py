@@ -17,7 +17,7 @@ from uniformity_monitor._core.moments import is_dated, moment
 from uniformity_monitor._core.resume import story_of
 from uniformity_monitor._text.tables import group_rows, shown, status_alone
 from uniformity_monitor.cli._console import note, print_table, require_writable
-from uniformity_monitor.cli._ranking import Standing, caveats, rank, usual_metric
+from uniformity_monitor.cli._ranking import RankedRun, caveats, default_metric, rank
 from uniformity_monitor.cli._runs import load_runs
 from uniformity_monitor.report import Report
 from uniformity_monitor.rules._readings import QUALITIES
@@ -25,7 +25,7 @@ from uniformity_monitor.rules._readings import QUALITIES
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-_PICTURED = 10
+_RUNS_WITH_PICTURES = 10
 """How many runs get their own pictures, which take most of the time and of the page's size."""
 _SPARK_POINTS = 50
 _LONGEST_NAME, _LONGEST_VALUE, _SHOWN_SETTINGS = 36, 24, 6
@@ -42,7 +42,7 @@ def write_page(
     """Write the page, and print the ranking."""
     require_writable(output, map(Path, runs))
     standings = rank(load_runs(runs, tracking_uri), layer, by)
-    by = by or usual_metric(standings)
+    by = by or default_metric(standings)
     output.write_text(_render(standings, by), encoding="utf-8", errors="backslashreplace")
     rows = [
         (str(place), s.run.name, s.layer, s.status, shown(s.latest, by), _start(s, by))
@@ -59,7 +59,7 @@ def write_page(
     click.echo(f"Wrote {output}")
 
 
-def _render(standings: Sequence[Standing], by: str) -> str:
+def _render(standings: Sequence[RankedRun], by: str) -> str:
     from uniformity_monitor import _plots as plots
 
     environment = jinja2.Environment(
@@ -69,11 +69,13 @@ def _render(standings: Sequence[Standing], by: str) -> str:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    environment.filters.update(shown=shown, png=_png, columns=_columns, spark=_spark, short=_short)
+    environment.filters.update(
+        shown=shown, png=_png, columns=_columns, spark=_sparkline, short=_short
+    )
     environment.tests.update(dated=is_dated)
     baselines = [s.run.log.baseline.get(s.layer) for s in standings]
     # The best runs and the worst.
-    ends = [*standings[: _PICTURED // 2], *standings[-_PICTURED // 2 :]]
+    ends = [*standings[: _RUNS_WITH_PICTURES // 2], *standings[-_RUNS_WITH_PICTURES // 2 :]]
     return environment.get_template("page.html").render(
         standings=standings,
         pictured={id(standing) for standing in ends},
@@ -113,7 +115,7 @@ def _short(text: str, limit: int = _LONGEST_NAME) -> str:
     return text if len(text) <= limit else f"{text[: limit // 3]}…{text[-2 * limit // 3 :]}"
 
 
-def _start(standing: Standing, metric: str) -> str:
+def _start(standing: RankedRun, metric: str) -> str:
     baseline = standing.run.log.baseline.get(standing.layer)
     return shown(baseline, metric) if baseline else ""
 
@@ -125,7 +127,7 @@ def _columns(reports: Sequence[Report]) -> list[str]:
     return [name for name in wanted if name in measured]
 
 
-def _spark(reports: Sequence[Report], metric: str) -> str:
+def _sparkline(reports: Sequence[Report], metric: str) -> str:
     """Return the points of an SVG sparkline, scaled from zero to the metric's extreme."""
     from uniformity_monitor._plots.series import spaced
 

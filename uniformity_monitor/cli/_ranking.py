@@ -14,7 +14,7 @@ from uniformity_monitor.rules._verdict import Quality, of_the_fit
 
 
 @dataclass(frozen=True)
-class Standing:
+class RankedRun:
     """A run at its latest check, and the layer by which it is compared."""
 
     run: LoggedRun
@@ -53,12 +53,12 @@ class Standing:
         return Quality.of(self.latest, self.run.log.baseline.get(self.layer))
 
 
-def rank(runs: Sequence[LoggedRun], layer: str | None, metric: str | None) -> list[Standing]:
+def rank(runs: Sequence[LoggedRun], layer: str | None, metric: str | None) -> list[RankedRun]:
     """Return the runs from best to worst. Ties stay in the order given."""
-    standings = list(map(Standing, runs, _layers(runs, layer)))
-    by = metric or usual_metric(standings)
+    standings = list(map(RankedRun, runs, _layers(runs, layer)))
+    by = metric or default_metric(standings)
 
-    def position(standing: Standing) -> tuple[bool, bool, float]:
+    def position(standing: RankedRun) -> tuple[bool, bool, float]:
         value = standing.latest.metrics.get(by, math.nan)
         badness = -value if METRICS[by].better == "higher" else value
         return (
@@ -70,14 +70,14 @@ def rank(runs: Sequence[LoggedRun], layer: str | None, metric: str | None) -> li
     return sorted(standings, key=position)
 
 
-def usual_metric(standings: Sequence[Standing]) -> str:
+def default_metric(standings: Sequence[RankedRun]) -> str:
     """Return the quality metric that all usable runs had from the start, or effective_rank."""
     found = [s.quality for s in standings if s.latest.n_samples]
     names = {each.metric if each and each.start is not None else None for each in found}
     return (len(names) == 1 and names.pop()) or "effective_rank"
 
 
-def caveats(standings: Sequence[Standing]) -> list[str]:
+def caveats(standings: Sequence[RankedRun]) -> list[str]:
     """Return a sentence for each difference that makes the runs hard to compare."""
     differences: dict[str, set[object]] = {
         "measured at different layers": {s.layer for s in standings},

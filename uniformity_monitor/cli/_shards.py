@@ -9,13 +9,13 @@ from typing import Any
 
 from uniformity_monitor.cli._console import BadInput, listing
 from uniformity_monitor.cli._formats import FORMATS
-from uniformity_monitor.cli._matrix import Matrix, require_one_order
+from uniformity_monitor.cli._matrix import Matrix, require_same_order
 
 
 def shards_in(folder: Path) -> list[Path]:
     """Return the folder's data files, with `part-2` before `part-10` and without Spark's `_*`."""
     files = [p for p in folder.iterdir() if p.is_file() and not p.name.startswith((".", "_"))]
-    shards = sorted((p for p in files if p.suffix.lower() in FORMATS), key=_natural)
+    shards = sorted((p for p in files if p.suffix.lower() in FORMATS), key=_natural_sort_key)
     suffixes = sorted({shard.suffix.lower() for shard in shards})
     if not shards:
         raise BadInput(f"{folder} holds no file of embeddings. Its own folders are not searched.")
@@ -27,7 +27,7 @@ def shards_in(folder: Path) -> list[Path]:
     return shards
 
 
-def joined(shards: Sequence[Path], read: Callable[[Path], Matrix]) -> Matrix:
+def join_shards(shards: Sequence[Path], read: Callable[[Path], Matrix]) -> Matrix:
     """Concatenate the shards. Only one is open at a time, since a reader may load it whole."""
     opened = lru_cache(1)(read)
     shapes: list[tuple[int, int]] = []
@@ -36,7 +36,7 @@ def joined(shards: Sequence[Path], read: Callable[[Path], Matrix]) -> Matrix:
     dimensions = opened(shards[0]).dimensions
     for shard in shards:
         matrix = opened(shard)
-        require_one_order(f"{shard} and {shards[0].name}", matrix.dimensions, dimensions)
+        require_same_order(f"{shard} and {shards[0].name}", matrix.dimensions, dimensions)
         shapes.append(matrix.shape)
         notes |= dict.fromkeys(matrix.notes)
         labels += matrix.labels or ()
@@ -62,6 +62,6 @@ def joined(shards: Sequence[Path], read: Callable[[Path], Matrix]) -> Matrix:
     return Matrix((rows, shapes[0][1]), source, (order, *notes), labels or None, dimensions)
 
 
-def _natural(path: Path) -> tuple[list[Any], str]:
+def _natural_sort_key(path: Path) -> tuple[list[Any], str]:
     parts = re.split(r"([0-9]+)", path.name.lower())
     return [int(part) if place % 2 else part for place, part in enumerate(parts)], path.name

@@ -14,7 +14,7 @@ from uniformity_monitor.cli._matrix import LOADED_LIMIT, require_size
 SAMPLE_ROWS = 200
 """How many rows are read to choose the columns."""
 
-SHORT = 4
+SHORT_LIST = 4
 """A list of up to this many numbers may be a box, a colour or a point on a plot."""
 
 EMBEDDING_NAME = re.compile(r"(?:.*[ _.-])?(?:emb|embedding|vec|vector|feature)s?", re.IGNORECASE)
@@ -66,17 +66,17 @@ def is_abbreviated(value: object) -> bool:
     )
 
 
-def hidden_width(name: str, value: object) -> int:
+def estimated_width(name: str, value: object) -> int:
     """Estimate how many dimensions a value holds, if it is a vector in an unknown form."""
     text = value if isinstance(value, str | bytes) else repr(value)
     fractions = len(_FRACTION.findall(text)) if isinstance(text, str) else 0
     # Bytes and base64 show nothing of what they hold, so only the name can tell.
     opaque = EMBEDDING_NAME.fullmatch(name) and (isinstance(text, bytes) or " " not in text)
     width = max(fractions, len(text) // 6 if opaque else 0)
-    return width if width > SHORT else 0
+    return width if width > SHORT_LIST else 0
 
 
-def unreadable(where: str, value: object) -> BadInput:
+def unreadable_error(where: str, value: object) -> BadInput:
     if is_abbreviated(value):
         return BadInput(
             f'{where} holds a vector that was abbreviated with "...", so most of its values are '
@@ -88,7 +88,7 @@ def unreadable(where: str, value: object) -> BadInput:
     )
 
 
-def ragged(where: str, length: int, width: int) -> BadInput:
+def length_error(where: str, length: int, width: int) -> BadInput:
     return BadInput(
         f"{where} has {length:,} values where the rows above have {width:,}. "
         "Save vectors of one length."
@@ -104,9 +104,9 @@ def stack(
         filled.append(not is_gap(value))
         if filled[-1]:
             if (vector := as_vector(value)) is None:
-                raise unreadable(f"{place}, column {name!r}", value)
+                raise unreadable_error(f"{place}, column {name!r}", value)
             if len(vector) != (width := width or len(vector)):
-                raise ragged(f"{place}, column {name!r}", len(vector), width)
+                raise length_error(f"{place}, column {name!r}", len(vector), width)
             numbers.frombytes(vector.astype(np.float64).tobytes())
         require_size(len(filled) * width * 8, LOADED_LIMIT, "In memory, the table so far")
     gaps = filled.count(0)
@@ -142,7 +142,7 @@ def _parse(text: str) -> NDArray[Any] | None:
         text = (brackets[1] or brackets[2] or "").strip()
     separator = next((s for s in _SEPARATORS if s.search(text)), _SEPARATORS[0])
     items = separator.split(text.replace("None", "nan").replace("null", "nan"))
-    if "_" in text or (not brackets and len(items) <= SHORT):  # float() reads 1_000.
+    if "_" in text or (not brackets and len(items) <= SHORT_LIST):  # float() reads 1_000.
         return None
     try:
         return np.array(items, np.float64 if re.search("[.eEnN]", text) else np.int64)

@@ -23,7 +23,7 @@ from uniformity_monitor.rules._status import Status
 from uniformity_monitor.rules._verdict import run_verdict
 
 if TYPE_CHECKING:
-    from uniformity_monitor.cli._neighbours import Kept
+    from uniformity_monitor.cli._neighbours import NeighbourOverlap
 
 _NEAR_CHANCE = 2
 
@@ -46,8 +46,8 @@ def show(reports: Mapping[str, Report], as_json: bool) -> None:
         click.echo(verdict_text(report, name), err=as_json)
 
 
-def show_beside_the_last(
-    reports: Mapping[str, Report], kept: Mapping[str, Kept | None], as_json: bool
+def show_against_baseline(
+    reports: Mapping[str, Report], kept: Mapping[str, NeighbourOverlap | None], as_json: bool
 ) -> list[Status]:
     """Print each report against the last one, which is the baseline, and return the statuses."""
     *_, (baseline_name, baseline) = reports.items()

@@ -12,7 +12,7 @@ from uniformity_monitor._core.extras import require_extra
 from uniformity_monitor.cli import _vectors as vectors
 from uniformity_monitor.cli._columns import UNSEEN, Candidate, choose_field
 from uniformity_monitor.cli._console import BadInput
-from uniformity_monitor.cli._labels import label_vector
+from uniformity_monitor.cli._labels import as_label_list
 from uniformity_monitor.cli._matrix import (
     LOADED_LIMIT,
     MAPPED_LIMIT,
@@ -96,8 +96,8 @@ def _read(path: Path, kind: str, batches: Batches, request: Request) -> Matrix:
         if (key := request.labels) is not None:
             require_size(rows * 8, LOADED_LIMIT, f"In memory, {key!r}")
             parts = (_columns(batch)[key].to_pylist() for batch in batches([key], size))
-            labels = label_vector(key, [label for part in parts for label in part])
-    source = _in_order(lambda: (block for block, _ in blocks(width)), rows)
+            labels = as_label_list(key, [label for part in parts for label in part])
+    source = _stream_slicer(lambda: (block for block, _ in blocks(width)), rows)
     return Matrix((rows, width), source, tuple(notes), labels, chosen.names)
 
 
@@ -186,12 +186,14 @@ def _block(
     width = width or int(lengths[filled.argmax()])
     if len(odd := np.flatnonzero(filled & (lengths != width))):
         where = f"Row {start + odd[0] + 1:,}, column {chosen.key!r}"
-        raise vectors.ragged(where, lengths[odd[0]], width)
+        raise vectors.length_error(where, lengths[odd[0]], width)
     values = array.flatten().to_numpy(zero_copy_only=False).reshape(filled.sum(), width)
     return vectors.with_gaps(values, filled), int((~filled).sum())
 
 
-def _in_order(blocks: Callable[[], Iterator[NDArray[Any]]], rows: int) -> Callable[[slice], Any]:
+def _stream_slicer(
+    blocks: Callable[[], Iterator[NDArray[Any]]], rows: int
+) -> Callable[[slice], Any]:
     """Return a function that slices rows out of a stream, and restarts it to go back."""
     remaining, held, first = blocks(), np.empty((0, 0)), 0
 

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from uniformity_monitor._core.extras import require_extra
-from uniformity_monitor.cli._arrays import Entry, as_matrix, choose_entry, labels_at
+from uniformity_monitor.cli._arrays import ArrayInfo, as_matrix, choose_array, load_labels
 from uniformity_monitor.cli._console import BadInput, listing
 from uniformity_monitor.cli._matrix import (
     LOADED_LIMIT,
@@ -18,8 +18,8 @@ from uniformity_monitor.cli._matrix import (
     require_size,
 )
 
-_ELSEWHERE = "is stored in another file, which is never opened. Inspect that file instead"
-_PACKED = "holds records or rows of varying length. Save the vectors as an N×d dataset"
+_IN_ANOTHER_FILE = "is stored in another file, which is never opened. Inspect that file instead"
+_NOT_A_MATRIX = "holds records or rows of varying length. Save the vectors as an N×d dataset"
 
 
 def read_hdf5(path: Path, request: Request) -> Matrix:
@@ -36,13 +36,13 @@ def read_hdf5(path: Path, request: Request) -> Matrix:
                 others = listing([repr(other) for other in entries])
                 choice = f", or choose with --key among {others}" * bool(others and key is None)
                 raise BadInput(f"{name!r} {why}{choice}.")
-        key, notes = choose_entry(entries, key)
+        key, notes = choose_array(entries, key)
         _require_readable(file[key], MAPPED_LIMIT)
 
         def load(name: str) -> Any:
             return _values(_require_readable(file[name], LOADED_LIMIT), slice(None))
 
-        labels = labels_at(label_key, entries, entries[key], load)
+        labels = load_labels(label_key, entries, entries[key], load)
 
     def source(block: slice) -> Any:
         with reading("HDF5"), h5py.File(path, "r") as file:
@@ -65,7 +65,7 @@ def _chunk_bytes(data: Any) -> int:
     return int(math.prod(data.chunks or ()) * data.dtype.itemsize)
 
 
-def _contents(file: Any) -> tuple[dict[str, Entry], dict[str, str]]:
+def _contents(file: Any) -> tuple[dict[str, ArrayInfo], dict[str, str]]:
     """Return the readable datasets, and the reason why each other one cannot be read."""
     import h5py
 
@@ -75,22 +75,22 @@ def _contents(file: Any) -> tuple[dict[str, Entry], dict[str, str]]:
     for name in (name.decode() for name in names):
         link = file.get(name, getlink=True)
         if isinstance(link, h5py.ExternalLink):
-            unreadable[name] = _ELSEWHERE
+            unreadable[name] = _IN_ANOTHER_FILE
         # A soft link can lead through an external one, and its target is listed anyway.
         if not isinstance(link, h5py.HardLink) or not isinstance(data := file[name], h5py.Dataset):
             continue
         # Even the shape of a virtual dataset can open its sources.
         if data.is_virtual or data.external:
-            unreadable[name] = _ELSEWHERE
+            unreadable[name] = _IN_ANOTHER_FILE
         elif h5py.check_string_dtype(data.dtype):
-            entries[name] = Entry(data.shape or (), "text", False)
+            entries[name] = ArrayInfo(data.shape or (), "text", False)
         elif h5py.check_vlen_dtype(data.dtype) or any(
             data.dtype[field].shape for field in data.dtype.names or ()
         ):
-            unreadable[name] = _PACKED
+            unreadable[name] = _NOT_A_MATRIX
         else:
             shape, dtype = (*(data.shape or ()), *data.dtype.shape), data.dtype.base
-            entries[name] = Entry(shape, dtype.name, dtype.kind in "biuf")
+            entries[name] = ArrayInfo(shape, dtype.name, dtype.kind in "biuf")
     return entries, unreadable
 
 

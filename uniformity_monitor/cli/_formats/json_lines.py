@@ -9,7 +9,7 @@ from typing import Any
 
 from uniformity_monitor.cli._columns import choose_field
 from uniformity_monitor.cli._console import BadInput
-from uniformity_monitor.cli._labels import label_vector
+from uniformity_monitor.cli._labels import as_label_list
 from uniformity_monitor.cli._lines import read_lines
 from uniformity_monitor.cli._matrix import LOADED_LIMIT, Matrix, Request, require_size
 from uniformity_monitor.cli._vectors import SAMPLE_ROWS, gap_notes, stack
@@ -38,7 +38,7 @@ def read_json_lines(path: Path, request: Request) -> Matrix:
         (len(values), values.shape[1]),
         values.__getitem__,
         (*notes, *gap_notes(chosen.key, gaps, len(values))),
-        None if request.labels is None else label_vector(request.labels, labels),
+        None if request.labels is None else as_label_list(request.labels, labels),
         names,
     )
 

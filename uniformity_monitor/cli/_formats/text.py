@@ -11,10 +11,10 @@ from uniformity_monitor.cli._columns import (
     as_vector_column,
     choose_embedding,
     find_columns,
-    without,
+    leave_out,
 )
 from uniformity_monitor.cli._formats.words import holds_words, read_words
-from uniformity_monitor.cli._labels import label_vector, require_label_key
+from uniformity_monitor.cli._labels import as_label_list, require_label_key
 from uniformity_monitor.cli._matrix import LOADED_LIMIT, Matrix, Request, require_size
 from uniformity_monitor.cli._tables.body import Body, require_no_totals
 from uniformity_monitor.cli._tables.dialect import guess_dialect
@@ -42,7 +42,7 @@ def read_text(path: Path, request: Request) -> Matrix:
         (len(values), values.shape[1]),
         values.__getitem__,
         (*layout.notes, *notes, *body.notes(dimensions)),
-        None if request.labels is None else label_vector(request.labels, body.labels),
+        None if request.labels is None else as_label_list(request.labels, body.labels),
         tuple(column.name or "" for column in dimensions),
     )
 
@@ -66,7 +66,7 @@ def _read_dimensions(
     reasons = {column: "empty" for column in spare if body.missing[column.index] == len(values)}
     labels, doubts = find_labels({c: v for c, v in by_column.items() if c not in reasons}, kept)
     reasons |= labels
-    chosen, notes = without(columns, reasons, notes)
+    chosen, notes = leave_out(columns, reasons, notes)
     if reasons:
         values = values[:, [column not in reasons for column in columns]]
     require_no_totals(values, body.last_row)
