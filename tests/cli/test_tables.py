@@ -218,6 +218,7 @@ REFUSED = {
     "blank": ("\n\n", "no table"),
     "empty": ("", "empty"),
     "compressed": (gzip.compress(PLAIN.encode()), "binary"),
+    "cut inside a character": (PLAIN.encode("utf-16")[:-1], "truncated"),
     "one endless line": ("1," * 2**23, "Line 1 is past the limit"),
 }
 
@@ -264,3 +265,30 @@ def test_columns_that_are_numbered_apart_are_not_merged_in_silence(read):
         read(table("p", 5))
     np.testing.assert_array_equal(read(table("p", 5), drop=["6-10"])[0], Z)
     assert read(table("p", 5), keep=["6-10"])[0].shape == (20, 10)
+
+
+@pytest.mark.parametrize("marks", [",.", ";,", "\t."])
+@pytest.mark.parametrize("other", ["[0.5, 1, 2, 3]", "(224, 224)", None])
+def test_a_short_list_or_an_empty_column_is_not_the_embedding(read, marks, other):
+    frame = pd.DataFrame(Z).add_prefix("e").assign(features=other)
+    np.testing.assert_array_equal(read(frame.to_csv(sep=marks[0], decimal=marks[1]))[0], Z)
+
+
+def test_a_damaged_cell_does_not_turn_decimal_commas_into_separators(read):
+    text = pd.DataFrame(Z[:, :2], columns=["x", "y"]).to_csv(sep=";", decimal=",", index=False)
+    with pytest.raises(BadInput, match="Line 21, column 2"):
+        read(with_line(text, 21, "0,5;x0,25"))
+
+
+@pytest.mark.parametrize("header", [False, True, ["z"]])
+def test_the_first_vector_is_never_taken_for_a_header(read, header):
+    text = pd.Series(Z.tolist()).to_csv(header=header)
+    np.testing.assert_array_equal(read(text)[0], Z)
+    line = 2 if header else 1
+    with pytest.raises(BadInput, match=f"Line {line}, .*cannot be read as one vector"):
+        read(with_line(text, line, '0,"[0.5, 0.x25, 1, 2, 3]"'))
+
+
+def test_a_first_row_with_no_vector_is_a_sample(read):
+    values, _ = read(pd.Series([None, *Z.tolist()]).to_csv(header=False))
+    np.testing.assert_array_equal(values, np.r_[np.full((1, 5), np.nan), Z])

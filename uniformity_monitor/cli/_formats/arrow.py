@@ -46,7 +46,7 @@ def read_parquet(path: Path, request: Request) -> Matrix:
             _require_small_batches(file.metadata, rows, None if names is None else tuple(fields))
             yield from file.iter_batches(rows, columns=fields, use_threads=False)
 
-    return _read(path, "Parquet", batches, request)
+    return _read(path, "Parquet", batches, request, mapped=0)
 
 
 def read_arrow(path: Path, request: Request) -> Matrix:
@@ -68,12 +68,12 @@ def read_arrow(path: Path, request: Request) -> Matrix:
                 batch.validate(full=True)
                 yield from (batch.slice(start, rows) for start in range(0, len(batch), rows))
 
-    return _read(path, "Arrow", batches, request)
+    return _read(path, "Arrow", batches, request, mapped=path.stat().st_size)
 
 
-def _read(path: Path, kind: str, batches: Batches, request: Request) -> Matrix:
+def _read(path: Path, kind: str, batches: Batches, request: Request, *, mapped: int) -> Matrix:
     require_size(path.stat().st_size, MAPPED_LIMIT, "The file")
-    with reading(kind, mapped=path.stat().st_size if kind == "Arrow" else 0):
+    with reading(kind, mapped=mapped):
         sample = _sample(batches(None, SAMPLE_ROWS))
         chosen, notes = choose_field(sample, request)
         firsts = map(vectors.as_vector, chosen.columns[0].values)

@@ -104,8 +104,8 @@ def find_layout(dialect: Dialect, head: Sequence[Row], has_header: bool | None) 
     if dialect.decimal == ",":
         notes.append("Read commas as decimal marks.")
     columns = [
-        Column(c, names and names[c], _values(cells_of(sample, c), dialect), c not in text)
-        for c in range(width)
+        Column(c, name, _values(cells_of(sample, c), dialect), is_numeric=c not in text)
+        for c, name in enumerate(names or [None] * width)
     ]
     # Among whole numbers, a later 0, 1, 2... may well be a sample.
     repeat = header.cells if header and not (numbered and whole) else None
