@@ -14,7 +14,6 @@ from uniformity_monitor._adapters.base import MonitorBase
 from uniformity_monitor._adapters.plain import PlainAdapter, load_weights
 from uniformity_monitor._core.errors import SetupError
 from uniformity_monitor._core.position import Position
-from uniformity_monitor._record.state import from_state
 from uniformity_monitor._settings import DEFAULT_SAMPLES, Pool
 from uniformity_monitor._torch.sharding import why_unserved
 from uniformity_monitor.report import Alert, Report
@@ -172,7 +171,7 @@ class RepresentationMonitor(MonitorBase):
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Go on from a checkpoint. A stopped run is judged afresh at its next check."""
-        self._plain.load(from_state(state_dict))
+        super().load_state_dict(state_dict)
 
     def close(self) -> None:
         """Draw the final pictures and wait for pending uploads."""

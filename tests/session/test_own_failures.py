@@ -55,7 +55,7 @@ def fit_as_without(monitor, make=Model, *loaders, **options):
         "_locate.recorder:_own_methods",
         "_locate.ledger:Ledger.__init__",
         "_locate.ledger:Ledger.note",
-        "_locate.planner:study_step",
+        "_locate.planning:study_step",
         "_locate.reaching:reach_by_cut",
     ],
 )
@@ -72,9 +72,9 @@ def test_names_give_the_route_if_the_step_fails_to(target, monkeypatch):
     "target",
     [
         "_adapters.lightning.batches:held_out_sets",
-        "_locate.planner:first_batch_like",
-        "_locate.planner:dry_run",
-        "_session.session:why_no_room",
+        "_locate.planning:first_batch_like",
+        "_locate.planning:dry_run",
+        "_session.planner:why_no_room",
     ],
 )
 def test_if_nothing_can_be_measured_that_is_said_and_a_reader_of_a_key_goes_on(target, monkeypatch):
@@ -106,7 +106,7 @@ def test_a_failure_in_any_hook_is_a_warning(target, monkeypatch):
 
 def test_a_failure_at_the_start_that_passes_costs_only_the_baseline(monkeypatch):
     monitor, model = UniformityMonitor(held_out=held_out()), Model()
-    break_(monkeypatch, "_locate.planner:first_batch_like", when=lambda: model.global_step == 0)
+    break_(monkeypatch, "_locate.planning:first_batch_like", when=lambda: model.global_step == 0)
     with pytest.warns(RuntimeWarning, match="injected"):
         trainer_with(monitor).fit(model, train_loader())
     assert (monitor.baseline, len(monitor.history["projector"])) == ({}, 2)

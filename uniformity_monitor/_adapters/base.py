@@ -13,7 +13,8 @@ from uniformity_monitor._core.metric_table import is_joint
 from uniformity_monitor._embed.step_routes import StepRoutes
 from uniformity_monitor._record.record import Record
 from uniformity_monitor._record.state import from_state, to_state
-from uniformity_monitor._session.session import Session, Siblings
+from uniformity_monitor._session.run_logger import Siblings
+from uniformity_monitor._session.session import Session
 from uniformity_monitor._settings import Settings
 from uniformity_monitor._torch._compat import unwrapped
 from uniformity_monitor._torch.sharding import is_sharded
@@ -31,6 +32,9 @@ class Adapter:
     def __init__(self, session: Session) -> None:
         self.session, self._console = session, session.console
         self._until_closed = ExitStack()
+
+    def load(self, record: Record) -> None:
+        self.session.load(record)
 
     def close(self) -> None:
         self._until_closed.close()
@@ -151,7 +155,7 @@ class MonitorBase:
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Go on from a checkpoint."""
         if self._adapter:
-            self._adapter.session.load(from_state(state_dict))
+            self._adapter.load(from_state(state_dict))
         else:
             self._record = from_state(state_dict)
 

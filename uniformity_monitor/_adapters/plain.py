@@ -61,8 +61,7 @@ class PlainAdapter(Adapter):
             super().__init__(session)
             session.use_sets(held_out_sets)
             with session.guard():
-                session.on_train_start(Position(0, 0))
-                session.ensure_plan()
+                session.on_train_start(Position(0, 0), plan_now=True)
             self._resources = resources.pop_all()
         self._first_checksum = _weight_checksum(self._model)
         self._last_checksum: float | None = None
@@ -70,12 +69,10 @@ class PlainAdapter(Adapter):
 
     def check(self, at: Position, loss: Any, optimisers: Sequence[Any]) -> dict[str, Report]:
         session = self.session
-        moved = session.phase is not Phase.TRACING or not self._is_untrained()
+        moved = session.phase is Phase.TRACING and not self._is_untrained()
         loss = torch.tensor(float(loss), device="cpu") if isinstance(loss, Real) else loss
         session.on_batch_end(at.log_step, loss, weights_moved=moved)
-        session.on_optimisers(optimisers, at)
-        session.ensure_plan()
-        reports = session.check(at, self._has_stalled).reports
+        reports = session.check(at, optimisers, self._has_stalled).reports
         if reports:
             session.save_if_healthy(at.step)
             session.stop_if_collapsed(at)
@@ -83,15 +80,7 @@ class PlainAdapter(Adapter):
         return reports
 
     def load(self, record: Record) -> None:
-        session = self.session
-        first = None if session.last_check else session.record.kept
-        session.load(record)
-        last = record.last_report(session.logged_keys)
-        session.on_resume(Position(0, 0, (last and (last.step or last.epoch)) or 0))
-        kept = session.record.kept
-        if first and (kept is None or kept.path != first.path):
-            # It holds the weights that the monitor was built with, which are not this run's.
-            session.discard_checkpoint(first)
+        super().load(record)
         self._first_checksum = _weight_checksum(self._model)
 
     def require_no_earlier_run(self, model: nn.Module) -> None:
@@ -116,7 +105,7 @@ class PlainAdapter(Adapter):
             super().close()
 
     def _listen(self) -> None:
-        self.session.on_batch_start(None, None, reports_backward=False)
+        self.session.on_batch_start(Position(None, None), None, reports_backward=False)
 
     def _stays_on_host(self, tensor: Tensor) -> bool:
         plan = self.session.plan

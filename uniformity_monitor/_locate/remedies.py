@@ -20,7 +20,7 @@ from uniformity_monitor._data.views import count_rows
 from uniformity_monitor._embed.layer import OWN_OUTPUT, Modules
 from uniformity_monitor._embed.runner import Runner
 from uniformity_monitor._locate.layers import named_layer
-from uniformity_monitor._locate.planner import batches_for
+from uniformity_monitor._locate.planning import batches_for
 from uniformity_monitor._locate.reaching import can_run_on, reach_plainly
 from uniformity_monitor._locate.study import study_step
 from uniformity_monitor._locate.tape import Tape

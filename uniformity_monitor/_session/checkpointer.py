@@ -53,7 +53,11 @@ class CheckpointStore(Protocol):
 class Checkpointer:
     """Every rank makes the same calls, and rank 0 alone moves files."""
 
-    def __init__(self, store: CheckpointStore, peers: Peers, console: Faults) -> None:
+    def __init__(
+        self, store: CheckpointStore, peers: Peers, console: Faults, *, saves: bool
+    ) -> None:
+        """One that never `saves` can still find the checkpoint of the run that it resumes."""
+        self.saves = saves
         self._store, self._peers, self._console = store, peers, console
         self._token = secrets.token_hex(8)
         self._due: Position | None = None
@@ -94,7 +98,7 @@ class Checkpointer:
         """
         best = record.best_kept
         is_near = all(is_near_the_best(each, best.get(key, {})) for key, each in reports.items())
-        self._due, self._reports = at if is_near else None, reports
+        self._due, self._reports = at if self.saves and is_near else None, reports
 
     def claim(self, record: Record, step: int | None) -> Record | None:
         """Return the record that the checkpoint is to hold, if one is due for this step."""

@@ -2,7 +2,8 @@
 
 import math
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
+from functools import partial
 
 import torch
 
@@ -30,7 +31,9 @@ from uniformity_monitor._measure.towers import with_joint
 from uniformity_monitor._measure.weights import weight_spike
 from uniformity_monitor._record.start import Start
 from uniformity_monitor._record.training import TrainedBatch, Training, with_batches
+from uniformity_monitor._session.result import CheckResult
 from uniformity_monitor._sets.eval_set import SetResult, Sets
+from uniformity_monitor._sets.training_outputs import TrainingOutputs
 from uniformity_monitor._sinks.base import Embeddings, Projected
 from uniformity_monitor.functional._rows import pooled
 from uniformity_monitor.report import Report
@@ -39,15 +42,6 @@ _PROJECTOR_ROWS = 2048
 _NO_BASELINE = (
     "There is no baseline, since a stream of training batches cannot be read ahead. Set held_out=."
 )
-
-
-@dataclass(frozen=True)
-class Measured:
-    reports: dict[str, Report]
-    embeddings: Embeddings
-    """Samples for TensorBoard's embedding projector, if the user asked for them."""
-    failures: Mapping[str, Exception]
-    """The keys of the further sets whose pass failed, with the error."""
 
 
 def why_unmeasurable(plan: Plan, sets: Sets) -> Exception | None:
@@ -70,13 +64,50 @@ def embed_sets(plan: Plan, runner: Runner, sets: Sets) -> dict[str, SetResult]:
     return results
 
 
-def make_reports(
+def measure_check(
+    at: Position,
+    results: Mapping[str, SetResult],
+    plan: Plan,
+    runner: Runner,
+    console: Faults,
+    training_outputs: TrainingOutputs,
+) -> CheckResult:
+    """Return a check's reports, which have not been judged yet. Call on every rank."""
+    keys, take_outputs = plan.keys, partial(training_outputs.take, plan.unverified)
+    reports, embeddings = _make_reports(results, plan, runner, console, take_outputs)
+    skipped = _count_skipped(results[FIRST], runner.peers, console)
+    for key, report in reports.items():
+        is_of_the_set = key not in map(keys.of_training, plan.unverified)
+        counts = {"skipped_batches": skipped} if skipped and is_of_the_set else {}
+        metrics = {**report.metrics, **counts}
+        reports[key] = replace(report, epoch=at.epoch, step=at.step, metrics=metrics)
+    failures = {
+        keys.of(name, set_key): result.error
+        for set_key, result in results.items()
+        for name in plan.settings.layers
+        if result.error
+    }
+    return CheckResult(at, reports, embeddings=embeddings, failures=failures)
+
+
+def with_lost_steps(result: CheckResult, share: float) -> CheckResult:
+    """Add to each report the share of training batches whose loss was not finite, if any were."""
+    if not share:
+        return result
+    reports = {
+        key: replace(report, metrics={**report.metrics, LOST_STEPS: share})
+        for key, report in result.reports.items()
+    }
+    return replace(result, reports=reports)
+
+
+def _make_reports(
     results: Mapping[str, SetResult],
     plan: Plan,
     runner: Runner,
     console: Faults,
     training_outputs: Callable[[], Captured] = dict,
-) -> Measured:
+) -> tuple[dict[str, Report], Embeddings]:
     """Merge all ranks' embeddings into reports. One rank's error is raised on all.
 
     Call on every rank. An error in a further set costs only that set, unless `strict` is set.
@@ -100,14 +131,7 @@ def make_reports(
         mine = peers.each(own)
         if peers.size > 1:
             _require_room_to_gather(sum(each.nbytes for each in mine.values()), peers, device)
-        reports, embeddings = peers.combined(lambda: mine, combine)
-    failures = {
-        keys.of(name, set_key): result.error
-        for set_key, result in results.items()
-        for name in plan.settings.layers
-        if result.error
-    }
-    return Measured(reports, embeddings, failures)
+        return peers.combined(lambda: mine, combine)
 
 
 def measure_baseline(
@@ -135,22 +159,9 @@ def measure_baseline(
     of_the_weights = {} if spike is None else {WEIGHT_SPIKE: spike}
     baseline = {
         key: replace(report, epoch=0, step=0, reference={**report.reference, **of_the_weights})
-        for key, report in make_reports(results, plan, runner, console).reports.items()
+        for key, report in _make_reports(results, plan, runner, console)[0].items()
     }
     return baseline, probe.measure_start(scores, statistics)
-
-
-def dated(
-    reports: Mapping[str, Report], at: Position, plan: Plan, skipped: int, lost_steps: float
-) -> dict[str, Report]:
-    """Add the position, the skipped batches and the share of non-finite losses to each report."""
-    of_training = set(map(plan.keys.of_training, plan.unverified))
-    result = {}
-    for key, report in reports.items():
-        counts = {"skipped_batches": 0 if key in of_training else skipped, LOST_STEPS: lost_steps}
-        metrics = {**report.metrics, **{name: value for name, value in counts.items() if value}}
-        result[key] = replace(report, epoch=at.epoch, step=at.step, metrics=metrics)
-    return result
 
 
 def with_training_losses(
@@ -165,7 +176,7 @@ def with_training_losses(
     return max(by_rank, key=lambda each: (each[1], each[0].broke_on_an_input))
 
 
-def count_skipped(first: SetResult, peers: Peers, console: Faults) -> int:
+def _count_skipped(first: SetResult, peers: Peers, console: Faults) -> int:
     """Return how many batches all ranks skipped, and tell the user once. Call on every rank."""
     by_shard = peers.one_for_each_shard(peers.everyone(lambda: (first.skipped, first.varies)))
     skipped = sum(count for count, _ in by_shard)

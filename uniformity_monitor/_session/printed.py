@@ -136,20 +136,6 @@ def conclusion(scene: Scene, keys: Keys, last_check: Position) -> str:
     return "" if has_a_fit(scene.history) else f"Evaluation: {scene.verdict}"
 
 
-def nothing_can_be_measured(error: Exception) -> str:
-    return (
-        f"Nothing can be measured, and training goes on. {type(error).__name__}: {error}\n"
-        "Set strict=True to raise instead."
-    )
-
-
-def limit_in_force(limit: float, now: float) -> str:
-    return (
-        f"resume_lr={limit:g} is in force: the learning rate is {now:.3g} now, "
-        f"and will not exceed {limit:g}."
-    )
-
-
 def why_it_ended(record: Record, finding: str, at: Position, way_back: WayBack) -> str:
     """Return the `stop_reason` of a fit that ran to its end with non-finite weights."""
     when = "" if at.is_evaluation else f" at {moment(at.epoch, at.step)}"

@@ -12,8 +12,10 @@ from weakref import WeakKeyDictionary
 
 from torch.optim import Optimizer
 
+from uniformity_monitor._core.console import Faults
+from uniformity_monitor._record.record import Record
 from uniformity_monitor._record.training import JUMP
-from uniformity_monitor._session.rates import Rates, groups_of
+from uniformity_monitor._session.rates import Rates, groups_of, overridden
 from uniformity_monitor._torch._compat import takes_step_hooks
 
 _LIMITS: WeakKeyDictionary[Optimizer, "RateLimit"] = WeakKeyDictionary()
@@ -156,14 +158,20 @@ def _optimisers_in(outermost: Any) -> list[Optimizer]:
 
 
 def limit_learning_rate(
-    rates: Rates, resume_lr: float | None, stored: tuple[float, float] | None, step: int
+    rates: Rates, resume_lr: float | None, record: Record, step: int, console: Faults
 ) -> RateLimit | None:
-    """Put `resume_lr` in force, or else the limit that is `stored` from an earlier resume."""
-    rate, peak = stored or (None, 0.0)
-    if resume_lr and resume_lr != rate:
+    """Put `resume_lr` in force, or else the limit that an earlier resume of this run was given."""
+    rate, peak = record.rate_limit or (None, 0.0)
+    if not resume_lr:
+        console.say(overridden(rates.given, rates.bases(), record.training.rate))
+    elif resume_lr != rate:
         rate, peak = resume_lr, rates.peak(step)
     if not rate:
         return None
     limit = RateLimit(rates.optimisers, rate, peak)
     limit.attach()
+    console.say(
+        f"resume_lr={rate:g} is in force: the learning rate is {limit.in_force():.3g} now, "
+        f"and will not exceed {rate:g}."
+    )
     return limit

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 
 from uniformity_monitor._core.alert import Alert
 from uniformity_monitor._core.position import Position
+from uniformity_monitor._sinks.base import Embeddings
 from uniformity_monitor.report import Report
 
 
@@ -17,6 +18,8 @@ class CheckResult:
     """The alerts that the rules raised at this check."""
     scalars: Mapping[str, float] = field(default_factory=dict)
     """The values to log, such as `projector/vne`."""
+    embeddings: Embeddings = field(default_factory=dict)
+    """Samples for TensorBoard's embedding projector, if the user asked for them."""
     failures: Mapping[str, Exception] = field(default_factory=dict)
     """The keys that could not be measured, each with its error."""
     error: Exception | None = None

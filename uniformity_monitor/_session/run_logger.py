@@ -1,16 +1,19 @@
-"""Send the sinks whatever is new in the Record."""
+"""Tell the console, `on_alert` and the sinks whatever is new in the Record."""
 
 import traceback
 from collections.abc import Callable, Container, Mapping, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
+from uniformity_monitor._core.alert import Alert
 from uniformity_monitor._core.console import Faults
 from uniformity_monitor._core.position import Position
 from uniformity_monitor._core.resume import story_of
+from uniformity_monitor._embed.keys import Keys
 from uniformity_monitor._embed.runner import Runner
 from uniformity_monitor._isolation.randomness import preserved_rng
 from uniformity_monitor._record.record import Record
+from uniformity_monitor._session import printed
 from uniformity_monitor._session.result import CheckResult
 from uniformity_monitor._sinks.base import Embeddings, Rewind, Update, scalars_of
 from uniformity_monitor._sinks.publisher import Publisher
@@ -19,20 +22,33 @@ from uniformity_monitor._sinks.scenes import Scene
 from uniformity_monitor.report import Report
 from uniformity_monitor.rules._verdict import Grounds
 
-OtherVerdicts = Callable[[], Sequence[tuple[Grounds, str | None]]]
-"""Returns the grounds and the stop reason of each other monitor of the run."""
+
+@dataclass(frozen=True)
+class Siblings:
+    """A monitor's place among the other monitors of its run."""
+
+    suffix: str = ""
+    """What it adds to its layers' names, if an earlier monitor has taken them."""
+    verdicts: Callable[[], Sequence[tuple[Grounds, str | None]]] = tuple
+    """Returns the grounds of each other monitor's verdict, and its stop reason."""
+    prints_verdict: bool = True
 
 
 class RunLogger:
-    """Remembers how much of the record has been sent. Only rank 0 is given any sinks."""
+    """Remembers how much of the record has been sent. Rank 0 alone writes."""
 
     def __init__(
-        self, sinks: Sinks, record: Record, runner: Runner, console: Faults, others: OtherVerdicts
+        self, sinks: Sinks, record: Record, runner: Runner, console: Faults, siblings: Siblings
     ) -> None:
-        self._publisher = Publisher(sinks, console)
+        self._is_main = runner.peers.rank == 0
+        self._publisher = Publisher(sinks if self._is_main else Sinks(), console)
         self._settings, self._device = runner.settings, runner.device
-        self._console, self._others = console, others
+        self._console, self._siblings = console, siblings
         self._last: Position | None = None
+        self._last_check: Position | None = None
+        self._checks = self._lost_checks = 0
+        self._embeddings: Embeddings = {}
+        self._unlogged_baseline: dict[str, float] = {}
         self._sent_settings = False
         self._sent_baseline: Mapping[str, Report] = {}
         self._rewind: Rewind | None = None
@@ -45,41 +61,66 @@ class RunLogger:
     def on_resume(self, record: Record, log_step: int) -> None:
         """Have the next update tell the sinks of the record's latest resume."""
         self._rewind = Rewind(record.resumes[-1], log_step, scalars_of(record.latest()))
+        self._console.say(story_of(record.resumes[-1:]))
 
     def logged_stop(self) -> str | None:
         """Return the stop reason that the log ends on, from an earlier attempt."""
         return self._publisher.logged_stop()
 
-    def write_baseline(self, record: Record) -> bool:
-        """Send the baseline at step 0, and return whether it was new."""
-        if not record.baseline or record.baseline == self._sent_baseline:
-            return False
-        baseline = self._sent_baseline = record.baseline
-        update = self._update(record, 0, baseline=baseline, scalars=scalars_of(baseline))
-        self._send(update, Scene())
-        return True
+    def write_baseline(self, record: Record) -> None:
+        """Send the baseline at step 0, unless it has been sent."""
+        if record.baseline and record.baseline != self._sent_baseline:
+            baseline = self._sent_baseline = record.baseline
+            scalars = self._unlogged_baseline = scalars_of(baseline)
+            self._send(self._update(record, 0, baseline=baseline, scalars=scalars), Scene())
+
+    def take_baseline_scalars(self) -> dict[str, float]:
+        scalars, self._unlogged_baseline = self._unlogged_baseline, {}
+        return scalars
+
+    def tell(self, alerts: Sequence[Alert], record: Record) -> None:
+        """Print the alerts, and pass them to `on_alert`. The sinks get them with the next check."""
+        for alert in alerts:
+            self._console.say(printed.as_printed(alert, record))
+            if self._is_main and self._settings.on_alert:
+                with self._console.contained("on_alert"), preserved_rng(self._device):
+                    self._settings.on_alert(alert)
 
     def write_check(self, record: Record, result: CheckResult) -> None:
-        if result.error is None:
-            settings = None if self._sent_settings else self._settings.as_json()
-            self._sent_settings = True
-            self._write(
-                record, result.at, reports=result.reports, scalars=result.scalars, settings=settings
-            )
-        elif len(record.alerts) > self._sent_alerts:
-            self._write(record, result.at, fault="".join(traceback.format_exception(result.error)))
+        at, reports = result.at, result.reports
+        self._last_check, self._checks = at, self._checks + 1
+        if result.error:
+            self._lost_checks += 1
+            if len(record.alerts) > self._sent_alerts:
+                self._write(record, at, fault="".join(traceback.format_exception(result.error)))
+            return
+        settings = None if self._sent_settings else self._settings.as_json()
+        for key, report in reports.items() if settings else ():
+            self._console.say_once("small groups", printed.small_groups(key, report))
+        self._sent_settings, self._embeddings = True, result.embeddings
+        self._write(record, at, reports=reports, scalars=result.scalars, settings=settings)
+        self.tell(result.alerts, record)
 
     def write_stop(self, record: Record, at: Position) -> None:
+        self._console.say(str(record.stop_reason))
         self._write(record, self._last or at, stop_reason=record.stop_reason)
 
-    def close(self, record: Record, embeddings: Embeddings) -> None:
+    def close(self, record: Record, keys: Keys) -> None:
+        """Send the last pictures, wait for the sinks, and print the verdict."""
+        embeddings, self._embeddings = self._embeddings, {}
         if self._last:
             self._write(record, self._last, is_last=True, embeddings=embeddings)
         self._publisher.close()
+        with self._console.contained("Publishing"):
+            if self._last_check and self._siblings.prints_verdict:
+                self._console.say(printed.conclusion(self._scene(record), keys, self._last_check))
+        if self._lost_checks:
+            self._console.say(f"{self._lost_checks} of {self._checks} checks were lost to faults.")
+        self._last_check, self._checks, self._lost_checks = None, 0, 0
 
-    def scene(self, record: Record, own: Grounds | None = None) -> Scene:
+    def _scene(self, record: Record, own: Grounds | None = None) -> Scene:
         """Return the run as pictures and the verdict show it, with the other monitors' alerts."""
-        others = self._others()
+        others = self._siblings.verdicts()
         all_grounds = sum((each for each, _ in others), own or record.grounds(self._settings.rules))
         stop_reason = next(filter(None, [record.stop_reason, *(stop for _, stop in others)]), None)
         return Scene(record.history, record.baseline, all_grounds, stop_reason, record.resumes)
@@ -98,7 +139,7 @@ class RunLogger:
         self.skip(record)
         with self._console.contained("Publishing"):
             update = self._update(record, at.log_step, **news)
-            self._send(update, self.scene(record, update.grounds))
+            self._send(update, self._scene(record, update.grounds))
 
     def _earlier_part(self, record: Record, new_reports: Container[str]) -> Record:
         """Return what was recorded before this session's first check."""

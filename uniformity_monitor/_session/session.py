@@ -1,13 +1,12 @@
 """The Session: one fit or evaluation, from its first batch to its verdict.
 
-An adapter sends these events, in this order, on every rank:
+An adapter sends these events on every rank, each inside `guard()`:
 
     use_sets(choose)                 the sets to measure are known
     on_resume(at)                    only if the run goes on from a checkpoint
     on_train_start(at)               the first weights are saved
     for each training batch:
-        on_optimisers(optimisers, at)
-        on_batch_start(batch)        the first batch is traced
+        on_batch_start(at, batch)    the first batch is traced
         on_backward()                the plan is made from the trace, and the baseline is taken
         on_batch_end(step, loss)
         if a check is due and can_check(at):
@@ -18,13 +17,11 @@ An adapter sends these events, in this order, on every rank:
     close()
 
 An evaluation that ends in a check lies between `on_evaluation_start` and `on_evaluation_end`.
-Send each event inside `guard()`.
 """
 
-import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import replace
 from enum import Enum, auto
 from functools import partial
 from typing import Any
@@ -32,13 +29,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from uniformity_monitor._checkpoints.kept import Kept
 from uniformity_monitor._core.alert import Alert
 from uniformity_monitor._core.console import Faults
-from uniformity_monitor._core.errors import SetupError, is_out_of_memory, without_frames
 from uniformity_monitor._core.position import Position, RunLength
 from uniformity_monitor._core.private_names import warn_of_missing
-from uniformity_monitor._core.resume import Resume, story_of
+from uniformity_monitor._core.resume import Resume
 from uniformity_monitor._diagnose.diagnoser import NOTING, Diagnoser
 from uniformity_monitor._embed.keys import FIRST
 from uniformity_monitor._embed.plan import Plan
@@ -47,21 +42,13 @@ from uniformity_monitor._embed.step_routes import StepRoutes
 from uniformity_monitor._isolation.isolated import has_lazy_tensors
 from uniformity_monitor._isolation.randomness import preserved_rng
 from uniformity_monitor._locate.aims import is_conclusive
-from uniformity_monitor._locate.description import cautions, describe_plan
-from uniformity_monitor._locate.planner import (
-    gives_the_same,
-    make_plan,
-    sample_embeddings,
-    unrouted_plan,
-    while_awaiting_a_step,
-)
+from uniformity_monitor._locate.description import cautions
+from uniformity_monitor._locate.planning import gives_the_same, sample_embeddings
 from uniformity_monitor._locate.recorder import Recorder, Recording
-from uniformity_monitor._locate.remedies import with_remedies
 from uniformity_monitor._locate.tape import Tape
 from uniformity_monitor._record.record import Record
 from uniformity_monitor._record.training import with_settings
 from uniformity_monitor._session import judging, printed
-from uniformity_monitor._session.blame import is_users_mistake
 from uniformity_monitor._session.checkpointer import (
     SAVING,
     Checkpointer,
@@ -75,24 +62,22 @@ from uniformity_monitor._session.ending import (
     non_finite_alerts,
 )
 from uniformity_monitor._session.measuring import (
-    Measured,
-    count_skipped,
-    dated,
     embed_sets,
-    make_reports,
     measure_baseline,
+    measure_check,
     why_unmeasurable,
+    with_lost_steps,
     with_training_losses,
 )
+from uniformity_monitor._session.planner import Planner
 from uniformity_monitor._session.rate_limit import RateLimit, limit_learning_rate
-from uniformity_monitor._session.rates import Rates, overridden
-from uniformity_monitor._session.readiness import prepare_device, why_no_room
+from uniformity_monitor._session.rates import Rates
 from uniformity_monitor._session.result import CheckResult
-from uniformity_monitor._session.run_logger import OtherVerdicts, RunLogger
-from uniformity_monitor._sets.eval_set import EvalSet, NextCheck, SetResult, Sets, as_sets
+from uniformity_monitor._session.run_logger import RunLogger, Siblings
+from uniformity_monitor._sets.eval_set import EvalSet, NextCheck, SetResult
 from uniformity_monitor._sets.training_outputs import TrainingOutputs
 from uniformity_monitor._settings import Settings
-from uniformity_monitor._sinks.base import Embeddings, scalars_of
+from uniformity_monitor._sinks.base import scalars_of
 from uniformity_monitor._sinks.registry import Sinks
 from uniformity_monitor._torch._compat import missing_names
 from uniformity_monitor._torch.runtime import Runtime
@@ -112,18 +97,15 @@ class Phase(Enum):
     """The plan is settled."""
 
 
-@dataclass(frozen=True)
-class Siblings:
-    """A monitor's place among the other monitors of its run."""
-
-    suffix: str = ""
-    """What it adds to its layers' names, if an earlier monitor has taken them."""
-    verdicts: OtherVerdicts = tuple
-    prints_verdict: bool = True
+class _Baseline(Enum):
+    WANTED = auto()
+    TAKEN = auto()
+    NONE = auto()
+    """This session takes none, as after a resume. The record may hold an earlier one."""
 
 
 class Session:
-    """Owns the run's Record and its current Plan. Every rank keeps the same, and rank 0 writes."""
+    """The only writer of the run's Record. Every rank keeps the same one."""
 
     def __init__(
         self,
@@ -139,48 +121,49 @@ class Session:
         evaluates_with: StepRoutes | None = None,
     ) -> None:
         """For an evaluation outside training, `evaluates_with` holds what an earlier fit traced."""
-        self._peers, self._siblings = runtime.peers, siblings or Siblings()
-        is_main, trains = runtime.peers.rank == 0, evaluates_with is None
-        self.console = Faults(strict=settings.strict, prints=is_main)
+        siblings, trains = siblings or Siblings(), evaluates_with is None
+        self.console = console = Faults(strict=settings.strict, prints=runtime.peers.rank == 0)
         self.phase = Phase.WAITING if trains else Phase.WATCHING
-        self.plan = Plan(
-            settings=settings,
-            suffix=self._siblings.suffix,
-            matryoshka_width=runtime.matryoshka_width,
-            traced=evaluates_with or StepRoutes(),
-        )
         self.last_check: CheckResult | None = None
         self.rate_limit: RateLimit | None = None
         self._record, self._settings, self._runtime = record, settings, runtime
-        self._sets: Sets = {}
-        self._runner = runner = Runner.of(model, settings, runtime)
-        self._diagnoser = Diagnoser(runner, self.console)
-        self._training_outputs = TrainingOutputs(runner)
-        self._checkpointer = Checkpointer(store, runtime.peers, self.console)
-        self._keeps_healthy, self._resume_command = keeps_healthy, store.resume_command
-        sinks = sinks if is_main else Sinks()
-        self._logger = RunLogger(sinks, record, runner, self.console, self._siblings.verdicts)
+        self._peers, self._runner = runtime.peers, Runner.of(model, settings, runtime)
+        plan = Plan(
+            settings=settings,
+            suffix=siblings.suffix,
+            matryoshka_width=runtime.matryoshka_width,
+            traced=evaluates_with or StepRoutes(),
+        )
+        self._planner = Planner(plan, self._runner, console)
+        self._diagnoser = Diagnoser(self._runner, console)
+        self._training_outputs = TrainingOutputs(self._runner)
+        self._checkpointer = Checkpointer(store, self._peers, console, saves=keeps_healthy)
+        self._logger = RunLogger(sinks, record, self._runner, console, siblings)
+        self._resume_command = store.resume_command
         self._recorder: Recorder | None = None
         self._position = Position(0, 0)
         self._next_check: NextCheck | None = None
-        self._batches_per_check = math.inf
+        self._untraced_batches = 0
         self._first_weights: dict[str, Tensor] = {}
-        self._embeddings: Embeddings = {}
         self._confirmed: list[Alert] | None = None
-        self._needs_baseline = trains
-        self._has_trained = not trains and has_a_fit(record.history)
-        self._has_guessed = self._has_own_baseline = self._was_loaded = False
-        self._untraced_batches = self._checks = self._lost_checks = 0
-        self._announced = ""
-        self._unlogged_baseline: dict[str, float] = {}
-        if is_main:
+        self._baseline = _Baseline.WANTED if trains else _Baseline.NONE
+        self._was_loaded = False
+        if not trains and has_a_fit(record.history):
+            self._planner.stop_raising()
+        if self._peers.rank == 0:
             warn_of_missing("torch", missing_names())
 
     @property
+    def plan(self) -> Plan:
+        return self._planner.plan
+
+    @property
     def record(self) -> Record:
-        if limit := self.rate_limit:
-            return replace(self._record, rate_limit=(limit.rate, limit.peak))
-        return self._record
+        """The record, with the keys and the learning-rate limit that are in force now."""
+        record, limit, plan = self._record, self.rate_limit, self.plan
+        layers = plan.keys.logged if self._planner.sets or plan.error else record.layers
+        rate_limit = (limit.rate, limit.peak) if limit else record.rate_limit
+        return replace(record, layers=layers, rate_limit=rate_limit)
 
     @property
     def logged_keys(self) -> list[str]:
@@ -192,29 +175,11 @@ class Session:
 
     def guard(self) -> AbstractContextManager[None]:
         """Turn errors into warnings. A mistake in the arguments raises until training has begun."""
-        return self.console.contained("Monitoring", raises_setup_errors=not self._has_trained)
-
-    # Before training
+        return self.console.contained("Monitoring", raises_setup_errors=self._planner.may_raise)
 
     def use_sets(self, choose: Callable[[Runner], Sequence[EvalSet]]) -> None:
         """Measure the sets that `choose` returns from now on."""
-        with self._setting_up():
-            sets, self._has_guessed = as_sets(choose(self._runner)), False
-            for each in self._sets.values():
-                each.close()
-            self._sets = sets
-            self._runner.limit.reset(sets[FIRST].evaluated_rows)
-            self._use(unrouted_plan(self.plan, self._runner, sets))
-            if self.phase is Phase.WATCHING:
-                self._replan()
-                self._raise_if(None if sets[FIRST].is_passive else self.plan.missing_route)
-                self._announce()
-
-    def load(self, record: Record) -> None:
-        """Go on from a record that was loaded late. Its stop stands until a check succeeds."""
-        own, self._needs_baseline, self._was_loaded = self._record, False, True
-        self._record = replace(record, verified=own.verified, layers=own.layers)
-        self._logger.skip(record)
+        self._planner.use_sets(choose, plan_now=self.phase is Phase.WATCHING)
 
     def on_resume(
         self,
@@ -225,14 +190,10 @@ class Session:
     ) -> None:
         """Record that the run goes on from its last check, or else from `at`."""
         record = replace(self._record, kept=self._checkpointer.find(self._record, resumed_from))
-        if rates and not resume_lr:
-            self.console.say(overridden(rates.given, rates.bases(), record.training.rate))
         with self.console.contained("Applying resume_lr="), preserved_rng(self._runtime.device):
-            if rates and (
-                limit := limit_learning_rate(rates, resume_lr, record.rate_limit, at.step or 0)
-            ):
-                self.rate_limit = limit
-                self.console.say(printed.limit_in_force(limit.rate, limit.in_force()))
+            if rates:
+                step = at.step or 0
+                self.rate_limit = limit_learning_rate(rates, resume_lr, record, step, self.console)
         stop = record.earlier_stop or record.stop_reason
         with self.console.contained("Reading the earlier attempt"):
             stop = stop or self._peers.from_rank_zero(
@@ -242,72 +203,62 @@ class Session:
         resume = Resume(last.epoch, last.step, stop, resume_lr if self.rate_limit else None)
         self._record = record.resumed(resume)
         self._logger.on_resume(self._record, at.log_step)
-        self.console.say(story_of([resume]))
+
+    def load(self, record: Record) -> None:
+        """Resume from a record after training has begun. Its stop stands until a check succeeds."""
+        first = None if self.last_check else self._record.kept
+        self._record, self._was_loaded = replace(record, verified=self._record.verified), True
+        self._baseline = _Baseline.NONE
+        self._logger.skip(record)
+        last = record.last_report(self.logged_keys)
+        self.on_resume(Position(0, 0, (last and (last.step or last.epoch)) or 0))
+        kept = self._record.kept
+        if first and (kept is None or kept.path != first.path):
+            # It holds the weights that the monitor was built with, which are not this run's.
+            self._checkpointer.discard(first)
 
     def on_train_start(
-        self, at: Position, length: RunLength | None = None, *, takes_baseline: bool = True
+        self,
+        at: Position,
+        length: RunLength | None = None,
+        *,
+        takes_baseline: bool = True,
+        plan_now: bool = False,
     ) -> None:
-        """A resumed run keeps the baseline that it had."""
+        """Set `plan_now` to take a baseline at once, by routes from names, and not in the step."""
         model, length = self._runner.model, length or RunLength()
         self.console.say(printed.too_few_checks(length.checks, self._settings))
-        self.phase = Phase.TRACING if self._sets else Phase.WATCHING
-        self._position, self._batches_per_check = at, length.batches_per_check
-        self._needs_baseline &= takes_baseline and at.step == 0 and not self._record.history
+        self._planner.expect(length)
+        self.phase, self._position = Phase.TRACING if self._planner.sets else Phase.WATCHING, at
+        if at.step or self._record.history or not takes_baseline:
+            self._baseline = _Baseline.NONE
         self._record = replace(self._record, rate_limit=None)
         with self.console.contained(_READING_THE_WEIGHTS):
             self._first_weights = largest_weights(model)
-        if has_lazy_tensors(model):
-            # Only training may run it first, since that initialises it from the random stream.
-            return
-        if self._needs_baseline and self._keeps_healthy:
-            self._checkpointer.schedule(at, {}, self._record)
-            self.save_if_healthy(0)
-        if self.phase is Phase.TRACING and not self._runtime.observable:
-            self._settle(None)
-
-    def ensure_plan(self, so_far: Tape | None = None) -> None:
-        """Make a plan now, without waiting for a step. After a failure, try again."""
-        error = self.plan.error
-        if error and self._sets and (self.phase is Phase.WATCHING or is_out_of_memory(error)):
-            # The failure may have passed, as a loader's often does.
-            with self._setting_up():
-                self._replan()
-                self._require_routes()
-                self._prepare()
-        if self.phase is not Phase.TRACING or self._has_guessed:
-            return
-        self._has_guessed = True
-        with self._setting_up():
-            plan = make_plan(self.plan, self._runner, self._sets, self.console)
-            self._use(while_awaiting_a_step(plan, self._runner))
-            self._raise_if(self.plan.fatal_error)
-            if self.plan.unreached:
-                self.console.say("The first training step will show what to measure.")
-            else:
-                self._announce()
-                self._prepare()
-                self._take_baseline(so_far)
-
-    # A training batch
-
-    def on_optimisers(self, optimisers: Sequence[Any], at: Position) -> None:
-        """Note the learning rate and the weight decay, for a diagnosis."""
-        if self.rate_limit:
-            self.rate_limit.follow(optimisers)
-        in_force = self.rate_limit.shown() if self.rate_limit else nullcontext()
-        with in_force, self.console.contained(NOTING):
-            training = with_settings(self._record.training, optimisers, at.epoch, at.step)
-            self._record = replace(self._record, training=training)
+        # Only training may initialise a lazy module, since that draws from the random stream.
+        if not has_lazy_tensors(model):
+            if self._baseline is _Baseline.WANTED:
+                self._checkpointer.schedule(at, {}, self._record)
+                self.save_if_healthy(0)
+            if self.phase is Phase.TRACING and not self._runtime.observable:
+                self._settle(None)
+        if plan_now:
+            self._guess()
 
     def on_batch_start(
-        self, batch: Any, next_check: NextCheck | None, *, reports_backward: bool = True
+        self,
+        at: Position,
+        batch: Any,
+        optimisers: Sequence[Any] = (),
+        next_check: NextCheck | None = None,
+        *,
+        reports_backward: bool = True,
     ) -> None:
-        """A loop that does not tell of its batches gives None for both, after each check.
+        """A loop that does not tell of its batches sends this after each check, with no batch.
 
         Unless the adapter `reports_backward`, the trace itself notices the backward pass.
         """
-        if self._sets and self._sets[FIRST].follows_evaluation and next_check:
-            next_check = replace(next_check, may_come_early=True)
+        self._note_optimisers(optimisers, at)
         self._next_check = next_check
         if self.phase is Phase.TRACING and self._runtime.observable:
             self._stop_tracing()
@@ -328,9 +279,9 @@ class Session:
             so_far = self._recorder.so_far()
             is_enough = self._peers.all_of(is_conclusive(so_far, self._settings.layers))
             if not is_enough:
-                self.ensure_plan(so_far)
+                self._guess(so_far)
                 # This pass's optimiser steps before the plan is settled.
-                self._has_trained = True
+                self._planner.stop_raising()
                 return
         with self.guard():
             self._settle(self._stop_tracing())
@@ -340,11 +291,12 @@ class Session:
     ) -> None:
         """`loss` has been divided by the number of batches that are `accumulated`.
 
-        A loop that does not tell of its batches says whether the weights moved since the start.
+        A loop that does not tell of its batches says whether its weights have moved at all.
         """
         recording = self._stop_tracing()
         self.remove_hooks()
-        self._has_trained |= weights_moved is not False
+        if weights_moved is None or self.phase is Phase.WATCHING:
+            self._planner.stop_raising()
         if self.phase is Phase.TRACING and weights_moved is None:
             # A batch without a backward pass shows nothing, so a few more are traced.
             self._untraced_batches += 1
@@ -353,101 +305,88 @@ class Session:
                 self._settle(recording, has_first_weights=not has_trained)
         elif self.phase is Phase.TRACING and self._peers.any_of(bool(weights_moved)):
             # The step is compiled and cannot be traced, so waiting is of no use.
-            self._has_trained = True
+            self._planner.stop_raising()
             self._settle(None, has_first_weights=False)
         self._diagnoser.on_batch_end(step, loss, accumulated)
 
-    # An evaluation
-
-    def on_evaluation_start(self) -> None:
-        """Send this only before an evaluation that ends in a check."""
-        self.ensure_plan()
-        if self._sets and not why_unmeasurable(self.plan, self._sets):
-            for key, each in self._sets.items():
-                each.on_evaluation_start(self.plan.embedder(self._runner, key))
+    def on_evaluation_start(self, at: Position) -> bool:
+        """Prepare for a check at the end of this evaluation, and return whether to make it."""
+        if not self._is_new(at):
+            return False
+        self._retry()
+        self._guess()
+        plan, sets = self.plan, self._planner.sets
+        if sets and not why_unmeasurable(plan, sets):
+            for key, each in sets.items():
+                each.on_evaluation_start(plan.embedder(self._runner, key))
+        return True
 
     def on_evaluation_end(self) -> None:
         self._training_outputs.remove_hooks()
-        for each in self._sets.values():
+        for each in self._planner.sets.values():
             each.on_evaluation_end()
-
-    # A check
-
-    def is_new(self, at: Position) -> bool:
-        """Return whether these weights are still unchecked, in this run and the one it resumes."""
-        earlier = self.last_check and self.last_check.at, self._record.last_report(self.logged_keys)
-        return all((each.epoch, each.step) != (at.epoch, at.step) for each in earlier if each)
 
     def can_check(self, at: Position) -> bool:
         """Return whether the weights are new, and there is something to measure or to report."""
-        if self.phase is Phase.WAITING or not (at.is_evaluation or self.is_new(at)):
+        if not self._is_new(at):
             return False
-        if at.is_evaluation and self._sets and not self.plan.error:
-            # The user's own loop was the last chance for a layer that has no route.
-            with self._setting_up():
-                self._require_routes()
-        self.ensure_plan()
-        if self.plan.error or not self._sets:
-            return self.plan.error is not None
-        first = self._sets[FIRST]
-        awaits_a_step = self.phase is Phase.TRACING and self.plan.unreached and not first.is_passive
+        if at.is_evaluation:
+            self._planner.require_routes()
+        self._guess()
+        plan, first = self.plan, self._planner.sets.get(FIRST)
+        if plan.error or first is None:
+            return plan.error is not None
+        awaits_a_step = self.phase is Phase.TRACING and plan.unreached and not first.is_passive
         return not awaits_a_step and first.is_ready()
 
-    def check(self, at: Position, has_stalled: Callable[[], bool] = bool) -> CheckResult:
+    def check(
+        self, at: Position, optimisers: Sequence[Any] = (), has_stalled: Callable[[], bool] = bool
+    ) -> CheckResult:
         """Measure, judge, diagnose and publish. An error loses this check, and no more.
 
-        A loop that gives no loss says with `has_stalled` whether its steps moved no weight.
+        A loop that does not tell of its batches gives its `optimisers`, and says with
+        `has_stalled` whether its steps have moved no weight.
         """
         self.remove_hooks()
-        self.last_check, self._checks = CheckResult(at), self._checks + 1
+        self._note_optimisers(optimisers, at)
+        self._retry()
+        self.last_check = CheckResult(at)
         self._position = self._position if at.is_evaluation else at
-        self._record = replace(self._record, layers=self.logged_keys)
         try:
-            embedded = embed_sets(self.plan, self._runner, self._sets)
-            result = self._judge(at, self._measure(at, embedded, has_stalled))
+            embedded = embed_sets(self.plan, self._runner, self._planner.sets)
+            result = self._judge(self._measure(at, embedded, has_stalled))
         except Exception as error:
             self.console.report(_CHECKING, error)
-            self._lost_checks += 1
             result = CheckResult(at, failures=dict.fromkeys(self.logged_keys, error), error=error)
-        self.last_check = result
-        self._raise_alerts(
-            judging.blind_alerts(result.failures, self.logged_keys, self._record, at)
-        )
-        self._logger.write_check(self._record, result)
-        self._tell(result.alerts)
-        if result.reports and self._keeps_healthy and not at.is_evaluation:
-            is_healthy = judging.is_healthy(self._record, self.plan)
+        self.last_check = replace(result, embeddings={})
+        self._add_alerts(judging.blind_alerts(result.failures, self.logged_keys, self._record, at))
+        self._logger.write_check(self.record, result)
+        if result.reports and self._checkpointer.saves and not at.is_evaluation:
+            is_healthy = judging.is_healthy(self.record, self.plan)
             self._checkpointer.schedule(at if is_healthy else None, result.reports, self._record)
         return result
 
     def take_baseline_scalars(self) -> dict[str, float]:
         """Return a new baseline's values once, for a framework's own loggers to show at step 0."""
-        scalars, self._unlogged_baseline = self._unlogged_baseline, {}
-        return scalars
+        return self._logger.take_baseline_scalars()
 
     def save_if_healthy(self, step: int | None) -> None:
         """Save the healthy checkpoint, if the latest check passed the weights of this step."""
         before = self._record
         with self.console.contained(SAVING):
-            if claimed := self._checkpointer.claim(self.record, step):
+            if claimed := self._checkpointer.claim(before, step):
                 # A framework asks for the monitor's state as it writes the checkpoint.
                 self._record = claimed
                 try:
-                    self._record = replace(claimed, kept=self._checkpointer.write(claimed))
+                    self._record = replace(claimed, kept=self._checkpointer.write(self.record))
                 except Exception:
                     self._record = before
                     raise
 
-    def discard_checkpoint(self, kept: Kept) -> None:
-        """Remove a checkpoint that this session saved, of weights that are not worth keeping."""
-        if self._record.kept is kept:
-            self._record = replace(self._record, kept=None, healthy_checkpoint=None)
-        self._checkpointer.discard(kept)
-
     def stop_if_collapsed(self, at: Position) -> bool:
         """Return whether the run should stop now. If so, the reason is published."""
-        record, rules, stoppers = self._record, self._settings.rules, self.plan.keys.stoppers
-        ongoing = record.open_alerts(rules)
+        record, plan, rules = self.record, self.plan, self._settings.rules
+        ongoing, stoppers = record.open_alerts(rules), plan.keys.stoppers
         critical = [a for a in ongoing if a.severity == "critical" and a.layer in stoppers]
         if record.stop_reason or record.stop_deferred or not critical:
             return False
@@ -457,14 +396,12 @@ class Session:
         if not self._confirmed:
             return False
         if not judging.is_about(record.diagnosis, first := self._confirmed[0]):
-            diagnosis = self._diagnoser.diagnose(first, self.plan, self._sets, record)
+            diagnosis = self._diagnoser.diagnose(first, plan, self._planner.sets, record)
             self._record = record = replace(record, diagnosis=diagnosis)
         # Only rank 0 may see the healthy checkpoint, which the reason names.
         why = partial(printed.why_it_stops, record, self._confirmed, ongoing, self._resume_command)
         self._stop(self._peers.from_rank_zero(why), at)
         return True
-
-    # The end
 
     def on_train_end(self, at: Position) -> None:
         """Treat non-finite weights as a collapse. Only a sharded model needs this on every rank."""
@@ -477,9 +414,8 @@ class Session:
                 max(self._peers.everyone(look), key=len) if self._runtime.is_sharded else look()
             )
         if broken:
-            finding = describe_broken(broken)
-            self._record = replace(self._record, layers=self.logged_keys)
-            self._raise_alerts(non_finite_alerts(self._record, self.plan.keys.judged, finding, at))
+            plan, finding = self.plan, describe_broken(broken)
+            self._add_alerts(non_finite_alerts(self._record, plan.keys.judged, finding, at))
             self._stop(printed.why_it_ended(self._record, finding, at, self._resume_command), at)
 
     def remove_hooks(self) -> None:
@@ -493,198 +429,140 @@ class Session:
             self.rate_limit.detach()
         self.remove_hooks()
         self._diagnoser.forget_steps()
-        for each in self._sets.values():
-            each.close()
-        embeddings, self._embeddings = self._embeddings, {}
-        self._logger.close(self._record, embeddings)
-        with self.console.contained("Publishing"):
-            if self._checks and self.last_check and self._siblings.prints_verdict:
-                scene = self._logger.scene(self._record)
-                self.console.say(printed.conclusion(scene, self.plan.keys, self.last_check.at))
-        if self._lost_checks:
-            self.console.say(f"{self._lost_checks} of {self._checks} checks were lost to faults.")
-        self._checks = self._lost_checks = 0
+        self._planner.close()
+        self._logger.close(self.record, self.plan.keys)
 
-    # Making a plan
+    # The plan and the baseline
+
+    def _guess(self, so_far: Tape | None = None) -> None:
+        if self.phase is Phase.TRACING and self._planner.guess():
+            self._take_baseline(so_far)
+
+    def _retry(self) -> None:
+        # While a step is awaited, only a lack of memory is worth another try.
+        if self.phase is Phase.WATCHING or not self.plan.fatal_error:
+            self._planner.retry()
 
     def _settle(self, recording: Recording | None, *, has_first_weights: bool = True) -> None:
-        """Go from TRACING to WATCHING, with routes from the trace or else from names."""
         self.phase, runner = Phase.WATCHING, self._runner
         if recording and recording.fault:
             self.console.report("Recording the first step", recording.fault)
         all_have_one = self._peers.all_of(bool(recording and recording.tape))
-        tape = recording.tape if recording and all_have_one else None
+        if tape := recording.tape if recording and all_have_one else None:
+            self._diagnoser.on_trace(tape)
         # A loop may make its backward pass under autocast, which its checks are not.
-        with self._setting_up(tape), torch.autocast(runner.device.type, enabled=False):
-            has_guessed_baseline = self._needs_baseline and bool(self._record.baseline)
-            guessed = sample_embeddings(self.plan, runner) if has_guessed_baseline else {}
-            if tape:
-                self._diagnoser.on_trace(tape)
-            self._replan(tape)
-            self._require_routes(tape)
-            if has_guessed_baseline and not gives_the_same(self.plan, runner, guessed):
-                self._record = replace(self._record, baseline={})
-            self._announce()
-            self._prepare()
-            self._needs_baseline &= has_first_weights
-            self._take_baseline(tape)
-        self._needs_baseline = False
+        with torch.autocast(runner.device.type, enabled=False):
+            was_guessed = self._baseline is _Baseline.TAKEN
+            guessed = sample_embeddings(self.plan, runner) if was_guessed else {}
+            has_a_plan = self._planner.settle(tape)
+            if has_a_plan and was_guessed and not gives_the_same(self.plan, runner, guessed):
+                self._record, self._baseline = replace(self._record, baseline={}), _Baseline.WANTED
+            if has_a_plan and has_first_weights:
+                self._take_baseline(tape)
         for topic, caution in cautions(self.plan.traced).items() if self._peers.rank == 0 else ():
             self.console.warn(topic, caution)
         # If the user's loop supplies the embeddings, the first check shows whether they agree.
-        if not self._sets[FIRST].is_passive:
+        if not self._planner.sets[FIRST].is_passive:
             self._note_verified(self._position)
             self._publish_baseline()
         self._keep_for_the_check(recording.batch if recording else None)
 
-    def _replan(self, tape: Tape | None = None) -> None:
-        self._use(make_plan(self.plan, self._runner, self._sets, self.console, tape))
-        self._raise_if(self.plan.fatal_error, tape)
-
-    def _use(self, plan: Plan) -> None:
-        for key in self._sets.keys() - plan.sets.keys():
-            self._sets[key].close()
-        self.plan, self._sets = plan, {k: v for k, v in self._sets.items() if k in plan.sets}
-        self._record = replace(self._record, layers=plan.keys.logged)
-        for key, each in self._sets.items():
-            each.on_new_plan(plan, plan.embedder(self._runner, key))
-
-    def _require_routes(self, tape: Tape | None = None) -> None:
-        if not self._sets[FIRST].has_seen_every_layer():
-            self._raise_if(self.plan.missing_route, tape)
-
-    def _raise_if(self, error: Exception | None, tape: Tape | None = None) -> None:
-        if isinstance(error, SetupError):
-            raise with_remedies(error, self._runner, self._sets[FIRST], tape) from error.__cause__
-        if error:
-            raise error
-
-    @contextmanager
-    def _setting_up(self, tape: Tape | None = None) -> Iterator[None]:
-        """Raise the user's mistakes. After any other error, each check is lost and says why."""
-        try:
-            yield
-        except Exception as error:
-            plan, is_mistake = self.plan, False
-            if isinstance(error, SetupError) and not (self._has_trained or self._settings.strict):
-                given = error, plan, self._runner, self._sets.get(FIRST), tape
-                is_mistake = any(self._peers.everyone(partial(is_users_mistake, *given)))
-            if is_mistake or self._settings.strict:
-                raise
-            # A layer without a route may still be read from the user's loop.
-            if not (plan.unreached and isinstance(error, type(plan.unreached))):
-                self._use(plan.failed(without_frames(error)))
-            self.console.warn("Setting up", printed.nothing_can_be_measured(error))
-
-    def _announce(self) -> None:
-        line = describe_plan(self.plan, self._runner, self._sets, self._batches_per_check)
-        self.console.say("" if line == self._announced else line)
-        self._announced = line
-
-    def _prepare(self) -> None:
-        given = self.plan, self._sets[FIRST], self._runtime
-        self.plan.keys.require_distinct()
-        if error := self._peers.from_rank_zero(lambda: why_no_room(*given)):
-            raise error
-        with self.console.contained(_CHECKING):
-            self.console.say_once("memory", prepare_device(*given))
-
     def _take_baseline(self, tape: Tape | None) -> None:
-        has_one, runner = bool(self._record.baseline), self._runner
-        if (
-            has_one
-            or not (self._needs_baseline and self.plan.routed)
-            or has_lazy_tensors(runner.model)
-        ):
+        plan, runner, sets = self.plan, self._runner, self._planner.sets
+        is_wanted = self._baseline is _Baseline.WANTED and not self._record.baseline
+        if not (is_wanted and plan.routed) or has_lazy_tensors(runner.model):
             return
         with self.console.contained(_CHECKING):
             statistics = tape.statistics if tape else None
-            baseline, start = measure_baseline(
-                self.plan, runner, self._sets, self.console, statistics
-            )
+            baseline, start = measure_baseline(plan, runner, sets, self.console, statistics)
             self._record = replace(self._record, baseline=baseline, start=start)
-            self._has_own_baseline = bool(baseline)
+            self._baseline = _Baseline.TAKEN if baseline else _Baseline.WANTED
         kept = self._record.kept
         # The first weights are saved before they can be measured, and may turn out to be bad.
         if kept and kept.step == 0 and not all(map(is_usable, self._record.baseline.values())):
-            self.discard_checkpoint(kept)
+            self._record = replace(self._record, kept=None, healthy_checkpoint=None)
+            self._checkpointer.discard(kept)
+
+    def _publish_baseline(self) -> None:
+        if self._baseline is _Baseline.TAKEN:
+            baseline = judging.comparable_baseline(self._record.baseline, self.plan)
+            self._record = replace(self._record, baseline=baseline)
+            self._logger.write_baseline(self.record)
 
     def _stop_tracing(self) -> Recording | None:
         return self._recorder.stop() if self._recorder else None
 
     # The steps of a check
 
+    def _is_new(self, at: Position) -> bool:
+        """Return whether these weights are still unchecked, in this run and the one it resumes."""
+        last, stored = self.last_check, self._record.last_report(self.logged_keys)
+        checked = [(each.epoch, each.step) for each in (last and last.at, stored) if each]
+        is_new = at.is_evaluation or (at.epoch, at.step) not in checked
+        return is_new and self.phase is not Phase.WAITING
+
+    def _note_optimisers(self, optimisers: Sequence[Any], at: Position) -> None:
+        if not optimisers:
+            return
+        if self.rate_limit:
+            self.rate_limit.follow(optimisers)
+        in_force = self.rate_limit.shown() if self.rate_limit else nullcontext()
+        with in_force, self.console.contained(NOTING):
+            training = with_settings(self._record.training, optimisers, at.epoch, at.step)
+            self._record = replace(self._record, training=training)
+
     def _keep_for_the_check(self, batch: Any) -> None:
-        if self._sets and self._next_check and batch is not None:
-            self._sets[FIRST].on_train_batch(batch, self._next_check)
-        self._training_outputs.on_batch_start(self.plan, self._next_check)
+        first, next_check = self._planner.sets.get(FIRST), self._next_check
+        if first and next_check and first.follows_evaluation:
+            next_check = replace(next_check, may_come_early=True)
+        if first and next_check and batch is not None:
+            first.on_train_batch(batch, next_check)
+        self._training_outputs.on_batch_start(self.plan, next_check)
 
     def _measure(
         self, at: Position, embedded: Mapping[str, SetResult], has_stalled: Callable[[], bool]
-    ) -> Measured:
-        lost = 0.0
-        if (agreement := embedded[FIRST].agreement) is not None:
-            self.plan = replace(self.plan, agreement=agreement)
-            self._record = replace(self._record, layers=self.logged_keys)
+    ) -> CheckResult:
+        self._planner.note_agreement(embedded[FIRST])
+        lost_steps = 0.0
         if not at.is_evaluation:
             batches = self._diagnoser.take_batches()
-            training, lost = with_training_losses(self._record.training, batches, self._peers)
+            training, lost_steps = with_training_losses(self._record.training, batches, self._peers)
             self._record = replace(self._record, training=training)
             self._note_verified(at)
-        outputs = partial(self._training_outputs.take, self.plan.unverified)
-        measured = make_reports(embedded, self.plan, self._runner, self.console, outputs)
-        skipped = count_skipped(embedded[FIRST], self._peers, self.console)
-        if any(each.metrics.get("non_finite_rows") for each in measured.reports.values()):
-            lost = 1.0 if has_stalled() else lost
-        return replace(measured, reports=dated(measured.reports, at, self.plan, skipped, lost))
+        outputs = self._training_outputs
+        result = measure_check(at, embedded, self.plan, self._runner, self.console, outputs)
+        is_non_finite = any(r.metrics.get("non_finite_rows") for r in result.reports.values())
+        return with_lost_steps(result, 1.0 if is_non_finite and has_stalled() else lost_steps)
 
-    def _judge(self, at: Position, measured: Measured) -> CheckResult:
+    def _judge(self, result: CheckResult) -> CheckResult:
         self._publish_baseline()
         if self._was_loaded:
             self._record, self._was_loaded = self._record.restarted(), False
-        record, rules, reports = self._record, self._settings.rules, measured.reports
-        record.add(reports)
+        record, plan, rules = self.record, self.plan, self._settings.rules
+        record.add(result.reports)
         # Rank 0 alone judges, so that a rule with a bug cannot make the ranks disagree.
-        judged = [key for key in self.plan.keys.judged if key in reports]
+        judged = [key for key in plan.keys.judged if key in result.reports]
         judge = partial(judging.new_alerts, record, judged, rules, self.console)
         alerts, diagnosis = self._peers.from_rank_zero(judge), record.diagnosis
-        if not at.is_evaluation:
-            alerts, diagnosis = self._diagnoser.review(alerts, self.plan, self._sets, record)
+        if not result.at.is_evaluation:
+            alerts, diagnosis = self._diagnoser.review(alerts, plan, self._planner.sets, record)
         record.add(alerts=alerts)
         self._record = replace(record, diagnosis=diagnosis, stop_deferred=False)
-        self._embeddings, self._confirmed = measured.embeddings, None
-        if self._checks == self._lost_checks + 1:
-            for key, report in reports.items():
-                self.console.say_once("small groups", printed.small_groups(key, report))
+        self._confirmed = None
         collapsed = {a.layer for a in record.open_alerts(rules) if a.severity == "critical"}
-        return CheckResult(at, reports, alerts, scalars_of(reports, collapsed), measured.failures)
+        return replace(result, alerts=alerts, scalars=scalars_of(result.reports, collapsed))
 
     def _note_verified(self, at: Position) -> None:
         plan = self.plan
         verified = {plan.keys.of(name): plan.verified(name) for name in self._settings.layers}
         self._record = replace(self._record, verified={**self._record.verified, **verified})
-        self._raise_alerts(judging.unverified_alerts(plan, self._record, at))
+        self._add_alerts(judging.unverified_alerts(plan, self._record, at))
 
-    def _publish_baseline(self) -> None:
-        if self._has_own_baseline:
-            baseline = judging.comparable_baseline(self._record.baseline, self.plan)
-            self._record = replace(self._record, baseline=baseline)
-            if self._logger.write_baseline(self._record):
-                self._unlogged_baseline = scalars_of(baseline)
-
-    def _raise_alerts(self, alerts: Sequence[Alert]) -> None:
+    def _add_alerts(self, alerts: Sequence[Alert]) -> None:
         self._record.add(alerts=alerts)
-        self._tell(alerts)
-
-    def _tell(self, alerts: Sequence[Alert]) -> None:
-        for alert in alerts:
-            self.console.say(printed.as_printed(alert, self._record))
-            if self._peers.rank == 0 and self._settings.on_alert:
-                with self.console.contained("on_alert"), preserved_rng(self._runtime.device):
-                    self._settings.on_alert(alert)
+        self._logger.tell(alerts, self._record)
 
     def _stop(self, reason: str, at: Position) -> None:
         self._record = replace(self._record, stop_reason=reason)
-        self.console.say(reason)
-        self._logger.write_stop(self._record, at)
+        self._logger.write_stop(self.record, at)
         self._checkpointer.write_stop_reason(self._record.kept, reason)

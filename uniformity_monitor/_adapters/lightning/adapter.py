@@ -78,8 +78,7 @@ class LightningAdapter(Adapter):
             self._pace.batches_to_check(epoch_is_due=epoch_is_due),
             may_come_early=epoch_is_due and math.isinf(self._pace.epoch_length),
         )
-        self.session.on_optimisers(self._trainer.optimizers, self._now())
-        self.session.on_batch_start(batch, next_check)
+        self.session.on_batch_start(self._now(), batch, self._trainer.optimizers, next_check)
 
     def on_after_backward(self) -> None:
         if not self._is_inside_a_sharded_forward():
@@ -139,12 +138,11 @@ class LightningAdapter(Adapter):
             if not trainer.sanity_checking and self._first_set:
                 # A run that resumes before a validation comes here first.
                 self._begin(None)
-        is_due = not self._is_fitting or self._checks_at_validation()
-        self._evaluation_checks = is_due and not trainer.sanity_checking
-        if self._evaluation_checks:
-            session.on_evaluation_start()
-            if not self._validation:
-                self._note_checked_weights()
+        at = self._now() if self._is_fitting else Position(None, None)
+        is_due = not trainer.sanity_checking and (at.is_evaluation or self._is_due_at_validation())
+        self._evaluation_checks = is_due and session.on_evaluation_start(at)
+        if self._evaluation_checks and not self._validation:
+            self._note_checked_weights()
         elif self._validation and session.phase is Phase.WAITING:
             self._validation.on_sanity_check_start()
 
@@ -220,10 +218,13 @@ class LightningAdapter(Adapter):
         has_no_baseline = trainer.fast_dev_run or isinstance(
             self._first_set, batches.PlaceholderSet
         )
-        session.on_train_start(self._now(), self._length, takes_baseline=not has_no_baseline)
+        session.on_train_start(
+            self._now(),
+            self._length,
+            takes_baseline=not has_no_baseline,
+            plan_now=self._is_inside_a_sharded_forward(),
+        )
         self._forget_weights_unless_due()
-        if self._is_inside_a_sharded_forward():
-            session.ensure_plan()
 
     def _is_inside_a_sharded_forward(self) -> bool:
         """Return whether backward passes come where the monitor cannot run the model."""
@@ -241,10 +242,8 @@ class LightningAdapter(Adapter):
                 new = batches.validation_set(trainer, self._settings, self._runtime)
                 self._use_sets(lambda _: [new])
 
-    def _checks_at_validation(self) -> bool:
+    def _is_due_at_validation(self) -> bool:
         trainer, session, epoch = self._trainer, self.session, self._trainer.current_epoch
-        if session.phase is Phase.WAITING or not session.is_new(self._now()):
-            return False
         if self._validation:
             # An epoch that was due may have had no validation.
             last = session.record.last_report(self._keys)

@@ -68,9 +68,7 @@ class TransformersAdapter(Adapter):
             checks=state.max_steps / interval if interval else epochs,
             batches=state.max_steps * trainer.args.gradient_accumulation_steps,
         )
-        self.session.on_train_start(self._now(), length)
-        if trainer.args.eval_on_start:
-            self.session.ensure_plan()
+        self.session.on_train_start(self._now(), length, plan_now=trainer.args.eval_on_start)
         self._after_the_baseline()
 
     def on_step_begin(self) -> None:
@@ -112,11 +110,16 @@ class TransformersAdapter(Adapter):
         if is_traced := session.phase is Phase.TRACING:
             inputs = self._runtime.transfer(inputs)
         with session.guard():
-            session.on_optimisers([trainer.optimizer], self._now())
             next_check = NextCheck((self._steps_to_check() - 1) * accumulated)
             # DeepSpeed steps its optimiser before `training_step` returns.
             reports_backward = not trainer.is_deepspeed_enabled
-            session.on_batch_start(inputs, next_check, reports_backward=reports_backward)
+            session.on_batch_start(
+                self._now(),
+                inputs,
+                [trainer.optimizer],
+                next_check,
+                reports_backward=reports_backward,
+            )
         try:
             loss = training_step(model, inputs, *rest, **named)
             session.on_backward()

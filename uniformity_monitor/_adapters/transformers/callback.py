@@ -42,7 +42,8 @@ from uniformity_monitor._embed.runner import Runner
 from uniformity_monitor._embed.step_routes import StepRoutes
 from uniformity_monitor._record.record import Record
 from uniformity_monitor._record.state import from_state
-from uniformity_monitor._session.session import Session, Siblings
+from uniformity_monitor._session.run_logger import Siblings
+from uniformity_monitor._session.session import Session
 from uniformity_monitor._sets.eval_set import EvalSet
 from uniformity_monitor._settings import Pool, Settings
 from uniformity_monitor._sinks.registry import Sinks
