@@ -3,7 +3,7 @@
 from dataclasses import replace
 from pathlib import Path
 
-from benchmarks.finetune import released, store
+from benchmarks.finetune import store
 from benchmarks.finetune.runs import RUNS, Run
 from benchmarks.finetune.score import Recording, summary
 from benchmarks.records import commands, with_weight_spike
@@ -18,7 +18,7 @@ def record(path: Path, run: Run) -> None:
     reports = [replace(analyze(c.z, c.z2, labels=c.labels), epoch=0, step=c.step) for c in checks]
     reports[0] = with_weight_spike(reports[0], load(run.encoder))
     outcomes = [check.outcome for check in checks]
-    store.append(path, run.name, Recording(reports, outcomes, released.verdict(reports[1:])))
+    store.append(path, run.name, Recording(reports, outcomes))
 
 
 main = commands(

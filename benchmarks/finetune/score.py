@@ -1,4 +1,4 @@
-"""Label each recorded fine-tune by its outcome, and score three ways of stopping it."""
+"""Label each recorded fine-tune by its outcome, and score two ways of stopping it."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -17,8 +17,6 @@ class Recording:
 
     reports: Sequence[Report]
     outcomes: Sequence[float]
-    released: Mapping[str, int | None]
-    """The checks of the first warning and the stop under the rules of release 0.1."""
 
     @property
     def kept(self) -> float:
@@ -59,7 +57,6 @@ def by_early_stopping(run: Recording) -> tuple[int | None, int | None]:
 
 JUDGES: dict[str, Judge] = {
     "These rules": by_the_rules,
-    "The rules of release 0.1": lambda run: (run.released["warned"], run.released["stopped"]),
     "Early stopping": by_early_stopping,
 }
 

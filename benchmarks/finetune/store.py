@@ -14,15 +14,12 @@ def append(path: Path, name: str, recording: Recording) -> None:
         "run": name,
         "reports": list(map(bare, recording.reports)),
         "outcomes": [round(outcome, 5) for outcome in recording.outcomes],
-        "released": recording.released,
     }
     append_line(path, line)
 
 
 def read(path: Path = FIXTURE) -> dict[str, Recording]:
     return {
-        line["run"]: Recording(
-            [*map(Report.from_dict, line["reports"])], line["outcomes"], line["released"]
-        )
+        line["run"]: Recording([*map(Report.from_dict, line["reports"])], line["outcomes"])
         for line in read_lines(path)
     }
