@@ -3,10 +3,10 @@
 from pathlib import Path
 
 from benchmarks.detection import store
-from benchmarks.detection.runs import RUNS, Run
 from benchmarks.detection.score import summary
-from benchmarks.detection.train import train
 from benchmarks.records import commands
+from benchmarks.scratch.runs import RUNS, Run
+from benchmarks.scratch.train import train
 
 
 def record(path: Path, run: Run) -> None:

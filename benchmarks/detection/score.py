@@ -4,8 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 
-from benchmarks.detection.runs import NEW_METHODS, RUNS, SEEN_SEEDS, Run
-from benchmarks.detection.scripted import scripted_runs
 from benchmarks.outcomes import (
     HEADER,
     LABELS,
@@ -17,6 +15,8 @@ from benchmarks.outcomes import (
     judge,
     without,
 )
+from benchmarks.scratch.runs import NEW_METHODS, RUNS, SEEN_SEEDS, Run
+from benchmarks.scratch.scripted import scripted_runs
 from uniformity_monitor.report import Report
 
 Recorded = Mapping[str, Mapping[str, Sequence[Report]]]

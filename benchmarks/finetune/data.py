@@ -8,8 +8,8 @@ from typing import Any
 
 import torch
 
-from benchmarks.detection.data import augment, fashion
 from benchmarks.finetune.runs import TEXT, Run
+from benchmarks.scratch.data import augment, fashion
 
 WORDNET = Path("/usr/share/wordnet/data.noun")
 MONITOR_ROWS, OUTCOME_ROWS = 256, 384

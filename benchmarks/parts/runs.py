@@ -3,8 +3,8 @@
 from dataclasses import dataclass, replace
 from itertools import product
 
-from benchmarks.detection import runs as scratch
 from benchmarks.finetune import runs as finetunes
+from benchmarks.scratch import runs as scratch
 from benchmarks.wide import runs as wide
 
 FRESH_SEED = 9100

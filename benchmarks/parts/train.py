@@ -6,10 +6,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from benchmarks.detection import runs as scratch
-from benchmarks.detection.data import fashion
 from benchmarks.parts.runs import Classifier, Run
 from benchmarks.records import with_weight_spike
+from benchmarks.scratch import runs as scratch
+from benchmarks.scratch.data import fashion
 from benchmarks.wide import runs as wide
 from uniformity_monitor import Report, RepresentationMonitor
 from uniformity_monitor._measure.analysis import summarise
@@ -39,7 +39,7 @@ def train(run: Run) -> dict[str, list[Report]]:
     if isinstance(recipe, Classifier):
         return _classify(recipe, run.has_labels)
     if isinstance(recipe, scratch.Run):
-        from benchmarks.detection.train import train as from_scratch
+        from benchmarks.scratch.train import train as from_scratch
 
         return from_scratch(recipe, measure)
     if isinstance(recipe, wide.Run):

@@ -10,8 +10,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from benchmarks.detection.data import fashion
 from benchmarks.finetune.data import nouns
+from benchmarks.scratch.data import fashion
 from benchmarks.wide.runs import Run
 
 _HIDDEN, _VOCABULARY, _TRAINED_BLOCKS = 384, 1024, 3

@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass, replace
 from random import Random
 
-from benchmarks.detection.scripted import report, stamped
+from benchmarks.scratch.scripted import report, stamped
 from uniformity_monitor.rules import replay
 from uniformity_monitor.rules._history import Track
 from uniformity_monitor.rules._verdict import grounds

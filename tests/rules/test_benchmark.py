@@ -7,9 +7,9 @@ from click.testing import CliRunner
 
 from benchmarks.detection import score, store
 from benchmarks.detection.__main__ import main
-from benchmarks.detection.runs import GUARDS, RUNS, Run, textbook_runs
-from benchmarks.detection.train import train
 from benchmarks.outcomes import Outcome, Rates
+from benchmarks.scratch.runs import GUARDS, RUNS, Run, textbook_runs
+from benchmarks.scratch.train import train
 from uniformity_monitor.rules._snapshot import diagnose
 
 

@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 import torch
 
-from benchmarks.detection.scripted import Script, history, ramp, report, stamped
+from benchmarks.scratch.scripted import Script, history, ramp, report, stamped
 from uniformity_monitor import analyze
 from uniformity_monitor.rules import CompleteCollapse, DimensionalCollapse, replay
 from uniformity_monitor.rules._snapshot import diagnose

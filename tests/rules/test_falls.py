@@ -2,7 +2,7 @@
 
 import pytest
 
-from benchmarks.detection.scripted import ramp
+from benchmarks.scratch.scripted import ramp
 from tests.rules.histories import Run, State
 
 UNTRAINED = State(30, 0.05)

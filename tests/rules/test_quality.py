@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import pytest
 
-from benchmarks.detection.scripted import report, stamped
+from benchmarks.scratch.scripted import report, stamped
 from uniformity_monitor.rules import Degraded, replay
 
 KNN, RETRIEVAL = "knn_accuracy", "view_retrieval"

@@ -10,9 +10,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from benchmarks.detection.data import BATCH_SIZE, augment, load
-from benchmarks.detection.methods import Learner
-from benchmarks.detection.runs import Run
+from benchmarks.scratch.data import BATCH_SIZE, augment, load
+from benchmarks.scratch.methods import Learner
+from benchmarks.scratch.runs import Run
 from uniformity_monitor import Report
 from uniformity_monitor._measure.analysis import summarise
 from uniformity_monitor._measure.statistics import Statistics

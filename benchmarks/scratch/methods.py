@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from benchmarks.detection.runs import Run
+from benchmarks.scratch.runs import Run
 
 WIDTH = 128
 
