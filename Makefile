@@ -46,9 +46,6 @@ gpu-check:
 
 detection: .venv/dev-installed
 	$(BIN)/python -m benchmarks.detection score
-	$(BIN)/python -m benchmarks.finetune score
-	$(BIN)/python -m benchmarks.wide score
-	$(BIN)/python -m benchmarks.parts score
 
 causes: .venv-integration/installed
 	$(VISION)/python -m benchmarks.causes test

@@ -1,8 +1,9 @@
-"""The fine-tunes, and the cut-offs that label each by its outcome and never by its recipe."""
+"""The fine-tunes, and the cut-offs that label each by its task score, never by its recipe."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
-from benchmarks.records import run_name
+from benchmarks.detection.store import run_name
 
 TEXT = {
     "minilm": "sentence-transformers/all-MiniLM-L6-v2",
@@ -14,7 +15,7 @@ TUNING_ENCODERS = ("minilm", "resnet")
 
 STEPS, CHECK_EVERY = 96, 8
 GOOD, LOST = 0.95, 0.75
-"""The share of the pretrained encoder's outcome, above chance, that a run ends with."""
+"""The share of the pretrained encoder's task score, above chance, that a run ends with."""
 
 
 @dataclass(frozen=True)
@@ -39,6 +40,19 @@ class Run:
     @property
     def split(self) -> str:
         return "tune" if self.encoder in TUNING_ENCODERS else "test"
+
+
+def label(task_scores: Sequence[float]) -> str:
+    """Return "good", "lost" or "between". The first score is the pretrained encoder's."""
+    kept = task_scores[-1] / task_scores[0]
+    return "good" if kept >= GOOD else "lost" if kept <= LOST else "between"
+
+
+def onset(task_scores: Sequence[float]) -> int:
+    """Return the check, counted from 0, from which a lost run's task score stayed lost."""
+    baseline, *scores = task_scores
+    fine = [check for check, score in enumerate(scores) if score > LOST * baseline]
+    return fine[-1] + 1 if fine else 0
 
 
 def _text_runs(encoder: str) -> list[Run]:

@@ -1,7 +1,7 @@
-"""One fine-tune: at each check, what a monitor would see and an outcome that it would not."""
+"""Run one fine-tune. Each check has what a monitor would see, and a task score hidden from it."""
 
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
 
 import torch
 import torch.nn.functional as F
@@ -9,11 +9,13 @@ from sklearn.linear_model import RidgeClassifier
 from sklearn.model_selection import cross_val_score
 from torch import Tensor, nn
 
+from benchmarks.detection.store import Recording, with_weight_spike
 from benchmarks.finetune.data import Samples, splits
 from benchmarks.finetune.encoders import encode, load
 from benchmarks.finetune.runs import CHECK_EVERY, STEPS, TEXT, Run
-from uniformity_monitor._embed.layer import Layer
+from uniformity_monitor import Report, analyze
 from uniformity_monitor._embed.some_tokens import some_tokens
+from uniformity_monitor._locate.layers import Layer
 
 BATCH_SIZE = 16
 _SPIKE = 200
@@ -26,14 +28,25 @@ class Check:
     z: Tensor
     z2: Tensor | None
     labels: Tensor | None
-    outcome: float
-    """Above chance."""
+    task_score: float
+    """The score above chance."""
     tokens: Tensor
-    """A few of each of the first samples."""
+    """A few tokens from each of the first samples."""
 
 
-def train(run: Run) -> Iterator[Check]:
-    """The first check is of the pretrained encoder."""
+def _analyze(check: Check) -> Report:
+    return analyze(check.z, check.z2, labels=check.labels)
+
+
+def record(run: Run, measure: Callable[[Check], Report] = _analyze) -> Recording:
+    """Train the run, and return its reports and task scores, the pretrained encoder's first."""
+    checks = list(_train(run))
+    reports = [replace(measure(check), epoch=0, step=check.step) for check in checks]
+    reports[0] = with_weight_spike(reports[0], load(run.encoder))
+    return Recording({"projector": reports}, [check.task_score for check in checks])
+
+
+def _train(run: Run) -> Iterator[Check]:
     torch.manual_seed(0)
     training, watched, unseen = splits(run, STEPS * BATCH_SIZE)
     encoder = load(run.encoder)
@@ -78,13 +91,13 @@ def _check(run: Run, encoder: nn.Module, step: int, watched: Samples, unseen: Sa
     z2 = None if run.loss == "classify" else encode(encoder, watched.second)
     rows = F.normalize(encode(encoder, unseen.first)).nan_to_num()
     if run.encoder in TEXT and not run.classes:
-        outcome = _recall(F.normalize(encode(encoder, unseen.second)).nan_to_num(), rows)
+        task_score = _recall(F.normalize(encode(encoder, unseen.second)).nan_to_num(), rows)
     else:
-        outcome = _linear_probe(rows, unseen.labels)
+        task_score = _linear_probe(rows, unseen.labels)
     labels = watched.labels if run.classes else None
     output, view = encoder.unpooled(watched.first[:64])
     tokens = some_tokens(output, Layer("tokens", ""), None, view, slice(None))
-    return Check(step, encode(encoder, watched.first), z2, labels, outcome, tokens)
+    return Check(step, encode(encoder, watched.first), z2, labels, task_score, tokens)
 
 
 def _recall(queries: Tensor, documents: Tensor) -> float:

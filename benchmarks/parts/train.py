@@ -1,13 +1,11 @@
 """Train one healthy run, and measure its parts."""
 
-from dataclasses import replace
-
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from benchmarks.detection.store import Recording
 from benchmarks.parts.runs import Classifier, Run
-from benchmarks.records import with_weight_spike
 from benchmarks.scratch import runs as scratch
 from benchmarks.scratch.data import fashion
 from benchmarks.wide import runs as wide
@@ -20,8 +18,8 @@ _ROWS_IN_A_GROUP = 16
 _EPOCHS, _TRAINING, _HELD_OUT, _BATCH, _WIDTH = 15, 1536, 512, 64, 32
 
 
-def train(run: Run) -> dict[str, list[Report]]:
-    """Each layer's baseline, and then its checks."""
+def record(run: Run) -> Recording:
+    """Train the run, and return each layer's baseline and its checks."""
     recipe = run.recipe
 
     def measure(
@@ -37,28 +35,23 @@ def train(run: Run) -> dict[str, list[Report]]:
         return summarise(statistics)
 
     if isinstance(recipe, Classifier):
-        return _classify(recipe, run.has_labels)
+        return Recording(_classify(recipe, run.has_labels))
     if isinstance(recipe, scratch.Run):
-        from benchmarks.scratch.train import train as from_scratch
+        from benchmarks.scratch.train import record as record_from_scratch
 
-        return from_scratch(recipe, measure)
+        return record_from_scratch(recipe, measure)
     if isinstance(recipe, wide.Run):
-        from benchmarks.wide.train import train as of_high_rank
+        from benchmarks.wide.train import record as record_wide
 
-        return {
-            "projector": of_high_rank(
-                recipe, lambda z, z2, labels: measure(z, z, z2, labels=labels)
-            )
-        }
-    from benchmarks.finetune.encoders import load
-    from benchmarks.finetune.train import train as fine_tune
+        return record_wide(recipe, lambda z, z2, labels: measure(z, z, z2, labels=labels))
+    from benchmarks.finetune.train import Check
+    from benchmarks.finetune.train import record as record_finetune
 
-    reports = []
-    for check in fine_tune(recipe):
+    def measure_check(check: Check) -> Report:
         pair = () if check.z2 is None else (check.z, check.z2)
-        report = measure(check.z, *pair, labels=check.labels, tokens=check.tokens)
-        reports.append(replace(report, epoch=0, step=check.step))
-    return {"projector": [with_weight_spike(reports[0], load(recipe.encoder)), *reports[1:]]}
+        return measure(check.z, *pair, labels=check.labels, tokens=check.tokens)
+
+    return record_finetune(recipe, measure_check)
 
 
 class _Network(nn.Module):

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from itertools import cycle
 
-from benchmarks.records import run_name
+from benchmarks.detection.store import run_name
+from uniformity_monitor import Report
 
 GUARDS = {
     "simclr": ("no_negatives",),
@@ -62,6 +64,21 @@ class Run:
         if self.fault:
             return "ambiguous" if self.fault.startswith("mild") else "collapsing"
         return "ambiguous" if self.method in NEED_BATCHNORM and not self.batchnorm else "healthy"
+
+    def onset(self, checks: Sequence[Report]) -> int | None:
+        """Return the index of the first check after the fault, or None if there is no fault."""
+        faulty = (i for i, report in enumerate(checks) if (report.epoch or 0) >= self.fault_epoch)
+        return next(faulty) if self.fault else None
+
+
+def labelled(split: str) -> list[Run]:
+    """Return the healthy and the collapsing runs of a split."""
+    return [run for run in RUNS if run.split == split and run.label != "ambiguous"]
+
+
+def last_seen() -> list[Run]:
+    """Return the round of seeds before the test's, on which the last release was scored."""
+    return [run for run in labelled("seen") if run.seed >= SEEN_SEEDS[-1]]
 
 
 def textbook_runs() -> list[Run]:

@@ -10,6 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from benchmarks.detection.store import Recording
 from benchmarks.scratch.data import BATCH_SIZE, augment, load
 from benchmarks.scratch.methods import Learner
 from benchmarks.scratch.runs import Run
@@ -27,8 +28,8 @@ Measure = Callable[..., Report]
 """From a layer's rows, two augmented views of them, and `labels=`."""
 
 
-def train(run: Run, measure: Measure | None = None) -> dict[str, list[Report]]:
-    """The history of each layer, after its baseline at step 0."""
+def record(run: Run, measure: Measure | None = None) -> Recording:
+    """Train the run, and return each layer's baseline at step 0 and its checks."""
     measure = measure or _measure
     torch.manual_seed(run.seed)
     images, held_out, labels = load(run.dataset)
@@ -59,7 +60,7 @@ def train(run: Run, measure: Measure | None = None) -> dict[str, list[Report]]:
             if step % (run.every_n_steps or steps_per_epoch) == 0:
                 for layer, report in _check(learner, views, labels, measure).items():
                     history[layer].append(replace(report, epoch=epoch, step=step))
-    return history
+    return Recording(history)
 
 
 def _rate(run: Run, epochs_done: float) -> float:

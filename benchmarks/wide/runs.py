@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from benchmarks.records import run_name
+from benchmarks.detection.store import run_name
 
 TUNING_STARTS = ("pixels", "minilm")
 LOWEST_RANK = 60

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from benchmarks.records import with_weight_spike
+from benchmarks.detection.store import Recording, with_weight_spike
 from benchmarks.wide.runs import Run
 from benchmarks.wide.tasks import Task, task_of
 from uniformity_monitor import Report, analyze
@@ -17,8 +17,8 @@ _HEAVY_DECAY = 0.1
 """As the share of each weight that one step removes."""
 
 
-def train(run: Run, measure: Callable[..., Report] = analyze) -> list[Report]:
-    """The baseline, and then a report for each epoch."""
+def record(run: Run, measure: Callable[..., Report] = analyze) -> Recording:
+    """Train the run, and return its baseline and a report for each epoch."""
     torch.manual_seed(run.seed)
     task = task_of(run)
     held_out = task.samples(torch.arange(task.held_out))
@@ -43,7 +43,7 @@ def train(run: Run, measure: Callable[..., Report] = analyze) -> list[Report]:
             _loss(run.method, *z, change).backward()
             optimiser.step()
         reports.append(_check(task, views, measure, epoch, step))
-    return reports
+    return Recording({"projector": reports})
 
 
 def _schedule(run: Run, epochs_done: float) -> float:

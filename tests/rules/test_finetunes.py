@@ -5,15 +5,15 @@ from statistics import median
 import pytest
 from click.testing import CliRunner
 
-from benchmarks.finetune import score, store
-from benchmarks.finetune.__main__ import main
-from benchmarks.finetune.runs import RUNS
+from benchmarks.detection import score, store
+from benchmarks.detection.__main__ import main
+from benchmarks.finetune.runs import RUNS, label
 from uniformity_monitor.rules._start import is_pretrained
 
 
 @pytest.fixture(scope="module")
 def recorded():
-    return store.read()
+    return store.read(store.FILES["finetune"])
 
 
 def test_the_record_holds_each_run_once_from_a_trained_start(recorded):
@@ -23,15 +23,15 @@ def test_the_record_holds_each_run_once_from_a_trained_start(recorded):
 
 @pytest.mark.parametrize("split", ["tune", "test"])
 def test_lost_runs_are_stopped_soon_and_good_ones_never(recorded, split):
-    runs = list(score.of_split(recorded, split).values())
-    rates = score.Rates.of(runs, score.by_the_rules)
-    assert (rates.false_stops, rates.green) == (0, 0)
-    assert rates.warned <= 0.1 * rates.good
-    assert len(rates.delays) >= 0.9 * rates.lost
+    rates, saved = score.finetune_rates(recorded, split, score.by_the_rules)
+    assert (rates.false_stops, rates.green) == ([], [])
+    assert rates.warned <= 0.1 * rates.healthy
+    assert len(rates.delays) >= 0.9 * rates.collapsing
     assert median(rates.delays) <= 4
-    assert rates.saved == max(score.Rates.of(runs, judge).saved for judge in score.JUDGES.values())
+    assert saved >= score.finetune_rates(recorded, split, score.by_early_stopping)[1]
 
 
 def test_the_score_command_lists_the_runs_between_the_cut_offs_apart(recorded):
-    output = CliRunner().invoke(main, ["score"]).output
-    assert output.count(": between") == sum(run.label == "between" for run in recorded.values()) > 0
+    output = CliRunner().invoke(main, ["score", "finetune"]).output
+    labels = [label(run.task_scores) for run in recorded.values()]
+    assert output.count(": between") == labels.count("between") > 0
