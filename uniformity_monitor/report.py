@@ -4,13 +4,10 @@ from dataclasses import dataclass
 from typing import Any
 
 from uniformity_monitor._core.alert import Alert
-from uniformity_monitor._core.measurement import Measurement, Values
+from uniformity_monitor._core.measurement import Measurement
 from uniformity_monitor._text.tables import report_html, report_text
 
 __all__ = ["Alert", "Report"]
-
-_Values = Values
-"""The name by which reports that earlier releases pickled know it."""
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -35,10 +35,6 @@ class Alert:
         lead = f"{self.diagnosis} " if self.diagnosis else ""
         object.__setattr__(self, "finding", self.message.removeprefix(lead))
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        # Earlier releases pickled no `finding`.
-        vars(self).update({"finding": state["message"], **state})
-
     def __str__(self) -> str:
         return f"[{self.severity}] {self.layer}: {self.message}"
 

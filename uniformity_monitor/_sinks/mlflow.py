@@ -149,15 +149,7 @@ class MLflowSink:
 
     def _latest_stored_stamp(self) -> int:
         """A run may resume on a machine whose clock is behind."""
-        from mlflow.exceptions import MlflowException
-
-        try:
-            files = self._client.list_artifacts(self._run_id, REPORTS_FOLDER)
-        except MlflowException as error:
-            # MLflow 3.1 looks for the run in the default store, though it writes to the right one.
-            if error.error_code != "RESOURCE_DOES_NOT_EXIST":
-                raise
-            return 0
+        files = self._client.list_artifacts(self._run_id, REPORTS_FOLDER)
         stamps = [file.path.rpartition("/")[2].partition("-")[0] for file in files]
         return max((int(stamp) for stamp in stamps if stamp.isdigit()), default=0)
 
