@@ -1,6 +1,6 @@
-"""What a program can depend on, as JSON types.
+"""The documented names, flags and logged keys that a program can depend on, as JSON types.
 
-`python -m tests.surface` prints it, to be kept in fixtures/surface/ at each release.
+`python -m tests.surface` prints them, to be kept in fixtures/surface/ at each release.
 """
 
 import importlib
@@ -10,6 +10,7 @@ import re
 import tempfile
 from contextlib import redirect_stdout
 from io import StringIO
+from pathlib import Path
 
 from lightning.pytorch.loggers import MLFlowLogger, TensorBoardLogger
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
@@ -19,16 +20,11 @@ from uniformity_monitor import UniformityMonitor
 from uniformity_monitor.cli import main
 
 MODULES = ["", ".functional", ".losses", ".rules"]
-HOMES = {
-    "callback": ["UniformityMonitor"],
-    "monitor": ["RepresentationMonitor"],
-    "metric": ["RepresentationMetric"],
-    "report": ["Report", "Alert"],
-}
+ROOT = Path(__file__).parents[1]
 
 
 def arguments(function):
-    """Each argument's place, or None if it is a keyword, and its default."""
+    """Return each argument's position, or None if it is keyword-only, and its default."""
     return {
         name: {
             "place": None if each.kind is each.KEYWORD_ONLY else place,
@@ -47,16 +43,24 @@ def members(kind):
 
 def signatures():
     found = {}
-    modules = dict.fromkeys(MODULES) | {f".{m}": names for m, names in HOMES.items()}
-    for suffix, names in modules.items():
+    for suffix in MODULES:
         module = importlib.import_module("uniformity_monitor" + suffix)
-        for name in names or module.__all__:
+        for name in module.__all__:
             thing, path = getattr(module, name), f"{suffix}.{name}"[1:]
             found[path] = arguments(thing) if callable(thing) and name != "Rule" else {}
             for member in members(thing) if inspect.isclass(thing) else ():
                 value = getattr(thing, member)
                 found[f"{path}.{member}"] = arguments(value) if inspect.isroutine(value) else {}
     return found
+
+
+def documented(signatures):
+    """Return the signatures whose names appear as code in the README or the user docs."""
+    pages = [ROOT / "README.md", *ROOT.glob("docs/*.md")]
+    texts = [page.read_text(encoding="utf-8") for page in pages if page.name != "architecture.md"]
+    code = re.findall(r"```.*?```|`[^`]+`", "\n".join(texts), re.S)
+    shown = set(re.findall(r"\w+", " ".join(code)))
+    return {path: each for path, each in signatures.items() if path.split(".")[-1] in shown}
 
 
 def flags():
@@ -70,7 +74,7 @@ def flags():
 
 
 def logged_keys(folder):
-    """Of a run that is stopped, and of one without held-out data."""
+    """Return the keys that are logged by a monitor that stops and one without held-out data."""
     board = TensorBoardLogger(folder)
     store = MLFlowLogger(tracking_uri=f"sqlite:///{folder}/mlflow.db", artifact_location=folder)
     extras = ["bhattacharyya", "gaussian_kl", "lidar", "stable_rank", "total_correlation"]
@@ -96,5 +100,5 @@ def logged_keys(folder):
 
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as scratch, redirect_stdout(StringIO()):
-        surface = {"signatures": signatures(), "flags": flags(), "keys": logged_keys(scratch)}
-    print(json.dumps(surface))
+        keys = logged_keys(scratch)
+    print(json.dumps({"signatures": documented(signatures()), "flags": flags(), "keys": keys}))

@@ -1,4 +1,4 @@
-"""A program written against an earlier release keeps working. The fixtures are never rewritten."""
+"""A program that uses only the documented names of an earlier release keeps working."""
 
 import json
 import re
@@ -32,6 +32,11 @@ def test_names_and_arguments(released):
         assert all(argument["default"] != "required" for argument in added), name
     # The next test holds this one to what it did.
     assert {each for each in changed if each[1] != each[2]} <= {("pool", "'mean'", "None")}
+
+
+def test_only_documented_members_are_recorded_for_a_release():
+    found = {"UniformityMonitor.history": {}, "UniformityMonitor.some_helper": {}}
+    assert list(surface.documented(found)) == ["UniformityMonitor.history"]
 
 
 def test_tokens_are_still_averaged_unless_training_pools_otherwise():
