@@ -17,6 +17,7 @@ from uniformity_monitor.rules._quality import losses, quality_holds
 from uniformity_monitor.rules._readings import (
     QUALITIES,
     RANK,
+    OtherModel,
     count,
     is_measurable,
     isotropic_rank,
@@ -46,7 +47,7 @@ def alerts_against(layer: str, report: Measurement, baseline: Measurement) -> li
         # Only a quality that holds outweighs a shape that is collapsed on its own.
         stands = alone and alone.severity == "critical" and not quality_holds(course)
         if found and (found.severity == "critical" or not stands):
-            message = without_advice(found.message).replace("at the start", "in the baseline")
+            message = without_advice(found.message)
             alerts[rule.name] = Alert(
                 layer=layer, rule=rule.name, severity=found.severity, message=message
             )
@@ -78,4 +79,5 @@ def _as_a_start(baseline: Measurement, report: Measurement) -> Measurement:
         RANK: min(baseline.metrics[RANK], max(isotropic_rank(report), 1)),
     }
     reference = {**baseline.reference, WEIGHT_SPIKE: math.inf}
-    return replace(baseline, epoch=0, metrics={**baseline.metrics, **owed}, reference=reference)
+    start = replace(baseline, epoch=0, metrics={**baseline.metrics, **owed}, reference=reference)
+    return OtherModel(**vars(start))

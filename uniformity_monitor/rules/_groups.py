@@ -8,7 +8,7 @@ from uniformity_monitor._core.measurement import Measurement
 from uniformity_monitor._core.parts import Group
 from uniformity_monitor.rules._conditions import Trouble, line_for_a_warning
 from uniformity_monitor.rules._parts import has_directions, luck, shows_parts
-from uniformity_monitor.rules._readings import label_metric, skill
+from uniformity_monitor.rules._readings import label_metric, skill, where_measured
 from uniformity_monitor.rules._start import is_pretrained, is_wide
 from uniformity_monitor.rules._thresholds import (
     CEILING,
@@ -134,5 +134,6 @@ def _quality(group: Group, now: _Peers, then: _Peers, held: bool) -> Trouble | N
     share = lost / (before.quality - chance)
     if share < line_for_a_warning(2 * QUALITY_LOST, held_before=held):
         return None
-    words = f"has fallen in quality from {before.quality:.2f} at the start to {group.quality:.2f}"
+    level = f"{before.quality:.2f} {where_measured(baseline)}"
+    words = f"has fallen in quality from {level} to {group.quality:.2f}"
     return Trouble("worst_group_quality", words, is_grave=share >= 2 * QUALITY_LOST)

@@ -17,6 +17,7 @@ from uniformity_monitor.rules._readings import (
     isotropic_rank,
     rows_seen,
     token_shares,
+    where_measured,
 )
 from uniformity_monitor.rules._shapes import looks_collapsed
 from uniformity_monitor.rules._thresholds import (
@@ -93,7 +94,7 @@ def clump_in(report: Measurement, start: Measurement | None, *, held: bool) -> T
         return None
     words = (
         f"{clump:.0%} of the rows have drawn into one clump, where the largest held {before:.0%} "
-        "at the start"
+        f"{where_measured(start)}"
     )
     return Trouble("clump_share", words, is_grave=False, checks=_CLUMP_CHECKS[::-1])
 

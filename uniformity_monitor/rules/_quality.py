@@ -13,6 +13,7 @@ from uniformity_monitor.rules._readings import (
     is_measurable,
     sampling_noise,
     skill,
+    where_measured,
 )
 from uniformity_monitor.rules._start import is_wide
 from uniformity_monitor.rules._thresholds import CEILING, PATIENCE, QUALITY_LOST, WARNING_SHARE
@@ -28,6 +29,8 @@ class Loss:
     from_baseline: bool
     is_owed: bool
     """Whether the user came with this level. One that training passed through says half as much."""
+    where: str = "at its best"
+    """The words that say where the level was measured."""
 
     @property
     def now(self) -> float:
@@ -49,9 +52,8 @@ class Loss:
         return skill(self.report, self.metric, self.level) >= CEILING
 
     def __str__(self) -> str:
-        level = "at the start" if self.from_baseline else "at its best"
         label = METRICS[self.metric].label
-        return f"{label} has fallen from {self.level:.2f} {level} to {self.now:.2f}"
+        return f"{label} has fallen from {self.level:.2f} {self.where} to {self.now:.2f}"
 
 
 def losses(course: Course, metrics: tuple[str, ...] = QUALITIES) -> list[Loss]:
@@ -61,7 +63,9 @@ def losses(course: Course, metrics: tuple[str, ...] = QUALITIES) -> list[Loss]:
     for metric in (name for name in metrics if name in now.metrics and is_measurable(now)):
         first = baseline.metrics.get(metric, 0) if baseline else 0
         both = (
-            Loss(metric, first, now, from_baseline=True, is_owed=owed),
+            Loss(
+                metric, first, now, from_baseline=True, is_owed=owed, where=where_measured(baseline)
+            ),
             Loss(metric, course.past.best[metric], now, from_baseline=False, is_owed=False),
         )
         if found := [loss for loss in both if beats_chance(now, metric, loss.level)]:

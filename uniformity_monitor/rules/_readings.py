@@ -26,6 +26,15 @@ TOKEN_SHARES = {"token_spread": "share_within", "token_dependence": "share_betwe
 """Each measure of tokens, and its name as a share of the larger of the two."""
 
 
+class OtherModel(Measurement):
+    """A baseline that comes from another model's saved embeddings, not from the start of a run."""
+
+
+def where_measured(baseline: Measurement | None) -> str:
+    """Return the words with which a message refers to a value of the baseline."""
+    return "in the baseline" if isinstance(baseline, OtherModel) else "at the start"
+
+
 def count(report: Measurement, metric: str) -> int:
     """One of a report's counts."""
     return int(report.metrics.get(metric, 0))
