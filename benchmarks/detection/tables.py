@@ -8,7 +8,7 @@ from benchmarks.detection.store import Recorded
 from benchmarks.finetune import runs as finetune
 from benchmarks.parts import runs as parts
 from benchmarks.scratch import runs as scratch
-from uniformity_monitor.rules._advice import without_advice
+from uniformity_monitor._core.alert import without_advice
 
 _SPLITS = {"test": "Test", "tune": "Tuning"}
 _COLUMNS = (
@@ -127,7 +127,8 @@ def parts_table(recorded: Recorded) -> Iterator[str]:
         yield _row(kind, len(own), sum(map(bool, own)), stopped)
     for run, raised in alerts.items():
         if raised:
-            yield f"- {run.name}: {without_advice(str(raised[0]))}"
+            first = raised[0]
+            yield f"- {run.name}: [{first.severity}] {first.layer}: {without_advice(first)}"
 
 
 def rates_row(title: str, rates: Rates) -> str:

@@ -1,7 +1,13 @@
 """An alert, as plain data."""
 
+from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field
 from typing import Any, Literal
+
+from uniformity_monitor._core.moments import moment
+
+_STORED_ADVICE_MARKERS = (" To check: ", " Likely causes: ")
+"""Where the advice begins in a stored message. No stored format has a field for the advice."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -17,6 +23,7 @@ class Alert:
         since_epoch, since_step: The first check of the episode.
         diagnosis: The start of the message, which a monitor adds to what the rule found. Equality
             leaves it out, so an alert equals its replay.
+        advice: The end of the message, which says what to check. It may be empty.
     """
 
     layer: str
@@ -28,8 +35,9 @@ class Alert:
     since_epoch: int | None = None
     since_step: int | None = None
     diagnosis: str = field(default="", compare=False, repr=False)
+    advice: str = field(default="", compare=False, repr=False)
     finding: str = field(init=False, repr=False)
-    """The rest of the message."""
+    """The message without the diagnosis."""
 
     def __post_init__(self) -> None:
         lead = f"{self.diagnosis} " if self.diagnosis else ""
@@ -39,6 +47,35 @@ class Alert:
         return f"[{self.severity}] {self.layer}: {self.message}"
 
     def to_dict(self) -> dict[str, Any]:
-        """The alert as JSON types. `Alert(**data)` is the inverse."""
-        left_out = ("finding",) if self.diagnosis else ("finding", "diagnosis")
-        return {name: value for name, value in asdict(self).items() if name not in left_out}
+        """Return the alert as JSON types. `Alert(**data)` gives an equal alert."""
+        data = asdict(self)
+        del data["finding"], data["advice"]
+        if not self.diagnosis:
+            del data["diagnosis"]
+        return data
+
+
+def read_alert(data: Mapping[str, Any]) -> Alert:
+    """Return the alert that a log or a checkpoint holds, with its advice told apart."""
+    facts = message = str(data["message"])
+    for marker in _STORED_ADVICE_MARKERS:
+        facts = facts.partition(marker)[0]
+    return Alert(**data, advice=message[len(facts) :].lstrip())
+
+
+def onset_prefix(since_epoch: int | None, since_step: int | None) -> str:
+    """Return the words that begin a rule's alert, or "" if the episode's start is unknown."""
+    if (since_epoch, since_step) == (None, None):
+        return ""
+    return f"Since {moment(since_epoch, since_step)}: "
+
+
+def without_onset(alert: Alert) -> str:
+    """Return the alert's message without its advice and without the start of its episode."""
+    finding = alert.finding.removeprefix(onset_prefix(alert.since_epoch, alert.since_step))
+    return f"{alert.diagnosis} {finding}".lstrip().removesuffix(f" {alert.advice}")
+
+
+def without_advice(alert: Alert) -> str:
+    """Return the alert's message without its advice."""
+    return alert.message.removesuffix(f" {alert.advice}")

@@ -22,7 +22,7 @@ from uniformity_monitor._plots.series import (
     values,
 )
 from uniformity_monitor.report import Alert, Report
-from uniformity_monitor.rules._readings import QUALITIES
+from uniformity_monitor.rules._readings import QUALITIES, RANK
 from uniformity_monitor.rules._status import Status, status_of
 
 EIGENVALUE_TICKS = {FLOOR: "≤1e-8", 1e-6: "1e-6", 1e-4: "1e-4", 1e-2: "0.01", 1.0: "1"}
@@ -85,7 +85,7 @@ def padded_time_axis(axes: Axes, clock: Clock, *histories: Sequence[Report]) -> 
 def metric_axes(axes: Axes, metric: str, limit: int) -> None:
     """The vertical axis for a quality, an effective rank, "spread", "uniformity" or "alignment"."""
     label = METRICS[metric].label
-    if metric.endswith("effective_rank"):
+    if metric in ("effective_rank", RANK):
         axes.set_yscale("log")
         mark(axes.yaxis, label, _rank_ticks(limit))
         axes.set_ylim(1 / 1.2, limit * 1.2)

@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from matplotlib.figure import Figure
 from matplotlib.patches import Rectangle
 
+from uniformity_monitor._core.alert import without_onset
 from uniformity_monitor._core.metric_table import METRICS
 from uniformity_monitor._core.moments import is_dated, moment
 from uniformity_monitor._plots import panels
@@ -49,7 +50,8 @@ def summary_figure(
     verdict = verdict or run_verdict(alerts)
     _banner(figure, layer, now, verdict, caption)
     elsewhere = verdict.alert is not None and verdict.alert.layer != layer
-    reason = verdict.reason.replace(f"Since {verdict.since}: ", "", 1)
+    # The banner already says since when.
+    reason = without_onset(verdict.alert) if verdict.alert else verdict.reason
     reason = " ".join(filter(None, [reason or "No alert is open.", story]))
     text = printable(f"{verdict.cause}. {reason}" if elsewhere else reason, 1000)
     lines = textwrap.wrap(text, 52, max_lines=4, placeholder=" …")

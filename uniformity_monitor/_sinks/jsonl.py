@@ -12,6 +12,7 @@ from pathlib import Path
 import fsspec
 from fsspec.core import url_to_fs
 
+from uniformity_monitor._core.alert import read_alert
 from uniformity_monitor._core.diagnosis import Diagnosis
 from uniformity_monitor._core.moments import is_dated, order
 from uniformity_monitor._core.resume import Resume
@@ -20,6 +21,9 @@ from uniformity_monitor._sinks.base import Update
 from uniformity_monitor.report import Alert, Report
 
 FORMAT_VERSION = 3
+
+_RAN_TO_END = "Ended"
+"""How a stored reason begins if the fit reached its own end. A stop's line holds only the text."""
 
 
 @dataclass
@@ -33,6 +37,8 @@ class RunLog:
     diagnosis: Diagnosis | None = None
     resumes: list[Resume] = field(default_factory=list)
     hyperparameters: dict[str, str] = field(default_factory=dict)
+    ran_to_end: bool = False
+    """Whether `stop_reason` is that of a fit that reached its own end with non-finite weights."""
 
 
 def log_lines(
@@ -141,7 +147,7 @@ def read_log(path: Path) -> RunLog:
                 elif record["type"] == "baseline":
                     log.baseline[record["layer"]] = Report.from_dict(record["report"])
                 elif record["type"] == "alert":
-                    log.alerts.append(Alert(**record["alert"]))
+                    log.alerts.append(read_alert(record["alert"]))
                 elif record["type"] == "diagnosis":
                     log.diagnosis = Diagnosis.from_dict(record["diagnosis"])
                 elif record["type"] == "resume":
@@ -150,6 +156,7 @@ def read_log(path: Path) -> RunLog:
                     log.hyperparameters = dict(record["values"])
                 elif record["type"] == "stop":
                     log.stop_reason = record["reason"]
+                    log.ran_to_end = str(log.stop_reason).startswith(_RAN_TO_END)
             except (KeyError, TypeError) as error:
                 raise ValueError(f"Line {number} of {path} is not a log record.") from error
     if not log.history:

@@ -26,10 +26,12 @@ class Scene:
     grounds: Grounds = field(default_factory=Grounds)
     stop_reason: str | None = None
     resumes: Sequence[Resume] = ()
+    ran_to_end: bool = False
+    """Whether `stop_reason` is that of a fit that reached its own end with non-finite weights."""
 
     @property
     def verdict(self) -> RunVerdict:
-        return self.grounds.verdict(self.stop_reason)
+        return self.grounds.verdict(self.stop_reason, ran_to_end=self.ran_to_end)
 
 
 def jobs_for(update: Update, scene: Scene, *, overview: bool) -> dict[str, Job]:

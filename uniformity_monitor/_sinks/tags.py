@@ -79,8 +79,8 @@ def tag_changes(
         return {k: v for k, v in own.items() if k.startswith(_EVALUATION) and v != stored.get(k)}
     wanted: dict[str, str | None] = {**stored, **own}
     wanted[_ONLY_EVALUATED] = "true" if update.evaluation else None
-    is_ours = any(f" in {layer} at " in stored.get(_FIRST_ALERT, "") for layer in update.layers)
-    if update.rewind and is_ours:
+    owns_first_alert, owns_stop = _read_ownership(stored, update.layers)
+    if update.rewind and owns_first_alert:
         wanted[_FIRST_ALERT], wanted[_CAUSE] = own.get(_FIRST_ALERT), own.get(_CAUSE)
     elif _ONLY_EVALUATED in stored and not update.evaluation:
         wanted[_FIRST_ALERT] = own.get(_FIRST_ALERT)
@@ -88,11 +88,22 @@ def tag_changes(
         wanted[_FIRST_ALERT] = stored[_FIRST_ALERT]
     statuses = [value or "" for key, value in wanted.items() if key.startswith(_LAYER_STATUS)]
     # A stop that this monitor made, and no longer knows of, was set aside by a resume.
-    ours = any(f". {layer}, " in stored.get(_STOP_REASON, "") for layer in update.layers)
-    if _STOP_REASON not in own and (ours or "collapsed" not in statuses):
+    if _STOP_REASON not in own and (owns_stop or "collapsed" not in statuses):
         wanted[_STOP_REASON] = None
     wanted[_STATUS] = worst(statuses, stopped=bool(wanted.get(_STOP_REASON)))
     return {key: value for key, value in wanted.items() if value != stored.get(key)}
+
+
+def _read_ownership(stored: Mapping[str, str], layers: Sequence[str]) -> tuple[bool, bool]:
+    """Return whether the stored first alert, and the stored stop, are about one of `layers`.
+
+    Another process may have written these tags, and they name their layer only in their text.
+    """
+    first_alert, stop_reason = stored.get(_FIRST_ALERT, ""), stored.get(_STOP_REASON, "")
+    return (
+        any(f" in {layer} at " in first_alert for layer in layers),
+        any(f". {layer}, " in stop_reason for layer in layers),
+    )
 
 
 def described(note: str, tags: Mapping[str, str | None], verdict: RunVerdict) -> str:

@@ -6,7 +6,7 @@ from dataclasses import replace
 from uniformity_monitor._core.alert import Alert
 from uniformity_monitor._core.measurement import Measurement
 from uniformity_monitor._core.metric_table import WEIGHT_SPIKE
-from uniformity_monitor.rules._advice import without_advice
+from uniformity_monitor.rules._advice import facts_of
 from uniformity_monitor.rules._complete import CompleteCollapse
 from uniformity_monitor.rules._course import Course, course_of
 from uniformity_monitor.rules._degraded import Degraded
@@ -47,7 +47,7 @@ def alerts_against(layer: str, report: Measurement, baseline: Measurement) -> li
         # Only a quality that holds outweighs a shape that is collapsed on its own.
         stands = alone and alone.severity == "critical" and not quality_holds(course)
         if found and (found.severity == "critical" or not stands):
-            message = without_advice(found.message)
+            message = facts_of(found)
             alerts[rule.name] = Alert(
                 layer=layer, rule=rule.name, severity=found.severity, message=message
             )

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import ClassVar
 
 from uniformity_monitor._core.measurement import Measurement
@@ -61,10 +61,10 @@ def describe(report: Measurement, level: float | None = None) -> str:
     )
 
 
-def _trouble(course: Course, lead: str = "", advice: str = "", *, grave: bool = True) -> Trouble:
+def _trouble(course: Course, lead: str = "", *, grave: bool = True) -> Trouble:
     highest = course.past.best["spread"] or course.past.widest
     level = highest if highest > CLIMB * course.now("spread") else None
-    return Trouble("spread", lead + describe(course.report, level), level, grave, advice)
+    return Trouble("spread", lead + describe(course.report, level), level, grave)
 
 
 def _one_class_explains(rule: CompleteCollapse, course: Course) -> bool:
@@ -105,9 +105,12 @@ def _fallen(rule: CompleteCollapse, course: Course, held_before: bool) -> Troubl
     vouched = course.pretrained and quality_holds(course)
     if vouched and is_spread_out(now) and not held_before:
         return None
-    advice = CENTRE if vouched and is_narrow_cone(now) else ""
-    advice = GIVE_QUALITY if only_the_baseline_tells(course) else advice
-    return _trouble(course, advice=advice, grave=lost > loss)
+    trouble = _trouble(course, grave=lost > loss)
+    if only_the_baseline_tells(course):
+        return replace(trouble, note=GIVE_QUALITY)
+    if vouched and is_narrow_cone(now):
+        return replace(trouble, note=CENTRE, to_check=())
+    return trouble
 
 
 def _swamped(rule: CompleteCollapse, course: Course, held_before: bool) -> Trouble | None:
@@ -124,7 +127,7 @@ def _shrunk(rule: CompleteCollapse, course: Course, held_before: bool) -> Troubl
     if not level or now >= level * (rule.fall if held_before else rule.fall**2):
         return None
     words = f"the mean norm has shrunk from {level:.3g} to {now:.3g}"
-    return Trouble("mean_norm", words, level, checks=("hard-negative mining", "weight decay"))
+    return Trouble("mean_norm", words, level, to_check=("hard-negative mining", "weight decay"))
 
 
 # The stop.

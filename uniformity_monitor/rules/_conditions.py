@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
 from uniformity_monitor._core.measurement import Measurement
-from uniformity_monitor.rules._advice import advised
+from uniformity_monitor.rules._advice import USUAL_ADVICE, with_advice
 from uniformity_monitor.rules._course import Course, advance, checks_between
 from uniformity_monitor.rules._episodes import Finding
 from uniformity_monitor.rules._history import History
@@ -30,9 +30,10 @@ class Trouble:
     """What the metric fell from, if it is wrong for having fallen."""
     is_grave: bool = True
     """Whether it is past the line for a stop, and not only that for a warning."""
-    advice: str = ""
-    checks: tuple[str, ...] = ()
-    """What to look for, if not what suits its rule."""
+    note: str = ""
+    """A sentence that follows the numbers."""
+    to_check: tuple[str, ...] | None = None
+    """What the user should check. None stands for the rule's usual advice."""
 
 
 @dataclass(frozen=True)
@@ -95,9 +96,14 @@ class Conditional:
         title = self.title if stopping else f"Possible {self.title.lower()}"
         lost = "" if trouble.metric in QUALITIES else loss_in_words(course)
         facts = "; ".join(filter(None, [trouble.words, lost and self.before_a_loss + lost]))
-        facts = ". ".join(filter(None, [facts, trouble.advice]))
-        message = advised(f"{title}: {facts}.", self.name, *trouble.checks)
-        return Finding("critical" if stopping else "warning", message, standing.warned.checks)
+        facts = ". ".join(filter(None, [facts, trouble.note]))
+        usual = USUAL_ADVICE.get(self.name, ())
+        return with_advice(
+            "critical" if stopping else "warning",
+            f"{title}: {facts}.",
+            usual if trouble.to_check is None else trouble.to_check,
+            standing.warned.checks,
+        )
 
     def can_judge(self, report: Measurement) -> bool:
         return is_measurable(report)

@@ -63,8 +63,8 @@ def describe(report: Measurement, level: float | None = None) -> str:
 
 def _trouble(course: Course, level: float, *, grave: bool = True) -> Trouble:
     fell_from = level if level > CLIMB * course.now(RANK) else None
-    advice = GIVE_QUALITY if only_the_baseline_tells(course) else ""
-    return Trouble(RANK, describe(course.report, fell_from), fell_from, grave, advice)
+    note = GIVE_QUALITY if only_the_baseline_tells(course) else ""
+    return Trouble(RANK, describe(course.report, fell_from), fell_from, grave, note)
 
 
 def _highest(course: Course) -> float:

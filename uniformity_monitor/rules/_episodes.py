@@ -1,11 +1,11 @@
 """History in, Alerts out. Pure, so that a run can be replayed under other rules."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from itertools import islice
 from typing import Any, Literal, Protocol, runtime_checkable
 
-from uniformity_monitor._core.alert import Alert
+from uniformity_monitor._core.alert import Alert, onset_prefix
 from uniformity_monitor._core.measurement import Measurement
 from uniformity_monitor._core.metric_table import is_joint
 from uniformity_monitor._core.moments import moment
@@ -23,11 +23,13 @@ class Finding:
         severity: "warning", or "critical" if the run may be stopped for it.
         message: What happened, with the numbers.
         checks: How many of the latest checks the trouble has lasted.
+        advice: The end of the message that says what to check, if it has one.
     """
 
     severity: Literal["warning", "critical"]
     message: str
     checks: int = 1
+    advice: str = field(default="", kw_only=True, compare=False, repr=False)
 
     def __post_init__(self) -> None:
         if self.severity not in _ESCALATION:
@@ -107,12 +109,12 @@ def _alert(
 ) -> Alert:
     now, first = history[-1], history[-min(max(finding.checks, 1), len(history))]
     since = (episode.since_epoch, episode.since_step) if episode else (first.epoch, first.step)
-    when = "" if since == (None, None) else f"Since {moment(*since)}: "
     return Alert(
         layer=layer,
         rule=rule.name,
         severity=finding.severity,
-        message=when + finding.message,
+        message=onset_prefix(*since) + finding.message,
+        advice=finding.advice,
         epoch=now.epoch,
         step=now.step,
         since_epoch=since[0],
@@ -156,5 +158,5 @@ def _recovery(rule: Rule, history: Sequence[Measurement], episode: Alert) -> Ale
         f"The {rule.name} episode{began} is over at {moment(now.epoch, now.step)}: "
         f"{', '.join(figures) or f'{now.n_samples} rows were measured'}."
     )
-    ended = replace(episode, severity="recovered", message=message, diagnosis="")
+    ended = replace(episode, severity="recovered", message=message, diagnosis="", advice="")
     return replace(ended, epoch=now.epoch, step=now.step)

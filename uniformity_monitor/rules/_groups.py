@@ -68,7 +68,7 @@ def group_in(report: Measurement, baseline: Measurement | None, *, held: bool) -
     names = ", ".join(map(repr, others[:_MOST_NAMED])) + ", …" * (len(others) > _MOST_NAMED)
     also = f". {len(others)} more of {len(found)} groups are in trouble: {names}" * bool(others)
     words = f"group {worst!r}, of {now.by_name[worst].n_samples} samples, {troubles[worst].words}"
-    return replace(troubles[worst], words=words + also, checks=_CHECKS)
+    return replace(troubles[worst], words=words + also, to_check=_CHECKS)
 
 
 def _trouble(group: Group, now: _Peers, then: _Peers | None, held: bool) -> Trouble | None:

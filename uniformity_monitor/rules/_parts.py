@@ -77,7 +77,7 @@ def clump_in(report: Measurement, start: Measurement | None, *, held: bool) -> T
     # More of them are `repeated_rows`.
     if must_differ and line <= zero / seen < REPEATED_SHARE:
         words = f"{zero} of {seen} rows are zero"
-        return Trouble("zero_rows", words, is_grave=False, checks=_CLUMP_CHECKS[::-1])
+        return Trouble("zero_rows", words, is_grave=False, to_check=_CLUMP_CHECKS[::-1])
     # A classifier's rows all lie in clumps, and a quantiser's all repeat.
     stands_out = report.reference.get(REST_CLUMPED, 0) < CLUMP_SHARE / 4
     is_continuous = report.metrics["distinct_rows"] >= (1 - clump) * rows / 2
@@ -86,7 +86,7 @@ def clump_in(report: Measurement, start: Measurement | None, *, held: bool) -> T
     if point >= line and must_differ:
         whose = "different inputs" if DIFFERENT_INPUTS in report.reference else "rows"
         words = f"{1 + point * (rows - 1):.0f} of {rows:.0f} {whose} are one and the same vector"
-        return Trouble("point_share", words, is_grave=False, checks=_CLUMP_CHECKS)
+        return Trouble("point_share", words, is_grave=False, to_check=_CLUMP_CHECKS)
     before = start.metrics.get("clump_share", 1) if start else 1
     # In a few directions, a kind of sample that the model has learnt lies nearly as close.
     is_unnatural = has_directions(report, (1 - clump) * HIGH_RANK)
@@ -96,7 +96,7 @@ def clump_in(report: Measurement, start: Measurement | None, *, held: bool) -> T
         f"{clump:.0%} of the rows have drawn into one clump, where the largest held {before:.0%} "
         f"{where_measured(start)}"
     )
-    return Trouble("clump_share", words, is_grave=False, checks=_CLUMP_CHECKS[::-1])
+    return Trouble("clump_share", words, is_grave=False, to_check=_CLUMP_CHECKS[::-1])
 
 
 def merger_in(report: Measurement, levels: Mapping[int, float], *, held: bool) -> Trouble | None:
@@ -118,7 +118,7 @@ def merger_in(report: Measurement, levels: Mapping[int, float], *, held: bool) -
         f"{_class(each)} from {levels[each.label]:.2f} to {each.value:.2f}" for each in merged[:2]
     )
     words = f"classes that were apart have merged. kNN accuracy has fallen for {falls}"
-    return Trouble("knn_balanced_accuracy", words, is_grave=False, checks=_MERGE_CHECKS)
+    return Trouble("knn_balanced_accuracy", words, is_grave=False, to_check=_MERGE_CHECKS)
 
 
 def tokens_in(report: Measurement, levels: Mapping[str, float], *, held: bool) -> Trouble | None:
@@ -136,7 +136,7 @@ def tokens_in(report: Measurement, levels: Mapping[str, float], *, held: bool) -
                 f"{_TOKEN_WORDS[metric]}. Their mean cosine is {within:.3f} within a sample, and "
                 f"{across:.3f} between samples"
             )
-            return Trouble(metric, words, is_grave=False, checks=_TOKEN_CHECKS[metric])
+            return Trouble(metric, words, is_grave=False, to_check=_TOKEN_CHECKS[metric])
     return None
 
 

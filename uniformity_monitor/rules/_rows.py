@@ -6,7 +6,7 @@ from typing import ClassVar
 
 from uniformity_monitor._core.measurement import Measurement
 from uniformity_monitor._core.metric_table import LOST_STEPS
-from uniformity_monitor.rules._advice import advised
+from uniformity_monitor.rules._advice import USUAL_ADVICE, with_advice
 from uniformity_monitor.rules._course import course_of
 from uniformity_monitor.rules._episodes import Finding
 from uniformity_monitor.rules._readings import (
@@ -61,8 +61,12 @@ class NonFinite:
         # One check more, since a loss may be masked out for a while and come back.
         is_stuck = latest(history, _trains_nothing, self.patience + 1) > self.patience
         checks = self.patience + 1 if is_stuck else self.patience if is_widespread else 1
-        message = advised(f"Non-finite output: {', and '.join(facts)}.", self.name)
-        return Finding("critical" if is_widespread or is_stuck else "warning", message, checks)
+        return with_advice(
+            "critical" if is_widespread or is_stuck else "warning",
+            f"Non-finite output: {', and '.join(facts)}.",
+            USUAL_ADVICE[NonFinite.name],
+            checks,
+        )
 
     def _is_widespread(self, report: Measurement) -> bool:
         return count(report, "non_finite_rows") >= max(self.share * rows_seen(report), 1)
@@ -120,10 +124,8 @@ class RepeatedRows:
             return None
         if zero and zero >= self.share * rows:
             facts = f"Repeated rows: {zero} of {rows} rows are zero."
-            return Finding(
-                "warning",
-                advised(facts, self.name, "a last ReLU whose units have died", "empty inputs"),
-            )
+            to_check = "a last ReLU whose units have died", "empty inputs"
+            return with_advice("warning", facts, to_check)
         # Equal inputs give equal rows. Where the inputs are not known, all count as different.
         inputs = now.reference.get("distinct_rows", now.n_samples)
         evenly = now.reference.get("row_perplexity", inputs)
@@ -140,5 +142,5 @@ class RepeatedRows:
             f"Repeated rows: {now.n_samples - distinct:.0f} of {rows} rows repeat another. The "
             f"{distinct:.0f} different ones count as {used:.3g} evenly used."
         )
-        checks = "duplicate or empty inputs", "a quantiser that uses few of its codes"
-        return Finding("warning", advised(facts, self.name, *checks))
+        to_check = "duplicate or empty inputs", "a quantiser that uses few of its codes"
+        return with_advice("warning", facts, to_check)

@@ -6,7 +6,7 @@ from uniformity_monitor._core.metric_table import is_joint
 from uniformity_monitor.rules import _complete as complete
 from uniformity_monitor.rules import _dimensional as dimensional
 from uniformity_monitor.rules import _misalignment as misalignment
-from uniformity_monitor.rules._advice import CENTRE, advised
+from uniformity_monitor.rules._advice import CENTRE, USUAL_ADVICE, with_advice
 from uniformity_monitor.rules._episodes import Finding
 from uniformity_monitor.rules._partial import PartialCollapse, part_in
 from uniformity_monitor.rules._readings import (
@@ -24,13 +24,17 @@ from uniformity_monitor.rules._shapes import (
     mean_dominates,
 )
 
-_COMPLETE = complete.CompleteCollapse.name
-
 
 def snapshot_alerts(layer: str, report: Measurement) -> list[Alert]:
     return [
-        Alert(layer=layer, rule=rule, severity=finding.severity, message=finding.message)
-        for rule, finding in diagnose(report)
+        Alert(
+            layer=layer,
+            rule=rule,
+            severity=found.severity,
+            message=found.message,
+            advice=found.advice,
+        )
+        for rule, found in diagnose(report)
     ]
 
 
@@ -52,15 +56,15 @@ def diagnose(report: Measurement) -> list[tuple[str, Finding]]:
 
 
 def _complete(report: Measurement) -> Finding | None:
-    numbers = complete.describe(report)
+    numbers, to_check = complete.describe(report), USUAL_ADVICE["complete_collapse"]
     if is_point(report):
-        return Finding("critical", advised(f"Complete collapse: {numbers}.", _COMPLETE))
+        return with_advice("critical", f"Complete collapse: {numbers}.", to_check)
     if is_swamped(report):
         note = "An untrained network looks the same."
-        return Finding("critical", advised(f"Complete collapse: {numbers}. {note}", _COMPLETE))
+        return with_advice("critical", f"Complete collapse: {numbers}. {note}", to_check)
     if mean_dominates(report):
-        advice = CENTRE if is_narrow_cone(report) else "That is usual after a ReLU"
-        return Finding("warning", f"A shared mean dominates: {numbers}. {advice}.")
+        note = CENTRE if is_narrow_cone(report) else "That is usual after a ReLU"
+        return Finding("warning", f"A shared mean dominates: {numbers}. {note}.")
     return None
 
 
@@ -69,7 +73,7 @@ def _dimensional(report: Measurement) -> Finding | None:
         return None
     if is_flat(report) or has_no_tail(report):
         facts = f"Dimensional collapse: {dimensional.describe(report)}."
-        return Finding("critical", advised(facts, "dimensional_collapse"))
+        return with_advice("critical", facts, USUAL_ADVICE["dimensional_collapse"])
     if 2 * (dead := count(report, "dead_dims")) >= report.dim:
         return Finding("warning", f"{dead} of {report.dim} dimensions never vary.")
     return None
@@ -80,11 +84,11 @@ def _partial(report: Measurement) -> Finding | None:
     if part is None or (part.metric == "point_share" and RepeatedRows()([report])):
         return None
     facts = f"Partial collapse: {part.words}."
-    return Finding("warning", advised(facts, PartialCollapse.name, *part.checks))
+    return with_advice("warning", facts, part.to_check or ())
 
 
 def _misaligned(report: Measurement) -> Finding | None:
     if not misalignment.are_unrelated(report):
         return None
     facts = f"Views are not aligned: {misalignment.describe(report)}."
-    return Finding("warning", advised(facts, "misalignment"))
+    return with_advice("warning", facts, USUAL_ADVICE["misalignment"])

@@ -7,7 +7,7 @@ from uniformity_monitor._core.alert import Alert
 from uniformity_monitor._core.measurement import Measurement
 from uniformity_monitor._core.metric_table import METRICS, is_joint
 from uniformity_monitor._core.moments import is_dated
-from uniformity_monitor.rules._advice import without_advice
+from uniformity_monitor.rules._advice import facts_of
 from uniformity_monitor.rules._complete import CompleteCollapse
 from uniformity_monitor.rules._conditions import Conditional, Trouble, troubles_at
 from uniformity_monitor.rules._course import course_of
@@ -103,7 +103,7 @@ def _doubt(history: History) -> str:
         return f"It may still be opening out: {troubles[0].words}."
     if not is_joint(now) and looks_collapsed(now):
         found = next(finding for _, finding in diagnose(now) if finding.severity == "critical")
-        return f"No rule has raised an alert. On its own: {without_advice(found.message)}"
+        return f"No rule has raised an alert. On its own: {facts_of(found)}"
     if are_unrelated(now) and not quality_holds(course):
         return f"Its views have not begun to align: {describe(now)}."
     return ""

@@ -4,11 +4,10 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import TypeVar
 
-from uniformity_monitor._core.alert import Alert
+from uniformity_monitor._core.alert import Alert, without_advice
 from uniformity_monitor._core.measurement import Measurement
 from uniformity_monitor._core.metric_table import METRICS
 from uniformity_monitor._core.moments import is_dated, moment
-from uniformity_monitor.rules._advice import without_advice
 from uniformity_monitor.rules._conditions import Trouble
 from uniformity_monitor.rules._episodes import open_alerts
 from uniformity_monitor.rules._history import History
@@ -18,9 +17,6 @@ from uniformity_monitor.rules._status import BEST_TO_WORST, Status, status_of
 
 SHOWN_QUALITIES = ("knn_accuracy", "view_retrieval", "pair_retrieval")
 """Those that sum up a layer, and that runs of every release can be compared by."""
-
-ENDED = "Ended"
-"""How the reason begins for a fit that reached its own end with non-finite weights."""
 
 _Report = TypeVar("_Report", bound=Measurement)
 
@@ -43,6 +39,8 @@ class RunVerdict:
     stop_reason: str | None
     fall: Trouble | None = field(default=None, compare=False)
     """The measure that the alert is about, and the level that it fell from."""
+    ran_to_end: bool = False
+    """Whether `stop_reason` is that of a fit that reached its own end with non-finite weights."""
 
     @property
     def since(self) -> str:
@@ -61,11 +59,10 @@ class RunVerdict:
 
     @property
     def reason(self) -> str:
-        return without_advice(self.alert.message) if self.alert else self.stop_reason or ""
+        return without_advice(self.alert) if self.alert else self.stop_reason or ""
 
     def __str__(self) -> str:
-        was_stopped = self.stop_reason and not self.stop_reason.startswith(ENDED)
-        stopped = " The run was stopped." if was_stopped else ""
+        stopped = " The run was stopped." if self.stop_reason and not self.ran_to_end else ""
         return self.headline + (f": {self.cause}." if self.cause else ".") + stopped
 
 
@@ -87,11 +84,10 @@ class Grounds:
             {**self.falls, **other.falls},
         )
 
-    def verdict(self, stop_reason: str | None = None) -> RunVerdict:
+    def verdict(self, stop_reason: str | None = None, *, ran_to_end: bool = False) -> RunVerdict:
         verdict = run_verdict(self.standing, stop_reason)
-        if verdict.alert is None:
-            return verdict
-        return replace(verdict, fall=self.falls.get((verdict.alert.layer, verdict.alert.rule)))
+        fall = self.falls.get((verdict.alert.layer, verdict.alert.rule)) if verdict.alert else None
+        return replace(verdict, fall=fall, ran_to_end=ran_to_end)
 
     def status_of(self, layer: str) -> Status:
         return run_verdict(alert for alert in self.standing if alert.layer == layer).status
