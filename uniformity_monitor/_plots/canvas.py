@@ -36,7 +36,7 @@ _DPI = 100
 _FONT: dict[str, Any] = {"family": "DejaVu Sans", "usetex": False, "parse_math": False}
 
 
-class _Picture(Figure):
+class _NotebookFigure(Figure):
     """It shows in a notebook, where a Figure that pyplot did not make may not."""
 
     def _repr_png_(self) -> bytes:
@@ -47,7 +47,9 @@ class _Picture(Figure):
 
 def new_figure(width: int, height: int, zoom: float = 1) -> Figure:
     """A white figure. All lengths are in pixels before `zoom`, which enlarges the text too."""
-    figure = _Picture((width / _DPI, height / _DPI), _DPI * zoom, facecolor="white", frameon=True)
+    figure = _NotebookFigure(
+        (width / _DPI, height / _DPI), _DPI * zoom, facecolor="white", frameon=True
+    )
     figure.set_layout_engine("none")
     return figure
 
@@ -65,7 +67,7 @@ def new_axes(figure: Figure, left: int, top: int, width: int, height: int) -> Ax
     return axes
 
 
-def mark(axis: Axis, label: str, ticks: Mapping[float, str]) -> None:
+def label_axis(axis: Axis, label: str, ticks: Mapping[float, str]) -> None:
     """Give `axis` its label and exactly these ticks. Set its limits afterwards."""
     axis.set_minor_locator(NullLocator())
     axis.set_ticks(list(ticks), list(ticks.values()), **_FONT)
@@ -79,14 +81,14 @@ def mark(axis: Axis, label: str, ticks: Mapping[float, str]) -> None:
         axis.set_label_coords(-46 / width, 0.5)
 
 
-def write(figure: Figure, left: float, top: float, text: str, **style: Any) -> None:
+def add_text(figure: Figure, left: float, top: float, text: str, **style: Any) -> None:
     """Put `text` at these pixels from the figure's top left corner."""
     width, height = figure.get_size_inches() * _DPI
     style = {"size": 10.5, "color": INK, "va": "top", **_FONT, **style}
     figure.text(left / width, 1 - top / height, text, **style)
 
 
-def note(axes: Axes, x: float, y: float, text: str, **style: Any) -> None:
+def annotate(axes: Axes, x: float, y: float, text: str, **style: Any) -> None:
     """Put `text` at these shares of the axes' width and height."""
     style = {"size": 10, "color": GREY, "transform": axes.transAxes, **_FONT, **style}
     axes.text(x, y, text, **style)

@@ -10,14 +10,14 @@ from uniformity_monitor._plots import panels
 from uniformity_monitor._plots.canvas import (
     GREY,
     INK,
-    mark,
+    add_text,
+    annotate,
+    label_axis,
     new_axes,
     new_figure,
-    note,
     printable,
-    write,
 )
-from uniformity_monitor._plots.series import FLOOR, Clock, latest, rank_limit
+from uniformity_monitor._plots.series import FLOOR, TimeScale, latest, rank_limit
 from uniformity_monitor.report import Alert, Report
 
 _TOP, _HEIGHT = 56, 190
@@ -30,7 +30,7 @@ def spectrum_figure(layer: str, reports: Sequence[Report]) -> Figure:
     panels.spectrum_panel(axes, reports)
     rank = reports[-1].metrics.get("effective_rank")
     if rank is not None and reports[-1].spectrum:
-        note(axes, 0.99, 0.9, f"effective rank {rank:.1f}", ha="right", color=INK)
+        annotate(axes, 0.99, 0.9, f"effective rank {rank:.1f}", ha="right", color=INK)
     return figure
 
 
@@ -44,9 +44,11 @@ def heatmap_figure(layer: str, reports: Sequence[Report], alerts: Sequence[Alert
     levels = np.linspace(np.log10(FLOOR), 0, 65)
     bar.grid(False)
     bar.pcolormesh([0, 1], levels, levels[1:, None], shading="flat", **panels.HEAT)
-    mark(bar.xaxis, "", {})
-    mark(bar.yaxis, "", {np.log10(value): text for value, text in panels.EIGENVALUE_TICKS.items()})
-    write(figure, 394, _TOP + _HEIGHT + 26, "eigenvalue", ha="right")
+    label_axis(bar.xaxis, "", {})
+    label_axis(
+        bar.yaxis, "", {np.log10(value): text for value, text in panels.EIGENVALUE_TICKS.items()}
+    )
+    add_text(figure, 394, _TOP + _HEIGHT + 26, "eigenvalue", ha="right")
     return figure
 
 
@@ -58,17 +60,17 @@ def path_figure(layer: str, reports: Sequence[Report]) -> Figure:
     figure, axes = _chart(layer, reports, key)
     panels.path_axes(axes, metric, rank_limit(reports[-1]))
     panels.path(axes, reports, metric)
-    note(axes, 0.01, 0.015 if paired else 0.92, "ideal", size=9)
-    note(axes, 0.93, 0.015, "one point", ha="right", size=9)
+    annotate(axes, 0.01, 0.015 if paired else 0.92, "ideal", size=9)
+    annotate(axes, 0.93, 0.015, "one point", ha="right", size=9)
     return figure
 
 
 def _chart(
     layer: str, reports: Sequence[Report], key: str, width: int = 310
 ) -> tuple[Figure, Axes]:
-    now, unit = latest(reports), Clock.of(reports).unit
+    now, unit = latest(reports), TimeScale.of(reports).unit
     when = "" if unit == "check" else f" at {unit} {getattr(now, unit):,}"
     figure = new_figure(400, 295, zoom=1.4)
-    write(figure, 10, 7, printable(layer, 35 - len(when)) + when, size=12, weight="bold")
-    write(figure, 10, 29, key, size=10, color=GREY)
+    add_text(figure, 10, 7, printable(layer, 35 - len(when)) + when, size=12, weight="bold")
+    add_text(figure, 10, 29, key, size=10, color=GREY)
     return figure, new_axes(figure, 68, _TOP, width, _HEIGHT)

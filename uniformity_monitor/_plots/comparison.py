@@ -14,14 +14,14 @@ from uniformity_monitor._core.metric_table import METRICS
 from uniformity_monitor._plots import panels
 from uniformity_monitor._plots.canvas import (
     PALETTE,
-    mark,
+    add_text,
+    annotate,
+    label_axis,
     new_axes,
     new_figure,
-    note,
     printable,
-    write,
 )
-from uniformity_monitor._plots.series import Clock, eigenvalues, latest, rank_limit, values
+from uniformity_monitor._plots.series import TimeScale, eigenvalues, latest, rank_limit, values
 from uniformity_monitor.report import Report
 from uniformity_monitor.rules._readings import QUALITIES
 from uniformity_monitor.rules._verdict import Quality
@@ -93,16 +93,16 @@ def _chart(figure: Figure, left: int, top: int, kind: str, histories: Histories)
     )
     axes = new_axes(figure, left + 66, top + 32, 335, 250)
     limit = max(rank_limit(reports[-1]) for reports in histories)
-    clock, against = Clock.of(*histories), panels.path_metric(*histories)
+    time_scale, against = TimeScale.of(*histories), panels.path_metric(*histories)
     if kind == "spectrum":
         panels.spectrum_axes(axes, limit)
     elif kind == "path":
         panels.path_axes(axes, against, limit)
     else:
         panels.metric_axes(axes, kind, limit)
-        panels.padded_time_axis(axes, clock, *histories)
-    is_cut = kind in QUALITIES and len(histories) > 1 and _enlarge(axes, kind, histories)
-    write(figure, left + 66, top + 8, title + ", near the best" * is_cut, weight="bold")
+        panels.padded_time_axis(axes, time_scale, *histories)
+    is_cut = kind in QUALITIES and len(histories) > 1 and _zoom_to_best_runs(axes, kind, histories)
+    add_text(figure, left + 66, top + 8, title + ", near the best" * is_cut, weight="bold")
     for index, reports in enumerate(histories):
         style, now = style_of(index), reports[-1]
         if kind == "spectrum":
@@ -110,13 +110,13 @@ def _chart(figure: Figure, left: int, top: int, kind: str, histories: Histories)
         elif kind == "path":
             panels.path(axes, reports, against, **style)
         else:
-            panels.curve(axes, clock, reports, kind, **style)
+            panels.curve(axes, time_scale, reports, kind, **style)
     if kind != "path" and len(histories) > 1:
         _number_the_ends(axes)
     return title
 
 
-def _enlarge(axes: Axes, metric: str, histories: Histories) -> bool:
+def _zoom_to_best_runs(axes: Axes, metric: str, histories: Histories) -> bool:
     """Fit the axis to the later checks of the runs that end well. True if others then leave it."""
     curves = [own[np.isfinite(own)] for own in (values(each, metric) for each in histories)]
     curves = [own for own in curves if len(own)]
@@ -128,7 +128,9 @@ def _enlarge(axes: Axes, metric: str, histories: Histories) -> bool:
     margin = max((high - low) / 10, 0.002)
     low, high = low - margin, high + margin
     ticks = MaxNLocator(5, steps=[1, 2, 5, 10]).tick_values(low, high)
-    mark(axes.yaxis, METRICS[metric].label, {y: f"{y:.3g}" for y in ticks if low <= y <= high})
+    label_axis(
+        axes.yaxis, METRICS[metric].label, {y: f"{y:.3g}" for y in ticks if low <= y <= high}
+    )
     axes.set_ylim(low, high)
     return any(own.min() < low for own in curves)
 
@@ -147,9 +149,9 @@ def _number_the_ends(axes: Axes) -> None:
     heights = np.minimum(np.maximum.accumulate(heights), 1 - steps.max(initial=0)) + steps
     for index, height in zip(order, heights, strict=True):
         colour, (x, y) = style_of(index)["color"], ends[index]
-        thread: Any = {"transform": axes.transAxes, "clip_on": False, "color": colour}
-        axes.add_artist(Line2D([x, 1, 1.035], [y, y, height], lw=0.7, ls=":", **thread))
-        note(axes, 1.04, height, str(index + 1), color=colour, weight="bold", va="center")
+        leader_style: Any = {"transform": axes.transAxes, "clip_on": False, "color": colour}
+        axes.add_artist(Line2D([x, 1, 1.035], [y, y, height], lw=0.7, ls=":", **leader_style))
+        annotate(axes, 1.04, height, str(index + 1), color=colour, weight="bold", va="center")
 
 
 def _key_entry(figure: Figure, index: int, run: str) -> None:
@@ -157,4 +159,4 @@ def _key_entry(figure: Figure, index: int, run: str) -> None:
     left, top = 66 + _WIDTH * column, 18 + _KEY_ROW * row
     x, y = np.array([left - 45, left - 8]) / (2 * _WIDTH), 1 - top / figure.bbox.height
     figure.add_artist(Line2D(x, [y, y], lw=3, **style_of(index)))
-    write(figure, left, top, f"{index + 1}  {printable(run, 38)}", va="center")
+    add_text(figure, left, top, f"{index + 1}  {printable(run, 38)}", va="center")

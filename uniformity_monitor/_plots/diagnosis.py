@@ -13,11 +13,11 @@ from uniformity_monitor._plots import panels
 from uniformity_monitor._plots.canvas import (
     GREY,
     VERMILION,
-    mark,
+    add_text,
+    label_axis,
     new_axes,
     new_figure,
     printable,
-    write,
 )
 
 _LEAST_SPREAD = 1e-6
@@ -28,23 +28,23 @@ _RANK_TICKS = {1.0: "1", 10.0: "10", 100.0: "100"}
 def diagnosis_figure(diagnosis: Diagnosis) -> Figure:
     figure, depth = new_figure(420, 370, zoom=1.5), diagnosis.depth
     title = f"{printable(diagnosis.layer, 16)} at {moment(diagnosis.epoch, diagnosis.step)}"
-    write(figure, 10, 6, title, weight="bold", size=11)
+    add_text(figure, 10, 6, title, weight="bold", size=11)
     lines = textwrap.wrap(printable(str(diagnosis), 1000), 48, max_lines=5, placeholder=" …")
-    write(figure, 10, 26, "\n".join(lines), size=11, linespacing=1.15)
+    add_text(figure, 10, 26, "\n".join(lines), size=11, linespacing=1.15)
     upper, lower = (new_axes(figure, 72, top, 335, 85) for top in (132, 232))
     _curves(upper, "spread", _SPREAD_TICKS, [(d.baseline_spread, d.spread) for d in depth])
     _curves(lower, "rank", _RANK_TICKS, [(d.baseline_rank, d.rank) for d in depth])
     place = next((i for i, each in enumerate(depth) if each.module == diagnosis.module), None)
     named = {} if place is None else {float(place): printable(diagnosis.module or "output", 34)}
-    mark(upper.xaxis, "", {})
-    mark(lower.xaxis, "", named)
+    label_axis(upper.xaxis, "", {})
+    label_axis(lower.xaxis, "", named)
     for label in lower.get_xticklabels():
         label.set(color=VERMILION, ha="left" if 2 * (place or 0) < len(depth) else "right")
     for axes in (upper, lower):
         axes.set_xlim(-0.5, len(depth) - 0.5)
         if place is not None:
             axes.axvline(place, color=VERMILION, linewidth=2)
-    write(figure, 72, 346, "modules in order · dashed: the start", color=GREY)
+    add_text(figure, 72, 346, "modules in order · dashed: the start", color=GREY)
     return figure
 
 
@@ -62,5 +62,5 @@ def _curves(
     axes.set_yscale("log")
     axes.plot(places, before, **panels.DASHED)
     panels.line(axes, places, now)
-    mark(axes.yaxis, label, ticks)
+    label_axis(axes.yaxis, label, ticks)
     axes.set_ylim(lowest / 1.5, max(ticks) * 1.5)

@@ -11,11 +11,11 @@ from matplotlib.ticker import MaxNLocator
 
 from uniformity_monitor._core.metric_table import METRICS
 from uniformity_monitor._measure.isotropic import isotropic_spectrum
-from uniformity_monitor._plots.canvas import BLUE, GREY, INK, STATUS_COLOURS, mark, note
+from uniformity_monitor._plots.canvas import BLUE, GREY, INK, STATUS_COLOURS, annotate, label_axis
 from uniformity_monitor._plots.series import (
     FLOOR,
     MOST_POINTS,
-    Clock,
+    TimeScale,
     eigenvalues,
     rank_limit,
     spaced,
@@ -46,8 +46,8 @@ def line(axes: Axes, x: Any, y: Any, **style: Any) -> None:
 
 def spectrum_axes(axes: Axes, limit: int) -> None:
     axes.set(xscale="log", yscale="log")
-    mark(axes.xaxis, "eigenvalue number", _rank_ticks(limit))
-    mark(axes.yaxis, "eigenvalue", EIGENVALUE_TICKS)
+    label_axis(axes.xaxis, "eigenvalue number", _rank_ticks(limit))
+    label_axis(axes.yaxis, "eigenvalue", EIGENVALUE_TICKS)
     axes.set(xlim=(1 / 1.05, limit * 1.05), ylim=(FLOOR / 2, 2))
 
 
@@ -61,25 +61,27 @@ def spectrum_panel(axes: Axes, reports: Sequence[Report]) -> None:
         behind = LineCollection(curves, colors=fading, linewidths=1, linestyles="-")
         axes.add_collection(behind, autolim=False)
     if not now.spectrum:
-        note(axes, 0.5, 0.5, "all rows are zero or not finite", ha="center", color=INK)
+        annotate(axes, 0.5, 0.5, "all rows are zero or not finite", ha="center", color=INK)
         return
     reference = isotropic_spectrum(now.n_samples, now.dim)
     axes.plot(np.arange(1, len(reference) + 1), np.maximum(reference, FLOOR), **DASHED)
     line(axes, now.spectrum_ranks, eigenvalues(now), linewidth=2.5)
 
 
-def time_axis(axes: Axes, clock: Clock, first: float, last: float) -> None:
+def time_axis(axes: Axes, time_scale: TimeScale, first: float, last: float) -> None:
     ticks = MaxNLocator(
         6 if last < 1000 else 3, steps=[1, 2, 5, 10], integer=True, min_n_ticks=1
     ).tick_values(first, last)
-    mark(axes.xaxis, clock.unit, {t: f"{round(t):,}" for t in ticks if first <= t <= last})
+    label_axis(
+        axes.xaxis, time_scale.unit, {t: f"{round(t):,}" for t in ticks if first <= t <= last}
+    )
     axes.set_xlim(first, last)
 
 
-def padded_time_axis(axes: Axes, clock: Clock, *histories: Sequence[Report]) -> None:
-    times = [time for reports in histories for time in clock.times(reports)]
+def padded_time_axis(axes: Axes, time_scale: TimeScale, *histories: Sequence[Report]) -> None:
+    times = [time for reports in histories for time in time_scale.times(reports)]
     margin = (max(times) - min(times)) * 0.03 or 0.5
-    time_axis(axes, clock, min(times) - margin, max(times) + margin)
+    time_axis(axes, time_scale, min(times) - margin, max(times) + margin)
 
 
 def metric_axes(axes: Axes, metric: str, limit: int) -> None:
@@ -87,23 +89,25 @@ def metric_axes(axes: Axes, metric: str, limit: int) -> None:
     label = METRICS[metric].label
     if metric in ("effective_rank", RANK):
         axes.set_yscale("log")
-        mark(axes.yaxis, label, _rank_ticks(limit))
+        label_axis(axes.yaxis, label, _rank_ticks(limit))
         axes.set_ylim(1 / 1.2, limit * 1.2)
     elif metric in (*QUALITIES, "spread"):
-        mark(axes.yaxis, label, {y: f"{y:g}" for y in (0, 0.5, 1)})
+        label_axis(axes.yaxis, label, {y: f"{y:g}" for y in (0, 0.5, 1)})
         axes.set_ylim(-0.03, 1.03)
     elif metric == "uniformity":
-        mark(axes.yaxis, label, _UNIFORMITY_TICKS)
+        label_axis(axes.yaxis, label, _UNIFORMITY_TICKS)
         axes.set_ylim(*_UNIFORMITY_LIMITS)
     else:
         # Alignment can reach 4 and is mostly below 0.5. A root scale shows both.
         axes.set_yscale("function", functions=(_signed_root, lambda y: y * np.abs(y)))
-        mark(axes.yaxis, label, {y: f"{y:g}" for y in (0, 0.1, 0.5, 1, 2, 4)})
+        label_axis(axes.yaxis, label, {y: f"{y:g}" for y in (0, 0.1, 0.5, 1, 2, 4)})
         axes.set_ylim(-0.03, 4.2)
 
 
-def curve(axes: Axes, clock: Clock, reports: Sequence[Report], metric: str, **style: Any) -> None:
-    times, shown = spaced(clock.times(reports), MOST_POINTS), spaced(reports, MOST_POINTS)
+def curve(
+    axes: Axes, time_scale: TimeScale, reports: Sequence[Report], metric: str, **style: Any
+) -> None:
+    times, shown = spaced(time_scale.times(reports), MOST_POINTS), spaced(reports, MOST_POINTS)
     line(axes, times, _on_axis(shown, metric), **style)
 
 
@@ -114,7 +118,7 @@ def path_metric(*histories: Sequence[Report]) -> str:
 
 
 def path_axes(axes: Axes, metric: str, limit: int) -> None:
-    mark(axes.xaxis, METRICS["uniformity"].chart_title.lower(), _UNIFORMITY_TICKS)
+    label_axis(axes.xaxis, METRICS["uniformity"].chart_title.lower(), _UNIFORMITY_TICKS)
     axes.set_xlim(*_UNIFORMITY_LIMITS)
     metric_axes(axes, metric, limit)
 
@@ -128,8 +132,8 @@ def path(axes: Axes, reports: Sequence[Report], metric: str, **style: Any) -> No
 
 
 def heat_panel(axes: Axes, reports: Sequence[Report], alerts: Sequence[Alert]) -> None:
-    clock, limit = Clock.of(reports), rank_limit(reports[-1])
-    times = np.array(spaced(clock.times(reports), MOST_POINTS), dtype=np.float64)
+    time_scale, limit = TimeScale.of(reports), rank_limit(reports[-1])
+    times = np.array(spaced(time_scale.times(reports), MOST_POINTS), dtype=np.float64)
     gaps = np.diff(times) if len(times) > 1 else np.ones(1)
     padded = np.concatenate([times[:1] - gaps[0], times, times[-1:] + gaps[-1]])
     time_edges = (padded[1:] + padded[:-1]) / 2
@@ -140,19 +144,19 @@ def heat_panel(axes: Axes, reports: Sequence[Report], alerts: Sequence[Alert]) -
     axes.grid(False)
     axes.set_yscale("log")
     axes.pcolormesh(time_edges, rank_edges, np.transpose(columns), shading="flat", **HEAT)
-    curve(axes, clock, reports, "effective_rank", color="black", linewidth=3.5, markersize=6)
-    curve(axes, clock, reports, "effective_rank", color="white", linewidth=1.5, markersize=4)
-    mark(axes.yaxis, "eigenvalue number", _rank_ticks(limit))
+    curve(axes, time_scale, reports, "effective_rank", color="black", linewidth=3.5, markersize=6)
+    curve(axes, time_scale, reports, "effective_rank", color="white", linewidth=1.5, markersize=4)
+    label_axis(axes.yaxis, "eigenvalue number", _rank_ticks(limit))
     axes.set_ylim(rank_edges[0], rank_edges[-1])
-    time_axis(axes, clock, time_edges[0], time_edges[-1])
-    mark_alerts(axes, clock, reports, alerts)
+    time_axis(axes, time_scale, time_edges[0], time_edges[-1])
+    mark_alerts(axes, time_scale, reports, alerts)
 
 
 def mark_alerts(
-    axes: Axes, clock: Clock, reports: Sequence[Report], alerts: Sequence[Alert]
+    axes: Axes, time_scale: TimeScale, reports: Sequence[Report], alerts: Sequence[Alert]
 ) -> None:
     """A vertical line at each alert, under a marker whose shape tells the kind without colour."""
-    time_of = clock.by_moment(reports)
+    time_of = time_scale.by_moment(reports)
     placed = [alert for alert in alerts[-_MOST_ALERTS:] if (alert.epoch, alert.step) in time_of]
     for status, marker in ALERT_MARKERS.items():
         times = [time_of[a.epoch, a.step] for a in placed if status_of(a) == status]

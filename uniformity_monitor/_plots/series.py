@@ -55,13 +55,13 @@ def rank_limit(report: Report) -> int:
 
 
 @dataclass(frozen=True)
-class Clock:
+class TimeScale:
     """The unit of a time axis: "epoch", "step", or "check" if neither tells the checks apart."""
 
     unit: str
 
     @classmethod
-    def of(cls, *histories: Sequence[Report]) -> Clock:
+    def of(cls, *histories: Sequence[Report]) -> TimeScale:
         def rises(times: list[int | None]) -> bool:
             known = [time for time in times if time is not None]
             return len(known) == len(times) and all(a < b for a, b in pairwise(known))

@@ -14,13 +14,13 @@ from uniformity_monitor._plots.canvas import (
     GREY,
     INK,
     STATUS_COLOURS,
+    add_text,
+    annotate,
     new_axes,
     new_figure,
-    note,
     printable,
-    write,
 )
-from uniformity_monitor._plots.series import Clock, latest, rank_limit
+from uniformity_monitor._plots.series import TimeScale, latest, rank_limit
 from uniformity_monitor._text.tables import shown
 from uniformity_monitor.report import Alert, Report
 from uniformity_monitor.rules._readings import RANK
@@ -55,7 +55,7 @@ def summary_figure(
     reason = " ".join(filter(None, [reason or "No alert is open.", story]))
     text = printable(f"{verdict.cause}. {reason}" if elsewhere else reason, 1000)
     lines = textwrap.wrap(text, 52, max_lines=4, placeholder=" …")
-    write(figure, _MARGIN, _BANNER + 7, "\n".join(lines), size=10, linespacing=1.2)
+    add_text(figure, _MARGIN, _BANNER + 7, "\n".join(lines), size=10, linespacing=1.2)
     quality = Quality.of(now, baseline)
     usual = [quality.metric, *_SHAPE] if quality else list(_SHAPE)
     fall = None if elsewhere else verdict.fall
@@ -69,17 +69,19 @@ def summary_figure(
     _numbers(figure, now, metrics[:3], levels)
 
     metric = next(name for name in metrics if name not in _UNCHARTED)
-    axes, clock = new_axes(figure, 66, 205, 340, 118), Clock.of(reports)
+    axes, time_scale = new_axes(figure, 66, 205, 340, 118), TimeScale.of(reports)
     panels.metric_axes(axes, metric, rank_limit(now))
     # The longest label must stay below the numbers.
     axes.yaxis.label.set(size=9.5, y=0.4 if len(METRICS[metric].label) > 16 else 0.5)
-    panels.padded_time_axis(axes, clock, reports)
+    panels.padded_time_axis(axes, time_scale, reports)
     if metric in levels:
         axes.axhline(levels[metric], **panels.DASHED)
         at_the_start = baseline is not None and baseline.metrics.get(metric) == levels[metric]
-        note(axes, 1, -0.33, f"dashed: {'the start' if at_the_start else 'its level'}", ha="right")
-    panels.curve(axes, clock, reports, metric)
-    panels.mark_alerts(axes, clock, reports, [a for a in alerts if a.layer == layer])
+        annotate(
+            axes, 1, -0.33, f"dashed: {'the start' if at_the_start else 'its level'}", ha="right"
+        )
+    panels.curve(axes, time_scale, reports, metric)
+    panels.mark_alerts(axes, time_scale, reports, [a for a in alerts if a.layer == layer])
     return figure
 
 
@@ -97,8 +99,8 @@ def _banner(figure: Figure, layer: str, now: Report, verdict: RunVerdict, captio
     share, ink = _BANNER / _HEIGHT, INK if fill == STATUS_COLOURS["warning"] else "white"
     figure.add_artist(Rectangle((0, 1 - share), 1, share, facecolor=fill, linewidth=0))
     size = min(15, 470 / len(headline))
-    write(figure, _MARGIN, 7, headline, size=size, weight="bold", color=ink)
-    write(figure, _MARGIN, 32, " · ".join(filter(None, facts)), size=10, color=ink)
+    add_text(figure, _MARGIN, 7, headline, size=size, weight="bold", color=ink)
+    add_text(figure, _MARGIN, 32, " · ".join(filter(None, facts)), size=10, color=ink)
 
 
 def _numbers(
@@ -113,9 +115,11 @@ def _numbers(
         else:
             beside = ""
         value = _number(now.metrics[metric]) if now.n_samples else shown(now, metric)
-        write(figure, left, 145, label, size=min(10, 180 / len(label)), color=GREY, va="baseline")
-        write(figure, left, 167, value, size=15, weight="bold", va="baseline")
-        write(figure, left, 184, beside, size=10, color=GREY, va="baseline")
+        add_text(
+            figure, left, 145, label, size=min(10, 180 / len(label)), color=GREY, va="baseline"
+        )
+        add_text(figure, left, 167, value, size=15, weight="bold", va="baseline")
+        add_text(figure, left, 184, beside, size=10, color=GREY, va="baseline")
 
 
 def _number(value: float) -> str:

@@ -15,7 +15,13 @@ from uniformity_monitor._sinks._compat import log_stepped_image
 from uniformity_monitor._sinks.base import Rewind, Update, scalars_of
 from uniformity_monitor._sinks.jsonl import update_lines
 from uniformity_monitor._sinks.names import safe_key, safe_name, survives_mlflow_logger
-from uniformity_monitor._sinks.tags import alert_log, described, holds_a_fit, own_tags, tag_changes
+from uniformity_monitor._sinks.tags import (
+    alert_log,
+    description_with_verdict,
+    holds_a_fit,
+    own_tags,
+    tag_changes,
+)
 from uniformity_monitor.rules._episodes import open_alerts
 from uniformity_monitor.rules._verdict import RunVerdict
 
@@ -27,7 +33,7 @@ REPORTS_FOLDER = "uniformity_monitor/reports"
 """Its files, joined in the order of their names, are the run's JSONL log."""
 
 _NOTE = "mlflow.note.content"
-_TRIES_TO_AGREE = 3
+_TAG_ATTEMPTS = 3
 
 
 @dataclass(frozen=True)
@@ -35,7 +41,7 @@ class _Attempt:
     """A resumed run whose steps an earlier attempt has logged too."""
 
     number: int
-    overshadowed_until: int
+    earlier_last_step: int
 
 
 class MLflowSink:
@@ -84,7 +90,7 @@ class MLflowSink:
         if (tags, verdict) == self._sent_tags and not update.rewind:
             return
         # Another monitor may write between this one's read and its write, so read again.
-        for _ in range(_TRIES_TO_AGREE):
+        for _ in range(_TAG_ATTEMPTS):
             stored = self._client.get_run(self._run_id).data.tags
             changes = tag_changes(stored, tags, update)
             self._after_a_fit = update.evaluation and holds_a_fit(stored)
@@ -92,7 +98,7 @@ class MLflowSink:
             if not self._after_a_fit and (
                 changes or not self._sent_tags or verdict != self._sent_tags[1]
             ):
-                text = described(note, stored | changes, verdict)
+                text = description_with_verdict(note, stored | changes, verdict)
                 changes |= {} if text == note else {_NOTE: text}
             if not changes:
                 break
@@ -113,8 +119,8 @@ class MLflowSink:
             self._latest = own or self._latest
             points += [(f"attempt_{attempt.number}/{k}", v, update.step) for k, v in own.items()]
             # MLflow shows the value of the highest step as the run's.
-            if update.is_last and update.step < attempt.overshadowed_until:
-                points += [(k, v, attempt.overshadowed_until) for k, v in self._latest.items()]
+            if update.is_last and update.step < attempt.earlier_last_step:
+                points += [(k, v, attempt.earlier_last_step) for k, v in self._latest.items()]
         metrics = [Metric(self._key(key), v, now, step) for key, v, step in points]
         if metrics:
             self._client.log_batch(self._run_id, metrics, synchronous=True)
@@ -180,10 +186,10 @@ class MLflowSink:
                 # The image grid opens on step 0, so the latest verdict gets a place of its own.
                 name = safe_name(self._prefix + layer)
                 client.log_image(run_id, picture, f"uniformity_monitor/verdict/{name}.png")
-        if update.is_last and self._attempt and update.step < self._attempt.overshadowed_until:
+        if update.is_last and self._attempt and update.step < self._attempt.earlier_last_step:
             for key, card in self._cards.items():
                 log_stepped_image(
-                    client, run_id, card, self._key(key), self._attempt.overshadowed_until
+                    client, run_id, card, self._key(key), self._attempt.earlier_last_step
                 )
 
 

@@ -33,7 +33,7 @@ class Painter:
         finally:
             self._users -= 1
             if not self._users:
-                self._dismiss()
+                self._stop_processes()
 
     def expect(self, jobs: int) -> None:
         """Start enough processes. On the training thread, so that no loader forks meanwhile."""
@@ -53,11 +53,11 @@ class Painter:
             if processes and jobs:
                 with suppress(OSError, EOFError, ValueError, pickle.PickleError):
                     return _exchange(processes, items)
-                self._dismiss()
+                self._stop_processes()
         with _no_fork():
             return _draw(items)
 
-    def _dismiss(self) -> None:
+    def _stop_processes(self) -> None:
         while self._processes:
             # Closing its input is not enough, since a forked loader worker may hold that open.
             process = self._processes.pop()

@@ -38,33 +38,37 @@ def jobs_for(update: Update, scene: Scene, *, overview: bool) -> dict[str, Job]:
     """The spectrum at every check. The slower pictures of the whole run, only now and then."""
     jobs: dict[str, Job] = {}
     for layer, report in update.baseline.items():
-        jobs |= _of_layer(layer, [report], Scene(), spectrum=True, caption="Before training")
+        jobs |= _layer_jobs(layer, [report], Scene(), spectrum=True, caption="Before training")
     if (found := update.diagnosis) and found.depth:
         jobs[f"{found.layer}/diagnosis"] = "diagnosis_figure", (found,), {}
     for place, layer in enumerate(layer for layer in update.layers if scene.history.get(layer)):
         reports = scene.history[layer]
         if update.evaluation and is_dated(of_the_fit(reports)[-1]):
-            apart = {f"{layer}/evaluation": _evaluation(layer, reports[-1:], scene)}
+            apart = {f"{layer}/evaluation": _evaluation_job(layer, reports[-1:], scene)}
             jobs |= apart if layer in update.reports else {}
         elif overview:
-            jobs |= _of_layer(layer, of_the_fit(reports), scene, spectrum=layer in update.reports)
+            jobs |= _layer_jobs(layer, of_the_fit(reports), scene, spectrum=layer in update.reports)
             alerted = any(alert.layer == layer for alert in scene.grounds.alerts)
             if place >= _FULLY_DRAWN and len(reports) > 1 and not alerted:
                 for kind in ("spectrum_history", "path"):
                     jobs.pop(f"{layer}/{kind}", None)
             if update.evaluation:
                 # The run may hold a fit that this monitor knows nothing of.
-                jobs[f"{layer}/summary"] = _evaluation(layer, reports, scene)
+                jobs[f"{layer}/summary"] = _evaluation_job(layer, reports, scene)
         elif layer in update.reports and not is_joint(reports[-1]):
-            jobs[f"{layer}/spectrum"] = "spectrum_figure", (layer, _some(reports, _SPECTRA)), {}
+            jobs[f"{layer}/spectrum"] = (
+                "spectrum_figure",
+                (layer, _subsample(reports, _SPECTRA)),
+                {},
+            )
     return jobs
 
 
-def _of_layer(
+def _layer_jobs(
     layer: str, reports: Sequence[Report], scene: Scene, *, spectrum: bool, caption: str = ""
 ) -> dict[str, Job]:
     own = [alert for alert in scene.grounds.alerts if alert.layer == layer]
-    reports = _some(reports, _CHECKS, own)
+    reports = _subsample(reports, _CHECKS, own)
     card = layer, reports, own, scene.verdict, scene.baseline.get(layer)
     options = {"caption": caption, "story": story_of(scene.resumes)}
     jobs: dict[str, Job] = {"summary": ("summary_figure", card, options)}
@@ -75,7 +79,7 @@ def _of_layer(
     return {f"{layer}/{kind}": job for kind, job in jobs.items()}
 
 
-def _evaluation(layer: str, reports: Sequence[Report], scene: Scene) -> Job:
+def _evaluation_job(layer: str, reports: Sequence[Report], scene: Scene) -> Job:
     """A card that cannot be taken for a fit's."""
     alerts = snapshot_alerts(layer, reports[-1])
     verdict = run_verdict(alerts)
@@ -84,7 +88,7 @@ def _evaluation(layer: str, reports: Sequence[Report], scene: Scene) -> Job:
     return "summary_figure", card, {"caption": caption}
 
 
-def _some(reports: Sequence[Report], most: int, alerts: Sequence[Alert] = ()) -> list[Report]:
+def _subsample(reports: Sequence[Report], most: int, alerts: Sequence[Alert] = ()) -> list[Report]:
     """Evenly spaced checks, and those of the alerts."""
     if len(reports) <= most or not is_dated(reports[-1]):
         return list(reports)

@@ -20,7 +20,7 @@ _STORY = "uniformity_monitor.story"
 _CAUSE = "uniformity_monitor.cause"
 _EVALUATION = "uniformity_monitor.evaluation_of."
 _ONLY_EVALUATED = "uniformity_monitor.only_evaluated"
-_LEAD = "**Embeddings: "
+_PARAGRAPH_START = "**Embeddings: "
 _LONGEST_REASON = 1200
 _LONGEST_TAG = 5000
 
@@ -106,7 +106,7 @@ def _read_ownership(stored: Mapping[str, str], layers: Sequence[str]) -> tuple[b
     )
 
 
-def described(note: str, tags: Mapping[str, str | None], verdict: RunVerdict) -> str:
+def description_with_verdict(note: str, tags: Mapping[str, str | None], verdict: RunVerdict) -> str:
     """A run's description in Markdown: the user's own text, and a paragraph with the verdict."""
     status = str(tags[_STATUS])
     elsewhere = [
@@ -122,6 +122,6 @@ def described(note: str, tags: Mapping[str, str | None], verdict: RunVerdict) ->
     reason = tags.get(_STOP_REASON) or ("No alert is open." if status == "healthy" else why)
     reason = f"{tags.get(_STORY) or ''} {reason}"
     plain = re.sub(r"([\\`*_\[\]<>#|~])", r"\\\1", " ".join(reason.split())[:_LONGEST_REASON])
-    ours = f"{_LEAD}{status.replace('_', ' ')}.** {plain}"
-    theirs = re.sub(rf"(\n\n)?{re.escape(_LEAD)}.*", "", note)
+    ours = f"{_PARAGRAPH_START}{status.replace('_', ' ')}.** {plain}"
+    theirs = re.sub(rf"(\n\n)?{re.escape(_PARAGRAPH_START)}.*", "", note)
     return "\n\n".join(filter(None, [theirs, ours])) if len(theirs + ours) < _LONGEST_TAG else note

@@ -41,13 +41,13 @@ class TensorBoardSink:
         if update.settings is not None:
             self._group_scalars()
         if update.rewind:
-            self._set_aside(update.rewind, update)
+            self._overwrite_earlier_attempt(update.rewind, update)
         for tag, text in _texts(update).items():
             writer.add_text(prefix + tag, text, step)
         for key, value in update.scalars.items():
             writer.add_scalar(prefix + key, value, step)
         for key, picture in update.pictures.items():
-            writer.add_image(prefix + key, _for_a_card(picture), step, dataformats="HWC")
+            writer.add_image(prefix + key, _resized_for_card(picture), step, dataformats="HWC")
         for layer, report in update.reports.items():
             if report.spectrum:
                 logs = np.log10(np.clip(np.nan_to_num(report.spectrum), 1e-8, 1))
@@ -57,16 +57,18 @@ class TensorBoardSink:
             self._project(layer, projected, step)
         writer.flush()
 
-    def _set_aside(self, rewind: Rewind, update: Update) -> None:
+    def _overwrite_earlier_attempt(self, rewind: Rewind, update: Update) -> None:
         """TensorBoard drops all that a tag holds from a new point's step on."""
         tags = [f"{layer}/alerts" for layer in update.layers]
         if after := rewind.resume.after:
-            text = f"{_literal(str(rewind.resume))}\n\nThat attempt: {_literal(after)}"
+            text = f"{_code_span(str(rewind.resume))}\n\nThat attempt: {_code_span(after)}"
             self._writer.add_text(self._prefix + _STOP_REASON, text, rewind.step)
             for key, value in rewind.scalars.items():
                 self._writer.add_scalar(self._prefix + key, value, rewind.step)
         for tag in tags if update.story else ():
-            self._writer.add_text(self._prefix + tag, _literal(str(rewind.resume)), rewind.step + 1)
+            self._writer.add_text(
+                self._prefix + tag, _code_span(str(rewind.resume)), rewind.step + 1
+            )
 
     def _project(self, layer: str, projected: Projected, step: int) -> None:
         finite, columns = np.isfinite(projected.rows).all(axis=1), projected.columns
@@ -131,7 +133,7 @@ def from_trainer_callback(callback: Any, _: ExitStack) -> TensorBoardSink | None
     return callback.tb_writer and TensorBoardSink(callback.tb_writer)
 
 
-def _for_a_card(picture: Any) -> Any:
+def _resized_for_card(picture: Any) -> Any:
     """TensorBoard shrinks a picture by dropping pixels. This makes each stroke two pixels wide."""
     height, width, _ = picture.shape
     if width <= 2 * _CARD_WIDTH:
@@ -145,21 +147,21 @@ def _texts(update: Update) -> dict[str, str]:
     paragraphs: dict[str, list[str]] = {}
     for alert in update.new_alerts:
         paragraphs.setdefault(f"{alert.layer}/alerts", []).append(
-            f"**{alert.severity.capitalize()}** {_literal(f'{alert.layer}: {alert.rule}')}"
-            f"\n\n{_literal(alert.message)}"
+            f"**{alert.severity.capitalize()}** {_code_span(f'{alert.layer}: {alert.rule}')}"
+            f"\n\n{_code_span(alert.message)}"
         )
     if update.stop_reason:
-        paragraphs[_STOP_REASON] = [_literal(update.stop_reason)]
+        paragraphs[_STOP_REASON] = [_code_span(update.stop_reason)]
     if update.story and not update.evaluation and (update.rewind or update.is_last):
         verdict = "Stopped again." if update.stopped else f"Now: {update.grounds.verdict()}"
-        paragraphs["uniformity_monitor/story"] = [_literal(f"{update.story} {verdict}")]
+        paragraphs["uniformity_monitor/story"] = [_code_span(f"{update.story} {verdict}")]
     if update.settings is not None and update.layers:
         settings = json.dumps(dict(update.settings), ensure_ascii=False)
-        paragraphs[f"{update.layers[0]}/settings"] = [_literal(settings)]
+        paragraphs[f"{update.layers[0]}/settings"] = [_code_span(settings)]
     return {tag: "\n\n".join(texts) for tag, texts in paragraphs.items()}
 
 
-def _literal(text: str) -> str:
+def _code_span(text: str) -> str:
     """`text` as a code span, in which nothing is markup and, unlike in a block, lines wrap."""
     fence = "`" * (1 + max(map(len, re.findall("`+", text)), default=0))
     return f"{fence} {' '.join(text.split())} {fence}"

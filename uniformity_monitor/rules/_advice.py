@@ -5,7 +5,9 @@ from typing import Literal
 
 from uniformity_monitor.rules._episodes import Finding
 
-CENTRE = "Its rows are still told apart, so subtract their mean before you compare them by cosine"
+SUBTRACT_MEAN = (
+    "Its rows are still told apart, so subtract their mean before you compare them by cosine"
+)
 
 _OR_ADD = " (or add WassersteinLoss or VNELoss)"
 USUAL_ADVICE: Mapping[str, tuple[str, ...]] = {

@@ -8,12 +8,11 @@ from uniformity_monitor._core.measurement import Measurement
 from uniformity_monitor._core.metric_table import WEIGHT_SPIKE
 from uniformity_monitor.rules._advice import facts_of
 from uniformity_monitor.rules._complete import CompleteCollapse
-from uniformity_monitor.rules._course import Course, course_of
 from uniformity_monitor.rules._degraded import Degraded
 from uniformity_monitor.rules._dimensional import DimensionalCollapse
 from uniformity_monitor.rules._history import History
 from uniformity_monitor.rules._partial import PartialCollapse
-from uniformity_monitor.rules._quality import losses, quality_holds
+from uniformity_monitor.rules._quality import quality_drops, quality_holds
 from uniformity_monitor.rules._readings import (
     QUALITIES,
     RANK,
@@ -24,6 +23,7 @@ from uniformity_monitor.rules._readings import (
     rows_seen,
 )
 from uniformity_monitor.rules._rows import NonFinite, RepeatedRows
+from uniformity_monitor.rules._run_state import RunState, run_state
 from uniformity_monitor.rules._snapshot import snapshot_alerts
 from uniformity_monitor.rules._status import NOT_CHECKED
 from uniformity_monitor.rules._thresholds import CLUMP_SHARE, PATIENCE, WARMUP
@@ -38,14 +38,16 @@ _LOST_ROWS = (
 def alerts_against(layer: str, report: Measurement, baseline: Measurement) -> list[Alert]:
     """As for a fine-tune that began at the baseline, and has stayed at the report for good."""
     checks = range(1, 2 * (WARMUP + PATIENCE))
-    history = History((replace(report, epoch=n) for n in checks), _as_a_start(baseline, report))
+    history = History(
+        (replace(report, epoch=n) for n in checks), _as_pretrained_baseline(baseline, report)
+    )
     rules = Degraded(), CompleteCollapse(), DimensionalCollapse(), PartialCollapse()
     alerts = {alert.rule: alert for alert in snapshot_alerts(layer, report)}
-    course = course_of(history)
+    run = run_state(history)
     for rule in rules:
         found, alone = rule(history), alerts.get(rule.name)
         # Only a quality that holds outweighs a shape that is collapsed on its own.
-        stands = alone and alone.severity == "critical" and not quality_holds(course)
+        stands = alone and alone.severity == "critical" and not quality_holds(run)
         if found and (found.severity == "critical" or not stands):
             message = facts_of(found)
             alerts[rule.name] = Alert(
@@ -56,15 +58,15 @@ def alerts_against(layer: str, report: Measurement, baseline: Measurement) -> li
         if now - before >= CLUMP_SHARE * rows_seen(report):
             message = f"{now} of {rows_seen(report)} rows {kind}, and {before} in the baseline."
             alerts[name] = Alert(layer=layer, rule=name, severity="critical", message=message)
-    if not alerts and (doubt := _why_no_harm_could_show(course)):
-        return [Alert(layer=layer, rule=NOT_CHECKED, severity="warning", message=doubt)]
+    if not alerts and (reason := _why_no_harm_could_show(run)):
+        return [Alert(layer=layer, rule=NOT_CHECKED, severity="warning", message=reason)]
     return list(alerts.values())
 
 
-def _why_no_harm_could_show(course: Course) -> str:
-    if not is_measurable(course.start):
-        return f"The baseline has {course.start.n_samples} usable rows, too few to compare with."
-    if any(metric in course.report.metrics for metric in QUALITIES) and not losses(course):
+def _why_no_harm_could_show(run: RunState) -> str:
+    if not is_measurable(run.start):
+        return f"The baseline has {run.start.n_samples} usable rows, too few to compare with."
+    if any(metric in run.report.metrics for metric in QUALITIES) and not quality_drops(run):
         return (
             "Quality is near chance in both, so a loss would not show. Check that the labels or "
             "second views are in the order of the rows."
@@ -72,12 +74,14 @@ def _why_no_harm_could_show(course: Course) -> str:
     return ""
 
 
-def _as_a_start(baseline: Measurement, report: Measurement) -> Measurement:
+def _as_pretrained_baseline(baseline: Measurement, report: Measurement) -> Measurement:
     """Another model owes the baseline neither its scale, nor more rank than it has room for."""
-    owed = {
+    adjusted = {
         "mean_norm": report.metrics["mean_norm"],
         RANK: min(baseline.metrics[RANK], max(isotropic_rank(report), 1)),
     }
     reference = {**baseline.reference, WEIGHT_SPIKE: math.inf}
-    start = replace(baseline, epoch=0, metrics={**baseline.metrics, **owed}, reference=reference)
+    start = replace(
+        baseline, epoch=0, metrics={**baseline.metrics, **adjusted}, reference=reference
+    )
     return OtherModel(**vars(start))

@@ -7,47 +7,47 @@ from dataclasses import dataclass, replace
 from typing import ClassVar
 
 from uniformity_monitor._core.measurement import Measurement
-from uniformity_monitor.rules._advice import CENTRE
+from uniformity_monitor.rules._advice import SUBTRACT_MEAN
 from uniformity_monitor.rules._conditions import (
     NEVER,
     Condition,
     Conditional,
-    Trouble,
-    line_for_a_warning,
+    Problem,
+    warning_threshold,
 )
-from uniformity_monitor.rules._course import Course
-from uniformity_monitor.rules._opening import has_been_spread_out, is_gaining
 from uniformity_monitor.rules._quality import (
     GIVE_QUALITY,
     are_labels_learnt,
     has_gained_quality,
-    have_labels_slipped,
-    only_the_baseline_tells,
+    has_knn_accuracy_dropped,
+    is_finetune_without_quality,
     quality_holds,
 )
 from uniformity_monitor.rules._readings import (
     BY_LABELS,
     RANK,
     count,
-    is_lopsided,
+    has_dominant_class,
     is_measurable,
     is_point,
     is_spread_out,
     is_zero,
     room_for_spread,
     rows_seen,
-    tells_its_classes_apart,
+    separates_classes,
 )
+from uniformity_monitor.rules._run_state import RunState
 from uniformity_monitor.rules._settings import require_count, require_number
-from uniformity_monitor.rules._shapes import is_narrow_cone, is_swamped
+from uniformity_monitor.rules._shapes import is_mostly_mean, is_narrow_cone
 from uniformity_monitor.rules._thresholds import (
-    CLIMB,
+    LARGE_CHANGE,
     PATIENCE,
     SPREAD_FLOOR,
     SPREAD_LEFT,
     WARMUP,
     WIDE_SPREAD,
 )
+from uniformity_monitor.rules._warmup import has_been_spread_out, is_gaining
 
 
 def describe(report: Measurement, level: float | None = None) -> str:
@@ -61,119 +61,117 @@ def describe(report: Measurement, level: float | None = None) -> str:
     )
 
 
-def _trouble(course: Course, lead: str = "", *, grave: bool = True) -> Trouble:
-    highest = course.past.best["spread"] or course.past.widest
-    level = highest if highest > CLIMB * course.now("spread") else None
-    return Trouble("spread", lead + describe(course.report, level), level, grave)
+def _problem(run: RunState, lead: str = "", *, severe: bool = True) -> Problem:
+    highest = run.past.best["spread"] or run.past.widest
+    level = highest if highest > LARGE_CHANGE * run.now("spread") else None
+    return Problem("spread", lead + describe(run.report, level), level, severe)
 
 
-def _one_class_explains(rule: CompleteCollapse, course: Course) -> bool:
+def _one_class_explains(rule: CompleteCollapse, run: RunState) -> bool:
     """A class that holds most rows draws together first, before a rare one is told from it."""
-    has_room = course.now("spread") >= rule.fall * room_for_spread(course.report)
-    return is_lopsided(course.report) and has_room and not have_labels_slipped(course)
+    has_room = run.now("spread") >= rule.fall * room_for_spread(run.report)
+    return has_dominant_class(run.report) and has_room and not has_knn_accuracy_dropped(run)
 
 
 # The state.
 
 
-def _one_point(rule: CompleteCollapse, course: Course, held_before: bool) -> Trouble | None:
-    return (
-        _trouble(course, "every input gives the same output: ") if is_point(course.report) else None
-    )
+def _one_point(rule: CompleteCollapse, run: RunState, was_warned: bool) -> Problem | None:
+    return _problem(run, "every input gives the same output: ") if is_point(run.report) else None
 
 
-def _nearly_one_point(rule: CompleteCollapse, course: Course, held_before: bool) -> Trouble | None:
-    if is_zero(course.report) or (
-        is_measurable(course.report) and course.now("spread") < rule.floor
-    ):
-        return _trouble(course, "the output is nearly one point: ")
+def _nearly_one_point(rule: CompleteCollapse, run: RunState, was_warned: bool) -> Problem | None:
+    if is_zero(run.report) or (is_measurable(run.report) and run.now("spread") < rule.floor):
+        return _problem(run, "the output is nearly one point: ")
     return None
 
 
-def _fallen(rule: CompleteCollapse, course: Course, held_before: bool) -> Trouble | None:
-    now, level = course.report, course.past.best["spread"]
+def _fallen(rule: CompleteCollapse, run: RunState, was_warned: bool) -> Problem | None:
+    now, level = run.report, run.past.best["spread"]
     if not is_measurable(now) or not level:
         return None
     # Under a large mean, a sound layer's spread wavers more.
-    loss = 1 - (rule.fall if level >= WIDE_SPREAD else rule.fall**2)
-    lost = 1 - course.now("spread") / level
-    learning = _one_class_explains(rule, course) and are_labels_learnt(course, course.start)
-    if learning or (is_lopsided(now) and tells_its_classes_apart(now)):
+    drop = 1 - (rule.fall if level >= WIDE_SPREAD else rule.fall**2)
+    lost = 1 - run.now("spread") / level
+    learning = _one_class_explains(rule, run) and are_labels_learnt(run, run.start)
+    if learning or (has_dominant_class(now) and separates_classes(now)):
         return None
-    if lost <= line_for_a_warning(loss, held_before=held_before):
+    if lost <= warning_threshold(drop, was_warned=was_warned):
         return None
-    vouched = course.pretrained and quality_holds(course)
-    if vouched and is_spread_out(now) and not held_before:
+    quality_held = run.pretrained and quality_holds(run)
+    if quality_held and is_spread_out(now) and not was_warned:
         return None
-    trouble = _trouble(course, grave=lost > loss)
-    if only_the_baseline_tells(course):
-        return replace(trouble, note=GIVE_QUALITY)
-    if vouched and is_narrow_cone(now):
-        return replace(trouble, note=CENTRE, to_check=())
-    return trouble
+    problem = _problem(run, severe=lost > drop)
+    if is_finetune_without_quality(run):
+        return replace(problem, note=GIVE_QUALITY)
+    if quality_held and is_narrow_cone(now):
+        return replace(problem, note=SUBTRACT_MEAN, to_check=())
+    return problem
 
 
-def _swamped(rule: CompleteCollapse, course: Course, held_before: bool) -> Trouble | None:
-    if not is_swamped(course.report):
+def _mostly_mean(rule: CompleteCollapse, run: RunState, was_warned: bool) -> Problem | None:
+    if not is_mostly_mean(run.report):
         return None
-    return _trouble(course, "a shared mean swamps the differences: ")
+    return _problem(run, "a shared mean swamps the differences: ")
 
 
-def _shrunk(rule: CompleteCollapse, course: Course, held_before: bool) -> Trouble | None:
-    level, now = course.past.best["mean_norm"], course.now("mean_norm")
-    vouched = quality_holds(course) and not have_labels_slipped(course)
-    if not is_measurable(course.report) or (vouched and not held_before):
+def _shrunk(rule: CompleteCollapse, run: RunState, was_warned: bool) -> Problem | None:
+    level, now = run.past.best["mean_norm"], run.now("mean_norm")
+    quality_held = quality_holds(run) and not has_knn_accuracy_dropped(run)
+    if not is_measurable(run.report) or (quality_held and not was_warned):
         return None
-    if not level or now >= level * (rule.fall if held_before else rule.fall**2):
+    if not level or now >= level * (rule.fall if was_warned else rule.fall**2):
         return None
-    words = f"the mean norm has shrunk from {level:.3g} to {now:.3g}"
-    return Trouble("mean_norm", words, level, to_check=("hard-negative mining", "weight decay"))
+    description = f"the mean norm has shrunk from {level:.3g} to {now:.3g}"
+    return Problem(
+        "mean_norm", description, level, to_check=("hard-negative mining", "weight decay")
+    )
 
 
 # The stop.
 
 
-def _unless_growing(rule: CompleteCollapse, course: Course) -> float:
+def _unless_growing(rule: CompleteCollapse, run: RunState) -> float:
     """A deep network grows out of a point, as BatchNorm's statistics or LayerScale's weights do."""
-    return NEVER if is_gaining(course) and not has_been_spread_out(course) else 1
+    return NEVER if is_gaining(run) and not has_been_spread_out(run) else 1
 
 
-def _once_it_had_time(rule: CompleteCollapse, course: Course) -> float:
-    is_young = course.age < 2 * rule.warmup
-    if not has_been_spread_out(course) and (is_young or course.is_rising("spread")):
+def _once_it_had_time(rule: CompleteCollapse, run: RunState) -> float:
+    is_young = run.age < 2 * rule.warmup
+    if not has_been_spread_out(run) and (is_young or run.is_rising("spread")):
         return NEVER
     # Hard mining draws all rows together at first, while it sorts them.
-    return NEVER if is_young and has_gained_quality(course, BY_LABELS) else 1
+    return NEVER if is_young and has_gained_quality(run, BY_LABELS) else 1
 
 
-def _unless_harmless(rule: CompleteCollapse, course: Course) -> float:
-    if course.pretrained:
-        excused = only_the_baseline_tells(course) or quality_holds(course)
-    elif course.past.best["spread"] < WIDE_SPREAD:
+def _unless_harmless(rule: CompleteCollapse, run: RunState) -> float:
+    if run.pretrained:
+        excused = is_finetune_without_quality(run) or quality_holds(run)
+    elif run.past.best["spread"] < WIDE_SPREAD:
         # The level may be an untrained network's, which dips as it starts to learn.
-        excused = course.age < 2 * rule.warmup or is_gaining(course)
+        excused = run.age < 2 * rule.warmup or is_gaining(run)
     else:
-        excused = course.spaced_checks < rule.warmup
+        excused = run.spaced_checks < rule.warmup
     # A shared mean can be of use: under a dot product it is an item's popularity.
-    is_of_use = has_gained_quality(course) and "alignment" not in course.report.metrics
-    if excused or is_of_use or _one_class_explains(rule, course):
+    is_of_use = has_gained_quality(run) and "alignment" not in run.report.metrics
+    if excused or is_of_use or _one_class_explains(rule, run):
         return NEVER
-    return 2 if course.is_rising("spread") else 1
+    return 2 if run.is_rising("spread") else 1
 
 
-def _only_while_sinking(rule: CompleteCollapse, course: Course) -> float:
+def _only_while_sinking(rule: CompleteCollapse, run: RunState) -> float:
     """A slow start looks the same for as long as it stands still."""
     # Under a small spread, the centred effective rank falls in a healthy start too.
-    followed = ("spread", RANK) if is_spread_out(course.report) else ("spread",)
-    sinking = any(map(course.is_sinking, followed)) and not is_gaining(course)
-    return 1 if sinking and not course.pretrained and course.age >= 2 * rule.warmup else NEVER
+    followed = ("spread", RANK) if is_spread_out(run.report) else ("spread",)
+    sinking = any(map(run.is_sinking, followed)) and not is_gaining(run)
+    return 1 if sinking and not run.pretrained and run.age >= 2 * rule.warmup else NEVER
 
 
 _CONDITIONS = {
     "one point": Condition(_one_point, _unless_growing, steps_apart=1),
     "fallen": Condition(_fallen, _unless_harmless),
     "nearly one point": Condition(_nearly_one_point, _once_it_had_time, steps_apart=1),
-    "swamped": Condition(_swamped, _only_while_sinking),
+    "mostly mean": Condition(_mostly_mean, _only_while_sinking),
     "shrunk": Condition(_shrunk),
 }
 

@@ -11,37 +11,37 @@ from uniformity_monitor.rules._conditions import (
     NEVER,
     Condition,
     Conditional,
-    Trouble,
-    line_for_a_warning,
+    Problem,
+    warning_threshold,
 )
-from uniformity_monitor.rules._course import Course
-from uniformity_monitor.rules._opening import is_gaining
-from uniformity_monitor.rules._quality import losses
+from uniformity_monitor.rules._quality import quality_drops
 from uniformity_monitor.rules._readings import QUALITIES, is_measurable
+from uniformity_monitor.rules._run_state import RunState
 from uniformity_monitor.rules._settings import require_count, require_number
 from uniformity_monitor.rules._thresholds import PATIENCE, QUALITY_LOST, STEPS_APART, WARMUP
+from uniformity_monitor.rules._warmup import is_gaining
 
 
-def _lost(rule: Degraded, course: Course, held_before: bool) -> Trouble | None:
+def _lost(rule: Degraded, run: RunState, was_warned: bool) -> Problem | None:
     # Either tower may be at fault when they lose each other, so the pair's own report tells it.
-    own = [loss for loss in losses(course) if loss.metric != "pair_retrieval"]
-    line = line_for_a_warning(rule.loss, held_before=held_before)
+    own = [drop for drop in quality_drops(run) if drop.metric != "pair_retrieval"]
+    line = warning_threshold(rule.loss, was_warned=was_warned)
     found = [
-        Trouble(loss.metric, str(loss), loss.level, loss.exceeds(rule.loss))
-        for loss in own
-        if loss.exceeds(line)
+        Problem(drop.metric, str(drop), drop.level, drop.exceeds(rule.loss))
+        for drop in own
+        if drop.exceeds(line)
     ]
-    return max(found, key=lambda trouble: trouble.is_grave, default=None)
+    return max(found, key=lambda problem: problem.is_severe, default=None)
 
 
-def _unless_finding_its_feet(rule: Degraded, course: Course) -> float:
+def _unless_starting_to_learn(rule: Degraded, run: RunState) -> float:
     """A network often loses what its random weights scored, before it has learnt anything."""
-    lost = [loss for loss in losses(course) if loss.exceeds(rule.loss)]
-    only_chance_gave_it = all(loss.from_baseline and not loss.is_owed for loss in lost)
-    return NEVER if only_chance_gave_it and is_gaining(course) else 1
+    lost = [drop for drop in quality_drops(run) if drop.exceeds(rule.loss)]
+    only_untrained_level = all(drop.from_baseline and not drop.must_keep for drop in lost)
+    return NEVER if only_untrained_level and is_gaining(run) else 1
 
 
-_CONDITIONS = {"lost": Condition(_lost, _unless_finding_its_feet, STEPS_APART // 4)}
+_CONDITIONS = {"lost": Condition(_lost, _unless_starting_to_learn, STEPS_APART // 4)}
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -11,38 +11,37 @@ from uniformity_monitor.rules._conditions import (
     NEVER,
     Condition,
     Conditional,
-    Trouble,
-    line_for_a_warning,
+    Problem,
+    warning_threshold,
 )
-from uniformity_monitor.rules._course import Course, Level, has_left_abruptly, have_views_closed
-from uniformity_monitor.rules._opening import has_been_spread_out, is_gaining
 from uniformity_monitor.rules._quality import (
     GIVE_QUALITY,
     are_labels_learnt,
     has_gained_quality,
-    have_labels_slipped,
+    has_knn_accuracy_dropped,
+    is_finetune_without_quality,
     is_retrieval_at_its_ceiling,
-    losses,
-    only_the_baseline_tells,
+    quality_drops,
     quality_holds,
-    were_labels_given_away,
+    were_labels_trivial,
 )
 from uniformity_monitor.rules._readings import (
     BY_LABELS,
     BY_VIEWS,
     RANK,
-    has_a_shape,
+    has_measurable_rank,
     has_room_for_its_task,
     is_paired,
     isotropic_rank,
     view_distance,
 )
+from uniformity_monitor.rules._run_state import Level, RunState, has_rank_halved, have_views_aligned
 from uniformity_monitor.rules._settings import require_count, require_number
-from uniformity_monitor.rules._shapes import has_no_tail, is_flat, is_swamped
+from uniformity_monitor.rules._shapes import has_no_tail, is_flat, is_mostly_mean
 from uniformity_monitor.rules._thresholds import (
-    CLIMB,
     FEW_DIRECTIONS,
     HIGH_RANK,
+    LARGE_CHANGE,
     LOW_RANK,
     PATIENCE,
     RANK_FLOOR,
@@ -50,6 +49,7 @@ from uniformity_monitor.rules._thresholds import (
     VIEWS_APART,
     WARMUP,
 )
+from uniformity_monitor.rules._warmup import has_been_spread_out, is_gaining
 
 
 def describe(report: Measurement, level: float | None = None) -> str:
@@ -61,27 +61,29 @@ def describe(report: Measurement, level: float | None = None) -> str:
     )
 
 
-def _trouble(course: Course, level: float, *, grave: bool = True) -> Trouble:
-    fell_from = level if level > CLIMB * course.now(RANK) else None
-    note = GIVE_QUALITY if only_the_baseline_tells(course) else ""
-    return Trouble(RANK, describe(course.report, fell_from), fell_from, grave, note)
+def _problem(run: RunState, level: float, *, severe: bool = True) -> Problem:
+    fell_from = level if level > LARGE_CHANGE * run.now(RANK) else None
+    note = GIVE_QUALITY if is_finetune_without_quality(run) else ""
+    return Problem(RANK, describe(run.report, fell_from), fell_from, severe, note)
 
 
-def _highest(course: Course) -> float:
-    past = course.past
-    return max(past.earned_rank.value, past.early_rank.value) or course.start.metrics[RANK]
+def _highest(run: RunState) -> float:
+    past = run.past
+    return max(past.trained_rank.value, past.early_rank.value) or run.start.metrics[RANK]
 
 
-def _earned(course: Course) -> Level:
+def _reference_rank(run: RunState) -> Level:
     """An early level counts too, unless the way it was left is how an untrained network settles."""
-    earned, early = course.past.earned_rank, course.past.early_rank
-    if early.report is None or early.value <= earned.value:
-        return earned
+    trained, early = run.past.trained_rank, run.past.early_rank
+    if early.report is None or early.value <= trained.value:
+        return trained
     if "alignment" in early.report.metrics:
         # Views also close as rows lose directions, but then fewer of them find their partner.
-        harmed = early.value >= HIGH_RANK and any(loss.share for loss in losses(course, BY_VIEWS))
-        return earned if have_views_closed(early.report, course.report) and not harmed else early
-    return early if has_left_abruptly(course) else earned
+        harmed = early.value >= HIGH_RANK and any(
+            drop.share for drop in quality_drops(run, BY_VIEWS)
+        )
+        return trained if have_views_aligned(early.report, run.report) and not harmed else early
+    return early if has_rank_halved(run) else trained
 
 
 def _was_aligned(report: Measurement) -> bool:
@@ -89,110 +91,116 @@ def _was_aligned(report: Measurement) -> bool:
     return is_paired(report) and view_distance(report) < VIEWS_APART / 2
 
 
-def _is_low(rule: DimensionalCollapse, course: Course) -> bool:
-    return is_flat(course.report, rule.floor * LOW_RANK / RANK_FLOOR)
+def _is_low(rule: DimensionalCollapse, run: RunState) -> bool:
+    return is_flat(run.report, rule.floor * LOW_RANK / RANK_FLOOR)
 
 
-def _labels_need_no_more(course: Course) -> bool:
-    holds = quality_holds(course, BY_LABELS) and not have_labels_slipped(course)
-    return holds and has_room_for_its_task(course.report)
+def _labels_need_no_more(run: RunState) -> bool:
+    holds = quality_holds(run, BY_LABELS) and not has_knn_accuracy_dropped(run)
+    return holds and has_room_for_its_task(run.report)
 
 
-def _is_vouched_for(course: Course) -> bool:
+def _quality_shows_no_harm(run: RunState) -> bool:
     """Whether a quality that could have shown harm shows none."""
-    if is_retrieval_at_its_ceiling(course):
+    if is_retrieval_at_its_ceiling(run):
         return False
-    if course.pretrained and _labels_need_no_more(course):
+    if run.pretrained and _labels_need_no_more(run):
         # A fine-tune that sheds directions for its classes loses nothing on them.
-        first = losses(course, BY_LABELS)[0]
+        first = quality_drops(run, BY_LABELS)[0]
         if first.now >= first.level:
             return True
     # From scratch, a run that collapses often keeps the kNN accuracy of its untrained network.
-    by_views = quality_holds(course) and quality_holds(course, BY_VIEWS)
-    return by_views and course.now(RANK) >= FEW_DIRECTIONS
+    by_views = quality_holds(run) and quality_holds(run, BY_VIEWS)
+    return by_views and run.now(RANK) >= FEW_DIRECTIONS
 
 
-def _has_learnt_its_classes(course: Course, level: Level) -> bool:
-    learnt = are_labels_learnt(course, level.report) and not were_labels_given_away(course)
-    return learnt and has_room_for_its_task(course.report)
+def _has_learnt_its_classes(run: RunState, level: Level) -> bool:
+    learnt = are_labels_learnt(run, level.report) and not were_labels_trivial(run)
+    return learnt and has_room_for_its_task(run.report)
 
 
 # The state.
 
 
-def _fallen(rule: DimensionalCollapse, course: Course, held_before: bool) -> Trouble | None:
-    level, loss = _earned(course), 1 - rule.fall
-    if not has_a_shape(course.report) or not level.value or _has_learnt_its_classes(course, level):
-        return None
-    lost = 1 - course.now(RANK) / level.value
-    if lost <= line_for_a_warning(loss, held_before=held_before):
-        return None
-    if _is_vouched_for(course) and not held_before:
-        return None
-    return _trouble(course, level.value, grave=lost > loss)
-
-
-def _settled(rule: DimensionalCollapse, course: Course, held_before: bool) -> Trouble | None:
-    """From a rank that may have been the untrained network's, if there is cause to doubt that."""
-    early, loss = course.past.early_rank, 1 - rule.fall
+def _fallen(rule: DimensionalCollapse, run: RunState, was_warned: bool) -> Problem | None:
+    level, drop = _reference_rank(run), 1 - rule.fall
     if (
-        not has_a_shape(course.report)
-        or early.report is None
-        or _has_learnt_its_classes(course, early)
+        not has_measurable_rank(run.report)
+        or not level.value
+        or _has_learnt_its_classes(run, level)
     ):
         return None
-    lost = 1 - course.now(RANK) / early.value
-    if lost <= line_for_a_warning(loss, held_before=held_before):
+    lost = 1 - run.now(RANK) / level.value
+    if lost <= warning_threshold(drop, was_warned=was_warned):
         return None
-    if losses(course):
-        vouched = quality_holds(course) and not is_retrieval_at_its_ceiling(course)
+    if _quality_shows_no_harm(run) and not was_warned:
+        return None
+    return _problem(run, level.value, severe=lost > drop)
+
+
+def _settled(rule: DimensionalCollapse, run: RunState, was_warned: bool) -> Problem | None:
+    """From a rank that may have been the untrained network's, if there is cause to doubt that."""
+    early, drop = run.past.early_rank, 1 - rule.fall
+    if (
+        not has_measurable_rank(run.report)
+        or early.report is None
+        or _has_learnt_its_classes(run, early)
+    ):
+        return None
+    lost = 1 - run.now(RANK) / early.value
+    if lost <= warning_threshold(drop, was_warned=was_warned):
+        return None
+    if quality_drops(run):
+        quality_held = quality_holds(run) and not is_retrieval_at_its_ceiling(run)
     else:
-        vouched = have_views_closed(early.report, course.report) and not _was_aligned(early.report)
-    doubtful = _was_aligned(early.report) or (early.value >= HIGH_RANK and lost > loss)
-    return _trouble(course, early.value) if held_before or (doubtful and not vouched) else None
+        quality_held = have_views_aligned(early.report, run.report) and not _was_aligned(
+            early.report
+        )
+    doubtful = _was_aligned(early.report) or (early.value >= HIGH_RANK and lost > drop)
+    return _problem(run, early.value) if was_warned or (doubtful and not quality_held) else None
 
 
-def _flat(rule: DimensionalCollapse, course: Course, held_before: bool) -> Trouble | None:
-    flat = has_a_shape(course.report) and is_flat(course.report, rule.floor)
-    return _trouble(course, _highest(course)) if flat else None
+def _flat(rule: DimensionalCollapse, run: RunState, was_warned: bool) -> Problem | None:
+    flat = has_measurable_rank(run.report) and is_flat(run.report, rule.floor)
+    return _problem(run, _highest(run)) if flat else None
 
 
-def _low(rule: DimensionalCollapse, course: Course, held_before: bool) -> Trouble | None:
+def _low(rule: DimensionalCollapse, run: RunState, was_warned: bool) -> Problem | None:
     """Healthy runs pass just above the floor, so there it is trouble only to stay."""
-    stalled = held_before or (course.age >= 2 * rule.warmup and not is_gaining(course))
-    low = has_no_tail(course.report) or (stalled and _is_low(rule, course))
-    return _trouble(course, _highest(course)) if low and has_a_shape(course.report) else None
+    stalled = was_warned or (run.age >= 2 * rule.warmup and not is_gaining(run))
+    low = has_no_tail(run.report) or (stalled and _is_low(rule, run))
+    return _problem(run, _highest(run)) if low and has_measurable_rank(run.report) else None
 
 
 # The stop.
 
 
-def _unless_excused(rule: DimensionalCollapse, course: Course) -> float:
-    is_young = not course.pretrained and course.spaced_checks < rule.warmup
-    harmless = _labels_need_no_more(course) or _is_vouched_for(course)
-    if is_young or harmless or only_the_baseline_tells(course):
+def _unless_young_or_harmless(rule: DimensionalCollapse, run: RunState) -> float:
+    is_young = not run.pretrained and run.spaced_checks < rule.warmup
+    harmless = _labels_need_no_more(run) or _quality_shows_no_harm(run)
+    if is_young or harmless or is_finetune_without_quality(run):
         return NEVER
-    return 2 if course.is_rising(RANK) else 1
+    return 2 if run.is_rising(RANK) else 1
 
 
-def _unless_gaining(rule: DimensionalCollapse, course: Course) -> float:
+def _unless_gaining(rule: DimensionalCollapse, run: RunState) -> float:
     """A network that leaves its untrained state grows one direction first, and then others."""
-    never_high = _earned(course).value <= 2 * rule.floor
-    starting = course.age < rule.warmup or is_gaining(course) or not has_been_spread_out(course)
+    never_high = _reference_rank(run).value <= 2 * rule.floor
+    starting = run.age < rule.warmup or is_gaining(run) or not has_been_spread_out(run)
     # Ordered labels, such as the bins of a regression, need only one direction.
-    supervised = "alignment" not in course.report.metrics and has_gained_quality(course, BY_LABELS)
-    if supervised and _earned(course).value < HIGH_RANK:
+    supervised = "alignment" not in run.report.metrics and has_gained_quality(run, BY_LABELS)
+    if supervised and _reference_rank(run).value < HIGH_RANK:
         return NEVER
-    return NEVER if never_high and starting else _unless_excused(rule, course)
+    return NEVER if never_high and starting else _unless_young_or_harmless(rule, run)
 
 
-def _only_while_sinking(rule: DimensionalCollapse, course: Course) -> float:
-    sinking = _is_low(rule, course) and course.is_sinking(RANK)
-    return _unless_gaining(rule, course) if sinking else NEVER
+def _only_while_sinking(rule: DimensionalCollapse, run: RunState) -> float:
+    sinking = _is_low(rule, run) and run.is_sinking(RANK)
+    return _unless_gaining(rule, run) if sinking else NEVER
 
 
 _CONDITIONS = {
-    "fallen": Condition(_fallen, _unless_excused),
+    "fallen": Condition(_fallen, _unless_young_or_harmless),
     "flat": Condition(_flat, _unless_gaining),
     "low": Condition(_low, _only_while_sinking),
     "settled": Condition(_settled),
@@ -230,4 +238,4 @@ class DimensionalCollapse(Conditional):
 
     def can_judge(self, report: Measurement) -> bool:
         """Rows that shrink to a point can gain rank, which is no recovery."""
-        return has_a_shape(report) and not is_swamped(report)
+        return has_measurable_rank(report) and not is_mostly_mean(report)

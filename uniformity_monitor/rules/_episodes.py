@@ -131,7 +131,7 @@ def _has_ended(
     if episode.severity == "critical":
         # An open critical alert stops a run, so it must not outlive its cause.
         return True
-    if hasattr(rule, "lingers") and rule.lingers(history):
+    if hasattr(rule, "has_problem") and rule.has_problem(history):
         return False
     relapses = sum(alert.rule == rule.name and alert.severity == "recovered" for alert in own)
     needed = min(4**relapses, LOOK_BACK, len(history))

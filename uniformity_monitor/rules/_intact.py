@@ -3,9 +3,8 @@
 from collections.abc import Mapping
 
 from uniformity_monitor._core.measurement import Measurement
-from uniformity_monitor.rules._course import course_of
 from uniformity_monitor.rules._history import LOOK_BACK, History
-from uniformity_monitor.rules._quality import is_retrieval_at_its_ceiling, losses
+from uniformity_monitor.rules._quality import is_retrieval_at_its_ceiling, quality_drops
 from uniformity_monitor.rules._readings import (
     QUALITIES,
     RANK,
@@ -14,27 +13,30 @@ from uniformity_monitor.rules._readings import (
     is_zero,
     sampling_noise,
 )
-from uniformity_monitor.rules._thresholds import CLIMB, POINT_SPREAD
+from uniformity_monitor.rules._run_state import run_state
+from uniformity_monitor.rules._thresholds import LARGE_CHANGE, POINT_SPREAD
 
 
 def is_usable(report: Measurement) -> bool:
     """Whether the rows are finite and differ at all, however few they are."""
-    spoilt = is_zero(report) or count(report, "non_finite_rows")
-    return not spoilt and report.metrics["spread"] >= POINT_SPREAD
+    is_degenerate = is_zero(report) or count(report, "non_finite_rows")
+    return not is_degenerate and report.metrics["spread"] >= POINT_SPREAD
 
 
 def is_intact(history: History) -> bool:
     """Whether the last check has kept its quality or, where that cannot tell, its recent shape."""
     if not history or not is_usable(now := history[-1]):
         return False
-    course = course_of(history)
-    owed = [loss for loss in losses(course) if loss.is_owed or not loss.from_baseline]
-    if any(loss.share for loss in owed):
+    run = run_state(history)
+    drops = [drop for drop in quality_drops(run) if drop.must_keep or not drop.from_baseline]
+    if any(drop.share for drop in drops):
         return False
-    if course.pretrained and owed and not is_retrieval_at_its_ceiling(course):
+    if run.pretrained and drops and not is_retrieval_at_its_ceiling(run):
         return True
-    recent = [*([course.start] if course.pretrained else []), *history[-LOOK_BACK:]][-LOOK_BACK:]
-    return all(CLIMB * now.metrics[m] >= r.metrics[m] for m in ("spread", RANK) for r in recent)
+    recent = [*([run.start] if run.pretrained else []), *history[-LOOK_BACK:]][-LOOK_BACK:]
+    return all(
+        LARGE_CHANGE * now.metrics[m] >= r.metrics[m] for m in ("spread", RANK) for r in recent
+    )
 
 
 def is_near_the_best(report: Measurement, best: Mapping[str, float]) -> bool:

@@ -7,10 +7,10 @@ from dataclasses import dataclass
 from typing import ClassVar
 
 from uniformity_monitor._core.measurement import Measurement
-from uniformity_monitor.rules._conditions import NEVER, Condition, Conditional, Trouble
-from uniformity_monitor.rules._course import CLOSENESS, Course
+from uniformity_monitor.rules._conditions import NEVER, Condition, Conditional, Problem
 from uniformity_monitor.rules._quality import quality_holds
 from uniformity_monitor.rules._readings import is_paired, view_distance
+from uniformity_monitor.rules._run_state import CLOSENESS, RunState
 from uniformity_monitor.rules._settings import require_count, require_number
 from uniformity_monitor.rules._thresholds import (
     CEILING,
@@ -33,37 +33,37 @@ def are_unrelated(report: Measurement) -> bool:
     return is_paired(report) and view_distance(report) > CEILING
 
 
-def _is_harmless(course: Course) -> bool:
+def _is_harmless(run: RunState) -> bool:
     """In a fine-tune, quality decides. Views may part while the model learns its labels."""
-    return course.pretrained and quality_holds(course)
+    return run.pretrained and quality_holds(run)
 
 
-def _parted(rule: Misalignment, course: Course, held_before: bool) -> Trouble | None:
-    now, closest = course.report, course.past.best[CLOSENESS]
-    if not is_paired(now) or not closest or (_is_harmless(course) and not held_before):
+def _drifted_apart(rule: Misalignment, run: RunState, was_warned: bool) -> Problem | None:
+    now, closest = run.report, run.past.best[CLOSENESS]
+    if not is_paired(now) or not closest or (_is_harmless(run) and not was_warned):
         return None
     level, distance = 1 / closest, view_distance(now)
     line = max(WARNING_SHARE * rule.ceiling, rule.rise * level)
-    if distance <= ((line + level) / 2 if held_before else line):
+    if distance <= ((line + level) / 2 if was_warned else line):
         return None
-    grave = distance > max(rule.ceiling, line)
-    return Trouble("alignment", f"{describe(now)}, up from {level:.0%}", is_grave=grave)
+    severe = distance > max(rule.ceiling, line)
+    return Problem("alignment", f"{describe(now)}, up from {level:.0%}", is_severe=severe)
 
 
-def _never_aligned(rule: Misalignment, course: Course, held_before: bool) -> Trouble | None:
-    had_time = course.age >= 2 * rule.warmup and course.past.best[CLOSENESS] <= 1 / CEILING
-    if had_time and are_unrelated(course.report) and not _is_harmless(course):
-        return Trouble("alignment", f"views are not aligning: {describe(course.report)}")
+def _never_aligned(rule: Misalignment, run: RunState, was_warned: bool) -> Problem | None:
+    had_time = run.age >= 2 * rule.warmup and run.past.best[CLOSENESS] <= 1 / CEILING
+    if had_time and are_unrelated(run.report) and not _is_harmless(run):
+        return Problem("alignment", f"views are not aligning: {describe(run.report)}")
     return None
 
 
-def _unless_closing(rule: Misalignment, course: Course) -> float:
-    closing = course.past.trends[CLOSENESS].rises_to(course.now(CLOSENESS), within=PATIENCE - 1)
-    return NEVER if closing or _is_harmless(course) or course.spaced_checks < rule.warmup else 1
+def _unless_realigning(rule: Misalignment, run: RunState) -> float:
+    realigning = run.past.trends[CLOSENESS].rises_to(run.now(CLOSENESS), within=PATIENCE - 1)
+    return NEVER if realigning or _is_harmless(run) or run.spaced_checks < rule.warmup else 1
 
 
 _CONDITIONS = {
-    "parted": Condition(_parted, _unless_closing),
+    "drifted apart": Condition(_drifted_apart, _unless_realigning),
     "never aligned": Condition(_never_aligned),
 }
 

@@ -7,54 +7,54 @@ from dataclasses import dataclass
 from typing import ClassVar
 
 from uniformity_monitor._core.measurement import Measurement
-from uniformity_monitor.rules._conditions import Condition, Conditional, Trouble
-from uniformity_monitor.rules._course import GROUP_SHAPES, Course
-from uniformity_monitor.rules._groups import group_in
-from uniformity_monitor.rules._parts import clump_in, merger_in, tokens_in
-from uniformity_monitor.rules._readings import has_a_shape, token_shares
+from uniformity_monitor.rules._conditions import Condition, Conditional, Problem
+from uniformity_monitor.rules._groups import collapsed_group_in
+from uniformity_monitor.rules._parts import clump_in, collapsed_tokens_in, merged_classes_in
+from uniformity_monitor.rules._readings import has_measurable_rank, token_shares
+from uniformity_monitor.rules._run_state import GROUP_SHAPES, RunState
 from uniformity_monitor.rules._settings import require_count
 from uniformity_monitor.rules._start import is_wide
 from uniformity_monitor.rules._thresholds import PATIENCE, SPREAD_FLOOR, WARMUP
 
 
-def _group(rule: PartialCollapse, course: Course, held: bool) -> Trouble | None:
-    return group_in(course.report, course.baseline, held=held)
+def _group(rule: PartialCollapse, run: RunState, was_warned: bool) -> Problem | None:
+    return collapsed_group_in(run.report, run.baseline, was_warned=was_warned)
 
 
-def _clump(rule: PartialCollapse, course: Course, held: bool) -> Trouble | None:
-    return clump_in(course.report, course.start, held=held)
+def _clump(rule: PartialCollapse, run: RunState, was_warned: bool) -> Problem | None:
+    return clump_in(run.report, run.start, was_warned=was_warned)
 
 
-def _merger(rule: PartialCollapse, course: Course, held: bool) -> Trouble | None:
-    levels, baseline = dict(course.past.recalls), course.baseline
+def _merged_classes(rule: PartialCollapse, run: RunState, was_warned: bool) -> Problem | None:
+    levels, baseline = dict(run.past.recalls), run.baseline
     # Training may well give up what random weights happened to tell apart.
-    for recall in baseline.classes if baseline and (course.pretrained or is_wide(baseline)) else ():
+    for recall in baseline.classes if baseline and (run.pretrained or is_wide(baseline)) else ():
         levels[recall.label] = max(levels.get(recall.label, 0), recall.value)
-    return merger_in(course.report, levels, held=held)
+    return merged_classes_in(run.report, levels, was_warned=was_warned)
 
 
-def _tokens(rule: PartialCollapse, course: Course, held: bool) -> Trouble | None:
-    first = token_shares(course.start)
-    levels = {name: max(value, course.past.best[name]) for name, value in first.items()}
-    return tokens_in(course.report, levels, held=held)
+def _tokens(rule: PartialCollapse, run: RunState, was_warned: bool) -> Problem | None:
+    first = token_shares(run.start)
+    levels = {name: max(value, run.past.best[name]) for name, value in first.items()}
+    return collapsed_tokens_in(run.report, levels, was_warned=was_warned)
 
 
-def _is_mending(course: Course) -> bool:
-    trouble = group_in(course.report, course.baseline, held=True)
-    if trouble is None or course.now("worst_group_spread") < SPREAD_FLOOR:
+def _is_recovering(run: RunState) -> bool:
+    problem = collapsed_group_in(run.report, run.baseline, was_warned=True)
+    if problem is None or run.now("worst_group_spread") < SPREAD_FLOOR:
         return False
-    return trouble.metric in GROUP_SHAPES and course.is_rising(trouble.metric)
+    return problem.metric in GROUP_SHAPES and run.is_rising(problem.metric)
 
 
-def _longer_if_young_or_mending(rule: PartialCollapse, course: Course) -> float:
+def _longer_if_young_or_recovering(rule: PartialCollapse, run: RunState) -> float:
     """From scratch, one group may open out later than the others."""
-    is_young = not course.pretrained and course.spaced_checks < rule.warmup
-    return 2 if is_young or _is_mending(course) else 1
+    is_young = not run.pretrained and run.spaced_checks < rule.warmup
+    return 2 if is_young or _is_recovering(run) else 1
 
 
 _CONDITIONS = {
-    "group": Condition(_group, _longer_if_young_or_mending),
-    "merger": Condition(_merger),
+    "group": Condition(_group, _longer_if_young_or_recovering),
+    "merged classes": Condition(_merged_classes),
     "clump": Condition(_clump),
     "tokens": Condition(_tokens),
 }
@@ -73,7 +73,7 @@ class PartialCollapse(Conditional):
 
     name: ClassVar[str] = "partial_collapse"
     title: ClassVar[str] = "Partial collapse"
-    before_a_loss: ClassVar[str] = "over all the rows, "
+    drop_prefix: ClassVar[str] = "over all the rows, "
     metrics: ClassVar[tuple[str, ...]] = (
         *("worst_group_spread", "worst_group_rank", "worst_group_quality", "clump_share"),
         *("knn_balanced_accuracy", "token_spread", "token_dependence"),
@@ -88,13 +88,13 @@ class PartialCollapse(Conditional):
         require_count(self, "warmup", 0)
 
     def can_judge(self, report: Measurement) -> bool:
-        return has_a_shape(report)
+        return has_measurable_rank(report)
 
 
-def part_in(report: Measurement) -> Trouble | None:
+def collapsed_part_in(report: Measurement) -> Problem | None:
     """What one report shows, with nothing to compare it with."""
     return (
-        group_in(report, None, held=False)
-        or clump_in(report, None, held=False)
-        or tokens_in(report, {}, held=False)
+        collapsed_group_in(report, None, was_warned=False)
+        or clump_in(report, None, was_warned=False)
+        or collapsed_tokens_in(report, {}, was_warned=False)
     )

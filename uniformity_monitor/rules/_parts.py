@@ -7,12 +7,12 @@ from uniformity_monitor._core.measurement import Measurement
 from uniformity_monitor._core.metric_table import DIFFERENT_INPUTS, REST_CLUMPED, TIGHT_CLUMP
 from uniformity_monitor._core.moments import is_dated
 from uniformity_monitor._core.parts import Recall
-from uniformity_monitor.rules._conditions import Trouble
+from uniformity_monitor.rules._conditions import Problem
 from uniformity_monitor.rules._readings import (
     RANK,
     TOKEN_SHARES,
     count,
-    has_a_shape,
+    has_measurable_rank,
     is_measurable,
     isotropic_rank,
     rows_seen,
@@ -21,9 +21,9 @@ from uniformity_monitor.rules._readings import (
 )
 from uniformity_monitor.rules._shapes import looks_collapsed
 from uniformity_monitor.rules._thresholds import (
-    CLIMB,
     CLUMP_SHARE,
     HIGH_RANK,
+    LARGE_CHANGE,
     MIN_SAMPLES,
     PART_LEFT,
     QUALITY_LOST,
@@ -51,7 +51,7 @@ _TOKEN_WORDS = {
 
 def shows_parts(report: Measurement) -> bool:
     """Whether it has parts of its own. Other rules tell of a layer that has collapsed whole."""
-    return "clump_share" in report.metrics and has_a_shape(report)
+    return "clump_share" in report.metrics and has_measurable_rank(report)
 
 
 def has_directions(report: Measurement, wanted: float) -> bool:
@@ -59,25 +59,25 @@ def has_directions(report: Measurement, wanted: float) -> bool:
     return report.metrics[RANK] >= min(wanted, 3 / 4 * isotropic_rank(report))
 
 
-def luck(parts: int) -> float:
+def standard_errors_allowed(parts: int) -> float:
     """The standard errors that the unluckiest of so many healthy parts stays within."""
     return STANDARD_ERRORS + math.sqrt(2 * math.log(max(parts, 1)))
 
 
-def clump_in(report: Measurement, start: Measurement | None, *, held: bool) -> Trouble | None:
+def clump_in(report: Measurement, start: Measurement | None, *, was_warned: bool) -> Problem | None:
     """A tenth of the rows in one place, while the others are not in clumps like it."""
     if not shows_parts(report):
         return None
     clump, point = report.metrics["clump_share"], report.metrics["point_share"]
     rows = report.reference.get(DIFFERENT_INPUTS, report.n_samples)
-    line = max(CLUMP_SHARE / (CLIMB if held else 1), MIN_SAMPLES / 4 / rows)
+    line = max(CLUMP_SHARE / (LARGE_CHANGE if was_warned else 1), MIN_SAMPLES / 4 / rows)
     # In a fit, rows of unknown inputs are tokens or training's own, and may be equal by right.
     must_differ = DIFFERENT_INPUTS in report.reference or not is_dated(report)
     zero, seen = count(report, "zero_rows"), rows_seen(report)
     # More of them are `repeated_rows`.
     if must_differ and line <= zero / seen < REPEATED_SHARE:
-        words = f"{zero} of {seen} rows are zero"
-        return Trouble("zero_rows", words, is_grave=False, to_check=_CLUMP_CHECKS[::-1])
+        description = f"{zero} of {seen} rows are zero"
+        return Problem("zero_rows", description, is_severe=False, to_check=_CLUMP_CHECKS[::-1])
     # A classifier's rows all lie in clumps, and a quantiser's all repeat.
     stands_out = report.reference.get(REST_CLUMPED, 0) < CLUMP_SHARE / 4
     is_continuous = report.metrics["distinct_rows"] >= (1 - clump) * rows / 2
@@ -85,30 +85,36 @@ def clump_in(report: Measurement, start: Measurement | None, *, held: bool) -> T
         return None
     if point >= line and must_differ:
         whose = "different inputs" if DIFFERENT_INPUTS in report.reference else "rows"
-        words = f"{1 + point * (rows - 1):.0f} of {rows:.0f} {whose} are one and the same vector"
-        return Trouble("point_share", words, is_grave=False, to_check=_CLUMP_CHECKS)
+        description = (
+            f"{1 + point * (rows - 1):.0f} of {rows:.0f} {whose} are one and the same vector"
+        )
+        return Problem("point_share", description, is_severe=False, to_check=_CLUMP_CHECKS)
     before = start.metrics.get("clump_share", 1) if start else 1
     # In a few directions, a kind of sample that the model has learnt lies nearly as close.
     is_unnatural = has_directions(report, (1 - clump) * HIGH_RANK)
     if clump < 2 * before or not (is_unnatural or report.reference.get(TIGHT_CLUMP, 0) >= line):
         return None
-    words = (
+    description = (
         f"{clump:.0%} of the rows have drawn into one clump, where the largest held {before:.0%} "
         f"{where_measured(start)}"
     )
-    return Trouble("clump_share", words, is_grave=False, to_check=_CLUMP_CHECKS[::-1])
+    return Problem("clump_share", description, is_severe=False, to_check=_CLUMP_CHECKS[::-1])
 
 
-def merger_in(report: Measurement, levels: Mapping[int, float], *, held: bool) -> Trouble | None:
+def merged_classes_in(
+    report: Measurement, levels: Mapping[int, float], *, was_warned: bool
+) -> Problem | None:
     """Classes that were apart and have lost a third of their recall, while most have not."""
     if not shows_parts(report) or looks_collapsed(report):
         return None
-    left = 1 - RANK_LEFT / (2 if held else 1)
+    left = 1 - RANK_LEFT / (2 if was_warned else 1)
 
     def has_merged(recall: Recall) -> bool:
         level = levels.get(recall.label, 0)
         middle = (level + recall.value) / 2
-        noise = luck(len(report.classes)) * math.sqrt(2 * middle * (1 - middle) / recall.n_samples)
+        noise = standard_errors_allowed(len(report.classes)) * math.sqrt(
+            2 * middle * (1 - middle) / recall.n_samples
+        )
         return level >= 1 - QUALITY_LOST and recall.value < min(left * level, level - noise)
 
     merged = sorted(filter(has_merged, report.classes), key=lambda recall: recall.value)
@@ -117,13 +123,15 @@ def merger_in(report: Measurement, levels: Mapping[int, float], *, held: bool) -
     falls = ", and ".join(
         f"{_class(each)} from {levels[each.label]:.2f} to {each.value:.2f}" for each in merged[:2]
     )
-    words = f"classes that were apart have merged. kNN accuracy has fallen for {falls}"
-    return Trouble("knn_balanced_accuracy", words, is_grave=False, to_check=_MERGE_CHECKS)
+    description = f"classes that were apart have merged. kNN accuracy has fallen for {falls}"
+    return Problem("knn_balanced_accuracy", description, is_severe=False, to_check=_MERGE_CHECKS)
 
 
-def tokens_in(report: Measurement, levels: Mapping[str, float], *, held: bool) -> Trouble | None:
+def collapsed_tokens_in(
+    report: Measurement, levels: Mapping[str, float], *, was_warned: bool
+) -> Problem | None:
     """One kind of difference between tokens has vanished beside the other."""
-    shares, left = token_shares(report), PART_LEFT * (2 if held else 1)
+    shares, left = token_shares(report), PART_LEFT * (2 if was_warned else 1)
     for metric, name in TOKEN_SHARES.items() if is_measurable(report) else ():
         if name not in shares:
             continue
@@ -132,11 +140,11 @@ def tokens_in(report: Measurement, levels: Mapping[str, float], *, held: bool) -
         never_differed = metric == "token_spread" and shares[name] < SPREAD_FLOOR
         if has_fallen or never_differed:
             within, across = (1 - report.metrics[each] for each in TOKEN_SHARES)
-            words = (
+            description = (
                 f"{_TOKEN_WORDS[metric]}. Their mean cosine is {within:.3f} within a sample, and "
                 f"{across:.3f} between samples"
             )
-            return Trouble(metric, words, is_grave=False, to_check=_TOKEN_CHECKS[metric])
+            return Problem(metric, description, is_severe=False, to_check=_TOKEN_CHECKS[metric])
     return None
 
 

@@ -50,7 +50,7 @@ def is_measurable(report: Measurement) -> bool:
     return report.n_samples >= MIN_SAMPLES and report.dim > 1
 
 
-def has_a_shape(report: Measurement) -> bool:
+def has_measurable_rank(report: Measurement) -> bool:
     """The directions of rows that are nearly one point are complete collapse's to tell of."""
     return is_measurable(report) and report.metrics["spread"] >= SPREAD_FLOOR
 
@@ -108,7 +108,7 @@ def token_shares(report: Measurement) -> dict[str, float]:
     return {name: report.metrics[metric] / larger for metric, name in TOKEN_SHARES.items()}
 
 
-def skill(report: Measurement, metric: str, value: float | None = None) -> float:
+def normalised_quality(report: Measurement, metric: str, value: float | None = None) -> float:
     """A quality, by default the report's own, as a share of the way from chance to perfect."""
     chance = report.reference.get(metric, 0)
     value = report.metrics.get(metric, chance) if value is None else value
@@ -143,20 +143,22 @@ def room_for_spread(report: Measurement) -> float:
     return min(2 * (1 - report.reference.get("knn_accuracy", 0)), 1)
 
 
-def is_lopsided(report: Measurement) -> bool:
+def has_dominant_class(report: Measurement) -> bool:
     """Whether one class holds over three quarters of the rows."""
     return room_for_spread(report) < 1 / 2
 
 
-def tells_its_classes_apart(report: Measurement) -> bool:
+def separates_classes(report: Measurement) -> bool:
     """Whether labels explain its shape: it is halfway to perfect, in the room that they need."""
     metric = label_metric(report)
-    if metric is None or not is_measurable(report) or skill(report, metric) <= 1 / 2:
+    if metric is None or not is_measurable(report) or normalised_quality(report, metric) <= 1 / 2:
         return False
     spread_out = report.metrics["spread"] >= SMALL_SPREAD * room_for_spread(report)
     return spread_out and has_room_for_its_task(report)
 
 
-def latest(history: Sequence[Measurement], bad: Callable[[Measurement], bool], most: int) -> int:
+def count_latest(
+    history: Sequence[Measurement], bad: Callable[[Measurement], bool], most: int
+) -> int:
     """How many of the latest checks in a row are bad, counting no further than `most`."""
     return sum(1 for _ in takewhile(bad, islice(reversed(history), most)))

@@ -7,17 +7,17 @@ from typing import ClassVar
 from uniformity_monitor._core.measurement import Measurement
 from uniformity_monitor._core.metric_table import LOST_STEPS
 from uniformity_monitor.rules._advice import USUAL_ADVICE, with_advice
-from uniformity_monitor.rules._course import course_of
 from uniformity_monitor.rules._episodes import Finding
 from uniformity_monitor.rules._readings import (
     count,
+    count_latest,
     is_measurable,
     is_mostly_non_finite,
     is_point,
     is_zero,
-    latest,
     rows_seen,
 )
+from uniformity_monitor.rules._run_state import run_state
 from uniformity_monitor.rules._settings import require_count, require_number
 from uniformity_monitor.rules._thresholds import (
     CEILING,
@@ -57,9 +57,9 @@ class NonFinite:
             facts.append(f"{lost:.0%} of the steps since the last check had no finite loss")
         if not facts:
             return None
-        is_widespread = latest(history, self._is_widespread, self.patience) == self.patience
+        is_widespread = count_latest(history, self._is_widespread, self.patience) == self.patience
         # One check more, since a loss may be masked out for a while and come back.
-        is_stuck = latest(history, _trains_nothing, self.patience + 1) > self.patience
+        is_stuck = count_latest(history, _trains_nothing, self.patience + 1) > self.patience
         checks = self.patience + 1 if is_stuck else self.patience if is_widespread else 1
         return with_advice(
             "critical" if is_widespread or is_stuck else "warning",
@@ -135,7 +135,7 @@ class RepeatedRows:
         if rounded or inputs - distinct < max(self.share * inputs, 1):
             return None
         # A quantiser repeats its rows by design, but a sound one uses many codes, and evenly.
-        best = course_of(history).past.best["row_perplexity"]
+        best = run_state(history).past.best["row_perplexity"]
         if used >= max(min(distinct, evenly) / 2, RANK_LEFT * best, min(FEW_CODES, evenly / 4)):
             return None
         facts = (

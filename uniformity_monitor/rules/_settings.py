@@ -8,7 +8,7 @@ def require_count(rule: object, field: str, least: int) -> None:
     """The field must be an integer of at least `least`."""
     value = getattr(rule, field)
     if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < least:
-        raise ValueError(_complaint(rule, field, f"an integer of at least {least}"))
+        raise ValueError(_error_message(rule, field, f"an integer of at least {least}"))
 
 
 def require_number(
@@ -19,21 +19,23 @@ def require_number(
     is_number = isinstance(value, Real) and not isinstance(value, bool) and math.isfinite(value)
     if not is_number or not low <= value <= high:
         bounds = f" from {low:g} to {high:g}" if high < math.inf else f" of at least {low:g}"
-        raise ValueError(_complaint(rule, field, "a finite number" + bounds * (low > -math.inf)))
+        raise ValueError(
+            _error_message(rule, field, "a finite number" + bounds * (low > -math.inf))
+        )
 
 
 def require_choice(rule: object, field: str, choices: tuple[str, ...]) -> None:
     """The field must be one of `choices`."""
     if getattr(rule, field) not in choices:
-        raise ValueError(_complaint(rule, field, " or ".join(map(repr, choices))))
+        raise ValueError(_error_message(rule, field, " or ".join(map(repr, choices))))
 
 
 def require_text(rule: object, field: str) -> None:
     """The field must be a string that is not empty."""
     value = getattr(rule, field)
     if not isinstance(value, str) or not value:
-        raise ValueError(_complaint(rule, field, "a string that is not empty"))
+        raise ValueError(_error_message(rule, field, "a string that is not empty"))
 
 
-def _complaint(rule: object, field: str, expected: str) -> str:
+def _error_message(rule: object, field: str, expected: str) -> str:
     return f"{type(rule).__name__}'s {field} must be {expected}, not {getattr(rule, field)!r}."

@@ -9,9 +9,9 @@ from uniformity_monitor.rules._readings import (
     is_point,
     is_spread_out,
     isotropic_rank,
+    normalised_quality,
     scaled_floor,
-    skill,
-    tells_its_classes_apart,
+    separates_classes,
 )
 from uniformity_monitor.rules._thresholds import (
     FEW_DIRECTIONS,
@@ -26,7 +26,7 @@ from uniformity_monitor.rules._thresholds import (
 
 def mean_dominates(report: Measurement) -> bool:
     """Whether the mean holds most of the rows' length, and leaves a low effective rank."""
-    if not is_measurable(report) or is_joint(report) or tells_its_classes_apart(report):
+    if not is_measurable(report) or is_joint(report) or separates_classes(report):
         return False
     low = report.metrics["effective_rank"] < scaled_floor(report, LOW_RANK)
     return low and report.metrics["spread"] < 1 / 2
@@ -34,12 +34,14 @@ def mean_dominates(report: Measurement) -> bool:
 
 def is_narrow_cone(report: Measurement) -> bool:
     """Whether rows that share a large mean are still well told apart, as many encoders' are."""
-    narrowest = SPREAD_FLOOR if skill(report, "view_retrieval") >= 1 / 2 else SMALL_SPREAD / 2
+    narrowest = (
+        SPREAD_FLOOR if normalised_quality(report, "view_retrieval") >= 1 / 2 else SMALL_SPREAD / 2
+    )
     varied = report.metrics[RANK] >= min(HIGH_RANK, isotropic_rank(report) / 2)
     return varied and report.metrics["spread"] >= narrowest
 
 
-def is_swamped(report: Measurement) -> bool:
+def is_mostly_mean(report: Measurement) -> bool:
     """Whether the mean dominates and little is left beside it, unlike in a post-ReLU layer."""
     if not mean_dominates(report) or is_narrow_cone(report):
         return False
@@ -49,12 +51,12 @@ def is_swamped(report: Measurement) -> bool:
 def is_flat(report: Measurement, floor: float = RANK_FLOOR) -> bool:
     """Whether the rows vary in fewer directions than `floor`, and labels do not explain it."""
     low = is_measurable(report) and report.metrics[RANK] < scaled_floor(report, floor)
-    return low and not tells_its_classes_apart(report)
+    return low and not separates_classes(report)
 
 
 def has_no_tail(report: Measurement) -> bool:
     """Whether the rows lie in a few directions of a wide layer, with nothing at all beside them."""
-    if not is_spread_out(report) or tells_its_classes_apart(report):
+    if not is_spread_out(report) or separates_classes(report):
         return False
     room = min(report.reference.get("rankme", 0), report.reference.get("row_perplexity", 1e9))
     return report.metrics.get("rankme", LOW_RANKME) < min(LOW_RANKME, room / LOW_RANKME)
@@ -66,10 +68,10 @@ def looks_collapsed(report: Measurement) -> bool:
         return False
     degenerate = is_mostly_non_finite(report) or is_point(report)
     flat = is_spread_out(report) and is_flat(report)
-    return degenerate or flat or is_swamped(report) or has_no_tail(report)
+    return degenerate or flat or is_mostly_mean(report) or has_no_tail(report)
 
 
-def has_opened_out(report: Measurement) -> bool:
+def is_clearly_healthy(report: Measurement) -> bool:
     """Whether it is well clear of every collapsed shape, with no need of labels to explain it."""
     if not is_spread_out(report) or is_joint(report) or looks_collapsed(report):
         return False

@@ -6,21 +6,21 @@ from uniformity_monitor._core.metric_table import is_joint
 from uniformity_monitor.rules import _complete as complete
 from uniformity_monitor.rules import _dimensional as dimensional
 from uniformity_monitor.rules import _misalignment as misalignment
-from uniformity_monitor.rules._advice import CENTRE, USUAL_ADVICE, with_advice
+from uniformity_monitor.rules._advice import SUBTRACT_MEAN, USUAL_ADVICE, with_advice
 from uniformity_monitor.rules._episodes import Finding
-from uniformity_monitor.rules._partial import PartialCollapse, part_in
+from uniformity_monitor.rules._partial import PartialCollapse, collapsed_part_in
 from uniformity_monitor.rules._readings import (
     count,
     is_point,
     is_spread_out,
-    tells_its_classes_apart,
+    separates_classes,
 )
 from uniformity_monitor.rules._rows import NonFinite, RepeatedRows, TooFewSamples
 from uniformity_monitor.rules._shapes import (
     has_no_tail,
     is_flat,
+    is_mostly_mean,
     is_narrow_cone,
-    is_swamped,
     mean_dominates,
 )
 
@@ -59,17 +59,17 @@ def _complete(report: Measurement) -> Finding | None:
     numbers, to_check = complete.describe(report), USUAL_ADVICE["complete_collapse"]
     if is_point(report):
         return with_advice("critical", f"Complete collapse: {numbers}.", to_check)
-    if is_swamped(report):
+    if is_mostly_mean(report):
         note = "An untrained network looks the same."
         return with_advice("critical", f"Complete collapse: {numbers}. {note}", to_check)
     if mean_dominates(report):
-        note = CENTRE if is_narrow_cone(report) else "That is usual after a ReLU"
+        note = SUBTRACT_MEAN if is_narrow_cone(report) else "That is usual after a ReLU"
         return Finding("warning", f"A shared mean dominates: {numbers}. {note}.")
     return None
 
 
 def _dimensional(report: Measurement) -> Finding | None:
-    if not is_spread_out(report) or tells_its_classes_apart(report):
+    if not is_spread_out(report) or separates_classes(report):
         return None
     if is_flat(report) or has_no_tail(report):
         facts = f"Dimensional collapse: {dimensional.describe(report)}."
@@ -80,10 +80,10 @@ def _dimensional(report: Measurement) -> Finding | None:
 
 
 def _partial(report: Measurement) -> Finding | None:
-    part = part_in(report)
+    part = collapsed_part_in(report)
     if part is None or (part.metric == "point_share" and RepeatedRows()([report])):
         return None
-    facts = f"Partial collapse: {part.words}."
+    facts = f"Partial collapse: {part.description}."
     return with_advice("warning", facts, part.to_check or ())
 
 

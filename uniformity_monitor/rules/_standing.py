@@ -9,21 +9,21 @@ from uniformity_monitor._core.metric_table import METRICS, is_joint
 from uniformity_monitor._core.moments import is_dated
 from uniformity_monitor.rules._advice import facts_of
 from uniformity_monitor.rules._complete import CompleteCollapse
-from uniformity_monitor.rules._conditions import Conditional, Trouble, troubles_at
-from uniformity_monitor.rules._course import course_of
+from uniformity_monitor.rules._conditions import Conditional, Problem, problems_at
 from uniformity_monitor.rules._degraded import Degraded
 from uniformity_monitor.rules._dimensional import DimensionalCollapse
 from uniformity_monitor.rules._episodes import applies_to, open_alerts
 from uniformity_monitor.rules._history import History
 from uniformity_monitor.rules._misalignment import Misalignment, are_unrelated, describe
-from uniformity_monitor.rules._opening import is_opening_out
 from uniformity_monitor.rules._partial import PartialCollapse
 from uniformity_monitor.rules._quality import quality_holds
 from uniformity_monitor.rules._readings import QUALITIES, is_point, sampling_noise
+from uniformity_monitor.rules._run_state import run_state
 from uniformity_monitor.rules._shapes import looks_collapsed
 from uniformity_monitor.rules._snapshot import diagnose
-from uniformity_monitor.rules._status import NOT_CHECKED, NOT_OPEN
-from uniformity_monitor.rules._thresholds import CLIMB, WARMUP
+from uniformity_monitor.rules._status import NOT_CHECKED, WARMING_UP
+from uniformity_monitor.rules._thresholds import LARGE_CHANGE, WARMUP
+from uniformity_monitor.rules._warmup import is_warming_up
 
 _BUILT_IN: Mapping[str, Conditional] = {
     rule.name: rule
@@ -42,20 +42,26 @@ def standing_alerts(alerts: Iterable[Alert], histories: Mapping[str, History]) -
 
     Notes are raised to nobody, and stored nowhere. They follow from the reports.
     """
-    standing = [_as_it_stands(alert, histories.get(alert.layer)) for alert in open_alerts(alerts)]
+    standing = [
+        _escalated_if_one_point(alert, histories.get(alert.layer)) for alert in open_alerts(alerts)
+    ]
     for layer, history in histories.items():
-        if not any(alert.layer == layer for alert in standing) and (doubt := _doubt(history)):
-            rule = NOT_OPEN if history else NOT_CHECKED
-            standing.append(Alert(layer=layer, rule=rule, severity="warning", message=doubt))
+        if not any(alert.layer == layer for alert in standing) and (
+            reason := _why_not_healthy(history)
+        ):
+            rule = WARMING_UP if history else NOT_CHECKED
+            standing.append(Alert(layer=layer, rule=rule, severity="warning", message=reason))
     return standing
 
 
-def fall_in(history: History, rule: str) -> Trouble | None:
+def fall_in(history: History, rule: str) -> Problem | None:
     """The measure that a built-in rule finds fault with at the latest check, and its level."""
     if rule not in _BUILT_IN or not history:
         return None
-    troubles = troubles_at(_BUILT_IN[rule], course_of(history), told=_BUILT_IN[rule].conditions)
-    return max(troubles.values(), key=lambda trouble: trouble.is_grave, default=None)
+    problems = problems_at(
+        _BUILT_IN[rule], run_state(history), already_warned=_BUILT_IN[rule].conditions
+    )
+    return max(problems.values(), key=lambda problem: problem.is_severe, default=None)
 
 
 def fall_in_words(history: History, rule: str) -> str:
@@ -71,7 +77,7 @@ def fall_in_words(history: History, rule: str) -> str:
     )
 
 
-def last_healthy(reports: Sequence[Measurement], fall: Trouble | None) -> Measurement | None:
+def last_healthy(reports: Sequence[Measurement], fall: Problem | None) -> Measurement | None:
     """The last that did not look collapsed, and had the measure that fell near its level."""
 
     def is_near(report: Measurement) -> bool:
@@ -80,30 +86,30 @@ def last_healthy(reports: Sequence[Measurement], fall: Trouble | None) -> Measur
         value = report.metrics.get(fall.metric, 0)
         if fall.metric in QUALITIES:
             return value >= fall.level - sampling_noise(report, fall.metric, fall.level)
-        return CLIMB * value >= fall.level
+        return LARGE_CHANGE * value >= fall.level
 
     return next((r for r in reversed(reports) if is_near(r) and not looks_collapsed(r)), None)
 
 
-def _as_it_stands(alert: Alert, history: History | None) -> Alert:
+def _escalated_if_one_point(alert: Alert, history: History | None) -> Alert:
     """A layer that has become one point has collapsed, though its stop still waits."""
-    is_dead = history and alert.rule == CompleteCollapse.name and is_point(history[-1])
-    return replace(alert, severity="critical") if is_dead else alert
+    is_one_point = history and alert.rule == CompleteCollapse.name and is_point(history[-1])
+    return replace(alert, severity="critical") if is_one_point else alert
 
 
-def _doubt(history: History) -> str:
+def _why_not_healthy(history: History) -> str:
     if not history:
         return "There has been no check yet."
     if not is_dated(now := history[-1]):
         return ""
-    course = course_of(history)
+    run = run_state(history)
     rules = [rule for rule in _BUILT_IN.values() if applies_to(rule, now)]
-    troubles = [each for rule in rules for each in troubles_at(rule, course).values()]
-    if troubles and is_opening_out(course, WARMUP):
-        return f"It may still be opening out: {troubles[0].words}."
+    problems = [each for rule in rules for each in problems_at(rule, run).values()]
+    if problems and is_warming_up(run, WARMUP):
+        return f"It may still be opening out: {problems[0].description}."
     if not is_joint(now) and looks_collapsed(now):
         found = next(finding for _, finding in diagnose(now) if finding.severity == "critical")
         return f"No rule has raised an alert. On its own: {facts_of(found)}"
-    if are_unrelated(now) and not quality_holds(course):
+    if are_unrelated(now) and not quality_holds(run):
         return f"Its views have not begun to align: {describe(now)}."
     return ""

@@ -12,7 +12,7 @@ UNVERIFIED = "unverified"
 BLIND = "blind"
 """The alert that checks are failing."""
 
-NOT_CHECKED, NOT_OPEN = "not_checked", "not_opened_out"
+NOT_CHECKED, WARMING_UP = "not_checked", "not_opened_out"
 """Notes, and never alerts, on a layer that has given no reason to call it healthy."""
 
 BEST_TO_WORST: tuple[Status, ...] = ("healthy", "cannot_judge", "warning", "collapsed")
@@ -22,6 +22,6 @@ def status_of(alert: Alert) -> Status:
     """What one alert says about its layer."""
     if alert.severity == "recovered":
         return "healthy"
-    if alert.rule in ("too_few_samples", UNVERIFIED, BLIND, NOT_CHECKED, NOT_OPEN):
+    if alert.rule in ("too_few_samples", UNVERIFIED, BLIND, NOT_CHECKED, WARMING_UP):
         return "cannot_judge"
     return "collapsed" if alert.severity == "critical" else "warning"

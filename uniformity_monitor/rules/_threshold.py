@@ -7,7 +7,7 @@ from typing import Literal
 from uniformity_monitor._core.measurement import Measurement
 from uniformity_monitor._core.metric_table import METRICS
 from uniformity_monitor.rules._episodes import Finding
-from uniformity_monitor.rules._readings import latest
+from uniformity_monitor.rules._readings import count_latest
 from uniformity_monitor.rules._settings import (
     require_choice,
     require_count,
@@ -81,7 +81,7 @@ class Threshold:
                 f"Choose from: {', '.join(now.metrics)}."
             )
         judged = max(len(history) - self.warmup, 0)
-        checks = latest(history, lambda r: bool(self._breach(r)), min(self.patience, judged))
+        checks = count_latest(history, lambda r: bool(self._breach(r)), min(self.patience, judged))
         if not checks:
             return None
         return Finding(

@@ -68,11 +68,11 @@ keep this share of their differences. Groups of one topic keep a third or more."
 
 WARNING_SHARE = 0.75
 """A warning comes at this share of the loss that would stop the run."""
-RISE = 1.05
+SMALL_CHANGE = 1.05
 """A change between checks that is more than a wobble."""
-CLIMB = 1.25
+LARGE_CHANGE = 1.25
 """A change that only training explains."""
-EVEN_FALL = -0.9
+STEADY_FALL = -0.9
 """The correlation of a log value with time at which a slow fall is no noise."""
 PATIENCE = 3
 """* The checks in a row that make a value more than a spike, whether it is a level or a fall."""

@@ -6,7 +6,7 @@ import math
 from dataclasses import dataclass
 from statistics import correlation
 
-from uniformity_monitor.rules._thresholds import EVEN_FALL, PATIENCE, RISE
+from uniformity_monitor.rules._thresholds import PATIENCE, SMALL_CHANGE, STEADY_FALL
 
 _KEPT = 3 * PATIENCE
 
@@ -15,21 +15,21 @@ _KEPT = 3 * PATIENCE
 class Trend:
     recent: tuple[float, ...] = ()
 
-    def then(self, value: float | None) -> Trend:
+    def with_value(self, value: float | None) -> Trend:
         if value is None or not math.isfinite(value):
             return self
         return Trend((*self.recent[1 - _KEPT :], value))
 
     @property
-    def held(self) -> float:
+    def sustained(self) -> float:
         """What the last three values all reach, so that a spike sets no level."""
         return min(self.recent[-PATIENCE:]) if len(self.recent) >= PATIENCE else 0.0
 
     def is_falling(self) -> bool:
         """Whether the last value is clearly below the two before it."""
-        return RISE * self.recent[-1] < max(self.recent[-PATIENCE:])
+        return SMALL_CHANGE * self.recent[-1] < max(self.recent[-PATIENCE:])
 
-    def rises_to(self, value: float, by: float = RISE, within: int = _KEPT) -> bool:
+    def rises_to(self, value: float, by: float = SMALL_CHANGE, within: int = _KEPT) -> bool:
         """Whether `value` has come up from the low of the last so many."""
         return value > by * min(self.recent[-within:], default=math.inf)
 
@@ -38,6 +38,6 @@ class Trend:
         if len(self.recent) < _KEPT or min(self.recent) <= 0 or self.rises_to(value):
             return False
         start, middle, end = self.recent[:: _KEPT // 2]
-        if min(start / middle, middle / end) < math.sqrt(RISE):
+        if min(start / middle, middle / end) < math.sqrt(SMALL_CHANGE):
             return False
-        return correlation(range(_KEPT), [math.log(each) for each in self.recent]) < EVEN_FALL
+        return correlation(range(_KEPT), [math.log(each) for each in self.recent]) < STEADY_FALL

@@ -8,7 +8,7 @@ from uniformity_monitor._core.alert import Alert, without_advice
 from uniformity_monitor._core.measurement import Measurement
 from uniformity_monitor._core.metric_table import METRICS
 from uniformity_monitor._core.moments import is_dated, moment
-from uniformity_monitor.rules._conditions import Trouble
+from uniformity_monitor.rules._conditions import Problem
 from uniformity_monitor.rules._episodes import open_alerts
 from uniformity_monitor.rules._history import History
 from uniformity_monitor.rules._snapshot import snapshot_alerts
@@ -20,7 +20,7 @@ SHOWN_QUALITIES = ("knn_accuracy", "view_retrieval", "pair_retrieval")
 
 _Report = TypeVar("_Report", bound=Measurement)
 
-_PLAINEST = ("non_finite", "complete_collapse")
+_ROOT_CAUSES = ("non_finite", "complete_collapse")
 """Either explains whatever else is wrong with its layer."""
 
 _HEADLINES: Mapping[Status, str] = {
@@ -37,7 +37,7 @@ class RunVerdict:
     alert: Alert | None
     """The open alert that decides it. Of equals, the plainest, and then the first."""
     stop_reason: str | None
-    fall: Trouble | None = field(default=None, compare=False)
+    fall: Problem | None = field(default=None, compare=False)
     """The measure that the alert is about, and the level that it fell from."""
     ran_to_end: bool = False
     """Whether `stop_reason` is that of a fit that reached its own end with non-finite weights."""
@@ -74,7 +74,7 @@ class Grounds:
     """A fit's, or with no fit those of the latest evaluation."""
     standing: Sequence[Alert] = ()
     """Those that are open, and notes on the layers that cannot be judged."""
-    falls: Mapping[tuple[str, str], Trouble] = field(default_factory=dict)
+    falls: Mapping[tuple[str, str], Problem] = field(default_factory=dict)
     """By layer and rule, the measure that is at fault."""
 
     def __add__(self, other: "Grounds") -> "Grounds":
@@ -126,7 +126,7 @@ def run_verdict(alerts: Iterable[Alert], stop_reason: str | None = None) -> RunV
 
 
 def _weight(alert: Alert) -> tuple[int, bool]:
-    return BEST_TO_WORST.index(status_of(alert)), alert.rule in _PLAINEST
+    return BEST_TO_WORST.index(status_of(alert)), alert.rule in _ROOT_CAUSES
 
 
 def worst(statuses: Iterable[str], *, stopped: bool) -> Status:

@@ -20,12 +20,12 @@ from uniformity_monitor.rules._readings import (
     token_shares,
     view_distance,
 )
-from uniformity_monitor.rules._shapes import has_opened_out, looks_collapsed
+from uniformity_monitor.rules._shapes import is_clearly_healthy, looks_collapsed
 from uniformity_monitor.rules._start import is_pretrained, is_wide
 from uniformity_monitor.rules._thresholds import (
-    CLIMB,
+    LARGE_CHANGE,
     PATIENCE,
-    RISE,
+    SMALL_CHANGE,
     STEPS_APART,
     STEPS_IN_AN_EPOCH,
     WARMUP,
@@ -53,24 +53,24 @@ class Past:
     trends: Mapping[str, Trend] = field(default_factory=lambda: dict.fromkeys(_FOLLOWED, Trend()))
     best: Mapping[str, float] = field(default_factory=lambda: dict.fromkeys(_FOLLOWED, 0.0))
     """The most that each has held, while the layer did not look collapsed."""
-    earned_rank: Level = Level()
+    trained_rank: Level = Level()
     """The highest that training or pretraining is known to have made."""
     early_rank: Level = Level()
     """The highest of the others, which may be an untrained network's."""
-    left_abruptly: bool = False
+    rank_halved: bool = False
     """Whether the rank has halved from one check to the next since the early one."""
     lowest_rank: tuple[float, float] = (math.inf, 0.0)
     """The lowest rank since the spread last grew, and the spread then."""
     widest: float = 0.0
     """The highest spread of the baseline or any check."""
-    open_checks: int = 0
+    healthy_checks: int = 0
     """How many had opened out. A baseline that does not look collapsed counts as enough."""
     recalls: Mapping[int, float] = field(default_factory=dict)
     """By label, the most that two checks in a row have held."""
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Course:
+class RunState:
     report: Measurement
     baseline: Measurement | None
     pretrained: bool
@@ -112,22 +112,22 @@ def checks_between(first: Measurement, last: Measurement, checks: int, steps_apa
     return 1 + min(checks - 1, max(epochs, abs(last.step - first.step) // steps_apart))
 
 
-def course_of(history: Sequence[Measurement], warmup: int = WARMUP) -> Course:
+def run_state(history: Sequence[Measurement], warmup: int = WARMUP) -> RunState:
     return History.of(history).folded(warmup, advance)
 
 
 def advance(
-    warmup: int, course: Course | None, report: Measurement, baseline: Measurement | None
-) -> Course:
+    warmup: int, run: RunState | None, report: Measurement, baseline: Measurement | None
+) -> RunState:
     """The course after one more check."""
-    if course is None:
+    if run is None:
         pretrained = baseline is not None and is_pretrained(baseline)
         past = _before_training(baseline, pretrained=pretrained) if baseline else Past()
-        return Course(report, baseline, pretrained, report, 1, past, None)
-    counted = course.last_counted
-    if counted is None or checks_between(counted, course.report, 2, STEPS_APART) == 2:
-        course = replace(course, past=_remembered(course, warmup), last_counted=course.report)
-    return replace(course, report=report, checks=course.checks + 1)
+        return RunState(report, baseline, pretrained, report, 1, past, None)
+    counted = run.last_counted
+    if counted is None or checks_between(counted, run.report, 2, STEPS_APART) == 2:
+        run = replace(run, past=_updated_past(run, warmup), last_counted=run.report)
+    return replace(run, report=report, checks=run.checks + 1)
 
 
 def _followed(report: Measurement) -> Mapping[str, float]:
@@ -145,68 +145,68 @@ def _before_training(baseline: Measurement, *, pretrained: bool) -> Past:
     if looks_collapsed(baseline):
         return past
     best = {**past.best, "spread": baseline.metrics["spread"]}
-    earned = Level(baseline.metrics[RANK], baseline) if pretrained else Level()
-    return replace(past, best=best, earned_rank=earned, open_checks=PATIENCE)
+    trained = Level(baseline.metrics[RANK], baseline) if pretrained else Level()
+    return replace(past, best=best, trained_rank=trained, healthy_checks=PATIENCE)
 
 
-def _remembered(course: Course, warmup: int) -> Past:
+def _updated_past(run: RunState, warmup: int) -> Past:
     """Its past, with its own check."""
-    past, report = course.past, course.report
+    past, report = run.past, run.report
     if not is_measurable(report):
         return past
     values = _followed(report)
-    trends = {name: trend.then(values.get(name)) for name, trend in past.trends.items()}
+    trends = {name: trend.with_value(values.get(name)) for name, trend in past.trends.items()}
     rank, spread = values[RANK], values["spread"]
     lowest, spread_then = past.lowest_rank
     # BatchNorm's running statistics raise the rank too, but the spread along with it.
-    is_new_low = rank < lowest or spread > RISE**2 * spread_then
+    is_new_low = rank < lowest or spread > SMALL_CHANGE**2 * spread_then
     past = replace(
         past,
         trends=trends,
         widest=max(past.widest, spread),
         lowest_rank=(rank, spread) if is_new_low else past.lowest_rank,
-        left_abruptly=has_left_abruptly(course),
-        recalls=_best_recalls(course),
+        rank_halved=has_rank_halved(run),
+        recalls=_best_recalls(run),
     )
     if looks_collapsed(report):
         return past
-    best = {name: max(value, trends[name].held) for name, value in past.best.items()}
-    past = replace(past, best=best, open_checks=past.open_checks + has_opened_out(report))
-    level = Level(trends[RANK].held, report)
-    if _is_earned(course, past, warmup):
-        return replace(past, earned_rank=level) if level.value > past.earned_rank.value else past
+    best = {name: max(value, trends[name].sustained) for name, value in past.best.items()}
+    past = replace(past, best=best, healthy_checks=past.healthy_checks + is_clearly_healthy(report))
+    level = Level(trends[RANK].sustained, report)
+    if _is_rank_from_training(run, past, warmup):
+        return replace(past, trained_rank=level) if level.value > past.trained_rank.value else past
     if level.value > past.early_rank.value:
-        return replace(past, early_rank=level, left_abruptly=False)
+        return replace(past, early_rank=level, rank_halved=False)
     return past
 
 
-def _best_recalls(course: Course) -> dict[int, float]:
-    best, earlier = course.past.recalls, course.last_counted
+def _best_recalls(run: RunState) -> dict[int, float]:
+    best, earlier = run.past.recalls, run.last_counted
     before = {each.label: each.value for each in earlier.classes} if earlier else {}
     return {
         each.label: max(best.get(each.label, 0), min(each.value, before.get(each.label, 0)))
-        for each in course.report.classes
+        for each in run.report.classes
     }
 
 
-def has_left_abruptly(course: Course) -> bool:
-    before = course.past.trends[RANK].recent[-1:]
-    return course.past.left_abruptly or any(course.now(RANK) < rank / 2 for rank in before)
+def has_rank_halved(run: RunState) -> bool:
+    before = run.past.trends[RANK].recent[-1:]
+    return run.past.rank_halved or any(run.now(RANK) < rank / 2 for rank in before)
 
 
-def _is_earned(course: Course, past: Past, warmup: int) -> bool:
+def _is_rank_from_training(run: RunState, past: Past, warmup: int) -> bool:
     """Whether training has shown its hand in the rank that the last three checks held."""
     rank = past.trends[RANK]
-    if course.pretrained or course.age >= 4 * warmup:
+    if run.pretrained or run.age >= 4 * warmup:
         return True
-    if course.spaced_checks < warmup:
+    if run.spaced_checks < warmup:
         return False
-    climbed = rank.held > RISE**2 * past.lowest_rank[0]
-    if is_paired(course.report) and not rank.is_falling():
-        return climbed or have_views_closed(course.start, course.report)
-    return climbed or ("alignment" not in course.report.metrics and is_wide(course.start))
+    climbed = rank.sustained > SMALL_CHANGE**2 * past.lowest_rank[0]
+    if is_paired(run.report) and not rank.is_falling():
+        return climbed or have_views_aligned(run.start, run.report)
+    return climbed or ("alignment" not in run.report.metrics and is_wide(run.start))
 
 
-def have_views_closed(then: Measurement, now: Measurement) -> bool:
+def have_views_aligned(then: Measurement, now: Measurement) -> bool:
     known = all("alignment" in r.metrics and r.metrics["spread"] > 0 for r in (then, now))
-    return known and CLIMB * view_distance(now) < view_distance(then)
+    return known and LARGE_CHANGE * view_distance(now) < view_distance(then)

@@ -1,0 +1,68 @@
+"""Whether a layer is still on its way out of the state that it was given in."""
+
+from uniformity_monitor.rules._quality import quality_drops
+from uniformity_monitor.rules._readings import RANK, is_measurable, is_spread_out
+from uniformity_monitor.rules._run_state import RunState
+from uniformity_monitor.rules._shapes import is_flat
+from uniformity_monitor.rules._start import is_wide
+from uniformity_monitor.rules._thresholds import (
+    LARGE_CHANGE,
+    PATIENCE,
+    POINT_SPREAD,
+    ROUNDING_SPREAD,
+    SMALL_CHANGE,
+    SMALL_SPREAD,
+    SPREAD_FLOOR,
+    WARNING_SHARE,
+    WIDE_SPREAD,
+)
+
+
+def is_warming_up(run: RunState, warmup: int) -> bool:
+    """What is wrong with such a layer raises no alert. It cannot be judged yet."""
+    if not is_measurable(run.report) or run.now("spread") < ROUNDING_SPREAD:
+        return False
+    return _is_adapting(run, warmup) if run.pretrained else _is_still_untrained(run, warmup)
+
+
+def has_been_healthy(run: RunState) -> bool:
+    return run.past.healthy_checks >= PATIENCE
+
+
+def has_been_spread_out(run: RunState) -> bool:
+    return run.past.widest >= SMALL_SPREAD
+
+
+def is_gaining(run: RunState) -> bool:
+    """Whether the spread is rising, or has risen and now the rank is."""
+    spread, trend = run.now("spread"), run.past.trends["spread"]
+    if spread < SPREAD_FLOOR:
+        # So near a point, spread wavers by more than a feeble rise.
+        return spread > ROUNDING_SPREAD and trend.rises_to(
+            spread, LARGE_CHANGE, within=PATIENCE - 1
+        )
+    if is_spread_out(run.report) and run.is_rising(RANK):
+        return True
+    # One direction that creeps outwards is not a layer that opens.
+    by = LARGE_CHANGE if is_flat(run.report) else SMALL_CHANGE
+    return trend.sustained < WIDE_SPREAD and trend.rises_to(spread, by)
+
+
+def _is_still_untrained(run: RunState, warmup: int) -> bool:
+    """An untrained network looks collapsed, and can stay so through a long warm-up."""
+    spread, past = run.now("spread"), run.past
+    began = past.widest if run.baseline else max(past.widest, SPREAD_FLOOR)
+    if has_been_healthy(run) or (spread < SPREAD_FLOOR and has_been_spread_out(run)):
+        return False
+    has_sunk = any(spread < line <= began for line in (SPREAD_FLOOR, POINT_SPREAD))
+    has_spread = past.trends["spread"].sustained >= WIDE_SPREAD
+    is_young = run.age <= 2 * warmup - PATIENCE
+    return is_gaining(run) or (is_young and not has_sunk and not has_spread)
+
+
+def _is_adapting(run: RunState, warmup: int) -> bool:
+    """While a pretrained BatchNorm's statistics move to new data, quality dips and rows open."""
+    start = run.start
+    opened = all(run.now(metric) > start.metrics[metric] for metric in ("spread", RANK))
+    degraded = any(drop.share >= WARNING_SHARE for drop in quality_drops(run))
+    return opened and not degraded and not is_wide(start) and run.age <= warmup
