@@ -1,4 +1,4 @@
-"""Report and Alert: what a check measured, and what the rules said of it."""
+"""Report and Alert: what a check measured, and what the rules found."""
 
 from dataclasses import dataclass
 from typing import Any

@@ -1,1 +1,1 @@
-"""How well the rules tell good fine-tunes of pretrained encoders from ruinous ones."""
+"""Fine-tunes of pretrained encoders, some of which keep their quality and some of which lose it."""

@@ -1,4 +1,4 @@
-"""WordNet's nouns and Fashion-MNIST, each split three ways: training, monitor and outcome."""
+"""WordNet's nouns and Fashion-MNIST, each split for training, the monitor and the task score."""
 
 from dataclasses import dataclass
 from functools import cache
@@ -35,7 +35,7 @@ class Samples:
 
 
 def splits(run: Run, training_rows: int) -> tuple[Samples, Samples, Samples]:
-    """Disjoint samples for training, for the monitor and for the outcome."""
+    """Return disjoint samples for training, for the monitor and for the task score."""
     held = MONITOR_ROWS + OUTCOME_ROWS
     samples = (_texts if run.encoder in TEXT else _images)(run, held + training_rows)
     return samples[held:], samples[:MONITOR_ROWS], samples[MONITOR_ROWS:held]

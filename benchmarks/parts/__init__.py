@@ -1,1 +1,1 @@
-"""False alerts of partial collapse, on healthy runs of each kind that the others have."""
+"""Healthy runs of every kind, on which false alerts of partial collapse are counted."""

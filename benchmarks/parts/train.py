@@ -25,7 +25,7 @@ def record(run: Run) -> Recording:
     def measure(
         z: Tensor, *pair: Tensor, labels: Tensor | None, tokens: Tensor | None = None
     ) -> Report:
-        """With many small groups of no meaning, whose noise must raise nothing."""
+        """Measure with many small, meaningless groups, whose noise must raise no alert."""
         statistics, groups = Statistics(), torch.arange(len(z)) // _ROWS_IN_A_GROUP
         statistics.add(z, labels if run.has_labels else None, groups=groups)
         if pair:
@@ -75,7 +75,7 @@ class _Network(nn.Module):
 
 
 def _classify(run: Classifier, has_labels: bool) -> dict[str, list[Report]]:
-    """Through a real monitor, whose groups are the darker and the brighter images."""
+    """Train under a real monitor, whose groups are the darker and the brighter images."""
     torch.manual_seed(run.seed)
     pixels, labels = fashion()
     is_left_out = [

@@ -88,7 +88,7 @@ def _check(
 
 
 def _measure(clean: Tensor, first: Tensor, second: Tensor, labels: Tensor) -> Report:
-    """As a monitor with `augment=` would, plus the output std that one baseline needs."""
+    """Measure as a monitor with `augment=` would, and add the output std for a plain threshold."""
     statistics = Statistics()
     statistics.add(clean, labels)
     statistics.add_pairs(first, second)

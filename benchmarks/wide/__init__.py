@@ -1,1 +1,1 @@
-"""How well the rules see a fall from a high rank, on really trained self-supervised runs."""
+"""Self-supervised runs that reach a high rank, half of which then get a fault."""

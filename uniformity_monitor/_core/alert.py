@@ -22,7 +22,7 @@ class Alert:
         epoch, step: The check that raised the alert.
         since_epoch, since_step: The first check of the episode.
         diagnosis: The start of the message, which a monitor adds to what the rule found. Equality
-            leaves it out, so an alert equals its replay.
+            ignores it, so an alert equals its replay.
         advice: The end of the message, which says what to check. It may be empty.
     """
 

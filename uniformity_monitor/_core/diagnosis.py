@@ -9,10 +9,10 @@ from typing import Any
 
 @dataclass(frozen=True)
 class Depth:
-    """What one module on the route gives on a few held-out samples.
+    """The spread and rank of one module's output on a few held-out samples.
 
     Attributes:
-        module: Its path.
+        module: The module's path in the model.
         spread: 1 minus the mean cosine between its rows, or None if some are not finite.
         rank: Their centred effective rank.
         baseline_spread, baseline_rank: The same before training, if that is known.
@@ -27,18 +27,18 @@ class Depth:
 
 @dataclass(frozen=True, kw_only=True)
 class Diagnosis:
-    """Why an episode began, where it first shows, and what it hit worst.
+    """Why an episode began, in which module it first shows, and which samples it harmed most.
 
     Attributes:
-        causes: The names of those that were measured, the likeliest first. It may be empty.
+        causes: The causes that have evidence, the likeliest first. It may be empty.
         evidence: For each cause, a sentence with its numbers.
-        module: The path of the first module on the route that has lost its rows' differences.
-        samples: The places in the held-out set of the samples that lost the most, the worst first.
-        classes, groups: The labels and the names of those that lost clearly more than the rest.
-        depth: Each module on the route, in the order in which they finish.
-        layer, epoch, step: The logged name and the check that it is about.
+        module: The path of the first module, from input to layer, whose output has collapsed.
+        samples: The held-out indices of the samples that got worse the most, the worst first.
+        classes, groups: The labels and group names that got clearly worse than the rest.
+        depth: Each module from the input to the layer, in the order in which they finish.
+        layer, epoch, step: The layer's logged name, and the check that was diagnosed.
         remedy: What to change for the likeliest cause.
-        safe_rate: If the rate is a cause, a peak rate to go on with.
+        safe_rate: If the learning rate is a cause, a peak learning rate to resume with.
     """
 
     layer: str
@@ -65,14 +65,14 @@ class Diagnosis:
         return " ".join(filter(None, [*sentences, self.remedy]))
 
     def to_dict(self) -> dict[str, Any]:
-        """The diagnosis as JSON types."""
+        """Return the diagnosis as JSON types."""
         lists = {name: list(v) for name, v in vars(self).items() if isinstance(v, tuple)}
         depth = [asdict(each) for each in self.depth]
         return {**vars(self), **lists, "evidence": dict(self.evidence), "depth": depth}
 
     @staticmethod
     def from_dict(data: Mapping[str, Any]) -> Diagnosis:
-        """The inverse of `to_dict`."""
+        """Rebuild a diagnosis from the output of `to_dict`."""
         given: dict[str, Any] = {
             name: tuple(v) if isinstance(v, list) else v for name, v in data.items()
         }

@@ -39,7 +39,7 @@ class Values(Mapping[str, float]):
 
 @dataclass(frozen=True, kw_only=True)
 class Measurement:
-    """The fields of a Report, which describes them, and their JSON form."""
+    """The fields of a Report and their JSON form. Report's docstring describes the fields."""
 
     metrics: Mapping[str, float]
     spectrum: tuple[float, ...] = field(repr=False)
@@ -62,7 +62,7 @@ class Measurement:
         object.__setattr__(self, "spectrum_ranks", tuple(map(int, ranks)))
 
     def to_dict(self) -> dict[str, Any]:
-        """The report as JSON types, with its format version."""
+        """Return the report as JSON types, with its format version."""
         data: dict[str, Any] = {
             "format_version": _FORMAT_VERSION,
             "n_samples": self.n_samples,
@@ -84,7 +84,7 @@ class Measurement:
 
     @classmethod
     def from_dict(cls: type[_Own], data: Mapping[str, Any]) -> _Own:
-        """The inverse of `to_dict`."""
+        """Rebuild a report from the output of `to_dict`."""
         require_version(data, _FORMAT_VERSION, "report")
         try:
             given = {f.name: data[f.name] for f in fields(cls) if f.name in data}
@@ -95,12 +95,12 @@ class Measurement:
             raise ValueError(f"This report is damaged or incomplete: {error}") from error
 
     def to_json(self) -> str:
-        """The report as one line of versioned JSON."""
+        """Return the report as one line of versioned JSON."""
         return json.dumps(self.to_dict(), allow_nan=False)
 
     @classmethod
     def from_json(cls: type[_Own], text: str | bytes) -> _Own:
-        """The inverse of `to_json`."""
+        """Rebuild a report from the output of `to_json`."""
         return cls.from_dict(json.loads(text))
 
 

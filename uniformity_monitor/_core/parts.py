@@ -1,9 +1,9 @@
-"""What a report says of each group and each class of its rows."""
+"""A report's measurements of each group and each class of samples."""
 
 from dataclasses import dataclass
 
 FEWEST_IN_A_GROUP = 8
-"""Fewer different samples have no shape to speak of."""
+"""Fewer distinct samples than this have no meaningful spread or rank."""
 
 
 @dataclass(frozen=True)

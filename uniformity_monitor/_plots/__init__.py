@@ -1,4 +1,4 @@
-"""Reports in, matplotlib Figures out. No pyplot and no global state, so any thread may draw."""
+"""Draw reports as matplotlib Figures. They use no global state, so any thread may draw."""
 
 from uniformity_monitor._plots.canvas import to_array
 from uniformity_monitor._plots.charts import heatmap_figure, path_figure, spectrum_figure

@@ -37,7 +37,7 @@ _FONT: dict[str, Any] = {"family": "DejaVu Sans", "usetex": False, "parse_math":
 
 
 class _NotebookFigure(Figure):
-    """It shows in a notebook, where a Figure that pyplot did not make may not."""
+    """A Figure that displays in a notebook, which one that pyplot did not make may not."""
 
     def _repr_png_(self) -> bytes:
         buffer = io.BytesIO()
@@ -46,7 +46,7 @@ class _NotebookFigure(Figure):
 
 
 def new_figure(width: int, height: int, zoom: float = 1) -> Figure:
-    """A white figure. All lengths are in pixels before `zoom`, which enlarges the text too."""
+    """Return a white figure. Lengths are in pixels before `zoom`, which enlarges the text too."""
     figure = _NotebookFigure(
         (width / _DPI, height / _DPI), _DPI * zoom, facecolor="white", frameon=True
     )
@@ -55,7 +55,7 @@ def new_figure(width: int, height: int, zoom: float = 1) -> Figure:
 
 
 def new_axes(figure: Figure, left: int, top: int, width: int, height: int) -> Axes:
-    """Axes at these pixels from the figure's top left corner."""
+    """Add axes at these pixels from the figure's top left corner."""
     full_width, full_height = figure.get_size_inches() * _DPI
     box = left / full_width, 1 - (top + height) / full_height
     axes = figure.add_axes((*box, width / full_width, height / full_height), facecolor="white")
@@ -95,7 +95,7 @@ def annotate(axes: Axes, x: float, y: float, text: str, **style: Any) -> None:
 
 
 def printable(text: str, limit: int) -> str:
-    """A user's text on one line of at most `limit` characters, all of which the font has."""
+    """Return `text` on one line of at most `limit` characters, all of which the font has."""
     font = get_font(Path(get_data_path(), "fonts", "ttf", "DejaVuSans.ttf"))
     line = "".join(
         character if font.get_char_index(ord(character)) else ascii(character)[1:-1]
@@ -108,7 +108,7 @@ def printable(text: str, limit: int) -> str:
 
 
 def to_array(figure: Figure) -> NDArray[np.uint8]:
-    """The figure's pixels, as height × width × RGB."""
+    """Return the figure's pixels, as height × width × RGB."""
     canvas: Any = FigureCanvasAgg(figure)
     canvas.draw()
     return np.array(np.asarray(canvas.buffer_rgba())[..., :3], dtype=np.uint8, order="C")

@@ -24,7 +24,7 @@ _TOP, _HEIGHT = 56, 190
 
 
 def spectrum_figure(layer: str, reports: Sequence[Report]) -> Figure:
-    """The latest spectrum on log axes, over earlier ones and that of isotropic data."""
+    """Draw the latest spectrum on log axes, over earlier ones and that of isotropic data."""
     curves = "bold: now   faded: earlier" if len(reports) > 1 else "bold: measured"
     figure, axes = _chart(layer, reports, f"{curves}   dashed: isotropic")
     panels.spectrum_panel(axes, reports)
@@ -35,7 +35,7 @@ def spectrum_figure(layer: str, reports: Sequence[Report]) -> Figure:
 
 
 def heatmap_figure(layer: str, reports: Sequence[Report], alerts: Sequence[Alert]) -> Figure:
-    """The spectrum over time, with the effective rank and the layer's alerts."""
+    """Draw the spectrum over time, with the effective rank and the layer's alerts."""
     key = "— effective rank  ▼ warning  ✖ critical  ● recovered"
     figure, axes = _chart(layer, reports, key, width=250)
     panels.heat_panel(axes, reports, [alert for alert in alerts if alert.layer == layer])
@@ -53,7 +53,7 @@ def heatmap_figure(layer: str, reports: Sequence[Report], alerts: Sequence[Alert
 
 
 def path_figure(layer: str, reports: Sequence[Report]) -> Figure:
-    """The run's path in the plane of uniformity and alignment, or effective rank without it."""
+    """Draw uniformity against alignment over the run, or against effective rank with one view."""
     metric = panels.path_metric(reports)
     paired = metric == "alignment"
     key = "○ first check   ● now" + ("" if paired else "   (one view: no alignment)")

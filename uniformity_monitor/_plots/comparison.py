@@ -29,7 +29,7 @@ from uniformity_monitor.rules._verdict import Quality
 Histories = Sequence[Sequence[Report]]
 
 NUMBERED = 14
-"""So many curves have a style and a number of their own. The rest are grey."""
+"""This many curves have a style and a number of their own. The rest are grey."""
 
 _WIDTH, _ROW, _KEY_ROW = 440, 330, 22
 _DASHES = ("-", "--")
@@ -48,7 +48,7 @@ def style_of(index: int) -> dict[str, Any]:
 def comparison_figure(
     runs: Mapping[str, Sequence[Report]], baselines: Mapping[str, Report] | None = None
 ) -> Figure:
-    """The four charts of `comparison_charts` on one sheet, under a key."""
+    """Draw the four charts of `comparison_charts` in one figure, under a legend."""
     if not runs:
         raise ValueError("There are no runs to compare. Pass {run name: reports}.")
     histories = from_the_start(list(runs.values()), [(baselines or {}).get(run) for run in runs])
@@ -63,7 +63,7 @@ def comparison_figure(
 
 
 def comparison_charts(histories: Histories) -> dict[str, Figure]:
-    """By title: quality if it was measured, effective rank, uniformity and the latest spectrum."""
+    """Return charts by title: quality if measured, effective rank, uniformity and the spectrum."""
     charts = {}
     for kind in _kinds(histories):
         figure = new_figure(_WIDTH, _ROW, zoom=1.5)
@@ -72,7 +72,7 @@ def comparison_charts(histories: Histories) -> dict[str, Figure]:
 
 
 def from_the_start(histories: Histories, baselines: Sequence[Report | None]) -> Histories:
-    """Each history after its baseline, where steps can tell them apart."""
+    """Prepend each history's baseline, if every report has a step after 0."""
     if not any(baselines) or not all(report.step for each in histories for report in each):
         return histories
     return [
@@ -117,7 +117,7 @@ def _chart(figure: Figure, left: int, top: int, kind: str, histories: Histories)
 
 
 def _zoom_to_best_runs(axes: Axes, metric: str, histories: Histories) -> bool:
-    """Fit the axis to the later checks of the runs that end well. True if others then leave it."""
+    """Fit the axis to the best runs' later checks. Return whether any curve is then cut off."""
     curves = [own[np.isfinite(own)] for own in (values(each, metric) for each in histories)]
     curves = [own for own in curves if len(own)]
     best = max((own[-1] for own in curves), default=0)
@@ -136,7 +136,7 @@ def _zoom_to_best_runs(axes: Axes, metric: str, histories: Histories) -> bool:
 
 
 def _number_the_ends(axes: Axes) -> None:
-    """In the right margin, in the order of the curves' ends and never on top of one another."""
+    """Number the curves in the right margin, in the order of their ends and without overlap."""
     to_share = axes.transData + axes.transAxes.inverted()
     points = {
         i: np.asarray(line.get_xydata()) for i, line in enumerate(list(axes.lines)[:NUMBERED])

@@ -1,4 +1,4 @@
-"""The charts that figures are made of. Only a time axis moves from one check to the next."""
+"""The panels that figures are made of. Only a time axis changes from one check to the next."""
 
 import math
 from collections.abc import Sequence
@@ -39,7 +39,7 @@ _UNIFORMITY_TICKS = {-4.0: "−4", -3.0: "−3", -2.0: "−2", -1.0: "−1", 0.0
 
 
 def line(axes: Axes, x: Any, y: Any, **style: Any) -> None:
-    """A curve that ends in a dot, so that a single point shows too."""
+    """Draw a curve that ends in a dot, so that a single point shows too."""
     style = {"color": BLUE, "linewidth": 2, "linestyle": "-", "markersize": 5, **style}
     axes.plot(x, y, marker="o", markevery=[-1] if len(x) else None, **style)
 
@@ -85,7 +85,7 @@ def padded_time_axis(axes: Axes, time_scale: TimeScale, *histories: Sequence[Rep
 
 
 def metric_axes(axes: Axes, metric: str, limit: int) -> None:
-    """The vertical axis for a quality, an effective rank, "spread", "uniformity" or "alignment"."""
+    """Set up the y-axis for a quality, an effective rank, spread, uniformity or alignment."""
     label = METRICS[metric].label
     if metric in ("effective_rank", RANK):
         axes.set_yscale("log")
@@ -112,7 +112,7 @@ def curve(
 
 
 def path_metric(*histories: Sequence[Report]) -> str:
-    """What to draw against uniformity. Without a second view there is no alignment."""
+    """Return the metric to draw against uniformity. Without a second view there is no alignment."""
     paired = all(any("alignment" in r.metrics for r in reports) for reports in histories)
     return "alignment" if paired else "effective_rank"
 
@@ -124,7 +124,7 @@ def path_axes(axes: Axes, metric: str, limit: int) -> None:
 
 
 def path(axes: Axes, reports: Sequence[Report], metric: str, **style: Any) -> None:
-    """The run's way from a ring, its first check, to a dot, its latest."""
+    """Draw the run's path from a ring at its first check to a dot at its latest."""
     shown = spaced(reports, MOST_POINTS)
     x, y = _on_axis(shown, "uniformity"), _on_axis(shown, metric)
     line(axes, x[:1], y[:1], markersize=9, markerfacecolor="white", markeredgewidth=1.5, **style)
@@ -155,7 +155,7 @@ def heat_panel(axes: Axes, reports: Sequence[Report], alerts: Sequence[Alert]) -
 def mark_alerts(
     axes: Axes, time_scale: TimeScale, reports: Sequence[Report], alerts: Sequence[Alert]
 ) -> None:
-    """A vertical line at each alert, under a marker whose shape tells the kind without colour."""
+    """Draw a line at each alert, under a marker whose shape shows the severity without colour."""
     time_of = time_scale.by_moment(reports)
     placed = [alert for alert in alerts[-_MOST_ALERTS:] if (alert.epoch, alert.step) in time_of]
     for status, marker in ALERT_MARKERS.items():
@@ -187,7 +187,7 @@ def _rank_ticks(limit: int) -> dict[float, str]:
 
 
 def _has_room(rank: int, limit: int) -> bool:
-    """Whether the labels of `rank` and of the axis's end stay apart."""
+    """Return whether the tick labels of `rank` and of the axis's end stay apart."""
     return math.log(rank) < 0.86 * math.log(limit)
 
 

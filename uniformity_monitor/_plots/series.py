@@ -1,4 +1,4 @@
-"""A history of any length as the few numbers that get drawn."""
+"""Reduce a history of any length to the few numbers that get drawn."""
 
 from __future__ import annotations
 
@@ -22,20 +22,20 @@ MOST_POINTS = 200
 
 
 def spaced(items: Sequence[T], most: int) -> list[T]:
-    """At most `most` evenly spaced items, with the first and the last."""
+    """Return at most `most` evenly spaced items, including the first and the last."""
     indices = np.linspace(0, len(items) - 1, min(most, len(items)))
     return [items[round(index)] for index in indices.tolist()]
 
 
 def latest(reports: Sequence[Report]) -> Report:
-    """The last report, which there must be."""
+    """Return the last report, or raise if there is none."""
     if not reports:
         raise ValueError("There are no reports to draw. Pass a history with at least one check.")
     return reports[-1]
 
 
 def values(reports: Sequence[Report], metric: str) -> NDArray[np.float64]:
-    """The metric at each report: NaN, which draws as a gap, where nothing was measured."""
+    """Return the metric at each report, with NaN, which draws as a gap, where it is missing."""
     found = np.array(
         [r.metrics.get(metric, math.nan) if r.n_samples else math.nan for r in reports]
     )
@@ -43,12 +43,12 @@ def values(reports: Sequence[Report], metric: str) -> NDArray[np.float64]:
 
 
 def eigenvalues(report: Report) -> NDArray[np.float64]:
-    """The spectrum, within what a log axis can show."""
+    """Return the spectrum, clipped to what a log axis can show."""
     return np.clip(np.nan_to_num(np.array(report.spectrum, dtype=np.float64)), FLOOR, 1)
 
 
 def rank_limit(report: Report) -> int:
-    """A bound on the spectrum's length that holds still when rows turn bad or batches vary."""
+    """Return a bound on the spectrum's length that is stable when rows turn bad or batches vary."""
     bad_rows = sum(report.metrics.get(name, 0) for name in ("zero_rows", "non_finite_rows"))
     rows = max(report.n_samples + bad_rows, 1)
     return max(min(report.dim, 1 << math.ceil(math.log2(rows))), 2)
@@ -77,6 +77,6 @@ class TimeScale:
         return [getattr(report, self.unit) for report in reports]
 
     def by_moment(self, reports: Sequence[Report]) -> dict[tuple[int | None, int | None], int]:
-        """The time of each (epoch, step), for placing alerts."""
+        """Return the time of each (epoch, step), for placing alerts."""
         moments = [(report.epoch, report.step) for report in reports]
         return dict(zip(moments, self.times(reports), strict=True))

@@ -1,4 +1,4 @@
-"""One card with the run's verdict and a layer's course. It stays readable at 244 pixels."""
+"""A summary card with the run's verdict and a layer's history. It stays readable at 244 pixels."""
 
 import textwrap
 from collections.abc import Mapping, Sequence
@@ -29,7 +29,7 @@ from uniformity_monitor.rules._verdict import Quality, RunVerdict, run_verdict
 _WIDTH, _HEIGHT, _BANNER, _MARGIN = 420, 370, 52, 10
 _SHAPE = ("effective_rank", "spread", "uniformity", "modality_gap", "alignment")
 _UNCHARTED = ("mean_norm", "modality_gap")
-"""These have no axis that holds still."""
+"""These metrics have no fixed range to draw an axis for."""
 
 
 def summary_figure(
@@ -42,9 +42,9 @@ def summary_figure(
     caption: str = "",
     story: str = "",
 ) -> Figure:
-    """`verdict` is the whole run's, and by default that of `alerts` alone.
+    """Draw the summary card. `verdict` is the whole run's, and by default that of `alerts`.
 
-    A `caption` marks a picture that is not of the fit's course. The `story` tells of its resumes.
+    A `caption` marks a picture that is not of the fit. `story` describes the run's resumes.
     """
     now, figure = latest(reports), new_figure(_WIDTH, _HEIGHT, zoom=1.5)
     verdict = verdict or run_verdict(alerts)

@@ -13,10 +13,10 @@ _THUMBNAIL = (256, 256)
 
 
 def log_stepped_image(client: MlflowClient, run_id: str, picture: Any, key: str, step: int) -> None:
-    """`log_image(key=, step=)`, but without a draw from Python's global `random`.
+    """Do what `log_image(key=, step=)` does, without drawing from Python's global `random`.
 
-    Releases before 3.11 may name the file with one, which would move the user's augmentations.
-    Their files are written here, under the names that their image grid reads.
+    MLflow before 3.11 may name the file with such a draw, which would change the user's
+    augmentations. Its files are written here, under the names that its image grid reads.
     """
     import mlflow
     from PIL import Image
@@ -24,7 +24,7 @@ def log_stepped_image(client: MlflowClient, run_id: str, picture: Any, key: str,
     if tuple(map(int, mlflow.__version__.split(".")[:2])) >= (3, 11):
         client.log_image(run_id, picture, key=key, step=step, synchronous=True)
         return
-    # Their own stand-in for a slash is a #, at which their page cuts the picture's URL.
+    # Those releases replace a slash with #, at which their own page cuts the picture's URL.
     # A name that went on with two hexadecimal digits would be read as an escape in a URL.
     when = f"step%{step}%timestamp%{time.time_ns() // 1_000_000}%z{uuid.uuid4()}"
     stem, image = f"images/{key.replace('/', '-')}%{when}", Image.fromarray(picture)

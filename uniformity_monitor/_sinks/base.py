@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class Projected:
-    """Rows for the embedding projector."""
+    """Embeddings for TensorBoard's projector."""
 
     rows: NDArray[np.float32]
     columns: Mapping[str, Sequence[str]] = field(default_factory=dict)
@@ -31,13 +31,13 @@ Embeddings = Mapping[str, Projected]
 
 @dataclass(frozen=True)
 class Rewind:
-    """The run has gone back, and what an earlier attempt wrote beyond that is set aside."""
+    """The run has resumed from an earlier step, so what was logged after that step is void."""
 
     resume: Resume
     step: int
-    """The dashboards' step that it went back to."""
+    """The dashboards' step from which the run resumed."""
     scalars: Mapping[str, float]
-    """Those of the last check before it."""
+    """The scalars of the last check before that step."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -53,9 +53,9 @@ class Update:
     """Set in an update of its own, at step 0."""
     new_alerts: Sequence[Alert] = ()
     grounds: Grounds = field(default_factory=Grounds)
-    """What the monitor's verdict rests on, the new alerts too."""
+    """The grounds of the monitor's verdict, including the new alerts."""
     diagnosis: Diagnosis | None = None
-    """Set when a new one has been made."""
+    """Set when a new diagnosis has been made."""
     rewind: Rewind | None = None
     """Set in the first update after a resume."""
     story: str = ""
@@ -66,9 +66,9 @@ class Update:
     fault: str | None = None
     """The traceback of a check that failed."""
     stopped: bool = False
-    """True from that update on."""
+    """True from the update that announces the stop onwards."""
     evaluation: bool = False
-    """Whether it comes from outside training, and so must leave a fit's verdict as it is."""
+    """Whether the update comes from outside training, and so must not change a fit's verdict."""
     scalars: Mapping[str, float] = field(default_factory=dict)
     """Finite values by key. Empty under Lightning, whose loggers write the scalars."""
     pictures: Mapping[str, NDArray[np.uint8]] = field(default_factory=dict)
@@ -80,7 +80,7 @@ class Update:
 
 
 def scalars_of(reports: Mapping[str, Report], collapsed: Container[str] = ()) -> dict[str, float]:
-    """By logged key. Dashboards mangle what is not finite, so it stays out."""
+    """Return the finite metrics by logged key. Dashboards mangle values that are not finite."""
     return {
         f"{layer}/{name}": value
         for layer, report in reports.items()
@@ -90,6 +90,6 @@ def scalars_of(reports: Mapping[str, Report], collapsed: Container[str] = ()) ->
 
 
 class Sink(Protocol):
-    """It gets the updates in order, and may raise. A dashboard has a thread, and may block it."""
+    """Receives the updates in order, and may raise. A dashboard may block, on its own thread."""
 
     def write(self, update: Update) -> None: ...

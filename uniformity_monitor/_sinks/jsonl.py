@@ -48,7 +48,7 @@ def log_lines(
     baseline: Mapping[str, Report] | None = None,
     diagnosis: Diagnosis | None = None,
 ) -> str:
-    """Reports, alerts and a stop as JSONL text, which can be appended to earlier text."""
+    """Return reports, alerts and a stop as JSONL text, which can be appended to a log."""
     records: list[dict[str, object]] = [
         {"type": "baseline", "layer": layer, "report": report.to_dict()}
         for layer, report in (baseline or {}).items()
@@ -71,7 +71,7 @@ def _line(record: Mapping[str, object]) -> str:
 
 
 def _resume_line(resume: Resume, layers: Sequence[str]) -> str:
-    """What the lines before it hold of these layers, beyond the resume's moment, is set aside."""
+    """Return a line that voids what earlier lines hold of `layers` after the resumed step."""
     return _line({"type": "resume", "layers": list(layers), "resume": asdict(resume)})
 
 
@@ -93,14 +93,14 @@ class JsonlSink:
         self._unwritten = {str(k): str(v) for k, v in given if isinstance(v, str | int | float)}
 
     def begin_with(self, earlier: RunLog) -> None:
-        """A resumed run often logs to a new folder, where its log should be whole too."""
+        """Copy the earlier history into a new log, since a resumed run often has a new folder."""
         if self._is_new and earlier.history:
             resumes = "".join(_resume_line(each, []) for each in earlier.resumes)
             given = earlier.history, earlier.alerts, None, earlier.baseline, earlier.diagnosis
             append(self._path, resumes + log_lines(*given))
 
     def stop_reason(self) -> str | None:
-        """That of the attempt that wrote to it last, if it is a local file."""
+        """Return the stop reason that the log ends on, if the log is a local file."""
         with suppress(OSError, ValueError), warnings.catch_warnings():
             warnings.simplefilter("ignore")
             return read_log(Path(self._path)).stop_reason
@@ -129,7 +129,7 @@ def append(path: Path | str, text: str) -> None:
 
 
 def read_log(path: Path) -> RunLog:
-    """The run in the log at `path`. A line that a crash cut short is skipped with a warning."""
+    """Read the log at `path`. A line that a crash cut short is skipped with a warning."""
     log, damaged = RunLog(), []
     with path.open(encoding="utf-8-sig", errors="replace") as file:
         for number, line in enumerate(file, 1):
@@ -176,13 +176,13 @@ def _rewind(log: RunLog, resume: Resume, layers: Sequence[str]) -> None:
     log.alerts = [alert for alert in log.alerts if alert.layer not in layers or stands(alert)]
     if log.diagnosis and log.diagnosis.layer in layers and not stands(log.diagnosis):
         log.diagnosis = None
-    # Each of a run's monitors tells of the same resume.
+    # Each of a run's monitors logs the same resume.
     log.resumes += [resume] if resume not in log.resumes[-1:] else []
     log.stop_reason = None
 
 
 def _add_report(log: RunLog, layer: str, report: Report) -> None:
-    """A run that resumed from an earlier checkpoint replaces what was logged after it."""
+    """Add a report. It replaces any later ones, which a resume from a checkpoint has voided."""
 
     def superseded(entry: Report | Alert | Resume) -> bool:
         return order(entry.epoch, entry.step) >= order(report.epoch, report.step)
@@ -196,7 +196,7 @@ def _add_report(log: RunLog, layer: str, report: Report) -> None:
         if any(map(superseded, islice(filter(is_dated, reversed(reports)), 1))):
             reports[:] = [old for old in reports if not superseded(old)]
             log.alerts = [old for old in log.alerts if old.layer != layer or not superseded(old)]
-            # With no line for a resume, it is a new run in the old one's file.
+            # No resume was logged, so this is a new run in the old run's file.
             log.diagnosis, log.resumes = (
                 None,
                 [each for each in log.resumes if not superseded(each)],

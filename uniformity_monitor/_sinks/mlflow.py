@@ -30,7 +30,7 @@ if TYPE_CHECKING:
     from mlflow.entities import Run
 
 REPORTS_FOLDER = "uniformity_monitor/reports"
-"""Its files, joined in the order of their names, are the run's JSONL log."""
+"""The files in this folder, joined in the order of their names, are the run's JSONL log."""
 
 _NOTE = "mlflow.note.content"
 _TAG_ATTEMPTS = 3
@@ -53,7 +53,7 @@ class MLflowSink:
         self._client = client
         self._run_id = run_id
         self._prefix = prefix
-        # What has arrived. What a failed write left out goes with the next one.
+        # These track what MLflow has received, so that the next write makes up for a failed one.
         self._sent_tags: tuple[dict[str, str], RunVerdict] | None = None
         self._sent_texts: dict[str, str] = {}
         self._settings: Mapping[str, object] | None = None
@@ -74,7 +74,7 @@ class MLflowSink:
         monitor = safe_name(self._prefix + "-".join(update.layers))
         self._unsent_lines += update_lines(update)
         self._rewind = update.rewind or self._rewind
-        # The most useful comes first, since the wait at the end of a run is short.
+        # The tags come first, since they matter most and the wait at the end of a run is short.
         self._write_tags(replace(update, rewind=self._rewind))
         if self._rewind:
             self._attempt, self._rewind = self._attempt_after(self._rewind, update), None
@@ -126,12 +126,12 @@ class MLflowSink:
             self._client.log_batch(self._run_id, metrics, synchronous=True)
 
     def _key(self, key: str) -> str:
-        """The prefix is added after renaming, as Lightning's logger adds it to the scalars."""
+        """Return a safe key. The prefix is added after renaming, as Lightning's logger adds it."""
         renamed = self._prefix + safe_key(key)
         return renamed if survives_mlflow_logger(renamed, "") else safe_key(renamed)
 
     def _attempt_after(self, rewind: Rewind, update: Update) -> _Attempt | None:
-        """Points cannot be removed, so curves that overlap an earlier attempt's get a copy."""
+        """Start a numbered copy of the curves if old ones overlap. MLflow cannot delete points."""
         key = f"{update.layers[0]}/collapsed"
         # A framework's logger may already have written this check.
         points = self._client.get_metric_history(self._run_id, self._key(key))
@@ -143,7 +143,7 @@ class MLflowSink:
         return _Attempt(number, max(later))
 
     def _write_log(self, monitor: str) -> None:
-        """Artifacts cannot be appended to, so each update is a file, named by its time."""
+        """Write the new lines as a file named by the time, since MLflow cannot append to one."""
         if not self._unsent_lines:
             return
         if self._last_stamp is None:
@@ -154,7 +154,7 @@ class MLflowSink:
         self._unsent_lines = ""
 
     def _latest_stored_stamp(self) -> int:
-        """A run may resume on a machine whose clock is behind."""
+        """Return the newest log file's timestamp, since this machine's clock may be behind it."""
         files = self._client.list_artifacts(self._run_id, REPORTS_FOLDER)
         stamps = [file.path.rpartition("/")[2].partition("-")[0] for file in files]
         return max((int(stamp) for stamp in stamps if stamp.isdigit()), default=0)
@@ -194,13 +194,13 @@ class MLflowSink:
 
 
 def _scalars(update: Update) -> dict[str, float]:
-    """From its reports, since it has none where the framework writes them."""
+    """Compute the scalars from the reports, since an update has none if a framework logs them."""
     collapsed = {a.layer for a in open_alerts(update.grounds.alerts) if a.severity == "critical"}
     return scalars_of(update.reports, collapsed)
 
 
 def from_argument(run: Run | str, _: ExitStack) -> MLflowSink:
-    """A sink for a run, or a run's id, on the current tracking server."""
+    """Return a sink for a run, or a run's id, on the current tracking server."""
     require_extra("mlflow", "mlflow", "mlflow=")
     from mlflow import MlflowClient
 
@@ -215,7 +215,7 @@ def from_logger(logger: Any, prefix: str) -> MLflowSink:
 
 
 def from_trainer_callback(_: Any, resources: ExitStack) -> MLflowSink | None:
-    """The Hugging Face Trainer's callback has started the active run, if there is one."""
+    """Return a sink for the active run, if the Hugging Face Trainer's callback has started one."""
     import mlflow
 
     run = mlflow.active_run()

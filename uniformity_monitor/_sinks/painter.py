@@ -18,7 +18,7 @@ _MOST_PROCESSES = 4
 
 
 class Painter:
-    """The drawing processes, which all monitors share. They last while one is in `session`."""
+    """The drawing processes, which all monitors share. They run while any `session` is open."""
 
     def __init__(self) -> None:
         self._processes: list[subprocess.Popen[bytes]] = []
@@ -36,7 +36,7 @@ class Painter:
                 self._stop_processes()
 
     def expect(self, jobs: int) -> None:
-        """Start enough processes. On the training thread, so that no loader forks meanwhile."""
+        """Start enough processes. Call on the training thread, so no loader forks meanwhile."""
         cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
         wanted = min(1 + jobs // _JOBS_FOR_A_PROCESS, cores or 1, _MOST_PROCESSES)
         # In a frozen program, sys.executable is that program.
@@ -47,7 +47,7 @@ class Painter:
                 return
 
     def draw(self, jobs: Mapping[str, Job]) -> dict[str, Any]:
-        """Each job's pixels, or the error that it raised."""
+        """Return each job's pixels, or the error that it raised."""
         with self._busy:
             processes, items = list(self._processes), list(jobs.items())
             if processes and jobs:
@@ -68,7 +68,7 @@ class Painter:
 
 @cache
 def painter_of(process_id: int) -> Painter:
-    """By process, since a forked rank must not write to its parent's pipes."""
+    """Return this process's painter. A forked rank must not write to its parent's pipes."""
     return Painter()
 
 
@@ -81,14 +81,14 @@ def _start() -> "subprocess.Popen[bytes]":
         stdout=subprocess.PIPE,
         stderr=subprocess.DEVNULL,
         env=os.environ | {"PYTHONPATH": paths, "OMP_NUM_THREADS": "1", "MPLBACKEND": "agg"},
-        # Out of reach of Ctrl-C, after which the last pictures are still drawn.
+        # Ctrl-C must not reach the process, since the last pictures are drawn after it.
         start_new_session=True,
     )
 
 
 def _exchange(processes: list[Any], items: list[tuple[str, Job]]) -> dict[str, Any]:
     for index, process in enumerate(processes):
-        # In runs, since a layer's pictures differ in cost and share their reports.
+        # Each gets a contiguous slice, since a layer's pictures differ in cost and share reports.
         start, stop = (len(items) * end // len(processes) for end in (index, index + 1))
         pickle.dump(items[start:stop], process.stdin)
         process.stdin.flush()
@@ -96,9 +96,9 @@ def _exchange(processes: list[Any], items: list[tuple[str, Job]]) -> dict[str, A
 
 
 def serve() -> None:
-    """The other process: jobs from its input, until that ends."""
+    """Run in a drawing process: draw the jobs from standard input until it ends."""
     answers, sys.stdout = sys.stdout.buffer, sys.stderr
-    # Now, while the first check is still being measured.
+    # Import now, while the first check is still being measured.
     import uniformity_monitor._plots  # noqa: F401
 
     with suppress(EOFError):
@@ -121,7 +121,7 @@ def _draw(items: list[tuple[str, Job]]) -> dict[str, Any]:
 
 @cache
 def _no_fork() -> threading.Lock:
-    """Held while drawing: a forked loader worker must not inherit matplotlib's own lock."""
+    """Return the lock to hold while drawing, so that no fork inherits matplotlib's own lock."""
     lock = threading.Lock()
     if hasattr(os, "register_at_fork"):
         os.register_at_fork(

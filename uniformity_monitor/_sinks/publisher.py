@@ -32,7 +32,7 @@ _CLOSING_SECONDS = 20.0
 
 
 class Publisher:
-    """One thread sees to the drawing, and each sink has its own, so a dead one holds up none."""
+    """Draws on one thread and writes to each sink on another, so a dead sink delays no other."""
 
     def __init__(self, sinks: Sinks, faults: Faults) -> None:
         self._faults = faults
@@ -51,7 +51,7 @@ class Publisher:
         self._painter, self._session = painter_of(os.getpid()), ExitStack()
 
     def begin_with(self, earlier: RunLog) -> None:
-        """Take what was recorded before this run's first check."""
+        """Pass the log what was recorded before this run's first check."""
         if self._log:
             with self._faults.contained(_WRITING_THE_LOG):
                 self._log.begin_with(earlier)
@@ -61,7 +61,7 @@ class Publisher:
 
     def publish(self, update: Update, scene: Scene) -> None:
         if self._log:
-            # At once, so that a crash loses nothing.
+            # The log is written at once, so that a crash loses nothing.
             with self._faults.contained(_WRITING_THE_LOG):
                 self._log.write(update)
         if not self._sinks:
@@ -75,7 +75,7 @@ class Publisher:
         if first:
             self._session.enter_context(self._painter.session())
         if jobs or update.baseline:
-            # Early, so that the first check need not wait for matplotlib's import.
+            # Start early, so that the first check need not wait for matplotlib's import.
             self._painter.expect(len(jobs))
         keeping_up = self._drawing.wait(_UNDRAWN_CHECKS)
         self._drawing.submit(partial(self._draw_and_send, update, jobs if keeping_up else {}))
@@ -151,5 +151,5 @@ class Publisher:
 
 
 def _opens_at_step_zero(sink: Sink) -> bool:
-    """Whether its pictures would seem to be missing without the baseline's."""
+    """Return whether the dashboard first shows step 0, and so needs the baseline's pictures."""
     return getattr(sink, "opens_at_step_zero", False)

@@ -43,16 +43,16 @@ class Sinks:
     """Where one run writes."""
 
     dashboards: Mapping[str, Sink] = field(default_factory=dict)
-    """By the name that a warning gives them."""
+    """The sinks, by the name that a warning gives them."""
     log: str | None = None
     take_scalars: bool = True
     """False where the framework's own loggers write the scalars."""
     hyperparameters: Mapping[str, object] = field(default_factory=dict)
-    """The run's own, which tell it from the others of a sweep."""
+    """The run's hyperparameters, which tell it from the other runs of a sweep."""
 
 
 def from_arguments(arguments: Mapping[str, Any], resources: ExitStack) -> dict[str, Sink]:
-    """A sink for each of a monitor's arguments that names a dashboard."""
+    """Return a sink for each of a monitor's arguments that names a dashboard."""
     return {
         dashboard.title: dashboard.module.from_argument(arguments[name], resources)
         for name, dashboard in DASHBOARDS.items()

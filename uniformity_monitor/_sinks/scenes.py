@@ -1,4 +1,4 @@
-"""Which pictures an update gets, and the few reports that each needs."""
+"""Choose the pictures for an update, and the few reports that each picture needs."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -14,12 +14,12 @@ from uniformity_monitor.rules._verdict import Grounds, RunVerdict, of_the_fit, r
 
 _SPECTRA, _CHECKS = 11, 200
 _FULLY_DRAWN = 6
-"""Layers after these get their slower pictures at the first check, and then only with an alert."""
+"""Layers beyond this many get their slow pictures at the first check, then only with an alert."""
 
 
 @dataclass(frozen=True)
 class Scene:
-    """What the pictures are of. The alerts and the stop are those of all the run's monitors."""
+    """What the pictures show. The alerts and the stop are those of all the run's monitors."""
 
     history: Mapping[str, Sequence[Report]] = field(default_factory=dict)
     baseline: Mapping[str, Report] = field(default_factory=dict)
@@ -35,7 +35,7 @@ class Scene:
 
 
 def jobs_for(update: Update, scene: Scene, *, overview: bool) -> dict[str, Job]:
-    """The spectrum at every check. The slower pictures of the whole run, only now and then."""
+    """Return the drawing jobs: the spectrum and, with `overview`, the slower whole-run pictures."""
     jobs: dict[str, Job] = {}
     for layer, report in update.baseline.items():
         jobs |= _layer_jobs(layer, [report], Scene(), spectrum=True, caption="Before training")
@@ -80,7 +80,7 @@ def _layer_jobs(
 
 
 def _evaluation_job(layer: str, reports: Sequence[Report], scene: Scene) -> Job:
-    """A card that cannot be taken for a fit's."""
+    """Return the job for an evaluation's summary, captioned so that it is not taken for a fit's."""
     alerts = snapshot_alerts(layer, reports[-1])
     verdict = run_verdict(alerts)
     caption = f"Evaluation: {verdict.headline.lower()}"
@@ -89,7 +89,7 @@ def _evaluation_job(layer: str, reports: Sequence[Report], scene: Scene) -> Job:
 
 
 def _subsample(reports: Sequence[Report], most: int, alerts: Sequence[Alert] = ()) -> list[Report]:
-    """Evenly spaced checks, and those of the alerts."""
+    """Return about `most` evenly spaced reports, and those at which the alerts were raised."""
     if len(reports) <= most or not is_dated(reports[-1]):
         return list(reports)
     chosen = {round(index * (len(reports) - 1) / (most - 1)) for index in range(most)}

@@ -26,7 +26,7 @@ _LONGEST_TAG = 5000
 
 
 def alert_log(alerts: Sequence[Alert], stop_reason: str | None, story: str) -> str:
-    """In short lines, since MLflow's viewer does not wrap them."""
+    """Return the alerts as text in short lines, since MLflow's viewer does not wrap."""
     entries = [(f"[{alert.severity}] {headline(alert)}", alert.message) for alert in alerts]
     if story:
         entries.append(("[resumed]", story))
@@ -43,7 +43,7 @@ def headline(alert: Alert) -> str:
 
 
 def own_tags(update: Update, prefix: str, stop_reason: str | None) -> dict[str, str]:
-    """The tags as far as this monitor knows."""
+    """Return the tags that follow from this monitor alone."""
     tags: dict[str, str] = {
         _LAYER_STATUS + safe_name(prefix + layer): update.grounds.status_of(layer)
         for layer in update.layers
@@ -74,7 +74,7 @@ def holds_a_fit(stored: Mapping[str, str]) -> bool:
 def tag_changes(
     stored: Mapping[str, str], own: Mapping[str, str], update: Update
 ) -> dict[str, str | None]:
-    """What to set, or with None to delete, so that the run's tags speak for all its monitors."""
+    """Return the tags to set, or with None to delete, so that they cover all the run's monitors."""
     if update.evaluation and holds_a_fit(stored):
         return {k: v for k, v in own.items() if k.startswith(_EVALUATION) and v != stored.get(k)}
     wanted: dict[str, str | None] = {**stored, **own}
@@ -87,7 +87,7 @@ def tag_changes(
     elif _FIRST_ALERT in stored:
         wanted[_FIRST_ALERT] = stored[_FIRST_ALERT]
     statuses = [value or "" for key, value in wanted.items() if key.startswith(_LAYER_STATUS)]
-    # A stop that this monitor made, and no longer knows of, was set aside by a resume.
+    # If this monitor made the stop and no longer has it, the run has been resumed since.
     if _STOP_REASON not in own and (owns_stop or "collapsed" not in statuses):
         wanted[_STOP_REASON] = None
     wanted[_STATUS] = worst(statuses, stopped=bool(wanted.get(_STOP_REASON)))
@@ -107,7 +107,7 @@ def _read_ownership(stored: Mapping[str, str], layers: Sequence[str]) -> tuple[b
 
 
 def description_with_verdict(note: str, tags: Mapping[str, str | None], verdict: RunVerdict) -> str:
-    """A run's description in Markdown: the user's own text, and a paragraph with the verdict."""
+    """Return the run's description in Markdown: the user's own text, and then the verdict."""
     status = str(tags[_STATUS])
     elsewhere = [
         k.removeprefix(_LAYER_STATUS)

@@ -58,7 +58,7 @@ class TensorBoardSink:
         writer.flush()
 
     def _overwrite_earlier_attempt(self, rewind: Rewind, update: Update) -> None:
-        """TensorBoard drops all that a tag holds from a new point's step on."""
+        """Write at the resumed step, since TensorBoard then drops a tag's later points."""
         tags = [f"{layer}/alerts" for layer in update.layers]
         if after := rewind.resume.after:
             text = f"{_code_span(str(rewind.resume))}\n\nThat attempt: {_code_span(after)}"
@@ -89,7 +89,7 @@ class TensorBoardSink:
             )
 
     def _group_scalars(self) -> None:
-        """A run has one custom layout and the last one wins, so leave the user's own in place."""
+        """Add the custom layout unless the run has one, since the last layout replaces others."""
         self._writer.flush()
         folder = getattr(self._writer, "log_dir", None) or self._writer.logdir
         for path in Path(folder).glob("events.out.tfevents.*"):
@@ -100,7 +100,7 @@ class TensorBoardSink:
 
 
 def last_step_in(folder: str) -> int:
-    """Of any monitor's curves in the folder's event files, or -1."""
+    """Return the last step of any monitor's curves in the folder's event files, or -1."""
     from tensorboard.compat.proto.event_pb2 import Event
 
     last = -1
@@ -134,7 +134,7 @@ def from_trainer_callback(callback: Any, _: ExitStack) -> TensorBoardSink | None
 
 
 def _resized_for_card(picture: Any) -> Any:
-    """TensorBoard shrinks a picture by dropping pixels. This makes each stroke two pixels wide."""
+    """Resize a picture so that no stroke is lost when TensorBoard drops pixels to shrink it."""
     height, width, _ = picture.shape
     if width <= 2 * _CARD_WIDTH:
         return picture
@@ -143,7 +143,7 @@ def _resized_for_card(picture: Any) -> Any:
 
 
 def _texts(update: Update) -> dict[str, str]:
-    """Markdown by tag. TensorBoard keeps one text for a tag and step, so alerts are joined."""
+    """Return Markdown by tag. Alerts are joined, as TensorBoard keeps one text per tag and step."""
     paragraphs: dict[str, list[str]] = {}
     for alert in update.new_alerts:
         paragraphs.setdefault(f"{alert.layer}/alerts", []).append(
@@ -162,6 +162,6 @@ def _texts(update: Update) -> dict[str, str]:
 
 
 def _code_span(text: str) -> str:
-    """`text` as a code span, in which nothing is markup and, unlike in a block, lines wrap."""
+    """Return `text` as a code span, in which nothing is markup and, unlike a block, lines wrap."""
     fence = "`" * (1 + max(map(len, re.findall("`+", text)), default=0))
     return f"{fence} {' '.join(text.split())} {fence}"

@@ -39,7 +39,7 @@ class WandbSink:
         self._defined: set[str] = set()
         self._waiting: deque[Row] = deque()
         self._joined: tuple[int, int] | None = None
-        """The run's step and the monitor's, of the last row that joined one of the user's."""
+        """The run's step and the monitor's step when an update was last added to a user's row."""
 
     def write(self, update: Update) -> None:
         self._stop_reason = update.stop_reason or (self._stop_reason if update.stopped else None)

@@ -20,7 +20,7 @@ class Worker:
 
     @property
     def backlog(self) -> int:
-        """The jobs that are waiting or running."""
+        """The number of jobs that are waiting or running."""
         return len(self._jobs)
 
     def submit(self, job: Callable[[], None]) -> None:
@@ -30,7 +30,7 @@ class Worker:
                 threading.Thread(target=self._run, name="uniformity_monitor", daemon=True).start()
 
     def wait(self, backlog: int = 0) -> bool:
-        """Wait until at most `backlog` jobs are left. False if one stalls, or had already."""
+        """Wait until at most `backlog` jobs are left. Return False if a job has stalled."""
         with self._changed:
             while len(self._jobs) > backlog:
                 if self._stalled_at == self._finished or not self._changed.wait(self._patience):

@@ -1,1 +1,1 @@
-"""Reports in words and tables. It needs neither torch nor matplotlib."""
+"""Reports as text and tables. This package needs neither torch nor matplotlib."""

@@ -25,14 +25,14 @@ _COUNTS = ("zero_rows", "non_finite_rows", "skipped_batches")
 
 
 def number(value: float | None) -> str:
-    """A metric, to the digits that matter."""
+    """Format a metric with four significant digits, or as a whole number if it is large."""
     if value is None:
         return ""
     return f"{value:.0f}" if abs(value) >= 1000 else f"{value + 0.0:.4g}"
 
 
 def shown(report: Measurement, metric: str) -> str:
-    """With no usable row, a report holds a single point's values, which nobody measured."""
+    """Format one metric. A report with no usable row holds placeholders, which are not shown."""
     if metric in report.metrics and not report.n_samples and metric not in _COUNTS:
         return "not finite" if count(report, "non_finite_rows") else "no rows"
     return number(report.metrics.get(metric))
@@ -44,7 +44,7 @@ def aligned(rows: Rows) -> str:
 
 
 def status_alone(report: Measurement) -> Status:
-    """As far as one report tells, with no history."""
+    """Return the status that one report shows without a history."""
     return run_verdict(snapshot_alerts("", report)).status
 
 
@@ -54,7 +54,7 @@ def metrics_text(report: Measurement) -> str:
 
 
 def group_rows(report: Measurement) -> Rows:
-    """A header and every group, the tightest first; or nothing."""
+    """Return a header and a row for each group, the lowest spread first, or [] if it has none."""
     groups = sorted(report.groups, key=lambda g: math.inf if g.spread is None else g.spread)
     rows = [
         (g.name, f"{g.n_samples:,}", *map(number, (g.spread, g.rank, g.quality))) for g in groups
@@ -63,7 +63,7 @@ def group_rows(report: Measurement) -> Rows:
 
 
 def verdict_text(report: Measurement, name: str = "", alerts: Sequence[Alert] | None = None) -> str:
-    """From the `alerts`, or else from the report alone."""
+    """Format the verdict that follows from `alerts`, or else from the report alone."""
     headline, *reasons = _verdict(report, name, alerts)
     return "\n".join([headline, *(textwrap.indent(textwrap.fill(r, 78), "  ") for r in reasons)])
 
@@ -108,7 +108,7 @@ def _size(report: Measurement) -> str:
 
 
 def _rows(report: Measurement) -> Rows:
-    # Quality first, since it says most.
+    # Quality comes first, since it is the most informative.
     names = sorted(report.metrics, key=lambda name: name not in QUALITIES)
     references = report.reference if report.n_samples else {}
     rows = [(name, shown(report, name), number(references.get(name))) for name in names]
@@ -118,7 +118,7 @@ def _rows(report: Measurement) -> Rows:
 def _verdict(
     report: Measurement, name: str = "", alerts: Sequence[Alert] | None = None
 ) -> list[str]:
-    """A headline, and the reasons for it."""
+    """Return the verdict's headline, followed by the reasons for it."""
     try:
         alerts = snapshot_alerts(name, report) if alerts is None else alerts
     except KeyError as error:

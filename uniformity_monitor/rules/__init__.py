@@ -32,7 +32,7 @@ __all__ = [
 
 
 def default_rules() -> list[Rule]:
-    """The rules that a monitor uses unless it is given others."""
+    """Return the rules that a monitor uses unless it is given others."""
     return [
         NonFinite(),
         Degraded(),
@@ -52,7 +52,7 @@ def replay(
     *,
     baseline: Measurement | None = None,
 ) -> list[Alert]:
-    """The alerts that `rules` raise on one layer's reports, oldest first, if nothing stops."""
+    """Return the alerts that `rules` raise on one layer's reports, if nothing stops the run."""
     rules = default_rules() if rules is None else list(rules)
     seen: list[Measurement] = []
     track = Track(seen, baseline)

@@ -1,4 +1,4 @@
-"""What an alert tells the user to check. Why a run went wrong is for a diagnosis to measure."""
+"""The things that an alert tells the user to check. Measuring the cause is a diagnosis's job."""
 
 from collections.abc import Mapping, Sequence
 from typing import Literal

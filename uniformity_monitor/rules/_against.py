@@ -1,4 +1,4 @@
-"""The verdict on one matrix beside the same samples' earlier one."""
+"""Judge a matrix of embeddings against an earlier matrix of the same samples."""
 
 import math
 from dataclasses import replace
@@ -32,11 +32,11 @@ _LOST_ROWS = (
     (NonFinite.name, "non_finite_rows", "hold NaN or infinity"),
     (RepeatedRows.name, "zero_rows", "are zero"),
 )
-"""No measure of quality or shape includes such rows, so they are counted."""
+"""Metrics of quality and shape leave out such rows, so the rows are counted instead."""
 
 
 def alerts_against(layer: str, report: Measurement, baseline: Measurement) -> list[Alert]:
-    """As for a fine-tune that began at the baseline, and has stayed at the report for good."""
+    """Return the alerts of a fine-tune that began at `baseline` and has stayed at `report`."""
     checks = range(1, 2 * (WARMUP + PATIENCE))
     history = History(
         (replace(report, epoch=n) for n in checks), _as_pretrained_baseline(baseline, report)
@@ -46,7 +46,7 @@ def alerts_against(layer: str, report: Measurement, baseline: Measurement) -> li
     run = run_state(history)
     for rule in rules:
         found, alone = rule(history), alerts.get(rule.name)
-        # Only a quality that holds outweighs a shape that is collapsed on its own.
+        # A report that is collapsed on its own stays critical, unless quality has held.
         stands = alone and alone.severity == "critical" and not quality_holds(run)
         if found and (found.severity == "critical" or not stands):
             message = facts_of(found)
@@ -75,7 +75,7 @@ def _why_no_harm_could_show(run: RunState) -> str:
 
 
 def _as_pretrained_baseline(baseline: Measurement, report: Measurement) -> Measurement:
-    """Another model owes the baseline neither its scale, nor more rank than it has room for."""
+    """Adjust the baseline, since another model need not match its scale or exceed its own width."""
     adjusted = {
         "mean_norm": report.metrics["mean_norm"],
         RANK: min(baseline.metrics[RANK], max(isotropic_rank(report), 1)),

@@ -1,4 +1,4 @@
-"""Complete collapse: every input maps to one point, or a shared mean swamps the differences."""
+"""Complete collapse: every input maps to one point, or a shared mean hides the differences."""
 
 from __future__ import annotations
 
@@ -51,7 +51,7 @@ from uniformity_monitor.rules._warmup import has_been_spread_out, is_gaining
 
 
 def describe(report: Measurement, level: float | None = None) -> str:
-    """The numbers that show a complete collapse."""
+    """Return the numbers that show a complete collapse, as text."""
     if is_zero(report):
         return f"{count(report, 'zero_rows')} of {rows_seen(report)} rows are zero"
     fallen = f", down from {level:.2g}" if level else ""
@@ -68,12 +68,12 @@ def _problem(run: RunState, lead: str = "", *, severe: bool = True) -> Problem:
 
 
 def _one_class_explains(rule: CompleteCollapse, run: RunState) -> bool:
-    """A class that holds most rows draws together first, before a rare one is told from it."""
+    """Return whether a dominant class, which contracts before rare ones separate, is the cause."""
     has_room = run.now("spread") >= rule.fall * room_for_spread(run.report)
     return has_dominant_class(run.report) and has_room and not has_knn_accuracy_dropped(run)
 
 
-# The state.
+# Each of these detects a problem at the latest check.
 
 
 def _one_point(rule: CompleteCollapse, run: RunState, was_warned: bool) -> Problem | None:
@@ -90,7 +90,7 @@ def _fallen(rule: CompleteCollapse, run: RunState, was_warned: bool) -> Problem 
     now, level = run.report, run.past.best["spread"]
     if not is_measurable(now) or not level:
         return None
-    # Under a large mean, a sound layer's spread wavers more.
+    # With a large shared mean, a healthy layer's spread fluctuates more.
     drop = 1 - (rule.fall if level >= WIDE_SPREAD else rule.fall**2)
     lost = 1 - run.now("spread") / level
     learning = _one_class_explains(rule, run) and are_labels_learnt(run, run.start)
@@ -128,11 +128,11 @@ def _shrunk(rule: CompleteCollapse, run: RunState, was_warned: bool) -> Problem 
     )
 
 
-# The stop.
+# Each of these returns the factor on the rule's patience before the run is stopped.
 
 
 def _unless_growing(rule: CompleteCollapse, run: RunState) -> float:
-    """A deep network grows out of a point, as BatchNorm's statistics or LayerScale's weights do."""
+    """A deep network can start as one point, until BatchNorm or LayerScale has adapted."""
     return NEVER if is_gaining(run) and not has_been_spread_out(run) else 1
 
 
@@ -140,7 +140,7 @@ def _once_it_had_time(rule: CompleteCollapse, run: RunState) -> float:
     is_young = run.age < 2 * rule.warmup
     if not has_been_spread_out(run) and (is_young or run.is_rising("spread")):
         return NEVER
-    # Hard mining draws all rows together at first, while it sorts them.
+    # Hard-negative mining first draws all embeddings together, while it learns to order them.
     return NEVER if is_young and has_gained_quality(run, BY_LABELS) else 1
 
 
@@ -148,11 +148,11 @@ def _unless_harmless(rule: CompleteCollapse, run: RunState) -> float:
     if run.pretrained:
         excused = is_finetune_without_quality(run) or quality_holds(run)
     elif run.past.best["spread"] < WIDE_SPREAD:
-        # The level may be an untrained network's, which dips as it starts to learn.
+        # The reference may be an untrained network's spread, which dips as learning starts.
         excused = run.age < 2 * rule.warmup or is_gaining(run)
     else:
         excused = run.spaced_checks < rule.warmup
-    # A shared mean can be of use: under a dot product it is an item's popularity.
+    # A shared mean can be useful: under a dot product it encodes an item's popularity.
     is_of_use = has_gained_quality(run) and "alignment" not in run.report.metrics
     if excused or is_of_use or _one_class_explains(rule, run):
         return NEVER
@@ -160,7 +160,7 @@ def _unless_harmless(rule: CompleteCollapse, run: RunState) -> float:
 
 
 def _only_while_sinking(rule: CompleteCollapse, run: RunState) -> float:
-    """A slow start looks the same for as long as it stands still."""
+    """Stop only while the metrics keep falling, since a slow start also looks collapsed."""
     # Under a small spread, the centred effective rank falls in a healthy start too.
     followed = ("spread", RANK) if is_spread_out(run.report) else ("spread",)
     sinking = any(map(run.is_sinking, followed)) and not is_gaining(run)
@@ -178,14 +178,14 @@ _CONDITIONS = {
 
 @dataclass(frozen=True, kw_only=True)
 class CompleteCollapse(Conditional):
-    """The output is one point, or its spread has sunk and is not coming back.
+    """The output is one point, or its spread has fallen and is not recovering.
 
     Attributes:
         floor: A spread below this is collapsed.
-        fall: The share of its level below which spread has collapsed.
-        patience: The bad checks in a row that make an alert critical. A run that is mending gets
+        fall: A spread below this share of the best spread so far is collapsed.
+        patience: The bad checks in a row that make an alert critical. A recovering run gets
             twice as many.
-        warmup: A layer that has never opened out gets twice so many checks to do so.
+        warmup: A layer that has looked collapsed from the start gets twice this many checks.
     """
 
     name: ClassVar[str] = "complete_collapse"

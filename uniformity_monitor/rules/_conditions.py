@@ -1,4 +1,4 @@
-"""The two layers of a built-in rule: what is wrong with a layer now, and whether to stop for it."""
+"""The base of the built-in rules, which detect problems and then decide whether to stop."""
 
 from __future__ import annotations
 
@@ -27,9 +27,9 @@ class Problem:
     metric: str
     description: str
     level: float | None = None
-    """What the metric fell from, if it is wrong for having fallen."""
+    """The reference value that the metric fell from, if the problem is a fall."""
     is_severe: bool = True
-    """Whether it is past the line for a stop, and not only that for a warning."""
+    """Whether the metric is past the threshold for a stop, and not only that for a warning."""
     note: str = ""
     """A sentence that follows the numbers."""
     to_check: tuple[str, ...] | None = None
@@ -39,16 +39,16 @@ class Problem:
 @dataclass(frozen=True)
 class Condition:
     detect: Callable[[Any, RunState, bool], Problem | None]
-    """From the rule, the course, and whether the condition held at the check before."""
+    """Takes the rule, the run's state, and whether this condition already has an open warning."""
     patience: Callable[[Any, RunState], float] = lambda rule, run: NEVER
-    """How many times the rule's patience a grave trouble must last. All exemptions are here."""
+    """The factor on the rule's patience for a severe problem. Every exemption is made here."""
     steps_apart: int = STEPS_APART
 
 
 def warning_threshold(drop: float, *, was_warned: bool) -> float:
-    """The share of a level whose loss is warned, where `loss` would stop the run.
+    """Return the relative drop that raises a warning, given the `drop` that stops the run.
 
-    Once it has been, the measure must come halfway back from there.
+    An open warning ends only when the metric has come halfway back from that threshold.
     """
     return WARNING_SHARE * drop / (2 if was_warned else 1)
 
@@ -65,24 +65,24 @@ def _longer(streak: Streak | None, report: Measurement) -> Streak:
 
 @dataclass(frozen=True)
 class RuleState:
-    """What a rule makes of one check."""
+    """What a rule has found at one check."""
 
     run: RunState
     problems: Mapping[str, Problem] = field(default_factory=dict)
-    """By condition."""
+    """The problems by the name of their condition."""
     warned: Streak | None = None
-    """The checks in a row with any trouble. It does not begin while the layer is opening out."""
+    """The consecutive checks with a problem. It does not begin while the layer is warming up."""
     severe: Mapping[str, Streak] = field(default_factory=dict)
 
 
 class Conditional:
-    """A rule that is a table of conditions. Of equally severe ones, the first speaks."""
+    """A rule made of a table of conditions. Of equally severe ones, the first is reported."""
 
     conditions: ClassVar[Mapping[str, Condition]]
     title: ClassVar[str]
     name: ClassVar[str]
     drop_prefix: ClassVar[str] = ""
-    """What introduces the layer's loss of quality, where the trouble is only a part's."""
+    """The words before the whole layer's drop in quality, if the problem is only in a part."""
     patience: int
     warmup: int
 
@@ -109,14 +109,14 @@ class Conditional:
         return is_measurable(report)
 
     def has_problem(self, history: Sequence[Measurement]) -> bool:
-        """Whether anything is wrong with the layer, alert or no alert."""
+        """Return whether any condition holds at the latest check, even if it raises no alert."""
         return bool(History.of(history).folded(self, _step).problems)
 
 
 def problems_at(
     rule: Conditional, run: RunState, already_warned: Container[str] = ()
 ) -> dict[str, Problem]:
-    """The state: what is wrong now, by condition. `told` are those with an open warning."""
+    """Return the problems by condition. `already_warned` names those with an open warning."""
     found = {
         name: each.detect(rule, run, name in already_warned)
         for name, each in rule.conditions.items()
@@ -131,7 +131,7 @@ def _step(
     before = before or RuleState(run)
     problems = problems_at(rule, run, before.problems if before.warned else ())
     if before.warned and is_measurable(report) and not rule.can_judge(report):
-        # The layer has become too bad to read, which ends no trouble.
+        # The layer has become too collapsed for this rule to judge, so its problems still stand.
         problems = {**before.problems, **problems}
     if not problems or (before.warned is None and is_warming_up(run, rule.warmup)):
         return RuleState(run, problems)
@@ -144,7 +144,7 @@ def _step(
 
 
 def _has_lasted(rule: Conditional, state: RuleState, name: str) -> bool:
-    """The stop: a grave trouble has lasted, and nothing excuses it."""
+    """Return whether a severe problem has lasted long enough to stop the run."""
     streak, condition, run = state.severe.get(name), rule.conditions[name], state.run
     if streak is None:
         return False

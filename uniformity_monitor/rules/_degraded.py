@@ -23,7 +23,7 @@ from uniformity_monitor.rules._warmup import is_gaining
 
 
 def _lost(rule: Degraded, run: RunState, was_warned: bool) -> Problem | None:
-    # Either tower may be at fault when they lose each other, so the pair's own report tells it.
+    # A drop in pair retrieval may be either tower's fault, so only the joint report tells of it.
     own = [drop for drop in quality_drops(run) if drop.metric != "pair_retrieval"]
     line = warning_threshold(rule.loss, was_warned=was_warned)
     found = [
@@ -35,7 +35,7 @@ def _lost(rule: Degraded, run: RunState, was_warned: bool) -> Problem | None:
 
 
 def _unless_starting_to_learn(rule: Degraded, run: RunState) -> float:
-    """A network often loses what its random weights scored, before it has learnt anything."""
+    """A network often loses what its random weights scored before it has learnt anything."""
     lost = [drop for drop in quality_drops(run) if drop.exceeds(rule.loss)]
     only_untrained_level = all(drop.from_baseline and not drop.must_keep for drop in lost)
     return NEVER if only_untrained_level and is_gaining(run) else 1
@@ -52,7 +52,7 @@ class Degraded(Conditional):
         loss: The share of the baseline's quality whose loss is critical. It is twice this from the
             run's best level, and from what an untrained network scored.
         patience: The bad checks in a row that make an alert critical.
-        warmup: The checks that a layer gets to open out, or twice that if it is untrained.
+        warmup: The checks that a layer gets to warm up, or twice that if it is untrained.
     """
 
     name: ClassVar[str] = "degraded"

@@ -53,7 +53,7 @@ from uniformity_monitor.rules._warmup import has_been_spread_out, is_gaining
 
 
 def describe(report: Measurement, level: float | None = None) -> str:
-    """The numbers that show a dimensional collapse."""
+    """Return the numbers that show a dimensional collapse, as text."""
     fallen = f", down from {level:.3g}" if level else ""
     return (
         f"the centred effective rank is {report.metrics[RANK]:.3g}{fallen} (isotropic data would "
@@ -73,12 +73,12 @@ def _highest(run: RunState) -> float:
 
 
 def _reference_rank(run: RunState) -> Level:
-    """An early level counts too, unless the way it was left is how an untrained network settles."""
+    """Return the trained rank, or a higher early one unless it fell as an untrained one does."""
     trained, early = run.past.trained_rank, run.past.early_rank
     if early.report is None or early.value <= trained.value:
         return trained
     if "alignment" in early.report.metrics:
-        # Views also close as rows lose directions, but then fewer of them find their partner.
+        # Views also get closer as directions are lost, but then fewer find their partner.
         harmed = early.value >= HIGH_RANK and any(
             drop.share for drop in quality_drops(run, BY_VIEWS)
         )
@@ -87,7 +87,7 @@ def _reference_rank(run: RunState) -> Level:
 
 
 def _was_aligned(report: Measurement) -> bool:
-    """Whether its views were as close as training usually has to bring them."""
+    """Return whether the views were already as close as training usually brings them."""
     return is_paired(report) and view_distance(report) < VIEWS_APART / 2
 
 
@@ -101,11 +101,11 @@ def _labels_need_no_more(run: RunState) -> bool:
 
 
 def _quality_shows_no_harm(run: RunState) -> bool:
-    """Whether a quality that could have shown harm shows none."""
+    """Return whether a quality metric that could have shown harm shows none."""
     if is_retrieval_at_its_ceiling(run):
         return False
     if run.pretrained and _labels_need_no_more(run):
-        # A fine-tune that sheds directions for its classes loses nothing on them.
+        # A fine-tune that drops directions to fit its classes loses no accuracy on them.
         first = quality_drops(run, BY_LABELS)[0]
         if first.now >= first.level:
             return True
@@ -119,7 +119,7 @@ def _has_learnt_its_classes(run: RunState, level: Level) -> bool:
     return learnt and has_room_for_its_task(run.report)
 
 
-# The state.
+# Each of these detects a problem at the latest check.
 
 
 def _fallen(rule: DimensionalCollapse, run: RunState, was_warned: bool) -> Problem | None:
@@ -139,7 +139,7 @@ def _fallen(rule: DimensionalCollapse, run: RunState, was_warned: bool) -> Probl
 
 
 def _settled(rule: DimensionalCollapse, run: RunState, was_warned: bool) -> Problem | None:
-    """From a rank that may have been the untrained network's, if there is cause to doubt that."""
+    """Detect a fall from an early rank, if there is reason to think that rank was trained."""
     early, drop = run.past.early_rank, 1 - rule.fall
     if (
         not has_measurable_rank(run.report)
@@ -166,13 +166,13 @@ def _flat(rule: DimensionalCollapse, run: RunState, was_warned: bool) -> Problem
 
 
 def _low(rule: DimensionalCollapse, run: RunState, was_warned: bool) -> Problem | None:
-    """Healthy runs pass just above the floor, so there it is trouble only to stay."""
+    """Detect a rank that stays just above the floor. Healthy runs only pass through there."""
     stalled = was_warned or (run.age >= 2 * rule.warmup and not is_gaining(run))
     low = has_no_tail(run.report) or (stalled and _is_low(rule, run))
     return _problem(run, _highest(run)) if low and has_measurable_rank(run.report) else None
 
 
-# The stop.
+# Each of these returns the factor on the rule's patience before the run is stopped.
 
 
 def _unless_young_or_harmless(rule: DimensionalCollapse, run: RunState) -> float:
@@ -209,15 +209,15 @@ _CONDITIONS = {
 
 @dataclass(frozen=True, kw_only=True)
 class DimensionalCollapse(Conditional):
-    """The centred effective rank is near 1, or far below a level that the run had held.
+    """The centred effective rank is near 1, or far below a value that the run had sustained.
 
     Attributes:
         floor: A rank below this is collapsed. It is lower for d under 6. Under 1.5 times this, a
             rank is warned, and collapsed if it keeps sinking.
-        fall: The share of its level below which the rank has collapsed.
-        patience: The bad checks in a row that make an alert critical. A run that is mending gets
+        fall: A rank below this share of the run's reference rank is collapsed.
+        patience: The bad checks in a row that make an alert critical. A recovering run gets
             twice as many.
-        warmup: The check from which training can earn a level, and an alert can be critical.
+        warmup: The check from which a rank can become the reference, and an alert can be critical.
     """
 
     name: ClassVar[str] = "dimensional_collapse"
@@ -237,5 +237,5 @@ class DimensionalCollapse(Conditional):
         require_count(self, "warmup", 0)
 
     def can_judge(self, report: Measurement) -> bool:
-        """Rows that shrink to a point can gain rank, which is no recovery."""
+        """Skip embeddings that shrink to a point. They can gain rank, which is no recovery."""
         return has_measurable_rank(report) and not is_mostly_mean(report)

@@ -1,4 +1,4 @@
-"""History in, Alerts out. Pure, so that a run can be replayed under other rules."""
+"""Turn a history into alerts. This is pure, so a run can be replayed under other rules."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
@@ -22,7 +22,7 @@ class Finding:
     Attributes:
         severity: "warning", or "critical" if the run may be stopped for it.
         message: What happened, with the numbers.
-        checks: How many of the latest checks the trouble has lasted.
+        checks: How many of the latest checks the problem has lasted.
         advice: The end of the message that says what to check, if it has one.
     """
 
@@ -53,13 +53,13 @@ class Rule(Protocol):
 
 
 def open_alerts(alerts: Iterable[Alert]) -> list[Alert]:
-    """The latest alert of each episode that has not ended."""
+    """Return the latest alert of each episode that has not ended."""
     latest = {(alert.layer, alert.rule): alert for alert in alerts}
     return [alert for alert in latest.values() if alert.severity != "recovered"]
 
 
 def require_rules(rules: Iterable[Rule]) -> list[Rule]:
-    """The rules as a list, if each is a Rule with a name of its own."""
+    """Return the rules as a list. Raise unless each is a Rule with a unique name."""
     checked: dict[str, Rule] = {}
     for rule in rules:
         if isinstance(rule, type):
@@ -73,14 +73,14 @@ def require_rules(rules: Iterable[Rule]) -> list[Rule]:
 
 
 def applies_to(rule: object, report: Measurement) -> bool:
-    """The joint report of two towers has few metrics, so a rule must ask for it."""
+    """Return whether the rule judges this report. It must opt in to two towers' joint reports."""
     return not is_joint(report) or getattr(rule, "judges_pairs", False)
 
 
 def review(
     layer: str, history: Sequence[Measurement], earlier: Iterable[Alert], rules: Iterable[Rule]
 ) -> list[Alert]:
-    """The alerts that the last report of `history` adds to the `earlier` ones."""
+    """Return the alerts that the last report of `history` adds to the `earlier` ones."""
     own = [alert for alert in earlier if alert.layer == layer]
     ongoing = {alert.rule: alert for alert in open_alerts(own)}
     alerts = []
@@ -99,7 +99,7 @@ def review(
 
 
 def restate(episode: Alert, history: Sequence[Measurement], rule: Rule) -> Alert | None:
-    """An open alert as `rule` would word and grade it at the last report, if it sees trouble."""
+    """Return an open alert as `rule` would raise it now, or None if the rule finds nothing."""
     finding = rule(history)
     return _alert(episode.layer, rule, history, finding, episode) if finding else None
 
@@ -125,7 +125,10 @@ def _alert(
 def _has_ended(
     rule: Rule, history: Sequence[Measurement], episode: Alert, own: list[Alert]
 ) -> bool:
-    """After a relapse it takes more clear checks to end a warning, so that it cannot flap."""
+    """Return whether the episode is over. After a relapse, a warning needs more clear checks.
+
+    That keeps a metric near its threshold from raising and ending alerts in turn.
+    """
     if hasattr(rule, "can_judge") and not rule.can_judge(history[-1]):
         return False
     if episode.severity == "critical":

@@ -1,4 +1,4 @@
-"""Whether each group is healthy in itself, beside the other groups and its own baseline."""
+"""Judge each group of samples against the other groups and against its own baseline."""
 
 import math
 from dataclasses import dataclass, replace
@@ -32,7 +32,7 @@ _MOST_NAMED = 3
 
 @dataclass(frozen=True)
 class _GroupLevels:
-    """A report's groups, and what a healthy one has there."""
+    """A report's groups, and the spread and rank that a healthy group has in that report."""
 
     report: Measurement
     by_name: dict[str, Group]
@@ -55,7 +55,7 @@ class _GroupLevels:
 def collapsed_group_in(
     report: Measurement, baseline: Measurement | None, *, was_warned: bool
 ) -> Problem | None:
-    """The worst group that has collapsed, with the names of any others."""
+    """Return the problem of the worst collapsed group, with the names of any others."""
     if not report.groups or not shows_parts(report):
         return None
     now = _GroupLevels.of(report)
@@ -78,7 +78,7 @@ def collapsed_group_in(
 def _problem(
     group: Group, now: _GroupLevels, then: _GroupLevels | None, was_warned: bool
 ) -> Problem | None:
-    # A few rows in a few directions lie close together by luck.
+    # A few embeddings in a few directions can lie close together by chance.
     if group.spread is None or (group.n_samples - 1) * now.rank < MIN_SAMPLES:
         return None
     by_labels = label_metric(now.report) is not None and group.quality is not None
@@ -91,7 +91,7 @@ def _problem(
 
 
 def _is_told_apart(group: Group, report: Measurement) -> bool:
-    """Nearly perfectly, or as well as all the rows are and halfway to perfect."""
+    """Return whether kNN accuracy is near perfect, or both average and halfway to perfect."""
     quality, overall = group.quality or 0, report.metrics["knn_accuracy"]
     noise = STANDARD_ERRORS * math.sqrt(overall * (1 - overall) / group.n_samples)
     keeps_up = (
@@ -113,7 +113,7 @@ def _shape(
     is_finetune = then is not None and is_pretrained(then.report)
     margin = LARGE_CHANGE ** (2 if was_warned else 1)
     if spread < margin * PART_LEFT:
-        # Stopping cannot mend what the pretrained model had already.
+        # Stopping cannot fix a collapse that the pretrained model already had.
         is_severe = spread < PART_LEFT and not (is_finetune and first_spread < 2 * spread)
         description = f"has a spread of {group.spread:.2g}, where others have {now.spread:.2g}"
         return Problem("worst_group_spread", description, is_severe=is_severe)
@@ -130,7 +130,7 @@ def _shape(
 def _quality(
     group: Group, now: _GroupLevels, then: _GroupLevels, was_warned: bool
 ) -> Problem | None:
-    """It has lost what the model came with, and clearly more than all the rows have."""
+    """Detect a group that has lost its baseline quality, clearly more than the whole set has."""
     report, baseline, before = now.report, then.report, then.by_name.get(group.name)
     metric = "knn_accuracy" if label_metric(report) else "view_retrieval"
     if before is None or before.quality is None or group.quality is None:

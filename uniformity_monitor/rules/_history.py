@@ -1,4 +1,4 @@
-"""One layer's reports as rules get them, so that judging a check does not read the earlier ones."""
+"""One layer's reports as the rules get them, with cached state so that a check takes fixed time."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from uniformity_monitor._core.moments import is_dated
 from uniformity_monitor.rules._readings import rows_seen
 
 LOOK_BACK = 8
-"""How many checks back a rule may be asked about without folding the history again."""
+"""How many checks back a rule can be evaluated without folding the history again."""
 _MOST_ROWS = 1.5
 
 _State = TypeVar("_State")
@@ -19,7 +19,7 @@ _Key = TypeVar("_Key", bound=Hashable)
 
 
 class History(list[Measurement]):
-    """A list of checks that also knows the baseline, and folds each report only once."""
+    """A list of reports that also holds the baseline, and caches each fold over the reports."""
 
     def __init__(
         self, reports: Iterable[Measurement] = (), baseline: Measurement | None = None
@@ -27,7 +27,7 @@ class History(list[Measurement]):
         super().__init__(reports)
         self.baseline = baseline
         self._folds: dict[Hashable, deque[tuple[int, Any]]] = {}
-        """The latest states of each fold, with how many reports each has taken in."""
+        """The latest states of each fold, each with the number of reports that it covers."""
 
     @staticmethod
     def of(reports: Sequence[Measurement]) -> History:
@@ -38,7 +38,7 @@ class History(list[Measurement]):
         key: _Key,
         step: Callable[[_Key, _State | None, Measurement, Measurement | None], _State],
     ) -> _State:
-        """`step(key, state, report, baseline)` over all the reports, of which there is one."""
+        """Fold `step(key, state, report, baseline)` over the reports, which must not be empty."""
         states = self._folds.setdefault((key, step), deque(maxlen=LOOK_BACK))
         done, state = next((each for each in reversed(states) if each[0] <= len(self)), (0, None))
         for index in range(done, len(self)):
@@ -66,7 +66,7 @@ class Track:
         self._judged = History(baseline=baseline)
 
     def history(self) -> History:
-        """The fit's latest check and those like it, or with no fit the latest evaluation's."""
+        """Return the reports comparable with the fit's latest, or else the latest evaluation's."""
         for report in self.reports[len(self._places) :]:
             kind = self._kind_of(report)
             self._places.append((kind, len(kind)))
@@ -76,7 +76,7 @@ class Track:
         return self._judged
 
     def refresh(self, index: int) -> None:
-        """Follow a report that has been replaced by one with the same metrics."""
+        """Pick up the report at `index`, which was replaced by one with the same metrics."""
         if index < len(self._places):
             kind, place = self._places[index]
             kind[place] = self.reports[index]

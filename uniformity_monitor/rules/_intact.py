@@ -1,4 +1,4 @@
-"""Whether weights are worth keeping. Damage begins before an alert, so this is stricter."""
+"""Decide whether weights are worth keeping. Damage precedes an alert, so this is stricter."""
 
 from collections.abc import Mapping
 
@@ -18,13 +18,13 @@ from uniformity_monitor.rules._thresholds import LARGE_CHANGE, POINT_SPREAD
 
 
 def is_usable(report: Measurement) -> bool:
-    """Whether the rows are finite and differ at all, however few they are."""
+    """Return whether the embeddings are finite and differ at all, however few they are."""
     is_degenerate = is_zero(report) or count(report, "non_finite_rows")
     return not is_degenerate and report.metrics["spread"] >= POINT_SPREAD
 
 
 def is_intact(history: History) -> bool:
-    """Whether the last check has kept its quality or, where that cannot tell, its recent shape."""
+    """Return whether the last check kept its quality or, failing that measure, spread and rank."""
     if not history or not is_usable(now := history[-1]):
         return False
     run = run_state(history)
@@ -40,7 +40,7 @@ def is_intact(history: History) -> bool:
 
 
 def is_near_the_best(report: Measurement, best: Mapping[str, float]) -> bool:
-    """Whether its first quality that has beaten chance is within noise of the `best` so far."""
+    """Return whether the first quality metric that has beaten chance is within noise of `best`."""
     for metric in (name for name in QUALITIES if name in report.metrics and name in best):
         if beats_chance(report, metric, level := best[metric]):
             return report.metrics[metric] >= level - sampling_noise(report, metric, level)

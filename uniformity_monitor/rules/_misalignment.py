@@ -22,7 +22,7 @@ from uniformity_monitor.rules._thresholds import (
 
 
 def describe(report: Measurement) -> str:
-    """The numbers that show a misalignment."""
+    """Return the numbers that show a misalignment, as text."""
     return (
         f"alignment is {report.metrics['alignment']:.3g}, which is "
         f"{view_distance(report):.0%} of the squared distance between unrelated samples"
@@ -34,7 +34,7 @@ def are_unrelated(report: Measurement) -> bool:
 
 
 def _is_harmless(run: RunState) -> bool:
-    """In a fine-tune, quality decides. Views may part while the model learns its labels."""
+    """In a fine-tune, quality decides, since views may drift apart while labels are learnt."""
     return run.pretrained and quality_holds(run)
 
 
@@ -76,7 +76,7 @@ class Misalignment(Conditional):
 
     Attributes:
         ceiling: The distance between views, as a share of that between samples, that is critical.
-        rise: How many times its best level the distance must also be.
+        rise: The distance must also be this many times its best value so far.
         patience: The bad checks in a row that make an alert critical.
         warmup: The check from which an alert can be critical.
     """

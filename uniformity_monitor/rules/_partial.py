@@ -1,4 +1,4 @@
-"""PartialCollapse: some of the rows have collapsed, while the average may look well."""
+"""Partial collapse: some of the embeddings have collapsed, while the averages may look healthy."""
 
 from __future__ import annotations
 
@@ -27,7 +27,7 @@ def _clump(rule: PartialCollapse, run: RunState, was_warned: bool) -> Problem | 
 
 def _merged_classes(rule: PartialCollapse, run: RunState, was_warned: bool) -> Problem | None:
     levels, baseline = dict(run.past.recalls), run.baseline
-    # Training may well give up what random weights happened to tell apart.
+    # Training may rightly merge classes that random weights happened to separate.
     for recall in baseline.classes if baseline and (run.pretrained or is_wide(baseline)) else ():
         levels[recall.label] = max(levels.get(recall.label, 0), recall.value)
     return merged_classes_in(run.report, levels, was_warned=was_warned)
@@ -47,7 +47,7 @@ def _is_recovering(run: RunState) -> bool:
 
 
 def _longer_if_young_or_recovering(rule: PartialCollapse, run: RunState) -> float:
-    """From scratch, one group may open out later than the others."""
+    """From scratch, one group may start to learn later than the others."""
     is_young = not run.pretrained and run.spaced_checks < rule.warmup
     return 2 if is_young or _is_recovering(run) else 1
 
@@ -68,7 +68,7 @@ class PartialCollapse(Conditional):
 
     Attributes:
         patience: The bad checks in a row that make an alert critical.
-        warmup: The checks that a layer gets to open out, or twice that if it is untrained.
+        warmup: The checks that a layer gets to warm up, or twice that if it is untrained.
     """
 
     name: ClassVar[str] = "partial_collapse"
@@ -92,7 +92,7 @@ class PartialCollapse(Conditional):
 
 
 def collapsed_part_in(report: Measurement) -> Problem | None:
-    """What one report shows, with nothing to compare it with."""
+    """Return the partial collapse that one report shows on its own, if any."""
     return (
         collapsed_group_in(report, None, was_warned=False)
         or clump_in(report, None, was_warned=False)

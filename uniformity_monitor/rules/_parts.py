@@ -1,4 +1,4 @@
-"""What is wrong with a part of a report's rows: a group, some classes, a clump or the tokens."""
+"""Detect collapse in a part of the embeddings: some classes, a clump or the tokens."""
 
 import math
 from collections.abc import Mapping
@@ -50,31 +50,31 @@ _TOKEN_WORDS = {
 
 
 def shows_parts(report: Measurement) -> bool:
-    """Whether it has parts of its own. Other rules tell of a layer that has collapsed whole."""
+    """Return whether the parts can be judged. Other rules report a wholly collapsed layer."""
     return "clump_share" in report.metrics and has_measurable_rank(report)
 
 
 def has_directions(report: Measurement, wanted: float) -> bool:
-    """So many, or in a narrow layer three quarters of those that it has room for."""
+    """Return whether the rank reaches `wanted`, or three quarters of what the width allows."""
     return report.metrics[RANK] >= min(wanted, 3 / 4 * isotropic_rank(report))
 
 
 def standard_errors_allowed(parts: int) -> float:
-    """The standard errors that the unluckiest of so many healthy parts stays within."""
+    """Return how many standard errors the worst of so many healthy parts may be off by chance."""
     return STANDARD_ERRORS + math.sqrt(2 * math.log(max(parts, 1)))
 
 
 def clump_in(report: Measurement, start: Measurement | None, *, was_warned: bool) -> Problem | None:
-    """A tenth of the rows in one place, while the others are not in clumps like it."""
+    """Detect a tenth of the embeddings in one place, while the others form no such clumps."""
     if not shows_parts(report):
         return None
     clump, point = report.metrics["clump_share"], report.metrics["point_share"]
     rows = report.reference.get(DIFFERENT_INPUTS, report.n_samples)
     line = max(CLUMP_SHARE / (LARGE_CHANGE if was_warned else 1), MIN_SAMPLES / 4 / rows)
-    # In a fit, rows of unknown inputs are tokens or training's own, and may be equal by right.
+    # In a fit, rows of unknown inputs are tokens or training samples, which may rightly be equal.
     must_differ = DIFFERENT_INPUTS in report.reference or not is_dated(report)
     zero, seen = count(report, "zero_rows"), rows_seen(report)
-    # More of them are `repeated_rows`.
+    # A larger share is reported by `repeated_rows`.
     if must_differ and line <= zero / seen < REPEATED_SHARE:
         description = f"{zero} of {seen} rows are zero"
         return Problem("zero_rows", description, is_severe=False, to_check=_CLUMP_CHECKS[::-1])
@@ -104,7 +104,7 @@ def clump_in(report: Measurement, start: Measurement | None, *, was_warned: bool
 def merged_classes_in(
     report: Measurement, levels: Mapping[int, float], *, was_warned: bool
 ) -> Problem | None:
-    """Classes that were apart and have lost a third of their recall, while most have not."""
+    """Detect classes that were separated and lost a third of their recall, if most did not."""
     if not shows_parts(report) or looks_collapsed(report):
         return None
     left = 1 - RANK_LEFT / (2 if was_warned else 1)
@@ -130,7 +130,7 @@ def merged_classes_in(
 def collapsed_tokens_in(
     report: Measurement, levels: Mapping[str, float], *, was_warned: bool
 ) -> Problem | None:
-    """One kind of difference between tokens has vanished beside the other."""
+    """Detect tokens whose spread within samples, or between samples, has vanished."""
     shares, left = token_shares(report), PART_LEFT * (2 if was_warned else 1)
     for metric, name in TOKEN_SHARES.items() if is_measurable(report) else ():
         if name not in shares:
@@ -149,6 +149,6 @@ def collapsed_tokens_in(
 
 
 def _class(recall: Recall) -> str:
-    """A label that was a word is known only by its hash."""
+    """Return a name for the class. A label that was a string is known only by its hash."""
     is_a_number = abs(recall.label) < 2**32
     return f"class {recall.label}" if is_a_number else f"a class of {recall.n_samples} rows"

@@ -1,4 +1,4 @@
-"""How much of its measured quality a run has lost, and what that says about its shape."""
+"""Measure how far a run's quality metrics have dropped or risen."""
 
 from dataclasses import dataclass
 
@@ -28,7 +28,7 @@ class QualityDrop:
     report: Measurement
     from_baseline: bool
     must_keep: bool
-    """Whether the user came with this level. One that training passed through says half as much."""
+    """Whether the model came with this level. From any other, a drop must be twice as large."""
     where: str = "at its best"
     """The words that say where the level was measured."""
 
@@ -38,7 +38,7 @@ class QualityDrop:
 
     @property
     def share(self) -> float:
-        """Of what the level had above chance, or 0 if the sample's luck could explain it."""
+        """The drop as a share of the level above chance, or 0 if it is within sampling noise."""
         lost = self.level - self.now
         if lost <= sampling_noise(self.report, self.metric, (self.level + self.now) / 2):
             return 0.0
@@ -59,7 +59,7 @@ class QualityDrop:
 
 
 def quality_drops(run: RunState, metrics: tuple[str, ...] = QUALITIES) -> list[QualityDrop]:
-    """From the baseline and from the best level, in the first quality that has beaten chance."""
+    """Return the drops from the baseline and the best value, in the first metric above chance."""
     now, baseline = run.report, run.baseline
     must_keep = baseline is not None and (run.pretrained or is_wide(baseline))
     for metric in (name for name in metrics if name in now.metrics and is_measurable(now)):
@@ -85,7 +85,7 @@ def describe_drop(run: RunState) -> str:
 
 
 def quality_holds(run: RunState, metrics: tuple[str, ...] = QUALITIES) -> bool:
-    """Whether quality has beaten chance, and has not slipped since."""
+    """Return whether quality has beaten chance and has not dropped since."""
     found = quality_drops(run, metrics)
     return bool(found) and found[0].share < WARNING_SHARE * QUALITY_LOST
 
@@ -95,7 +95,7 @@ def is_retrieval_at_its_ceiling(run: RunState) -> bool:
 
 
 def has_knn_accuracy_dropped(run: RunState) -> bool:
-    """Whether kNN accuracy has stayed below a level for three checks, by more than its noise."""
+    """Return whether kNN accuracy has been more than its noise below a level for three checks."""
     for drop in quality_drops(run, BY_LABELS):
         lately = max(drop.now, *run.past.trends[drop.metric].recent[1 - PATIENCE :], 0)
         if drop.level - lately > sampling_noise(run.report, drop.metric, drop.level):
@@ -104,7 +104,7 @@ def has_knn_accuracy_dropped(run: RunState) -> bool:
 
 
 def are_labels_learnt(run: RunState, since: Measurement | None) -> bool:
-    """Whether the classes are told apart as well as can be, or clearly better than at `since`."""
+    """Return whether kNN accuracy is near perfect, or clearly better than at `since`."""
     now = run.report
     for metric in (name for name in BY_LABELS if name in now.metrics):
         value = now.metrics[metric]
@@ -117,7 +117,7 @@ def are_labels_learnt(run: RunState, since: Measurement | None) -> bool:
 
 
 def has_gained_quality(run: RunState, metrics: tuple[str, ...] = QUALITIES) -> bool:
-    """Whether a quality is clearly above the baseline's, and near the best that it has been."""
+    """Return whether quality is clearly above the baseline's, and near its best value."""
     now, baseline = run.report, run.baseline
     metric = next((name for name in metrics if name in now.metrics), "")
     if baseline is None or metric not in baseline.metrics or not is_measurable(now):
@@ -132,7 +132,7 @@ def has_gained_quality(run: RunState, metrics: tuple[str, ...] = QUALITIES) -> b
 
 
 def were_labels_trivial(run: RunState) -> bool:
-    """Whether a model of two views told its classes apart before it had learnt anything."""
+    """Return whether an untrained model with two views already separated the classes."""
     start = run.start
     known = [name for name in BY_LABELS if name in start.metrics][:1]
     at_once = any(normalised_quality(start, name) >= CEILING for name in known)
@@ -140,5 +140,5 @@ def were_labels_trivial(run: RunState) -> bool:
 
 
 def is_finetune_without_quality(run: RunState) -> bool:
-    """Whether a fine-tune has no quality to show if its change of shape is harm or success."""
+    """Return whether a fine-tune has no quality metric to tell harm from success."""
     return run.pretrained and not quality_drops(run)

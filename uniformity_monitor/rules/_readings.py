@@ -1,4 +1,4 @@
-"""What one report says, in the terms that the rules share."""
+"""Predicates and derived values of one report, which the rules share."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -18,12 +18,12 @@ from uniformity_monitor.rules._thresholds import (
 
 RANK = "centred_effective_rank"
 BY_LABELS = (BALANCED, "knn_accuracy")
-"""Older reports have only the second."""
+"""The quality metrics that need labels. Reports in older logs have only the second."""
 BY_VIEWS = ("view_retrieval", "pair_retrieval")
 QUALITIES = (*BY_LABELS, *BY_VIEWS)
-"""In order of authority: where labels and views disagree, labels know the task."""
+"""In order of precedence. Where labels and views disagree, labels are closer to the task."""
 TOKEN_SHARES = {"token_spread": "share_within", "token_dependence": "share_between"}
-"""Each measure of tokens, and its name as a share of the larger of the two."""
+"""Each token metric, and the name of its value as a share of the larger of the two."""
 
 
 class OtherModel(Measurement):
@@ -36,38 +36,38 @@ def where_measured(baseline: Measurement | None) -> str:
 
 
 def count(report: Measurement, metric: str) -> int:
-    """One of a report's counts."""
+    """Return a metric that is a count, or 0 if the report lacks it."""
     return int(report.metrics.get(metric, 0))
 
 
 def rows_seen(report: Measurement) -> int:
-    """The rows that the layer gave, usable or not."""
+    """Return the number of rows that the layer gave, usable or not."""
     return report.n_samples + count(report, "zero_rows") + count(report, "non_finite_rows")
 
 
 def is_measurable(report: Measurement) -> bool:
-    """Whether the report has enough usable rows, and columns, to show a collapse."""
+    """Return whether the report has enough usable rows and columns to show a collapse."""
     return report.n_samples >= MIN_SAMPLES and report.dim > 1
 
 
 def has_measurable_rank(report: Measurement) -> bool:
-    """The directions of rows that are nearly one point are complete collapse's to tell of."""
+    """Return whether the rank is meaningful. Near one point, only CompleteCollapse applies."""
     return is_measurable(report) and report.metrics["spread"] >= SPREAD_FLOOR
 
 
 def is_spread_out(report: Measurement) -> bool:
-    """Whether the rows are more than their mean."""
+    """Return whether the embeddings differ by a fair share of their length."""
     return is_measurable(report) and report.metrics["spread"] >= SMALL_SPREAD
 
 
 def is_zero(report: Measurement) -> bool:
-    """Whether all the rows are zero, or nearly all of enough rows."""
+    """Return whether all the rows are zero, or nearly all of a large enough sample."""
     zero, rows = count(report, "zero_rows"), rows_seen(report)
     return 0 < zero == rows or (rows >= MIN_SAMPLES and zero >= CEILING * rows)
 
 
 def is_point(report: Measurement) -> bool:
-    """Whether the rows are one point."""
+    """Return whether all the embeddings are one point."""
     return is_zero(report) or (is_measurable(report) and report.metrics["spread"] < POINT_SPREAD)
 
 
@@ -76,23 +76,23 @@ def is_mostly_non_finite(report: Measurement) -> bool:
 
 
 def isotropic_rank(report: Measurement) -> float:
-    """The centred effective rank of isotropic data at the report's N and d."""
+    """Return the centred effective rank of isotropic data at the report's N and d."""
     return report.reference.get(RANK, min(report.n_samples, report.dim))
 
 
 def scaled_floor(report: Measurement, floor: float) -> float:
-    """A floor on rank, lowered where the width or the different inputs leave little room."""
+    """Return a floor on the rank, lowered if the width or the distinct inputs are few."""
     room = min(isotropic_rank(report), report.reference.get("row_perplexity", math.inf) - 1)
     return min(floor, 1 + (room - 1) / 4)
 
 
 def is_paired(report: Measurement) -> bool:
-    """Whether the report has an alignment, and enough spread to compare it with."""
+    """Return whether the report has an alignment, and enough spread to compare it with."""
     return "alignment" in report.metrics and is_spread_out(report)
 
 
 def view_distance(report: Measurement) -> float:
-    """Alignment as a share of the mean squared distance between samples, which is 2·spread.
+    """Return alignment as a share of the mean squared distance between samples, 2·spread.
 
     The gap between two towers adds to both alike, and is left out.
     """
@@ -101,7 +101,7 @@ def view_distance(report: Measurement) -> float:
 
 
 def token_shares(report: Measurement) -> dict[str, float]:
-    """Tokens that differ in neither way are one point, and have no shares."""
+    """Return each token metric as a share of the larger, or {} if the tokens are one point."""
     larger = max(report.metrics.get(metric, 0) for metric in TOKEN_SHARES)
     if larger < SPREAD_FLOOR:
         return {}
@@ -109,21 +109,21 @@ def token_shares(report: Measurement) -> dict[str, float]:
 
 
 def normalised_quality(report: Measurement, metric: str, value: float | None = None) -> float:
-    """A quality, by default the report's own, as a share of the way from chance to perfect."""
+    """Rescale a quality, by default the report's own, so that chance is 0 and perfect is 1."""
     chance = report.reference.get(metric, 0)
     value = report.metrics.get(metric, chance) if value is None else value
     return (value - chance) / (1 - chance) if chance < 1 else 0.0
 
 
 def sampling_noise(report: Measurement, metric: str, value: float) -> float:
-    """How far from `value` the luck of the sample could put a quality."""
+    """Return how far from `value` sampling noise could put a quality metric."""
     counted = BALANCED_ROWS if metric == BALANCED else PAIRS if metric in BY_VIEWS else ""
     samples = report.reference.get(counted, report.n_samples)
     return STANDARD_ERRORS * math.sqrt(max(value * (1 - value), 0) / max(samples, 1))
 
 
 def beats_chance(report: Measurement, metric: str, value: float) -> bool:
-    """By so much that losing half of the lead would show."""
+    """Return whether `value` is so far above chance that losing half of the lead would show."""
     return value - report.reference.get(metric, 0) > 2 * sampling_noise(report, metric, value)
 
 
@@ -132,24 +132,24 @@ def label_metric(report: Measurement) -> str | None:
 
 
 def has_room_for_its_task(report: Measurement) -> bool:
-    """Whether the rank is half of what its classes would fill, or enough for any small task."""
+    """Return whether the rank is half of what the classes need, or enough for any small task."""
     metric = label_metric(report)
     classes = 1 / report.reference[metric] if metric else math.inf
     return report.metrics[RANK] >= min((classes - 1) / 2, FEW_DIRECTIONS)
 
 
 def room_for_spread(report: Measurement) -> float:
-    """The spread of classes that are a point each. It is small if nearly all rows are of one."""
+    """Return the spread if each class were one point, which is small if one class dominates."""
     return min(2 * (1 - report.reference.get("knn_accuracy", 0)), 1)
 
 
 def has_dominant_class(report: Measurement) -> bool:
-    """Whether one class holds over three quarters of the rows."""
+    """Return whether one class holds over three quarters of the samples."""
     return room_for_spread(report) < 1 / 2
 
 
 def separates_classes(report: Measurement) -> bool:
-    """Whether labels explain its shape: it is halfway to perfect, in the room that they need."""
+    """Return whether kNN accuracy is halfway to perfect, with the spread and rank for that."""
     metric = label_metric(report)
     if metric is None or not is_measurable(report) or normalised_quality(report, metric) <= 1 / 2:
         return False
@@ -160,5 +160,5 @@ def separates_classes(report: Measurement) -> bool:
 def count_latest(
     history: Sequence[Measurement], bad: Callable[[Measurement], bool], most: int
 ) -> int:
-    """How many of the latest checks in a row are bad, counting no further than `most`."""
+    """Return how many of the latest consecutive checks are bad, up to `most`."""
     return sum(1 for _ in takewhile(bad, islice(reversed(history), most)))

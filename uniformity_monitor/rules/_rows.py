@@ -134,7 +134,7 @@ class RepeatedRows:
         rounded = not is_measurable(now) or now.metrics["spread"] < SPREAD_FLOOR
         if rounded or inputs - distinct < max(self.share * inputs, 1):
             return None
-        # A quantiser repeats its rows by design, but a sound one uses many codes, and evenly.
+        # A quantiser repeats its rows by design, but a healthy one uses many codes evenly.
         best = run_state(history).past.best["row_perplexity"]
         if used >= max(min(distinct, evenly) / 2, RANK_LEFT * best, min(FEW_CODES, evenly / 4)):
             return None

@@ -1,6 +1,6 @@
-"""Where a run stands at one check: the report, the baseline, and the best levels before it.
+"""The state of a run at one check: the report, the baseline, and the best earlier values.
 
-It has the same size however long the run, and each check's is made from the one before.
+The state does not grow with the run, and each check's state is computed from the one before.
 """
 
 from __future__ import annotations
@@ -33,7 +33,7 @@ from uniformity_monitor.rules._thresholds import (
 from uniformity_monitor.rules._trend import Trend
 
 CLOSENESS = "closeness"
-"""1 over the distance between views, so that higher is better for all that is followed."""
+"""The inverse of the distance between views, so that higher is better for every followed metric."""
 _FOLLOWED: tuple[str, ...] = ("spread", RANK, "mean_norm", "row_perplexity", CLOSENESS, *QUALITIES)
 GROUP_SHAPES = ("worst_group_spread", "worst_group_rank")
 _FOLLOWED += (*TOKEN_SHARES.values(), *GROUP_SHAPES)
@@ -43,30 +43,30 @@ _FOLLOWED += (*TOKEN_SHARES.values(), *GROUP_SHAPES)
 class Level:
     value: float = 0.0
     report: Measurement | None = None
-    """The check that reached it."""
+    """The check that reached the value."""
 
 
 @dataclass(frozen=True)
 class Past:
-    """What is remembered of the checks so far."""
+    """A summary of the checks so far."""
 
     trends: Mapping[str, Trend] = field(default_factory=lambda: dict.fromkeys(_FOLLOWED, Trend()))
     best: Mapping[str, float] = field(default_factory=lambda: dict.fromkeys(_FOLLOWED, 0.0))
-    """The most that each has held, while the layer did not look collapsed."""
+    """Each metric's highest sustained value while the layer did not look collapsed."""
     trained_rank: Level = Level()
-    """The highest that training or pretraining is known to have made."""
+    """The highest rank that is known to come from training or pretraining."""
     early_rank: Level = Level()
-    """The highest of the others, which may be an untrained network's."""
+    """The highest of the other ranks, which may be that of an untrained network."""
     rank_halved: bool = False
-    """Whether the rank has halved from one check to the next since the early one."""
+    """Whether the rank has halved between two consecutive checks since `early_rank`."""
     lowest_rank: tuple[float, float] = (math.inf, 0.0)
     """The lowest rank since the spread last grew, and the spread then."""
     widest: float = 0.0
     """The highest spread of the baseline or any check."""
     healthy_checks: int = 0
-    """How many had opened out. A baseline that does not look collapsed counts as enough."""
+    """How many checks were clearly healthy. A baseline that is not collapsed counts as enough."""
     recalls: Mapping[int, float] = field(default_factory=dict)
-    """By label, the most that two checks in a row have held."""
+    """Each class's highest recall that two consecutive checks have reached."""
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -77,7 +77,7 @@ class RunState:
     first: Measurement
     checks: int
     past: Past
-    """Of earlier checks alone, and only of those that are an epoch or 20 steps apart."""
+    """Covers only earlier checks, and only those that are an epoch or 20 steps apart."""
     last_counted: Measurement | None
 
     @property
@@ -91,7 +91,7 @@ class RunState:
 
     @property
     def age(self) -> int:
-        """The same for each epoch or 200 steps, which is how long an untrained layer has had."""
+        """The checks so far, at most one for each epoch or 200 steps: the time given to learn."""
         return checks_between(self.first, self.report, self.checks, STEPS_IN_AN_EPOCH)
 
     def now(self, metric: str) -> float:
@@ -105,7 +105,7 @@ class RunState:
 
 
 def checks_between(first: Measurement, last: Measurement, checks: int, steps_apart: int) -> int:
-    """Of the `checks` from `first` to `last`, at most one for each epoch or `steps_apart` steps."""
+    """Return `checks`, but count at most one for each epoch or `steps_apart` steps."""
     if first.step is None or last.step is None or first.step == last.step:
         return checks
     epochs = abs((last.epoch or 0) - (first.epoch or 0))
@@ -119,7 +119,7 @@ def run_state(history: Sequence[Measurement], warmup: int = WARMUP) -> RunState:
 def advance(
     warmup: int, run: RunState | None, report: Measurement, baseline: Measurement | None
 ) -> RunState:
-    """The course after one more check."""
+    """Return the run's state after one more check."""
     if run is None:
         pretrained = baseline is not None and is_pretrained(baseline)
         past = _before_training(baseline, pretrained=pretrained) if baseline else Past()
@@ -150,7 +150,7 @@ def _before_training(baseline: Measurement, *, pretrained: bool) -> Past:
 
 
 def _updated_past(run: RunState, warmup: int) -> Past:
-    """Its past, with its own check."""
+    """Return the run's past with its latest check added."""
     past, report = run.past, run.report
     if not is_measurable(report):
         return past
@@ -195,7 +195,7 @@ def has_rank_halved(run: RunState) -> bool:
 
 
 def _is_rank_from_training(run: RunState, past: Past, warmup: int) -> bool:
-    """Whether training has shown its hand in the rank that the last three checks held."""
+    """Return whether the rank of the last three checks is a result of training."""
     rank = past.trends[RANK]
     if run.pretrained or run.age >= 4 * warmup:
         return True

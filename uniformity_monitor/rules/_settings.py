@@ -5,7 +5,7 @@ from numbers import Integral, Real
 
 
 def require_count(rule: object, field: str, least: int) -> None:
-    """The field must be an integer of at least `least`."""
+    """Raise unless the field is an integer of at least `least`."""
     value = getattr(rule, field)
     if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < least:
         raise ValueError(_error_message(rule, field, f"an integer of at least {least}"))
@@ -14,7 +14,7 @@ def require_count(rule: object, field: str, least: int) -> None:
 def require_number(
     rule: object, field: str, low: float = -math.inf, high: float = math.inf
 ) -> None:
-    """The field must be a finite number from `low` to `high`."""
+    """Raise unless the field is a finite number from `low` to `high`."""
     value = getattr(rule, field)
     is_number = isinstance(value, Real) and not isinstance(value, bool) and math.isfinite(value)
     if not is_number or not low <= value <= high:
@@ -25,13 +25,13 @@ def require_number(
 
 
 def require_choice(rule: object, field: str, choices: tuple[str, ...]) -> None:
-    """The field must be one of `choices`."""
+    """Raise unless the field is one of `choices`."""
     if getattr(rule, field) not in choices:
         raise ValueError(_error_message(rule, field, " or ".join(map(repr, choices))))
 
 
 def require_text(rule: object, field: str) -> None:
-    """The field must be a string that is not empty."""
+    """Raise unless the field is a string that is not empty."""
     value = getattr(rule, field)
     if not isinstance(value, str) or not value:
         raise ValueError(_error_message(rule, field, "a string that is not empty"))

@@ -1,4 +1,4 @@
-"""The shapes that are collapsed in any report, whatever came before it."""
+"""The patterns that count as collapsed in a single report, whatever its history."""
 
 from uniformity_monitor._core.measurement import Measurement
 from uniformity_monitor._core.metric_table import is_joint
@@ -25,7 +25,7 @@ from uniformity_monitor.rules._thresholds import (
 
 
 def mean_dominates(report: Measurement) -> bool:
-    """Whether the mean holds most of the rows' length, and leaves a low effective rank."""
+    """Return whether the mean is most of the embeddings' length, and the effective rank is low."""
     if not is_measurable(report) or is_joint(report) or separates_classes(report):
         return False
     low = report.metrics["effective_rank"] < scaled_floor(report, LOW_RANK)
@@ -33,7 +33,7 @@ def mean_dominates(report: Measurement) -> bool:
 
 
 def is_narrow_cone(report: Measurement) -> bool:
-    """Whether rows that share a large mean are still well told apart, as many encoders' are."""
+    """Return whether embeddings with a large mean still differ well, as many encoders' do."""
     narrowest = (
         SPREAD_FLOOR if normalised_quality(report, "view_retrieval") >= 1 / 2 else SMALL_SPREAD / 2
     )
@@ -42,20 +42,20 @@ def is_narrow_cone(report: Measurement) -> bool:
 
 
 def is_mostly_mean(report: Measurement) -> bool:
-    """Whether the mean dominates and little is left beside it, unlike in a post-ReLU layer."""
+    """Return whether the mean dominates and little else is left, unlike in a post-ReLU layer."""
     if not mean_dominates(report) or is_narrow_cone(report):
         return False
     return not is_spread_out(report) or report.metrics[RANK] < FEW_DIRECTIONS
 
 
 def is_flat(report: Measurement, floor: float = RANK_FLOOR) -> bool:
-    """Whether the rows vary in fewer directions than `floor`, and labels do not explain it."""
+    """Return whether the centred rank is below `floor`, and labels do not explain that."""
     low = is_measurable(report) and report.metrics[RANK] < scaled_floor(report, floor)
     return low and not separates_classes(report)
 
 
 def has_no_tail(report: Measurement) -> bool:
-    """Whether the rows lie in a few directions of a wide layer, with nothing at all beside them."""
+    """Return whether a wide layer uses a few directions, with no tail of small eigenvalues."""
     if not is_spread_out(report) or separates_classes(report):
         return False
     room = min(report.reference.get("rankme", 0), report.reference.get("row_perplexity", 1e9))
@@ -63,7 +63,7 @@ def has_no_tail(report: Measurement) -> bool:
 
 
 def looks_collapsed(report: Measurement) -> bool:
-    """Whether `inspect` would call these rows collapsed."""
+    """Return whether `inspect` would call these embeddings collapsed."""
     if is_joint(report):
         return False
     degenerate = is_mostly_non_finite(report) or is_point(report)
@@ -72,7 +72,7 @@ def looks_collapsed(report: Measurement) -> bool:
 
 
 def is_clearly_healthy(report: Measurement) -> bool:
-    """Whether it is well clear of every collapsed shape, with no need of labels to explain it."""
+    """Return whether the report is far from every collapsed pattern, even without labels."""
     if not is_spread_out(report) or is_joint(report) or looks_collapsed(report):
         return False
     lowest = min(report.metrics["effective_rank"], report.metrics[RANK])

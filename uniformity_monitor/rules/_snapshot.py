@@ -1,4 +1,4 @@
-"""The verdict on one matrix, with no history to say where it is heading."""
+"""Judge one report on its own, without a history."""
 
 from uniformity_monitor._core.alert import Alert
 from uniformity_monitor._core.measurement import Measurement
@@ -39,7 +39,7 @@ def snapshot_alerts(layer: str, report: Measurement) -> list[Alert]:
 
 
 def diagnose(report: Measurement) -> list[tuple[str, Finding]]:
-    """Each diagnosis that applies, by its rule's name. A critical one means collapsed."""
+    """Return each finding with its rule's name. A critical finding means collapsed."""
     if is_joint(report):
         apart = _misaligned(report)
         return [(misalignment.Misalignment.name, apart)] if apart else []

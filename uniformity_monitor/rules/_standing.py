@@ -1,4 +1,4 @@
-"""What a layer's latest check adds to its alerts: doubt, death, and the measure that fell."""
+"""Update a layer's open alerts from its latest check, and find the metric that fell."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
@@ -38,9 +38,9 @@ _BUILT_IN: Mapping[str, Conditional] = {
 
 
 def standing_alerts(alerts: Iterable[Alert], histories: Mapping[str, History]) -> list[Alert]:
-    """What a verdict rests on: the open alerts, and a note on each layer that has earned no green.
+    """Return the open alerts, and a note on each other layer that cannot be called healthy.
 
-    Notes are raised to nobody, and stored nowhere. They follow from the reports.
+    Notes are derived from the reports, so they are neither published nor stored.
     """
     standing = [
         _escalated_if_one_point(alert, histories.get(alert.layer)) for alert in open_alerts(alerts)
@@ -55,7 +55,7 @@ def standing_alerts(alerts: Iterable[Alert], histories: Mapping[str, History]) -
 
 
 def fall_in(history: History, rule: str) -> Problem | None:
-    """The measure that a built-in rule finds fault with at the latest check, and its level."""
+    """Return the worst problem that a built-in rule finds at the latest check, if any."""
     if rule not in _BUILT_IN or not history:
         return None
     problems = problems_at(
@@ -65,7 +65,7 @@ def fall_in(history: History, rule: str) -> Problem | None:
 
 
 def fall_in_words(history: History, rule: str) -> str:
-    """Such as "spread fell from 0.9 to 0.01", or nothing if no measure has."""
+    """Return text such as "spread fell from 0.9 to 0.01", or "" if no metric has fallen."""
     fall = fall_in(history, rule)
     if fall is None or fall.metric not in history[-1].metrics:
         return ""
@@ -78,7 +78,7 @@ def fall_in_words(history: History, rule: str) -> str:
 
 
 def last_healthy(reports: Sequence[Measurement], fall: Problem | None) -> Measurement | None:
-    """The last that did not look collapsed, and had the measure that fell near its level."""
+    """Return the last report that was not collapsed and had the fallen metric near its level."""
 
     def is_near(report: Measurement) -> bool:
         if fall is None or fall.level is None:
@@ -92,7 +92,7 @@ def last_healthy(reports: Sequence[Measurement], fall: Problem | None) -> Measur
 
 
 def _escalated_if_one_point(alert: Alert, history: History | None) -> Alert:
-    """A layer that has become one point has collapsed, though its stop still waits."""
+    """Count a layer that is one point as collapsed, even while its stop is still pending."""
     is_one_point = history and alert.rule == CompleteCollapse.name and is_point(history[-1])
     return replace(alert, severity="critical") if is_one_point else alert
 

@@ -8,9 +8,9 @@ from uniformity_monitor.rules._thresholds import HIGH_RANK, TRAINED_WEIGHTS, WID
 
 
 def is_pretrained(baseline: Measurement) -> bool:
-    """Whether its weights have been trained, and give rows of some use.
+    """Return whether the weights have been trained and give useful embeddings.
 
-    Where the weights were not read, the rows must be too wide for an untrained network's.
+    If the weights were not measured, spread or rank must be too high for an untrained network.
     """
     if not is_measurable(baseline) or looks_collapsed(baseline):
         return False
@@ -23,5 +23,5 @@ def is_pretrained(baseline: Measurement) -> bool:
 
 
 def is_wide(report: Measurement) -> bool:
-    """Whether the rows have no shared mean left to open out of."""
+    """Return whether the spread is so high that the embeddings share almost no mean."""
     return is_measurable(report) and report.metrics["spread"] >= WIDE_SPREAD

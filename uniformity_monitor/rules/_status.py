@@ -1,4 +1,4 @@
-"""A layer's alerts in one word, which pictures and dashboards share."""
+"""A layer's status in one word, which pictures and dashboards share."""
 
 from typing import Literal
 
@@ -7,19 +7,19 @@ from uniformity_monitor._core.alert import Alert
 Status = Literal["healthy", "cannot_judge", "warning", "collapsed"]
 
 UNVERIFIED = "unverified"
-"""The alert on a layer whose values may not be training's, and are not judged."""
+"""The alert on a layer whose embeddings may differ from training's, and are not judged."""
 
 BLIND = "blind"
 """The alert that checks are failing."""
 
 NOT_CHECKED, WARMING_UP = "not_checked", "not_opened_out"
-"""Notes, and never alerts, on a layer that has given no reason to call it healthy."""
+"""Notes, never raised as alerts, on a layer that cannot be called healthy yet."""
 
 BEST_TO_WORST: tuple[Status, ...] = ("healthy", "cannot_judge", "warning", "collapsed")
 
 
 def status_of(alert: Alert) -> Status:
-    """What one alert says about its layer."""
+    """Return the status that one alert gives its layer."""
     if alert.severity == "recovered":
         return "healthy"
     if alert.rule in ("too_few_samples", UNVERIFIED, BLIND, NOT_CHECKED, WARMING_UP):

@@ -6,7 +6,7 @@ the rules' settings."""
 ROUNDING_SPREAD = 1e-13
 """Below this the rows differ by float32's rounding alone, so no growth is real."""
 POINT_SPREAD = 1e-7
-"""One point, for any use. Only a network that scales its blocks by almost zero starts below it."""
+"""In effect one point. Only a network that scales its blocks by almost zero starts below it."""
 SPREAD_FLOOR = 0.001
 """* Nearly one point. Half precision can hardly tell such rows apart."""
 SMALL_SPREAD = 0.1
@@ -14,12 +14,12 @@ SMALL_SPREAD = 0.1
 WIDE_SPREAD = 0.75
 """No untrained ReLU network reaches this, even once BatchNorm's statistics have caught up."""
 SPREAD_LEFT = 0.5
-"""* The share of its level at which spread has collapsed. Healthy runs waver by a quarter."""
+"""* Below this share of its reference, spread has collapsed. Healthy runs vary by a quarter."""
 
 # The centred effective rank.
 
 RANK_FLOOR = 2.25
-"""* Two directions. Runs that never had their guard end from 1 to 2."""
+"""* About two directions. Runs whose loss never prevented collapse end from 1 to 2."""
 LOW_RANK = 3.4
 """Few healthy runs stay below this. It moves with the floor that a rule is given."""
 FEW_DIRECTIONS = 5.0
@@ -27,18 +27,18 @@ FEW_DIRECTIONS = 5.0
 HIGH_RANK = 25.0
 """Twenty directions tell thousands of samples apart, so retrieval cannot see a fall above this."""
 RANK_LEFT = 0.33
-"""* The share of its level at which rank has collapsed. Healthy runs settle by up to a half."""
+"""* Below this share of its reference, rank has collapsed. Healthy runs lose up to a half."""
 LOW_RANKME = 10.0
 """A healthy layer of low effective rank keeps a tail of small directions, which RankMe counts."""
 
 # Quality, as a share of the way from chance to perfect.
 
 QUALITY_LOST = 0.25
-"""* The loss that is a ruin. Good fine-tunes dip by less, and lost ones by far more."""
+"""* The drop that stops a run. Good fine-tunes dip by less, and failed ones by far more."""
 CEILING = 0.9
-"""Above this a share is as good as whole. Retrieval there stays put through a collapse."""
+"""Above this a share counts as complete. Retrieval that high can stay flat through a collapse."""
 STANDARD_ERRORS = 2.0
-"""A smaller change in quality may be the luck of the sample."""
+"""A smaller change in quality may be sampling noise."""
 VIEWS_APART = 0.7
 """* The distance between views, as a share of that between samples, at which they are lost."""
 
@@ -59,7 +59,7 @@ FEW_CODES = 16
 # Parts of the rows.
 
 CLUMP_SHARE = 0.09
-"""A tenth of the rows, less the luck of the sample. Near-duplicates make up far less."""
+"""A tenth of the rows, less sampling noise. Near-duplicates make up far less."""
 PART_LEFT = 0.1
 """A group with this share of the others' spread or rank has collapsed, and so have tokens that
 keep this share of their differences. Groups of one topic keep a third or more."""
@@ -69,9 +69,9 @@ keep this share of their differences. Groups of one topic keep a third or more."
 WARNING_SHARE = 0.75
 """A warning comes at this share of the loss that would stop the run."""
 SMALL_CHANGE = 1.05
-"""A change between checks that is more than a wobble."""
+"""A ratio between checks that is more than noise."""
 LARGE_CHANGE = 1.25
-"""A change that only training explains."""
+"""A ratio between checks that only training explains."""
 STEADY_FALL = -0.9
 """The correlation of a log value with time at which a slow fall is no noise."""
 PATIENCE = 3
@@ -81,4 +81,4 @@ WARMUP = 5
 STEPS_APART = 20
 """Closer checks count as one towards a stop, so that frequent ones do not lengthen a dip."""
 STEPS_IN_AN_EPOCH = 200
-"""How a run ages if its epochs are longer, or unknown."""
+"""The steps that count as one epoch of a run's age, if its epochs are longer or unknown."""

@@ -1,4 +1,4 @@
-"""One metric's recent past, in the few numbers that the rules read."""
+"""One metric's recent values, and whether they rise or fall."""
 
 from __future__ import annotations
 
@@ -22,19 +22,19 @@ class Trend:
 
     @property
     def sustained(self) -> float:
-        """What the last three values all reach, so that a spike sets no level."""
+        """The lowest of the last three values, so that a spike sets no reference."""
         return min(self.recent[-PATIENCE:]) if len(self.recent) >= PATIENCE else 0.0
 
     def is_falling(self) -> bool:
-        """Whether the last value is clearly below the two before it."""
+        """Return whether the last value is clearly below the higher of the two before it."""
         return SMALL_CHANGE * self.recent[-1] < max(self.recent[-PATIENCE:])
 
     def rises_to(self, value: float, by: float = SMALL_CHANGE, within: int = _KEPT) -> bool:
-        """Whether `value` has come up from the low of the last so many."""
+        """Return whether `value` exceeds `by` times the lowest of the last `within` values."""
         return value > by * min(self.recent[-within:], default=math.inf)
 
     def sinks_to(self, value: float) -> bool:
-        """Whether all the values fall, too evenly for it to be noise, and `value` goes on so."""
+        """Return whether the values fall too steadily for noise, and `value` does not rise."""
         if len(self.recent) < _KEPT or min(self.recent) <= 0 or self.rises_to(value):
             return False
         start, middle, end = self.recent[:: _KEPT // 2]

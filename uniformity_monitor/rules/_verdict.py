@@ -16,12 +16,12 @@ from uniformity_monitor.rules._standing import fall_in, standing_alerts
 from uniformity_monitor.rules._status import BEST_TO_WORST, Status, status_of
 
 SHOWN_QUALITIES = ("knn_accuracy", "view_retrieval", "pair_retrieval")
-"""Those that sum up a layer, and that runs of every release can be compared by."""
+"""The quality metrics that summarise a layer, and that logs of every release hold."""
 
 _Report = TypeVar("_Report", bound=Measurement)
 
 _ROOT_CAUSES = ("non_finite", "complete_collapse")
-"""Either explains whatever else is wrong with its layer."""
+"""Either of these alerts explains whatever else is wrong with its layer."""
 
 _HEADLINES: Mapping[Status, str] = {
     "healthy": "No collapse detected",
@@ -35,10 +35,10 @@ _HEADLINES: Mapping[Status, str] = {
 class RunVerdict:
     status: Status
     alert: Alert | None
-    """The open alert that decides it. Of equals, the plainest, and then the first."""
+    """The open alert that decides the status. Ties go to a root cause, and then to the first."""
     stop_reason: str | None
     fall: Problem | None = field(default=None, compare=False)
-    """The measure that the alert is about, and the level that it fell from."""
+    """The metric that the alert is about, and the value that it fell from."""
     ran_to_end: bool = False
     """Whether `stop_reason` is that of a fit that reached its own end with non-finite weights."""
 
@@ -68,14 +68,14 @@ class RunVerdict:
 
 @dataclass(frozen=True)
 class Grounds:
-    """What a verdict rests on."""
+    """The alerts and fallen metrics from which a verdict is made."""
 
     alerts: Sequence[Alert] = ()
-    """A fit's, or with no fit those of the latest evaluation."""
+    """The fit's alerts or, if there was no fit, those of the latest evaluation."""
     standing: Sequence[Alert] = ()
-    """Those that are open, and notes on the layers that cannot be judged."""
+    """The open alerts, and notes on the layers that cannot be judged."""
     falls: Mapping[tuple[str, str], Problem] = field(default_factory=dict)
-    """By layer and rule, the measure that is at fault."""
+    """The metric that is at fault, by layer and rule."""
 
     def __add__(self, other: "Grounds") -> "Grounds":
         return Grounds(
@@ -94,7 +94,7 @@ class Grounds:
 
 
 def grounds(alerts: Iterable[Alert], histories: Mapping[str, History]) -> Grounds:
-    """From the alerts and each layer's judged history.
+    """Return the grounds for a verdict, from the alerts and each layer's judged history.
 
     Rules wait for several checks, so an evaluation is judged alone, as `inspect` judges a file.
     """
@@ -118,7 +118,7 @@ def has_a_fit(history: Mapping[str, Sequence[Measurement]]) -> bool:
 
 
 def run_verdict(alerts: Iterable[Alert], stop_reason: str | None = None) -> RunVerdict:
-    """From the alerts of all a run's layers and monitors."""
+    """Return the verdict that follows from the alerts of all a run's layers and monitors."""
     ongoing = open_alerts(alerts)
     alert = max(ongoing, key=_weight, default=None)
     status = worst(map(status_of, ongoing), stopped=bool(stop_reason))
@@ -130,20 +130,20 @@ def _weight(alert: Alert) -> tuple[int, bool]:
 
 
 def worst(statuses: Iterable[str], *, stopped: bool) -> Status:
-    """A run that was stopped has collapsed. Otherwise it is as its worst layer is."""
+    """Return "collapsed" for a run that was stopped, and otherwise the worst of `statuses`."""
     found = {*statuses, "collapsed" if stopped else "healthy"}
     return next(status for status in reversed(BEST_TO_WORST) if status in found)
 
 
 def of_the_fit(reports: Iterable[_Report]) -> list[_Report]:
-    """A layer's checks in training, or its evaluations if it has had no other."""
+    """Return a layer's reports from training or, if there are none, all its reports."""
     every = list(reports)
     return list(filter(is_dated, every)) or every
 
 
 @dataclass(frozen=True)
 class Quality:
-    """How useful a layer is now, beside how useful it was before training."""
+    """A layer's main quality metric, now and before training."""
 
     metric: str
     now: float

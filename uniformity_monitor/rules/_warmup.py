@@ -1,4 +1,4 @@
-"""Whether a layer is still on its way out of the state that it was given in."""
+"""Tell whether a layer is still untrained, or still adapting its pretrained statistics."""
 
 from uniformity_monitor.rules._quality import quality_drops
 from uniformity_monitor.rules._readings import RANK, is_measurable, is_spread_out
@@ -19,7 +19,7 @@ from uniformity_monitor.rules._thresholds import (
 
 
 def is_warming_up(run: RunState, warmup: int) -> bool:
-    """What is wrong with such a layer raises no alert. It cannot be judged yet."""
+    """Return whether it is too early to judge the layer, so that its problems raise no alert."""
     if not is_measurable(run.report) or run.now("spread") < ROUNDING_SPREAD:
         return False
     return _is_adapting(run, warmup) if run.pretrained else _is_still_untrained(run, warmup)
@@ -34,16 +34,16 @@ def has_been_spread_out(run: RunState) -> bool:
 
 
 def is_gaining(run: RunState) -> bool:
-    """Whether the spread is rising, or has risen and now the rank is."""
+    """Return whether the spread is rising, or has risen and the rank is now rising."""
     spread, trend = run.now("spread"), run.past.trends["spread"]
     if spread < SPREAD_FLOOR:
-        # So near a point, spread wavers by more than a feeble rise.
+        # This close to one point, the noise in the spread is larger than a small rise.
         return spread > ROUNDING_SPREAD and trend.rises_to(
             spread, LARGE_CHANGE, within=PATIENCE - 1
         )
     if is_spread_out(run.report) and run.is_rising(RANK):
         return True
-    # One direction that creeps outwards is not a layer that opens.
+    # Slow growth along a single direction is not a sign of learning.
     by = LARGE_CHANGE if is_flat(run.report) else SMALL_CHANGE
     return trend.sustained < WIDE_SPREAD and trend.rises_to(spread, by)
 
@@ -61,7 +61,7 @@ def _is_still_untrained(run: RunState, warmup: int) -> bool:
 
 
 def _is_adapting(run: RunState, warmup: int) -> bool:
-    """While a pretrained BatchNorm's statistics move to new data, quality dips and rows open."""
+    """While a pretrained BatchNorm adapts to new data, quality dips and spread and rank rise."""
     start = run.start
     opened = all(run.now(metric) > start.metrics[metric] for metric in ("spread", RANK))
     degraded = any(drop.share >= WARNING_SHARE for drop in quality_drops(run))
