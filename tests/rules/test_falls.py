@@ -25,14 +25,12 @@ def fine_tune(start, states):
 @pytest.mark.parametrize(
     ("end", "severities"), [(150, []), (85, ["warning"]), (21, STOPPED), (9, STOPPED)]
 )
-def test_a_quality_at_its_ceiling_or_at_chance_vouches_for_no_fall(
-    measured, checks, end, severities
-):
+def test_a_quality_at_its_ceiling_or_at_chance_excuses_no_fall(measured, checks, end, severities):
     run = from_scratch(ramp(250, end, checks) + [end] * 8, **measured)
     assert run.severities == severities
 
 
-def test_a_retrieval_that_could_have_fallen_vouches():
+def test_a_retrieval_that_could_have_fallen_excuses_a_fall():
     assert from_scratch([250] + [21] * 12, view_retrieval=0.6).status == "healthy"
 
 
