@@ -9,11 +9,12 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from PIL import Image
 
-from benchmarks.finetune.score import Recording, by_the_rules
-from benchmarks.finetune.store import read
+from benchmarks.detection.score import by_the_rules
+from benchmarks.detection.store import FILES, Recording, read
 from examples.demo import train
 from uniformity_monitor import _plots as plots
 from uniformity_monitor._plots.canvas import BLUE, GREY, ORANGE, VERMILION
+from uniformity_monitor.rules import default_rules
 from uniformity_monitor.rules._thresholds import QUALITY_LOST, WARNING_SHARE
 from uniformity_monitor.rules._verdict import Quality
 
@@ -30,7 +31,7 @@ def demo() -> dict[str, list[Figure]]:
     with tempfile.TemporaryDirectory() as folder:
         monitor = train("no-stop-gradient", False, Path(folder))
     run = "projector", monitor.history["projector"]
-    verdict = monitor._verdict_grounds()[0].verdict(monitor.stop_reason)
+    verdict = monitor._current_record().grounds(default_rules()).verdict(monitor.stop_reason)
     card = plots.summary_figure(*run, monitor.alerts, verdict, monitor.baseline["projector"])
     heatmap = plots.heatmap_figure(*run, monitor.alerts)
     return {
@@ -41,7 +42,7 @@ def demo() -> dict[str, list[Figure]]:
 
 
 def fine_tunes() -> Figure:
-    figure, runs = Figure((11, 5), layout="constrained"), read()
+    figure, runs = Figure((11, 5), layout="constrained"), read(FILES["finetune"])
     grid = figure.subplots(2, 3, sharex=True, sharey="row", height_ratios=(2, 1))
     for (title, name), top, bottom in zip(FINE_TUNES.items(), *grid, strict=True):
         reports = runs[name].reports
@@ -63,7 +64,10 @@ def _quality(axes: Axes, run: Recording) -> None:
         ("warning", WARNING_SHARE * QUALITY_LOST, ORANGE, "v", "bottom"),
         ("stop", QUALITY_LOST, VERMILION, "X", "top"),
     )
-    for (word, loss, colour, shape, side), check in zip(marks, by_the_rules(run), strict=True):
+    outcome = by_the_rules("", run.reports, None)
+    # The outcome counts checks from 0, and the reports begin with the baseline.
+    checks = [None if at is None else at + 1 for at in (outcome.warned, outcome.stopped)]
+    for (word, loss, colour, shape, side), check in zip(marks, checks, strict=True):
         line = start.now - loss * above_chance
         axes.axhline(line, color=colour, linestyle="--", linewidth=1)
         nudge = 0.01 if side == "bottom" else -0.01

@@ -11,9 +11,9 @@ from torch import Tensor, nn
 from torch.utils.data import DataLoader, TensorDataset
 
 from benchmarks.causes.runs import IMAGE_MODELS, Run
-from benchmarks.detection import runs as detection
-from benchmarks.detection.data import augment, load
-from benchmarks.detection.methods import Learner
+from benchmarks.scratch import runs as scratch
+from benchmarks.scratch.data import augment, load
+from benchmarks.scratch.methods import Learner
 from uniformity_monitor import UniformityMonitor
 
 _GUARDS = {
@@ -32,7 +32,7 @@ class Faulty(L.LightningModule):
         encoder, method, self.dataset = run.model.split()
         self.run, self.is_pretrained = run, encoder in IMAGE_MODELS
         kind = "mlp" if self.is_pretrained else encoder.removesuffix("_bn")
-        plan = detection.Run(
+        plan = scratch.Run(
             method=method, dataset=self.dataset, encoder=kind, batchnorm="_bn" in encoder, seed=0
         )
         learner = Learner(plan, side=load(self.dataset)[0].shape[-1])

@@ -14,8 +14,8 @@ from benchmarks.finetune.data import Samples, splits
 from benchmarks.finetune.encoders import encode, load
 from benchmarks.finetune.runs import CHECK_EVERY, STEPS, TEXT, Run
 from uniformity_monitor import Report, analyze
+from uniformity_monitor._embed.layer import Layer
 from uniformity_monitor._embed.some_tokens import some_tokens
-from uniformity_monitor._locate.layers import Layer
 
 BATCH_SIZE = 16
 _SPIKE = 200

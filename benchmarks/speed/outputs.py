@@ -15,9 +15,9 @@ from torch import nn
 
 from benchmarks.speed.tools import finish_background_work, gaussian, now, table, used_megabytes
 from uniformity_monitor import RepresentationMonitor, analyze
+from uniformity_monitor._record.log import append, log_lines
 from uniformity_monitor._record.record import Record
 from uniformity_monitor._record.state import to_state
-from uniformity_monitor._sinks.jsonl import append, log_lines
 
 _BETWEEN_CHECKS = 3.0
 

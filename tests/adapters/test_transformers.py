@@ -14,7 +14,7 @@ import yaml
 from tests.naive import assert_matches
 from tests.test_docs import ROOT, snippets
 from uniformity_monitor import TransformersMonitor
-from uniformity_monitor._sinks.jsonl import read_log
+from uniformity_monitor._record.log import read_log
 from uniformity_monitor._sinks.painter import Painter
 
 IDS = torch.randint(1, 50, (96, 8), generator=torch.Generator().manual_seed(0))

@@ -17,8 +17,8 @@ from click.testing import CliRunner
 
 from tests.diagnose.faults import Faulty, fit
 from uniformity_monitor import Alert, analyze, rules
+from uniformity_monitor._record.log import append, log_lines
 from uniformity_monitor._sinks.base import Update
-from uniformity_monitor._sinks.jsonl import append, log_lines
 from uniformity_monitor._sinks.mlflow import MLflowSink
 from uniformity_monitor.cli import main
 from uniformity_monitor.cli._ranking import caveats, rank

@@ -20,9 +20,9 @@ from uniformity_monitor._diagnose.causes import causes_in
 from uniformity_monitor._diagnose.depth import first_damaged
 from uniformity_monitor._diagnose.evidence import Evidence
 from uniformity_monitor._diagnose.weights import weights_of
+from uniformity_monitor._record.log import read_log
 from uniformity_monitor._record.start import Weights
 from uniformity_monitor._record.training import TrainedBatch, Training, with_batches, with_settings
-from uniformity_monitor._sinks.jsonl import read_log
 
 EXPECTED = {
     "rate": ("learning_rate", r"rose from 0\.002 to 1 at step 48, and the weights' norm grew"),

@@ -15,7 +15,7 @@ from tests.diagnose.faults import Faulty, fit
 from tests.diagnose.test_causes import loop
 from tests.models import Model, Validated, X, held_out, train_loader, trainer_with
 from uniformity_monitor import RepresentationMonitor, UniformityMonitor
-from uniformity_monitor._sinks.jsonl import read_log
+from uniformity_monitor._record.log import read_log
 from uniformity_monitor._sinks.tensorboard import last_step_in
 from uniformity_monitor.cli import main
 

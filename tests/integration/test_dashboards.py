@@ -21,7 +21,7 @@ from playwright.sync_api import expect
 
 from tests.models import Collapsing, Model, held_out, train_loader, trainer_with
 from uniformity_monitor import UniformityMonitor
-from uniformity_monitor._sinks.jsonl import read_log
+from uniformity_monitor._record.log import read_log
 
 ROOT = Path(__file__).parents[2]
 PATIENCE_SECONDS = 180

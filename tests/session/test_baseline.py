@@ -23,7 +23,7 @@ from tests.models import (
     trainer_with,
 )
 from uniformity_monitor import RepresentationMonitor, UniformityMonitor, analyze
-from uniformity_monitor._sinks.jsonl import read_log
+from uniformity_monitor._record.log import read_log
 from uniformity_monitor.cli import main
 from uniformity_monitor.rules._start import is_pretrained
 

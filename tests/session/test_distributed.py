@@ -20,7 +20,7 @@ from tests.models import (
 from tests.naive import assert_matches
 from tests.session.two_ranks import Noisy, in_parts
 from uniformity_monitor import RepresentationMonitor, UniformityMonitor, analyze
-from uniformity_monitor._sinks.jsonl import read_log
+from uniformity_monitor._record.log import read_log
 
 pytestmark = pytest.mark.slow
 

@@ -8,7 +8,7 @@ from torch import nn
 
 from tests.models import Model, X, train_loader, trainer_with
 from uniformity_monitor import RepresentationMonitor, UniformityMonitor
-from uniformity_monitor._sinks.jsonl import read_log
+from uniformity_monitor._record.log import read_log
 
 
 class BreakingLate(Model):

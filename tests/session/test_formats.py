@@ -11,7 +11,7 @@ from click.testing import CliRunner
 
 from tests.models import Model, held_out, rows
 from uniformity_monitor import Report, RepresentationMonitor, UniformityMonitor, analyze
-from uniformity_monitor._sinks.jsonl import append, log_lines, read_log
+from uniformity_monitor._record.log import append, log_lines, read_log
 from uniformity_monitor.cli import main
 
 FIXTURES = Path(__file__).parents[1] / "fixtures" / "formats"

@@ -5,9 +5,9 @@ import torch
 from torch import nn
 from torch.utils.data import DataLoader
 
+from benchmarks.detection import score, store
 from benchmarks.gpu import counts
 from benchmarks.gpu.strict import StrictDevice
-from benchmarks.parts import score, store
 from benchmarks.parts.runs import RUNS
 from tests.models import loader_of, rows
 from uniformity_monitor import RepresentationMonitor
@@ -219,8 +219,8 @@ def test_groups_and_tokens_stay_within_a_devices_counts():
 
 
 def test_few_recorded_healthy_runs_get_the_alert():
-    recorded = store.read()
-    alerts = [score.alerts_of(recorded[run.name]) for run in RUNS]
+    recorded = store.read(store.FILES["parts"])
+    alerts = [score.partial_collapse_alerts(recorded[run.name]) for run in RUNS]
     assert sum(map(bool, alerts)) <= 0.05 * len(RUNS)
     assert not any(alert.severity == "critical" for each in alerts for alert in each)
 

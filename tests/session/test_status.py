@@ -11,6 +11,7 @@ from tests.models import Collapsing, Model, held_out, rows, train_loader, traine
 from uniformity_monitor import RepresentationMonitor, UniformityMonitor
 from uniformity_monitor._plots import summary_figure
 from uniformity_monitor.cli import main
+from uniformity_monitor.rules import default_rules
 
 WIDE = rows(512, width=256)
 
@@ -115,7 +116,7 @@ def test_every_output_shows_the_measure_that_fell_from_its_level(capsys):
     assert ranks[named] >= 0.8 * max(ranks) > ranks[named + 1]
     assert f"centred effective rank was {ranks[named]:.3g}" in monitor.stop_reason
 
-    verdict = monitor._verdict_grounds()[0].verdict(monitor.stop_reason)
+    verdict = monitor._current_record().grounds(default_rules()).verdict(monitor.stop_reason)
     card = summary_figure(
         "projector", history, monitor.alerts, verdict, monitor.baseline["projector"]
     )

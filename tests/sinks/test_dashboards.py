@@ -22,8 +22,8 @@ from tensorboard.plugin_util import markdown_to_safe_html
 from torch.utils.tensorboard import SummaryWriter
 
 from uniformity_monitor import Alert, RepresentationMonitor, analyze
+from uniformity_monitor._record.log import read_log
 from uniformity_monitor._sinks.base import Projected, Update
-from uniformity_monitor._sinks.jsonl import read_log
 from uniformity_monitor._sinks.mlflow import REPORTS_FOLDER, MLflowSink
 from uniformity_monitor._sinks.tensorboard import TensorBoardSink
 from uniformity_monitor.rules._verdict import Grounds

@@ -29,8 +29,8 @@ from tests.models import (
 )
 from uniformity_monitor import RepresentationMonitor, UniformityMonitor
 from uniformity_monitor._embed import passes
+from uniformity_monitor._record.log import read_log
 from uniformity_monitor._sinks import publisher
-from uniformity_monitor._sinks.jsonl import read_log
 from uniformity_monitor.cli import main
 
 pytestmark = pytest.mark.filterwarnings("ignore:You defined a `validation_step`")

@@ -7,7 +7,7 @@ import torch
 
 from uniformity_monitor import analyze
 from uniformity_monitor._core.alert import read_alert, without_advice, without_onset
-from uniformity_monitor._sinks.jsonl import append, log_lines, read_log
+from uniformity_monitor._record.log import append, log_lines, read_log
 from uniformity_monitor.rules import replay
 from uniformity_monitor.rules._verdict import Grounds
 

@@ -20,7 +20,7 @@ from uniformity_monitor._torch._compat import unwrapped
 from uniformity_monitor._torch.sharding import is_sharded
 from uniformity_monitor.report import Alert, Report
 from uniformity_monitor.rules._status import Status
-from uniformity_monitor.rules._verdict import Grounds, of_the_fit
+from uniformity_monitor.rules._verdict import of_the_fit
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -162,17 +162,15 @@ class MonitorBase:
     def _current_record(self) -> Record:
         return self._adapter.session.record if self._adapter else self._record
 
-    def _verdict_grounds(self) -> tuple[Grounds, str | None]:
-        record = self._current_record()
-        return record.grounds(self._settings.rules), record.stop_reason
-
     def _siblings(self, monitors: Sequence["MonitorBase"]) -> Siblings:
         """Return this monitor's place among all the monitors of a run, which are in order."""
         earlier, own = monitors[: monitors.index(self)], self._settings.layers.keys()
         clashes = sum(bool(own & other._settings.layers.keys()) for other in earlier)
         return Siblings(
             suffix=f"_{clashes + 1}" if clashes else "",
-            verdicts=lambda: [other._verdict_grounds() for other in monitors if other is not self],
+            others=lambda: [
+                (m._current_record(), m._settings.rules) for m in monitors if m is not self
+            ],
             prints_verdict=monitors[-1] is self,
         )
 

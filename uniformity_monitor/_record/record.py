@@ -48,6 +48,8 @@ class Record:
     """The healthy checkpoint on disk. A path is never taken from a file."""
     earlier_stop: str | None = None
     """The reason that `restarted` has cleared, until the resume is recorded."""
+    ran_to_end: bool = False
+    """Whether `stop_reason` is that of a fit that reached its own end with non-finite weights."""
     verified: Mapping[str, bool | None] = field(default_factory=dict)
     layers: Sequence[str] | None = None
     """The keys that are logged now. A resumed run's history may hold others."""
@@ -112,3 +114,8 @@ class Record:
         if track is None or track.reports is not reports or track.baseline != baseline:
             track = self.tracks[layer] = Track(reports, baseline)
         return track
+
+
+def stored_ran_to_end(stop_reason: str | None) -> bool:
+    """Recover `ran_to_end` from a stored reason, since the formats have no field for it."""
+    return str(stop_reason).startswith("Ended")

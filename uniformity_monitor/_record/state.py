@@ -4,11 +4,11 @@ from collections.abc import Mapping
 from dataclasses import asdict
 from typing import Any
 
-from uniformity_monitor._core.alert import Alert
+from uniformity_monitor._core.alert import read_alert
 from uniformity_monitor._core.diagnosis import Diagnosis
 from uniformity_monitor._core.resume import Resume
 from uniformity_monitor._core.versions import require_version
-from uniformity_monitor._record.record import Record
+from uniformity_monitor._record.record import Record, stored_ran_to_end
 from uniformity_monitor._record.start import Start
 from uniformity_monitor._record.training import Training
 from uniformity_monitor.report import Report
@@ -47,8 +47,9 @@ def from_state(state: Mapping[str, Any]) -> Record:
             layer: [Report.from_dict(report) for report in reports]
             for layer, reports in state["history"].items()
         },
-        alerts=[Alert(**alert) for alert in state["alerts"]],
+        alerts=[read_alert(alert) for alert in state["alerts"]],
         stop_reason=state["stop_reason"],
+        ran_to_end=stored_ran_to_end(state["stop_reason"]),
         stop_deferred=state["reprieved"],
         healthy_checkpoint=state["healthy_checkpoint"],
         # Version 2 added the baseline.

@@ -2,8 +2,10 @@
 
 import math
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from itertools import takewhile
 
+from uniformity_monitor._core.alert import without_advice
 from uniformity_monitor._core.metric_table import METRICS
 from uniformity_monitor._core.moments import moment, order
 from uniformity_monitor._core.parts import FEWEST_IN_A_GROUP
@@ -14,11 +16,10 @@ from uniformity_monitor._record.record import Record
 from uniformity_monitor._settings import Settings
 from uniformity_monitor._sinks.scenes import Scene
 from uniformity_monitor.report import Alert, Report
-from uniformity_monitor.rules._advice import without_advice
 from uniformity_monitor.rules._readings import QUALITIES
 from uniformity_monitor.rules._standing import fall_in, last_healthy
 from uniformity_monitor.rules._status import status_of
-from uniformity_monitor.rules._verdict import ENDED, Quality, has_a_fit, of_the_fit
+from uniformity_monitor.rules._verdict import Quality, has_a_fit, of_the_fit
 
 WayBack = Callable[[str | None, float | None], str]
 """From the healthy checkpoint's path and a safe rate, to the line that a front end's user runs."""
@@ -26,11 +27,10 @@ WayBack = Callable[[str | None, float | None], str]
 
 def as_printed(alert: Alert, record: Record) -> str:
     """The alert for the console, without advice that a cause or an earlier alert has outdone."""
-    advice = alert.message.removeprefix(without_advice(alert.message))
     earlier = takewhile(lambda other: other is not alert, record.alerts)
-    told = any(other.layer == alert.layer and other.message.endswith(advice) for other in earlier)
+    told = any(other.layer == alert.layer and other.advice == alert.advice for other in earlier)
     has_a_cause = alert.diagnosis and record.diagnosis and record.diagnosis.causes
-    return without_advice(str(alert)) if told or has_a_cause else str(alert)
+    return str(replace(alert, message=without_advice(alert)) if told or has_a_cause else alert)
 
 
 def small_groups(layer: str, report: Report) -> str:
@@ -65,7 +65,7 @@ def why_it_stops(
     fall = fall_in(history, causes[0].rule)
     sentences = [f"Stopped at {moment(history[-1].epoch, history[-1].step)}."]
     sentences += [str(record.diagnosis)] if record.diagnosis else []
-    sentences += [f"Critical: {a.layer}, {a.rule}. {without_advice(a.message)}" for a in causes]
+    sentences += [f"Critical: {a.layer}, {a.rule}. {without_advice(a)}" for a in causes]
     if last := last_healthy(before, fall):
         sentences.append(f"The last healthy check was at {moment(last.epoch, last.step)}.")
         if fall and fall.metric in last.metrics:
@@ -139,7 +139,7 @@ def conclusion(scene: Scene, keys: Keys, last_check: Position) -> str:
 def why_it_ended(record: Record, finding: str, at: Position, way_back: WayBack) -> str:
     """Return the `stop_reason` of a fit that ran to its end with non-finite weights."""
     when = "" if at.is_evaluation else f" at {moment(at.epoch, at.step)}"
-    sentences = [f"{ENDED}{when} with non-finite weights.", finding]
+    sentences = [f"Ended{when} with non-finite weights.", finding]
     return " ".join([*sentences, *what_next(record, way_back)])
 
 

@@ -20,6 +20,7 @@ from uniformity_monitor._sinks.publisher import Publisher
 from uniformity_monitor._sinks.registry import Sinks
 from uniformity_monitor._sinks.scenes import Scene
 from uniformity_monitor.report import Report
+from uniformity_monitor.rules import Rule
 from uniformity_monitor.rules._verdict import Grounds
 
 
@@ -29,8 +30,8 @@ class Siblings:
 
     suffix: str = ""
     """What it adds to its layers' names, if an earlier monitor has taken them."""
-    verdicts: Callable[[], Sequence[tuple[Grounds, str | None]]] = tuple
-    """Returns the grounds of each other monitor's verdict, and its stop reason."""
+    others: Callable[[], Sequence[tuple[Record, Sequence[Rule]]]] = tuple
+    """Returns each other monitor's record and rules, which count in the run's verdict."""
     prints_verdict: bool = True
 
 
@@ -120,10 +121,16 @@ class RunLogger:
 
     def _scene(self, record: Record, own: Grounds | None = None) -> Scene:
         """Return the run as pictures and the verdict show it, with the other monitors' alerts."""
-        others = self._siblings.verdicts()
-        all_grounds = sum((each for each, _ in others), own or record.grounds(self._settings.rules))
-        stop_reason = next(filter(None, [record.stop_reason, *(stop for _, stop in others)]), None)
-        return Scene(record.history, record.baseline, all_grounds, stop_reason, record.resumes)
+        others, own = self._siblings.others(), own or record.grounds(self._settings.rules)
+        stopped = next((r for r in (record, *(r for r, _ in others)) if r.stop_reason), record)
+        return Scene(
+            record.history,
+            record.baseline,
+            sum((other.grounds(rules) for other, rules in others), own),
+            stopped.stop_reason,
+            record.resumes,
+            stopped.ran_to_end,
+        )
 
     def _write(self, record: Record, at: Position, **news: Any) -> None:
         if self._last is None:

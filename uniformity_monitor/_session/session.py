@@ -416,7 +416,11 @@ class Session:
         if broken:
             plan, finding = self.plan, describe_broken(broken)
             self._add_alerts(non_finite_alerts(self._record, plan.keys.judged, finding, at))
-            self._stop(printed.why_it_ended(self._record, finding, at, self._resume_command), at)
+            self._stop(
+                printed.why_it_ended(self._record, finding, at, self._resume_command),
+                at,
+                ran_to_end=True,
+            )
 
     def remove_hooks(self) -> None:
         """Take the hooks that follow training off the model."""
@@ -562,7 +566,7 @@ class Session:
         self._record.add(alerts=alerts)
         self._logger.tell(alerts, self._record)
 
-    def _stop(self, reason: str, at: Position) -> None:
-        self._record = replace(self._record, stop_reason=reason)
+    def _stop(self, reason: str, at: Position, *, ran_to_end: bool = False) -> None:
+        self._record = replace(self._record, stop_reason=reason, ran_to_end=ran_to_end)
         self._logger.write_stop(self.record, at)
         self._checkpointer.write_stop_reason(self._record.kept, reason)

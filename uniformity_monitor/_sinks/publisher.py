@@ -13,8 +13,9 @@ from functools import partial
 from typing import Any
 
 from uniformity_monitor._core.console import Faults
+from uniformity_monitor._record.record import Record
 from uniformity_monitor._sinks.base import Sink, Update
-from uniformity_monitor._sinks.jsonl import JsonlSink, RunLog
+from uniformity_monitor._sinks.jsonl import JsonlSink
 from uniformity_monitor._sinks.painter import Job, painter_of
 from uniformity_monitor._sinks.registry import Sinks
 from uniformity_monitor._sinks.scenes import Scene, jobs_for
@@ -50,7 +51,7 @@ class Publisher:
         self._has_begun = self._has_drawn = False
         self._painter, self._session = painter_of(os.getpid()), ExitStack()
 
-    def begin_with(self, earlier: RunLog) -> None:
+    def begin_with(self, earlier: Record) -> None:
         """Pass the log what was recorded before this run's first check."""
         if self._log:
             with self._faults.contained(_WRITING_THE_LOG):

@@ -14,7 +14,8 @@ from pathlib import Path
 from urllib.parse import urlparse
 from urllib.request import url2pathname
 
-from uniformity_monitor._sinks.jsonl import RunLog, read_log
+from uniformity_monitor._record.log import read_log
+from uniformity_monitor._record.record import Record
 from uniformity_monitor._sinks.mlflow import REPORTS_FOLDER
 from uniformity_monitor._sinks.tags import logged_status
 from uniformity_monitor.cli._console import BadInput, listing, note
@@ -39,7 +40,7 @@ class LoggedRun:
 
     source: str
     name: str
-    log: RunLog
+    log: Record
 
     @cached_property
     def fitted(self) -> bool:
@@ -53,7 +54,7 @@ class LoggedRun:
 
     @cached_property
     def verdict(self) -> RunVerdict:
-        return self.grounds.verdict(self.log.stop_reason)
+        return self.grounds.verdict(self.log.stop_reason, ran_to_end=self.log.ran_to_end)
 
     def require_layer(self, layer: str) -> None:
         if layer not in self.log.history:
@@ -95,18 +96,17 @@ def _short_names(paths: Sequence[str]) -> list[str]:
     return ["/".join(p) for p in parts]
 
 
-def _read(path: Path, source: str) -> RunLog:
+def _read(path: Path, source: str) -> Record:
     if path.stat().st_size > LOADED_LIMIT:
         raise BadInput(f"{source} is too large for a log: the limit is 1 GiB.")
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         try:
-            log = read_log(path)
-        except (ValueError, RecursionError) as error:
-            message = str(error).replace(str(path), source)
-            raise BadInput(message if source in message else f"{source}: {message}") from error
+            log = read_log(path, source)
+        except ValueError as error:
+            raise BadInput(str(error)) from error
     for warning in caught:
-        note(str(warning.message).replace(str(path), source))
+        note(str(warning.message))
     return log
 
 
@@ -146,8 +146,8 @@ def _from_mlflow(run_id: str, tracking_uri: str | None) -> LoggedRun:
             )
         joined = Path(scratch, "joined.jsonl")
         joined.write_bytes(b"\n".join(part.read_bytes() for part in parts))
-        run = LoggedRun(run_id, stored.info.run_name or run_id, _read(joined, run_id))
-    run.log.hyperparameters = dict(stored.data.params)
+        log = replace(_read(joined, run_id), hyperparameters=dict(stored.data.params))
+    run = LoggedRun(run_id, stored.info.run_name or run_id, log)
     if (status := logged_status(stored.data.tags)) not in (None, run.verdict.status):
         note(
             f"{run.name} is tagged {status}, and its stored checks say {run.verdict.status}. Some "

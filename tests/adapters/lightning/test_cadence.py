@@ -17,7 +17,7 @@ from tests.models import (
     trainer_with,
 )
 from uniformity_monitor import UniformityMonitor
-from uniformity_monitor._sinks.jsonl import read_log
+from uniformity_monitor._record.log import read_log
 
 pytestmark = pytest.mark.filterwarnings("ignore:You defined a `validation_step`", "ignore:.*exists")
 

@@ -7,7 +7,7 @@ from lightning.pytorch.loggers import CSVLogger
 
 from tests.models import Model, X, train_loader, trainer_with
 from uniformity_monitor import UniformityMonitor
-from uniformity_monitor._sinks.jsonl import read_log
+from uniformity_monitor._record.log import read_log
 
 
 class WithToken(Model):

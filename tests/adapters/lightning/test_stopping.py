@@ -10,9 +10,9 @@ from lightning.pytorch.callbacks import ModelCheckpoint
 
 from tests.models import Collapsing, X, held_out, loader_of, rows, train_loader, trainer_with
 from uniformity_monitor import RepresentationMonitor, UniformityMonitor, analyze, rules
+from uniformity_monitor._record.log import read_log
 from uniformity_monitor._record.record import Record
 from uniformity_monitor._record.state import from_state, to_state
-from uniformity_monitor._sinks.jsonl import read_log
 
 pytestmark = pytest.mark.filterwarnings("ignore:You defined a `validation_step`", "ignore:.*exists")
 

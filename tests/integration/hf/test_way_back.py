@@ -20,7 +20,7 @@ from tests.integration.test_transformers import bert
 from tests.naive import assert_matches
 from uniformity_monitor import RepresentationMonitor, TransformersMonitor
 from uniformity_monitor._adapters.transformers import _compat
-from uniformity_monitor._sinks.jsonl import read_log
+from uniformity_monitor._record.log import read_log
 from uniformity_monitor.rules import Threshold
 
 TEXTS = tiny.texts(96)

@@ -3,7 +3,7 @@
 import os
 from pathlib import Path
 
-from uniformity_monitor._sinks.jsonl import append
+from uniformity_monitor._record.log import append
 
 _NAME = "uniformity_monitor.jsonl"
 _HIDDEN_NAME = f"_{_NAME}"
