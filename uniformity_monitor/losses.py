@@ -15,8 +15,12 @@ from torch import Tensor, nn
 
 from uniformity_monitor import functional
 from uniformity_monitor._core.gather import gather_views
-from uniformity_monitor.functional._rows import pooled, require_matrix, require_views
-from uniformity_monitor.functional._views import require_view_list
+from uniformity_monitor.functional._rows import (
+    pooled,
+    require_matrix,
+    require_view_list,
+    require_views,
+)
 
 __all__ = ["AlignmentUniformityLoss", "IVNELoss", "VNELoss", "WassersteinLoss", "linear_weight"]
 

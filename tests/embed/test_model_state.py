@@ -14,7 +14,7 @@ from torch.nn import functional as F
 from tests.embed.runs import outcome_of, reports_of, seed_all
 from tests.models import Model, X, held_out, loader_of, train_loader, trainer_with
 from uniformity_monitor import RepresentationMonitor, UniformityMonitor
-from uniformity_monitor._isolation import arrays, attributes
+from uniformity_monitor._isolation import attributes, writes
 from uniformity_monitor._isolation.isolated import isolated
 
 CPU = torch.device("cpu")
@@ -196,7 +196,7 @@ def test_a_check_draws_what_training_would_draw_next():
 
 
 def test_an_array_past_the_limit_is_read_only_during_a_check(monkeypatch):
-    monkeypatch.setattr(arrays, "MOST_COPIED_BYTES", 8)
+    monkeypatch.setattr(writes, "MOST_COPIED_BYTES", 8)
     model = Shifted(np.zeros(9), write)
     model.part, model.borrowed = model.state[:5], torch.zeros(9).numpy()
     with isolated(model, CPU), pytest.raises(ValueError, match="read-only"):

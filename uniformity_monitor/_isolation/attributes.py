@@ -15,7 +15,9 @@ from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
 from uniformity_monitor._isolation.iterators import has_a_position
-from uniformity_monitor._isolation.namespaces import (
+from uniformity_monitor._isolation.randomness import is_generator
+from uniformity_monitor._isolation.reach import (
+    CONTAINERS,
     Namespace,
     attributes_of,
     class_attributes,
@@ -23,14 +25,14 @@ from uniformity_monitor._isolation.namespaces import (
     globals_of,
     is_a_service,
     is_from_a_framework,
+    is_large,
     is_users_function,
     own_classes,
+    reachable,
     slots_of,
     unwrapped_functions,
     users_methods,
 )
-from uniformity_monitor._isolation.randomness import is_generator
-from uniformity_monitor._isolation.reach import CONTAINERS, is_large, reachable
 
 MOST_LARGE_ENTRIES = 2**21
 """How many entries of large containers are remembered, over all of them."""

@@ -26,14 +26,15 @@ import numpy as np
 from torch import Tensor, nn
 from torch.utils import data
 
-from uniformity_monitor._isolation.namespaces import attributes_of, slots_of
 from uniformity_monitor._isolation.reach import (
     ATOMS,
     BOUND_METHODS,
     MOST_OBJECTS,
+    attributes_of,
     is_a_service_object,
     is_builtin_iterator,
     is_large,
+    slots_of,
 )
 from uniformity_monitor._isolation.shallow import shallow_copy
 from uniformity_monitor._torch._compat import (

@@ -9,7 +9,6 @@ from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
 from uniformity_monitor._core.devices import on_device
-from uniformity_monitor._isolation.arrays import undone_array_writes
 from uniformity_monitor._isolation.attributes import State, restorer, state_of
 from uniformity_monitor._isolation.copies import Copier
 from uniformity_monitor._isolation.iterators import Substitutes, reachable_from_data
@@ -17,7 +16,7 @@ from uniformity_monitor._isolation.randomness import (
     preserved_rng,
     seeded_for_now,
 )
-from uniformity_monitor._isolation.writes import undone_writes
+from uniformity_monitor._isolation.writes import undone_array_writes, undone_writes
 from uniformity_monitor._torch._compat import compiler_is_loaded, is_ordinary
 from uniformity_monitor._torch.sharding import reshard
 

@@ -10,12 +10,14 @@ from typing import Any
 from torch.utils.data import DataLoader
 
 from uniformity_monitor._isolation.copies import Copier, Restarted, is_running_iterator
-from uniformity_monitor._isolation.namespaces import Namespace, attributes_of, slots_of
 from uniformity_monitor._isolation.reach import (
     BOUND_METHODS,
+    Namespace,
+    attributes_of,
     is_a_service_object,
     is_large,
     reachable,
+    slots_of,
 )
 from uniformity_monitor._torch._compat import is_loader_iterator
 from uniformity_monitor._torch.sharding import is_a

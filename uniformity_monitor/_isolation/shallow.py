@@ -6,7 +6,7 @@ from collections import deque
 from contextlib import suppress
 from typing import Any
 
-from uniformity_monitor._isolation.namespaces import attributes_of, slots_of
+from uniformity_monitor._isolation.reach import attributes_of, slots_of
 
 
 def shallow_copy(thing: Any) -> Any:

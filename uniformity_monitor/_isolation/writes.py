@@ -1,8 +1,8 @@
-"""Undo what a forward pass writes to its model's tensors, and copy none that it leaves alone.
+"""Undo what a forward pass writes to its model's tensors and NumPy arrays.
 
 Queues, centres and teachers are written in eval mode too, often through `.data`, which no version
-counter shows. So each kernel is looked at, and memory is copied just before its first write.
-Small buffers are copied beforehand too, since NumPy, Triton and other threads write unseen.
+counter shows. So each kernel is inspected, and a tensor is copied just before its first write.
+Small buffers are copied beforehand too, since writes by NumPy, Triton and other threads are unseen.
 """
 
 from collections.abc import Iterable, Iterator
@@ -12,6 +12,7 @@ from functools import cache
 from itertools import accumulate, islice
 from typing import Any, TypeVar
 
+import numpy as np
 import torch
 from torch import Tensor, UntypedStorage
 from torch.nn.parameter import is_lazy
@@ -44,6 +45,8 @@ _PLAIN_TYPES = (
 )
 _STATISTICS = ("running_mean", "running_var")
 """BatchNorm's kernels write to these in training mode, and do not declare it."""
+
+MOST_COPIED_BYTES = 2**27
 
 
 @contextmanager
@@ -220,3 +223,40 @@ def _may_overwrite(tensor: Tensor, values: Tensor) -> bool:
     if tensor.untyped_storage().resizable():
         return True
     return not torch.allclose(tensor, values.to(tensor.dtype), 0, 0, equal_nan=True)
+
+
+@contextmanager
+def undone_array_writes(arrays: Iterable[np.ndarray]) -> Iterator[None]:
+    """NumPy's writes cannot be observed, so arrays are copied beforehand, the smallest first.
+
+    Those past the limit are read-only meanwhile: a write then costs the check, and not the run.
+    """
+    writable = sorted((a for a in arrays if a.flags.writeable), key=lambda array: array.nbytes)
+    totals = list(accumulate(array.nbytes for array in writable))
+    with ExitStack() as stack:
+        locked = []
+        for array, total in zip(writable, totals, strict=True):
+            if total <= MOST_COPIED_BYTES:
+                stack.callback(_put_back_array, np.asarray(array), np.array(array))
+            elif _can_be_unlocked(array):
+                locked.append(array)
+        # A view can be unlocked only after the array that owns its memory.
+        for array in sorted(locked, key=lambda array: not isinstance(array.base, np.ndarray)):
+            stack.callback(array.setflags, write=True)
+            array.setflags(write=False)
+        yield
+
+
+def _put_back_array(array: np.ndarray, before: np.ndarray) -> None:
+    # An unchanged array is not written to, since it may be a mapped file.
+    if array.shape == before.shape and (array.dtype.hasobject or not np.array_equal(array, before)):
+        np.copyto(array, before)
+
+
+def _can_be_unlocked(array: np.ndarray) -> bool:
+    """NumPy refuses for memory that it has borrowed from a tensor."""
+    try:
+        array.setflags(write=True)
+    except ValueError:
+        return False
+    return True

@@ -1,7 +1,9 @@
-"""Statistics in, Report out."""
+"""Compute a Report from Statistics."""
 
 import math
 import warnings
+from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -13,13 +15,17 @@ from uniformity_monitor._core.errors import without_frames
 from uniformity_monitor._core.metric_table import EXACT_ROWS
 from uniformity_monitor._measure.device import measure
 from uniformity_monitor._measure.isotropic import isotropic_metrics
-from uniformity_monitor._measure.parts.summary import parts_on_the_device, with_parts
+from uniformity_monitor._measure.parts.clumps import clump_metrics, probe
+from uniformity_monitor._measure.parts.groups import measure_groups, recalls, worst_of
+from uniformity_monitor._measure.parts.members import Members, describe, packed
+from uniformity_monitor._measure.parts.tokens import token_metrics
 from uniformity_monitor._measure.quality import quality_metrics
 from uniformity_monitor._measure.similarity import COSINE, Scorer, Similarity, why_unusable
 from uniformity_monitor._measure.statistics import Statistics
 from uniformity_monitor.functional import _spectra
 from uniformity_monitor.functional._labels import as_labels
 from uniformity_monitor.functional._rows import require_matrix, require_views
+from uniformity_monitor.functional._stack import Stack
 from uniformity_monitor.report import Report
 
 
@@ -147,3 +153,34 @@ def _as_tensor(z: Any) -> Any:
         return z
     # torch takes only native byte order, positive strides and writable memory.
     return torch.from_numpy(np.require(z, z.dtype.newbyteorder("="), ["C", "W"]))
+
+
+def parts_on_the_device(statistics: Statistics) -> tuple[Stack, dict[str, Tensor]]:
+    """The rows that the parts are of, and values for the host."""
+    stack, values = describe(statistics)
+    values |= probe(stack, values["order"], values["members"])
+    pairs, groups = statistics.pairs, statistics.groups_of_pairs
+    if groups.seen == pairs.seen > 1:
+        values["groups_of_pairs"] = packed(groups.batches(pairs.room(statistics.capacity))[0])
+    if statistics.tokens is not None:
+        values["tokens"] = statistics.tokens
+    return stack, values
+
+
+def with_parts(
+    report: Report, stack: Stack, host: Mapping[str, Tensor], names: Mapping[int, str]
+) -> Report:
+    """`names` are those of the groups."""
+    members = Members.of(host)
+    metrics, reference = clump_metrics(host, members, report.metrics["spread"])
+    groups = measure_groups(stack, members, host, names)
+    metrics |= worst_of(groups)
+    if "tokens" in host:
+        metrics |= token_metrics(host["tokens"].numpy())
+    return replace(
+        report,
+        metrics={**report.metrics, **metrics},
+        reference={**report.reference, **reference},
+        groups=groups,
+        classes=recalls(host, members),
+    )

@@ -14,8 +14,8 @@ from uniformity_monitor._measure.similarity import COSINE, Similarity, for_rows
 from uniformity_monitor._measure.singular import RawRows
 from uniformity_monitor._measure.statistics import Moments, Statistics, Tally
 from uniformity_monitor.functional import _neighbours, _pairs, _spectra
-from uniformity_monitor.functional._points import product_dtype
-from uniformity_monitor.functional._screening import Screen
+from uniformity_monitor.functional._neighbours import Screen
+from uniformity_monitor.functional._pairs import product_dtype
 from uniformity_monitor.functional._stack import Stack, lines_in_a_block
 
 _T = 2.0

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import torch
 
-from uniformity_monitor._measure.retrieval import Search, retrieval, stack_of
+from uniformity_monitor._measure.quality import Search, retrieval, stack_of
 from uniformity_monitor._measure.similarity import Similarity, flipped
 from uniformity_monitor._measure.statistics import Statistics
 from uniformity_monitor.report import Report

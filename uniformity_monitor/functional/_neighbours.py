@@ -1,5 +1,12 @@
-"""Retrieval and nearest neighbours. Whatever float32 leaves in doubt, float64 decides."""
+"""Retrieval ranks and nearest neighbours.
 
+On the CPU, a float32 pass screens the rows first. Rows whose result could depend on its rounding
+are computed again in float64.
+"""
+
+from __future__ import annotations
+
+import math
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
@@ -7,16 +14,31 @@ import torch
 from torch import Tensor
 
 from uniformity_monitor._core import devices
-from uniformity_monitor.functional._points import product_dtype, tile_side
+from uniformity_monitor.functional._pairs import (
+    GROUPS,
+    Points,
+    Tile,
+    centre_of,
+    lower_tiles,
+    product_dtype,
+    tile_side,
+)
 from uniformity_monitor.functional._repeats import group_sizes
-from uniformity_monitor.functional._screening import TIE, Screen, screened_ranks
-from uniformity_monitor.functional._stack import Stack
+from uniformity_monitor.functional._stack import Stack, lines_in_a_block
 
 NEIGHBOURS = 5
 
 _STRIP_VALUES = 2**21
 _STRIP_VALUES_ON_A_DEVICE = 2**23
 _FEWEST_SCREENED = 256
+
+TIE = 2.0**-44
+"""Cosines this close are equal but for the rounding of a float64 product."""
+
+_NEGLIGIBLE = 1e-6
+"""A doubt about a rank that moves its reciprocal by less than this is not worth settling."""
+_PREFIX_DIVISOR, _NARROWEST_PREFIX = 8, 32
+"""An eighth of the columns are tried first, if there are at least 32 of those."""
 
 
 class Votes(NamedTuple):
@@ -128,3 +150,128 @@ def strip_height(beside: Tensor, others: int) -> int:
     """How many queries to score at once against so many others, on the device of `beside`."""
     values = _STRIP_VALUES if devices.is_host(beside.device) else _STRIP_VALUES_ON_A_DEVICE
     return max(values // others, 128)
+
+
+class Screen:
+    """Finds each row's nearest others from tiles that are computed anyway.
+
+    A tile leaves only the best value in each group of columns. A row's k nearest lie in its k best
+    groups, so those alone are computed again.
+    """
+
+    def __init__(self, stack: Stack) -> None:
+        self._points, self._size = Points.around_their_mean(stack), len(stack)
+        x, self._scale = self._points.values, 1.0
+        self._side = tile_side(x)
+        self._best = x.new_full((len(x), math.ceil(len(x) / self._side), GROUPS), -torch.inf)
+
+    def tiles(self, scale: float = 1.0) -> Iterator[Tile]:
+        """The pass over all pairs, which must have ended before `nearest`."""
+        self._scale = scale
+        for tile in lower_tiles(self._points, scale):
+            across = tile.values.unflatten(1, (-1, GROUPS)).amax(1)
+            self._keep(tile.top, tile.left, across)
+            self._keep(tile.left, tile.top, tile.below.unflatten(0, (-1, GROUPS)).amax(0).T)
+            yield tile
+
+    def nearest(self, k: int) -> tuple[Tensor, Tensor]:
+        """The indices of each row's k nearest, and whether rounding could not have changed them."""
+        points, size = self._points, self._size
+        best, groups = self._best[:size].flatten(1).topk(k + 1)
+        members = torch.arange(self._best.shape[1] * self._side).view(
+            -1, self._side // GROUPS, GROUPS
+        )
+        members, groups = members.transpose(1, 2).flatten(0, 1), groups[:, :k]
+        values, places = self._within(groups, members).topk(k + 1)
+        values += points.bias[:size, None]
+        found = members[groups.gather(1, places // members.shape[1]), places % members.shape[1]]
+        lead = values[:, k - 1] - torch.maximum(values[:, k], best[:, k] / self._scale)
+        return found[:, :k].clamp_max(size - 1), lead > _doubt(points, points)[:size]
+
+    def _keep(self, row: int, column: int, values: Tensor) -> None:
+        kept = self._best[row : row + len(values), column // self._side]
+        torch.maximum(kept, values, out=kept)
+
+    def _within(self, groups: Tensor, members: Tensor) -> Tensor:
+        """cᵢ·cⱼ + bⱼ for each row i and the members j of its groups."""
+        x, (size, k), width = self._points.values, groups.shape, members.shape[1]
+        bias = x.new_full((members.numel(),), -torch.inf)
+        bias[: len(x)] = self._points.bias
+        ordered, order = groups.flatten().sort()
+        values, asking = bias[members].index_select(0, ordered), order // k
+        counts = ordered.bincount(minlength=len(members)).tolist()
+        each = members[:, 0].tolist(), asking.split(counts), values.split(counts)
+        for first, rows, out in zip(*each, strict=True):
+            group = x[first : first + width * GROUPS : GROUPS]
+            out[:, : len(group)].addmm_(x.index_select(0, rows), group.T)
+        place = asking % self._side // GROUPS
+        own = (members[ordered, place] == asking).nonzero().squeeze(1)
+        values[own, place[own]] = -torch.inf
+        return torch.empty_like(values).index_copy_(0, order, values).view(size, -1)
+
+
+def screened_ranks(first: Stack, second: Stack, paired: Tensor) -> tuple[Tensor, Tensor]:
+    """The rank of each row's own partner among the `paired`, and whether that is beyond doubt."""
+    centre = centre_of(second)
+    others, side, start = Points.of(second, centre, torch.float32), tile_side(centre), 0
+    bias = others.bias[: len(second)].masked_fill(~paired, -torch.inf)
+    counts, scratch = bias.new_zeros(2, len(first)), bias.new_empty(2, side * side)
+    for part in first.runs(side):
+        queries = Points.of(part, centre, torch.float32)
+        x, doubt = queries.values[: len(part)], _doubt(queries, others)[: len(part)]
+        rows, start = torch.arange(start, start + len(x)), start + len(x)
+        own = _row_products(x, others.values[start - len(x) : start]) + bias[rows]
+        bounds = torch.stack([own + doubt, own - doubt]).unsqueeze(2)
+        is_first = _is_clearly_first(queries, others, rows, own - 2 * doubt, scratch[0])
+        if is_first.any():
+            x, rows, bounds = x[~is_first], rows[~is_first], bounds[:, ~is_first]
+        for y, b in zip(others.values[: len(bias)].split(side), bias.split(side), strict=True):
+            tile, flags = scratch[:, : len(x) * len(y)].unflatten(1, (len(x), len(y)))
+            tile.copy_(b).addmm_(x, y.T)
+            for count, bound in zip(counts, bounds, strict=True):
+                # The flags are floats, since booleans are several times as slow to make and add.
+                count[rows] += torch.ge(tile, bound, out=flags).sum(1)
+    best, worst = counts[0].double() + 1, counts[1].double().clamp_min(1)
+    return worst, (1 / best - 1 / worst).abs() <= _NEGLIGIBLE
+
+
+def _is_clearly_first(
+    queries: Points, others: Points, partners: Tensor, own: Tensor, scratch: Tensor
+) -> Tensor:
+    """Return which queries are proved to rank their partner first by the first columns alone.
+
+    The distance over some columns is a lower bound on the whole distance. `own` is each query's
+    product with its partner plus the partner's bias, less a margin for rounding.
+    """
+    width, size = queries.values.shape[1] // _PREFIX_DIVISOR, len(partners)
+    own = own + queries.bias[:size]
+    expected = (queries.reach[:size] + others.reach.mean()) / _PREFIX_DIVISOR
+    # The bound is worth computing only where it is likely to be well above the partner's distance.
+    is_first = (-own < expected / 2) & (width >= _NARROWEST_PREFIX)
+    tried = is_first.nonzero().squeeze(1)
+    if not len(tried):
+        return is_first
+    x, side = queries.values[tried, :width], tile_side(own)
+    best = own.new_full((len(x),), -torch.inf)
+    for index, y in enumerate(others.values[:, :width].split(side)):
+        tile = scratch[: len(x) * len(y)].view(len(x), len(y))
+        tile.copy_(_row_products(y, y) / -2).addmm_(x, y.T)
+        here = (partners[tried] // side == index).nonzero().squeeze(1)
+        tile[here, partners[tried[here]] % side] = -torch.inf
+        best = torch.maximum(best, tile.amax(1))
+    is_first[tried] = best - _row_products(x, x) / 2 < own[tried]
+    return is_first
+
+
+def _row_products(x: Tensor, y: Tensor) -> Tensor:
+    height = lines_in_a_block(x, x.shape[1])
+    blocks = zip(x.split(height), y.split(height), strict=True)
+    return torch.cat([(a * b).sum(1, dtype=torch.float64) for a, b in blocks]).float()
+
+
+def _doubt(queries: Points, others: Points) -> Tensor:
+    """For each query, a difference between two of its products that rounding cannot explain."""
+    # Repeated columns round alike, so errors add up along each run that the BLAS sums in turn.
+    dim = queries.values.shape[1]
+    rounding = (16 + min(dim, 512) / 2 + dim / 128) * torch.finfo(torch.float32).eps / 2
+    return rounding * (queries.reach + others.reach.max()) + 2 * TIE

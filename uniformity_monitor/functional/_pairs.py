@@ -1,20 +1,126 @@
-"""Sums over pairs of rows, in tiles, so that no list of all pairs is ever held."""
+"""Sums over all pairs of rows, computed in tiles so that no N×N matrix is held."""
+
+from __future__ import annotations
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
 from itertools import combinations_with_replacement
 
 import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-from uniformity_monitor.functional._points import Points, Tile, lower_tiles, tile_side
+from uniformity_monitor._core import devices
 from uniformity_monitor.functional._rows import Rows
 from uniformity_monitor.functional._spectra import safe_sqrt
 from uniformity_monitor.functional._stack import Stack
 
+GROUPS = 32
+"""The sides of every tile are multiples of this."""
+
+_STRIPS = 8
+_CPU_TILE = 1024
+_ACCELERATOR_TILE = 4096
+_FLOAT32_ABOVE_ROWS = 512
+
 MAX_PLAIN_T = 4.0
 """Up to this t, the kernel of unit rows needs no log-sum-exp and is accurate in float32."""
+
+
+@dataclass(frozen=True)
+class Points:
+    """Rows c = u − m, of which uᵢ·uⱼ − 1 = cᵢ·cⱼ + bᵢ + bⱼ with b = −‖c‖²/2.
+
+    With m among the rows, float32 stays accurate however nearly they coincide.
+    """
+
+    values: Tensor
+    bias: Tensor
+    """b, or −inf for a row that is unusable or only fills the last tile."""
+
+    @staticmethod
+    def of(stack: Stack, centre: Tensor, dtype: torch.dtype) -> Points:
+        size, start = -(-len(stack) // GROUPS) * GROUPS, 0
+        values, lengths = stack.lengths.new_empty(size, stack.dim, dtype=dtype), []
+        for part in stack.parts():
+            centred = part.unit().sub_(centre)
+            lengths.append(torch.linalg.vector_norm(centred, dim=1))
+            torch.ops.aten.copy_(values.narrow(0, start, len(part)), centred)
+            start += len(part)
+        values.narrow(0, start, size - start).zero_()
+        squares = torch.cat(lengths).square().masked_fill_(stack.usable.logical_not(), torch.inf)
+        squares = torch.nn.functional.pad(squares, (0, size - start), value=torch.inf)
+        return Points(values, squares.to(dtype) / -2)
+
+    @staticmethod
+    def around_their_mean(stack: Stack) -> Points:
+        return Points.of(stack, centre_of(stack), product_dtype(stack))
+
+    @property
+    def reach(self) -> Tensor:
+        """‖c‖²/2, to which the rounding of a product is proportional."""
+        return self.bias.nan_to_num(0, 0, 0).neg()
+
+
+@dataclass(frozen=True)
+class Tile:
+    """A multiple of uᵢ·uⱼ − 1 from row `top` and column `left` on, and −inf where i = j."""
+
+    top: int
+    left: int
+    values: Tensor
+
+    @property
+    def below(self) -> Tensor:
+        """The part below the diagonal's square, which stands for its mirror image too."""
+        return self.values.narrow(1, 0, min(self.top - self.left, self.values.shape[1]))
+
+
+def lower_tiles(points: Points, scale: float = 1.0) -> Iterator[Tile]:
+    """Tiles that cover every pair. Each is overwritten by the next."""
+    x, bias, side = points.values, points.bias * scale, tile_side(points.values)
+    scratch = x.new_empty(min(side, len(x)) ** 2)
+    for top, height, left, width in _places(len(x), side):
+        tile = scratch.narrow(0, 0, height * width).view(height, width)
+        torch.add(bias.narrow(0, top, height).unsqueeze(1), bias.narrow(0, left, width), out=tile)
+        # In place, so that autocast leaves it alone.
+        tile.addmm_(x.narrow(0, top, height), x.narrow(0, left, width).T, alpha=scale)
+        if top < left + width:
+            tile.diagonal(top - left).fill_(-torch.inf)
+        yield Tile(top, left, tile)
+
+
+def centre_of(stack: Stack) -> Tensor:
+    return next(stack.parts(least=16)).mean()
+
+
+def tile_side(x: Tensor) -> int:
+    return _CPU_TILE if devices.is_host(x.device) else _ACCELERATOR_TILE
+
+
+def product_dtype(stack: Stack) -> torch.dtype:
+    """float32 only where it pays and is known to be IEEE: TF32 and bf16 products are too coarse."""
+    z = stack.batches[0]
+    small = max(len(stack), stack.dim) <= _FLOAT32_ABOVE_ROWS
+    if z.dtype == torch.float64 or not devices.is_host(z.device) or small:
+        return torch.float64
+    if hasattr(torch.backends.mkldnn, "matmul"):
+        exact = torch.backends.mkldnn.matmul.fp32_precision in ("none", "ieee")
+    else:
+        exact = torch.get_float32_matmul_precision() == "highest"
+    return torch.float32 if exact else torch.float64
+
+
+def _places(size: int, side: int) -> Iterator[tuple[int, int, int, int]]:
+    """Those on the diagonal are thin strips, so that little is computed above it."""
+    for start in range(0, size, side):
+        stop = min(start + side, size)
+        for left in range(0, start, side):
+            yield start, stop - start, left, side
+        for top in range(start, stop, side // _STRIPS):
+            end = min(top + side // _STRIPS, stop)
+            yield top, end - top, start, end - start
 
 
 def kernel_sums(stack: Stack, t: float, tiles: Iterable[Tile] | None = None) -> Tensor:

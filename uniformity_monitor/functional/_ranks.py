@@ -7,8 +7,14 @@ from torch import Tensor
 
 from uniformity_monitor.functional import _spectra
 from uniformity_monitor.functional._core import mean_and_covariance_spectrum
-from uniformity_monitor.functional._rows import finish, pooled, prepare, require_matrix
-from uniformity_monitor.functional._views import Views, require_view_list
+from uniformity_monitor.functional._rows import (
+    Views,
+    finish,
+    pooled,
+    prepare,
+    require_matrix,
+    require_view_list,
+)
 
 _LIDAR_RIDGE = 1e-4
 _FIRST_FITTED_RANK, _LAST_FITTED_RANK = 11, 100

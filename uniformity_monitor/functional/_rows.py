@@ -1,4 +1,4 @@
-"""Checked input, unit rows in float64, and the way back to the caller's type."""
+"""Input checks, conversion to unit rows in float64, and results in the caller's dtype."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -6,6 +6,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
+
+Views = Sequence[Tensor] | Tensor
+"""V views of N samples: a sequence of N×d tensors, or one V×N×d tensor."""
 
 
 def require_matrix(z: object, name: str = "z", *, min_rows: int = 2) -> Tensor:
@@ -37,6 +40,22 @@ def require_views(z: object, z2: object, *, min_rows: int = 2) -> None:
             "`z` and `z2` must be two views of the same samples, row for row, got shapes "
             f"{tuple(first.shape)} and {tuple(second.shape)}."
         )
+
+
+def require_view_list(views: object, *, min_rows: int = 2) -> list[Tensor]:
+    """The views as a list of at least two N×d tensors of one shape."""
+    expected = "`views` must be a sequence of N×d tensors or one V×N×d tensor, with V ≥ 2"
+    if not isinstance(views, Tensor | Sequence):
+        raise TypeError(f"{expected}, got {type(views).__name__}.")
+    if isinstance(views, Tensor) and (views.ndim != 3 or len(views) < 2):
+        raise ValueError(f"{expected}, got shape {tuple(views.shape)}.")
+    if len(views) < 2:
+        raise ValueError(f"{expected}, got a {type(views).__name__} of length {len(views)}.")
+    checked = [require_matrix(v, f"views[{i}]", min_rows=min_rows) for i, v in enumerate(views)]
+    shapes = [tuple(view.shape) for view in checked]
+    if len(set(shapes)) > 1:
+        raise ValueError(f"`views` must show the same samples, row for row, got shapes {shapes}.")
+    return checked
 
 
 def where_float64_works(z: Tensor) -> Tensor:

@@ -1,4 +1,7 @@
-"""Each group's spread, rank and quality, by estimates that do not shrink with its size."""
+"""Each group's spread, rank and quality, and each class's recall.
+
+The estimates for a group do not shrink with the group's size.
+"""
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -9,7 +12,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from uniformity_monitor._core import devices
-from uniformity_monitor._core.parts import FEWEST_IN_A_GROUP, Group
+from uniformity_monitor._core.parts import FEWEST_IN_A_GROUP, Group, Recall
 from uniformity_monitor._measure.parts.members import (
     Members,
     column_blocks,
@@ -23,6 +26,8 @@ _POINT = 1e-13
 """Rows with less spread differ by rounding, in no real direction."""
 
 Places = NDArray[np.intp]
+
+_FEWEST_ROWS, _MOST_CLASSES = 32, 64
 
 
 def measure_groups(
@@ -154,3 +159,19 @@ def _means(groups: NDArray[np.int64], values: NDArray[np.float64]) -> dict[int, 
         for code, mean, size in zip(codes, means, sizes, strict=True)
         if size >= FEWEST_IN_A_GROUP
     }
+
+
+def recalls(host: Mapping[str, Tensor], members: Members) -> tuple[Recall, ...]:
+    if members.labels is None or "right" not in host:
+        return ()
+    usable = members.order
+    labels, places, sizes = np.unique(
+        members.labels[usable], return_inverse=True, return_counts=True
+    )
+    right = np.bincount(places, host["right"].numpy()[usable], len(labels))
+    largest = np.sort(np.argsort(-sizes, kind="stable")[:_MOST_CLASSES])
+    return tuple(
+        Recall(int(labels[i]), int(sizes[i]), float(right[i] / sizes[i]))
+        for i in largest
+        if sizes[i] >= _FEWEST_ROWS and len(labels) > 1
+    )
