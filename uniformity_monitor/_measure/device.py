@@ -9,10 +9,9 @@ from torch import Tensor
 from uniformity_monitor._core import devices
 from uniformity_monitor._measure import tridiagonal
 from uniformity_monitor._measure.quality import measure_quality
-from uniformity_monitor._measure.samples import Sample
 from uniformity_monitor._measure.similarity import COSINE, Similarity, for_rows
 from uniformity_monitor._measure.singular import RawRows
-from uniformity_monitor._measure.statistics import Moments, Statistics, Tally
+from uniformity_monitor._measure.statistics import Statistics, Summary, Tally
 from uniformity_monitor.functional import _neighbours, _pairs, _spectra
 from uniformity_monitor.functional._neighbours import Screen
 from uniformity_monitor.functional._pairs import product_dtype
@@ -42,7 +41,7 @@ def measure(statistics: Statistics, similarity: Similarity = COSINE) -> OnDevice
         values = _counts(held) | measure_quality(statistics, similarity, knn=labels is None)
         rest = (_measure_wide if len(held) <= held.dim else _measure_tall)(held, labels)
         return OnDevice(values | rest.values, rest.raw)
-    return OnDevice(_measure_moments(*held) | measure_quality(statistics, similarity, knn=True))
+    return OnDevice(_measure_moments(held) | measure_quality(statistics, similarity, knn=True))
 
 
 def _measure_tall(stack: Stack, labels: Tensor | None) -> OnDevice:
@@ -112,12 +111,13 @@ def _cosines_less_one(centred_gram: Tensor, mask: Tensor) -> Iterator[Tensor]:
         yield strip
 
 
-def _measure_moments(tally: Tally, moments: Moments, sample: Sample) -> Values:
+def _measure_moments(summary: Summary) -> Values:
+    tally, moments = summary.tally, summary.moments
     values = _spectra_of(moments.scatter / moments.count.clamp_min(1), moments.mean)
     values |= {name: getattr(tally, name) for name in ("usable", "non_finite", "norms", "dead")}
     values["singular_values"] = torch.linalg.svdvals(moments.raw_factor)
 
-    stack = Stack.of(sample.rows)
+    stack = Stack.of(summary.sample.rows)
     sums, count = _pairs.kernel_sums(stack, _T), stack.count
     values["uniformity"] = _pairs.log_mean(sums, count)
     row_variance = ((_spectra.shares(sums) * count - 1).square() * stack.usable).sum() / count

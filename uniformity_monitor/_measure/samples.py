@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import groupby
 
@@ -54,10 +54,6 @@ class Matched:
         capacity = both.room(capacity)
         held = sum(len(sample.keys) for sample, _ in both.parts) if both.seen > capacity else 0
         return both._cut(capacity) if held > 2 * capacity else both
-
-    def moved(self, move: Callable[[Tensor], Tensor]) -> Matched:
-        parts = ((Sample(move(s.rows), s.keys), tuple(map(move, rest))) for s, rest in self.parts)
-        return Matched(tuple(parts), self.seen)
 
     def batches(self, capacity: int) -> list[list[Tensor]]:
         """Those of the rows, and then of each thing that belongs to them."""

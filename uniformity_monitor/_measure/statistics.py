@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass, fields, replace
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field, fields, is_dataclass, replace
 from functools import reduce
-from typing import TypeVar
+from typing import Any
 
 import numpy as np
 import torch
@@ -22,8 +22,6 @@ from uniformity_monitor.functional._spectra import gram
 from uniformity_monitor.functional._stack import Stack, lines_in_a_block
 
 _BLOCK = 2048
-
-_Parts = TypeVar("_Parts", "Tally", "Moments")
 
 
 @dataclass(frozen=True)
@@ -92,34 +90,121 @@ class Moments:
         )
 
 
+@dataclass(frozen=True)
+class Summary:
+    """What remains of rows that were too many to keep."""
+
+    tally: Tally
+    moments: Moments
+    sample: Sample
+
+
+@dataclass(eq=False)
+class RowStore:
+    """A stream of rows, in bounded memory.
+
+    Rows are kept as they come while they fit the capacity, or number no more than their width,
+    because the N×N Gram matrix is then the smaller one. Beyond that they are folded into moments,
+    and a uniform sample of `capacity` rows is kept for uniformity.
+    """
+
+    waiting: list[Sample] = field(default_factory=list)
+    waiting_rows: int = 0
+    folded: Summary | None = None
+
+    def add(self, batch: Sample, capacity: int) -> None:
+        if len(batch.keys):
+            self.waiting.append(batch)
+            self.waiting_rows += len(batch.keys)
+        if self.waiting_rows > max(capacity, batch.rows.shape[1]):
+            self._fold(capacity)
+
+    def merge(self, other: RowStore, capacity: int) -> RowStore:
+        """Add the rows of `other` in place, and return this store."""
+        if other.folded is not None:
+            self._absorb(other.folded, capacity)
+        for batch in other.waiting:
+            self.add(batch, capacity)
+        return self
+
+    def contents(self, capacity: int) -> Stack | Summary:
+        if self.folded is None:
+            return Stack.of(*(batch.rows for batch in self.waiting))
+        self._fold(capacity)
+        return replace(self.folded, sample=self.folded.sample.shuffled())
+
+    def _fold(self, capacity: int) -> None:
+        if not self.waiting:
+            return
+        batch = joined(self.waiting)
+        self.waiting, self.waiting_rows = [], 0
+        blocks = batch.rows.split(max(_BLOCK, batch.rows.shape[1]))
+        tally, moments = reduce(_merge_totals, map(_totals, blocks))
+        self._absorb(Summary(tally, moments, batch), capacity)
+
+    def _absorb(self, new: Summary, capacity: int) -> None:
+        tally, moments, samples = new.tally, new.moments, [new.sample]
+        if self.folded is not None:
+            tally, moments = self.folded.tally.merge(tally), self.folded.moments.merge(moments)
+            samples.append(self.folded.sample)
+        keys = np.concatenate([part.keys for part in samples])
+        last = np.sort(keys)[:capacity][-1]
+        self.folded = Summary(tally, moments, joined([part.up_to(last) for part in samples]))
+
+
+def _reduced_by(reduction: Callable[[Any, Any, int], Any]) -> dict[str, Any]:
+    """Return the metadata of a field that is merged by `reduction(ours, theirs, capacity)`."""
+    return {"reduction": reduction}
+
+
+def _sum(ours: Any, theirs: Any, capacity: int) -> Any:
+    """Add numbers or tensors, or concatenate lists. None stands for no value yet."""
+    if ours is None or theirs is None:
+        return theirs if ours is None else ours
+    return ours + theirs
+
+
+def _union(ours: dict[int, str], theirs: dict[int, str], capacity: int) -> dict[int, str]:
+    return ours | theirs
+
+
+def _same_width(ours: int | None, theirs: int | None, capacity: int) -> int | None:
+    if None not in (ours, theirs) and ours != theirs:
+        raise ValueError(
+            f"All batches must have the same width, got {theirs} columns after {ours}."
+        )
+    return ours if theirs is None else theirs
+
+
+@dataclass(eq=False, repr=False)
 class Statistics:
     """What a report needs from one layer's rows, in bounded memory.
 
-    Rows are kept as they come while they fit `capacity`, or number no more than their width,
-    because the N×N Gram matrix is then the smaller one. Beyond that they fold into moments,
-    and a uniform sample of `capacity` rows stays for uniformity.
+    Each piece of state is declared once, with its reduction. `merge` and `to` go by the fields.
     """
 
-    def __init__(self, stream: int = 0, capacity: int = EXACT_ROWS) -> None:
-        """`stream` tells apart statistics that will be merged, such as those of several ranks."""
-        self.capacity = capacity
-        self.seen = 0
-        self.dim: int | None = None
-        self.alignment: Tensor | None = None
-        """The sum of the squared distances between views, and the number of pairs."""
-        self.pairs = self.labelled = self.grouped = self.groups_of_pairs = Matched()
-        self.group_names: dict[int, str] = {}
-        """Of the groups that are not numbers."""
-        self.tokens: Tensor | None = None
-        """The `token_sums` of all samples."""
-        self.hashes: list[Tensor] = []
-        """Of every row, so that repeats are counted exactly."""
-        self.input_hashes: list[Tensor] = []
-        """Of the usable rows' inputs, where a monitor knows them."""
-        self.folded: tuple[Tally, Moments, Sample] | None = None
-        self._stream = stream
-        self.waiting: list[Sample] = []
-        self._waiting_rows = 0
+    stream: int = 0
+    """Distinguishes statistics that will be merged, such as those of several ranks."""
+    capacity: int = EXACT_ROWS
+
+    # The width comes first, so that a merge that is refused changes nothing.
+    dim: int | None = field(default=None, metadata=_reduced_by(_same_width))
+    seen: int = field(default=0, metadata=_reduced_by(_sum))
+    rows: RowStore = field(default_factory=RowStore, metadata=_reduced_by(RowStore.merge))
+    pairs: Matched = field(default_factory=Matched, metadata=_reduced_by(Matched.merged))
+    labelled: Matched = field(default_factory=Matched, metadata=_reduced_by(Matched.merged))
+    grouped: Matched = field(default_factory=Matched, metadata=_reduced_by(Matched.merged))
+    groups_of_pairs: Matched = field(default_factory=Matched, metadata=_reduced_by(Matched.merged))
+    group_names: dict[int, str] = field(default_factory=dict, metadata=_reduced_by(_union))
+    """The names of the groups that are not numbers."""
+    alignment: Tensor | None = field(default=None, metadata=_reduced_by(_sum))
+    """The sum of the squared distances between views, and the number of pairs."""
+    tokens: Tensor | None = field(default=None, metadata=_reduced_by(_sum))
+    """The `token_sums` of all samples."""
+    hashes: list[Tensor] = field(default_factory=list, metadata=_reduced_by(_sum))
+    """A hash of every row, so that repeats are counted exactly."""
+    input_hashes: list[Tensor] = field(default_factory=list, metadata=_reduced_by(_sum))
+    """A hash of each usable row's input, where a monitor knows the inputs."""
 
     @staticmethod
     def merged(parts: Iterable[Statistics], device: torch.device) -> Statistics:
@@ -130,12 +215,13 @@ class Statistics:
 
     @property
     def nbytes(self) -> int:
-        """About how much it holds."""
+        """The approximate size of the tensors held."""
         pairs = sum(t.nbytes for sample, rest in self.pairs.parts for t in (sample.rows, *rest))
-        rows = min(self.seen, 2 * self.capacity)
-        rows += min(self.grouped.seen, 2 * self.capacity)
-        rows += min(self.labelled.seen, 2 * self.capacity) + 4 * (self.dim or 0) * bool(self.folded)
-        return 4 * rows * (self.dim or 0) + 16 * self.seen + pairs
+        counts = self.seen, self.grouped.seen, self.labelled.seen
+        rows, dim = sum(min(count, 2 * self.capacity) for count in counts), self.dim or 0
+        if self.rows.folded:
+            rows += 4 * dim
+        return 4 * rows * dim + 16 * self.seen + pairs
 
     def add(
         self,
@@ -144,12 +230,12 @@ class Statistics:
         inputs: Tensor | None = None,
         groups: Tensor | None = None,
     ) -> None:
-        """Take in a batch, which the caller must not change afterwards.
+        """Add a batch, which the caller must not change afterwards.
 
         `inputs` are equal for rows that come from the same input, and 0 where that is unknown.
         """
-        self._require_width(z.shape[1])
-        keys = row_keys(self._stream, self.seen, len(z))
+        self.dim = _same_width(self.dim, z.shape[1], self.capacity)
+        keys = row_keys(self.stream, self.seen, len(z))
         self.seen += len(z)
         z = where_float64_works(z.detach())
         if len(z):
@@ -159,131 +245,79 @@ class Statistics:
                 _keep(self.input_hashes, devices.moved(inputs, z.device) * (hashes != 0))
         if labels is not None:
             classes = [devices.moved(labels, z.device)]
-            self.labelled = self.labelled.added(z, classes, self._stream, self.capacity)
+            self.labelled = self.labelled.added(z, classes, self.stream, self.capacity)
         if groups is not None:
             owners = [devices.moved(groups, z.device)]
-            self.grouped = self.grouped.added(z, owners, self._stream, self.capacity)
-        self._hold(Sample(z, keys))
+            self.grouped = self.grouped.added(z, owners, self.stream, self.capacity)
+        self.rows.add(Sample(z, keys), self.capacity)
 
     def add_pairs(
         self, first: Tensor, second: Tensor, *search: Tensor, groups: Tensor | None = None
     ) -> None:
-        """Take in two views of a batch, which the caller must not change afterwards.
+        """Add two views of a batch, which the caller must not change afterwards.
 
-        `search` is a `Search`'s inputs and then its rivals. A view may be N×T×d tokens.
+        `search` is a `Search`'s inputs and then its hard negatives. A view may be N×T×d tokens.
         """
         first, second, *rest = (where_float64_works(t.detach()) for t in (first, second, *search))
-        self.pairs = self.pairs.added(first, [second, *rest], self._stream, self.capacity)
+        self.pairs = self.pairs.added(first, [second, *rest], self.stream, self.capacity)
         if groups is not None:
             owners = devices.moved(groups, first.device)
             self.groups_of_pairs = self.groups_of_pairs.added(
-                owners, [], self._stream, self.capacity
+                owners, [], self.stream, self.capacity
             )
         first, second = as_rows(first), as_rows(second)
         height = lines_in_a_block(first, first.shape[1])
         for a, b in zip(first.split(height), second.split(height), strict=True):
             views = prepare(a, normalize=True), prepare(b, normalize=True)
-            self._add_alignment(torch.stack(paired_distances(*views, alpha=2)))
+            sums = torch.stack(paired_distances(*views, alpha=2))
+            self.alignment = _sum(self.alignment, sums, self.capacity)
 
     def add_tokens(self, sums: Tensor) -> None:
-        """Take in the `token_sums` of a batch."""
-        self.tokens = sums if self.tokens is None else self.tokens + sums
+        """Add the `token_sums` of a batch."""
+        self.tokens = _sum(self.tokens, sums, self.capacity)
+
+    def add_group_names(self, names: Mapping[int, str]) -> None:
+        self.group_names.update(names)
 
     def merge(self, other: Statistics) -> None:
-        """Take in everything that `other` has seen."""
-        if other.dim is not None:
-            self._require_width(other.dim)
-        self.seen += other.seen
-        self.pairs = self.pairs.merged(other.pairs, self.capacity)
-        self.labelled = self.labelled.merged(other.labelled, self.capacity)
-        self.grouped = self.grouped.merged(other.grouped, self.capacity)
-        self.groups_of_pairs = self.groups_of_pairs.merged(other.groups_of_pairs, self.capacity)
-        self.group_names |= other.group_names
-        if other.tokens is not None:
-            self.add_tokens(other.tokens)
-        self.hashes += other.hashes
-        self.input_hashes += other.input_hashes
-        if other.alignment is not None:
-            self._add_alignment(other.alignment)
-        if other.folded is not None:
-            self._absorb(*other.folded)
-        for batch in other.waiting:
-            self._hold(batch)
+        """Add everything that `other` has seen."""
+        for state in fields(self):
+            if reduction := state.metadata.get("reduction"):
+                ours, theirs = getattr(self, state.name), getattr(other, state.name)
+                setattr(self, state.name, reduction(ours, theirs, self.capacity))
 
     def to(self, device: torch.device) -> Statistics:
-        """A copy whose tensors are on `device`."""
-
-        def move(tensor: Tensor) -> Tensor:
-            return devices.moved(tensor, devices.HOST if device.type == "mps" else device)
-
-        moved = Statistics(self._stream, self.capacity)
-        moved.seen, moved.dim, moved._waiting_rows = self.seen, self.dim, self._waiting_rows
-        moved.alignment = None if self.alignment is None else move(self.alignment)
-        moved.pairs, moved.labelled = self.pairs.moved(move), self.labelled.moved(move)
-        moved.grouped, moved.group_names = self.grouped.moved(move), dict(self.group_names)
-        moved.groups_of_pairs = self.groups_of_pairs.moved(move)
-        moved.tokens = None if self.tokens is None else move(self.tokens)
-        moved.hashes = list(map(move, self.hashes))
-        moved.input_hashes = list(map(move, self.input_hashes))
-        moved.waiting = [Sample(move(batch.rows), batch.keys) for batch in self.waiting]
-        if self.folded is not None:
-            tally, moments, sample = self.folded
-            sample = Sample(move(sample.rows), sample.keys)
-            moved.folded = _mapped(tally, move), _mapped(moments, move), sample
+        """Return a copy whose tensors are on `device`, or on the host in place of MPS."""
+        moved: Statistics = _moved(self, devices.HOST if device.type == "mps" else device)
         return moved
 
-    def contents(self) -> Stack | tuple[Tally, Moments, Sample]:
-        """Every row if none has been folded, and otherwise the summary of all of them."""
-        if self.folded is None:
-            return Stack.of(*(batch.rows for batch in self.waiting))
-        self._fold()
-        return *self.folded[:2], self.folded[2].shuffled()
+    def contents(self) -> Stack | Summary:
+        """Return every row if none has been folded, and otherwise the summary of all of them."""
+        return self.rows.contents(self.capacity)
 
     def sample(self) -> Tensor:
-        """Every row, or a uniform sample of them once they have been folded."""
+        """Return every row, or a uniform sample of them once they have been folded."""
         contents = self.contents()
-        return pooled(contents.batches) if isinstance(contents, Stack) else contents[2].rows
+        return pooled(contents.batches) if isinstance(contents, Stack) else contents.sample.rows
 
     def labels_of_all(self) -> Tensor | None:
-        """In the order of the rows, if every row is held and has one."""
+        """Return the labels in the rows' order, if every row is held and has one."""
         if not 1 < self.seen == self.labelled.seen <= self.capacity:
             return None
         return torch.cat(self.labelled.batches(self.capacity)[1])
 
-    def _require_width(self, dim: int) -> None:
-        if self.dim not in (None, dim):
-            raise ValueError(
-                f"All batches must have the same width, got {dim} columns after {self.dim}."
-            )
-        self.dim = dim
 
-    def _add_alignment(self, sums: Tensor) -> None:
-        self.alignment = sums if self.alignment is None else self.alignment + sums
-
-    def _hold(self, batch: Sample) -> None:
-        if len(batch.keys):
-            self.waiting.append(batch)
-            self._waiting_rows += len(batch.keys)
-        if self._waiting_rows > max(self.capacity, batch.rows.shape[1]):
-            self._fold()
-
-    def _fold(self) -> None:
-        if not self.waiting:
-            return
-        batch = joined(self.waiting)
-        self.waiting, self._waiting_rows = [], 0
-        blocks = batch.rows.split(max(_BLOCK, batch.rows.shape[1]))
-        tally, moments = reduce(_merge_summaries, map(_summary, blocks))
-        self._absorb(tally, moments, batch)
-
-    def _absorb(self, tally: Tally, moments: Moments, sample: Sample) -> None:
-        samples = [sample]
-        if self.folded is not None:
-            tally, moments = _merge_summaries(self.folded[:2], (tally, moments))
-            samples.append(self.folded[2])
-        keys = np.concatenate([part.keys for part in samples])
-        last = np.sort(keys)[: self.capacity][-1]
-        self.folded = tally, moments, joined([part.up_to(last) for part in samples])
+def _moved(value: Any, device: torch.device) -> Any:
+    """Return a copy of nested dataclasses and containers, with their tensors on `device`."""
+    if isinstance(value, Tensor):
+        return devices.moved(value, device)
+    if isinstance(value, list | tuple):
+        return type(value)(_moved(part, device) for part in value)
+    if isinstance(value, dict):
+        return {key: _moved(part, device) for key, part in value.items()}
+    if is_dataclass(value) and not isinstance(value, type):
+        return replace(value, **_moved(vars(value), device))
+    return value
 
 
 def _keep(kept: list[Tensor], hashes: Tensor) -> None:
@@ -293,17 +327,13 @@ def _keep(kept: list[Tensor], hashes: Tensor) -> None:
     kept.append(hashes)
 
 
-def _summary(z: Tensor) -> tuple[Tally, Moments]:
+def _totals(z: Tensor) -> tuple[Tally, Moments]:
     rows = prepare(z, normalize=True)
     return Tally.of(z, rows), Moments.of(rows)
 
 
-def _merge_summaries(a: tuple[Tally, Moments], b: tuple[Tally, Moments]) -> tuple[Tally, Moments]:
+def _merge_totals(a: tuple[Tally, Moments], b: tuple[Tally, Moments]) -> tuple[Tally, Moments]:
     return a[0].merge(b[0]), a[1].merge(b[1])
-
-
-def _mapped(parts: _Parts, function: Callable[[Tensor], Tensor]) -> _Parts:
-    return replace(parts, **{f.name: function(getattr(parts, f.name)) for f in fields(parts)})
 
 
 def _factor(x: Tensor) -> Tensor:

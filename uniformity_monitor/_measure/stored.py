@@ -8,16 +8,14 @@ import torch
 
 from uniformity_monitor._core.versions import require_version
 from uniformity_monitor._measure.samples import Matched, Sample
-from uniformity_monitor._measure.statistics import Moments, Statistics, Tally
+from uniformity_monitor._measure.statistics import Moments, RowStore, Statistics, Summary, Tally
 
 FORMAT_VERSION = 1
 
 
 def state_of(statistics: Statistics) -> dict[str, Any]:
-    folded = None
-    if statistics.folded:
-        tally, moments, sample = statistics.folded
-        folded = [dict(vars(tally)), dict(vars(moments)), _of_sample(sample)]
+    """Return the state that RepresentationMetric fills, in the layout of FORMAT_VERSION."""
+    folded = statistics.rows.folded
     return {
         "format_version": FORMAT_VERSION,
         "seen": statistics.seen,
@@ -26,23 +24,33 @@ def state_of(statistics: Statistics) -> dict[str, Any]:
         "hashes": list(statistics.hashes),
         "pairs": _of_matched(statistics.pairs),
         "labelled": _of_matched(statistics.labelled),
-        "waiting": list(map(_of_sample, statistics.waiting)),
-        "folded": folded,
+        "waiting": list(map(_of_sample, statistics.rows.waiting)),
+        "folded": _of_summary(folded) if folded else None,
     }
 
 
 def from_state(state: Mapping[str, Any]) -> Statistics:
-    """For merging into others."""
+    """Return Statistics with the stored state, to be merged into others."""
     require_version(state, FORMAT_VERSION, "metric state")
-    statistics = Statistics()
-    statistics.seen, statistics.dim = state["seen"], state["dim"]
-    statistics.alignment, statistics.hashes = state["alignment"], list(state["hashes"])
-    statistics.pairs, statistics.labelled = (_matched(*state[k]) for k in ("pairs", "labelled"))
-    statistics.waiting = [_sample(*each) for each in state["waiting"]]
-    if state["folded"]:
-        tally, moments, sample = state["folded"]
-        statistics.folded = Tally(**tally), Moments(**moments), _sample(*sample)
-    return statistics
+    waiting = [_sample(*each) for each in state["waiting"]]
+    folded = _summary(*state["folded"]) if state["folded"] else None
+    return Statistics(
+        seen=state["seen"],
+        dim=state["dim"],
+        alignment=state["alignment"],
+        hashes=list(state["hashes"]),
+        pairs=_matched(*state["pairs"]),
+        labelled=_matched(*state["labelled"]),
+        rows=RowStore(waiting, sum(len(batch.keys) for batch in waiting), folded),
+    )
+
+
+def _of_summary(summary: Summary) -> list[Any]:
+    return [dict(vars(summary.tally)), dict(vars(summary.moments)), _of_sample(summary.sample)]
+
+
+def _summary(tally: dict[str, Any], moments: dict[str, Any], sample: list[Any]) -> Summary:
+    return Summary(Tally(**tally), Moments(**moments), _sample(*sample))
 
 
 def _of_sample(sample: Sample) -> list[torch.Tensor]:

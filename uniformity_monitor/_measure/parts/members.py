@@ -63,7 +63,7 @@ def describe(statistics: Statistics) -> tuple[Stack, dict[str, Tensor]]:
         values["sources"] = packed(statistics.input_hashes)
     if rows is None:
         held = statistics.contents()
-        stack = held if isinstance(held, Stack) else Stack.of(held[2].rows)
+        stack = held if isinstance(held, Stack) else Stack.of(held.sample.rows)
     else:
         stack = Stack.of(*rows)
     return stack, values | {
