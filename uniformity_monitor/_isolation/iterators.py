@@ -3,8 +3,7 @@
 import functools
 from collections import deque
 from collections.abc import Iterable, Iterator
-from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import Any
 
 from torch.utils.data import DataLoader
@@ -49,44 +48,39 @@ def has_a_position(thing: Any) -> bool:
     return is_running_iterator(thing) or issubclass(kind, DataLoader)
 
 
-@dataclass
-class _Loan:
-    namespace: Namespace
-    key: Any
-    value: Any
-
-
 class Substitutes:
     """A copy for each iterator and loader that `holders` refer to."""
 
     def __init__(self, holders: Iterable[Any], copier: Copier) -> None:
-        found = [
-            (namespace, key, value)
+        originals = {
+            (namespace, key): value
             for holder in holders
             for namespace in _namespaces(holder)
             for key, value in namespace.read().items()
             if has_a_position(value)
-        ]
-        loans = (_Loan(namespace, key, copier(value)) for namespace, key, value in found)
-        self._loans = [
-            loan for loan, (*_, value) in zip(loans, found, strict=True) if loan.value is not value
-        ]
+        }
+        copies = {place: copier(value) for place, value in originals.items()}
+        self._copies = {
+            place: copy for place, copy in copies.items() if copy is not originals[place]
+        }
+
+    def in_place(self) -> AbstractContextManager[None]:
+        """Swap the copies in for the context. They keep their positions for the next time."""
+        return self._swapped() if self._copies else nullcontext()
 
     @contextmanager
-    def in_place(self) -> Iterator[None]:
-        """The originals are back afterwards. The copies keep their positions for the next time."""
+    def _swapped(self) -> Iterator[None]:
         with ExitStack() as stack:
-            for loan in self._loans:
-                if loan.key in (current := loan.namespace.read()):
-                    stack.callback(_take_back, loan, current[loan.key])
-                    loan.namespace.write(loan.key, loan.value)
+            for (namespace, key), copy in self._copies.items():
+                if key in (current := namespace.read()):
+                    stack.callback(self._swap_back, namespace, key, current[key])
+                    namespace.write(key, copy)
             yield
 
-
-def _take_back(loan: _Loan, original: Any) -> None:
-    # The code may have replaced an exhausted copy.
-    loan.value = loan.namespace.read().get(loan.key, loan.value)
-    loan.namespace.write(loan.key, original)
+    def _swap_back(self, namespace: Namespace, key: Any, original: Any) -> None:
+        # The code may have replaced an exhausted copy.
+        self._copies[namespace, key] = namespace.read().get(key, self._copies[namespace, key])
+        namespace.write(key, original)
 
 
 def _namespaces(holder: Any) -> list[Namespace]:

@@ -52,7 +52,7 @@ def _measure_tall(stack: Stack, labels: Tensor | None) -> OnDevice:
         return part.unit().addr_(part.usable.double(), mean, alpha=-1).T
 
     def raw() -> Iterator[Tensor]:
-        longest = _longest(stack)
+        longest = stack.longest
         for part in stack.parts(_FAST_PRODUCT):
             yield part.unit().mul_(part.norms.unsqueeze(1) / longest).T
 
@@ -76,7 +76,7 @@ def _measure_wide(stack: Stack, labels: Tensor | None) -> OnDevice:
     """One N×N product serves everything: uᵢ·uⱼ = cᵢ·cⱼ + cᵢ·μ + μ·cⱼ + μ·μ."""
     mask, count = stack.usable.double(), stack.count
     width = max(lines_in_a_block(mask, len(stack)), _FAST_PRODUCT)
-    scales = stack.norms / _longest(stack)
+    scales = stack.norms / stack.longest
     means, along_the_mean = [], torch.zeros_like(mask)
 
     def centred(columns: Tensor) -> Tensor:
@@ -149,7 +149,3 @@ def _spectra_of(covariance: Tensor, mean: Tensor) -> Values:
         centred = _spectra.covariance_eigenvalues(covariance, mean)
         spectrum = _spectra.eigenvalues(covariance.addr_(mean, mean))
     return {"mean_square": mean_square, "centred": centred, "spectrum": spectrum}
-
-
-def _longest(stack: Stack) -> Tensor:
-    return stack.norms.max().clamp_min(torch.finfo(torch.float64).tiny)

@@ -73,7 +73,7 @@ def score_strips(
 
 
 def _by_name(queries: Stack, others: Stack, name: str) -> Iterator[Tensor]:
-    longest = others.norms.max().clamp_min(torch.finfo(torch.float64).tiny)
+    longest = others.longest
     theirs, start = others.norms / longest, 0
     for strip in cosine_strips(queries, others):
         ours = queries.norms.narrow(0, start, len(strip)).unsqueeze(1) / longest

@@ -50,6 +50,11 @@ class Stack:
         return self.lengths.nan_to_num(0, 0, 0)
 
     @property
+    def longest(self) -> Tensor:
+        """The largest norm, but above 0, so that it can be a divisor."""
+        return self.norms.max().clamp_min(torch.finfo(torch.float64).tiny)
+
+    @property
     def count(self) -> Tensor:
         """The usable rows, but at least 1, so that it can divide."""
         return self.usable.sum().clamp_min(1).double()
