@@ -14,7 +14,7 @@ import numpy as np
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
-from uniformity_monitor._isolation.iterators import has_a_position
+from uniformity_monitor._isolation.iterators import has_iterator_state
 from uniformity_monitor._isolation.randomness import is_generator
 from uniformity_monitor._isolation.reach import (
     CONTAINERS,
@@ -23,8 +23,8 @@ from uniformity_monitor._isolation.reach import (
     class_attributes,
     closure_of,
     globals_of,
-    is_a_service,
     is_from_a_framework,
+    is_infrastructure_class,
     is_large,
     is_users_function,
     own_classes,
@@ -69,9 +69,9 @@ def state_of(modules: list[nn.Module]) -> State:
         for module in modules:
             found.update({id(p): p for p in module.parameters(recurse=False)})
     kinds = {type(thing) for thing in found.values()}
-    definitions, methods = _definitions(filter(_is_a_kind_of_state, kinds))
+    definitions, methods = _definitions(filter(_is_state_type, kinds))
     add(definitions)
-    things, busy = list(found.values()), _within_reach_of_threads()
+    things, busy = list(found.values()), _shared_with_threads()
     own = [thing for thing in things if id(thing) not in busy]
     hooks = list(filter(is_users_function, own))
     closures = [closure_of(function) for function in [*methods, *hooks]]
@@ -83,7 +83,7 @@ def state_of(modules: list[nn.Module]) -> State:
         arrays=[thing for thing in own if issubclass(type(thing), np.ndarray)],
         generators=list(filter(is_generator, things)),
         closures=closures,
-        iterators=list(filter(has_a_position, [*own, *enclosed])),
+        iterators=list(filter(has_iterator_state, [*own, *enclosed])),
     )
 
 
@@ -146,18 +146,20 @@ def _leads_to_state(thing: Any) -> bool:
 
 def _is_state(thing: Any) -> bool:
     kind: type = type(thing)
-    return _is_a_kind_of_state(kind)
+    return _is_state_type(kind)
 
 
 @lru_cache(maxsize=1024)
-def _is_a_kind_of_state(kind: type) -> bool:
+def _is_state_type(kind: type) -> bool:
     """A Trainer, a logger or an optimiser that a model refers to is not part of it."""
     if issubclass(kind, (*CONTAINERS, nn.Module)):
         return True
-    return not any(is_a_service(base) or is_from_a_framework(base) for base in kind.__mro__[:-1])
+    return not any(
+        is_infrastructure_class(base) or is_from_a_framework(base) for base in kind.__mro__[:-1]
+    )
 
 
-def _within_reach_of_threads() -> set[int]:
+def _shared_with_threads() -> set[int]:
     """What other threads were started with. Through a module, that is its plain attributes."""
     others = [t for t in threading.enumerate() if t is not threading.current_thread()]
     roots = [part for thread in others for part in vars(thread).values()]

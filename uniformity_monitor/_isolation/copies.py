@@ -31,8 +31,8 @@ from uniformity_monitor._isolation.reach import (
     BOUND_METHODS,
     MOST_OBJECTS,
     attributes_of,
-    is_a_service_object,
     is_builtin_iterator,
+    is_infrastructure,
     is_large,
     slots_of,
 )
@@ -82,14 +82,14 @@ class Unavailable:
         return next(self)
 
 
-class Restarted:
+class RestartedLoader:
     """A new pass over a DataLoader, whose workers are started only if it is read."""
 
     def __init__(self, loader: data.DataLoader[Any]) -> None:
         self.loader = loader
         self._iterator: Iterator[Any] | None = None
 
-    def __iter__(self) -> "Restarted":
+    def __iter__(self) -> "RestartedLoader":
         return self
 
     def __len__(self) -> int:
@@ -106,10 +106,10 @@ class Restarted:
 
 def is_running_iterator(thing: Any) -> bool:
     """Whether it has a position that is not among its attributes."""
-    return is_builtin_iterator(thing) or is_loader_iterator(thing) or type(thing) is Restarted
+    return is_builtin_iterator(thing) or is_loader_iterator(thing) or type(thing) is RestartedLoader
 
 
-def is_table(thing: Any) -> bool:
+def is_map_style_dataset(thing: Any) -> bool:
     """Whether it is a dataset that is read by index, and so has no position."""
     kind = type(thing)
     if issubclass(kind, data.Dataset):
@@ -176,8 +176,8 @@ class Copier:
                 return copy.deepcopy(thing)
         if kind is np.ndarray:
             return self._array(thing)
-        if is_a_service_object(thing) and not is_a(thing, "tqdm"):
-            return self._service(thing)
+        if is_infrastructure(thing) and not is_a(thing, "tqdm"):
+            return self._infrastructure(thing)
         return self._object(thing)
 
     def _array(self, array: np.ndarray) -> np.ndarray:
@@ -186,7 +186,7 @@ class Copier:
         self._array_bytes += array.nbytes
         return array.copy()
 
-    def _service(self, thing: Any) -> Any:
+    def _infrastructure(self, thing: Any) -> Any:
         kind = type(thing)
         if self._copies_tables:
             return thing
@@ -197,8 +197,8 @@ class Copier:
             return copy.copy(thing)
         if issubclass(kind, io.IOBase):
             return self._file(thing)
-        has_a_position = issubclass(kind, _CHANNELS) or hasattr(kind, "__next__")
-        return self._unavailable(thing) if has_a_position else thing
+        has_iterator_state = issubclass(kind, _CHANNELS) or hasattr(kind, "__next__")
+        return self._unavailable(thing) if has_iterator_state else thing
 
     def _file(self, file: Any) -> Any:
         if file.closed or not file.readable():
@@ -220,7 +220,7 @@ class Copier:
         is_shared = (
             kind is types.FunctionType
             or is_a(thing, "Trainer")
-            or (not (is_container or self._copies_tables) and is_table(thing))
+            or (not (is_container or self._copies_tables) and is_map_style_dataset(thing))
             # Its finaliser releases something that a copy could not own.
             or (hasattr(kind, "__del__") and not is_iterable)
         )
@@ -230,8 +230,8 @@ class Copier:
         if len(self._objects) < MOST_OBJECTS or (is_iterable and not is_container):
             result = shallow_copy(thing)
         if result is None:
-            has_a_position = hasattr(kind, "__next__") and not self._copies_tables
-            return self._unavailable(thing) if has_a_position else thing
+            has_iterator_state = hasattr(kind, "__next__") and not self._copies_tables
+            return self._unavailable(thing) if has_iterator_state else thing
         if issubclass(kind, data.DataLoader):
             detach_workers(result)
             vars(result)["timeout"] = (result.timeout or self._timeout) if result.num_workers else 0
@@ -259,10 +259,10 @@ class Copier:
             return self._rebuilt(iterator)
         if type(iterator) is types.GeneratorType:
             result = self._restarted(iterator) if iterator.gi_frame else iterator
-        elif type(iterator) is Restarted:
-            result = Restarted(self._copy(iterator.loader))
+        elif type(iterator) is RestartedLoader:
+            result = RestartedLoader(self._copy(iterator.loader))
         else:
-            result = Restarted(self._copy(loader_of_iterator(iterator)))
+            result = RestartedLoader(self._copy(loader_of_iterator(iterator)))
         if type(result) is not Unavailable:
             self._opened.callback(result.close)
         return result

@@ -8,12 +8,12 @@ from typing import Any
 
 from torch.utils.data import DataLoader
 
-from uniformity_monitor._isolation.copies import Copier, Restarted, is_running_iterator
+from uniformity_monitor._isolation.copies import Copier, RestartedLoader, is_running_iterator
 from uniformity_monitor._isolation.reach import (
     BOUND_METHODS,
     Namespace,
     attributes_of,
-    is_a_service_object,
+    is_infrastructure,
     is_large,
     reachable,
     slots_of,
@@ -27,23 +27,23 @@ def reachable_from_data(roots: Iterable[Any]) -> list[Any]:
 
     def enters(thing: Any) -> bool:
         # This package's own collate functions wrap the user's.
-        if callable(thing) or type(thing) is Restarted:
+        if callable(thing) or type(thing) is RestartedLoader:
             return True
-        is_foreign = is_a_service_object(thing) or is_loader_iterator(thing)
+        is_foreign = is_infrastructure(thing) or is_loader_iterator(thing)
         return not (is_foreign or is_a(thing, "Trainer"))
 
     return list(reachable(roots, enters, code=True))
 
 
-def has_a_position(thing: Any) -> bool:
+def has_iterator_state(thing: Any) -> bool:
     """Whether it is an iterator or a loader, or an immutable object around one."""
     kind = type(thing)
     if kind in BOUND_METHODS:
-        return has_a_position(thing.__self__)
+        return has_iterator_state(thing.__self__)
     if kind is functools.partial:
-        return has_a_position((thing.func, *thing.args))
+        return has_iterator_state((thing.func, *thing.args))
     if issubclass(kind, tuple):
-        return not is_large(thing) and any(map(has_a_position, thing))
+        return not is_large(thing) and any(map(has_iterator_state, thing))
     # A loader's persistent workers have one iterator, which each new pass resets.
     return is_running_iterator(thing) or issubclass(kind, DataLoader)
 
@@ -57,7 +57,7 @@ class Substitutes:
             for holder in holders
             for namespace in _namespaces(holder)
             for key, value in namespace.read().items()
-            if has_a_position(value)
+            if has_iterator_state(value)
         }
         copies = {place: copier(value) for place, value in originals.items()}
         self._copies = {
@@ -86,7 +86,7 @@ class Substitutes:
 def _namespaces(holder: Any) -> list[Namespace]:
     if type(holder) is Namespace:
         return [holder]
-    if is_a_service_object(holder) or is_running_iterator(holder) or is_a(holder, "Trainer"):
+    if is_infrastructure(holder) or is_running_iterator(holder) or is_a(holder, "Trainer"):
         return []
     tables = [attributes_of(holder)]
     if issubclass(type(holder), dict | list | deque) and not is_large(holder):

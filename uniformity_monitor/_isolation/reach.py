@@ -26,13 +26,13 @@ ATOMS = (str, bytes, int, float, complex, type(None), type, types.ModuleType)
 BOUND_METHODS = (types.MethodType, types.BuiltinMethodType, types.MethodWrapperType)
 
 MOST_OBJECTS = 20_000
-_LARGE = 1024
+_LARGE_LENGTH = 1024
 """A container with more entries holds data. Only its first few are followed."""
-_FEW = 4
+_FIRST_ENTRIES = 4
 _ARRAYS = (Tensor, np.ndarray)
 
 _BASES_FOR_USERS = {"abc", "argparse", "collections", "contextlib", "types", "typing"}
-_SERVICES = {
+_INFRASTRUCTURE = {
     *sys.stdlib_module_names - _BASES_FOR_USERS,
     *("tqdm", "rich", "loguru", "wandb", "mlflow", "tensorboard", "tensorboardX"),
     "uniformity_monitor",
@@ -73,7 +73,7 @@ def reachable(
 
 
 def is_large(thing: Any) -> bool:
-    return issubclass(type(thing), CONTAINERS) and len(thing) > _LARGE
+    return issubclass(type(thing), CONTAINERS) and len(thing) > _LARGE_LENGTH
 
 
 def is_builtin_iterator(thing: Any) -> bool:
@@ -88,25 +88,25 @@ def _is_a_builtin_iterator(kind: type) -> bool:
     return is_builtin and hasattr(kind, "__next__")
 
 
-def is_a_service_object(thing: Any) -> bool:
+def is_infrastructure(thing: Any) -> bool:
     """Whether it is a logger, a lock, a thread or the like, whose parts are not the user's."""
     kind: type = type(thing)
-    return _is_a_kind_of_service(kind)
+    return _is_infrastructure_type(kind)
 
 
 @lru_cache(maxsize=1024)
-def _is_a_kind_of_service(kind: type) -> bool:
+def _is_infrastructure_type(kind: type) -> bool:
     holders = (*CONTAINERS, *BOUND_METHODS, types.FunctionType, functools.partial)
     if _is_a_builtin_iterator(kind) or issubclass(kind, holders):
         return False
-    return any(map(is_a_service, kind.__mro__[:-1]))
+    return any(map(is_infrastructure_class, kind.__mro__[:-1]))
 
 
 def _parts(thing: Any) -> list[Any]:
     kind = type(thing)
     if issubclass(kind, CONTAINERS):
         values = dict.values(thing) if issubclass(kind, dict) else thing
-        inside = islice(values, _FEW if is_large(thing) else _LARGE)
+        inside = islice(values, _FIRST_ENTRIES if is_large(thing) else _LARGE_LENGTH)
         return [*inside, *attributes_of(thing).values()]
     if kind in BOUND_METHODS:
         return [thing.__self__]
@@ -146,9 +146,9 @@ class Namespace:
     """For globals, the names that the code in question may rebind."""
 
 
-def is_a_service(kind: type) -> bool:
+def is_infrastructure_class(kind: type) -> bool:
     """Whether it is from the standard library or a logger, or from this package."""
-    return _package_of(kind) in _SERVICES
+    return _package_of(kind) in _INFRASTRUCTURE
 
 
 def is_from_a_framework(kind: type) -> bool:
@@ -245,7 +245,9 @@ def _global_uses(code: types.CodeType) -> list[tuple[str, bool]]:
 def own_classes(kind: type) -> list[type]:
     """The class and its bases, without those of Python, torch and the training frameworks."""
     bases = (base for base in kind.__mro__ if _package_of(base) not in sys.stdlib_module_names)
-    return [base for base in bases if not (is_a_service(base) or is_from_a_framework(base))]
+    return [
+        base for base in bases if not (is_infrastructure_class(base) or is_from_a_framework(base))
+    ]
 
 
 def is_users_function(thing: Any) -> bool:
@@ -254,7 +256,7 @@ def is_users_function(thing: Any) -> bool:
         return False
     package = str(thing.__globals__.get("__name__")).partition(".")[0]
     is_installed = any(folder in thing.__code__.co_filename for folder in _INSTALLED)
-    is_library = any(package in each for each in (_SERVICES, _BASES_FOR_USERS, _FRAMEWORKS))
+    is_library = any(package in each for each in (_INFRASTRUCTURE, _BASES_FOR_USERS, _FRAMEWORKS))
     return not (is_installed or is_library)
 
 

@@ -57,8 +57,8 @@ def undone_writes(tensors: Iterable[Tensor], *, may_be_rebound: bool) -> Iterato
     """
     given = list(tensors)
     own = [tensor for tensor in given if _has_memory(tensor)]
-    sparse = [(tensor, _SparsePlace.of(tensor)) for tensor in given if _is_plain_sparse(tensor)]
-    places = [_Place.of(tensor) for tensor in own]
+    sparse = [(tensor, _SparseLayout.of(tensor)) for tensor in given if _is_plain_sparse(tensor)]
+    places = [_MemoryLayout.of(tensor) for tensor in own]
     in_sparse = [place for _, whole in sparse for place in whole.components]
     guard = _WriteGuard(place.memory for place in [*places, *in_sparse])
     small = _small_buffers(own)
@@ -66,7 +66,7 @@ def undone_writes(tensors: Iterable[Tensor], *, may_be_rebound: bool) -> Iterato
         for tensor in [*own, *(tensor for tensor, _ in sparse)]:
             if not tensor.is_inference():
                 stack.enter_context(preserved_version(tensor))
-        stack.callback(_put_back, small, copies_of(small))
+        stack.callback(_restore_buffers, small, copies_of(small))
         stack.callback(_rebind, [] if may_be_rebound else list(zip(own, places, strict=True)))
         stack.callback(_rebind_sparse, [] if may_be_rebound else sparse)
         stack.callback(guard.undo)
@@ -120,7 +120,7 @@ class _WriteGuard(DispatchMode):
 
 
 @dataclass(frozen=True)
-class _Place:
+class _MemoryLayout:
     """Where a tensor's values lie. Reading this takes no kernel."""
 
     memory: UntypedStorage
@@ -128,9 +128,9 @@ class _Place:
     layout: tuple[Any, ...]
 
     @staticmethod
-    def of(tensor: Tensor) -> "_Place":
+    def of(tensor: Tensor) -> "_MemoryLayout":
         layout = tensor.storage_offset(), tensor.size(), tensor.stride()
-        return _Place(tensor.untyped_storage(), tensor.dtype, layout)
+        return _MemoryLayout(tensor.untyped_storage(), tensor.dtype, layout)
 
     def tensor(self) -> Tensor:
         empty = torch.empty(0, dtype=self.dtype, device=self.memory.device)
@@ -138,22 +138,22 @@ class _Place:
 
 
 @dataclass(frozen=True)
-class _SparsePlace:
+class _SparseLayout:
     """Where a sparse tensor's indices and values lie. A write may replace or resize them."""
 
-    components: tuple[_Place, ...]
+    components: tuple[_MemoryLayout, ...]
     shape: torch.Size
     is_coalesced: bool
 
     @staticmethod
-    def of(tensor: Tensor) -> "_SparsePlace":
-        places = tuple(map(_Place.of, components(tensor)))
-        return _SparsePlace(places, tensor.shape, tensor.is_sparse and tensor.is_coalesced())
+    def of(tensor: Tensor) -> "_SparseLayout":
+        places = tuple(map(_MemoryLayout.of, components(tensor)))
+        return _SparseLayout(places, tensor.shape, tensor.is_sparse and tensor.is_coalesced())
 
 
-def _rebind_sparse(places: list[tuple[Tensor, _SparsePlace]]) -> None:
+def _rebind_sparse(places: list[tuple[Tensor, _SparseLayout]]) -> None:
     for tensor, place in places:
-        if _SparsePlace.of(tensor) == place:
+        if _SparseLayout.of(tensor) == place:
             continue
         parts: list[Any] = [*(each.tensor() for each in place.components), place.shape]
         if tensor.is_sparse:
@@ -168,9 +168,9 @@ def _rebind_sparse(places: list[tuple[Tensor, _SparsePlace]]) -> None:
         tensor.resize_as_sparse_(before).copy_(before)
 
 
-def _rebind(places: list[tuple[Tensor, _Place]]) -> None:
+def _rebind(places: list[tuple[Tensor, _MemoryLayout]]) -> None:
     for tensor, place in places:
-        if _Place.of(tensor) != place:
+        if _MemoryLayout.of(tensor) != place:
             tensor.data = place.tensor()
 
 
@@ -209,7 +209,7 @@ def _is_a_plain_buffer(tensor: Tensor) -> bool:
     return type(tensor) is Tensor and is_writable and tensor.dtype in _PLAIN_TYPES
 
 
-def _put_back(tensors: list[Tensor], copies: list[Tensor]) -> None:
+def _restore_buffers(tensors: list[Tensor], copies: list[Tensor]) -> None:
     pairs = [
         (tensor, copy)
         for tensor, copy in zip(tensors, copies, strict=True)
@@ -237,7 +237,7 @@ def undone_array_writes(arrays: Iterable[np.ndarray]) -> Iterator[None]:
         locked = []
         for array, total in zip(writable, totals, strict=True):
             if total <= MOST_COPIED_BYTES:
-                stack.callback(_put_back_array, np.asarray(array), np.array(array))
+                stack.callback(_restore_array, np.asarray(array), np.array(array))
             elif _can_be_unlocked(array):
                 locked.append(array)
         # A view can be unlocked only after the array that owns its memory.
@@ -247,7 +247,7 @@ def undone_array_writes(arrays: Iterable[np.ndarray]) -> Iterator[None]:
         yield
 
 
-def _put_back_array(array: np.ndarray, before: np.ndarray) -> None:
+def _restore_array(array: np.ndarray, before: np.ndarray) -> None:
     # An unchanged array is not written to, since it may be a mapped file.
     if array.shape == before.shape and (array.dtype.hasobject or not np.array_equal(array, before)):
         np.copyto(array, before)

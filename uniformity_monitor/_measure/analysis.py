@@ -17,7 +17,7 @@ from uniformity_monitor._measure.device import measure
 from uniformity_monitor._measure.isotropic import isotropic_metrics
 from uniformity_monitor._measure.parts.clumps import clump_metrics, probe
 from uniformity_monitor._measure.parts.groups import measure_groups, recalls, worst_of
-from uniformity_monitor._measure.parts.members import Members, describe, packed
+from uniformity_monitor._measure.parts.row_info import RowInfo, packed, rows_and_info
 from uniformity_monitor._measure.parts.tokens import token_metrics
 from uniformity_monitor._measure.quality import quality_metrics
 from uniformity_monitor._measure.similarity import COSINE, Scorer, Similarity, why_unusable
@@ -92,7 +92,7 @@ def warm_up(device: torch.device) -> None:
 
 def _summarise(statistics: Statistics, dim: int, similarity: Similarity) -> Report:
     on_device = measure(statistics, similarity)
-    members, parts = parts_on_the_device(statistics)
+    stack, parts = parts_on_the_device(statistics)
     host = _to_host(on_device.values | parts)
     if not all(host[name].isfinite().all() for name in ("spectrum", "centred")):
         raise RuntimeError("The eigensolver gave values that are not finite.")
@@ -124,7 +124,7 @@ def _summarise(statistics: Statistics, dim: int, similarity: Similarity) -> Repo
         dim=dim,
         reference=isotropic_metrics(count, dim) | chance,
     )
-    return with_parts(report, members, host, statistics.group_names)
+    return with_parts(report, stack, host, statistics.group_names)
 
 
 def _to_host(values: dict[str, Tensor]) -> dict[str, Tensor]:
@@ -157,11 +157,11 @@ def _as_tensor(z: Any) -> Any:
 
 def parts_on_the_device(statistics: Statistics) -> tuple[Stack, dict[str, Tensor]]:
     """The rows that the parts are of, and values for the host."""
-    stack, values = describe(statistics)
-    values |= probe(stack, values["order"], values["members"])
+    stack, values = rows_and_info(statistics)
+    values |= probe(stack, values["order"], values["row_count"])
     pairs, groups = statistics.pairs, statistics.groups_of_pairs
     if groups.seen == pairs.seen > 1:
-        values["groups_of_pairs"] = packed(groups.batches(pairs.room(statistics.capacity))[0])
+        values["groups_of_pairs"] = packed(groups.batches(pairs.limit(statistics.capacity))[0])
     if statistics.tokens is not None:
         values["tokens"] = statistics.tokens
     return stack, values
@@ -171,9 +171,9 @@ def with_parts(
     report: Report, stack: Stack, host: Mapping[str, Tensor], names: Mapping[int, str]
 ) -> Report:
     """`names` are those of the groups."""
-    members = Members.of(host)
-    metrics, reference = clump_metrics(host, members, report.metrics["spread"])
-    groups = measure_groups(stack, members, host, names)
+    info = RowInfo.of(host)
+    metrics, reference = clump_metrics(host, info, report.metrics["spread"])
+    groups = measure_groups(stack, info, host, names)
     metrics |= worst_of(groups)
     if "tokens" in host:
         metrics |= token_metrics(host["tokens"].numpy())
@@ -182,5 +182,5 @@ def with_parts(
         metrics={**report.metrics, **metrics},
         reference={**report.reference, **reference},
         groups=groups,
-        classes=recalls(host, members),
+        classes=recalls(host, info),
     )

@@ -11,7 +11,7 @@ from uniformity_monitor._measure import tridiagonal
 from uniformity_monitor._measure.quality import measure_quality
 from uniformity_monitor._measure.similarity import COSINE, Similarity, for_rows
 from uniformity_monitor._measure.singular import RawRows
-from uniformity_monitor._measure.statistics import Statistics, Summary, Tally
+from uniformity_monitor._measure.statistics import RowCounts, Statistics, Summary
 from uniformity_monitor.functional import _neighbours, _pairs, _spectra
 from uniformity_monitor.functional._neighbours import Screen
 from uniformity_monitor.functional._pairs import product_dtype
@@ -26,7 +26,7 @@ Values = dict[str, Tensor]
 
 
 @dataclass(frozen=True)
-class OnDevice:
+class DeviceResults:
     """Results that are still on the device."""
 
     values: Values
@@ -34,17 +34,17 @@ class OnDevice:
     """If the singular values are not among them, since how to find those depends on the rank."""
 
 
-def measure(statistics: Statistics, similarity: Similarity = COSINE) -> OnDevice:
+def measure(statistics: Statistics, similarity: Similarity = COSINE) -> DeviceResults:
     held = statistics.contents()
     if isinstance(held, Stack):
         labels = statistics.labels_of_all() if for_rows(similarity) == COSINE else None
         values = _counts(held) | measure_quality(statistics, similarity, knn=labels is None)
         rest = (_measure_wide if len(held) <= held.dim else _measure_tall)(held, labels)
-        return OnDevice(values | rest.values, rest.raw)
-    return OnDevice(_measure_moments(held) | measure_quality(statistics, similarity, knn=True))
+        return DeviceResults(values | rest.values, rest.raw)
+    return DeviceResults(_measure_summary(held) | measure_quality(statistics, similarity, knn=True))
 
 
-def _measure_tall(stack: Stack, labels: Tensor | None) -> OnDevice:
+def _measure_tall(stack: Stack, labels: Tensor | None) -> DeviceResults:
     """By the d×d matrices, and a pass over the pairs."""
     values, mean = _over_pairs(stack, labels), stack.mean()
 
@@ -59,7 +59,7 @@ def _measure_tall(stack: Stack, labels: Tensor | None) -> OnDevice:
     covariance = _spectra.gram_of_blocks(map(centred, stack.parts(_FAST_PRODUCT)))
     values |= _spectra_of(covariance.div_(stack.count), mean)
     rows = RawRows(lambda: _spectra.gram_of_blocks(raw()), raw, product_dtype(stack))
-    return OnDevice(values, rows)
+    return DeviceResults(values, rows)
 
 
 def _over_pairs(stack: Stack, labels: Tensor | None) -> Values:
@@ -72,7 +72,7 @@ def _over_pairs(stack: Stack, labels: Tensor | None) -> Values:
     return values
 
 
-def _measure_wide(stack: Stack, labels: Tensor | None) -> OnDevice:
+def _measure_wide(stack: Stack, labels: Tensor | None) -> DeviceResults:
     """One N×N product serves everything: uᵢ·uⱼ = cᵢ·cⱼ + cᵢ·μ + μ·cⱼ + μ·μ."""
     mask, count = stack.usable.double(), stack.count
     width = max(lines_in_a_block(mask, len(stack)), _FAST_PRODUCT)
@@ -98,7 +98,7 @@ def _measure_wide(stack: Stack, labels: Tensor | None) -> OnDevice:
     offsets = (along_the_mean + mask * values["mean_square"] / 2) / count
     values["spectrum"] = _spectra.eigenvalues(gram.addr_(offsets, mask).addr_(mask, offsets))
     held = [gram.mul_(scales.unsqueeze(1) * count).mul_(scales)]
-    return OnDevice(values, RawRows(held.pop, raw, product_dtype(stack)))
+    return DeviceResults(values, RawRows(held.pop, raw, product_dtype(stack)))
 
 
 def _cosines_less_one(centred_gram: Tensor, mask: Tensor) -> Iterator[Tensor]:
@@ -111,7 +111,7 @@ def _cosines_less_one(centred_gram: Tensor, mask: Tensor) -> Iterator[Tensor]:
         yield strip
 
 
-def _measure_moments(summary: Summary) -> Values:
+def _measure_summary(summary: Summary) -> Values:
     tally, moments = summary.tally, summary.moments
     values = _spectra_of(moments.scatter / moments.count.clamp_min(1), moments.mean)
     values |= {name: getattr(tally, name) for name in ("usable", "non_finite", "norms", "dead")}
@@ -134,7 +134,7 @@ def _counts(stack: Stack) -> Values:
         "usable": stack.usable.sum(),
         "non_finite": stack.finite.logical_not().sum(),
         "norms": stack.norms.sum(),
-        "dead": torch.stack([Tally.of(z, stack).dead for z in stack.columns(width)]).sum(),
+        "dead": torch.stack([RowCounts.of(z, stack).dead for z in stack.columns(width)]).sum(),
     }
 
 

@@ -85,7 +85,7 @@ class Search:
     inputs: Tensor | None = None
     """A column for the queries, the documents and each set of rivals, equal where their inputs
     are. 0 is unknown."""
-    rivals: Sequence[Sequence[Tensor]] = ()
+    hard_negatives: Sequence[Sequence[Tensor]] = ()
     """Further documents for each query, which do not belong to it."""
 
     @staticmethod
@@ -102,12 +102,12 @@ class Search:
 def retrieval(search: Search, similarity: Similarity) -> Tensor:
     """A column for each query: its reciprocal rank, whether it counts, and its rank's by chance."""
     first, second = stack_of(search.queries), stack_of(search.documents)
-    if similarity == COSINE and not search.rivals and _are_all_different(search.inputs):
+    if similarity == COSINE and not search.hard_negatives and _are_all_different(search.inputs):
         found, paired = _neighbours.reciprocal_ranks(first, second)
         return torch.stack([found, paired.double(), paired * _by_chance(paired.sum().clamp_min(1))])
-    candidates = [*search.documents, *(batch for rivals in search.rivals for batch in rivals)]
+    candidates = [*search.documents, *(batch for each in search.hard_negatives for batch in each)]
     paired, size = first.usable & second.usable, len(first)
-    usable = stack_of(candidates).usable & paired.repeat(1 + len(search.rivals))
+    usable = stack_of(candidates).usable & paired.repeat(1 + len(search.hard_negatives))
     inputs = (
         paired.new_zeros(size, 2, dtype=torch.int64) if search.inputs is None else search.inputs
     )
@@ -118,14 +118,14 @@ def retrieval(search: Search, similarity: Similarity) -> Tensor:
 
     parts = []
     strips = score_strips(search.queries, candidates, similarity)
-    for own, scores in _neighbours.placed(strips, places):
+    for own, scores in _neighbours.with_positions(strips, places):
         # A document that is paired with an equal query is a right answer too, and so no rival.
         asked = (query_of.take(own) == query_of).float()
         answers = asked.new_zeros(scores.shape)
         answers.scatter_add_(1, document_of[:size].expand_as(asked), asked)
-        rivals = counted & (answers == 0)
-        ranks = 1 + (rivals & (scores >= scores.gather(1, own) - TIE)).sum(1)
-        parts.append(torch.stack([1 / ranks.double(), _by_chance(1 + rivals.sum(1))]))
+        wrong = counted & (answers == 0)
+        ranks = 1 + (wrong & (scores >= scores.gather(1, own) - TIE)).sum(1)
+        parts.append(torch.stack([1 / ranks.double(), _by_chance(1 + wrong.sum(1))]))
     found, by_chance = torch.cat(parts, 1) * paired
     return torch.stack([found, paired.double(), by_chance])
 

@@ -19,60 +19,62 @@ MOST_TEXTS_BY_TOKEN = 512
 
 
 @dataclass(frozen=True)
-class Sample:
+class KeyedRows:
     """Rows with pseudo-random keys. Those with the lowest keys are a uniform sample."""
 
     rows: Tensor
     keys: NDArray[np.uint64]
     """On the host, so that choosing rows never waits for the device."""
 
-    def up_to(self, key: np.uint64) -> Sample:
+    def up_to(self, key: np.uint64) -> KeyedRows:
         return self._take(np.flatnonzero(self.keys <= key))
 
-    def shuffled(self) -> Sample:
+    def shuffled(self) -> KeyedRows:
         """In the order of the keys, so that the first rows are a uniform sample too."""
         return self._take(self.keys.argsort())
 
-    def _take(self, chosen: NDArray[np.intp]) -> Sample:
+    def _take(self, chosen: NDArray[np.intp]) -> KeyedRows:
         index = devices.moved(torch.from_numpy(chosen), self.rows.device)
-        return Sample(self.rows.index_select(0, index), self.keys[chosen])
+        return KeyedRows(self.rows.index_select(0, index), self.keys[chosen])
 
 
 @dataclass(frozen=True)
-class Matched:
+class Reservoir:
     """Rows, each with what belongs to it, such as a label. Past a capacity, a uniform sample."""
 
-    parts: tuple[tuple[Sample, tuple[Tensor, ...]], ...] = ()
+    parts: tuple[tuple[KeyedRows, tuple[Tensor, ...]], ...] = ()
     seen: int = 0
 
-    def added(self, rows: Tensor, others: Sequence[Tensor], stream: int, capacity: int) -> Matched:
-        part = Sample(rows, row_keys(stream, self.seen, len(rows))), tuple(others)
-        return self.merged(Matched((part,) if len(rows) else (), len(rows)), capacity)
+    def added(
+        self, rows: Tensor, others: Sequence[Tensor], stream: int, capacity: int
+    ) -> Reservoir:
+        part = KeyedRows(rows, row_keys(stream, self.seen, len(rows))), tuple(others)
+        return self.merged(Reservoir((part,) if len(rows) else (), len(rows)), capacity)
 
-    def merged(self, other: Matched, capacity: int) -> Matched:
-        both = Matched(self.parts + other.parts, self.seen + other.seen)
-        capacity = both.room(capacity)
+    def merged(self, other: Reservoir, capacity: int) -> Reservoir:
+        both = Reservoir(self.parts + other.parts, self.seen + other.seen)
+        capacity = both.limit(capacity)
         held = sum(len(sample.keys) for sample, _ in both.parts) if both.seen > capacity else 0
         return both._cut(capacity) if held > 2 * capacity else both
 
     def batches(self, capacity: int) -> list[list[Tensor]]:
         """Those of the rows, and then of each thing that belongs to them."""
-        capacity = self.room(capacity)
+        capacity = self.limit(capacity)
         return (self if self.seen <= capacity else self._cut(capacity))._columns()
 
     def _columns(self) -> list[list[Tensor]]:
         each_part = ((sample.rows, *others) for sample, others in self.parts)
         return list(map(list, zip(*each_part, strict=True)))
 
-    def room(self, capacity: int) -> int:
+    def limit(self, capacity: int) -> int:
         holds_tokens = self.parts and self.parts[0][0].rows.ndim == 3
         return min(capacity, MOST_TEXTS_BY_TOKEN) if holds_tokens else capacity
 
-    def _cut(self, capacity: int) -> Matched:
+    def _cut(self, capacity: int) -> Reservoir:
         keys = np.concatenate([sample.keys for sample, _ in self.parts])
         last = np.sort(keys)[:capacity][-1]
-        rows, *others = (Sample(padded(each), keys).up_to(last) for each in self._columns())
-        return Matched(((rows, tuple(each.rows for each in others)),), self.seen)
+        rows, *others = (KeyedRows(padded(each), keys).up_to(last) for each in self._columns())
+        return Reservoir(((rows, tuple(each.rows for each in others)),), self.seen)
 
 
 def padded(batches: Sequence[Tensor]) -> Tensor:
@@ -95,8 +97,8 @@ def _padded_to(longest: int, batches: list[Tensor]) -> Tensor:
     return torch.unflatten(taken, 1, index.shape).transpose(0, 1).flatten(0, 1)
 
 
-def joined(batches: list[Sample]) -> Sample:
-    return Sample(pooled([b.rows for b in batches]), np.concatenate([b.keys for b in batches]))
+def joined(batches: list[KeyedRows]) -> KeyedRows:
+    return KeyedRows(pooled([b.rows for b in batches]), np.concatenate([b.keys for b in batches]))
 
 
 def row_keys(stream: int, first: int, count: int) -> NDArray[np.uint64]:

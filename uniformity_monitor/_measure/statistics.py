@@ -13,7 +13,7 @@ from torch import Tensor
 
 from uniformity_monitor._core import devices
 from uniformity_monitor._core.metric_table import EXACT_ROWS
-from uniformity_monitor._measure.samples import Matched, Sample, joined, row_keys
+from uniformity_monitor._measure.samples import KeyedRows, Reservoir, joined, row_keys
 from uniformity_monitor._measure.similarity import as_rows
 from uniformity_monitor.functional._pairs import paired_distances
 from uniformity_monitor.functional._repeats import row_hashes
@@ -25,7 +25,7 @@ _BLOCK = 2048
 
 
 @dataclass(frozen=True)
-class Tally:
+class RowCounts:
     """Counts of rows, and the range of each column."""
 
     usable: Tensor
@@ -36,12 +36,12 @@ class Tally:
     highest: Tensor
 
     @staticmethod
-    def of(z: Tensor, rows: Rows | Stack) -> Tally:
+    def of(z: Tensor, rows: Rows | Stack) -> RowCounts:
         unusable = rows.usable.logical_not().unsqueeze(1)
         masked = z.masked_fill(unusable, torch.inf)
         lowest = masked.amin(0)
         highest = masked.masked_fill_(unusable, -torch.inf).amax(0)
-        return Tally(
+        return RowCounts(
             rows.usable.sum(), rows.finite.logical_not().sum(), rows.norms.sum(), lowest, highest
         )
 
@@ -50,8 +50,8 @@ class Tally:
         """How many columns are constant."""
         return (self.highest <= self.lowest).sum()
 
-    def merge(self, other: Tally) -> Tally:
-        return Tally(
+    def merge(self, other: RowCounts) -> RowCounts:
+        return RowCounts(
             usable=self.usable + other.usable,
             non_finite=self.non_finite + other.non_finite,
             norms=self.norms + other.norms,
@@ -94,9 +94,9 @@ class Moments:
 class Summary:
     """What remains of rows that were too many to keep."""
 
-    tally: Tally
+    tally: RowCounts
     moments: Moments
-    sample: Sample
+    sample: KeyedRows
 
 
 @dataclass(eq=False)
@@ -108,11 +108,11 @@ class RowStore:
     and a uniform sample of `capacity` rows is kept for uniformity.
     """
 
-    waiting: list[Sample] = field(default_factory=list)
+    waiting: list[KeyedRows] = field(default_factory=list)
     waiting_rows: int = 0
     folded: Summary | None = None
 
-    def add(self, batch: Sample, capacity: int) -> None:
+    def add(self, batch: KeyedRows, capacity: int) -> None:
         if len(batch.keys):
             self.waiting.append(batch)
             self.waiting_rows += len(batch.keys)
@@ -191,10 +191,12 @@ class Statistics:
     dim: int | None = field(default=None, metadata=_reduced_by(_same_width))
     seen: int = field(default=0, metadata=_reduced_by(_sum))
     rows: RowStore = field(default_factory=RowStore, metadata=_reduced_by(RowStore.merge))
-    pairs: Matched = field(default_factory=Matched, metadata=_reduced_by(Matched.merged))
-    labelled: Matched = field(default_factory=Matched, metadata=_reduced_by(Matched.merged))
-    grouped: Matched = field(default_factory=Matched, metadata=_reduced_by(Matched.merged))
-    groups_of_pairs: Matched = field(default_factory=Matched, metadata=_reduced_by(Matched.merged))
+    pairs: Reservoir = field(default_factory=Reservoir, metadata=_reduced_by(Reservoir.merged))
+    labelled: Reservoir = field(default_factory=Reservoir, metadata=_reduced_by(Reservoir.merged))
+    grouped: Reservoir = field(default_factory=Reservoir, metadata=_reduced_by(Reservoir.merged))
+    groups_of_pairs: Reservoir = field(
+        default_factory=Reservoir, metadata=_reduced_by(Reservoir.merged)
+    )
     group_names: dict[int, str] = field(default_factory=dict, metadata=_reduced_by(_union))
     """The names of the groups that are not numbers."""
     alignment: Tensor | None = field(default=None, metadata=_reduced_by(_sum))
@@ -240,16 +242,16 @@ class Statistics:
         z = where_float64_works(z.detach())
         if len(z):
             hashes = row_hashes(z)
-            _keep(self.hashes, hashes)
+            _append_hashes(self.hashes, hashes)
             if inputs is not None:
-                _keep(self.input_hashes, devices.moved(inputs, z.device) * (hashes != 0))
+                _append_hashes(self.input_hashes, devices.moved(inputs, z.device) * (hashes != 0))
         if labels is not None:
             classes = [devices.moved(labels, z.device)]
             self.labelled = self.labelled.added(z, classes, self.stream, self.capacity)
         if groups is not None:
             owners = [devices.moved(groups, z.device)]
             self.grouped = self.grouped.added(z, owners, self.stream, self.capacity)
-        self.rows.add(Sample(z, keys), self.capacity)
+        self.rows.add(KeyedRows(z, keys), self.capacity)
 
     def add_pairs(
         self, first: Tensor, second: Tensor, *search: Tensor, groups: Tensor | None = None
@@ -320,19 +322,21 @@ def _moved(value: Any, device: torch.device) -> Any:
     return value
 
 
-def _keep(kept: list[Tensor], hashes: Tensor) -> None:
+def _append_hashes(kept: list[Tensor], hashes: Tensor) -> None:
     # Few tensors, since each small one that lasts keeps a freed batch's memory from reuse.
     while kept and len(kept[-1]) < 2 * len(hashes):
         hashes = torch.cat([kept.pop(), hashes])
     kept.append(hashes)
 
 
-def _totals(z: Tensor) -> tuple[Tally, Moments]:
+def _totals(z: Tensor) -> tuple[RowCounts, Moments]:
     rows = prepare(z, normalize=True)
-    return Tally.of(z, rows), Moments.of(rows)
+    return RowCounts.of(z, rows), Moments.of(rows)
 
 
-def _merge_totals(a: tuple[Tally, Moments], b: tuple[Tally, Moments]) -> tuple[Tally, Moments]:
+def _merge_totals(
+    a: tuple[RowCounts, Moments], b: tuple[RowCounts, Moments]
+) -> tuple[RowCounts, Moments]:
     return a[0].merge(b[0]), a[1].merge(b[1])
 
 

@@ -7,8 +7,8 @@ import numpy as np
 import torch
 
 from uniformity_monitor._core.versions import require_version
-from uniformity_monitor._measure.samples import Matched, Sample
-from uniformity_monitor._measure.statistics import Moments, RowStore, Statistics, Summary, Tally
+from uniformity_monitor._measure.samples import KeyedRows, Reservoir
+from uniformity_monitor._measure.statistics import Moments, RowCounts, RowStore, Statistics, Summary
 
 FORMAT_VERSION = 1
 
@@ -50,20 +50,20 @@ def _of_summary(summary: Summary) -> list[Any]:
 
 
 def _summary(tally: dict[str, Any], moments: dict[str, Any], sample: list[Any]) -> Summary:
-    return Summary(Tally(**tally), Moments(**moments), _sample(*sample))
+    return Summary(RowCounts(**tally), Moments(**moments), _sample(*sample))
 
 
-def _of_sample(sample: Sample) -> list[torch.Tensor]:
+def _of_sample(sample: KeyedRows) -> list[torch.Tensor]:
     return [sample.rows, torch.from_numpy(sample.keys.view(np.int64).copy())]
 
 
-def _sample(rows: torch.Tensor, keys: torch.Tensor) -> Sample:
-    return Sample(rows, keys.cpu().numpy().view(np.uint64))
+def _sample(rows: torch.Tensor, keys: torch.Tensor) -> KeyedRows:
+    return KeyedRows(rows, keys.cpu().numpy().view(np.uint64))
 
 
-def _of_matched(matched: Matched) -> list[Any]:
+def _of_matched(matched: Reservoir) -> list[Any]:
     return [[[*_of_sample(sample), *others] for sample, others in matched.parts], matched.seen]
 
 
-def _matched(parts: list[list[torch.Tensor]], seen: int) -> Matched:
-    return Matched(tuple((_sample(*part[:2]), tuple(part[2:])) for part in parts), seen)
+def _matched(parts: list[list[torch.Tensor]], seen: int) -> Reservoir:
+    return Reservoir(tuple((_sample(*part[:2]), tuple(part[2:])) for part in parts), seen)

@@ -6,7 +6,13 @@ import torch
 from torch import Tensor
 
 from uniformity_monitor.functional import _pairs, _spectra
-from uniformity_monitor.functional._rows import Rows, finish, prepare, require_matrix, require_views
+from uniformity_monitor.functional._rows import (
+    Rows,
+    as_result,
+    prepare,
+    require_matrix,
+    require_views,
+)
 from uniformity_monitor.functional._stack import Stack
 
 
@@ -20,9 +26,9 @@ def uniformity(z: Tensor, t: float = 2.0, *, normalize: bool = True) -> Tensor:
     differentiated = require_matrix(z).requires_grad and torch.is_grad_enabled()
     if differentiated or not normalize or t > _pairs.MAX_PLAIN_T:
         rows = prepare(z, normalize=normalize)
-        return finish(_pairs.log_mean_kernel(rows, t), z, rows.finite)
+        return as_result(_pairs.log_mean_kernel(rows, t), z, rows.finite)
     stack = Stack.of(z)
-    return finish(_pairs.log_mean(_pairs.kernel_sums(stack, t), stack.count), z, stack.finite)
+    return as_result(_pairs.log_mean(_pairs.kernel_sums(stack, t), stack.count), z, stack.finite)
 
 
 def alignment(z: Tensor, z2: Tensor, alpha: float = 2.0, *, normalize: bool = True) -> Tensor:
@@ -36,7 +42,7 @@ def alignment(z: Tensor, z2: Tensor, alpha: float = 2.0, *, normalize: bool = Tr
     first, second = prepare(z, normalize=normalize), prepare(z2, normalize=normalize)
     total, count = _pairs.paired_distances(first, second, alpha)
     finite = first.finite & second.finite
-    return finish(finish(total / count.clamp_min(1), z, finite), z2, finite)
+    return as_result(as_result(total / count.clamp_min(1), z, finite), z2, finite)
 
 
 def wasserstein_uniformity(z: Tensor, *, normalize: bool = True) -> Tensor:
@@ -49,7 +55,7 @@ def wasserstein_uniformity(z: Tensor, *, normalize: bool = True) -> Tensor:
     mean, spectrum = mean_and_covariance_spectrum(rows)
     # Rows that are all zero count as a single point, which lies on the sphere.
     mean_square = torch.where(rows.usable.any(), mean.square().sum(), 1.0)
-    return finish(_spectra.wasserstein(mean_square, spectrum, z.shape[1]), z, rows.finite)
+    return as_result(_spectra.wasserstein(mean_square, spectrum, z.shape[1]), z, rows.finite)
 
 
 def von_neumann_entropy(z: Tensor, *, normalize: bool = True) -> Tensor:
@@ -61,39 +67,39 @@ def von_neumann_entropy(z: Tensor, *, normalize: bool = True) -> Tensor:
     4.0
     """
     rows = prepare(require_matrix(z), normalize=normalize)
-    return finish(_entropy(rows), z, rows.finite)
+    return as_result(_entropy(rows), z, rows.finite)
 
 
 def effective_rank(z: Tensor, *, normalize: bool = True) -> Tensor:
     """exp of the von Neumann entropy: how many directions the rows use."""
     rows = prepare(require_matrix(z), normalize=normalize)
-    return finish(_entropy(rows).exp(), z, rows.finite)
+    return as_result(_entropy(rows).exp(), z, rows.finite)
 
 
 def rankme(z: Tensor) -> Tensor:
     """exp H(σ/Σσ) over the singular values of raw, uncentred `z` (Garrido et al., 2023)."""
     rows = prepare(require_matrix(z), normalize=False)
     singular_values = torch.linalg.svdvals(rows.values if len(z) >= z.shape[1] else rows.values.T)
-    return finish(_spectra.perplexity(singular_values), z, rows.finite)
+    return as_result(_spectra.perplexity(singular_values), z, rows.finite)
 
 
 def spread(z: Tensor, *, normalize: bool = True) -> Tensor:
     """tr Σ: 0 at a single point, and 1 for unit rows whose mean is zero."""
     rows = prepare(require_matrix(z), normalize=normalize)
-    return finish(rows.centred()[1].square().sum() / rows.count, z, rows.finite)
+    return as_result(rows.centred()[1].square().sum() / rows.count, z, rows.finite)
 
 
 def isoscore(z: Tensor, *, normalize: bool = True) -> Tensor:
     """(PR − 1)/(d − 1), where PR is the participation ratio of eig Σ: 1 when Σ is isotropic."""
     rows = prepare(require_matrix(z), normalize=normalize)
     _, spectrum = mean_and_covariance_spectrum(rows)
-    return finish(_spectra.isoscore(spectrum, z.shape[1]), z, rows.finite)
+    return as_result(_spectra.isoscore(spectrum, z.shape[1]), z, rows.finite)
 
 
 def dims_95(z: Tensor, *, normalize: bool = True) -> Tensor:
     """How many eigenvalues of Σ make up 95% of its trace. A count, so its gradient is zero."""
     rows = prepare(require_matrix(z), normalize=normalize)
-    return finish(_spectra.dims_95(mean_and_covariance_spectrum(rows)[1]), z, rows.finite)
+    return as_result(_spectra.dims_95(mean_and_covariance_spectrum(rows)[1]), z, rows.finite)
 
 
 def mean_and_covariance_spectrum(rows: Rows) -> tuple[Tensor, Tensor]:

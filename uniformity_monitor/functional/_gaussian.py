@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from uniformity_monitor.functional import _spectra
-from uniformity_monitor.functional._rows import finish, prepare, require_matrix
+from uniformity_monitor.functional._rows import as_result, prepare, require_matrix
 
 
 def gaussian_kl(z: Tensor, *, normalize: bool = True) -> Tensor:
@@ -46,13 +46,13 @@ def _of_gaussian_fit(
     rows = prepare(require_matrix(z), normalize=normalize)
     count, dim = z.shape
     if count <= dim:
-        return finish(rows.values.new_tensor(torch.inf), z, rows.finite)
+        return as_result(rows.values.new_tensor(torch.inf), z, rows.finite)
     mean, centred = rows.centred()
     covariance = _spectra.gram(centred.T) / rows.count
     regular = _is_regular(mean.detach(), covariance.detach())
     # A stand-in keeps NaN out of the gradient of the branch that is not taken.
     covariance = torch.where(regular, covariance, _identity_like(covariance))
-    return finish(torch.where(regular, measure(mean, covariance), torch.inf), z, rows.finite)
+    return as_result(torch.where(regular, measure(mean, covariance), torch.inf), z, rows.finite)
 
 
 def _is_regular(mean: Tensor, covariance: Tensor) -> Tensor:

@@ -16,7 +16,7 @@ from torch import Tensor
 from uniformity_monitor._core import devices
 from uniformity_monitor.functional._pairs import (
     GROUPS,
-    Points,
+    CentredRows,
     Tile,
     centre_of,
     lower_tiles,
@@ -57,7 +57,7 @@ def reciprocal_ranks(first: Stack, second: Stack) -> tuple[Tensor, Tensor]:
         ranks, sure = screened_ranks(first, second, paired)
         found, doubtful = 1 / ranks, paired & ~sure
         first, places = first.where(doubtful), places[doubtful]
-    for own, cosines in placed(cosine_strips(first, second), places):
+    for own, cosines in with_positions(cosine_strips(first, second), places):
         ranks = (cosines >= cosines.gather(1, own) - TIE).logical_and_(paired).sum(1).clamp_min(1)
         found.scatter_(0, own.squeeze(1), 1 / ranks.double())
     return found * paired, paired
@@ -74,21 +74,27 @@ def knn_votes(stack: Stack, labels: Tensor, screen: Screen | None = None) -> Vot
     nearest, sure = screen.nearest(NEIGHBOURS)
     usable, doubtful = stack.usable, stack.usable & ~sure
     right = _wins(labels[nearest], labels.unsqueeze(1), usable[nearest]) & sure
-    strips = placed(cosine_strips(stack.where(doubtful), stack), doubtful.nonzero().squeeze(1))
-    return _with_classes(right | _right_in(strips, usable, labels), usable, labels)
+    strips = with_positions(
+        cosine_strips(stack.where(doubtful), stack), doubtful.nonzero().squeeze(1)
+    )
+    return _with_classes(right | _correct_in_strips(strips, usable, labels), usable, labels)
 
 
 def votes_in(strips: Iterable[Tensor], usable: Tensor, labels: Tensor) -> Votes:
     """From strips of all the scores, which it overwrites."""
     places = torch.arange(len(labels), device=labels.device)
-    return _with_classes(_right_in(placed(strips, places), usable, labels), usable, labels)
+    return _with_classes(
+        _correct_in_strips(with_positions(strips, places), usable, labels), usable, labels
+    )
 
 
 def can_screen(stack: Stack) -> bool:
     return len(stack) >= _FEWEST_SCREENED and product_dtype(stack) == torch.float32
 
 
-def _right_in(strips: Iterable[tuple[Tensor, Tensor]], usable: Tensor, labels: Tensor) -> Tensor:
+def _correct_in_strips(
+    strips: Iterable[tuple[Tensor, Tensor]], usable: Tensor, labels: Tensor
+) -> Tensor:
     """For each row, whether it is in one of the strips and wins its vote."""
     right = torch.zeros_like(usable)
     classes = torch.searchsorted(labels.sort().values, labels)
@@ -110,8 +116,8 @@ def _wins_despite_ties(cosines: Tensor, classes: Tensor, own: Tensor) -> Tensor:
     shared = (values.isfinite() & (theirs != own) & nearer.logical_not()).sum(1, keepdim=True)
     tied = cosines.sub_(last).abs_().le_(TIE / 2)
     votes = torch.zeros_like(tied).scatter_add_(1, classes.expand_as(tied), tied).clamp_max_(shared)
-    rivals = votes.scatter_add_(1, theirs, nearer.double()).scatter_(1, own, 0)
-    return ours.sum(1) > rivals.amax(1)
+    other_classes = votes.scatter_add_(1, theirs, nearer.double()).scatter_(1, own, 0)
+    return ours.sum(1) > other_classes.amax(1)
 
 
 def _wins(theirs: Tensor, own: Tensor, counted: Tensor) -> Tensor:
@@ -127,7 +133,7 @@ def _with_classes(right: Tensor, usable: Tensor, labels: Tensor) -> Votes:
     return Votes(torch.stack([*plain, *by_class]), right)
 
 
-def placed(strips: Iterable[Tensor], places: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
+def with_positions(strips: Iterable[Tensor], places: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
     """Each strip after a column of its rows' own places among the others."""
     start = 0
     for strip in strips:
@@ -160,7 +166,7 @@ class Screen:
     """
 
     def __init__(self, stack: Stack) -> None:
-        self._points, self._size = Points.around_their_mean(stack), len(stack)
+        self._points, self._size = CentredRows.around_their_mean(stack), len(stack)
         x, self._scale = self._points.values, 1.0
         self._side = tile_side(x)
         self._best = x.new_full((len(x), math.ceil(len(x) / self._side), GROUPS), -torch.inf)
@@ -170,8 +176,8 @@ class Screen:
         self._scale = scale
         for tile in lower_tiles(self._points, scale):
             across = tile.values.unflatten(1, (-1, GROUPS)).amax(1)
-            self._keep(tile.top, tile.left, across)
-            self._keep(tile.left, tile.top, tile.below.unflatten(0, (-1, GROUPS)).amax(0).T)
+            self._keep_best(tile.top, tile.left, across)
+            self._keep_best(tile.left, tile.top, tile.below.unflatten(0, (-1, GROUPS)).amax(0).T)
             yield tile
 
     def nearest(self, k: int) -> tuple[Tensor, Tensor]:
@@ -186,9 +192,9 @@ class Screen:
         values += points.bias[:size, None]
         found = members[groups.gather(1, places // members.shape[1]), places % members.shape[1]]
         lead = values[:, k - 1] - torch.maximum(values[:, k], best[:, k] / self._scale)
-        return found[:, :k].clamp_max(size - 1), lead > _doubt(points, points)[:size]
+        return found[:, :k].clamp_max(size - 1), lead > _rounding_bound(points, points)[:size]
 
-    def _keep(self, row: int, column: int, values: Tensor) -> None:
+    def _keep_best(self, row: int, column: int, values: Tensor) -> None:
         kept = self._best[row : row + len(values), column // self._side]
         torch.maximum(kept, values, out=kept)
 
@@ -213,12 +219,12 @@ class Screen:
 def screened_ranks(first: Stack, second: Stack, paired: Tensor) -> tuple[Tensor, Tensor]:
     """The rank of each row's own partner among the `paired`, and whether that is beyond doubt."""
     centre = centre_of(second)
-    others, side, start = Points.of(second, centre, torch.float32), tile_side(centre), 0
+    others, side, start = CentredRows.of(second, centre, torch.float32), tile_side(centre), 0
     bias = others.bias[: len(second)].masked_fill(~paired, -torch.inf)
     counts, scratch = bias.new_zeros(2, len(first)), bias.new_empty(2, side * side)
     for part in first.runs(side):
-        queries = Points.of(part, centre, torch.float32)
-        x, doubt = queries.values[: len(part)], _doubt(queries, others)[: len(part)]
+        queries = CentredRows.of(part, centre, torch.float32)
+        x, doubt = queries.values[: len(part)], _rounding_bound(queries, others)[: len(part)]
         rows, start = torch.arange(start, start + len(x)), start + len(x)
         own = _row_products(x, others.values[start - len(x) : start]) + bias[rows]
         bounds = torch.stack([own + doubt, own - doubt]).unsqueeze(2)
@@ -236,7 +242,7 @@ def screened_ranks(first: Stack, second: Stack, paired: Tensor) -> tuple[Tensor,
 
 
 def _is_clearly_first(
-    queries: Points, others: Points, partners: Tensor, own: Tensor, scratch: Tensor
+    queries: CentredRows, others: CentredRows, partners: Tensor, own: Tensor, scratch: Tensor
 ) -> Tensor:
     """Return which queries are proved to rank their partner first by the first columns alone.
 
@@ -245,7 +251,7 @@ def _is_clearly_first(
     """
     width, size = queries.values.shape[1] // _PREFIX_DIVISOR, len(partners)
     own = own + queries.bias[:size]
-    expected = (queries.reach[:size] + others.reach.mean()) / _PREFIX_DIVISOR
+    expected = (queries.half_squares[:size] + others.half_squares.mean()) / _PREFIX_DIVISOR
     # The bound is worth computing only where it is likely to be well above the partner's distance.
     is_first = (-own < expected / 2) & (width >= _NARROWEST_PREFIX)
     tried = is_first.nonzero().squeeze(1)
@@ -269,9 +275,9 @@ def _row_products(x: Tensor, y: Tensor) -> Tensor:
     return torch.cat([(a * b).sum(1, dtype=torch.float64) for a, b in blocks]).float()
 
 
-def _doubt(queries: Points, others: Points) -> Tensor:
+def _rounding_bound(queries: CentredRows, others: CentredRows) -> Tensor:
     """For each query, a difference between two of its products that rounding cannot explain."""
     # Repeated columns round alike, so errors add up along each run that the BLAS sums in turn.
     dim = queries.values.shape[1]
     rounding = (16 + min(dim, 512) / 2 + dim / 128) * torch.finfo(torch.float32).eps / 2
-    return rounding * (queries.reach + others.reach.max()) + 2 * TIE
+    return rounding * (queries.half_squares + others.half_squares.max()) + 2 * TIE

@@ -29,7 +29,7 @@ MAX_PLAIN_T = 4.0
 
 
 @dataclass(frozen=True)
-class Points:
+class CentredRows:
     """Rows c = u − m, of which uᵢ·uⱼ − 1 = cᵢ·cⱼ + bᵢ + bⱼ with b = −‖c‖²/2.
 
     With m among the rows, float32 stays accurate however nearly they coincide.
@@ -40,7 +40,7 @@ class Points:
     """b, or −inf for a row that is unusable or only fills the last tile."""
 
     @staticmethod
-    def of(stack: Stack, centre: Tensor, dtype: torch.dtype) -> Points:
+    def of(stack: Stack, centre: Tensor, dtype: torch.dtype) -> CentredRows:
         size, start = -(-len(stack) // GROUPS) * GROUPS, 0
         values, lengths = stack.lengths.new_empty(size, stack.dim, dtype=dtype), []
         for part in stack.parts():
@@ -51,14 +51,14 @@ class Points:
         values.narrow(0, start, size - start).zero_()
         squares = torch.cat(lengths).square().masked_fill_(stack.usable.logical_not(), torch.inf)
         squares = torch.nn.functional.pad(squares, (0, size - start), value=torch.inf)
-        return Points(values, squares.to(dtype) / -2)
+        return CentredRows(values, squares.to(dtype) / -2)
 
     @staticmethod
-    def around_their_mean(stack: Stack) -> Points:
-        return Points.of(stack, centre_of(stack), product_dtype(stack))
+    def around_their_mean(stack: Stack) -> CentredRows:
+        return CentredRows.of(stack, centre_of(stack), product_dtype(stack))
 
     @property
-    def reach(self) -> Tensor:
+    def half_squares(self) -> Tensor:
         """‖c‖²/2, to which the rounding of a product is proportional."""
         return self.bias.nan_to_num(0, 0, 0).neg()
 
@@ -77,7 +77,7 @@ class Tile:
         return self.values.narrow(1, 0, min(self.top - self.left, self.values.shape[1]))
 
 
-def lower_tiles(points: Points, scale: float = 1.0) -> Iterator[Tile]:
+def lower_tiles(points: CentredRows, scale: float = 1.0) -> Iterator[Tile]:
     """Tiles that cover every pair. Each is overwritten by the next."""
     x, bias, side = points.values, points.bias * scale, tile_side(points.values)
     scratch = x.new_empty(min(side, len(x)) ** 2)
@@ -129,7 +129,7 @@ def kernel_sums(stack: Stack, t: float, tiles: Iterable[Tile] | None = None) -> 
     `tiles` hold the exponents, by `exponent_scale`, where another pass has need of them too.
     """
     sums = stack.lengths.new_zeros(len(stack) + tile_side(stack.lengths))
-    for tile in tiles or lower_tiles(Points.around_their_mean(stack), exponent_scale(t)):
+    for tile in tiles or lower_tiles(CentredRows.around_their_mean(stack), exponent_scale(t)):
         sums.narrow(0, tile.top, len(tile.values)).add_(tile.values.exp2_().sum(1))
         sums.narrow(0, tile.left, tile.below.shape[1]).add_(tile.below.sum(0))
     return sums.narrow(0, 0, len(stack))

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from uniformity_monitor.functional import _neighbours, _repeats
 from uniformity_monitor.functional._labels import as_labels
-from uniformity_monitor.functional._rows import finish, prepare, require_matrix, require_views
+from uniformity_monitor.functional._rows import as_result, prepare, require_matrix, require_views
 from uniformity_monitor.functional._stack import Stack
 
 
@@ -23,7 +23,7 @@ def view_retrieval(z: Tensor, z2: Tensor) -> Tensor:
     first, second = Stack.of(z), Stack.of(z2)
     total, count = map(torch.sum, _neighbours.reciprocal_ranks(first, second))
     finite = first.finite & second.finite
-    return finish(finish(total / count.clamp_min(1), z, finite), z2, finite)
+    return as_result(as_result(total / count.clamp_min(1), z, finite), z2, finite)
 
 
 def knn_accuracy(z: Tensor, labels: Any) -> Tensor:
@@ -38,7 +38,7 @@ def knn_accuracy(z: Tensor, labels: Any) -> Tensor:
     right, count, *_ = _neighbours.knn_votes(
         rows, as_labels(labels, len(z)).to(rows.lengths.device)
     ).counts
-    return finish(right / count.clamp_min(1), z, rows.finite)
+    return as_result(right / count.clamp_min(1), z, rows.finite)
 
 
 def mean_cosine(z: Tensor) -> Tensor:
@@ -46,13 +46,13 @@ def mean_cosine(z: Tensor) -> Tensor:
     rows = prepare(require_matrix(z), normalize=True)
     mean_square = (rows.values.sum(0) / rows.count).square().sum()
     value = (rows.count * mean_square - 1) / (rows.count - 1).clamp_min(1)
-    return finish(torch.where(rows.count > 1, value, 1.0), z, rows.finite)
+    return as_result(torch.where(rows.count > 1, value, 1.0), z, rows.finite)
 
 
 def mean_norm(z: Tensor) -> Tensor:
     """The mean length of the rows that are not zero."""
     rows = prepare(require_matrix(z), normalize=True)
-    return finish(rows.norms.sum() / rows.count, z, rows.finite)
+    return as_result(rows.norms.sum() / rows.count, z, rows.finite)
 
 
 def distinct_rows(z: Tensor) -> Tensor:
@@ -75,9 +75,9 @@ def modality_gap(z: Tensor, z2: Tensor) -> Tensor:
     first, second = prepare(z, normalize=True), prepare(z2, normalize=True)
     gap = first.values.sum(0) / first.count - second.values.sum(0) / second.count
     finite = first.finite & second.finite
-    return finish(finish(torch.linalg.vector_norm(gap), z, finite), z2, finite)
+    return as_result(as_result(torch.linalg.vector_norm(gap), z, finite), z2, finite)
 
 
 def _of_repeats(z: Tensor, index: int) -> Tensor:
     counts = _repeats.repeats(_repeats.row_hashes(require_matrix(z)))
-    return finish(counts.select(0, index), z, Stack.of(z).finite)
+    return as_result(counts.select(0, index), z, Stack.of(z).finite)

@@ -9,7 +9,7 @@ from uniformity_monitor.functional import _spectra
 from uniformity_monitor.functional._core import mean_and_covariance_spectrum
 from uniformity_monitor.functional._rows import (
     Views,
-    finish,
+    as_result,
     pooled,
     prepare,
     require_matrix,
@@ -28,7 +28,7 @@ def stable_rank(z: Tensor) -> Tensor:
     """
     rows = prepare(require_matrix(z), normalize=False)
     largest = _spectra.shares(_spectra.eigenvalues(_spectra.smaller_gram(rows.values)))[0]
-    return finish(1 / torch.where(largest > 0, largest, 1.0), z, rows.finite)
+    return as_result(1 / torch.where(largest > 0, largest, 1.0), z, rows.finite)
 
 
 def alpha_req(z: Tensor) -> Tensor:
@@ -55,7 +55,7 @@ def alpha_req(z: Tensor) -> Tensor:
     y = torch.where(live, tail, 1.0).log()
     fits = live.sum() > 1
     slope = (weights * x) @ y / torch.where(fits, weights @ x.square(), 1.0)
-    return finish(torch.where(fits, -slope, torch.inf), z, rows.finite)
+    return as_result(torch.where(fits, -slope, torch.inf), z, rows.finite)
 
 
 def lidar(views: Views) -> Tensor:
@@ -84,7 +84,7 @@ def lidar(views: Views) -> Tensor:
     root = torch.linalg.qr(stacked, mode="reduced" if stacked.requires_grad else "r").R
     whitened = torch.linalg.solve_triangular(root, means, upper=True, left=False)
     spectrum = _spectra.eigenvalues(_spectra.smaller_gram(whitened))
-    return finish(_spectra.perplexity(spectrum), z, rows.finite)
+    return as_result(_spectra.perplexity(spectrum), z, rows.finite)
 
 
 def _in_own_span(x: Tensor) -> Tensor:

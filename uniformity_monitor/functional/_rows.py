@@ -145,7 +145,7 @@ def prepare(z: Tensor, *, normalize: bool) -> Rows:
     return Rows(unit, torch.where(usable, norms, 0.0), usable, finite)
 
 
-def finish(value: Tensor, z: Tensor, finite: Tensor) -> Tensor:
+def as_result(value: Tensor, z: Tensor, finite: Tensor) -> Tensor:
     """`value` on the device of `z`, in float32 or better, or NaN unless all rows are finite."""
     dtype = torch.float64 if z.dtype == torch.float64 else torch.float32
     poison = torch.where(finite.all(), 0.0, torch.nan).to(dtype).to(z.device)

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from uniformity_monitor._core.metric_table import DIFFERENT_INPUTS, REST_CLUMPED, TIGHT_CLUMP
-from uniformity_monitor._measure.parts.members import Members, column_blocks
+from uniformity_monitor._measure.parts.row_info import RowInfo, column_blocks
 from uniformity_monitor.functional._stack import Stack
 
 PROBES = 48
@@ -36,43 +36,45 @@ def probe(stack: Stack, order: Tensor, count: Tensor) -> dict[str, Tensor]:
 
 
 def clump_metrics(
-    host: Mapping[str, Tensor], members: Members, spread: float
+    host: Mapping[str, Tensor], info: RowInfo, spread: float
 ) -> tuple[dict[str, float], dict[str, float]]:
     """The metrics, and their references."""
     cosines, probes = host["probed"].numpy(), host["probes"].numpy().astype(np.intp)
-    count = int(members.counted.sum())
+    count = int(info.counted.sum())
     near, nearer, same = (
-        (cosines >= 1 - radius**2 * spread - _ROUNDING) & members.counted
+        (cosines >= 1 - radius**2 * spread - _ROUNDING) & info.counted
         for radius in (CLUMP_RADIUS, TIGHT_RADIUS, POINT_RADIUS)
     )
-    sizes, tight, points = (_unexplained(each, members) for each in (near, nearer, same))
+    sizes, tight, points = (_clump_sizes(each, info) for each in (near, nearer, same))
     largest = int(sizes.argmax())
     elsewhere = cosines[largest, probes] < 1 - CLUMP_RADIUS**2 * spread - _ROUNDING
     others = np.count_nonzero(near[elsewhere] & ~near[largest], axis=1)
     rest = count - int(np.count_nonzero(near[largest]))
     metrics = {
-        "clump_share": _beside_the_probe(sizes[largest], count),
-        "point_share": _beside_the_probe(points.max(), count),
+        "clump_share": _share_of_other_rows(sizes[largest], count),
+        "point_share": _share_of_other_rows(points.max(), count),
     }
-    reference: dict[str, float] = {DIFFERENT_INPUTS: count} if members.inputs is not None else {}
+    reference: dict[str, float] = {DIFFERENT_INPUTS: count} if info.inputs is not None else {}
     if metrics["clump_share"]:
-        reference[TIGHT_CLUMP] = _beside_the_probe(tight.max(), count)
-        reference[REST_CLUMPED] = _beside_the_probe(np.median(others) if len(others) else 0, rest)
+        reference[TIGHT_CLUMP] = _share_of_other_rows(tight.max(), count)
+        reference[REST_CLUMPED] = _share_of_other_rows(
+            np.median(others) if len(others) else 0, rest
+        )
     return metrics, reference
 
 
-def _beside_the_probe(size: SupportsFloat, count: int) -> float:
+def _share_of_other_rows(size: SupportsFloat, count: int) -> float:
     """The share of the other rows, so that a row which stands alone scores 0."""
     return max(float(size) - 1, 0) / max(count - 1, 1)
 
 
-def _unexplained(near: NDArray[np.bool_], members: Members) -> NDArray[np.intp]:
+def _clump_sizes(near: NDArray[np.bool_], info: RowInfo) -> NDArray[np.intp]:
     """The rows around each probe, or 0 where they are one class."""
     sizes = np.asarray(np.count_nonzero(near, axis=1))
-    if members.labels is None:
+    if info.labels is None:
         return sizes
-    classes = np.unique(members.labels, return_inverse=True)[1]
-    chance = np.bincount(classes, members.counted) / max(members.counted.sum(), 1)
+    classes = np.unique(info.labels, return_inverse=True)[1]
+    chance = np.bincount(classes, info.counted) / max(info.counted.sum(), 1)
     # Labels that are all the same explain nothing.
     enough = np.where(chance < 1, chance + ONE_CLASS * (1 - chance), np.inf)
     for index in np.flatnonzero(sizes):

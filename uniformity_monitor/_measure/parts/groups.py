@@ -13,8 +13,8 @@ from torch import Tensor
 
 from uniformity_monitor._core import devices
 from uniformity_monitor._core.parts import FEWEST_IN_A_GROUP, Group, Recall
-from uniformity_monitor._measure.parts.members import (
-    Members,
+from uniformity_monitor._measure.parts.row_info import (
+    RowInfo,
     column_blocks,
     one_for_each_input,
     unpacked,
@@ -25,25 +25,25 @@ ROWS_FOR_A_RANK = 64
 _POINT = 1e-13
 """Rows with less spread differ by rounding, in no real direction."""
 
-Places = NDArray[np.intp]
+Indices = NDArray[np.intp]
 
 _FEWEST_ROWS, _MOST_CLASSES = 32, 64
 
 
 def measure_groups(
-    stack: Stack, members: Members, host: Mapping[str, Tensor], names: Mapping[int, str]
+    stack: Stack, info: RowInfo, host: Mapping[str, Tensor], names: Mapping[int, str]
 ) -> tuple[Group, ...]:
     """In the order of their names. It waits for the device once."""
-    if members.groups is None:
+    if info.groups is None:
         return ()
-    rows = members.order[np.argsort(members.groups[members.order], kind="stable")]
-    codes, starts = np.unique(members.groups[rows], return_index=True)
+    rows = info.order[np.argsort(info.groups[info.order], kind="stable")]
+    codes, starts = np.unique(info.groups[rows], return_index=True)
     usable = zip(codes.tolist(), np.split(rows, starts)[1:], strict=True)
-    places = {code: one_for_each_input(own, members.inputs) for code, own in usable}
+    places = {code: one_for_each_input(own, info.inputs) for code, own in usable}
     large = {code: own for code, own in places.items() if len(own) >= FEWEST_IN_A_GROUP}
-    shapes = dict(zip(large, _shapes(stack, list(large.values())), strict=True))
-    quality = _qualities(members, host)
-    zeros = Counter(members.groups[host["lengths"].numpy() == 0].tolist())
+    shapes = dict(zip(large, _spreads_and_ranks(stack, list(large.values())), strict=True))
+    quality = _qualities(info, host)
+    zeros = Counter(info.groups[host["lengths"].numpy() == 0].tolist())
 
     def group(code: int) -> Group:
         name, size = names.get(code, str(code)), len(places.get(code, ()))
@@ -56,7 +56,7 @@ def measure_groups(
             else Group(name, size)
         )
 
-    groups = map(group, np.unique(members.groups).tolist())
+    groups = map(group, np.unique(info.groups).tolist())
     return tuple(sorted(groups, key=lambda group: (len(group.name), group.name)))
 
 
@@ -69,55 +69,55 @@ def worst_of(groups: Sequence[Group]) -> dict[str, float]:
     return {name: min(own) for name, own in values.items() if own}
 
 
-def _shapes(stack: Stack, groups: list[Places]) -> list[tuple[float, float]]:
+def _spreads_and_ranks(stack: Stack, groups: list[Indices]) -> list[tuple[float, float]]:
     """The spread of all of each group's rows, and the rank of some."""
     if not groups:
         return []
     owners = np.full(len(stack), len(groups))
     for index, own in enumerate(groups):
         owners[own] = index
-    chosen = [_spaced(own) for own in groups]
-    shelves, spots = _shelved(chosen)
-    lengths, grams = _sums_and_grams(stack, owners, len(groups), shelves)
+    chosen = [_evenly_spaced(own) for own in groups]
+    bins, spots = _packed_into_bins(chosen)
+    lengths, grams = _sums_and_grams(stack, owners, len(groups), bins)
     shapes = []
-    for own, some, length, (shelf, start) in zip(groups, chosen, lengths, spots, strict=True):
+    for own, some, length, (bin_index, start) in zip(groups, chosen, lengths, spots, strict=True):
         size, span = len(own), slice(start, start + len(some))
         spread = max(1 - (float(length) - size) / (size * (size - 1)), 0.0)
-        shapes.append((spread, min(_participation(grams[shelf, span, span]), stack.dim)))
+        shapes.append((spread, min(_participation(grams[bin_index, span, span]), stack.dim)))
     return shapes
 
 
-def _spaced(rows: Places) -> Places:
+def _evenly_spaced(rows: Indices) -> Indices:
     count = min(len(rows), ROWS_FOR_A_RANK)
     return rows[np.arange(1, 2 * count, 2) * len(rows) // (2 * count)]
 
 
-def _shelved(groups: list[Places]) -> tuple[Places, list[tuple[int, int]]]:
-    """Whole groups side by side on shelves of one length, and where each stands."""
-    spots, shelf, start = [], 0, 0
+def _packed_into_bins(groups: list[Indices]) -> tuple[Indices, list[tuple[int, int]]]:
+    """Whole groups side by side on bins of one length, and where each stands."""
+    spots, bin_index, start = [], 0, 0
     for rows in groups:
         if start + len(rows) > ROWS_FOR_A_RANK:
-            shelf, start = shelf + 1, 0
-        spots.append((shelf, start))
+            bin_index, start = bin_index + 1, 0
+        spots.append((bin_index, start))
         start += len(rows)
-    shelves = np.zeros((shelf + 1, ROWS_FOR_A_RANK), np.intp)
-    for rows, (shelf, start) in zip(groups, spots, strict=True):
-        shelves[shelf, start : start + len(rows)] = rows
-    return shelves, spots
+    bins = np.zeros((bin_index + 1, ROWS_FOR_A_RANK), np.intp)
+    for rows, (bin_index, start) in zip(groups, spots, strict=True):
+        bins[bin_index, start : start + len(rows)] = rows
+    return bins, spots
 
 
 def _sums_and_grams(
-    stack: Stack, owners: Places, count: int, shelves: Places
+    stack: Stack, owners: Indices, count: int, bins: Indices
 ) -> tuple[NDArray[np.float64], NDArray[np.float64]]:
-    """The squared length of each group's sum, and the Gram matrix of each shelf."""
-    both = torch.from_numpy(np.concatenate([owners, shelves.ravel()]))
-    owner, shelved = devices.moved(both, stack.lengths.device).split([len(owners), shelves.size])
+    """The squared length of each group's sum, and the Gram matrix of each bin_index."""
+    both = torch.from_numpy(np.concatenate([owners, bins.ravel()]))
+    owner, binned = devices.moved(both, stack.lengths.device).split([len(owners), bins.size])
     lengths = stack.lengths.new_zeros(count + 1)
-    grams = stack.lengths.new_zeros(*shelves.shape, ROWS_FOR_A_RANK)
+    grams = stack.lengths.new_zeros(*bins.shape, ROWS_FOR_A_RANK)
     for unit in map(stack.unit, column_blocks(stack)):
         sums = unit.new_zeros(count + 1, unit.shape[1]).index_add_(0, owner, unit)
         lengths += sums.square_().sum(1)
-        rows = unit.index_select(0, shelved).view(*shelves.shape, -1)
+        rows = unit.index_select(0, binned).view(*bins.shape, -1)
         grams.baddbmm_(rows, rows.mT)
     values = torch.cat([lengths, grams.flatten()]).cpu().numpy()
     return values[:count], values[count + 1 :].reshape(grams.shape)
@@ -137,13 +137,13 @@ def _participation(gram: NDArray[np.float64]) -> float:
     return max(trace**2 / unbiased, 1.0) if unbiased > 0 else np.inf
 
 
-def _qualities(members: Members, host: Mapping[str, Tensor]) -> dict[int, float]:
+def _qualities(info: RowInfo, host: Mapping[str, Tensor]) -> dict[int, float]:
     """By labels if there are any, and otherwise by views."""
-    assert members.groups is not None
+    assert info.groups is not None
     if "knn" in host and host["knn"][3] > 1:
-        if members.labels is None:
+        if info.labels is None:
             return {}
-        return _means(members.groups[members.order], host["right"].numpy()[members.order])
+        return _means(info.groups[info.order], host["right"].numpy()[info.order])
     groups = unpacked(host, "groups_of_pairs")
     if groups is None:
         return {}
@@ -161,13 +161,11 @@ def _means(groups: NDArray[np.int64], values: NDArray[np.float64]) -> dict[int, 
     }
 
 
-def recalls(host: Mapping[str, Tensor], members: Members) -> tuple[Recall, ...]:
-    if members.labels is None or "right" not in host:
+def recalls(host: Mapping[str, Tensor], info: RowInfo) -> tuple[Recall, ...]:
+    if info.labels is None or "right" not in host:
         return ()
-    usable = members.order
-    labels, places, sizes = np.unique(
-        members.labels[usable], return_inverse=True, return_counts=True
-    )
+    usable = info.order
+    labels, places, sizes = np.unique(info.labels[usable], return_inverse=True, return_counts=True)
     right = np.bincount(places, host["right"].numpy()[usable], len(labels))
     largest = np.sort(np.argsort(-sizes, kind="stable")[:_MOST_CLASSES])
     return tuple(

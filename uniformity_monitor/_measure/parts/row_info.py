@@ -18,7 +18,7 @@ _FEWEST_COLUMNS = 64
 
 
 @dataclass(frozen=True)
-class Members:
+class RowInfo:
     """On the host, row for row."""
 
     order: NDArray[np.intp]
@@ -32,16 +32,16 @@ class Members:
     """Equal for equal inputs, if all are known."""
 
     @staticmethod
-    def of(host: Mapping[str, Tensor]) -> Members:
-        """From the values of `describe`."""
-        order = host["order"].numpy().astype(np.intp)[: int(host["members"])]
+    def of(host: Mapping[str, Tensor]) -> RowInfo:
+        """From the values of `rows_and_info`."""
+        order = host["order"].numpy().astype(np.intp)[: int(host["row_count"])]
         labels, groups, inputs = (unpacked(host, name) for name in ("labels", "groups", "sources"))
         inputs = inputs if inputs is not None and inputs[order].all() else None
         if labels is not None and groups is not None and is_one_partition(labels, groups):
             labels = None
         counted = np.zeros(len(host["order"]), bool)
         counted[one_for_each_input(order, inputs)] = True
-        return Members(order, counted, labels, groups, inputs)
+        return RowInfo(order, counted, labels, groups, inputs)
 
 
 def one_for_each_input(
@@ -51,8 +51,8 @@ def one_for_each_input(
     return rows if inputs is None else rows[np.sort(np.unique(inputs[rows], return_index=True)[1])]
 
 
-def describe(statistics: Statistics) -> tuple[Stack, dict[str, Tensor]]:
-    """All the rows, or a uniform sample of too many, and the values for `Members`."""
+def rows_and_info(statistics: Statistics) -> tuple[Stack, dict[str, Tensor]]:
+    """All the rows, or a uniform sample of too many, and the values for `RowInfo`."""
     capacity, values, rows = statistics.capacity, {}, None
     for name, matched in (("labels", statistics.labelled), ("groups", statistics.grouped)):
         # Both draw the same sample, if they have seen the same rows.
@@ -68,7 +68,7 @@ def describe(statistics: Statistics) -> tuple[Stack, dict[str, Tensor]]:
         stack = Stack.of(*rows)
     return stack, values | {
         "order": _order(stack),
-        "members": stack.usable.sum(),
+        "row_count": stack.usable.sum(),
         "lengths": stack.lengths,
     }
 
