@@ -68,7 +68,7 @@ class RepresentationMetric(Metric):
         self._statistics = None
 
     def merge_state(self, incoming_state: Mapping[str, Any] | Metric) -> None:
-        """Take in the rows of another RepresentationMetric, or of its `metric_state`."""
+        """Add the rows of another RepresentationMetric, or of its `metric_state`."""
         state: Any = (
             incoming_state.metric_state if isinstance(incoming_state, Metric) else incoming_state
         )

@@ -1,4 +1,4 @@
-"""The host, an accelerator, and the copies between them. A plain copy waits for the device."""
+"""Helpers for the host and an accelerator, and for copies between them that avoid a sync."""
 
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
@@ -10,22 +10,22 @@ HOST = torch.device("cpu")
 
 
 def is_host(device: torch.device) -> bool:
-    """Every branch between the two asks this, as `devices.is_host`, so that tests can take both."""
+    """Return whether this is the CPU. Call it as `devices.is_host`, so that tests can patch it."""
     return device.type == "cpu"
 
 
 def is_away(tensor: Tensor, device: torch.device) -> bool:
-    """Whether it is on the host, and the model is not."""
+    """Return whether the tensor is on the host while `device` is an accelerator."""
     return is_host(tensor.device) and not is_host(device)
 
 
 def on_device(device: torch.device) -> AbstractContextManager[Any]:
-    """Make it the current device, which object collectives use."""
+    """Return a context that makes `device` the current one, which object collectives use."""
     return torch.cuda.device(device) if device.type == "cuda" else nullcontext()
 
 
 def moved(tensor: Tensor, device: torch.device) -> Tensor:
-    """On `device`, without a wait unless that is the host."""
+    """Return the tensor on `device`, without a sync unless that is the host."""
     return tensor.to(device, non_blocking=has_a_queue(device))
 
 
@@ -34,12 +34,12 @@ def host_copy(tensor: Tensor) -> Tensor:
 
 
 def parked(tensor: Tensor) -> Tensor:
-    """A pinned host copy that takes no wait. It may only be moved back, since it arrives later."""
+    """Return a pinned host copy without a sync. It is filled later, so only move it back."""
     return detached(tensor).to(HOST, copy=True, non_blocking=has_a_queue(tensor.device))
 
 
 def has_a_queue(device: torch.device) -> bool:
-    """Whether copies keep their order with its other work. On MPS they have not always."""
+    """Return whether async copies stay in order with other work. On MPS they have not always."""
     return not is_host(device) and device.type != "mps"
 
 

@@ -1,4 +1,4 @@
-"""Every rank's rows on every rank, with gradients that flow back to the rank that owns them."""
+"""An all-gather of rows whose gradients flow back to the rank that owns them."""
 
 from collections.abc import Callable
 from typing import Any
@@ -9,7 +9,10 @@ from torch import Tensor
 
 
 def gather_views(views: list[Tensor]) -> list[Tensor]:
-    """Each view with the rows of all ranks, in rank order. Ranks may hold any number of rows."""
+    """Return each view with the rows of all ranks, in rank order.
+
+    Ranks may hold any number of rows. Call on every rank.
+    """
     if not (dist.is_available() and dist.is_initialized()) or dist.get_world_size() == 1:
         return views
     # At least float32, in which the ranks' gradients can be summed without overflow.
@@ -19,7 +22,10 @@ def gather_views(views: list[Tensor]) -> list[Tensor]:
 
 
 def _row_counts(local: Tensor) -> list[int]:
-    """Each rank's rows. Any other difference raises on every rank, so that none is left waiting."""
+    """Return each rank's number of rows.
+
+    Any other difference raises on all ranks, so that none is left waiting. Call on every rank.
+    """
     layout = torch.tensor([*local.shape, 8 * local.element_size()], device=local.device)
     layouts = torch.stack(_all_gather(layout)).tolist()
     others = [tuple(rest) for _, *rest in layouts]

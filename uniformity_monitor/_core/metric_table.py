@@ -13,11 +13,11 @@ class MetricInfo:
     needs: Literal[
         "rows", "two views", "labels", "a pair", "groups", "tokens", "a sample", "odd batches"
     ] = "rows"
-    """A sample is taken only where there are too many rows to keep."""
+    """What it is computed from. "a sample" applies only if there are too many rows to keep."""
     on_request: bool = False
     """Whether `extra_metrics=` must name it. It is then the function of `functional` so named."""
     headline: int = 0
-    """Its place, from 1, among the few that a table of runs shows."""
+    """Its position, from 1, among the metrics that a table of runs shows, or 0 if not shown."""
     reading: str = ""
     """How to read its curve. A headline metric that has this gets a chart."""
     ranks_runs: bool = False
@@ -88,7 +88,7 @@ EXACT_ROWS = 16_384
 """Up to this many rows are all kept, and uniformity is exact."""
 
 WEIGHT_SPIKE = "weight_spike"
-"""In a baseline's `reference`: about 1 if the weights are as they were drawn."""
+"""In a baseline's `reference`: about 1 if the weights are still randomly initialised."""
 
 PAIRS = "pairs"
 """In `reference`: how many samples retrieval was measured on, if only some had a partner."""
@@ -97,13 +97,13 @@ BALANCED_ROWS = "balanced_rows"
 """In `reference`: how many rows in equal classes would make balanced accuracy as precise."""
 
 REST_CLUMPED = "clump_share_elsewhere"
-"""In `reference`: the share of the rows outside the largest clump that lie around a typical one."""
+"""In `reference`: the share of the rows outside the largest clump that are near a typical row."""
 
 TIGHT_CLUMP = "tight_clump_share"
 """In `reference`: as `clump_share`, within a radius that is a third as large."""
 
 DIFFERENT_INPUTS = "different_inputs"
-"""In `reference`: how many there were, if the rows' inputs are known."""
+"""In `reference`: the number of different inputs, if the rows' inputs are known."""
 
 ON_REQUEST = tuple(name for name, info in METRICS.items() if info.on_request)
 HEADLINES = {
@@ -115,5 +115,5 @@ CHARTED = {name: info for name, info in HEADLINES.items() if info.reading}
 
 
 def is_joint(report: Measurement) -> bool:
-    """Whether it is of a pair of towers, and so has no spectrum and few metrics."""
+    """Return whether the report is of a pair of towers, and so has no spectrum and few metrics."""
     return "modality_gap" in report.metrics

@@ -1,4 +1,4 @@
-"""The Python state that a model holds, and a way to put it back."""
+"""Find the Python state that a model holds, and restore it."""
 
 import threading
 import types
@@ -41,7 +41,7 @@ _MOST_FUNCTIONS = 2_000
 
 @dataclass(frozen=True)
 class State:
-    """What a forward pass may change. What another thread may be the writer of is left out."""
+    """What a forward pass may change, without the objects that another thread may write to."""
 
     objects: list[Any]
     """Modules, tensors, containers and other objects, and a Namespace for classes and globals."""
@@ -49,13 +49,13 @@ class State:
     arrays: list[np.ndarray]
     generators: list[Any]
     closures: list[Namespace]
-    """Of the model's methods and hooks. Only the iterators in these are looked after."""
+    """The closures of the model's methods and hooks. Only their iterators are protected."""
     iterators: list[Any]
-    """With the loaders that it holds."""
+    """The iterators and loaders that the model holds."""
 
 
 def state_of(modules: list[nn.Module]) -> State:
-    """The modules and what they hold, module by module so that no search limit leaves one out."""
+    """Return the modules' state. Each is searched apart, so that a size limit skips none."""
     found: dict[int, Any] = {id(module): module for module in modules}
 
     def add(roots: Iterable[Any]) -> None:
@@ -88,7 +88,7 @@ def state_of(modules: list[nn.Module]) -> State:
 
 
 def _definitions(kinds: Iterable[type]) -> tuple[list[Namespace], list[types.FunctionType]]:
-    """The attributes of these classes and the globals that their code names, and that code."""
+    """Return the classes' attributes and the globals that their code names, and that code."""
     namespaces: list[Namespace] = []
     seen: dict[int, Any] = {}
     queue: deque[Any] = deque(sorted(kinds, key=lambda kind: kind.__qualname__))
@@ -113,12 +113,12 @@ def _definitions(kinds: Iterable[type]) -> tuple[list[Namespace], list[types.Fun
 
 
 def _is_plain(kind: type) -> bool:
-    """Whether it derives from nothing, as a class that only holds settings or counters does."""
+    """Return whether the class has no base, like one that only holds settings or counters."""
     return kind.__bases__ == (object,)
 
 
 def restorer(objects: list[Any]) -> Callable[[], None]:
-    """Undo what is added, removed or rebound."""
+    """Return a function that undoes whatever is added to, removed from or rebound in `objects`."""
     large = sorted(filter(is_large, objects), key=len)
     totals = zip(large, accumulate(map(len, large)), strict=True)
     too_large = {id(thing) for thing, total in totals if total > MOST_LARGE_ENTRIES}
@@ -140,7 +140,7 @@ def restorer(objects: list[Any]) -> Callable[[], None]:
 
 
 def _leads_to_state(thing: Any) -> bool:
-    """A hook that is a method writes to its object."""
+    """Return whether to search inside it. A hook that is a method may write to its object."""
     return isinstance(thing, types.MethodType | partial) or _is_state(thing)
 
 
@@ -151,7 +151,7 @@ def _is_state(thing: Any) -> bool:
 
 @lru_cache(maxsize=1024)
 def _is_state_type(kind: type) -> bool:
-    """A Trainer, a logger or an optimiser that a model refers to is not part of it."""
+    """Return whether its instances are model state. A Trainer, logger or optimiser is not."""
     if issubclass(kind, (*CONTAINERS, nn.Module)):
         return True
     return not any(
@@ -160,7 +160,7 @@ def _is_state_type(kind: type) -> bool:
 
 
 def _shared_with_threads() -> set[int]:
-    """What other threads were started with. Through a module, that is its plain attributes."""
+    """Return the ids of what other threads were given, with a module's plain attributes only."""
     others = [t for t in threading.enumerate() if t is not threading.current_thread()]
     roots = [part for thread in others for part in vars(thread).values()]
 
@@ -176,7 +176,7 @@ def _shared_with_threads() -> set[int]:
 
 
 def _restorer(thing: Any) -> Callable[[], None]:
-    """Undo what is added to, taken from or rebound in a container or an object's attributes."""
+    """Return a function that restores one container's entries or one object's attributes."""
     if type(thing) is Namespace:
         return partial(_rebind, thing, thing.read())
     kind, attributes, slots = type(thing), attributes_of(thing), slots_of(thing)
@@ -204,7 +204,7 @@ def _restorer(thing: Any) -> Callable[[], None]:
 
 
 def _truncator(container: Any) -> Callable[[], None]:
-    """For a container that is too large to remember, undo only what is added at its end."""
+    """Return a function that removes what is appended to a container too large to remember."""
     length = len(container)
 
     def truncate() -> None:
@@ -226,7 +226,7 @@ def _rebind(namespace: Namespace, before: dict[Any, Any]) -> None:
 
 
 def _refill(container: Any, entries: Any) -> None:
-    """It is left alone if nothing has changed, since a compiled graph may be guarding it."""
+    """Restore the entries, but only if they changed, since a compiled graph may guard them."""
     is_same = len(container) == len(entries) and all(map(is_, container, entries))
     if is_same and isinstance(container, dict):
         is_same = all(map(is_, container.values(), entries.values()))

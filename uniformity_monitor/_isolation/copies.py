@@ -63,7 +63,7 @@ class SharedIteratorError(RuntimeError):
 
 
 class Unavailable:
-    """Takes the place of what can be neither copied nor shared. An owner may never use it."""
+    """A placeholder for what can be neither copied nor shared. It raises only if it is used."""
 
     def __init__(self, original: Any) -> None:
         self._name = type(original).__name__
@@ -105,12 +105,12 @@ class RestartedLoader:
 
 
 def is_running_iterator(thing: Any) -> bool:
-    """Whether it has a position that is not among its attributes."""
+    """Return whether it is an iterator whose position is not among its attributes."""
     return is_builtin_iterator(thing) or is_loader_iterator(thing) or type(thing) is RestartedLoader
 
 
 def is_map_style_dataset(thing: Any) -> bool:
-    """Whether it is a dataset that is read by index, and so has no position."""
+    """Return whether it is a dataset that is read by index, and so has no position."""
     kind = type(thing)
     if issubclass(kind, data.Dataset):
         return not issubclass(kind, data.IterableDataset)
@@ -268,7 +268,7 @@ class Copier:
         return result
 
     def _restarted(self, generator: Any) -> Any:
-        """Its function is called again, with copies of the values that its arguments now have."""
+        """Call the generator's function again, with copies of its arguments' current values."""
         code, frame = generator.gi_code, generator.gi_frame
         values, arguments = dict(frame.f_locals), inspect.getargs(code)
         names = [*arguments.args, *filter(None, [arguments.varargs, arguments.varkw])]
@@ -290,7 +290,7 @@ class Copier:
         return self._source(value) if name == ".0" else self._copy(value)
 
     def _rebuilt(self, iterator: Any) -> Any:
-        """At the same position, from what it would pickle."""
+        """Return a copy at the same position, built from what the iterator would pickle."""
         recipe = _recipe(iterator)
         if recipe is None:
             return self._unavailable(iterator)
@@ -302,7 +302,7 @@ class Copier:
         return result
 
     def _source(self, part: Any) -> Any:
-        """A copy for a built-in iterator to draw from. Its `__iter__` must not be run again."""
+        """Return a copy for a built-in iterator to read, without calling its `__iter__` again."""
         if type(part) is tuple and not is_large(part):
             return tuple(map(self._source, part))
         result = self._copy(part)
@@ -315,7 +315,7 @@ class Copier:
 
 
 def _recipe(iterator: Any) -> Any:
-    """A function, its arguments and maybe a state, as `__reduce__` gives them, or else None."""
+    """Return a function, its arguments and maybe a state, as `__reduce__` does, or else None."""
     if type(iterator).__name__ == "_tee":
         # Its copies draw from the same source.
         return None
@@ -326,7 +326,7 @@ def _recipe(iterator: Any) -> Any:
 
 
 def recipe_without_pickling(iterator: Any) -> Any:
-    """From Python 3.14, the iterators of `itertools` cannot be pickled."""
+    """Return `_recipe` for `count` and `cycle`, which cannot be pickled from Python 3.14 on."""
     if type(iterator) is itertools.count:
         with suppress(ValueError):
             words = repr(iterator).removeprefix("count(").removesuffix(")").split(", ")

@@ -1,4 +1,4 @@
-"""Run a model and leave no trace: not on its tensors, its modes or any random stream."""
+"""Run a model without changing its tensors, its modes or any random number generator."""
 
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, closing, contextmanager, nullcontext
@@ -23,7 +23,7 @@ from uniformity_monitor._torch.sharding import reshard
 
 @contextmanager
 def without_autograd() -> Iterator[None]:
-    """No gradients, but no inference mode either: a model could not train on what it cached."""
+    """Turn gradients off, but also inference mode, whose cached tensors would break training."""
     with torch.inference_mode(False), torch.no_grad():
         yield
 
@@ -32,9 +32,9 @@ def without_autograd() -> Iterator[None]:
 def isolated(
     model: nn.Module, device: torch.device, sharded_root: nn.Module | None = None
 ) -> Iterator[None]:
-    """Eval mode, eager, without gradients. Whatever the forward pass changes is put back.
+    """Run in eval mode, eagerly and without gradients, and undo what the model changes.
 
-    A sharded model moves and frees its parameters itself, so its attributes are left to it.
+    A sharded model moves and frees its parameters itself, so its attributes are not restored.
     """
     modules, sharded = list(model.modules()), sharded_root is not None
     state = state_of([] if sharded else modules)
@@ -43,7 +43,7 @@ def isolated(
             stack.enter_context(context)
         stack.enter_context(seeded_for_now(state.generators))
         stack.callback(reshard, modules if sharded_root is None else list(sharded_root.modules()))
-        # A weight that is cast without a gradient must not wait in the cache for training.
+        # Training must not find a weight in autocast's cache that was cast without a gradient.
         stack.callback(torch.set_autocast_cache_enabled, torch.is_autocast_cache_enabled())
         torch.set_autocast_cache_enabled(False)
         stack.callback(restorer(state.objects))
@@ -52,7 +52,7 @@ def isolated(
             stack.enter_context(_with_copies_of_iterators(state))
         # A frozen TorchScript module has no flag.
         for module in (each for each in modules if hasattr(each, "training")):
-            # Flag by flag: an overridden train() may merge weights or unfreeze a BatchNorm.
+            # Avoid eval(), as an overridden train() may merge weights or unfreeze a BatchNorm.
             stack.callback(setattr, module, "training", module.training)
             module.training = False
         tensors = list(model.buffers()) if sharded else state.tensors
@@ -63,7 +63,7 @@ def isolated(
 
 @contextmanager
 def _with_copies_of_iterators(state: State) -> Iterator[None]:
-    """An iterator cannot be put back, so the model draws from a copy."""
+    """Give the model copies of its iterators, since an iterator cannot be rewound."""
     with closing(Copier()) as copier:
         behind = reachable_from_data(map(copier, state.iterators))
         substitutes = Substitutes([*state.objects, *state.closures, *behind], copier)
@@ -87,7 +87,7 @@ def has_lazy_tensors(model: nn.Module) -> bool:
 
 
 def running_statistics(model: nn.Module) -> dict[str, Tensor]:
-    """The buffers of the model's normalisation layers, which each training pass moves."""
+    """Return the running means and variances of the model's normalisation layers."""
     return {
         name: tensor
         for name, tensor in model.named_buffers()
@@ -99,7 +99,7 @@ def running_statistics(model: nn.Module) -> dict[str, Tensor]:
 
 @contextmanager
 def with_statistics(model: nn.Module, statistics: Mapping[str, Tensor]) -> Iterator[None]:
-    """Normalise by these, which may be written to. The model's own are set aside."""
+    """Use these running statistics in place of the model's own. They may be written to."""
     with ExitStack() as stack:
         for name, own in running_statistics(model).items():
             if name in statistics and statistics[name].shape == own.shape:
@@ -111,5 +111,5 @@ def with_statistics(model: nn.Module, statistics: Mapping[str, Tensor]) -> Itera
 
 
 def _eager() -> Any:
-    # A compiled graph skips taps that were added later. Without Dynamo nothing is compiled.
+    # A compiled graph skips hooks that were added later. Without Dynamo nothing is compiled.
     return torch.compiler.set_stance("force_eager") if compiler_is_loaded() else nullcontext()

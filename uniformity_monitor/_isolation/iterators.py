@@ -1,4 +1,4 @@
-"""Keep code from advancing the iterators that it holds, by lending it copies while it runs."""
+"""Keep code from advancing the iterators that it holds, by swapping in copies while it runs."""
 
 import functools
 from collections import deque
@@ -23,7 +23,7 @@ from uniformity_monitor._torch.sharding import is_a
 
 
 def reachable_from_data(roots: Iterable[Any]) -> list[Any]:
-    """What reading a loader, a dataset or an iterator may use."""
+    """Return the objects that reading a loader, a dataset or an iterator may use."""
 
     def enters(thing: Any) -> bool:
         # This package's own collate functions wrap the user's.
@@ -36,7 +36,7 @@ def reachable_from_data(roots: Iterable[Any]) -> list[Any]:
 
 
 def has_iterator_state(thing: Any) -> bool:
-    """Whether it is an iterator or a loader, or an immutable object around one."""
+    """Return whether it is an iterator or a loader, or an immutable object around one."""
     kind = type(thing)
     if kind in BOUND_METHODS:
         return has_iterator_state(thing.__self__)

@@ -1,4 +1,4 @@
-"""Random streams: seeded for the monitor's own work, and put back for the user's."""
+"""Seed the random number generators for the monitor's own work, and restore them afterwards."""
 
 import random
 from collections.abc import Iterable, Iterator
@@ -23,13 +23,13 @@ def seed(value: int, device: torch.device) -> None:
 
 
 def python_streams() -> object:
-    """The state of Python's and NumPy's streams, to tell whether they have been drawn from."""
+    """Return the state of Python's and NumPy's generators, to tell whether they were used."""
     numpy: Any = np.random.get_state(legacy=True)
     return random.getstate(), bytes(numpy[1]), numpy[2]
 
 
 def all_streams(device: torch.device) -> object:
-    """The same, with torch's streams for the CPU and for `device`."""
+    """Return `python_streams` and the state of torch's generators for the CPU and `device`."""
     states = [torch.get_rng_state()]
     if device.type != "cpu":
         states.append(torch.get_device_module(device.type).get_rng_state(device))
@@ -38,7 +38,7 @@ def all_streams(device: torch.device) -> object:
 
 @contextmanager
 def preserved_rng(device: torch.device) -> Iterator[None]:
-    """Put back every stream that `seed` touches."""
+    """Restore every generator that `seed` changes when the context ends."""
     with ExitStack() as stack:
         stack.callback(random.setstate, random.getstate())
         stack.callback(np.random.set_state, np.random.get_state())
@@ -62,7 +62,7 @@ def _default_generator(device: torch.device) -> Any:
 
 @contextmanager
 def seeded_for_now(things: Iterable[Any], first: int = 0) -> Iterator[None]:
-    """Seed the generators among `things`, and put them back afterwards."""
+    """Seed the generators among `things`, and restore them when the context ends."""
     with ExitStack() as stack:
         for number, generator in enumerate(filter(is_generator, things), first):
             if isinstance(generator, torch.Generator):

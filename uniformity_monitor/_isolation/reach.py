@@ -46,9 +46,9 @@ _INSTALLED = ("site-packages", "dist-packages")
 def reachable(
     roots: Iterable[Any], enters: Callable[[Any], bool] = lambda _: True, *, code: bool = False
 ) -> Iterator[Any]:
-    """Each object once, the nearest first. `enters` says whose own parts are followed.
+    """Yield each object once, breadth first. `enters` says which objects to search inside.
 
-    With `code`, the search also takes in the class attributes, globals and closures that the
+    With `code`, the search also covers the class attributes, globals and closures that the
     objects' methods can use, and yields a Namespace for each of those.
     """
     queue = deque(roots)
@@ -77,7 +77,7 @@ def is_large(thing: Any) -> bool:
 
 
 def is_builtin_iterator(thing: Any) -> bool:
-    """A generator, or an iterator of `builtins` or `itertools`."""
+    """Return whether it is a generator, or an iterator of `builtins` or `itertools`."""
     kind: type = type(thing)
     return _is_a_builtin_iterator(kind)
 
@@ -89,7 +89,7 @@ def _is_a_builtin_iterator(kind: type) -> bool:
 
 
 def is_infrastructure(thing: Any) -> bool:
-    """Whether it is a logger, a lock, a thread or the like, whose parts are not the user's."""
+    """Return whether it is a logger, a lock, a thread or the like, and so not the user's state."""
     kind: type = type(thing)
     return _is_infrastructure_type(kind)
 
@@ -147,7 +147,7 @@ class Namespace:
 
 
 def is_infrastructure_class(kind: type) -> bool:
-    """Whether it is from the standard library or a logger, or from this package."""
+    """Return whether the class is from the standard library, a logging library or this package."""
     return _package_of(kind) in _INFRASTRUCTURE
 
 
@@ -160,7 +160,7 @@ def _package_of(kind: Any) -> str:
 
 
 def attributes_of(thing: Any) -> dict[str, Any]:
-    """Without a call of `__getattr__`, which in a wrapper may do anything."""
+    """Return its `__dict__` without calling `__getattr__`, which in a wrapper may do anything."""
     with suppress(AttributeError):
         own = object.__getattribute__(thing, "__dict__")
         return own if type(own) is dict else {}
@@ -168,7 +168,7 @@ def attributes_of(thing: Any) -> dict[str, Any]:
 
 
 def slots_of(thing: Any) -> Namespace | None:
-    """Its keys are the slots' descriptors. An empty slot is left out."""
+    """Return its filled slots, keyed by their descriptors, or None if its class has no slots."""
     kind: type = type(thing)
     slots = _slot_descriptors(kind)
     if not slots:
@@ -193,7 +193,7 @@ def _slot_descriptors(kind: type) -> list[Any]:
 
 
 def class_attributes(kind: type) -> Namespace:
-    """Those that the class itself defines, other than the special ones."""
+    """Return the attributes that the class itself defines, other than the dunder ones."""
 
     def read() -> dict[str, Any]:
         return {name: value for name, value in vars(kind).items() if not name.endswith("__")}
@@ -219,7 +219,7 @@ def closure_of(function: types.FunctionType) -> Namespace:
 
 
 def globals_of(codes: Iterable[types.CodeType], table: dict[str, Any]) -> Namespace:
-    """The globals in `table` that this code names."""
+    """Return the globals in `table` that this code names."""
     uses = [use for code in codes for use in _global_uses(code)]
     names = list(dict.fromkeys(name for name, _ in uses))
     return Namespace(
@@ -232,7 +232,7 @@ def globals_of(codes: Iterable[types.CodeType], table: dict[str, Any]) -> Namesp
 
 @lru_cache(maxsize=4096)
 def _global_uses(code: types.CodeType) -> list[tuple[str, bool]]:
-    """Each global that it or a function inside it names, and whether it is assigned there."""
+    """Return each global that the code or a nested function names, and whether it assigns it."""
     own = [
         (each.argval, each.opname != "LOAD_GLOBAL")
         for each in dis.get_instructions(code)
@@ -243,7 +243,7 @@ def _global_uses(code: types.CodeType) -> list[tuple[str, bool]]:
 
 
 def own_classes(kind: type) -> list[type]:
-    """The class and its bases, without those of Python, torch and the training frameworks."""
+    """Return the class and its bases, except those of Python, torch and the training frameworks."""
     bases = (base for base in kind.__mro__ if _package_of(base) not in sys.stdlib_module_names)
     return [
         base for base in bases if not (is_infrastructure_class(base) or is_from_a_framework(base))
@@ -251,7 +251,7 @@ def own_classes(kind: type) -> list[type]:
 
 
 def is_users_function(thing: Any) -> bool:
-    """Whether it is a function that is not part of an installed package."""
+    """Return whether it is a function that is not part of an installed package."""
     if type(thing) is not types.FunctionType:
         return False
     package = str(thing.__globals__.get("__name__")).partition(".")[0]
@@ -261,14 +261,14 @@ def is_users_function(thing: Any) -> bool:
 
 
 def users_methods(kind: type) -> Iterator[types.FunctionType]:
-    """Those that the class defines, from under their decorators, but not its constructor."""
+    """Yield the user's methods that the class defines, undecorated, except `__init__`."""
     for name, value in list(vars(kind).items()):
         if name != "__init__":
             yield from filter(is_users_function, unwrapped_functions(value))
 
 
 def unwrapped_functions(value: Any) -> list[Any]:
-    """The value, and each function that it wraps."""
+    """Return the value and each function that it wraps."""
     kind = type(value)
     if kind in (staticmethod, classmethod, types.MethodType):
         return unwrapped_functions(value.__func__)

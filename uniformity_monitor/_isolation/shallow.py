@@ -1,4 +1,4 @@
-"""A shallow copy of an object, whose collection leaves the original's resources alone."""
+"""Make shallow copies whose garbage collection does not release the original's resources."""
 
 import copy
 import functools
@@ -10,7 +10,7 @@ from uniformity_monitor._isolation.reach import attributes_of, slots_of
 
 
 def shallow_copy(thing: Any) -> Any:
-    """One that has no finaliser, or None if the object's state is out of Python's reach."""
+    """Return a copy without a finaliser, or None if Python cannot read the object's state."""
     kind: type = type(thing)
     if issubclass(type(thing), dict | list | set | deque):
         with suppress(Exception):
@@ -30,7 +30,7 @@ def shallow_copy(thing: Any) -> Any:
 
 
 def _leave_out_unpickled(result: Any, thing: Any) -> None:
-    """A dataset's `__getstate__` leaves out what each worker opens for itself."""
+    """Drop what `__getstate__` drops, such as the files that each loader worker opens itself."""
     kind = type(thing)
     if getattr(kind, "__getstate__", None) in (None, getattr(object, "__getstate__", None)):
         return
@@ -48,7 +48,7 @@ def _leave_out_unpickled(result: Any, thing: Any) -> None:
 
 @functools.lru_cache(maxsize=256)
 def _without_finaliser(kind: type) -> type:
-    """A copy's finaliser would close or delete what the original still needs."""
+    """Return a subclass without `__del__`, which would close what the original still needs."""
 
     def reduce(self: Any, protocol: int) -> tuple[Any, ...]:
         return _blank, (kind,), *object.__reduce_ex__(self, max(protocol, 2))[2:]

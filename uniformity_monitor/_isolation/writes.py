@@ -51,9 +51,9 @@ MOST_COPIED_BYTES = 2**27
 
 @contextmanager
 def undone_writes(tensors: Iterable[Tensor], *, may_be_rebound: bool) -> Iterator[None]:
-    """Unless they `may_be_rebound`, each tensor also gets back the memory that it had.
+    """Undo writes to the tensors on exit. Unless `may_be_rebound`, restore their storages too.
 
-    Their version counters are put back too, so that a live graph can still be backpropagated.
+    Their version counters are also restored, so that a live graph can still be backpropagated.
     """
     given = list(tensors)
     own = [tensor for tensor in given if _has_memory(tensor)]
@@ -75,7 +75,7 @@ def undone_writes(tensors: Iterable[Tensor], *, may_be_rebound: bool) -> Iterato
 
 
 def unguarded(items: Iterator[_T]) -> Iterator[_T]:
-    """For a loader, whose many small kernels are not the model's, and whose workers may fork."""
+    """Read a loader without the write guard: its kernels are not the model's, and it may fork."""
     while True:
         with without_mode(_WriteGuard):
             taken = list(islice(items, 1))
@@ -121,7 +121,7 @@ class _WriteGuard(DispatchMode):
 
 @dataclass(frozen=True)
 class _MemoryLayout:
-    """Where a tensor's values lie. Reading this takes no kernel."""
+    """A tensor's storage, dtype, offset, size and strides. Reading these launches no kernel."""
 
     memory: UntypedStorage
     dtype: torch.dtype
@@ -139,7 +139,7 @@ class _MemoryLayout:
 
 @dataclass(frozen=True)
 class _SparseLayout:
-    """Where a sparse tensor's indices and values lie. A write may replace or resize them."""
+    """The layout of a sparse tensor's indices and values, which a write may replace or resize."""
 
     components: tuple[_MemoryLayout, ...]
     shape: torch.Size
@@ -219,7 +219,7 @@ def _restore_buffers(tensors: list[Tensor], copies: list[Tensor]) -> None:
 
 
 def _may_overwrite(tensor: Tensor, values: Tensor) -> bool:
-    """Memory that torch does not own may be a file that is mapped read-only, unless it changed."""
+    """Return False for unchanged memory that torch does not own, which may be a read-only file."""
     if tensor.untyped_storage().resizable():
         return True
     return not torch.allclose(tensor, values.to(tensor.dtype), 0, 0, equal_nan=True)
@@ -227,9 +227,10 @@ def _may_overwrite(tensor: Tensor, values: Tensor) -> bool:
 
 @contextmanager
 def undone_array_writes(arrays: Iterable[np.ndarray]) -> Iterator[None]:
-    """NumPy's writes cannot be observed, so arrays are copied beforehand, the smallest first.
+    """Undo writes to the arrays on exit. NumPy's writes are unseen, so they are copied first.
 
-    Those past the limit are read-only meanwhile: a write then costs the check, and not the run.
+    The smallest are copied, up to a limit. The others are made read-only, so that a write fails
+    the check and leaves the training run intact.
     """
     writable = sorted((a for a in arrays if a.flags.writeable), key=lambda array: array.nbytes)
     totals = list(accumulate(array.nbytes for array in writable))
@@ -254,7 +255,7 @@ def _restore_array(array: np.ndarray, before: np.ndarray) -> None:
 
 
 def _can_be_unlocked(array: np.ndarray) -> bool:
-    """NumPy refuses for memory that it has borrowed from a tensor."""
+    """Return whether it can be made writable again. NumPy refuses for a tensor's memory."""
     try:
         array.setflags(write=True)
     except ValueError:

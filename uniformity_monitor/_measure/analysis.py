@@ -67,12 +67,12 @@ def analyze(
 
 
 def unpaired_rows(statistics: Statistics, report: Report) -> int:
-    """The samples of the report that were given a second view, but no usable one."""
+    """Return how many of the report's samples have a second view that is zero or not finite."""
     return 0 if statistics.alignment is None else report.n_samples - int(statistics.alignment[1])
 
 
 def summarise(statistics: Statistics, similarity: Similarity = COSINE) -> Report:
-    """The report for all the rows that `statistics` has seen."""
+    """Return the report for all the rows that `statistics` has seen."""
     if not statistics.seen or statistics.dim is None:
         raise ValueError("There are no rows to report on. Add a batch of embeddings first.")
     try:
@@ -84,7 +84,7 @@ def summarise(statistics: Statistics, similarity: Similarity = COSINE) -> Report
 
 
 def warm_up(device: torch.device) -> None:
-    """Have the solvers load and take their workspace, before training has filled the device."""
+    """Load the solvers and allocate their workspace, before training has filled the device."""
     statistics = Statistics()
     statistics.add(torch.eye(8, device=device).cumsum(0))
     summarise(statistics)
@@ -137,7 +137,7 @@ def _to_host(values: dict[str, Tensor]) -> dict[str, Tensor]:
 
 
 def _standard_error(row_variance: float, pair_variance: float, n: float, total: int) -> float:
-    """The error of log Uₙ as an estimate of log U over all rows, by Hoeffding's decomposition.
+    """Return the error of log Uₙ as an estimate of log U, by Hoeffding's decomposition.
 
     Both variances are relative to the squared mean of the kernel. The second-order term matters:
     on isotropic data every row has the same expected kernel, and the first-order term vanishes.
@@ -156,7 +156,7 @@ def _as_tensor(z: Any) -> Any:
 
 
 def parts_on_the_device(statistics: Statistics) -> tuple[Stack, dict[str, Tensor]]:
-    """The rows that the parts are of, and values for the host."""
+    """Return the rows for the measures of parts, and the values that `with_parts` needs."""
     stack, values = rows_and_info(statistics)
     values |= probe(stack, values["order"], values["row_count"])
     pairs, groups = statistics.pairs, statistics.groups_of_pairs
@@ -170,7 +170,7 @@ def parts_on_the_device(statistics: Statistics) -> tuple[Stack, dict[str, Tensor
 def with_parts(
     report: Report, stack: Stack, host: Mapping[str, Tensor], names: Mapping[int, str]
 ) -> Report:
-    """`names` are those of the groups."""
+    """Return the report with clumps, groups, classes and tokens. `names` are the groups'."""
     info = RowInfo.of(host)
     metrics, reference = clump_metrics(host, info, report.metrics["spread"])
     groups = measure_groups(stack, info, host, names)

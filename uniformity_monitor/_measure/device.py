@@ -1,4 +1,4 @@
-"""The heavy work of a report, on the rows' device and with no value read on the host."""
+"""The heavy computations of a report, on the rows' device and with no host sync."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -31,7 +31,7 @@ class DeviceResults:
 
     values: Values
     raw: RawRows | None = None
-    """If the singular values are not among them, since how to find those depends on the rank."""
+    """Set if the singular values are still to be computed, by a method that depends on the rank."""
 
 
 def measure(statistics: Statistics, similarity: Similarity = COSINE) -> DeviceResults:
@@ -45,7 +45,7 @@ def measure(statistics: Statistics, similarity: Similarity = COSINE) -> DeviceRe
 
 
 def _measure_tall(stack: Stack, labels: Tensor | None) -> DeviceResults:
-    """By the d×d matrices, and a pass over the pairs."""
+    """Measure more rows than columns, by d×d matrices and one pass over the pairs."""
     values, mean = _over_pairs(stack, labels), stack.mean()
 
     def centred(part: Stack) -> Tensor:
@@ -73,7 +73,7 @@ def _over_pairs(stack: Stack, labels: Tensor | None) -> Values:
 
 
 def _measure_wide(stack: Stack, labels: Tensor | None) -> DeviceResults:
-    """One N×N product serves everything: uᵢ·uⱼ = cᵢ·cⱼ + cᵢ·μ + μ·cⱼ + μ·μ."""
+    """Measure wide rows by one N×N product, since uᵢ·uⱼ = cᵢ·cⱼ + cᵢ·μ + μ·cⱼ + μ·μ."""
     mask, count = stack.usable.double(), stack.count
     width = max(lines_in_a_block(mask, len(stack)), _FAST_PRODUCT)
     scales = stack.norms / stack.longest
@@ -102,7 +102,7 @@ def _measure_wide(stack: Stack, labels: Tensor | None) -> DeviceResults:
 
 
 def _cosines_less_one(centred_gram: Tensor, mask: Tensor) -> Iterator[Tensor]:
-    """In strips, with −inf for a row beside itself or an unusable one."""
+    """Yield strips of uᵢ·uⱼ − 1, with −inf on the diagonal and for unusable rows."""
     bias = (centred_gram.diagonal() / -2).masked_fill(mask == 0, -torch.inf)
     height = lines_in_a_block(mask, len(mask))
     for index, rows in enumerate(centred_gram.split(height)):
@@ -139,7 +139,7 @@ def _counts(stack: Stack) -> Values:
 
 
 def _spectra_of(covariance: Tensor, mean: Tensor) -> Values:
-    """It overwrites `covariance`."""
+    """Return ‖μ‖² and the centred and uncentred spectra. `covariance` is overwritten."""
     mean_square = mean.square().sum()
     if devices.is_host(mean.device) and len(mean) >= tridiagonal.SMALLEST_SIDE:
         centred, spectrum = tridiagonal.both_spectra(covariance, mean)

@@ -10,7 +10,7 @@ _GRID = 4096
 
 
 def isotropic_spectrum(n_samples: int, dim: int) -> NDArray[np.float64]:
-    """The descending eigenvalues of ρ for uniform rows: quantiles of the Marchenko–Pastur law."""
+    """Return the descending eigenvalues of ρ for uniform rows, by the Marchenko–Pastur law."""
     short, long = sorted((max(n_samples, 1), dim))
     ratio = short / long
     # With λ = 1 + y + 2√y·cos θ, the density is proportional to sin²θ/λ, which has no pole.
@@ -25,7 +25,7 @@ def isotropic_spectrum(n_samples: int, dim: int) -> NDArray[np.float64]:
 
 @lru_cache(maxsize=32)
 def isotropic_metrics(n_samples: int, dim: int) -> dict[str, float]:
-    """The expected metrics of `n_samples` independent Gaussian rows of width `dim`."""
+    """Return the expected metrics of `n_samples` independent Gaussian rows of width `dim`."""
     # Pictures need only the spectrum, and so no torch.
     import torch
 
@@ -40,7 +40,7 @@ def isotropic_metrics(n_samples: int, dim: int) -> dict[str, float]:
 
 
 def _sphere_uniformity(dim: int, t: float = 2.0) -> float:
-    """−2t + log ₀F₁(; d/2; t²), from Wang and Isola (2020)."""
+    """Return −2t + log ₀F₁(; d/2; t²), the sphere's uniformity (Wang and Isola, 2020)."""
     term = total = 1.0
     for k in range(40):
         term *= t * t / ((dim / 2 + k) * (k + 1))

@@ -15,7 +15,7 @@ _VALUES_IN_A_BLOCK = 2**23
 
 
 def working_bytes(rows: int, dim: int, views: int = 1, *, on_host: bool = True) -> int:
-    """About the most memory that a report on such float32 rows takes, the rows included."""
+    """Estimate the peak memory of a report on such float32 rows, the rows included."""
     held, folds = min(rows, max(EXACT_ROWS, dim)), rows > max(EXACT_ROWS, dim)
     # Beside a Gram matrix, the solver has a copy, and on collapsed rows twice as much to work in.
     solving = 8 * (4 + 6 * folds) * min(rows, dim) ** 2
@@ -26,7 +26,7 @@ def working_bytes(rows: int, dim: int, views: int = 1, *, on_host: bool = True) 
 
 
 def why_too_large(rows: int, dim: int, views: int = 1, memory: int | None = None) -> str:
-    """A sentence, if a report on such rows cannot be made. `memory` is the host's by default."""
+    """Return why such a report cannot be made, or "". `memory` defaults to the host's."""
     size, memory = f"{rows:,} rows of width {dim:,}", memory or host_bytes()
     needed = working_bytes(rows, dim, views)
     if min(rows, dim) > LARGEST_SIDE:
@@ -37,14 +37,14 @@ def why_too_large(rows: int, dim: int, views: int = 1, memory: int | None = None
 
 
 def most_rows(dim: int, views: int = 1) -> int:
-    """A power of two that leaves half the host's memory free."""
+    """Return the largest power of two of rows whose report fits in half the host's memory."""
     memory = (host_bytes() or 64 * _GIB) // 2
     fitting = (2**n for n in range(14, 1, -1) if not why_too_large(2**n, dim, views, memory))
     return next(fitting, 2)
 
 
 def host_bytes() -> int | None:
-    """The file cache gives way, so only the whole memory is a sure limit."""
+    """Return the host's memory limit. Free memory is no guide, as the file cache can shrink."""
     limits = []
     with suppress(AttributeError, ValueError, OSError):
         limits.append(os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"))

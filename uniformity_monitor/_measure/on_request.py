@@ -12,7 +12,7 @@ from uniformity_monitor.functional._stack import Stack
 
 
 def requested_metric(name: str, statistics: Statistics) -> dict[str, float]:
-    """The metric over the usable rows, or nothing if too few are."""
+    """Return the metric over the usable rows, or an empty dict if there are too few."""
     if METRICS[name].needs != "two views":
         rows = statistics.sample()
         rows = rows[_usable(rows)]

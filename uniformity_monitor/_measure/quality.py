@@ -27,7 +27,7 @@ from uniformity_monitor.functional._stack import Stack
 def measure_quality(
     statistics: Statistics, similarity: Similarity, *, knn: bool
 ) -> dict[str, Tensor]:
-    """The work on the device. `knn` is false where the pass for uniformity sees to that."""
+    """Compute quality on the device. `knn` is false if uniformity's pass finds the neighbours."""
     values = {"repeats": _repeats.repeats(torch.cat(statistics.hashes))}
     if statistics.input_hashes:
         inputs = torch.cat(statistics.input_hashes)
@@ -53,7 +53,7 @@ def _votes(rows: list[Tensor], labels: Tensor, similarity: Similarity) -> _neigh
 def quality_metrics(
     host: Mapping[str, Tensor], count: int, mean_square: float
 ) -> tuple[dict[str, float], dict[str, float]]:
-    """The metrics of `count` usable rows, and their references."""
+    """Return the quality metrics of `count` usable rows, and their reference values."""
     metrics, chance = {}, {"mean_cosine": 0.0}
     retrieved = host["retrieval"].sum(1).tolist() if "retrieval" in host else (0, 0, 0)
     total, pairs, by_chance = retrieved
@@ -78,19 +78,19 @@ def quality_metrics(
 
 @dataclass(frozen=True)
 class Search:
-    """Batches of queries, and row for row their documents."""
+    """A retrieval task: batches of queries, and their documents in the same order."""
 
     queries: Sequence[Tensor]
     documents: Sequence[Tensor]
     inputs: Tensor | None = None
-    """A column for the queries, the documents and each set of rivals, equal where their inputs
-    are. 0 is unknown."""
+    """Hashes of the inputs, with a column for the queries, the documents and each set of hard
+    negatives. 0 means unknown."""
     hard_negatives: Sequence[Sequence[Tensor]] = ()
-    """Further documents for each query, which do not belong to it."""
+    """Further documents for each query, which are wrong answers to it."""
 
     @staticmethod
     def of(columns: Sequence[Sequence[Tensor]]) -> Search:
-        """From `Statistics.pairs`."""
+        """Return the search that `Statistics.pairs` holds."""
         queries, documents, *rest = columns
         return Search(queries, documents, torch.cat(list(rest[0])) if rest else None, rest[1:])
 
@@ -100,7 +100,10 @@ class Search:
 
 
 def retrieval(search: Search, similarity: Similarity) -> Tensor:
-    """A column for each query: its reciprocal rank, whether it counts, and its rank's by chance."""
+    """Return three rows: each query's reciprocal rank, whether it counts, and chance's score.
+
+    Equal documents count once, and the hard negatives are among the candidates.
+    """
     first, second = stack_of(search.queries), stack_of(search.documents)
     if similarity == COSINE and not search.hard_negatives and _are_all_different(search.inputs):
         found, paired = _neighbours.reciprocal_ranks(first, second)
@@ -119,7 +122,7 @@ def retrieval(search: Search, similarity: Similarity) -> Tensor:
     parts = []
     strips = score_strips(search.queries, candidates, similarity)
     for own, scores in _neighbours.with_positions(strips, places):
-        # A document that is paired with an equal query is a right answer too, and so no rival.
+        # A document that is paired with an equal query is a right answer too.
         asked = (query_of.take(own) == query_of).float()
         answers = asked.new_zeros(scores.shape)
         answers.scatter_add_(1, document_of[:size].expand_as(asked), asked)
@@ -135,12 +138,12 @@ def stack_of(batches: Sequence[Tensor]) -> Stack:
 
 
 def _by_chance(candidates: Tensor) -> Tensor:
-    """The mean of 1/rank over so many places."""
+    """Return the mean of 1/rank over this many candidates."""
     return (torch.digamma(candidates.double() + 1) + np.euler_gamma) / candidates
 
 
 def _are_all_different(inputs: Tensor | None) -> bool:
-    """As far as is known without waiting for an accelerator."""
+    """Return whether no input repeats. On an accelerator, return False rather than sync."""
     if inputs is None or not devices.is_host(inputs.device):
         return inputs is None
     ordered = inputs.sort(0).values
@@ -148,7 +151,7 @@ def _are_all_different(inputs: Tensor | None) -> bool:
 
 
 def _first_equal(inputs: Tensor, usable: Tensor) -> Tensor:
-    """For each row, the place of the first usable one with the same input, or its own."""
+    """Return for each row the index of the first usable row with the same input, or its own."""
     known = inputs * usable
     ordered, order = known.sort(stable=True)
     first = order.take(torch.searchsorted(ordered, known.contiguous()))

@@ -15,7 +15,7 @@ from uniformity_monitor._core import devices
 from uniformity_monitor.functional._rows import pooled
 
 MOST_TEXTS_BY_TOKEN = 512
-"""Scoring every token against every other takes thousands of times a cosine's work."""
+"""The most texts that are scored by tokens, which takes thousands of times a cosine's work."""
 
 
 @dataclass(frozen=True)
@@ -24,13 +24,13 @@ class KeyedRows:
 
     rows: Tensor
     keys: NDArray[np.uint64]
-    """On the host, so that choosing rows never waits for the device."""
+    """They stay on the host, so that choosing rows never waits for the device."""
 
     def up_to(self, key: np.uint64) -> KeyedRows:
         return self._take(np.flatnonzero(self.keys <= key))
 
     def shuffled(self) -> KeyedRows:
-        """In the order of the keys, so that the first rows are a uniform sample too."""
+        """Return the rows in the order of their keys, so that any prefix is a uniform sample."""
         return self._take(self.keys.argsort())
 
     def _take(self, chosen: NDArray[np.intp]) -> KeyedRows:
@@ -40,7 +40,7 @@ class KeyedRows:
 
 @dataclass(frozen=True)
 class Reservoir:
-    """Rows, each with what belongs to it, such as a label. Past a capacity, a uniform sample."""
+    """Rows with columns that go with them, such as labels. Past a capacity, a sample is kept."""
 
     parts: tuple[tuple[KeyedRows, tuple[Tensor, ...]], ...] = ()
     seen: int = 0
@@ -58,7 +58,7 @@ class Reservoir:
         return both._cut(capacity) if held > 2 * capacity else both
 
     def batches(self, capacity: int) -> list[list[Tensor]]:
-        """Those of the rows, and then of each thing that belongs to them."""
+        """Return the batches of the rows, and then the batches of each further column."""
         capacity = self.limit(capacity)
         return (self if self.seen <= capacity else self._cut(capacity))._columns()
 
@@ -78,7 +78,7 @@ class Reservoir:
 
 
 def padded(batches: Sequence[Tensor]) -> Tensor:
-    """In one tensor, with zeros after those whose second axis is shorter, as tokens may be."""
+    """Concatenate batches, padding the second axis with zeros where they have fewer tokens."""
     if len({batch.shape[1:] for batch in batches}) == 1:
         return pooled(batches)
     longest = max(batch.shape[1] for batch in batches)
@@ -86,7 +86,7 @@ def padded(batches: Sequence[Tensor]) -> Tensor:
 
 
 def _padded_to(longest: int, batches: list[Tensor]) -> Tensor:
-    """Batches of equally many rows, in a number of operations that does not grow with them."""
+    """Pad and concatenate batches of equally many rows, in a fixed number of operations."""
     lengths = np.array([[batch.shape[1]] for batch in batches])
     first, places = batches[0], np.arange(longest)
     side_by_side = torch.cat([first.new_zeros(len(first), 1, *first.shape[2:]), *batches], 1)
@@ -102,7 +102,7 @@ def joined(batches: list[KeyedRows]) -> KeyedRows:
 
 
 def row_keys(stream: int, first: int, count: int) -> NDArray[np.uint64]:
-    """SplitMix64 of the rows' positions: the same for any batch size, and no RNG is drawn on."""
+    """Return SplitMix64 of the rows' positions, which needs no RNG and ignores the batch size."""
     first += stream << 40
     x = np.arange(first + 1, first + count + 1, dtype=np.uint64) * np.uint64(0x9E3779B97F4A7C15)
     x = (x ^ (x >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)

@@ -1,4 +1,4 @@
-"""The scores by which quality is measured: cosine, or what the user's own search would use."""
+"""The similarity that retrieval and kNN rank by: cosine, or that of the user's own search."""
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -37,12 +37,12 @@ def why_unusable(similarity: object) -> str:
 
 
 def for_rows(similarity: Similarity) -> str | Scorer:
-    """Pooled rows have no tokens to score."""
+    """Return the similarity for pooled rows, which have no tokens to score."""
     return COSINE if isinstance(similarity, ByTokens) else similarity
 
 
 def flipped(similarity: Similarity) -> Similarity:
-    """The same scores, for a search from documents to queries."""
+    """Return the same similarity for a search from documents to queries."""
     if isinstance(similarity, str):
         return similarity
     score = similarity.score if isinstance(similarity, ByTokens) else similarity
@@ -54,7 +54,7 @@ def flipped(similarity: Similarity) -> Similarity:
 
 
 def as_rows(batch: Tensor) -> Tensor:
-    """N×d rows as they are, or the means of N×T×d tokens whose padding is zero."""
+    """Return N×d rows as they are, or the means of N×T×d tokens whose padding is zero."""
     if batch.ndim == 2:
         return batch
     total = batch.sum(1, dtype=torch.promote_types(batch.dtype, torch.float32))
@@ -64,7 +64,7 @@ def as_rows(batch: Tensor) -> Tensor:
 def score_strips(
     queries: Sequence[Tensor], others: Sequence[Tensor], similarity: Similarity
 ) -> Iterator[Tensor]:
-    """The float64 scores of some queries at a time against all others. None is far above 1."""
+    """Yield the float64 scores of some queries at a time against all others, scaled to about 1."""
     if isinstance(similarity, ByTokens) and queries[0].ndim == 3:
         return _by_function(_texts(queries), _texts(others), similarity.score)
     if callable(score := for_rows(similarity)):
@@ -104,7 +104,7 @@ def _by_function(queries: Any, others: Any, score: Scorer) -> Iterator[Tensor]:
 
 
 def _finite(values: Tensor) -> Tensor:
-    """A copy that any function can take. Rows that were not finite are left out afterwards."""
+    """Return a finite copy for the user's function. Non-finite rows are left out afterwards."""
     return values.to(torch.promote_types(values.dtype, torch.float32)).nan_to_num(0, 0, 0)
 
 

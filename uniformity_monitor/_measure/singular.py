@@ -1,4 +1,4 @@
-"""The raw rows' singular values, for RankMe, from Gram matrices and never from a whole SVD."""
+"""The raw rows' singular values for RankMe, computed from Gram matrices instead of an SVD."""
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
@@ -18,14 +18,14 @@ class RawRows:
     """The raw rows as a matrix x that is no taller than wide."""
 
     gram: Callable[[], Tensor]
-    """x·xᵀ. It may be called once."""
+    """Returns x·xᵀ. It may be called only once."""
     blocks: Callable[[], Iterable[Tensor]]
-    """The columns of x."""
+    """Yields blocks of the columns of x."""
     dtype: torch.dtype
-    """One in which products are accurate to their own size."""
+    """A dtype in which products have a small relative error."""
 
     def singular_values(self, spectrum: Tensor) -> Tensor:
-        """On the host. `spectrum` is that of the usable unit rows, which has the same rank."""
+        """Return them on the host. `spectrum` is the unit rows', which have the same rank."""
         gram = self.gram()
         if not _is_uncertain(spectrum.sqrt()):
             values = _spectra.eigenvalues(gram).sqrt().cpu()
@@ -41,9 +41,9 @@ class RawRows:
         return torch.cat([large, self._small(vectors, unresolved, float(large[-1])).cpu()])
 
     def _small(self, vectors: Tensor, count: int, largest: float) -> Tensor:
-        """From the Gram matrix of what is left of x without its large directions."""
+        """Return the `count` smallest singular values, from x without its large directions."""
         small, large = vectors[:, :count], vectors[:, count:]
-        # Near 1, so that the squares of rounding errors do not underflow.
+        # Scale the rest to about 1, so that the squares of rounding errors do not underflow.
         scale = 1 / (_RESOLVED * largest)
 
         def rest(x: Tensor) -> Tensor:
@@ -58,7 +58,7 @@ class RawRows:
 
 
 def _is_uncertain(singular_values: Tensor) -> bool:
-    """Whether a Gram matrix's rounding, which hides σ below 1e-8·σ₁, could move RankMe."""
+    """Return whether a Gram matrix's rounding, which hides σ below 1e-8·σ₁, could move RankMe."""
     if not len(singular_values):
         return False
     squares = singular_values.square()

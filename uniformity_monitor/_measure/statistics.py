@@ -47,7 +47,7 @@ class RowCounts:
 
     @property
     def dead(self) -> Tensor:
-        """How many columns are constant."""
+        """The number of constant columns."""
         return (self.highest <= self.lowest).sum()
 
     def merge(self, other: RowCounts) -> RowCounts:
@@ -78,7 +78,7 @@ class Moments:
         return Moments(rows.usable.sum().double(), mean, gram(centred.T), _factor(raw))
 
     def merge(self, other: Moments) -> Moments:
-        """The pairwise update of Chan, Golub and LeVeque (1979)."""
+        """Return the moments of both, by the update of Chan, Golub and LeVeque (1979)."""
         count = self.count + other.count
         share = other.count / count.clamp_min(1)
         shift = other.mean - self.mean
@@ -323,7 +323,7 @@ def _moved(value: Any, device: torch.device) -> Any:
 
 
 def _append_hashes(kept: list[Tensor], hashes: Tensor) -> None:
-    # Few tensors, since each small one that lasts keeps a freed batch's memory from reuse.
+    # Keep few tensors, since each small one that lasts keeps a freed batch's memory from reuse.
     while kept and len(kept[-1]) < 2 * len(hashes):
         hashes = torch.cat([kept.pop(), hashes])
     kept.append(hashes)

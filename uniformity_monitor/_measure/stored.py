@@ -1,4 +1,4 @@
-"""Statistics as tensors and primitives, which a checkpoint with `weights_only` can hold."""
+"""Convert Statistics to and from tensors and primitives, which `weights_only` can load."""
 
 from collections.abc import Mapping
 from typing import Any

@@ -1,4 +1,4 @@
-"""What two towers show together: whether their rows still find each other."""
+"""The joint report of two towers, which says whether their embeddings retrieve each other."""
 
 from dataclasses import replace
 
@@ -10,13 +10,13 @@ from uniformity_monitor._measure.statistics import Statistics
 from uniformity_monitor.report import Report
 
 _SHARED = ("spread", "centred_effective_rank")
-"""The towers' mean of these is the scale against which their matching is judged."""
+"""The joint report holds the towers' mean of these, as the scale for judging alignment."""
 
 
 def with_joint(
     first: Report, second: Report, matched: Statistics, similarity: Similarity
 ) -> list[Report]:
-    """The towers' reports with their retrieval of each other, and then the pair's own."""
+    """Return the two towers' reports with their retrieval added, and then the joint report."""
     values = [0.0] * 9
     if matched.pairs.seen and matched.alignment is not None:
         search = Search.of(matched.pairs.batches(matched.capacity))

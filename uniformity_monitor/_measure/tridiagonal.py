@@ -10,11 +10,11 @@ import torch
 from torch import Tensor
 
 SMALLEST_SIDE = 1024
-"""Below this, SciPy's idle threads take more from torch's than the reduction saves."""
+"""Below this width, SciPy's idle threads slow torch's by more than the reduction saves."""
 
 
 def both_spectra(covariance: Tensor, mean: Tensor) -> tuple[Tensor, Tensor]:
-    """The ascending eigenvalues of Σ and of ρ. It overwrites `covariance`."""
+    """Return the ascending eigenvalues of Σ and of ρ. `covariance` is overwritten."""
     from scipy.linalg import lapack
 
     length = float(torch.linalg.vector_norm(mean))

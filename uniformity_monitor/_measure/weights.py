@@ -1,4 +1,4 @@
-"""Whether weights still look as they were drawn."""
+"""Tell whether a model's weights still look randomly initialised."""
 
 import math
 
@@ -11,11 +11,12 @@ _SMALLEST = 16
 
 
 def weight_spike(model: nn.Module) -> float | None:
-    """The largest singular value in some of its matrices, over what independent entries give.
+    """Return the largest ratio of a weight matrix's top singular value to a random matrix's.
 
-    That is σ(√m + √n), by the Marchenko–Pastur law. So it is near 1 until training adds structure.
+    The latter is σ(√m + √n), by the Marchenko–Pastur law, so the ratio is near 1 until training
+    adds structure. Only some of the matrices are read.
     """
-    # Not `module.weight`, which may compute, and under spectral norm moves a buffer.
+    # Reading `module.weight` may run a parametrization, and under spectral norm updates a buffer.
     layers = [module for module in model.modules() if not isinstance(module, nn.Embedding)]
     weights = [weight for layer in layers for weight in layer.parameters(recurse=False)]
     matrices = [w.detach().flatten(1) for w in weights if type(w) is nn.Parameter and w.ndim > 1]

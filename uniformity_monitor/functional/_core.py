@@ -103,7 +103,7 @@ def dims_95(z: Tensor, *, normalize: bool = True) -> Tensor:
 
 
 def mean_and_covariance_spectrum(rows: Rows) -> tuple[Tensor, Tensor]:
-    """μ, and the min(N, d) largest eigenvalues of Σ."""
+    """Return μ and the min(N, d) largest eigenvalues of Σ."""
     mean, centred = rows.centred()
     return mean, _spectra.covariance_eigenvalues(_spectra.smaller_gram(centred) / rows.count, mean)
 

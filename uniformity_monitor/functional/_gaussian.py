@@ -42,7 +42,7 @@ def total_correlation(z: Tensor, *, normalize: bool = True) -> Tensor:
 def _of_gaussian_fit(
     measure: Callable[[Tensor, Tensor], Tensor], z: Tensor, normalize: bool
 ) -> Tensor:
-    """`measure(μ, Σ)`, or infinity with a zero gradient if Σ is singular."""
+    """Return `measure(μ, Σ)`, or infinity with a zero gradient if Σ is singular."""
     rows = prepare(require_matrix(z), normalize=normalize)
     count, dim = z.shape
     if count <= dim:
@@ -56,7 +56,7 @@ def _of_gaussian_fit(
 
 
 def _is_regular(mean: Tensor, covariance: Tensor) -> Tensor:
-    """Judged on the correlations, so that a coordinate is not called dead for being small."""
+    """Return whether Σ is regular, by its correlations, so that a small coordinate still counts."""
     varies = (covariance.diagonal() > _spectra.POINT_VARIANCE * mean.square()).all()
     correlation = _correlation(torch.where(varies, covariance, _identity_like(covariance)))
     spectrum: Tensor = torch.linalg.eigvalsh(correlation)

@@ -1,4 +1,4 @@
-"""Labels of any kind as whole numbers that are the same in every batch and on every rank."""
+"""Encode labels of any kind as integers that are the same in every batch and on every rank."""
 
 import hashlib
 from typing import Any
@@ -10,7 +10,7 @@ from uniformity_monitor.functional._rows import where_float64_works
 
 
 def as_labels(labels: Any, rows: int, kind: str = "label") -> Tensor:
-    """One int64 for each row, equal where the labels are. `kind` is what errors call one."""
+    """Return one int64 for each row, equal where the labels are. Errors call a label `kind`."""
     if not isinstance(labels, Tensor):
         values = labels.tolist() if hasattr(labels, "tolist") else labels
         if not isinstance(values, list | tuple | range):
@@ -29,7 +29,7 @@ def as_labels(labels: Any, rows: int, kind: str = "label") -> Tensor:
 
 
 def as_groups(groups: Any, rows: int) -> tuple[Tensor, dict[int, str]]:
-    """As labels, with the names of those that are not whole numbers."""
+    """Return the groups encoded as by `as_labels`, and the names of those that are not integers."""
     codes = as_labels(groups, rows, "group")
     if isinstance(groups, Tensor) and not groups.is_floating_point():
         return codes, {}
@@ -39,7 +39,7 @@ def as_groups(groups: Any, rows: int) -> tuple[Tensor, dict[int, str]]:
 
 
 def is_one_partition(first: Any, second: Any) -> bool:
-    """Whether two vectors put the same rows together, by whatever names."""
+    """Return whether two vectors of labels group the rows in the same way."""
     a, b = first.tolist(), second.tolist()
     return len(set(a)) == len(set(b)) == len(set(zip(a, b, strict=True)))
 

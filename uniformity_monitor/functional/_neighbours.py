@@ -33,24 +33,24 @@ _STRIP_VALUES_ON_A_DEVICE = 2**23
 _FEWEST_SCREENED = 256
 
 TIE = 2.0**-44
-"""Cosines this close are equal but for the rounding of a float64 product."""
+"""Cosines this close count as equal, since a float64 product rounds by about as much."""
 
 _NEGLIGIBLE = 1e-6
-"""A doubt about a rank that moves its reciprocal by less than this is not worth settling."""
+"""A rank is not computed again in float64 if its reciprocal is certain to within this."""
 _PREFIX_DIVISOR, _NARROWEST_PREFIX = 8, 32
 """An eighth of the columns are tried first, if there are at least 32 of those."""
 
 
 class Votes(NamedTuple):
     counts: Tensor
-    """The rows that win their vote, all usable rows, and the largest class's size. Then, of the
-    classes that repeat: their number, the sum of their recalls, and the sum of 1/size."""
+    """The numbers of correct rows, of usable rows and of rows in the largest class. Then, for the
+    classes with several rows: their number, the sum of their recalls, and the sum of 1/size."""
     right: Tensor
-    """For each row, whether it wins."""
+    """For each row, whether its class wins its neighbours' vote."""
 
 
 def reciprocal_ranks(first: Stack, second: Stack) -> tuple[Tensor, Tensor]:
-    """For each sample, 1/rank of its own second view or else 0, and whether it has both views."""
+    """Return 1/rank of each sample's second view, or else 0, and which samples have both views."""
     paired, found = first.usable & second.usable, torch.zeros_like(first.lengths)
     places = torch.arange(len(first), device=paired.device)
     if can_screen(first) and can_screen(second):
@@ -64,7 +64,7 @@ def reciprocal_ranks(first: Stack, second: Stack) -> tuple[Tensor, Tensor]:
 
 
 def knn_votes(stack: Stack, labels: Tensor, screen: Screen | None = None) -> Votes:
-    """As `votes_in`. A `screen` whose pass has been made saves making another."""
+    """Return the kNN votes by cosine. A `screen` whose tiles have been read saves a pass."""
     if screen is None and can_screen(stack):
         screen = Screen(stack)
         for _ in screen.tiles():
@@ -81,7 +81,7 @@ def knn_votes(stack: Stack, labels: Tensor, screen: Screen | None = None) -> Vot
 
 
 def votes_in(strips: Iterable[Tensor], usable: Tensor, labels: Tensor) -> Votes:
-    """From strips of all the scores, which it overwrites."""
+    """Return the kNN votes from strips of the whole score matrix, which are overwritten."""
     places = torch.arange(len(labels), device=labels.device)
     return _with_classes(
         _correct_in_strips(with_positions(strips, places), usable, labels), usable, labels
@@ -95,7 +95,7 @@ def can_screen(stack: Stack) -> bool:
 def _correct_in_strips(
     strips: Iterable[tuple[Tensor, Tensor]], usable: Tensor, labels: Tensor
 ) -> Tensor:
-    """For each row, whether it is in one of the strips and wins its vote."""
+    """Return whether each row is in one of the strips and its class wins its neighbours' vote."""
     right = torch.zeros_like(usable)
     classes = torch.searchsorted(labels.sort().values, labels)
     for places, cosines in strips:
@@ -106,7 +106,7 @@ def _correct_in_strips(
 
 
 def _wins_despite_ties(cosines: Tensor, classes: Tensor, own: Tensor) -> Tensor:
-    """Whether a row's class wins, however the last places are shared among equally near rows."""
+    """Return whether each row's class wins however the ties for the last places are broken."""
     # Of equally near rows, those of another class come first.
     values, nearest = cosines.add_(classes == own, alpha=-TIE).topk(
         min(NEIGHBOURS, len(classes) - 1)
@@ -134,7 +134,7 @@ def _with_classes(right: Tensor, usable: Tensor, labels: Tensor) -> Votes:
 
 
 def with_positions(strips: Iterable[Tensor], places: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
-    """Each strip after a column of its rows' own places among the others."""
+    """Yield each strip after a column that gives its rows' positions among all rows."""
     start = 0
     for strip in strips:
         yield places.narrow(0, start, len(strip)).unsqueeze(1), strip
@@ -153,16 +153,16 @@ def cosine_strips(queries: Stack, others: Stack) -> Iterator[Tensor]:
 
 
 def strip_height(beside: Tensor, others: int) -> int:
-    """How many queries to score at once against so many others, on the device of `beside`."""
+    """Return how many queries to score at once against `others` rows on `beside`'s device."""
     values = _STRIP_VALUES if devices.is_host(beside.device) else _STRIP_VALUES_ON_A_DEVICE
     return max(values // others, 128)
 
 
 class Screen:
-    """Finds each row's nearest others from tiles that are computed anyway.
+    """Finds each row's nearest neighbours from the tiles that uniformity computes anyway.
 
-    A tile leaves only the best value in each group of columns. A row's k nearest lie in its k best
-    groups, so those alone are computed again.
+    Only the best value in each group of a tile's columns is kept. A row's k nearest lie in its k
+    best groups, so those alone are computed again.
     """
 
     def __init__(self, stack: Stack) -> None:
@@ -172,7 +172,7 @@ class Screen:
         self._best = x.new_full((len(x), math.ceil(len(x) / self._side), GROUPS), -torch.inf)
 
     def tiles(self, scale: float = 1.0) -> Iterator[Tile]:
-        """The pass over all pairs, which must have ended before `nearest`."""
+        """Yield the tiles of all pairs. Read them all before calling `nearest`."""
         self._scale = scale
         for tile in lower_tiles(self._points, scale):
             across = tile.values.unflatten(1, (-1, GROUPS)).amax(1)
@@ -181,7 +181,7 @@ class Screen:
             yield tile
 
     def nearest(self, k: int) -> tuple[Tensor, Tensor]:
-        """The indices of each row's k nearest, and whether rounding could not have changed them."""
+        """Return each row's k nearest rows, and whether rounding could not have changed them."""
         points, size = self._points, self._size
         best, groups = self._best[:size].flatten(1).topk(k + 1)
         members = torch.arange(self._best.shape[1] * self._side).view(
@@ -199,7 +199,7 @@ class Screen:
         torch.maximum(kept, values, out=kept)
 
     def _within(self, groups: Tensor, members: Tensor) -> Tensor:
-        """cᵢ·cⱼ + bⱼ for each row i and the members j of its groups."""
+        """Return cᵢ·cⱼ + bⱼ for each row i and the members j of its groups."""
         x, (size, k), width = self._points.values, groups.shape, members.shape[1]
         bias = x.new_full((members.numel(),), -torch.inf)
         bias[: len(x)] = self._points.bias
@@ -217,7 +217,7 @@ class Screen:
 
 
 def screened_ranks(first: Stack, second: Stack, paired: Tensor) -> tuple[Tensor, Tensor]:
-    """The rank of each row's own partner among the `paired`, and whether that is beyond doubt."""
+    """Return the rank of each row's partner among the `paired`, and whether it is certain."""
     centre = centre_of(second)
     others, side, start = CentredRows.of(second, centre, torch.float32), tile_side(centre), 0
     bias = others.bias[: len(second)].masked_fill(~paired, -torch.inf)
@@ -276,7 +276,7 @@ def _row_products(x: Tensor, y: Tensor) -> Tensor:
 
 
 def _rounding_bound(queries: CentredRows, others: CentredRows) -> Tensor:
-    """For each query, a difference between two of its products that rounding cannot explain."""
+    """Return each query's largest gap between two products that rounding could explain."""
     # Repeated columns round alike, so errors add up along each run that the BLAS sums in turn.
     dim = queries.values.shape[1]
     rounding = (16 + min(dim, 512) / 2 + dim / 128) * torch.finfo(torch.float32).eps / 2

@@ -30,9 +30,9 @@ MAX_PLAIN_T = 4.0
 
 @dataclass(frozen=True)
 class CentredRows:
-    """Rows c = u − m, of which uᵢ·uⱼ − 1 = cᵢ·cⱼ + bᵢ + bⱼ with b = −‖c‖²/2.
+    """Rows c = u − m, for which uᵢ·uⱼ − 1 = cᵢ·cⱼ + bᵢ + bⱼ with b = −‖c‖²/2.
 
-    With m among the rows, float32 stays accurate however nearly they coincide.
+    With the centre m among the rows, float32 stays accurate however nearly they coincide.
     """
 
     values: Tensor
@@ -59,7 +59,7 @@ class CentredRows:
 
     @property
     def half_squares(self) -> Tensor:
-        """‖c‖²/2, to which the rounding of a product is proportional."""
+        """‖c‖²/2, to which the rounding error of a product is proportional."""
         return self.bias.nan_to_num(0, 0, 0).neg()
 
 
@@ -73,18 +73,18 @@ class Tile:
 
     @property
     def below(self) -> Tensor:
-        """The part below the diagonal's square, which stands for its mirror image too."""
+        """The part below the diagonal block, which also counts for its mirror image."""
         return self.values.narrow(1, 0, min(self.top - self.left, self.values.shape[1]))
 
 
 def lower_tiles(points: CentredRows, scale: float = 1.0) -> Iterator[Tile]:
-    """Tiles that cover every pair. Each is overwritten by the next."""
+    """Yield tiles that cover every pair of rows. Each is overwritten by the next."""
     x, bias, side = points.values, points.bias * scale, tile_side(points.values)
     scratch = x.new_empty(min(side, len(x)) ** 2)
     for top, height, left, width in _places(len(x), side):
         tile = scratch.narrow(0, 0, height * width).view(height, width)
         torch.add(bias.narrow(0, top, height).unsqueeze(1), bias.narrow(0, left, width), out=tile)
-        # In place, so that autocast leaves it alone.
+        # Autocast does not cast an in-place product.
         tile.addmm_(x.narrow(0, top, height), x.narrow(0, left, width).T, alpha=scale)
         if top < left + width:
             tile.diagonal(top - left).fill_(-torch.inf)
@@ -100,7 +100,7 @@ def tile_side(x: Tensor) -> int:
 
 
 def product_dtype(stack: Stack) -> torch.dtype:
-    """float32 only where it pays and is known to be IEEE: TF32 and bf16 products are too coarse."""
+    """Return float32 where it is faster and known to be IEEE. TF32 and bf16 are too coarse."""
     z = stack.batches[0]
     small = max(len(stack), stack.dim) <= _FLOAT32_ABOVE_ROWS
     if z.dtype == torch.float64 or not devices.is_host(z.device) or small:
@@ -113,7 +113,7 @@ def product_dtype(stack: Stack) -> torch.dtype:
 
 
 def _places(size: int, side: int) -> Iterator[tuple[int, int, int, int]]:
-    """Those on the diagonal are thin strips, so that little is computed above it."""
+    """Yield each tile's top, height, left and width. Thin ones on the diagonal waste little."""
     for start in range(0, size, side):
         stop = min(start + side, size)
         for left in range(0, start, side):
@@ -124,9 +124,9 @@ def _places(size: int, side: int) -> Iterator[tuple[int, int, int, int]]:
 
 
 def kernel_sums(stack: Stack, t: float, tiles: Iterable[Tile] | None = None) -> Tensor:
-    """For each unit row i, the sum over j ≠ i of exp(−t‖uᵢ−uⱼ‖²). The fast path: no gradients.
+    """Return the sum over j ≠ i of exp(−t‖uᵢ−uⱼ‖²) for each unit row i, without gradients.
 
-    `tiles` hold the exponents, by `exponent_scale`, where another pass has need of them too.
+    Pass `tiles`, scaled by `exponent_scale`, to share the products with another computation.
     """
     sums = stack.lengths.new_zeros(len(stack) + tile_side(stack.lengths))
     for tile in tiles or lower_tiles(CentredRows.around_their_mean(stack), exponent_scale(t)):
@@ -136,17 +136,17 @@ def kernel_sums(stack: Stack, t: float, tiles: Iterable[Tile] | None = None) -> 
 
 
 def exponent_scale(t: float) -> float:
-    """Times uᵢ·uⱼ − 1, the kernel's exponent in base 2. MKL's exp is slow on AMD processors."""
+    """Return the factor from uᵢ·uⱼ − 1 to a base-2 exponent. MKL's exp is slow on AMD CPUs."""
     return 2 * t / math.log(2)
 
 
 def log_mean(sums: Tensor, count: Tensor) -> Tensor:
-    """Uniformity from `kernel_sums`. Without a pair it is 0, as for a single point."""
+    """Return uniformity from `kernel_sums`. Without a pair it is 0, as for a single point."""
     return torch.where(count > 1, sums.sum() / (count * (count - 1)), 1.0).log()
 
 
 def log_mean_kernel(rows: Rows, t: float) -> Tensor:
-    """Uniformity by log-sum-exp in float64: differentiable, and safe for any t and any scale."""
+    """Return uniformity by log-sum-exp in float64: differentiable, and safe at any t or scale."""
     side = tile_side(rows.values)
     x, usable = rows.centred()[1].split(side), rows.usable.split(side)
     parts = []
@@ -163,7 +163,7 @@ def log_mean_kernel(rows: Rows, t: float) -> Tensor:
 
 
 def paired_distances(first: Rows, second: Rows, alpha: float) -> tuple[Tensor, Tensor]:
-    """The sum of ‖uᵢ−uᵢ′‖^α over the samples with two usable views, and their number."""
+    """Return the sum of ‖uᵢ−uᵢ′‖^α over the samples with two usable views, and their number."""
     paired = first.usable & second.usable
     squares = (first.values - second.values).square().sum(1)
     if alpha == 2:

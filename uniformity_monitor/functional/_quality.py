@@ -1,4 +1,4 @@
-"""How useful the rows are, and measures in the user's own units."""
+"""Retrieval and kNN accuracy, and simple measures such as the mean cosine and the mean norm."""
 
 from typing import Any
 

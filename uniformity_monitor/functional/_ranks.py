@@ -88,7 +88,7 @@ def lidar(views: Views) -> Tensor:
 
 
 def _in_own_span(x: Tensor) -> Tensor:
-    """The rows in at most N coordinates, with the same inner products and first derivatives."""
+    """Return the rows in at most N coordinates, with the same inner products and gradients."""
     if x.shape[1] <= x.shape[0]:
         return x
     basis: Tensor = torch.linalg.qr(x.detach().T).Q

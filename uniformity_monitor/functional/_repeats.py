@@ -1,4 +1,4 @@
-"""Which rows are repeats of one another, by a hash of each and with no host sync."""
+"""Count repeated rows by their hashes, with no host sync."""
 
 import torch
 from torch import Tensor
@@ -11,9 +11,10 @@ _ODD = -0x61C8864680B583EB
 
 
 def row_hashes(z: Tensor) -> Tensor:
-    """Equal for rows that agree to 16 bits of their largest value, and 0 for an unusable row.
+    """Return a hash of each row, or 0 for an unusable row.
 
-    A straight-through quantiser's copies of one code differ in their last bits.
+    Rows that agree to 16 bits of their largest value get the same hash, because a straight-through
+    quantiser's copies of one code differ in their last bits.
     """
     z = where_float64_works(z.detach())
     weights = hash_weights(z.shape[1] + 1, z.device)
@@ -30,7 +31,7 @@ def row_hashes(z: Tensor) -> Tensor:
 
 
 def repeats(hashes: Tensor) -> Tensor:
-    """The number of different rows, and exp H of their shares."""
+    """Return the number of different rows, and the perplexity of their shares."""
     usable = hashes != 0
     sizes, count = group_sizes(hashes, usable).clamp_min(1), usable.sum().clamp_min(1)
     distinct = (usable / sizes).sum().round()
@@ -38,7 +39,7 @@ def repeats(hashes: Tensor) -> Tensor:
 
 
 def group_sizes(values: Tensor, counted: Tensor) -> Tensor:
-    """For each counted value, how many counted ones equal it; and 0 for the others."""
+    """Return how many counted values equal each counted value, and 0 for the others."""
     ordered, order = values.sort()
     before = torch.nn.functional.pad(counted.take(order).cumsum(0), (1, 0))
     first, last = (torch.searchsorted(ordered, values, right=side) for side in (False, True))
@@ -46,7 +47,7 @@ def group_sizes(values: Tensor, counted: Tensor) -> Tensor:
 
 
 def hash_weights(count: int, device: torch.device) -> Tensor:
-    """Odd pseudo-random numbers. A longer list begins with a shorter one."""
+    """Return odd pseudo-random integers. A longer list begins with a shorter one."""
     x = torch.arange(1, count + 1, device=device)
     for shift in (30, 27, 31):
         x = x * _ODD

@@ -12,7 +12,7 @@ Views = Sequence[Tensor] | Tensor
 
 
 def require_matrix(z: object, name: str = "z", *, min_rows: int = 2) -> Tensor:
-    """Return `z` if it is a floating-point N×d tensor, and say what is wrong otherwise."""
+    """Return `z`, or raise if it is not a floating-point N×d tensor."""
     if not isinstance(z, Tensor):
         raise TypeError(
             f"`{name}` must be a torch.Tensor, got {type(z).__name__}. "
@@ -32,7 +32,7 @@ def require_matrix(z: object, name: str = "z", *, min_rows: int = 2) -> Tensor:
 
 
 def require_views(z: object, z2: object, *, min_rows: int = 2) -> None:
-    """Check that `z` and `z2` can be two views of the same samples."""
+    """Raise unless `z` and `z2` can be two views of the same samples."""
     first = require_matrix(z, min_rows=min_rows)
     second = require_matrix(z2, "z2", min_rows=0)
     if first.shape != second.shape:
@@ -43,7 +43,7 @@ def require_views(z: object, z2: object, *, min_rows: int = 2) -> None:
 
 
 def require_view_list(views: object, *, min_rows: int = 2) -> list[Tensor]:
-    """The views as a list of at least two N×d tensors of one shape."""
+    """Return the views as a list, or raise unless they are two or more matrices of one shape."""
     expected = "`views` must be a sequence of N×d tensors or one V×N×d tensor, with V ≥ 2"
     if not isinstance(views, Tensor | Sequence):
         raise TypeError(f"{expected}, got {type(views).__name__}.")
@@ -59,14 +59,14 @@ def require_view_list(views: object, *, min_rows: int = 2) -> list[Tensor]:
 
 
 def where_float64_works(z: Tensor) -> Tensor:
-    """`z` on its own device, or on the CPU for MPS, which has no float64 and no eigensolver."""
+    """Return `z`, moved to the CPU if it is on MPS, which has no float64 and no eigensolver."""
     # float8 can be stored and converted, and little else.
     z = z.float() if z.element_size() == 1 else z
     return z.cpu() if z.device.type == "mps" else z
 
 
 def pooled(parts: Sequence[Tensor]) -> Tensor:
-    """The rows of all the parts in one matrix, which is the part itself if there is only one."""
+    """Concatenate the parts' rows. A single part is returned without a copy."""
     if len(parts) == 1:
         return parts[0]
     # Autocast's own cat refuses the half-precision type that it does not cast to.
@@ -75,7 +75,7 @@ def pooled(parts: Sequence[Tensor]) -> Tensor:
 
 
 def lengths_of(z: Tensor) -> Tensor:
-    """Each row's length in float64."""
+    """Return each row's Euclidean norm in float64."""
     if z.dtype == torch.float64:
         return _UnitRows.forward(z)[1]
     lengths: Tensor = torch.linalg.vector_norm(z.double(), dim=1)
@@ -84,7 +84,7 @@ def lengths_of(z: Tensor) -> Tensor:
 
 @dataclass(frozen=True)
 class Rows:
-    """Rows in float64. Unusable ones are zeroed and masked, since dropping them would sync."""
+    """Rows in float64. Zero and non-finite rows are masked, since dropping them would sync."""
 
     values: Tensor
     norms: Tensor
@@ -94,11 +94,11 @@ class Rows:
 
     @property
     def count(self) -> Tensor:
-        """The usable rows, but at least 1, so that it can divide."""
+        """The number of usable rows, but at least 1, so that it can be a divisor."""
         return self.usable.sum().clamp_min(1).double()
 
     def centred(self) -> tuple[Tensor, Tensor]:
-        """The mean of the usable rows, and the rows less that mean."""
+        """Return the mean of the usable rows, and the rows minus that mean."""
         mean = self.values.sum(0) / self.count
         return mean, torch.addr(self.values, self.usable.double(), mean, alpha=-1)
 
@@ -133,7 +133,7 @@ class _UnitRows(torch.autograd.Function):
 
 
 def prepare(z: Tensor, *, normalize: bool) -> Rows:
-    """The rows of `z` in float64, on the unit sphere if `normalize`."""
+    """Return the rows of `z` in float64, on the unit sphere if `normalize`."""
     z = where_float64_works(z)
     if not normalize:
         finite = z.isfinite().all(1)
@@ -146,8 +146,8 @@ def prepare(z: Tensor, *, normalize: bool) -> Rows:
 
 
 def as_result(value: Tensor, z: Tensor, finite: Tensor) -> Tensor:
-    """`value` on the device of `z`, in float32 or better, or NaN unless all rows are finite."""
+    """Return `value` on `z`'s device in float32 or better, or NaN unless all rows are finite."""
     dtype = torch.float64 if z.dtype == torch.float64 else torch.float32
     poison = torch.where(finite.all(), 0.0, torch.nan).to(dtype).to(z.device)
-    # Through z, so that the gradient is NaN too and a gradient scaler skips the step.
+    # The NaN goes through z, so that the gradient is NaN too and a gradient scaler skips the step.
     return value.to(dtype).to(z.device) + (z.select(0, 0).to(dtype) * poison).sum()

@@ -37,7 +37,7 @@ class _Gram(torch.autograd.Function):
 
 
 def gram_of_blocks(blocks: Iterable[Tensor]) -> Tensor:
-    """x·xᵀ, from the columns of x in blocks. Only its lower strips are multiplied out."""
+    """Return x·xᵀ from blocks of the columns of x. Only the lower strips are multiplied out."""
     product = None
     for x in blocks:
         product = x.new_zeros(len(x), len(x)) if product is None else product
@@ -58,70 +58,70 @@ def _strips(x: Tensor) -> list[tuple[int, int]]:
 
 
 def gram(x: Tensor) -> Tensor:
-    """x·xᵀ."""
+    """Return x·xᵀ, with gradients."""
     product: Tensor = _Gram.apply(x)  # type: ignore[no-untyped-call]
     return product
 
 
 def smaller_gram(x: Tensor) -> Tensor:
-    """The smaller of x·xᵀ and xᵀ·x, which share their non-zero eigenvalues."""
+    """Return the smaller of x·xᵀ and xᵀ·x, which share their non-zero eigenvalues."""
     return gram(x if x.shape[0] <= x.shape[1] else x.T)
 
 
 def eigenvalues(symmetric: Tensor, floor: Tensor | float = 0.0) -> Tensor:
-    """The descending eigenvalues of a positive semi-definite matrix, with noise set to zero."""
+    """Return a positive semi-definite matrix's descending eigenvalues, with noise set to zero."""
     # The transpose is the same matrix, in the column order that LAPACK wants.
     return denoised(torch.linalg.eigvalsh(symmetric.T), floor)
 
 
 def denoised(ascending: Tensor, floor: Tensor | float = 0.0) -> Tensor:
-    """A solver's eigenvalues in descending order, and zero where they are its rounding error."""
+    """Return a solver's eigenvalues in descending order, with rounding errors set to zero."""
     values = ascending.flip(0)
     return torch.where(values > NOISE * values.detach().amax() + floor, values, 0.0)
 
 
 def covariance_eigenvalues(covariance: Tensor, mean: Tensor) -> Tensor:
-    """As `eigenvalues`, but all zero for equal rows, whose mean is rounded."""
+    """Return `eigenvalues`, but all zero for equal rows, whose rounded mean leaves a variance."""
     return eigenvalues(covariance, POINT_VARIANCE * mean.detach().square().sum())
 
 
 def safe_sqrt(x: Tensor) -> Tensor:
-    """√x, with a zero gradient at zero instead of an infinite one."""
+    """Return √x, with a zero gradient at zero instead of an infinite one."""
     positive = x > 0
     return torch.where(positive, torch.where(positive, x, 1.0).sqrt(), 0.0)
 
 
 def shares(weights: Tensor) -> Tensor:
-    """The weights over their sum, or zeros if that is zero."""
+    """Return the weights divided by their sum, or zeros if the sum is zero."""
     total = weights.sum()
     return weights / torch.where(total > 0, total, 1.0)
 
 
 def entropy(p: Tensor) -> Tensor:
-    """Shannon entropy in nats, with 0·log 0 = 0 in both value and gradient."""
+    """Return the Shannon entropy in nats, with 0·log 0 = 0 in both value and gradient."""
     return 0.0 - (p * torch.where(p > 0, p, 1.0).log()).sum()
 
 
 def perplexity(weights: Tensor) -> Tensor:
-    """exp H of the weights' shares: how many of them matter."""
+    """Return exp H of the weights' shares, which is the effective number of weights."""
     return entropy(shares(weights)).exp()
 
 
 def wasserstein(mean_square: Tensor, covariance_spectrum: Tensor, dim: int) -> Tensor:
-    """W₂ from N(μ, Σ) to N(0, I/d), as a sum of squares that stays accurate near zero."""
+    """Return W₂ from N(μ, Σ) to N(0, I/d), by a sum of squares that stays accurate near zero."""
     gaps = safe_sqrt(covariance_spectrum) - 1 / math.sqrt(dim)
     return safe_sqrt(mean_square + gaps.square().sum() + (dim - len(gaps)) / dim)
 
 
 def isoscore(covariance_spectrum: Tensor, dim: int) -> Tensor:
-    """(PR − 1)/(d − 1), or 0 where there is no variance."""
+    """Return (PR − 1)/(d − 1) for the participation ratio PR, or 0 if there is no variance."""
     concentration = shares(covariance_spectrum).square().sum()
     participation = 1 / torch.where(concentration > 0, concentration, 1.0)
     return (participation - 1) / max(dim - 1, 1)
 
 
 def dims_95(covariance_spectrum: Tensor) -> Tensor:
-    """How many eigenvalues make up 95% of the trace."""
+    """Return how many eigenvalues make up 95% of the trace."""
     p = shares(covariance_spectrum)
     # The margin keeps rounding from deciding an exact tie, such as 19 of 20 equal values.
     return ((p.cumsum(0) - p < 0.95 - 1e-12) & (p > 0)).sum()
@@ -130,7 +130,7 @@ def dims_95(covariance_spectrum: Tensor) -> Tensor:
 def spectral_metrics(
     spectrum: Tensor, centred: Tensor, singular_values: Tensor, mean_square: Tensor, dim: int
 ) -> dict[str, float]:
-    """The metrics of a report that follow from eig ρ, eig Σ, σ(Z) and ‖μ‖²."""
+    """Return the metrics of a report that follow from eig ρ, eig Σ, σ(Z) and ‖μ‖²."""
     vne = entropy(shares(spectrum))
     values = {
         "wasserstein": wasserstein(mean_square, centred, dim),

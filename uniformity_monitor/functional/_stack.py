@@ -1,4 +1,4 @@
-"""Batches of rows that are read as one matrix, a block at a time, and are never copied whole."""
+"""Read several batches of rows as one matrix, a block at a time, without copying them whole."""
 
 from __future__ import annotations
 
@@ -17,11 +17,11 @@ _ACCELERATOR_VALUES = 2**23
 
 @dataclass(frozen=True)
 class Stack:
-    """Zero and non-finite rows keep their places, since dropping them would sync."""
+    """Batches that form one matrix. Zero and non-finite rows stay, as dropping them would sync."""
 
     batches: tuple[Tensor, ...]
     lengths: Tensor
-    """In float64. Not finite where the row is not."""
+    """The rows' norms in float64, which are not finite where the row is not."""
 
     @staticmethod
     def of(*batches: Tensor) -> Stack:
@@ -46,7 +46,7 @@ class Stack:
 
     @property
     def norms(self) -> Tensor:
-        """The lengths, and 0 for an unusable row."""
+        """The rows' norms, with 0 for a row that is not finite."""
         return self.lengths.nan_to_num(0, 0, 0)
 
     @property
@@ -56,11 +56,11 @@ class Stack:
 
     @property
     def count(self) -> Tensor:
-        """The usable rows, but at least 1, so that it can divide."""
+        """The number of usable rows, but at least 1, so that it can be a divisor."""
         return self.usable.sum().clamp_min(1).double()
 
     def parts(self, least: int = 1) -> Iterator[Stack]:
-        """Its rows in runs that fit the cache, or of the `least` that a fast product needs."""
+        """Yield blocks of rows that fit the cache, but have the `least` that a product needs."""
         return self.runs(max(lines_in_a_block(self.lengths, self.dim), least))
 
     def runs(self, height: int) -> Iterator[Stack]:
@@ -79,12 +79,12 @@ class Stack:
             yield pooled(pieces)
 
     def unit(self, columns: Tensor | None = None) -> Tensor:
-        """A float64 copy of the unit rows, or of these columns of them. Unusable rows are zero."""
+        """Return a float64 copy of the unit rows, or of their `columns`. Unusable rows are 0."""
         values = pooled(self.batches) if columns is None else columns
         return values.to(torch.float64, copy=True).div_(self.lengths.unsqueeze(1)).nan_to_num_(0)
 
     def mean(self) -> Tensor:
-        """Of the usable unit rows."""
+        """Return the mean of the usable unit rows."""
         total = self.lengths.new_zeros(self.dim)
         for part in self.parts():
             total += part.unit().sum(0)
@@ -96,6 +96,6 @@ class Stack:
 
 
 def lines_in_a_block(beside: Tensor, length: int) -> int:
-    """How many rows or columns of this length to work on at once, on the device of `beside`."""
+    """Return how many rows or columns of this length to process at once on `beside`'s device."""
     values = _CACHED_VALUES if devices.is_host(beside.device) else _ACCELERATOR_VALUES
     return max(values // length, 1)

@@ -17,16 +17,16 @@ from uniformity_monitor._measure.parts.row_info import RowInfo, column_blocks
 from uniformity_monitor.functional._stack import Stack
 
 PROBES = 48
-"""Evenly spaced in the rows' order, so that about five fall in a clump of a tenth."""
+"""The probes are evenly spaced in the rows' order, so about five fall in a clump of a tenth."""
 CLUMP_RADIUS, TIGHT_RADIUS, POINT_RADIUS = 1 / 6, 1 / 18, 1 / 100
-"""As shares of the root mean square distance between rows."""
+"""The radii, as shares of the root mean square distance between rows."""
 ONE_CLASS = 0.75
-"""A clump is one class, and so no clump, if that fills this share of what chance would leave."""
+"""A clump is ignored if one class's share in it is this far on the way from chance to 1."""
 _ROUNDING = 1e-14
 
 
 def probe(stack: Stack, order: Tensor, count: Tensor) -> dict[str, Tensor]:
-    """On the device: the probes' places, and their cosines with every row."""
+    """Return the probes' indices, and their cosines with every row, on the device."""
     halves = torch.arange(1, 2 * PROBES, 2, device=order.device)
     probes = order.take(halves * count // (2 * PROBES))
     cosines = stack.lengths.new_zeros(PROBES, len(stack))
@@ -38,7 +38,7 @@ def probe(stack: Stack, order: Tensor, count: Tensor) -> dict[str, Tensor]:
 def clump_metrics(
     host: Mapping[str, Tensor], info: RowInfo, spread: float
 ) -> tuple[dict[str, float], dict[str, float]]:
-    """The metrics, and their references."""
+    """Return the clump metrics and their reference values."""
     cosines, probes = host["probed"].numpy(), host["probes"].numpy().astype(np.intp)
     count = int(info.counted.sum())
     near, nearer, same = (
@@ -64,12 +64,12 @@ def clump_metrics(
 
 
 def _share_of_other_rows(size: SupportsFloat, count: int) -> float:
-    """The share of the other rows, so that a row which stands alone scores 0."""
+    """Return a clump's share without its probe, so that a row which stands alone scores 0."""
     return max(float(size) - 1, 0) / max(count - 1, 1)
 
 
 def _clump_sizes(near: NDArray[np.bool_], info: RowInfo) -> NDArray[np.intp]:
-    """The rows around each probe, or 0 where they are one class."""
+    """Return the number of rows around each probe, or 0 where they are mostly one class."""
     sizes = np.asarray(np.count_nonzero(near, axis=1))
     if info.labels is None:
         return sizes

@@ -33,7 +33,7 @@ _FEWEST_ROWS, _MOST_CLASSES = 32, 64
 def measure_groups(
     stack: Stack, info: RowInfo, host: Mapping[str, Tensor], names: Mapping[int, str]
 ) -> tuple[Group, ...]:
-    """In the order of their names. It waits for the device once."""
+    """Return each group's measures, sorted by name. This syncs with the device once."""
     if info.groups is None:
         return ()
     rows = info.order[np.argsort(info.groups[info.order], kind="stable")]
@@ -61,7 +61,7 @@ def measure_groups(
 
 
 def worst_of(groups: Sequence[Group]) -> dict[str, float]:
-    """The lowest of each measure, which need not be of one group."""
+    """Return the lowest value of each measure. They need not come from one group."""
     values = {
         f"worst_group_{name}": [v for group in groups if (v := getattr(group, name)) is not None]
         for name in ("spread", "rank", "quality")
@@ -70,7 +70,7 @@ def worst_of(groups: Sequence[Group]) -> dict[str, float]:
 
 
 def _spreads_and_ranks(stack: Stack, groups: list[Indices]) -> list[tuple[float, float]]:
-    """The spread of all of each group's rows, and the rank of some."""
+    """Return each group's spread over all of its rows, and its rank over some of them."""
     if not groups:
         return []
     owners = np.full(len(stack), len(groups))
@@ -93,7 +93,7 @@ def _evenly_spaced(rows: Indices) -> Indices:
 
 
 def _packed_into_bins(groups: list[Indices]) -> tuple[Indices, list[tuple[int, int]]]:
-    """Whole groups side by side on bins of one length, and where each stands."""
+    """Pack whole groups into bins of one length. Return the bins and each group's position."""
     spots, bin_index, start = [], 0, 0
     for rows in groups:
         if start + len(rows) > ROWS_FOR_A_RANK:
@@ -109,7 +109,7 @@ def _packed_into_bins(groups: list[Indices]) -> tuple[Indices, list[tuple[int, i
 def _sums_and_grams(
     stack: Stack, owners: Indices, count: int, bins: Indices
 ) -> tuple[NDArray[np.float64], NDArray[np.float64]]:
-    """The squared length of each group's sum, and the Gram matrix of each bin_index."""
+    """Return the squared length of each group's sum, and the Gram matrix of each bin."""
     both = torch.from_numpy(np.concatenate([owners, bins.ravel()]))
     owner, binned = devices.moved(both, stack.lengths.device).split([len(owners), bins.size])
     lengths = stack.lengths.new_zeros(count + 1)
@@ -124,7 +124,7 @@ def _sums_and_grams(
 
 
 def _participation(gram: NDArray[np.float64]) -> float:
-    """(tr Σ)² / tr Σ², with the unbiased estimate of tr Σ² by Himeno and Yamada (2014)."""
+    """Return (tr Σ)² / tr Σ², with the unbiased tr Σ² of Himeno and Yamada (2014)."""
     n, means = len(gram), gram.mean(0)
     centred = gram - means - means[:, None] + means.mean()
     trace = float(centred.trace()) / (n - 1)
@@ -138,7 +138,7 @@ def _participation(gram: NDArray[np.float64]) -> float:
 
 
 def _qualities(info: RowInfo, host: Mapping[str, Tensor]) -> dict[int, float]:
-    """By labels if there are any, and otherwise by views."""
+    """Return each group's kNN accuracy if there are labels, and otherwise its view retrieval."""
     assert info.groups is not None
     if "knn" in host and host["knn"][3] > 1:
         if info.labels is None:

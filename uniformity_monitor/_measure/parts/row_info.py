@@ -1,4 +1,4 @@
-"""The rows whose parts are measured, and what is known of each."""
+"""The rows that clumps, groups and classes are measured on, and what is known about each."""
 
 from __future__ import annotations
 
@@ -19,21 +19,21 @@ _FEWEST_COLUMNS = 64
 
 @dataclass(frozen=True)
 class RowInfo:
-    """On the host, row for row."""
+    """Each row's label, group and input, on the host."""
 
     order: NDArray[np.intp]
     """The usable rows in a fixed order that does not depend on batches or ranks."""
     counted: NDArray[np.bool_]
     """The usable rows, but only one for each input."""
     labels: NDArray[np.int64] | None
-    """None too if they only repeat the groups, since a tight group is no success."""
+    """Also None if the labels only repeat the groups, since a tight group is not a success."""
     groups: NDArray[np.int64] | None
     inputs: NDArray[np.int64] | None
-    """Equal for equal inputs, if all are known."""
+    """Hashes of the rows' inputs, or None unless all are known."""
 
     @staticmethod
     def of(host: Mapping[str, Tensor]) -> RowInfo:
-        """From the values of `rows_and_info`."""
+        """Build it from the values of `rows_and_info`, once they are on the host."""
         order = host["order"].numpy().astype(np.intp)[: int(host["row_count"])]
         labels, groups, inputs = (unpacked(host, name) for name in ("labels", "groups", "sources"))
         inputs = inputs if inputs is not None and inputs[order].all() else None
@@ -47,12 +47,12 @@ class RowInfo:
 def one_for_each_input(
     rows: NDArray[np.intp], inputs: NDArray[np.int64] | None
 ) -> NDArray[np.intp]:
-    """In the order that they had."""
+    """Return the first of the `rows` for each input, in their original order."""
     return rows if inputs is None else rows[np.sort(np.unique(inputs[rows], return_index=True)[1])]
 
 
 def rows_and_info(statistics: Statistics) -> tuple[Stack, dict[str, Tensor]]:
-    """All the rows, or a uniform sample of too many, and the values for `RowInfo`."""
+    """Return the rows, or a uniform sample if there are too many, and the values for RowInfo."""
     capacity, values, rows = statistics.capacity, {}, None
     for name, matched in (("labels", statistics.labelled), ("groups", statistics.grouped)):
         # Both draw the same sample, if they have seen the same rows.
@@ -78,7 +78,7 @@ def column_blocks(stack: Stack) -> Iterator[Tensor]:
 
 
 def packed(codes: list[Tensor]) -> Tensor:
-    """Whole numbers with their bits kept, to travel to the host among floats."""
+    """View integers as float64, so that they move to the host in one tensor with the floats."""
     return torch.cat(codes).view(torch.float64)
 
 
@@ -87,7 +87,7 @@ def unpacked(host: Mapping[str, Tensor], name: str) -> NDArray[np.int64] | None:
 
 
 def _order(stack: Stack) -> Tensor:
-    """By their cosine with the mean, so that rows which lie together stay together."""
+    """Sort the rows by their cosine with the mean, so that nearby rows stay together."""
     heights = torch.zeros_like(stack.lengths)
     for unit in map(stack.unit, column_blocks(stack)):
         heights.addmv_(unit, unit.sum(0))

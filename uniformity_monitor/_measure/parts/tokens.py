@@ -8,13 +8,13 @@ from torch import Tensor
 from uniformity_monitor.functional._rows import where_float64_works
 
 PLACES = 6
-"""The tokens of each sample that are compared."""
+"""How many of each sample's tokens are compared."""
 
 
 def token_sums(tokens: Tensor) -> Tensor:
-    """Of N×T×d tokens whose padding is zero: sums that add up over batches.
+    """Return sums that add up over batches, for N×T×d tokens whose padding is zero.
 
-    A row for each place holds the sum of its unit tokens, and then their number. The last row
+    The row for each position holds the sum of its unit tokens, and then their number. The last row
     begins with the sum of the samples' spreads, and ends with their number.
     """
     tokens = where_float64_works(tokens.detach())
@@ -33,7 +33,7 @@ def token_sums(tokens: Tensor) -> Tensor:
 
 
 def token_metrics(sums: NDArray[np.float64]) -> dict[str, float]:
-    """Each is 1 minus a mean cosine."""
+    """Return the two token metrics, each of which is 1 minus a mean cosine."""
     by_place, sizes, (spreads, *_, samples) = sums[:-1, :-1], sums[:-1, -1], sums[-1]
     pairs = (sizes * (sizes - 1)).sum()
     if not samples or not pairs:
