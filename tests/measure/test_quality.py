@@ -165,40 +165,6 @@ def test_near_views_of_repeated_columns_keep_their_ranks():
     assert analyze(z, z2).metrics["view_retrieval"] == pytest.approx(expected, abs=1e-6)
 
 
-def _alike_at_the_start(z):
-    z[:, :40] = z[:50, :40].repeat(22, 1)
-    return z
-
-
-CLOSE = {
-    "Gaussian": lambda z: z,
-    "some repeats": lambda z: torch.cat([z[:1000], z[:100]]),
-    "some near repeats": lambda z: torch.cat([z[:1000], z[:100] + 0.01 * z[100:200]]),
-    "equal first columns": _alike_at_the_start,
-    "a narrow cone": lambda z: z[0] + 1e-3 * z,
-    "bad rows": _with_bad_rows,
-}
-
-
-@pytest.mark.parametrize("kind", CLOSE)
-def test_close_views_of_wide_rows_have_the_ranks_of_float64(kind):
-    z = CLOSE[kind](rows(1100, width=256))
-    noise = torch.logspace(-2, 1, 10).repeat(110)[:, None] * rows(1100, 5, 256)
-    z2 = z + z.nan_to_num().std(0) * noise
-    kept = z.isfinite().all(1) & z.any(1)
-    cosines = unit(z[kept]) @ unit(z2[kept]).T
-    expected = (1 / (cosines >= cosines.diagonal()[:, None] - 2.0**-44).sum(1)).mean()
-    assert analyze(z, z2).metrics["view_retrieval"] == pytest.approx(expected, abs=1e-6)
-
-
-def test_close_views_need_only_a_part_of_the_whole_product():
-    z = rows(1024, width=512)
-    with torch.profiler.profile(record_shapes=True) as profile:
-        assert F.view_retrieval(z, z + 0.1 * rows(1024, 1, 512)) == 1
-    products = [event.input_shapes for event in profile.events() if event.name == "aten::addmm_"]
-    assert 0 < sum(n * d * m for _, (n, d), (_, m), *_ in products) <= 1024**2 * 512 / 8
-
-
 def wins_under_every_tie_break(nearness, labels, row):
     others = np.delete(np.arange(len(labels)), row)
     last = np.sort(nearness[others])[-5]

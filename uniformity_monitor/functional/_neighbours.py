@@ -37,8 +37,6 @@ TIE = 2.0**-44
 
 _NEGLIGIBLE = 1e-6
 """A rank is not computed again in float64 if its reciprocal is certain to within this."""
-_PREFIX_DIVISOR, _NARROWEST_PREFIX = 8, 32
-"""An eighth of the columns are tried first, if there are at least 32 of those."""
 
 
 class Votes(NamedTuple):
@@ -225,12 +223,9 @@ def screened_ranks(first: Stack, second: Stack, paired: Tensor) -> tuple[Tensor,
     for part in first.runs(side):
         queries = CentredRows.of(part, centre, torch.float32)
         x, doubt = queries.values[: len(part)], _rounding_bound(queries, others)[: len(part)]
-        rows, start = torch.arange(start, start + len(x)), start + len(x)
-        own = _row_products(x, others.values[start - len(x) : start]) + bias[rows]
+        rows, start = slice(start, start + len(x)), start + len(x)
+        own = _row_products(x, others.values[rows]) + bias[rows]
         bounds = torch.stack([own + doubt, own - doubt]).unsqueeze(2)
-        is_first = _is_clearly_first(queries, others, rows, own - 2 * doubt, scratch[0])
-        if is_first.any():
-            x, rows, bounds = x[~is_first], rows[~is_first], bounds[:, ~is_first]
         for y, b in zip(others.values[: len(bias)].split(side), bias.split(side), strict=True):
             tile, flags = scratch[:, : len(x) * len(y)].unflatten(1, (len(x), len(y)))
             tile.copy_(b).addmm_(x, y.T)
@@ -239,34 +234,6 @@ def screened_ranks(first: Stack, second: Stack, paired: Tensor) -> tuple[Tensor,
                 count[rows] += torch.ge(tile, bound, out=flags).sum(1)
     best, worst = counts[0].double() + 1, counts[1].double().clamp_min(1)
     return worst, (1 / best - 1 / worst).abs() <= _NEGLIGIBLE
-
-
-def _is_clearly_first(
-    queries: CentredRows, others: CentredRows, partners: Tensor, own: Tensor, scratch: Tensor
-) -> Tensor:
-    """Return which queries are proved to rank their partner first by the first columns alone.
-
-    The distance over some columns is a lower bound on the whole distance. `own` is each query's
-    product with its partner plus the partner's bias, less a margin for rounding.
-    """
-    width, size = queries.values.shape[1] // _PREFIX_DIVISOR, len(partners)
-    own = own + queries.bias[:size]
-    expected = (queries.half_squares[:size] + others.half_squares.mean()) / _PREFIX_DIVISOR
-    # The bound is worth computing only where it is likely to be well above the partner's distance.
-    is_first = (-own < expected / 2) & (width >= _NARROWEST_PREFIX)
-    tried = is_first.nonzero().squeeze(1)
-    if not len(tried):
-        return is_first
-    x, side = queries.values[tried, :width], tile_side(own)
-    best = own.new_full((len(x),), -torch.inf)
-    for index, y in enumerate(others.values[:, :width].split(side)):
-        tile = scratch[: len(x) * len(y)].view(len(x), len(y))
-        tile.copy_(_row_products(y, y) / -2).addmm_(x, y.T)
-        here = (partners[tried] // side == index).nonzero().squeeze(1)
-        tile[here, partners[tried[here]] % side] = -torch.inf
-        best = torch.maximum(best, tile.amax(1))
-    is_first[tried] = best - _row_products(x, x) / 2 < own[tried]
-    return is_first
 
 
 def _row_products(x: Tensor, y: Tensor) -> Tensor:
