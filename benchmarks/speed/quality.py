@@ -10,9 +10,13 @@ from torch.nn.functional import normalize
 from benchmarks.speed.metrics import SHAPES
 from benchmarks.speed.tools import gaussian, ratio, seconds, table
 from uniformity_monitor import analyze, functional
-from uniformity_monitor._measure.analysis import _to_host, summarise
+from uniformity_monitor._measure.analysis import (
+    _to_host,
+    parts_on_the_device,
+    summarise,
+    with_parts,
+)
 from uniformity_monitor._measure.device import measure
-from uniformity_monitor._measure.parts.summary import parts_on_the_device, with_parts
 from uniformity_monitor._measure.statistics import Statistics
 
 

@@ -81,7 +81,7 @@ class Intake:
             if sum(map(len, waiting)) >= lines_in_a_block(tokens, PLACES * tokens.shape[2]):
                 self._sum_tokens(name)
         for name in outputs.first if batch.group_names else ():
-            self._captured[name].group_names |= batch.group_names
+            self._captured[name].add_group_names(batch.group_names)
         kept = np.zeros(batch.rows, bool)
         kept[batch.keep] = True
         form = _form_of(batch, outputs, int(kept.sum()))
@@ -156,7 +156,7 @@ class Intake:
                 captured[key].add(z)
                 return
             captured[key].add(as_rows(z), labels, inputs(0, name), groups)
-            captured[key].group_names = captured[name].group_names
+            captured[key].add_group_names(captured[name].group_names)
             if pair and embedder.compares_given_views:
                 known = [inputs(view, name) for view in range(views)]
                 add_search(key, rows_of(*pair, *rivals), known)

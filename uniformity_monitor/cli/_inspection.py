@@ -230,7 +230,7 @@ def measure(
         block = slice(start, start + size)
         z = first.floats(block)
         owners, names = (None, {}) if groups is None else as_groups(groups[block], len(z))
-        statistics.group_names |= names
+        statistics.add_group_names(names)
         classes = None if labels is None else as_labels(labels[block], len(z))
         statistics.add(z, classes, groups=owners)
         if second:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from uniformity_monitor.cli._matrix import Matrix
-from uniformity_monitor.functional._neighbours import cosine_strips, placed
+from uniformity_monitor.functional._neighbours import cosine_strips, with_positions
 from uniformity_monitor.functional._stack import Stack
 
 NEIGHBOURS = 10
@@ -50,6 +50,6 @@ def _rows_at(matrix: Matrix, chosen: np.ndarray) -> Stack:
 
 
 def _nearest(rows: Stack) -> Tensor:
-    strips = placed(cosine_strips(rows, rows), torch.arange(len(rows)))
+    strips = with_positions(cosine_strips(rows, rows), torch.arange(len(rows)))
     others = (cosines.scatter_(1, own, -torch.inf) for own, cosines in strips)
     return torch.cat([cosines.topk(NEIGHBOURS).indices for cosines in others])
