@@ -23,7 +23,7 @@ from uniformity_monitor._record.record import Record
 from uniformity_monitor._session.rates import Rates
 from uniformity_monitor._session.session import Session
 from uniformity_monitor._settings import DEFAULT_SAMPLES
-from uniformity_monitor._torch.sharding import why_unserved
+from uniformity_monitor._torch.sharding import why_unsupported
 from uniformity_monitor.report import Alert
 from uniformity_monitor.rules import Rule
 
@@ -240,7 +240,9 @@ class UniformityMonitor(MonitorBase, Callback):
         return super()._current_record()
 
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
-        if (why := why_unserved(trainer.strategy, *pl_module.modules())) and trainer.is_global_zero:
+        if (
+            why := why_unsupported(trainer.strategy, *pl_module.modules())
+        ) and trainer.is_global_zero:
             say(f"Nothing will be measured or stopped: the monitor does not serve {why}.")
 
     def _open(self, trainer: Any) -> None:
@@ -248,7 +250,7 @@ class UniformityMonitor(MonitorBase, Callback):
             self._start(partial(self._new_adapter, trainer))
 
     def _new_adapter(self, trainer: Any) -> LightningAdapter | None:
-        if why_unserved(trainer.strategy, *trainer.lightning_module.modules()):
+        if why_unsupported(trainer.strategy, *trainer.lightning_module.modules()):
             return None
         monitors = [each for each in trainer.callbacks if isinstance(each, UniformityMonitor)]
         siblings, runtime, record = (

@@ -15,7 +15,7 @@ from uniformity_monitor._adapters.plain import PlainAdapter, load_weights
 from uniformity_monitor._core.errors import SetupError
 from uniformity_monitor._core.position import Position
 from uniformity_monitor._settings import DEFAULT_SAMPLES, Pool
-from uniformity_monitor._torch.sharding import why_unserved
+from uniformity_monitor._torch.sharding import why_unsupported
 from uniformity_monitor.report import Alert, Report
 from uniformity_monitor.rules import Rule
 
@@ -120,7 +120,7 @@ class RepresentationMonitor(MonitorBase):
                 "A plain loop has no loaders that the monitor could find. Set held_out= to a "
                 "DataLoader, a Dataset or a list of batches; some of training's will do."
             )
-        if why := why_unserved(*model.modules()):
+        if why := why_unsupported(*model.modules()):
             raise SetupError(
                 f"The monitor does not serve {why}. Save embeddings and use `analyze`."
             )

@@ -7,7 +7,7 @@ from benchmarks.gpu.strict import StrictDevice
 from tests.embed.runs import outcome_of, seed_all
 from tests.models import X2, Model, X, assert_measured, loader_of, trainer_with
 from uniformity_monitor import UniformityMonitor
-from uniformity_monitor._data import parking
+from uniformity_monitor._data import batch_buffer
 from uniformity_monitor._data.batch import Batch
 
 
@@ -18,7 +18,7 @@ def test_a_check_and_its_baseline_take_the_samples_that_fit(monkeypatch, capsys)
         trainer_with(*monitors).fit(model, loader_of(X, X2, batch_size=10))
         return model, outcome_of(model)
 
-    monkeypatch.setattr(parking, "MOST_BYTES", 2 * X[:50].nbytes)
+    monkeypatch.setattr(batch_buffer, "MAX_BYTES", 2 * X[:50].nbytes)
     monitor = UniformityMonitor(strict=True)
     model, outcome = fitted(monitor)
     assert outcome == fitted()[1]
@@ -28,8 +28,8 @@ def test_a_check_and_its_baseline_take_the_samples_that_fit(monkeypatch, capsys)
 
 
 def test_batches_that_grow_stay_within_the_bound(monkeypatch):
-    monkeypatch.setattr(parking, "MOST_BYTES", 4000)
-    kept = parking.ParkedBatches(samples=1000)
+    monkeypatch.setattr(batch_buffer, "MAX_BYTES", 4000)
+    kept = batch_buffer.BatchBuffer(samples=1000)
     for width in (10, 20, 30, 40, 50):
         kept.add(Batch([torch.zeros(10, width)]))
     assert [batch.views[0].shape[1] for batch in kept] == [40, 50]
@@ -38,8 +38,8 @@ def test_batches_that_grow_stay_within_the_bound(monkeypatch):
 
 @pytest.mark.parametrize(("limit", "waits"), [(2**15, 0), (2**14, 2), (2**14 - 1, 3)])
 def test_pinned_memory_is_counted_in_whole_blocks(limit, waits, monkeypatch):
-    monkeypatch.setattr(parking, "MOST_PINNED_BYTES", limit)
-    kept = parking.ParkedBatches(samples=1000)
+    monkeypatch.setattr(batch_buffer, "MAX_PINNED_BYTES", limit)
+    kept = batch_buffer.BatchBuffer(samples=1000)
     with StrictDevice().enforced() as strict:
         counts = strict.count()
         for _ in range(4):

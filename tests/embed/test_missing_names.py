@@ -13,7 +13,7 @@ from uniformity_monitor import RepresentationMonitor, UniformityMonitor
 from uniformity_monitor._adapters.lightning import _compat as lightning_compat
 from uniformity_monitor._isolation import writes
 from uniformity_monitor._torch import _compat
-from uniformity_monitor._torch.sharding import why_unserved
+from uniformity_monitor._torch.sharding import why_unsupported
 
 
 class Without:
@@ -145,7 +145,7 @@ def test_the_monitor_stays_out_of_an_fsdp_whose_weights_it_could_not_free():
     class FullyShardedDataParallel(nn.Module):
         pass
 
-    assert "cannot free the gathered weights" in why_unserved(FullyShardedDataParallel())
+    assert "cannot free the gathered weights" in why_unsupported(FullyShardedDataParallel())
 
 
 def test_no_name_is_missing_from_the_installed_versions():

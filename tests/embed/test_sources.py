@@ -84,7 +84,7 @@ def test_a_stream_that_varies_is_held_fixed():
 
 
 def test_one_that_is_too_large_to_hold_is_said_to_vary(monkeypatch, capsys):
-    monkeypatch.setattr(loaders, "HELD_BYTES", X.nbytes // 2)
+    monkeypatch.setattr(loaders, "CACHE_BYTES", X.nbytes // 2)
     checked(Model(), Stream(X), checks=3)
     assert "vary" not in capsys.readouterr().out
     checked(Model(), Restless(), checks=3)

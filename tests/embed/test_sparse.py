@@ -7,7 +7,7 @@ from torch.utils.data import default_collate
 from tests.embed.runs import outcome_of, reports_of, seed_all
 from tests.models import X2, Model, Validated, X, assert_measured, loader_of, trainer_with
 from uniformity_monitor import RepresentationMonitor, UniformityMonitor
-from uniformity_monitor._data.inputs import InputHashes
+from uniformity_monitor._data.input_hashes import InputHashes
 from uniformity_monitor._data.views import are_equal, take_rows
 
 pytestmark = pytest.mark.filterwarnings("ignore:Sparse .* beta", "ignore:You defined a `valid")

@@ -52,9 +52,9 @@ def fit_as_without(monitor, make=Model, *loaders, **options):
 @pytest.mark.parametrize(
     "target",
     [
-        "_locate.recorder:_own_methods",
-        "_locate.ledger:Ledger.__init__",
-        "_locate.ledger:Ledger.note",
+        "_locate.tracer:_own_methods",
+        "_locate.trace_builder:TraceBuilder.__init__",
+        "_locate.trace_builder:TraceBuilder.add_node",
         "_locate.planning:study_step",
         "_locate.reaching:reach_by_cut",
     ],

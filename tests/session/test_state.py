@@ -202,7 +202,7 @@ def test_no_worker_outlives_a_failed_check(trouble, monkeypatch):
     monitor = RepresentationMonitor(
         Model(), held_out=DataLoader(data, 16, num_workers=1, multiprocessing_context="fork")
     )
-    monkeypatch.setattr(loaders, "PATIENCE_SECONDS", 0.5)
+    monkeypatch.setattr(loaders, "WORKER_TIMEOUT_SECONDS", 0.5)
     data.trouble = trouble
     assert monitor.check() == {}
     for child in set(multiprocessing.active_children()) - before:

@@ -28,7 +28,7 @@ from uniformity_monitor._sinks.registry import Sinks, from_arguments
 from uniformity_monitor._torch._compat import is_compiled, is_ordinary, unwrapped, wrappers
 from uniformity_monitor._torch.containers import to_device
 from uniformity_monitor._torch.runtime import Runtime
-from uniformity_monitor._torch.sharding import root_if_sharded, splits_samples_work
+from uniformity_monitor._torch.sharding import is_tensor_parallel, root_if_sharded
 from uniformity_monitor.report import Report
 
 
@@ -178,7 +178,7 @@ def runtime_of(model: nn.Module, stays_on_host: Callable[[Tensor], bool] | None 
     """Return the Runtime of a model that is already on its device, with no framework around it."""
     device = next((p.device for p in model.parameters()), torch.device("cpu"))
     peers = Peers.of_this_process(device)
-    if splits_samples_work(model):
+    if is_tensor_parallel(model):
         # Nothing tells which ranks share their samples, so all do.
         peers = replace(peers, groups=(0,) * peers.size)
     return Runtime(

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from uniformity_monitor._core.devices import host_copy
 from uniformity_monitor._core.errors import SetupError, blamed_on
-from uniformity_monitor._data.layout import CLASS_WORDS, Place, find_layout
+from uniformity_monitor._data.layout import CLASS_WORDS, ViewPath, find_layout
 from uniformity_monitor._data.views import count_rows, take_rows
 from uniformity_monitor._settings import Settings
 from uniformity_monitor._torch.containers import (
@@ -22,8 +22,8 @@ from uniformity_monitor._torch.containers import (
     is_graph,
     leaves,
     map_tensors,
+    named_as_dict,
     outline,
-    plain,
     to_device,
 )
 from uniformity_monitor._torch.roles import words
@@ -100,7 +100,7 @@ class Reader:
     """Whether tokens may be gathered with their mask. The user's functions expect them bare."""
     towers: bool = False
     """Whether the whole batch is the one view, of which each tower takes a part."""
-    layout: list[Place] | None = None
+    layout: list[ViewPath] | None = None
     scores: Callable[[Any], Tensor | None] | None = None
     """From a batch to `Batch.matches`, where the front end knows what its scores mean."""
     negatives: Callable[[Any], list[Any]] | None = None
@@ -108,7 +108,7 @@ class Reader:
     groups: Callable[[Any], Any] | str | None = None
     _may_lack: tuple[str, ...] = ()
     _has_read: bool = False
-    _label_places: list[Place | None] = field(default_factory=list)
+    _label_places: list[ViewPath | None] = field(default_factory=list)
 
     @staticmethod
     def of(settings: Settings) -> Reader:
@@ -116,7 +116,7 @@ class Reader:
         towers = settings.pair is not None
         return Reader(settings.views, settings.labels, gathers, towers, groups=settings.groups)
 
-    def use_layout(self, layout: list[Place] | None) -> None:
+    def use_layout(self, layout: list[ViewPath] | None) -> None:
         """Read the views from these places. With None, the next batch decides again."""
         self.layout = layout
 
@@ -182,7 +182,7 @@ class Reader:
 
     def _views_of(self, raw: Any) -> list[Any]:
         if self.views is None and self.towers:
-            return [plain(raw)]
+            return [named_as_dict(raw)]
         if self.views is None:
             self.layout = self.layout or find_layout(raw, gathers=self.gathers)
             try:
@@ -204,7 +204,7 @@ def is_empty(raw: Any) -> bool:
     """Whether a batch holds no sample, as when a collate function has dropped them all."""
     if isinstance(raw, Tensor):
         return not raw.ndim or not raw.size(0)
-    if isinstance(plain(raw), dict | list | tuple):
+    if isinstance(named_as_dict(raw), dict | list | tuple):
         sized = [leaf for leaf in leaves(raw) if leaf.ndim]
         return all(map(is_empty, sized or entries(raw).values()))
     return raw is None
@@ -220,7 +220,7 @@ def _column(name: str, batch: Any) -> Any:
     raise LookupError(f"It has no column {name!r}. Name another, or give a function of the batch.")
 
 
-def _find_labels(batch: Any, rows: int, groups: Tensor | None) -> Place | None:
+def _find_labels(batch: Any, rows: int, groups: Tensor | None) -> ViewPath | None:
     """The last vector of whole numbers, one a sample, that repeats. An index does not.
 
     The groups are no labels: a tight class is success, and a tight group is not.
@@ -234,7 +234,7 @@ def _find_labels(batch: Any, rows: int, groups: Tensor | None) -> Place | None:
 
     found = [
         (len(part.unique()) < rows, order, place)
-        for order, (place, part) in enumerate(_vectors(batch, Place()))
+        for order, (place, part) in enumerate(_vectors(batch, ViewPath()))
         if len(part) == rows and not are_the_groups(part)
     ]
     return max(found)[2] if found else None
@@ -244,7 +244,7 @@ def _clicks(batch: Any, rows: int) -> Callable[[Any], Tensor | None]:
     """Reads which pairs match from zeros and ones that are named as a label, or that come last."""
     parts = entries(batch)
     named = [step for step in parts if words(step) & _SCORE_WORDS]
-    unnamed = list(parts)[2:][-1:] if isinstance(plain(batch), list | tuple) else []
+    unnamed = list(parts)[2:][-1:] if isinstance(named_as_dict(batch), list | tuple) else []
     for step in named or unnamed:
         part = parts[step]
         is_vector = isinstance(part, Tensor) and part.shape in ((rows,), (rows, 1))
@@ -266,14 +266,16 @@ def _no_scores(batch: Any) -> None:
     return None
 
 
-def _vectors(data: Any, place: Place, *, allowed: bool = True) -> Iterator[tuple[Place, Tensor]]:
+def _vectors(
+    data: Any, place: ViewPath, *, allowed: bool = True
+) -> Iterator[tuple[ViewPath, Tensor]]:
     """Where entries have names, only those that are named as labels count."""
     if isinstance(data, Tensor):
         is_dense = not (data.is_nested or is_sparse(data))
         is_vector = is_dense and data.shape[1:] in ((), (1,)) and data.ndim > 0
         is_whole = is_vector and (not data.is_floating_point() or bool((data % 1 == 0).all()))
         yield from [(place, data)] if allowed and is_whole else []
-    named = is_graph(data) or isinstance(plain(data), dict)
+    named = is_graph(data) or isinstance(named_as_dict(data), dict)
     for step, part in entries(data).items():
         may_be_labels = bool(words(step) & CLASS_WORDS) if named else allowed
         yield from _vectors(part, place.inside(step), allowed=may_be_labels)

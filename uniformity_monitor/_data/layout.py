@@ -10,15 +10,15 @@ import torch
 from torch import Tensor
 
 from uniformity_monitor._core.errors import UnclearViewsError
-from uniformity_monitor._data.views import INPUT_KEYS, MASK_KEY, is_mask, texts_in_a_sample
+from uniformity_monitor._data.views import INPUT_KEYS, MASK_KEY, is_mask, texts_per_sample
 from uniformity_monitor._torch.containers import (
     entries,
     is_graph,
-    key_of,
+    last_key,
     map_tensors,
+    named_as_dict,
     outline,
     part_at,
-    plain,
 )
 from uniformity_monitor._torch.roles import words
 
@@ -28,7 +28,7 @@ _LABEL_WORDS = CLASS_WORDS | {"mask", "masks", "index", "idx"}
 
 
 @dataclass(frozen=True)
-class Place:
+class ViewPath:
     """The position of one view in a batch."""
 
     steps: tuple[str, ...] = ()
@@ -38,17 +38,17 @@ class Place:
     rolled: bool = False
     """Whether to move each sample's second text to the front, if a sample has several texts."""
 
-    def inside(self, step: str) -> Place:
-        return Place((*self.steps, step))
+    def inside(self, step: str) -> ViewPath:
+        return ViewPath((*self.steps, step))
 
     def read(self, batch: Any) -> Any:
         for step in self.steps:
             batch = part_at(batch, step)
         if self.rolled:
-            return map_tensors(lambda t: t.roll(-1, 1) if t.ndim == 3 else t, plain(batch))
+            return map_tensors(lambda t: t.roll(-1, 1) if t.ndim == 3 else t, named_as_dict(batch))
         if self.gathered:
             return {key: part_at(batch, step) for key, step in self.gathered}
-        return batch if isinstance(batch, Tensor) else plain(batch)
+        return batch if isinstance(batch, Tensor) else named_as_dict(batch)
 
     def __str__(self) -> str:
         path = "batch" + "".join(self.steps)
@@ -56,12 +56,12 @@ class Place:
         return f"{{{items}}}" if items else path
 
 
-Found = list[tuple[Place, Any]]
+Found = list[tuple[ViewPath, Any]]
 
 
-def find_layout(batch: Any, *, gathers: bool) -> list[Place]:
+def find_layout(batch: Any, *, gathers: bool) -> list[ViewPath]:
     """Return the paths of the first one or two views. `gathers` keeps tokens with their mask."""
-    found = _find(batch, Place(), gathers)
+    found = _find(batch, ViewPath(), gathers)
     if not found:
         raise UnclearViewsError(
             f"No input was found in a batch of the form {outline(batch)}. Set views= to a "
@@ -70,9 +70,9 @@ def find_layout(batch: Any, *, gathers: bool) -> list[Place]:
     return [place for place, _ in found[:2]]
 
 
-def possible_inputs(batch: Any, place: Place | None = None) -> Iterator[Place]:
+def possible_inputs(batch: Any, place: ViewPath | None = None) -> Iterator[ViewPath]:
     """Yield the path of every part of the batch that a model could take."""
-    place = place or Place()
+    place = place or ViewPath()
     if whole := _as_views(batch, place, gathers=True):
         yield from (each for each, _ in whole if not each.rolled)
     elif isinstance(batch, Tensor):
@@ -82,7 +82,7 @@ def possible_inputs(batch: Any, place: Place | None = None) -> Iterator[Place]:
             yield from possible_inputs(part, place.inside(step))
 
 
-def _find(batch: Any, place: Place, gathers: bool) -> Found:
+def _find(batch: Any, place: ViewPath, gathers: bool) -> Found:
     if whole := _as_views(batch, place, gathers):
         return whole
     parts = {
@@ -91,7 +91,7 @@ def _find(batch: Any, place: Place, gathers: bool) -> Found:
         if not words(step) & _LABEL_WORDS
     }
     found = {step: views for step, views in parts.items() if views}
-    if not isinstance(plain(batch), dict):
+    if not isinstance(named_as_dict(batch), dict):
         return _views_among(list(found.values()))
     named = {step: views for step, views in found.items() if words(step) & _INPUT_WORDS}
     chosen = list((named or found).values())
@@ -100,21 +100,21 @@ def _find(batch: Any, place: Place, gathers: bool) -> Found:
     if not named and len(chosen) > 1 and (unrelated or len(_views_among(chosen)) == 1):
         raise UnclearViewsError(
             "More than one entry of the batch could be the input: "
-            f"{', '.join(map(key_of, found))}. Choose with views=."
+            f"{', '.join(map(last_key, found))}. Choose with views=."
         )
     return _views_among(chosen)
 
 
-def _as_views(batch: Any, place: Place, gathers: bool) -> Found:
+def _as_views(batch: Any, place: ViewPath, gathers: bool) -> Found:
     """Return the batch itself if it is a view, or else the token dicts that its entries form."""
     if isinstance(batch, Tensor) or is_graph(batch):
         return [(place, batch)] if is_graph(batch) or batch.ndim > 1 else []
-    named = plain(batch)
+    named = named_as_dict(batch)
     if isinstance(named, dict) and "input_ids" in named:
-        second = [replace(place, rolled=True)] if texts_in_a_sample(named) else []
+        second = [replace(place, rolled=True)] if texts_per_sample(named) else []
         return [(place, named), *((each, replace(each, steps=()).read(named)) for each in second)]
     groups = _token_groups(entries(batch), by_name=isinstance(named, dict)) if gathers else []
-    here = [Place(gathered=tuple(group.items())) for group in groups]
+    here = [ViewPath(gathered=tuple(group.items())) for group in groups]
     return [(replace(each, steps=place.steps), each.read(batch)) for each in here]
 
 
@@ -127,7 +127,7 @@ def _token_groups(parts: Mapping[str, Any], *, by_name: bool) -> list[dict[str, 
             for (step, ids), (after, mask) in pairs
             if _is_integer(ids) and is_mask(mask) and not is_mask(ids) and ids.shape == mask.shape
         ]
-    groups, steps = [], {key_of(step): step for step in parts}
+    groups, steps = [], {last_key(step): step for step in parts}
     for key in steps:
         for main in (name for name in INPUT_KEYS if name in key):
             before, _, after = key.partition(main)

@@ -36,9 +36,9 @@ from uniformity_monitor._torch.containers import cloned, leaves, map_tensors
 from uniformity_monitor._torch.sparse import bytes_of, components
 
 BATCH_SIZE = 64
-PATIENCE_SECONDS = 300.0
+WORKER_TIMEOUT_SECONDS = 300.0
 """How long a worker may take over one batch before the check is abandoned."""
-HELD_BYTES = 2**28
+CACHE_BYTES = 2**28
 """The most CPU memory that is used to cache a stream's batches."""
 _FINGERPRINT_VALUES = 256
 _BATCHES_IN_A_SAMPLE, _FEWEST_ROWS = 64, 8
@@ -78,14 +78,14 @@ def batched(dataset: Any, rows: int | None) -> Iterable[Any]:
     return data.DataLoader(dataset, batch_size=rows and min(rows, BATCH_SIZE))
 
 
-def scattered(total: int, budget: int) -> list[int]:
+def sample_positions(total: int, budget: int) -> list[int]:
     """Return a fixed random choice of positions, as a sorted set starts with only a few classes."""
     if total <= budget:
         return list(range(total))
     return sorted(np.random.RandomState(0).permutation(total)[:budget].tolist())
 
 
-def scattered_over(sizes: Mapping[int, int], budget: int) -> dict[int, list[int]]:
+def sample_rows_by_batch(sizes: Mapping[int, int], budget: int) -> dict[int, list[int]]:
     """Choose the rows to measure, by batch number. Few batches are used, as each costs a pass."""
     numbers = list(sizes)
     order = [numbers[i] for i in np.random.RandomState(0).permutation(len(numbers))]
@@ -93,7 +93,7 @@ def scattered_over(sizes: Mapping[int, int], budget: int) -> dict[int, list[int]
     read = sorted(order[: max(int(filling), min(_BATCHES_IN_A_SAMPLE, budget // _FEWEST_ROWS))])
     rows = [(number, row) for number in read for row in range(sizes[number])]
     chosen: dict[int, list[int]] = {}
-    for position in scattered(len(rows), budget):
+    for position in sample_positions(len(rows), budget):
         chosen.setdefault(rows[position][0], []).append(rows[position][1])
     return chosen
 
@@ -122,7 +122,7 @@ def index_batches(
         return None
     size = loader.batch_sampler.batch_size
     total = len(indices) - (len(indices) % size if loader.batch_sampler.drop_last else 0)
-    chosen = [indices[position] for position in scattered(total, budget)]
+    chosen = [indices[position] for position in sample_positions(total, budget)]
     return [chosen[start : start + size] for start in range(0, len(chosen), size)]
 
 
@@ -131,7 +131,7 @@ def has_distributed_sampler(loader: Any) -> bool:
     return any(isinstance(getattr(o, "sampler", None), data.DistributedSampler) for o in owners)
 
 
-def samples_run(loader: Any, n_batches: float, ranks: int) -> int | None:
+def count_samples(loader: Any, n_batches: float, ranks: int) -> int | None:
     """Return how many distinct samples a loop of `n_batches` covers over all ranks, if known."""
     if (
         not isinstance(loader, data.DataLoader)
@@ -200,7 +200,7 @@ class IndexReader:
             num_workers=workers,
             worker_init_fn=loader.worker_init_fn,
             multiprocessing_context=loader.multiprocessing_context if workers else None,
-            timeout=(loader.timeout or PATIENCE_SECONDS) if workers else 0,
+            timeout=(loader.timeout or WORKER_TIMEOUT_SECONDS) if workers else 0,
             persistent_workers=loader.persistent_workers,
             pin_memory=loader.pin_memory and torch.cuda.is_available(),
         )
@@ -223,7 +223,7 @@ def first_items(items: Iterable[Any], most: int | None) -> list[Any]:
         return list(islice(iterator, most))
 
 
-def can_be_read_apart(batches: Iterable[Any]) -> bool:
+def can_be_read_independently(batches: Iterable[Any]) -> bool:
     """Return whether a copy gives batches without using the original's iterator or queue."""
     with closing(Copier()) as copier:
         copier(batches)
@@ -241,7 +241,7 @@ _END = object()
 @contextmanager
 def _iterating_a_copy(batches: Iterable[Any]) -> Iterator[Iterator[Any]]:
     """Iterate over a copy, since the user's loop may be half way through the same object."""
-    with closing(Copier(timeout=PATIENCE_SECONDS)) as copier:
+    with closing(Copier(timeout=WORKER_TIMEOUT_SECONDS)) as copier:
         is_a_list = type(batches) in (list, tuple)
         private = batches if is_a_list else copier(batches)
         with _iterating(private, [] if is_a_list else [private], copier) as iterator:
@@ -277,16 +277,16 @@ def _iterating(private: Iterable[Any], used: list[Any], copier: Copier) -> Itera
                 stop_workers(iterator)
 
 
-def apart_from_training(loader: Any) -> data.DataLoader[Any] | None:
+def independent_copy(loader: Any) -> data.DataLoader[Any] | None:
     """Return a copy of a training loader that has no side effects, or None for a stream."""
     if not isinstance(loader, data.DataLoader) or isinstance(loader.dataset, data.IterableDataset):
         return None
     private: data.DataLoader[Any] = Copier(copies_tables=True)(loader)
     has_own_loop = type(loader).__iter__ is not data.DataLoader.__iter__
-    return None if has_own_loop and not can_be_read_apart(private) else private
+    return None if has_own_loop and not can_be_read_independently(private) else private
 
 
-class SteadyStream:
+class CachedStream:
     """Caches a stream's first complete pass if it fits, since later passes may differ."""
 
     def __init__(self, batches: Iterable[Any]) -> None:
@@ -308,7 +308,7 @@ class SteadyStream:
                 if self._cached is None:
                     self._fingerprints.append(fingerprint(batch))
                     size += sum(map(bytes_of, leaves(batch)))
-                    self._may_cache = self._may_cache and size <= HELD_BYTES
+                    self._may_cache = self._may_cache and size <= CACHE_BYTES
                     self._read = (
                         [*self._read, map_tensors(host_copy, batch)] if self._may_cache else []
                     )

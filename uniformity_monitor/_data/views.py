@@ -49,7 +49,7 @@ def mask_of(view: Any) -> Tensor | None:
     return mask if isinstance(mask, Tensor) and mask.ndim == 2 else None
 
 
-def owners_of(view: Any) -> Tensor | None:
+def node_to_graph(view: Any) -> Tensor | None:
     """Return the graph index of each node, if the view is a batch of graphs."""
     owners = getattr(view, "batch", None) if is_graph(view) else None
     return owners if isinstance(owners, Tensor) else None
@@ -61,7 +61,7 @@ def is_mask(tensor: Any) -> bool:
     return matrix and not is_sparse(tensor) and bool(((tensor == 0) | (tensor == 1)).all())
 
 
-def texts_in_a_sample(view: Any) -> int:
+def texts_per_sample(view: Any) -> int:
     """Return k if the tokens are N×k×T (a text, its positive and perhaps a negative), or else 0."""
     ids = view.get("input_ids") if isinstance(view, Mapping) else None
     stacked = isinstance(ids, Tensor) and not ids.is_nested and ids.ndim == 3

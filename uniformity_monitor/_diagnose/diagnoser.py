@@ -19,7 +19,7 @@ from uniformity_monitor._diagnose.probe import SAMPLES, Probe, entry_path
 from uniformity_monitor._diagnose.witness import MOST_STEPS, Step, Witness
 from uniformity_monitor._embed.plan import Plan
 from uniformity_monitor._embed.runner import Runner
-from uniformity_monitor._locate.tape import Tape
+from uniformity_monitor._locate.trace import Trace
 from uniformity_monitor._record.record import Record
 from uniformity_monitor._record.start import Start
 from uniformity_monitor._record.training import TrainedBatch
@@ -42,8 +42,8 @@ class Diagnoser:
         self._calls_in_a_step: Counter[str] = Counter()
         self._has_an_open_alert = self._wants_a_second_look = False
 
-    def on_trace(self, tape: Tape) -> None:
-        own = (call.path for call in tape.calls if call.site[1] == "forward")
+    def on_trace(self, trace: Trace) -> None:
+        own = (call.path for call in trace.calls if call.site[1] == "forward")
         self._calls_in_a_step = Counter(own)
 
     def on_batch_start(

@@ -17,7 +17,7 @@ from uniformity_monitor._data.views import mask_of
 from uniformity_monitor._torch._compat import unwrapped
 from uniformity_monitor._torch.containers import map_tensors, named_tensors, part_at
 from uniformity_monitor._torch.roles import words
-from uniformity_monitor._torch.sharding import whole
+from uniformity_monitor._torch.sharding import full_tensor
 from uniformity_monitor._torch.taps import Hook, Taps
 
 Line = tuple[str, int]
@@ -178,4 +178,4 @@ class _Operations(TorchFunctionMode):
 
 def snapshot(value: Any) -> Any:
     """Copy the tensors in a module's output, since an in-place activation may overwrite them."""
-    return map_tensors(lambda tensor: whole(detached(tensor)).clone(), value)
+    return map_tensors(lambda tensor: full_tensor(detached(tensor)).clone(), value)

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from uniformity_monitor._core import devices
 from uniformity_monitor._data.batch import Batch
-from uniformity_monitor._data.inputs import InputHashes
+from uniformity_monitor._data.input_hashes import InputHashes
 from uniformity_monitor._embed.embedder import Embedded, Embedder, Unpooled, truncated_names
 from uniformity_monitor._measure.parts.tokens import PLACES, token_sums
 from uniformity_monitor._measure.samples import padded

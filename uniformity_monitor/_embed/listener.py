@@ -14,7 +14,7 @@ from uniformity_monitor._embed.layer import Layer
 from uniformity_monitor._isolation.isolated import without_autograd
 from uniformity_monitor._torch._compat import in_backward_pass
 from uniformity_monitor._torch.containers import map_tensors
-from uniformity_monitor._torch.sharding import whole
+from uniformity_monitor._torch.sharding import full_tensor
 from uniformity_monitor._torch.taps import Hook, Taps
 
 OnOutput = Callable[[Layer, Any, Any], None]
@@ -78,4 +78,4 @@ class LayerListener:
 
 
 def _readable(tensor: torch.Tensor) -> torch.Tensor:
-    return whole(tensor.detach())
+    return full_tensor(tensor.detach())

@@ -8,10 +8,10 @@ from torch import Tensor
 
 from uniformity_monitor._core import devices
 from uniformity_monitor._core.errors import SetupError, UnsettledError, blamed_on
-from uniformity_monitor._data.views import count_rows, mask_of, owners_of, texts_in_a_sample
+from uniformity_monitor._data.views import count_rows, mask_of, node_to_graph, texts_per_sample
 from uniformity_monitor._embed.layer import Layer
 from uniformity_monitor._settings import Pool
-from uniformity_monitor._torch.containers import map_tensors, outline, plain
+from uniformity_monitor._torch.containers import map_tensors, named_as_dict, outline
 
 _EMBEDDING_KEYS = (
     *("z", "projection", "projections", "proj", "embedding", "embeddings", "emb"),
@@ -42,7 +42,7 @@ def to_rows(
             rows, notes = pool(given), ["pool="]
     else:
         tensor, picked = pick(output, layer, pool)
-        if texts_in_a_sample(view) and is_float(tensor):
+        if texts_per_sample(view) and is_float(tensor):
             tensor, view = _of_first_texts(tensor, view)
         tensor = with_features_last(tensor, layer)
         if layer.arrangement and is_float(tensor) and view is not None:
@@ -91,7 +91,7 @@ def kept_rows(rows: Tensor, keep: slice | list[int]) -> Tensor:
 
 
 def _of_first_texts(tensor: Tensor, view: Any) -> tuple[Tensor, Any]:
-    samples, texts = count_rows(view), texts_in_a_sample(view)
+    samples, texts = count_rows(view), texts_per_sample(view)
     first = map_tensors(lambda part: part[:, 0] if part.ndim == 3 else part, view)
     if len(tensor) == samples * texts:
         return tensor[::texts], first
@@ -105,7 +105,7 @@ class RowCountError(RuntimeError):
 def items_of(output: Any) -> dict[str, Any]:
     """The entries of a tuple, dict or dataclass, by what goes in the brackets of `layers=`."""
     by_index = dict(enumerate(output)) if isinstance(output, list | tuple) else {}
-    named = plain(output) if isinstance(plain(output), dict) else {}
+    named = named_as_dict(output) if isinstance(named_as_dict(output), dict) else {}
     return {str(key): value for key, value in (by_index | named).items()}
 
 
@@ -223,7 +223,7 @@ def real_tokens(tokens: Tensor, view: Any) -> Tensor | None:
 
 
 def is_by_node(tensor: Any, view: Any) -> bool:
-    owners = owners_of(view)
+    owners = node_to_graph(view)
     is_matrix = owners is not None and is_float(tensor) and tensor.ndim == 2
     return is_matrix and len(tensor) == len(view.batch) != count_rows(view)
 

@@ -10,7 +10,7 @@ from uniformity_monitor._embed.route_steps import (
     Slot,
     Step,
 )
-from uniformity_monitor._torch.containers import key_of
+from uniformity_monitor._torch.containers import last_key
 from uniformity_monitor._torch.taps import CALL
 
 _LONGEST = 120
@@ -38,7 +38,7 @@ def _call(step: ModuleCall, texts: dict[int, str]) -> str:
         name = f"{step.path}.{step.method}".lstrip(".")
     args, kwargs = step.arguments
     given = [_argument(each, texts) for each in args]
-    spread = [key for key, each in kwargs.items() if key == key_of(_argument(each, texts))]
+    spread = [key for key, each in kwargs.items() if key == last_key(_argument(each, texts))]
     given += ["**x"] if spread else []
     named = {k: each for k, each in kwargs.items() if isinstance(each, Slot) and k not in spread}
     given += [f"{key}={_argument(each, texts)}" for key, each in named.items()]

@@ -112,7 +112,7 @@ class Runner:
         context = RouteContext(modules, self.device, self.users_route, may_stop=root is None)
         masks: dict[str, list[Tensor]] = {}
         for layer in layers if self.settings.pair else ():
-            owners = [modules[path] for path in roles.owners(layer.path) if layer.path]
+            owners = [modules[path] for path in roles.ancestor_paths(layer.path) if layer.path]
             hooks = [*hooks, *mask_hooks(owners, masks.setdefault(layer.name, []))]
         with self.limit.running(view), self.runtime.context(), Taps(hooks), ExitStack() as stack:
             if self.autocast:

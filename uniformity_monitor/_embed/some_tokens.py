@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from uniformity_monitor._core.errors import SetupError
-from uniformity_monitor._data.views import count_rows, texts_in_a_sample
+from uniformity_monitor._data.views import count_rows, texts_per_sample
 from uniformity_monitor._embed import outputs
 from uniformity_monitor._embed.layer import Layer
 from uniformity_monitor._measure.parts.tokens import PLACES
@@ -26,7 +26,7 @@ def some_tokens(
     # A function of the user's may pool an output of which no entry could be chosen.
     with suppress(SetupError):
         tensor = outputs.pick(output, layer, None if callable(pool) else pool)[0]
-    if not outputs.is_float(tensor) or texts_in_a_sample(view):
+    if not outputs.is_float(tensor) or texts_per_sample(view):
         return None
     tokens = _taken(outputs.with_features_last(tensor, layer), layer, view, pool == "each")
     return None if tokens is None else outputs.kept_rows(tokens, keep)

@@ -1,4 +1,4 @@
-"""What the first training step showed. It outlasts the tape, and serves a later test too."""
+"""What the first training step showed. It outlasts the trace, and serves a later test too."""
 
 import pickle
 from collections.abc import Iterable, Mapping
@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 from torch import Tensor
 
-from uniformity_monitor._data.layout import Place
+from uniformity_monitor._data.layout import ViewPath
 from uniformity_monitor._embed.layer import Layer
 from uniformity_monitor._embed.route_steps import Entry
 from uniformity_monitor._embed.traced_route import CutRoute
@@ -50,7 +50,7 @@ class Located:
 class StepRoutes:
     located: Mapping[str, Located] = field(default_factory=dict)
     """For each layer that the step ran."""
-    layout: list[Place] | None = None
+    layout: list[ViewPath] | None = None
     """Where a batch keeps what the routes take, if that is not in its usual views."""
     has_twins: bool = False
     """Whether training ran each sample twice as it was, so that only dropout makes its views."""

@@ -12,18 +12,18 @@ from typing import Any
 
 from torch import Tensor
 
-from uniformity_monitor._data.layout import Place
+from uniformity_monitor._data.layout import ViewPath
 from uniformity_monitor._data.views import is_mask
 from uniformity_monitor._embed.route_steps import Entry
+from uniformity_monitor._locate.comparison import is_index, look_alike
 from uniformity_monitor._locate.layers import tower_words
-from uniformity_monitor._locate.likeness import is_index, look_alike
-from uniformity_monitor._locate.tape import Tape, Value
+from uniformity_monitor._locate.trace import Trace, Value
 from uniformity_monitor._torch import roles
 from uniformity_monitor._torch.containers import (
     is_graph,
     is_input,
     is_texts,
-    key_of,
+    last_key,
     map_parts,
     map_tensors,
     named_inputs,
@@ -31,7 +31,7 @@ from uniformity_monitor._torch.containers import (
 
 
 @dataclass(frozen=True)
-class Offer:
+class BatchViews:
     """A batch as it was loaded, and the views that its layout or the user's `views=` give."""
 
     raw: Any
@@ -61,14 +61,14 @@ class Binding:
     """The views of the step's own batch, if it can be read as the held-out batch is."""
     rebuilt_view: Any
     """The held-out view, with the step's tensors in place of its own."""
-    layout: list[Place] | None = None
+    layout: list[ViewPath] | None = None
     is_doubtful: bool = False
     second_view: Any = None
     """The held-out view that a check would pair with the first."""
 
 
 def bind_to_view(
-    starts: StartValues, tape: Tape, step: Offer | None, held: Offer
+    starts: StartValues, trace: Trace, step: BatchViews | None, held: BatchViews
 ) -> Iterator[Binding]:
     """Yield a binding to the first held-out view, which stands for each of training's views."""
     if not held.views:
@@ -87,14 +87,14 @@ def bind_to_view(
         is_elsewhere = value.in_batch and is_a_selection and key is None
         is_a_further_view = value.is_float and value.ndim > 1 and len(parts) == 1
         options = {k: part for k, part in parts.items() if _fits(part, data)}
-        if same_name := [k for k in parts if k and key_of(k) in _names(value, tape)]:
+        if same_name := [k for k in parts if k and last_key(k) in _names(value, trace)]:
             options = {k: parts[k] for k in same_name if _fits(parts[k], data, is_known=True)}
         elif not is_a_further_view:
             may_guess = value in starts.needed and not is_elsewhere
             is_free = (k for k in options if k not in keys.values() or len(parts) == 1)
             options = {k: options[k] for k in is_free if may_guess}
         if options:
-            keys[value], has_rival = _best_match(value, data, options, tape)
+            keys[value], has_rival = _best_match(value, data, options, trace)
             is_doubtful |= has_rival and value in starts.needed
     given = [
         each
@@ -105,7 +105,7 @@ def bind_to_view(
 
 
 def bind_to_entries(
-    starts: StartValues, tape: Tape, step: Offer | None, held: Offer
+    starts: StartValues, trace: Trace, step: BatchViews | None, held: BatchViews
 ) -> Iterator[Binding]:
     """Yield bindings to a new view, made of whichever entries of the batch the route needs."""
     parts, places, is_doubtful = named_inputs(held.raw), dict[Value, str](), False
@@ -116,11 +116,11 @@ def bind_to_entries(
         elif options := {
             k: p for k, p in parts.items() if k not in places.values() and _fits(p, data)
         }:
-            places[value], has_rival = _best_match(value, data, options, tape)
+            places[value], has_rival = _best_match(value, data, options, trace)
             is_doubtful |= has_rival
     if not places:
         return
-    names = _gathered_names(places, tape)
+    names = _gathered_names(places, trace)
     first = _place(names, list(places.values()))
     second = _second_view(places, starts.second_pass, parts)
     keys = {
@@ -140,7 +140,7 @@ def _binding(
     starts: StartValues,
     views: list[Any],
     given: list[Any],
-    layout: list[Place] | None,
+    layout: list[ViewPath] | None,
     *,
     is_doubtful: bool,
 ) -> Binding:
@@ -209,11 +209,11 @@ def _entry(key: str, part: Any, data: Any) -> Entry:
 
 
 def _best_match(
-    value: Value, data: Any, options: Mapping[str, Any], tape: Tape
+    value: Value, data: Any, options: Mapping[str, Any], trace: Trace
 ) -> tuple[str, bool]:
     """Return the key of the first best-matching option, and whether another is as good."""
-    names = _names(value, tape)
-    users = [call.path for call in tape.calls_given(value)]
+    names = _names(value, trace)
+    users = [call.path for call in trace.calls_taking(value)]
     words = tower_words(" ".join([*names, *users])) | roles.words(" ".join(names))
 
     def score(key: str) -> tuple[bool, int, bool, bool, bool]:
@@ -222,7 +222,7 @@ def _best_match(
         is_same_shape = _trailing(part) == _trailing(data)
         shared = words & (tower_words(key) | roles.words(key))
         return (
-            key_of(key) in names,
+            last_key(key) in names,
             len(shared),
             is_same_type,
             is_same_shape,
@@ -238,26 +238,26 @@ def _trailing(part: Any) -> tuple[int, ...] | None:
     return tuple(part.shape[1:]) if is_dense else None
 
 
-def _names(value: Value, tape: Tape) -> list[str]:
+def _names(value: Value, trace: Trace) -> list[str]:
     """Return the value's key in the batch, and the names of the parameters that took it."""
-    calls = tape.calls_given(value)
+    calls = trace.calls_taking(value)
     given_as = [name for call in calls for name, each in call.inputs.items() if each is value]
     own = [value.key] if value.is_input else []
-    return [name for name in map(key_of, [*own, *given_as]) if name.isidentifier()]
+    return [name for name in map(last_key, [*own, *given_as]) if name.isidentifier()]
 
 
-def _gathered_names(places: Mapping[Value, str], tape: Tape) -> list[str]:
+def _gathered_names(places: Mapping[Value, str], trace: Trace) -> list[str]:
     names: list[str] = []
     for value, key in places.items():
-        options = [key_of(key), *_names(value, tape), f"entry_{len(names)}"]
+        options = [last_key(key), *_names(value, trace), f"entry_{len(names)}"]
         names.append(next(name for name in options if name.isidentifier() and name not in names))
     return names
 
 
-def _place(names: list[str], keys: list[str]) -> Place:
+def _place(names: list[str], keys: list[str]) -> ViewPath:
     if len(keys) == 1:
-        return Place((keys[0],))
-    return Place(gathered=tuple(zip(names, keys, strict=True)))
+        return ViewPath((keys[0],))
+    return ViewPath(gathered=tuple(zip(names, keys, strict=True)))
 
 
 def _second_view(

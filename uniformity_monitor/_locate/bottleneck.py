@@ -5,7 +5,7 @@ from itertools import dropwhile, pairwise, takewhile
 
 from uniformity_monitor._locate.features import feature_path
 from uniformity_monitor._locate.operations import SUMS, without_noise
-from uniformity_monitor._locate.tape import Op, Value, inputs_of, lineage, maps_in
+from uniformity_monitor._locate.trace import Node, Value, ancestors, inputs_of, weighted_nodes
 from uniformity_monitor._torch import roles
 
 _ROUNDINGS = frozenset({"round", "floor", "sign"})
@@ -15,7 +15,7 @@ _MAX_MATRICES_IN_CODE = 2
 
 def bottleneck(last: Value) -> Value:
     """Return the code, given `last`, the input of the decoder's last weight matrix."""
-    values = _of_the_main_input(lineage([last], _encoded_parents))
+    values = _of_the_main_input(ancestors([last], _encoded_parents))
     learnt = [each for each in _chokepoints(values) if each.is_float and not _is_only_masked(each)]
     chokepoints = _between_encoder_and_decoder(learnt or [last], values)
     if any(map(_is_only_masked, values)) and (trunk := _first_trunk(learnt)):
@@ -41,7 +41,7 @@ def _of_the_main_input(values: list[Value]) -> list[Value]:
     """Drop the values that only condition the decoder, such as a label's embedding."""
     main = max(inputs_of(values[-1]), key=lambda each: each.size)
     fed = {main}
-    for value in lineage(values[-1:]):
+    for value in ancestors(values[-1:]):
         if not fed.isdisjoint(value.parents):
             fed.add(value)
     return [each for each in values if each in fed] or values
@@ -66,11 +66,13 @@ def _is_only_masked(value: Value) -> bool:
 def _first_trunk(chokepoints: list[Value]) -> list[Value]:
     """Return the first run of residual blocks. A masked model's decoder may be narrower."""
     stream = list(dropwhile(lambda each: not _ends_a_block(each), chokepoints))
-    return list(takewhile(lambda v: v.size == stream[0].size and not any(maps_in([v])), stream))
+    return list(
+        takewhile(lambda v: v.size == stream[0].size and not any(weighted_nodes([v])), stream)
+    )
 
 
 def _ends_a_block(value: Value) -> bool:
-    is_a_sum = value.op is not None and value.op.name in SUMS
+    is_a_sum = value.node is not None and value.node.name in SUMS
     return is_a_sum and sum(parent.is_encoded for parent in value.parents) > 1
 
 
@@ -79,7 +81,7 @@ def _between_encoder_and_decoder(chokepoints: list[Value], values: list[Value]) 
 
     A decoder may begin by narrowing, and an encoder may be at its narrowest half way.
     """
-    calls = {call for op in maps_in(values) for call in op.calls()}
+    calls = {call for node in weighted_nodes(values) for call in node.calls()}
     decoders = [call.start for call in calls if "decoder" in call.words]
     if not decoders:
         return chokepoints
@@ -93,11 +95,13 @@ def _between_encoder_and_decoder(chokepoints: list[Value], values: list[Value]) 
 def _discrete(values: list[Value]) -> set[Value]:
     found: set[Value] = set()
     for value in values:
-        rounds = value.op is not None and value.op.name in _ROUNDINGS
+        rounds = value.node is not None and value.node.name in _ROUNDINGS
         if rounds or not value.is_float or not found.isdisjoint(value.parents):
             found.add(value)
     return found
 
 
-def _matrices_between(first: Value, last: Value, values: list[Value]) -> list[Op]:
-    return list(maps_in(each for each in values if first.number < each.number <= last.number))
+def _matrices_between(first: Value, last: Value, values: list[Value]) -> list[Node]:
+    return list(
+        weighted_nodes(each for each in values if first.number < each.number <= last.number)
+    )

@@ -12,7 +12,7 @@ from uniformity_monitor._embed.plan import Plan
 from uniformity_monitor._embed.route import FunctionRoute
 from uniformity_monitor._embed.runner import Runner
 from uniformity_monitor._embed.step_routes import Located, StepRoutes
-from uniformity_monitor._locate import likeness
+from uniformity_monitor._locate import comparison
 from uniformity_monitor._sets.eval_set import Sets
 from uniformity_monitor._torch.containers import outline
 
@@ -88,8 +88,8 @@ def mismatches(traced: StepRoutes, routed: Mapping[str, RoutedLayer], view: Any)
             return f"training's route cannot take the held-out view, {outline(view)}"
         for expected in located.expected:
             with suppress(KeyError):
-                moments = likeness.moments_of(expected.entry.read(view))
-                if gap := likeness.gap(expected.moments, moments):
+                moments = comparison.row_moments(expected.entry.read(view))
+                if gap := comparison.describe_mismatch(expected.moments, moments):
                     return f"{expected.place} {gap}"
         return ""
 

@@ -3,7 +3,7 @@
 from itertools import pairwise
 
 from uniformity_monitor._locate import operations
-from uniformity_monitor._locate.tape import Call, Op, Tape, Value
+from uniformity_monitor._locate.trace import Call, Node, Trace, Value
 
 _SLICES = frozenset({"getitem", "narrow", "chunk", "split"})
 _REARRANGEMENTS = (
@@ -14,14 +14,16 @@ _REARRANGEMENTS = (
 def feature_path(value: Value) -> list[Value]:
     """Return the values from the last weight matrix to this one, by the widest, latest operand."""
     chain = [value]
-    while (op := chain[-1].op) and (op.matrix is None or not op.is_own):
-        encoded = [each for each in op.inputs if each.is_encoded and each.is_float]
+    while (node := chain[-1].node) and (node.weight_shape is None or not node.is_in_model):
+        encoded = [each for each in node.inputs if each.is_encoded and each.is_float]
         if not encoded:
             break
-        encoded = encoded[:1] if op.name == operations.SAME else encoded
+        encoded = encoded[:1] if node.name == operations.SAME else encoded
         # Of views that are joined, the first is the one that a check measures.
-        order = -1 if op.name in operations.JOINS or op.name == "stack" else 1
-        if op.name in operations.JOINS and all(v.shape[1:] == chain[-1].shape[1:] for v in encoded):
+        order = -1 if node.name in operations.JOINS or node.name == "stack" else 1
+        if node.name in operations.JOINS and all(
+            v.shape[1:] == chain[-1].shape[1:] for v in encoded
+        ):
             # Many small crops together have more rows than the large ones.
             chain.append(max(encoded, key=lambda v: (v.has_gradient, -v.number)))
         else:
@@ -36,28 +38,28 @@ def feature_path(value: Value) -> list[Value]:
 
 def output_feature_axis(output: Value) -> int:
     """Return the feature axis of a weighted node's output: 1 for convolutions, else the last."""
-    op = output.op
-    is_untraced_map = op is not None and op.name == operations.UNTRACED and output.ndim > 3
-    return 1 if is_untraced_map or (op and op.name.startswith("conv")) else output.ndim - 1
+    node = output.node
+    is_untraced_map = node is not None and node.name == operations.UNTRACED and output.ndim > 3
+    return 1 if is_untraced_map or (node and node.name.startswith("conv")) else output.ndim - 1
 
 
 def axis_after(value: Value, operand: Value, axis: int) -> int | None:
     """Return the axis of the value that holds the operand's features, or None if it is reduced."""
-    op, width = value.op, operand.shape[axis]
-    if op is None or value.ndim < 2 or not value.is_float or op.name in operations.DISTANCES:
+    node, width = value.node, operand.shape[axis]
+    if node is None or value.ndim < 2 or not value.is_float or node.name in operations.DISTANCES:
         return None
-    if op.name in operations.REDUCTIONS and len(op.inputs) == 1:
-        return _after_a_reduction(op, value, operand, axis)
-    if op.name in operations.MATRIX_PRODUCTS:
-        is_right = operand is op.inputs[-1] and operand is not op.inputs[-2]
+    if node.name in operations.REDUCTIONS and len(node.inputs) == 1:
+        return _after_a_reduction(node, value, operand, axis)
+    if node.name in operations.MATRIX_PRODUCTS:
+        is_right = operand is node.inputs[-1] and operand is not node.inputs[-2]
         return value.ndim - 1 if is_right and axis == operand.ndim - 1 else None
-    if op.name in operations.TRANSPOSES and (order := _axis_order(op, operand.ndim)):
+    if node.name in operations.TRANSPOSES and (order := _axis_order(node, operand.ndim)):
         return order.index(axis)
     same_place = axis if axis < operand.ndim - 1 else value.ndim - 1
     places = [place for place in range(1, value.ndim) if value.shape[place] == width]
-    if op.name in operations.PRODUCTS:
+    if node.name in operations.PRODUCTS:
         return same_place if same_place in places and value.shape[0] != width else None
-    if value.shape == operand.shape or (op.name in _SLICES and value.ndim == operand.ndim):
+    if value.shape == operand.shape or (node.name in _SLICES and value.ndim == operand.ndim):
         return axis
     # Unflattened rows become a feature map, or else tokens.
     usual = 1 if operand.ndim == 2 and value.ndim > 3 else value.ndim - 1
@@ -75,15 +77,15 @@ def feature_axis(value: Value) -> int | None:
     return -1 if value.ndim > 3 and axis == value.ndim - 1 else None
 
 
-def embedding_on(chain: list[Value], tape: Tape) -> Value:
+def embedding_on(chain: list[Value], trace: Trace) -> Value:
     """Return the last value on the path that does more to a sample's features than rescale them."""
     best, unsplit = chain[0], None
     for before, value in pairwise(chain):
-        op = value.op
-        assert op is not None
-        if op.name == operations.UNTRACED or op.matrix is not None:
+        node = value.node
+        assert node is not None
+        if node.name == operations.UNTRACED or node.weight_shape is not None:
             break
-        if op.name.startswith(operations.SCATTERS):
+        if node.name.startswith(operations.SCATTERS):
             best = value
         elif best.ndim == 2 and _splits_the_features(value, best):
             best, unsplit = value, best
@@ -91,28 +93,30 @@ def embedding_on(chain: list[Value], tape: Tape) -> Value:
             if (
                 value.ndim != 2
                 or value.shape[0] != best.shape[0]
-                or op.name in operations.TRANSPOSES
+                or node.name in operations.TRANSPOSES
             ):
                 break
             is_returned = any(
-                _is_a_module_with(c, chain[0]) for c in tape.returned_by.get(value, ())
+                _is_a_module_with(c, chain[0]) for c in trace.returned_by.get(value, ())
             )
             best = value if is_returned or not is_neutral(value, before) else best
         elif picks_tokens(value, before):
             break
-        elif value.ndim == 2 or not (is_neutral(value, before) or op.name in operations.TRANSPOSES):
+        elif value.ndim == 2 or not (
+            is_neutral(value, before) or node.name in operations.TRANSPOSES
+        ):
             best = value
     return unsplit if unsplit and best.ndim > 2 else best
 
 
 def _splits_the_features(value: Value, flat: Value) -> bool:
     """Return whether the value reshapes flat rows into tokens or a map, perhaps for pooling."""
-    is_reshaped = value.op is not None and value.op.name in operations.RESHAPES
+    is_reshaped = value.node is not None and value.node.name in operations.RESHAPES
     is_split = value.ndim > 2 and flat.shape[1] not in value.shape[1:]
     return is_reshaped and is_split and value.shape[0] == flat.shape[0]
 
 
-def head_input(value: Value, head: Op | None = None) -> Value:
+def head_input(value: Value, head: Node | None = None) -> Value:
     """Return a head's input before any noise, selection of rows or tokens, or rescaling inside."""
     while len(chain := feature_path(value)) > 1:
         before = chain[-2]
@@ -130,36 +134,43 @@ def head_input(value: Value, head: Op | None = None) -> Value:
 def with_all_frames(value: Value) -> Value:
     """Return the rows of all frames, if the value selects among frames encoded one by one."""
     for before, after in reversed(list(pairwise(feature_path(value)))):
-        assert after.op is not None
-        if after.op.name == "stack" and after.shape[-1:] == before.shape[-1:]:
+        assert after.node is not None
+        if after.node.name == "stack" and after.shape[-1:] == before.shape[-1:]:
             return after if after.shape[0] == before.shape[0] else value
-        if after.op.name not in _REARRANGEMENTS or after.shape[-1:] != before.shape[-1:]:
+        if after.node.name not in _REARRANGEMENTS or after.shape[-1:] != before.shape[-1:]:
             break
-        if after.op.name in operations.RESHAPES and after.shape[2:] == before.shape[1:]:
+        if after.node.name in operations.RESHAPES and after.shape[2:] == before.shape[1:]:
             return before if 1 not in after.shape[:2] else value
     return value
 
 
 def with_all_tokens(value: Value) -> Value:
     """Return the operand, if the value is only a slice of the operand's tokens."""
-    if value.ndim != 3 or value.op is None or value.op.name not in _SLICES or feature_axis(value):
+    if (
+        value.ndim != 3
+        or value.node is None
+        or value.node.name not in _SLICES
+        or feature_axis(value)
+    ):
         return value
     before = value.parents[0]
     return before if before.ndim == 3 and before.shape[::2] == value.shape[::2] else value
 
 
-def without_positions(value: Value, tape: Tape) -> Value:
+def without_positions(value: Value, trace: Trace) -> Value:
     """Return the encoder's tokens, if the value only adds a position embedding to them."""
     has_positions = False
     for before, after in reversed(list(pairwise(feature_path(value)))):
-        assert after.op is not None
-        others = [each for each in after.op.inputs if each is not before]
-        is_an_offset = after.op.name in operations.SUMS and not any(v.of_samples for v in others)
+        assert after.node is not None
+        others = [each for each in after.node.inputs if each is not before]
+        is_an_offset = after.node.name in operations.SUMS and not any(
+            v.from_samples for v in others
+        )
         if after.shape != before.shape or not (is_an_offset or is_neutral(after, before)):
             break
         # A bias is the same for all tokens.
         has_positions |= is_an_offset and any(sum(n > 1 for n in v.shape) > 1 for v in others)
-        if has_positions and before in tape.returned_by:
+        if has_positions and before in trace.returned_by:
             return before
     return value
 
@@ -182,18 +193,22 @@ def has_row_per_token(value: Value) -> bool:
 
 def is_neutral(value: Value, before: Value) -> bool:
     """Return whether the value's node only copies, rescales, centres or truncates."""
-    op = value.op
-    if op is None:
+    node = value.node
+    if node is None:
         return False
-    if op.name in operations.COPIES or op.name in operations.RESHAPES or op.name == "normalize":
+    if (
+        node.name in operations.COPIES
+        or node.name in operations.RESHAPES
+        or node.name == "normalize"
+    ):
         return True
-    if op.name in operations.SUMS or op.name in operations.SCALINGS:
-        others = [each for each in op.inputs if each is not before]
+    if node.name in operations.SUMS or node.name in operations.SCALINGS:
+        others = [each for each in node.inputs if each is not before]
         return all(
             v.size == 1 or (v.is_encoded and _size_before_broadcast(v) < before.size)
             for v in others
         )
-    return "dropout" in op.name or (op.name in _SLICES and value.ndim == before.ndim)
+    return "dropout" in node.name or (node.name in _SLICES and value.ndim == before.ndim)
 
 
 def _is_a_module_with(call: Call, value: Value) -> bool:
@@ -202,13 +217,13 @@ def _is_a_module_with(call: Call, value: Value) -> bool:
 
 def _size_before_broadcast(value: Value) -> int:
     """Return the value's number of elements before broadcasting."""
-    is_broadcast = value.op is not None and value.op.name.startswith(("expand", "broadcast"))
+    is_broadcast = value.node is not None and value.node.name.startswith(("expand", "broadcast"))
     return value.parents[0].size if is_broadcast and value.parents else value.size
 
 
-def _after_a_reduction(op: Op, value: Value, operand: Value, axis: int) -> int | None:
-    place = 2 if "norm" in op.name else 1
-    dims = operations.argument(op, "dim", place, op.arguments[1].get("axis"))
+def _after_a_reduction(node: Node, value: Value, operand: Value, axis: int) -> int | None:
+    place = 2 if "norm" in node.name else 1
+    dims = operations.argument(node, "dim", place, node.arguments[1].get("axis"))
     dims = [dims] if isinstance(dims, int) else dims
     if not isinstance(dims, list | tuple) or axis in [dim % operand.ndim for dim in dims]:
         return None
@@ -217,20 +232,20 @@ def _after_a_reduction(op: Op, value: Value, operand: Value, axis: int) -> int |
     return axis - sum(dim % operand.ndim < axis for dim in dims)
 
 
-def _axis_order(op: Op, ndim: int) -> list[int]:
+def _axis_order(node: Node, ndim: int) -> list[int]:
     """Return the operand's axes in their new order, or [] if the arguments do not tell."""
-    given = list(op.arguments[0][1:])
+    given = list(node.arguments[0][1:])
     given = list(given[0]) if given and isinstance(given[0], list | tuple) else given
-    if op.name in ("T", "t", "mT"):
+    if node.name in ("T", "t", "mT"):
         given = [-2, -1]
     if not given or not all(isinstance(each, int) for each in given):
         return []
     axes, order = [each % ndim for each in given], list(range(ndim))
-    if op.name == "permute":
+    if node.name == "permute":
         return axes
     if len(axes) != 2:
         return []
-    if op.name == "movedim":
+    if node.name == "movedim":
         order.insert(axes[1], order.pop(axes[0]))
     else:
         order[axes[0]], order[axes[1]] = order[axes[1]], order[axes[0]]

@@ -14,19 +14,19 @@ from torch import Tensor
 from uniformity_monitor._core.devices import is_away
 from uniformity_monitor._embed.route_steps import Entry
 from uniformity_monitor._embed.step_routes import Expected
-from uniformity_monitor._locate import likeness, operations
+from uniformity_monitor._locate import comparison, operations
 from uniformity_monitor._locate.binding import (
+    BatchViews,
     Binding,
-    Offer,
     StartValues,
     bind_to_entries,
     bind_to_view,
 )
-from uniformity_monitor._locate.cut import Cut
 from uniformity_monitor._locate.other_passes import second_pass
 from uniformity_monitor._locate.reference import Reference, entry_values
-from uniformity_monitor._locate.tape import Tape, Value, lineage
+from uniformity_monitor._locate.slicing import TraceSlice
 from uniformity_monitor._locate.targets import Target
+from uniformity_monitor._locate.trace import Trace, Value, ancestors
 from uniformity_monitor._locate.trials import Trials
 
 _OTHER_VIEWS = "views= gives other values than the step gives the model"
@@ -34,8 +34,8 @@ _OTHER_VIEWS = "views= gives other values than the step gives the model"
 
 @dataclass(frozen=True)
 class Batches:
-    held_out: Offer
-    step: Offer | None
+    held_out: BatchViews
+    step: BatchViews | None
     """The step's batch. It is None in a plain loop, where only the model's arguments are seen."""
     has_users_views: bool
     may_gather: bool
@@ -65,10 +65,10 @@ class Feeds:
     def __iter__(self) -> Iterator[Feed]:
         """Iterate over the feeds, exchanging data between ranks at each. Call on every rank."""
         # A random number that Python code draws shows in no node.
-        cut = self.reference.run.cut
-        first_call = min((call.start for call in cut.calls), default=0)
+        trace_slice = self.reference.run.trace_slice
+        first_call = min((call.start for call in trace_slice.calls), default=0)
         is_drawn_in_python = self.trials.agree(
-            self.trials.tape.first_draw <= first_call and _computes_on_inputs(cut)
+            self.trials.trace.first_python_draw <= first_call and _computes_on_inputs(trace_slice)
         )
         ways = [self._from_the_inputs(), self._from_the_networks(is_drawn_in_python)]
         return chain.from_iterable(ways[::-1] if is_drawn_in_python else ways)
@@ -100,29 +100,40 @@ class Feeds:
 
     def _bindings(self, starts: StartValues) -> Iterator[Binding]:
         batches = self.batches
-        given = starts, self.trials.tape, batches.step, batches.held_out
+        given = starts, self.trials.trace, batches.step, batches.held_out
         own = bind_to_entries(*given) if batches.may_gather else iter(())
         usual = bind_to_view(*given)
         is_misread = self.has_towers and len(batches.held_out.views) > 1
         return chain(own, usual) if is_misread else chain(usual, own)
 
     def _starts(self, entries: dict[Value, Any]) -> StartValues:
-        tape, scissors = self.trials.tape, self.reference.run.scissors
-        once = replace(scissors, given=entries, keeps_rows=False)
-        cut = Cut(tape, self.targets, once)
-        whole = self.reference.run.cut
+        trace, options = self.trials.trace, self.reference.run.options
+        once = replace(options, given=entries, keeps_rows=False)
+        trace_slice = TraceSlice(trace, self.targets, once)
+        whole = self.reference.run.trace_slice
         passed = [v for v in whole.values if v.is_input]
-        used = [v for v in passed if v in cut.needed or (v in cut.read and v in cut.values)]
-        data = {**entries, **{value: value.held for value in [*passed, *_inputs_in(cut)]}}
-        needed = [*entries, *used, *_inputs_in(cut)]
-        by_layer = [v for target in self.targets for v in lineage([target.value]) if v in needed]
+        used = [
+            v
+            for v in passed
+            if v in trace_slice.needed or (v in trace_slice.read and v in trace_slice.values)
+        ]
+        data = {
+            **entries,
+            **{value: value.contents for value in [*passed, *_inputs_in(trace_slice)]},
+        }
+        needed = [*entries, *used, *_inputs_in(trace_slice)]
+        by_layer = [v for target in self.targets for v in ancestors([target.value]) if v in needed]
         ordered = list(dict.fromkeys([*by_layer, *needed]))
         device = self.trials.runner.device
         on_host = (
             v for v, held in data.items() if isinstance(held, Tensor) and is_away(held, device)
         )
-        second = second_pass(self.targets[0], tape)
-        own = Cut(tape, self.targets, replace(once, given={})).needed if entries else cut.needed
+        second = second_pass(self.targets[0], trace)
+        own = (
+            TraceSlice(trace, self.targets, replace(once, given={})).needed
+            if entries
+            else trace_slice.needed
+        )
         # In multi-crop training, the large crops share one call and the small ones another.
         joined = [v for v in passed if second and v in whole.needed and v not in own]
         return StartValues(data, ordered, [*joined, *second], frozenset(on_host))
@@ -132,42 +143,48 @@ class Feeds:
         if value not in binding.entries:
             return ""
         ours = binding.entries[value].read(binding.held_out)
-        gap = likeness.gap(likeness.moments_of(data), likeness.moments_of(ours))
-        own = gap and f"{_describe_input(value, self.trials.tape)} {gap}"
+        gap = comparison.describe_mismatch(
+            comparison.row_moments(data), comparison.row_moments(ours)
+        )
+        own = gap and f"{_describe_input(value, self.trials.trace)} {gap}"
         return next(filter(None, self.trials.meeting.gather("gap", own)), "")
 
 
-def _computes_on_inputs(cut: Cut) -> bool:
+def _computes_on_inputs(trace_slice: TraceSlice) -> bool:
     """Return whether the step does more than join its inputs, and so could be augmenting them."""
-    prepared = (v.op for v in cut.needed if v.op and v.of_samples and not v.is_encoded)
-    return any(op.name not in operations.JOINS | operations.COPIES for op in prepared)
+    prepared = (
+        v.node for v in trace_slice.needed if v.node and v.from_samples and not v.is_encoded
+    )
+    return any(node.name not in operations.JOINS | operations.COPIES for node in prepared)
 
 
 def _is_fixed(entries: dict[Value, Any], binding: Binding) -> bool:
     """Return whether the step's preprocessing is the same shift or scale for all samples."""
     return any(
-        likeness.is_function_of(binding.entries[value].read(view), data)
+        comparison.is_function_of(binding.entries[value].read(view), data)
         for value, data in entries.items()
         for view in binding.given_views
         if value in binding.entries
     )
 
 
-def expected_in(feed: Feed, cut: Cut, tape: Tape) -> tuple[Expected, ...]:
+def expected_moments(feed: Feed, trace_slice: TraceSlice, trace: Trace) -> tuple[Expected, ...]:
     """Return the statistics that a held-out view needs for the verification to apply to it."""
     found: dict[Entry, Expected] = {}
     for value, entry in feed.binding.entries.items():
         data = feed.starts.data[value]
-        moments = likeness.moments_of(data) if isinstance(data, Tensor) else None
-        if value in cut.needed and moments is not None:
-            found.setdefault(entry, Expected(entry, _describe_input(value, tape), moments))
+        moments = comparison.row_moments(data) if isinstance(data, Tensor) else None
+        if value in trace_slice.needed and moments is not None:
+            found.setdefault(entry, Expected(entry, _describe_input(value, trace), moments))
     return tuple(found.values())
 
 
-def _describe_input(value: Value, tape: Tape) -> str:
-    named = [call.path for call in tape.calls_given(value) if call.path]
+def _describe_input(value: Value, trace: Trace) -> str:
+    named = [call.path for call in trace.calls_taking(value) if call.path]
     return f"the input of `{named[0]}`" if named else "the step's input"
 
 
-def _inputs_in(cut: Cut) -> list[Value]:
-    return sorted((value for value in cut.needed if value.is_input), key=lambda each: each.number)
+def _inputs_in(trace_slice: TraceSlice) -> list[Value]:
+    return sorted(
+        (value for value in trace_slice.needed if value.is_input), key=lambda each: each.number
+    )

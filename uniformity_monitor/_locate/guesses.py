@@ -58,12 +58,12 @@ def _runnable(modules: Modules, owner: str, target: str) -> str:
 
 def _takes_input(modules: Modules, owner: str, target: str) -> bool:
     """Whether the module may be given the raw view. A head might accept it by coincidence."""
-    if not owner or (roles.own_words(owner) & roles.BACKBONE and not roles.head_likeness(owner)):
+    if not owner or (roles.own_words(owner) & roles.BACKBONE and not roles.head_name_score(owner)):
         return True
-    if owner != target and roles.head_likeness(target) and not roles.head_likeness(owner):
+    if owner != target and roles.head_name_score(target) and not roles.head_name_score(owner):
         return True
     if roles.own_words(owner) & roles.TOWER or online_part(modules, roles.parent(owner)) == owner:
-        return not roles.head_likeness(roles.parent(owner))
+        return not roles.head_name_score(roles.parent(owner))
     at_the_top = "." not in owner and not roles.own_words(owner) & roles.AFTER_PROJECTOR
     if at_the_top and roles.own_words(owner) <= roles.TEACHER | roles.ONLINE:
         return True
@@ -80,15 +80,15 @@ def _feeds(
             for route in routes_from(modules, projector, start, pool):
                 yield replace(route, function=partial(_output_of, modules, projector, route))
         return
-    if roles.own_words(head) & roles.TOWER or (projectors and not roles.head_likeness(head)):
+    if roles.own_words(head) & roles.TOWER or (projectors and not roles.head_name_score(head)):
         return
-    if roles.head_likeness(roles.parent(head)):
+    if roles.head_name_score(roles.parent(head)):
         return
     siblings = roles.children(modules, roles.parent(head))
     past_the_features = roles.children(modules, head) + [
         path
         for path in siblings
-        if roles.head_likeness(path) or roles.own_words(path) & roles.SUPERVISED
+        if roles.head_name_score(path) or roles.own_words(path) & roles.SUPERVISED
     ]
     whole = call(modules, roles.parent(head), start)
     for backbone in _backbones(modules, head):
@@ -114,7 +114,7 @@ def _backbones(modules: Modules, head: str) -> list[str]:
     possible = [
         path
         for path in siblings
-        if path != head and not roles.head_likeness(path) and not roles.own_words(path) & others
+        if path != head and not roles.head_name_score(path) and not roles.own_words(path) & others
     ]
     named = [path for path in possible if roles.own_words(path) & roles.BACKBONE]
     earlier = siblings[: siblings.index(head)]

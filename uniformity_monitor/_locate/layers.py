@@ -35,7 +35,7 @@ def _tower_path(name: str, modules: Modules) -> str:
     # An attention block has a `query` too.
     inner = [path for path in own if roles.words(roles.parent(path)) & roles.INSIDE_A_BACKBONE]
     outer = [path for path in own if roles.parent(path) not in own and path not in inner]
-    found = [path for path in outer if roles.head_likeness(path)] or outer
+    found = [path for path in outer if roles.head_name_score(path)] or outer
     if len(found) != 1:
         raise UnsettledError(
             f'It is not clear which module is the tower "{name}". Set layers= to a mapping from '
@@ -55,7 +55,7 @@ def named_layer(name: str, given: str, modules: Modules) -> Layer:
         given = _tower_path(given, modules)
     picked = re.fullmatch(r"(.*)\[['\"]?(.+?)['\"]?\]", given)
     path, item = (picked[1], picked[2]) if picked else (given, None)
-    path = roles.plain_path(path)
+    path = roles.unwrapped_path(path)
     if path not in modules and path != OWN_OUTPUT:
         raise LayerError(
             f'The model has no module "{path}". Set layers= to a dotted path from '
@@ -103,7 +103,7 @@ def projector_candidates(modules: Modules) -> list[str]:
 
 def is_a_head(path: str) -> bool:
     """Whether it has a name like a projector's, and lies outside the backbone's blocks."""
-    likeness = roles.head_likeness(path)
+    likeness = roles.head_name_score(path)
     in_a_backbone = roles.words(roles.parent(path)) & roles.INSIDE_A_BACKBONE
     in_a_block = likeness == 1 and re.search(r"\.\d+\.", path)
     return bool(likeness) and not in_a_backbone and not in_a_block
@@ -122,7 +122,7 @@ def encoder_candidates(modules: Modules) -> list[str]:
 
 def head_score(path: str) -> tuple[bool, int, bool, int, int]:
     # An encoder's own `head` is a classifier, unless the model has no other.
-    likeness, words = roles.head_likeness(path), roles.words(path)
+    likeness, words = roles.head_name_score(path), roles.words(path)
     outside = likeness == 3 or not roles.words(roles.parent(path)) & roles.BACKBONE
     scope = bool(words & roles.WHOLE_SAMPLE) - bool(words & roles.PART_OF_A_SAMPLE)
     return outside, likeness, bool(words & roles.ONLINE), scope, -path.count(".")

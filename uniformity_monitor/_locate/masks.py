@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from uniformity_monitor._locate.tape import Call, Tape, Value, is_value, lineage
+from uniformity_monitor._locate.trace import Call, Trace, Value, ancestors, is_value
 from uniformity_monitor._torch import roles
 from uniformity_monitor._torch._compat import is_ordinary
 from uniformity_monitor._torch.containers import is_texts, map_parts, named_parts, part_at
@@ -21,82 +21,84 @@ PADDING_WORDS = frozenset({"pad", "padding", "attention", "attn", "pixel", "vali
 _FROM_PYTHON = frozenset({"tensor", "as_tensor", "asarray", "new_tensor", "setitem", "fill"})
 
 
-def mark_python_masks(tape: Tape, device: torch.device) -> None:
+def mark_python_masks(trace: Trace, device: torch.device) -> None:
     """Mark as random the masks that Python code drew, and everything computed from them."""
-    attributes = {id(part) for module in tape.modules.values() for part in vars(module).values()}
+    attributes = {id(part) for module in trace.modules.values() for part in vars(module).values()}
     drawn: list[Value] = []
-    for value, time in _per_sample_constants(tape).items():
-        written = [each for each in lineage([value]) if _is_from_python(each, attributes)]
-        if written and _is_drawn(value, time, tape, device):
+    for value, time in _per_sample_constants(trace).items():
+        written = [each for each in ancestors([value]) if _is_from_python(each, attributes)]
+        if written and _is_drawn(value, time, trace, device):
             drawn += written
-    for value in tape.descendants(drawn):
+    for value in trace.descendants(drawn):
         value.mark_as_random()
 
 
 def calls_requiring_a_mask(values: Collection[Value]) -> frozenset[Call]:
     """Return the calls whose random mask has no default. Only inlining them leaves it out."""
-    on_the_way = {call for value in values if value.op for call in value.op.calls()}
+    on_the_way = {call for value in values if value.node for call in value.node.calls()}
     return frozenset(
         call
         for call in on_the_way
         for name, value in call.inputs.items()
-        if not call.is_sealed and name not in call.optional
+        if not call.is_leaf_module and name not in call.optional
         if value in values and _is_a_random_mask(value)
     )
 
 
 def _is_a_random_mask(value: Value) -> bool:
     """Return whether the value hides tokens, unlike Gaussian noise or diffusion time steps."""
-    if not value.is_noise or value.of_weights or value.ndim < 2:
+    if not value.is_noise or value.from_weights or value.ndim < 2:
         return False
-    by_token = (v for v in lineage([value]) if v.is_random and v.ndim and v.size > v.shape[0])
+    by_token = (v for v in ancestors([value]) if v.is_random and v.ndim and v.size > v.shape[0])
     return any(
-        not v.is_float or v.op is None or v.op.name in _FROM_PYTHON | {"bernoulli"}
+        not v.is_float or v.node is None or v.node.name in _FROM_PYTHON | {"bernoulli"}
         for v in by_token
     )
 
 
-def _per_sample_constants(tape: Tape) -> dict[Value, int]:
+def _per_sample_constants(trace: Trace) -> dict[Value, int]:
     """Return the constants that enter a network with a row per sample, and when they enter."""
-    before_a_matrix = set(lineage(op.outputs[0] for op in tape.ops if op.matrix is not None))
-    uses = [(call.start, list(call.inputs.values())) for call in tape.calls]
-    uses += [(op.time, op.inputs) for op in tape.ops]
+    before_a_matrix = set(
+        ancestors(node.outputs[0] for node in trace.nodes if node.weight_shape is not None)
+    )
+    uses = [(call.start, list(call.inputs.values())) for call in trace.calls]
+    uses += [(node.time, node.inputs) for node in trace.nodes]
     found: dict[Value, int] = {}
     for time, operands in sorted(uses, key=lambda use: use[0]):
         samples = (
-            each for each in operands if each.of_samples and not _has_untraced_origin(each, tape)
+            each for each in operands if each.from_samples and not _has_untraced_origin(each, trace)
         )
         rows = {each.shape[0] for each in samples if each.ndim > 1}
         for each in (each for each in operands if each in before_a_matrix and each.ndim > 1):
-            is_constant = not (each.of_samples or each.of_weights or each.is_random)
+            is_constant = not (each.from_samples or each.from_weights or each.is_random)
             has_rows = each.shape[0] in rows and each.size > each.shape[0]
-            if has_rows and (is_constant or _has_untraced_origin(each, tape)):
+            if has_rows and (is_constant or _has_untraced_origin(each, trace)):
                 found.setdefault(each, time)
     return found
 
 
-def _has_untraced_origin(value: Value, tape: Tape) -> bool:
+def _has_untraced_origin(value: Value, trace: Trace) -> bool:
     """Return whether the value counts as an input only because no traced node produced it."""
-    return value.is_input and not value.in_batch and tape.batch is not None
+    return value.is_input and not value.in_batch and trace.batch is not None
 
 
 def _is_from_python(value: Value, attributes: Collection[int]) -> bool:
     """Return whether Python code filled the tensor in this step, as `torch.from_numpy` does."""
-    if value.op:
-        return value.ndim > 0 and value.op.name in _FROM_PYTHON
-    return value.ndim > 0 and value.weight_name is None and id(value.held) not in attributes
+    if value.node:
+        return value.ndim > 0 and value.node.name in _FROM_PYTHON
+    return value.ndim > 0 and value.weight_name is None and id(value.contents) not in attributes
 
 
-def _is_drawn(value: Value, time: int, tape: Tape, device: torch.device) -> bool:
-    names = [n for c in tape.calls_given(value) for n, each in c.inputs.items() if each is value]
+def _is_drawn(value: Value, time: int, trace: Trace, device: torch.device) -> bool:
+    names = [n for c in trace.calls_taking(value) for n, each in c.inputs.items() if each is value]
     words = roles.words(" ".join(names))
-    if words & PADDING_WORDS or _may_know_lengths(time, tape):
+    if words & PADDING_WORDS or _may_know_lengths(time, trace):
         return False
     mask = _recomputed(value, device)
     may_be_indices = not (value.is_float or value.is_input)
     if mask is None or not (may_be_indices or ((mask == 0) | (mask == 1)).all()):
         return False
-    has_drawn = tape.first_draw <= time
+    has_drawn = trace.first_python_draw <= time
     if (mask == mask[:1]).all():
         return has_drawn and "mask" in words
     if mask.ndim == 2 and mask.shape[0] == mask.shape[1]:
@@ -104,10 +106,10 @@ def _is_drawn(value: Value, time: int, tape: Tape, device: torch.device) -> bool
         return has_drawn and not torch.equal(mask[1:, 1:], mask[:-1, :-1])
     # Only a random draw can treat samples differently without seeing them. This also finds the
     # draws of a private generator. Texts, however, may have been tokenised untraced.
-    return has_drawn or not named_parts(tape.batch, is_texts)
+    return has_drawn or not named_parts(trace.batch, is_texts)
 
 
-def _may_know_lengths(time: int, tape: Tape) -> bool:
+def _may_know_lengths(time: int, trace: Trace) -> bool:
     """Return whether Python code had read the samples, and so could have built a padding mask."""
 
     def is_numbers(part: Any) -> bool:
@@ -115,9 +117,9 @@ def _may_know_lengths(time: int, tape: Tape) -> bool:
         return is_a_list or isinstance(part, np.ndarray)
 
     return (
-        any(each.time < time for each in tape.numbers)
-        or any(when < time and read.ndim for when, read in tape.reads)
-        or bool(named_parts(tape.batch, is_numbers))
+        any(each.time < time for each in trace.numbers)
+        or any(when < time and read.ndim for when, read in trace.reads)
+        or bool(named_parts(trace.batch, is_numbers))
     )
 
 
@@ -131,17 +133,17 @@ def _recomputed(value: Value, device: torch.device) -> Tensor | None:
         # This operand only supplies a shape and a dtype, as in `x.new_zeros(size)`.
         return torch.zeros((), dtype=each.dtype, device=device).expand(each.shape)
 
-    for each in lineage([value]):
-        if each.op is None:
-            made[each] = each.held.detach().clone()
+    for each in ancestors([value]):
+        if each.node is None:
+            made[each] = each.contents.detach().clone()
             continue
-        if each.op.function is None:
+        if each.node.function is None:
             return None
         try:
-            args, kwargs = map_parts(operand, each.op.arguments, is_value)
-            result = each.op.function(*args, **kwargs)
+            args, kwargs = map_parts(operand, each.node.arguments, is_value)
+            result = each.node.function(*args, **kwargs)
         except RuntimeError:
             # Such an operand was a nested tensor, or was on another device.
             return None
-        made[each] = part_at(args[0] if each.op.name == "setitem" else result, each.key)
+        made[each] = part_at(args[0] if each.node.name == "setitem" else result, each.key)
     return made[value] if is_ordinary(made[value]) else None

@@ -13,7 +13,7 @@ _STATED = "similarity_fn_name"
 
 def stated_similarity(modules: Mapping[str, nn.Module], path: str) -> Similarity:
     """That of the layer at `path` or of the nearest module that holds it, and otherwise cosine."""
-    owners = map(modules.get, [*reversed(roles.owners(path)), ""])
+    owners = map(modules.get, [*reversed(roles.ancestor_paths(path)), ""])
     owner = next((each for each in owners if each is not None and _STATED in dir(each)), None)
     # A shallow copy, since reading the name sets it where it was left to the default.
     twin = copy.copy(owner)

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from uniformity_monitor._locate.tape import Op, Value
+from uniformity_monitor._locate.trace import Node, Value
 
 UNTRACED, SAME = "(unseen)", "(same)"
 """The names of the nodes for untraced work, and for a tensor that was changed indirectly."""
@@ -74,40 +74,40 @@ def is_random(name: str) -> bool:
     )
 
 
-def argument(op: Op, name: str, place: int, default: Any = None) -> Any:
-    positional, named = op.arguments
+def argument(node: Node, name: str, place: int, default: Any = None) -> Any:
+    positional, named = node.arguments
     return named.get(name, positional[place] if place < len(positional) else default)
 
 
 def without_noise(value: Value) -> Value | None:
     """Return the clean operand, if the value's node only adds noise or applies a random mask."""
-    op = value.op
-    if op is None or op.function is None or not value.of_samples or value.is_noise:
+    node = value.node
+    if node is None or node.function is None or not value.from_samples or value.is_noise:
         return None
-    clean = [v for v in op.inputs if v.of_samples and not v.is_noise and v.ndim == value.ndim]
-    if op.name in SUMS and any(map(_is_scaled_noise, op.inputs)):
+    clean = [v for v in node.inputs if v.from_samples and not v.is_noise and v.ndim == value.ndim]
+    if node.name in SUMS and any(map(_is_scaled_noise, node.inputs)):
         unscaled = [each for each in clean if not _is_scaled_noise(each)]
         return next(iter(unscaled or clean), None)
-    is_noisy = op.name == "normal" or any(each.is_noise for each in op.inputs)
-    return clean[0] if clean and is_noisy and op.matrix is None else None
+    is_noisy = node.name == "normal" or any(each.is_noise for each in node.inputs)
+    return clean[0] if clean and is_noisy and node.weight_shape is None else None
 
 
 def with_all_rows(value: Value) -> Value | None:
     """Return the operand, if the value's node only joins, selects or reorders whole rows."""
-    op = value.op
-    if op is None or not op.inputs or not value.of_samples or value.ndim < 1:
+    node = value.node
+    if node is None or not node.inputs or not value.from_samples or value.ndim < 1:
         return None
-    first, *others = op.inputs
-    if first.shape[1:] != value.shape[1:] or first.ndim != value.ndim or not first.of_samples:
+    first, *others = node.inputs
+    if first.shape[1:] != value.shape[1:] or first.ndim != value.ndim or not first.from_samples:
         return None
-    if op.name in JOINS:
+    if node.name in JOINS:
         return first
     # Rows that the batch itself points to, such as a node's neighbours, are part of the work.
-    is_lookup = any(each.of_samples and each.dtype != torch.bool for each in others)
+    is_lookup = any(each.from_samples and each.dtype != torch.bool for each in others)
     changes_rows = first.shape != value.shape or any(each.is_random for each in others)
-    return first if op.name in ROW_SELECTIONS and changes_rows and not is_lookup else None
+    return first if node.name in ROW_SELECTIONS and changes_rows and not is_lookup else None
 
 
 def _is_scaled_noise(value: Value) -> bool:
-    is_scaled = value.op is not None and value.op.name in SCALINGS
+    is_scaled = value.node is not None and value.node.name in SCALINGS
     return value.is_noise or (is_scaled and any(parent.is_noise for parent in value.parents))

@@ -18,7 +18,7 @@ from uniformity_monitor._core.errors import (
 )
 from uniformity_monitor._core.peers import Peers
 from uniformity_monitor._data.batch import Batch, Reader
-from uniformity_monitor._data.layout import Place
+from uniformity_monitor._data.layout import ViewPath
 from uniformity_monitor._data.views import are_equal, count_rows
 from uniformity_monitor._embed.embedder import Embedded, Embedder
 from uniformity_monitor._embed.keys import FIRST, TRAINING_SUFFIX
@@ -26,16 +26,16 @@ from uniformity_monitor._embed.layer import Layer
 from uniformity_monitor._embed.plan import Plan, SetPlan
 from uniformity_monitor._embed.runner import Runner
 from uniformity_monitor._embed.step_routes import StepRoutes
-from uniformity_monitor._locate.binding import Offer
+from uniformity_monitor._locate.binding import BatchViews
+from uniformity_monitor._locate.comparison import are_close
 from uniformity_monitor._locate.description import mismatches
 from uniformity_monitor._locate.dry_run import choose_views, describe_contents, dry_run
 from uniformity_monitor._locate.feeds import Batches
 from uniformity_monitor._locate.layers import candidates
-from uniformity_monitor._locate.likeness import are_close
 from uniformity_monitor._locate.other_passes import rows_at_once
 from uniformity_monitor._locate.reaching import reach_all
 from uniformity_monitor._locate.study import study_step
-from uniformity_monitor._locate.tape import Tape
+from uniformity_monitor._locate.trace import Trace
 from uniformity_monitor._sets.eval_set import EvalSet, Sets
 from uniformity_monitor._torch.containers import map_tensors, to_device
 
@@ -43,22 +43,22 @@ _SAMPLE_ROWS = 16
 
 
 def make_plan(
-    previous: Plan, runner: Runner, sets: Sets, console: Faults, tape: Tape | None = None
+    previous: Plan, runner: Runner, sets: Sets, console: Faults, trace: Trace | None = None
 ) -> Plan:
     """Return a new plan for these sets. Call on every rank.
 
-    The routes come from `tape`, or else from the step that `previous` has traced, or else from
+    The routes come from `trace`, or else from the step that `previous` has traced, or else from
     `forward=` or the modules' names. A failure is returned as the plan's `error`.
     """
     plan = unrouted_plan(previous, runner, sets)
-    if tape:
+    if trace:
         failure: Exception | None = None
-        half = [dtype for dtype in (torch.bfloat16, torch.float16) if dtype in tape.dtypes]
+        half = [dtype for dtype in (torch.bfloat16, torch.float16) if dtype in trace.dtypes]
         # A model that does not run without autocast is tried again under it.
         for autocast in [None, *half[:1]]:
             plan = replace(plan, autocast=autocast, error=None)
             try:
-                plan = _with_trace(plan, runner, sets[FIRST], tape)
+                plan = _with_trace(plan, runner, sets[FIRST], trace)
                 plan, failure = _with_routes(plan, runner, sets, console), None
             except SetupError as error:
                 return plan.failed(error)
@@ -124,14 +124,16 @@ def gives_the_same(plan: Plan, runner: Runner, earlier: Embedded) -> bool:
     return runner.peers.all_of(own and all(are_close(now[name], earlier[name]) for name in now))
 
 
-def _with_trace(plan: Plan, runner: Runner, first: EvalSet, tape: Tape) -> Plan:
+def _with_trace(plan: Plan, runner: Runner, first: EvalSet, trace: Trace) -> Plan:
     runner, peers = replace(runner, autocast=plan.autocast), runner.peers
-    views = step_views(tape, runner)
-    runner.limit.reset(first.evaluated_rows, max(peers.everyone(lambda: rows_at_once(tape, views))))
+    views = step_views(trace, runner)
+    runner.limit.reset(
+        first.evaluated_rows, max(peers.everyone(lambda: rows_at_once(trace, views)))
+    )
     for attempt in runner.limit.attempts(peers):
         with attempt:
             traced = study_step(
-                tape, batches_for(tape, first, runner), runner, plan.settings.layers
+                trace, batches_for(trace, first, runner), runner, plan.settings.layers
             )
     size = count_rows(views[0]) if views else 0
     passes = max(len(traced.layout or views), 1 + traced.has_twins)
@@ -250,14 +252,14 @@ def _require_the_same_outcome(own: SetupError | None, peers: Peers) -> None:
         raise own or error.reworded(f"On rank {rank}: {error}")
 
 
-def step_views(tape: Tape, runner: Runner) -> list[Any]:
+def step_views(trace: Trace, runner: Runner) -> list[Any]:
     """Return the traced batch's views. `views=` is written for held-out data, and may fail."""
     with suppress(Exception), runner.isolated():
-        return replace(Reader.of(runner.settings), labels=False)(tape.batch).views
+        return replace(Reader.of(runner.settings), labels=False)(trace.batch).views
     return []
 
 
-def batches_for(tape: Tape, eval_set: EvalSet, runner: Runner) -> Batches:
+def batches_for(trace: Trace, eval_set: EvalSet, runner: Runner) -> Batches:
     """Return the traced batch and the set's first one, raw and as views. Call on every rank."""
     peers, reader = runner.peers, replace(eval_set.reader, labels=False)
 
@@ -271,14 +273,14 @@ def batches_for(tape: Tape, eval_set: EvalSet, runner: Runner) -> Batches:
         raw = _own_or_borrowed(raw, runner)
         views = peers.each(lambda: views_in(raw))
     return Batches(
-        held_out=Offer(raw, views),
-        step=None if tape.batch is None else Offer(tape.batch, step_views(tape, runner)),
+        held_out=BatchViews(raw, views),
+        step=None if trace.batch is None else BatchViews(trace.batch, step_views(trace, runner)),
         has_users_views=runner.settings.views is not None,
         may_gather=reader.gathers and not (reader.views or reader.towers),
     )
 
 
-def first_batch_like(layout: list[Place] | None, eval_set: EvalSet, runner: Runner) -> Batch:
+def first_batch_like(layout: list[ViewPath] | None, eval_set: EvalSet, runner: Runner) -> Batch:
     """Return the set's first batch, in training's layout if it has that. Call on every rank."""
 
     def first() -> Batch:

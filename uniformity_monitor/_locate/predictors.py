@@ -2,25 +2,25 @@
 
 from uniformity_monitor._locate import operations
 from uniformity_monitor._locate.features import head_input, with_all_frames, with_all_tokens
-from uniformity_monitor._locate.tape import Op, Value, depth_of, lineage, maps_in
-from uniformity_monitor._locate.uses import Use
+from uniformity_monitor._locate.loss_uses import Use
+from uniformity_monitor._locate.trace import Node, Value, ancestors, depth_of, weighted_nodes
 
 _PREDICTOR_WORDS = frozenset({"predictor", "prediction", "pred", "decoder", "dec"})
 
 
-def features_into(head: Op) -> Value | None:
+def features_into(head: Node) -> Value | None:
     return next((each for each in head.inputs if each.is_encoded and each.is_float), None)
 
 
-def is_in_named_predictor(op: Op) -> bool:
-    return any(call.words & _PREDICTOR_WORDS for call in op.calls())
+def is_in_named_predictor(node: Node) -> bool:
+    return any(call.words & _PREDICTOR_WORDS for call in node.calls())
 
 
 def named_predictor_input(value: Value) -> Value | None:
     """Return the features taken by a module before the value named as a predictor or decoder."""
-    values = lineage([value], lambda v: (p for p in v.parents if p.is_encoded))
-    for op in maps_in(values):
-        predictor = next((call for call in op.calls() if call.words & _PREDICTOR_WORDS), None)
+    values = ancestors([value], lambda v: (p for p in v.parents if p.is_encoded))
+    for node in weighted_nodes(values):
+        predictor = next((call for call in node.calls() if call.words & _PREDICTOR_WORDS), None)
         given = (
             [v for v in predictor.inputs.values() if v.is_encoded and v.is_float]
             if predictor
@@ -50,9 +50,9 @@ def _all_frames_or_tokens(given: Value) -> Value:
 def _plain_predictor_input(value: Value, target: Value) -> Value | None:
     if target.has_gradient:
         return None
-    ours, theirs = (list(maps_in(lineage([each]))) for each in (value, target))
-    shapes = [op.matrix for op in theirs]
-    if len(ours) <= len(theirs) or [op.matrix for op in ours[: len(theirs)]] != shapes:
+    ours, theirs = (list(weighted_nodes(ancestors([each]))) for each in (value, target))
+    shapes = [node.weight_shape for node in theirs]
+    if len(ours) <= len(theirs) or [node.weight_shape for node in ours[: len(theirs)]] != shapes:
         return None
     given = features_into(ours[len(theirs)])
     return given if given and given.shape[-1] == value.shape[-1] else None
@@ -64,39 +64,43 @@ def _conditioned_predictor_input(value: Value, target: Value, use: Use) -> Value
     Unlike the target of a plain predictor, this target may have a gradient.
     """
     theirs = _matrices(target)
-    is_a_distance = use.op.name == "sub" or use.op.name.endswith("_loss")
-    if all("embedding" in op.name for op in theirs) or (target.has_gradient and not is_a_distance):
+    is_a_distance = use.node.name == "sub" or use.node.name.endswith("_loss")
+    if all("embedding" in node.name for node in theirs) or (
+        target.has_gradient and not is_a_distance
+    ):
         # A recommender scores its users against the same items that their histories are made of.
         return None
-    values = lineage([value])
-    ends = [op for op in maps_in(values) if _ends_the_encoder(op, theirs, target)]
-    encoder = set(lineage(output for op in ends for output in op.outputs))
-    given, later = {output for op in ends for output in op.outputs}, set[Value]()
+    values = ancestors([value])
+    ends = [node for node in weighted_nodes(values) if _ends_the_encoder(node, theirs, target)]
+    encoder = set(ancestors(output for node in ends for output in node.outputs))
+    given, later = {output for node in ends for output in node.outputs}, set[Value]()
     is_conditioned = False
     for each in (each for each in values if each not in encoder):
-        operands = [parent for parent in each.parents if parent.of_samples]
+        operands = [parent for parent in each.parents if parent.from_samples]
         others = [v for v in operands if v not in encoder and v not in given and v not in later]
-        if each.op is None or len(others) == len(operands):
+        if each.node is None or len(others) == len(operands):
             continue
-        is_a_join = each.op.name in operations.JOINS
+        is_a_join = each.node.name in operations.JOINS
         is_conditioned |= any(other.is_encoded or is_a_join for other in others)
-        is_predicted = others or each.op.matrix is not None or not later.isdisjoint(operands)
+        is_predicted = (
+            others or each.node.weight_shape is not None or not later.isdisjoint(operands)
+        )
         (later if is_predicted else given).add(each)
     entering = [p for v in values if v in later for p in v.parents if p in given]
     alike = (each for each in entering if each.shape[-1:] == value.shape[-1:])
     return next(alike, None) if is_conditioned else None
 
 
-def _ends_the_encoder(op: Op, theirs: list[Op], target: Value) -> bool:
+def _ends_the_encoder(node: Node, theirs: list[Node], target: Value) -> bool:
     """Return whether the weights up to the node are the target's, or have a teacher's shapes."""
-    if op.matrix != theirs[-1].matrix:
+    if node.weight_shape != theirs[-1].weight_shape:
         return False
-    ours = _matrices(op.outputs[0])
+    ours = _matrices(node.outputs[0])
     if target.has_gradient:
-        return [each.owner for each in ours] == [each.owner for each in theirs]
-    return [each.matrix for each in ours] == [each.matrix for each in theirs]
+        return [each.weight_id for each in ours] == [each.weight_id for each in theirs]
+    return [each.weight_shape for each in ours] == [each.weight_shape for each in theirs]
 
 
-def _matrices(value: Value) -> list[Op]:
+def _matrices(value: Value) -> list[Node]:
     """Return one node for each weight matrix, since an encoder may run once for every frame."""
-    return list({op.owner: op for op in maps_in(lineage([value]))}.values())
+    return list({node.weight_id: node for node in weighted_nodes(ancestors([value]))}.values())

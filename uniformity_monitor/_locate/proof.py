@@ -9,7 +9,7 @@ from torch import Tensor
 
 from uniformity_monitor._core import devices
 from uniformity_monitor._core.errors import SetupError
-from uniformity_monitor._data.views import count_rows, take_rows, texts_in_a_sample
+from uniformity_monitor._data.views import count_rows, take_rows, texts_per_sample
 from uniformity_monitor._embed.arrangement import Arrangement
 from uniformity_monitor._embed.layer import Layer
 from uniformity_monitor._embed.outputs import RowCountError, pick, with_features_last
@@ -17,7 +17,7 @@ from uniformity_monitor._embed.route import Route
 from uniformity_monitor._embed.route_steps import Arithmetic
 from uniformity_monitor._embed.runner import LayerOutputs
 from uniformity_monitor._embed.traced_route import CutRoute
-from uniformity_monitor._locate.likeness import HALF_PRECISION, are_close, share_rows
+from uniformity_monitor._locate.comparison import HALF_PRECISION, are_close, share_rows
 from uniformity_monitor._locate.trials import Trials
 from uniformity_monitor._torch.containers import is_graph, leaves, part_at
 
@@ -120,7 +120,7 @@ class RouteProof:
     @property
     def _is_coarse(self) -> bool:
         """Whether rounding is that of half precision, or of CUDA's convolutions in TF32."""
-        is_half = not self.trials.tape.dtypes.isdisjoint(HALF_PRECISION)
+        is_half = not self.trials.trace.dtypes.isdisjoint(HALF_PRECISION)
         return is_half or not devices.is_host(self.trials.runner.device)
 
 
@@ -154,7 +154,7 @@ def _can_be_reordered(route: CutRoute, view: Any) -> bool:
     for entry in route.inputs.values():
         with suppress(KeyError):
             parts.append(part_at(view, entry.key))
-    if rows < 2 or texts_in_a_sample(view) or take_rows(view, slice(1)) is view:
+    if rows < 2 or texts_per_sample(view) or take_rows(view, slice(1)) is view:
         return False
     sized = [part for part in parts if getattr(part, "ndim", 1)]
     return not is_graph(view) and all(not is_graph(p) and count_rows(p) == rows for p in sized)

@@ -10,11 +10,11 @@ from typing import Any
 
 from uniformity_monitor._embed.capture import call_hooks
 from uniformity_monitor._embed.layer import Layer
-from uniformity_monitor._locate.cut import Cut, Scissors, must_open
-from uniformity_monitor._locate.likeness import are_close
+from uniformity_monitor._locate.comparison import are_close
 from uniformity_monitor._locate.masks import calls_requiring_a_mask
-from uniformity_monitor._locate.tape import Call, Op, Value, lineage, maps_in
+from uniformity_monitor._locate.slicing import SliceOptions, TraceSlice, calls_to_inline
 from uniformity_monitor._locate.targets import Target
+from uniformity_monitor._locate.trace import Call, Node, Value, ancestors, weighted_nodes
 from uniformity_monitor._locate.trials import Run, Site, Trials
 from uniformity_monitor._torch import roles
 from uniformity_monitor._torch.containers import leaves
@@ -33,67 +33,69 @@ class Reference:
 
 def reference_for(trials: Trials, targets: Sequence[Target]) -> Reference | None:
     """None if the step's work on the way to the targets cannot be made again."""
-    values = lineage(target.value for target in targets)
-    opened = must_open(trials.tape, values)
-    unmasked = opened | calls_requiring_a_mask(set(values))
-    found = _reference_with(trials, targets, Scissors(unmasked))
-    if found is None and unmasked != opened:
-        return _reference_with(trials, targets, Scissors(opened))
+    values = ancestors(target.value for target in targets)
+    inlined = calls_to_inline(values)
+    unmasked = inlined | calls_requiring_a_mask(set(values))
+    found = _reference_with(trials, targets, SliceOptions(unmasked))
+    if found is None and unmasked != inlined:
+        return _reference_with(trials, targets, SliceOptions(inlined))
     return found
 
 
 def _reference_with(
-    trials: Trials, targets: Sequence[Target], scissors: Scissors
+    trials: Trials, targets: Sequence[Target], options: SliceOptions
 ) -> Reference | None:
     random_so_far = None
     for _ in range(_MOST_ROUNDS):
-        run = trials.run_cut(targets, scissors, None)
+        run = trials.run_slice(targets, options, None)
         if run is None:
             break
-        weighted = _weighted_modules(run.cut)
+        weighted = _weighted_modules(run.trace_slice)
         ran: set[str] = set()
         hooks = call_hooks(trials.runner.modules, weighted, ran)
         again = trials.run(run.route, [each.layer for each in targets], None, hooks, draw=1)
         if isinstance(again, Exception):
             break
-        skipped = [op for path, op in weighted.items() if path not in ran]
+        skipped = [node for path, node in weighted.items() if path not in ran]
         takes_trainings_way = trials.agree(len(skipped) <= _MOST_SKIPPED * len(weighted))
         random = _random_layers(trials, run.outputs, again) if takes_trainings_way else None
         if random is None:
-            scissors = _opening(run, {run.cut.whole_call(op.outputs[0]) for op in skipped})
+            options = _opening(
+                run, {run.trace_slice.enclosing_call(node.outputs[0]) for node in skipped}
+            )
         elif random:
             random_so_far = random_so_far or Reference(run, random)
-            scissors = _without_draws(trials, run)
+            options = _without_draws(trials, run)
         else:
             return Reference(run)
-        if scissors == run.scissors:
+        if options == run.options:
             break
     return random_so_far
 
 
 def entry_values(trials: Trials, reference: Reference) -> dict[Value, Any]:
     """What the step's own arithmetic gives the first networks, where that is not its input."""
-    cut = reference.run.cut
+    trace_slice = reference.run.trace_slice
     given: list[Value] = []
-    for op in maps_in(sorted(cut.needed, key=lambda value: value.number)):
-        call = cut.whole_call(op.outputs[0])
-        given += call.inputs.values() if call else op.inputs
-    prepared = [v for v in dict.fromkeys(given) if v.op and v.is_float and v.of_samples]
-    entries = [value for value in prepared if value in cut.needed and not value.is_encoded]
+    for node in weighted_nodes(sorted(trace_slice.needed, key=lambda value: value.number)):
+        call = trace_slice.enclosing_call(node.outputs[0])
+        given += call.inputs.values() if call else node.inputs
+    prepared = [v for v in dict.fromkeys(given) if v.node and v.is_float and v.from_samples]
+    entries = [value for value in prepared if value in trace_slice.needed and not value.is_encoded]
     nowhere = Call("", "forward", None, 0)
     targets = [Target(Layer(str(v.number), ""), v, v, nowhere) for v in entries]
-    run = trials.run_cut(targets, reference.run.scissors, None) if targets else None
+    run = trials.run_slice(targets, reference.run.options, None) if targets else None
     return {value: run.outputs[str(value.number)] for value in entries} if run else {}
 
 
-def _weighted_modules(cut: Cut) -> dict[str, Op]:
+def _weighted_modules(trace_slice: TraceSlice) -> dict[str, Node]:
     """Those inside whole calls whose matrices made the targets in training."""
     found = {}
-    for op in maps_in(cut.needed):
-        call, whole = op.scope, cut.whole_call(op.outputs[0])
-        is_seen = call is not None and not (call.parent and call.parent.is_sealed)
+    for node in weighted_nodes(trace_slice.needed):
+        call, whole = node.scope, trace_slice.enclosing_call(node.outputs[0])
+        is_seen = call is not None and not (call.parent and call.parent.is_leaf_module)
         if call and whole and is_seen and call.site[1] == "forward":
-            found[call.path] = op
+            found[call.path] = node
     return found
 
 
@@ -110,22 +112,24 @@ def _random_layers(
     return frozenset().union(*trials.meeting.gather("random", own))
 
 
-def _without_draws(trials: Trials, run: Run) -> Scissors:
+def _without_draws(trials: Trials, run: Run) -> SliceOptions:
     """Pass over an augmentation that keeps its input's look. Open any other call that draws."""
-    on_the_way = [call for value in run.cut.needed if value.op for call in value.op.calls()]
-    calls = [call for call in dict.fromkeys(on_the_way) if call not in run.scissors.opened]
+    on_the_way = [
+        call for value in run.trace_slice.needed if value.node for call in value.node.calls()
+    ]
+    calls = [call for call in dict.fromkeys(on_the_way) if call not in run.options.inlined]
     drawing = trials.sites_that_draw(run, calls)
     drawers = sorted((c for c in calls if c.site in drawing), key=lambda call: call.start)
-    passed_over = dict(run.scissors.passed_over)
-    opened: set[Call | None] = set()
+    bypassed = dict(run.options.bypassed)
+    inlined: set[Call | None] = set()
     for call in drawers:
-        if call.parent in drawers and call.parent not in opened:
+        if call.parent in drawers and call.parent not in inlined:
             continue
         if stand_in := _stand_in(call, drawing, trials):
-            passed_over |= stand_in
+            bypassed |= stand_in
         else:
-            opened.add(call)
-    return replace(_opening(run, opened), passed_over=passed_over)
+            inlined.add(call)
+    return replace(_opening(run, inlined), bypassed=bypassed)
 
 
 def _stand_in(call: Call, drawing: Mapping[Site, bool], trials: Trials) -> dict[Value, Value]:
@@ -133,10 +137,10 @@ def _stand_in(call: Call, drawing: Mapping[Site, bool], trials: Trials) -> dict[
     given, made = (next(iter(each.values()), None) for each in (call.inputs, call.outputs))
     if given is None or made is None or not drawing[call.site] or not call.made(made):
         return {}
-    has_weights = made.is_encoded and roles.has_parameters(trials.tape.modules[call.path])
+    has_weights = made.is_encoded and roles.has_parameters(trials.trace.modules[call.path])
     return {} if has_weights else {made: given}
 
 
-def _opening(run: Run, calls: set[Call | None]) -> Scissors:
-    openable = {call for call in calls if call and not call.is_sealed}
-    return replace(run.scissors, opened=run.scissors.opened | openable)
+def _opening(run: Run, calls: set[Call | None]) -> SliceOptions:
+    openable = {call for call in calls if call and not call.is_leaf_module}
+    return replace(run.options, inlined=run.options.inlined | openable)

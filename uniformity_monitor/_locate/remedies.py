@@ -15,7 +15,7 @@ from uniformity_monitor._core.errors import (
     UnclearViewsError,
     UnreachedError,
 )
-from uniformity_monitor._data.layout import Place, possible_inputs
+from uniformity_monitor._data.layout import ViewPath, possible_inputs
 from uniformity_monitor._data.views import count_rows
 from uniformity_monitor._embed.layer import OWN_OUTPUT, Modules
 from uniformity_monitor._embed.runner import Runner
@@ -23,7 +23,7 @@ from uniformity_monitor._locate.layers import named_layer
 from uniformity_monitor._locate.planning import batches_for
 from uniformity_monitor._locate.reaching import can_run_on, reach_plainly
 from uniformity_monitor._locate.study import study_step
-from uniformity_monitor._locate.tape import Tape
+from uniformity_monitor._locate.trace import Trace
 from uniformity_monitor._sets.eval_set import EvalSet
 from uniformity_monitor._torch import roles
 
@@ -33,24 +33,24 @@ _T = TypeVar("_T")
 
 
 def with_remedies(
-    error: SetupError, runner: Runner, first: EvalSet, tape: Tape | None = None
+    error: SetupError, runner: Runner, first: EvalSet, trace: Trace | None = None
 ) -> SetupError:
     """Return the error with the fixes that were found to work. Call on every rank."""
-    if tape:
-        advice = _after_a_step(error, runner, first, tape)
+    if trace:
+        advice = _after_a_step(error, runner, first, trace)
     else:
         advice = _without_a_step(error, runner, first)
     return error.reworded(f"{error}{advice}")
 
 
-def _after_a_step(error: SetupError, runner: Runner, first: EvalSet, tape: Tape) -> str:
+def _after_a_step(error: SetupError, runner: Runner, first: EvalSet, trace: Trace) -> str:
     if not isinstance(error, LayerError) or runner.settings.pair:
         return ""
     with suppress(Exception):
-        batches = batches_for(tape, first, runner)
+        batches = batches_for(trace, first, runner)
 
         def is_verified(path: str) -> bool:
-            located = study_step(tape, batches, runner, {path: path}).located
+            located = study_step(trace, batches, runner, {path: path}).located
             return path in located and bool(located[path].verified)
 
         return _other_layers(runner.modules, error.likely, is_verified)
@@ -85,7 +85,7 @@ def _other_layers(modules: Modules, likely: Iterable[str], works: Callable[[str]
 
 def _other_views(raw: Any, takes: Callable[[Any], bool]) -> str:
     """A sentence that gives a `views=` for each part of the batch that the model takes."""
-    places: list[Place] = _working(possible_inputs(raw), lambda place: takes(place.read(raw)))
+    places: list[ViewPath] = _working(possible_inputs(raw), lambda place: takes(place.read(raw)))
     rows = {count_rows(place.read(raw)) for place in places}
     options = [places[:2]] if len(places) > 1 and len(rows) == 1 else []
     options += [[place] for place in places[:3]]

@@ -5,20 +5,20 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
-from uniformity_monitor._data.layout import Place
+from uniformity_monitor._data.layout import ViewPath
 from uniformity_monitor._data.views import count_rows, main_tensor, take_rows
 from uniformity_monitor._embed.layer import Layer
 from uniformity_monitor._embed.step_routes import Located, by_traced_route
 from uniformity_monitor._locate import operations
 from uniformity_monitor._locate.binding import Binding
-from uniformity_monitor._locate.cut import Cut, Scissors
-from uniformity_monitor._locate.feeds import Feed, expected_in
+from uniformity_monitor._locate.feeds import Feed, expected_moments
 from uniformity_monitor._locate.masks import PADDING_WORDS
 from uniformity_monitor._locate.proof import RouteProof
 from uniformity_monitor._locate.reaching import reach_by_cut
 from uniformity_monitor._locate.reference import Reference
-from uniformity_monitor._locate.tape import Value, inputs_of
+from uniformity_monitor._locate.slicing import SliceOptions, TraceSlice
 from uniformity_monitor._locate.targets import Target
+from uniformity_monitor._locate.trace import Value, inputs_of
 from uniformity_monitor._locate.trials import Run, Trials
 from uniformity_monitor._torch import roles
 from uniformity_monitor._torch.containers import is_graph, outline
@@ -42,7 +42,7 @@ class Found:
     """Whether the routes also run on the held-out batch's second view, if it has one."""
 
     @property
-    def layout(self) -> list[Place] | None:
+    def layout(self) -> list[ViewPath] | None:
         return self.binding.layout if self.binding else None
 
     @property
@@ -73,11 +73,11 @@ class Search:
         proven: set[str] = set()
         singles = [[target] for target in self.targets] if len(self.targets) > 1 else []
         for group in [self.targets, *singles]:
-            for scissors in self._ways(feed.binding):
+            for options in self._ways(feed.binding):
                 waiting = [target for target in group if target.layer.name not in proven]
                 if not waiting:
                     break
-                for name, each in self._tried(waiting, scissors, feed).items():
+                for name, each in self._tried(waiting, options, feed).items():
                     if each.verified is not False:
                         located[name] = each
                         proven.add(name)
@@ -100,21 +100,25 @@ class Search:
             for route, layers in by_traced_route(located.values())
         )
 
-    def _ways(self, binding: Binding) -> Iterator[Scissors]:
+    def _ways(self, binding: Binding) -> Iterator[SliceOptions]:
         """First those that pass each sample through once, however training joined its views."""
-        base = replace(self.reference.run.scissors, given=binding.entries, omits=True)
-        values = self.reference.run.cut.needed
+        base = replace(self.reference.run.options, given=binding.entries, omits_missing=True)
+        values = self.reference.run.trace_slice.needed
         moves_rows = [value for value in values if operations.with_all_rows(value)]
-        joining = {c for v in moves_rows if v.op and _joins_views(v, binding) for c in v.op.calls()}
-        if joining - base.opened and not any(call.is_sealed for call in joining):
-            yield replace(base, opened=base.opened | joining, keeps_rows=False)
+        joining = {
+            c for v in moves_rows if v.node and _joins_views(v, binding) for c in v.node.calls()
+        }
+        if joining - base.inlined and not any(call.is_leaf_module for call in joining):
+            yield replace(base, inlined=base.inlined | joining, keeps_rows=False)
         yield replace(base, keeps_rows=False)
         if moves_rows:
             yield base
 
-    def _tried(self, targets: list[Target], scissors: Scissors, feed: Feed) -> dict[str, Located]:
+    def _tried(
+        self, targets: list[Target], options: SliceOptions, feed: Feed
+    ) -> dict[str, Located]:
         trials, views = self.trials, at_trainings_size(feed.views, self.reference)
-        run = trials.run_cut(targets, scissors, views[0])
+        run = trials.run_slice(targets, options, views[0])
         if run is None or not run.route.inputs:
             return {}
         layers = [target.layer for target in targets]
@@ -134,15 +138,15 @@ class Search:
         if layer.name in self.reference.random:
             return Located(layer, doubt=STILL_RANDOM, is_random=True)
         if holds:
-            doubt = _FIXED if run.cut.fixes_a_number() else ""
+            doubt = _FIXED if run.trace_slice.freezes_a_number() else ""
             doubt = _UNSURE if feed.binding.is_doubtful else doubt
-            expected = expected_in(feed, run.cut, self.trials.tape)
+            expected = expected_moments(feed, run.trace_slice, self.trials.trace)
             return Located(layer, None, None if doubt else True, doubt, expected=expected)
-        if not run.cut.left_out:
+        if not run.trace_slice.left_out:
             return Located(layer, verified=False, doubt=OTHER_ROWS)
-        call, name, _ = run.cut.left_out[0]
+        call, name, _ = run.trace_slice.left_out[0]
         module = f"`{call.path}`" if call.path else "the model"
-        if all(_hides_patches(each, value, feed) for _, each, value in run.cut.left_out):
+        if all(_hides_patches(each, value, feed) for _, each, value in run.trace_slice.left_out):
             return Located(layer, doubt=f"it gives {module} whole images, without its `{name}`")
         doubt = f"training gives {module} its `{name}`, which the view lacks"
         return Located(layer, verified=False, doubt=doubt)
@@ -152,7 +156,7 @@ class Search:
     ) -> dict[str, Located]:
         """Those that stand get a route of their own, which must take the held-out view too."""
         standing = [t for t in targets if located[t.layer.name].verified is not False] or targets
-        route = Cut(self.trials.tape, standing, run.scissors).route()
+        route = TraceSlice(self.trials.trace, standing, run.options).route()
         binding, graphs = feed.binding, count_rows(feed.views[0]) * is_graph(feed.views[0])
         route = replace(route, graphs=graphs, is_doubtful=binding.is_doubtful)
         kept = [located[target.layer.name] for target in standing]
@@ -167,7 +171,12 @@ class Search:
 
 def at_trainings_size(views: Sequence[Any], reference: Reference) -> list[Any]:
     """The first and last pieces of each, if training ran it in pieces, as cached losses do."""
-    given = (v for call in reference.run.cut.calls for v in call.inputs.values() if v.of_samples)
+    given = (
+        v
+        for call in reference.run.trace_slice.calls
+        for v in call.inputs.values()
+        if v.from_samples
+    )
     most = max((value.shape[0] for value in given if value.ndim > 1), default=0)
     pieces = slice(most), slice(-most, None)
     return [
@@ -182,7 +191,7 @@ def at_trainings_size(views: Sequence[Any], reference: Reference) -> list[Any]:
 def _joins_views(value: Value, binding: Binding) -> bool:
     """Whether it joins tensors that all come from the one view."""
     entries = [binding.entries.get(each) for each in inputs_of(value)]
-    is_a_join = value.op is not None and value.op.name in operations.JOINS
+    is_a_join = value.node is not None and value.node.name in operations.JOINS
     return is_a_join and len(entries) > len({entry and entry.key for entry in entries})
 
 

@@ -9,15 +9,15 @@ from uniformity_monitor._core.meeting import Meeting, in_step
 from uniformity_monitor._embed.layer import Layer
 from uniformity_monitor._embed.runner import Runner
 from uniformity_monitor._embed.step_routes import Located, StepRoutes
-from uniformity_monitor._locate.aims import aims_in
 from uniformity_monitor._locate.feeds import Batches, Feeds
+from uniformity_monitor._locate.layer_targets import resolve_layers
 from uniformity_monitor._locate.masks import mark_python_masks
 from uniformity_monitor._locate.other_passes import runs_twice
 from uniformity_monitor._locate.reaching import reach_plainly
 from uniformity_monitor._locate.reference import Reference, reference_for
 from uniformity_monitor._locate.search import Found, Search
-from uniformity_monitor._locate.tape import Tape
 from uniformity_monitor._locate.targets import Target
+from uniformity_monitor._locate.trace import Trace
 from uniformity_monitor._locate.trials import Trials
 from uniformity_monitor._locate.users_route import by_users_forward
 
@@ -33,24 +33,24 @@ class Study:
     batches: Batches
 
     def step_routes(self, layers: Mapping[str, str | None]) -> StepRoutes:
-        tape, runner = self.trials.tape, self.trials.runner
-        mark_python_masks(tape, runner.device)
-        aims = aims_in(tape, layers, runner.settings.pair, runner.settings.pool)
-        self.trials.meeting.at(tuple(aims.targets))
-        if not aims.targets:
+        trace, runner = self.trials.trace, self.trials.runner
+        mark_python_masks(trace, runner.device)
+        resolved = resolve_layers(trace, layers, runner.settings.pair, runner.settings.pool)
+        self.trials.meeting.at(tuple(resolved.targets))
+        if not resolved.targets:
             return StepRoutes()
-        targets = [options[0] for options in aims.targets.values()]
+        targets = [options[0] for options in resolved.targets.values()]
         if runner.users_route:
-            found = Found(by_users_forward(self.trials, aims.targets, self.batches))
+            found = Found(by_users_forward(self.trials, resolved.targets, self.batches))
         else:
-            found = self._by_the_step(targets, has_towers=aims.towers is not None)
+            found = self._by_the_step(targets, has_towers=resolved.towers is not None)
         located = {
             target.layer.name: self._as_trained(found.located[target.layer.name], target)
             for target in targets
             if target.layer.name in found.located
         }
-        has_twins = self.trials.agree(not runner.settings.pair and runs_twice(targets[0], tape))
-        towers = aims.towers if None in layers.values() else None
+        has_twins = self.trials.agree(not runner.settings.pair and runs_twice(targets[0], trace))
+        towers = resolved.towers if None in layers.values() else None
         return StepRoutes(located, found.layout, has_twins, towers)
 
     def _by_the_step(self, targets: list[Target], *, has_towers: bool) -> Found:
@@ -115,19 +115,19 @@ class Study:
         return self.trials.reaches(partial(reach_plainly, self.trials.runner, [layer], views[0]))
 
     def _as_trained(self, located: Located, target: Target) -> Located:
-        tape = self.trials.tape
+        trace = self.trials.trace
         return replace(
-            located, trains=tape.trains(target.call), can_be_tapped=target.call in tape.calls
+            located, trains=trace.trains(target.call), can_be_tapped=target.call in trace.calls
         )
 
 
 def study_step(
-    tape: Tape, batches: Batches, runner: Runner, layers: Mapping[str, str | None]
+    trace: Trace, batches: Batches, runner: Runner, layers: Mapping[str, str | None]
 ) -> StepRoutes:
     """Return what the traced step shows of these layers. Call on every rank."""
 
     def work(meeting: Meeting) -> StepRoutes:
-        return Study(Trials(runner, tape, meeting), batches).step_routes(layers)
+        return Study(Trials(runner, trace, meeting), batches).step_routes(layers)
 
     with runner.isolated():
         return in_step(runner.peers, work)

@@ -14,7 +14,7 @@ from uniformity_monitor._locate.layers import tower_words
 from uniformity_monitor._settings import Pool
 from uniformity_monitor._torch import roles
 from uniformity_monitor._torch._compat import unwrapped
-from uniformity_monitor._torch.containers import entries, key_of, leaves
+from uniformity_monitor._torch.containers import entries, last_key, leaves
 
 
 def tower_routes(
@@ -35,18 +35,20 @@ def tower_routes(
     parts = [step for step, part in entries(view).items() if _is_input(part)]
     named = [step for step in parts if tower_words(step) & own]
     if isinstance(view, Mapping):
-        for owner in roles.owners(layer.path):
+        for owner in roles.ancestor_paths(layer.path):
             if (needs := _required(modules[owner])) and set(needs) <= view.keys():
                 yield call(modules, owner, whole)
     groups = [named] if len(named) > 1 else []
     groups += [[step] for step in named or [*parts[position:], *parts[:position]]]
     for steps in groups:
         start = _part(steps, is_doubtful=not named)
-        if not roles.head_likeness(top := roles.owners(layer.path)[0]):
+        if not roles.head_name_score(top := roles.ancestor_paths(layer.path)[0]):
             yield call(modules, top, start)
         yield from islice(routes_from(modules, layer.path, start, pool), 1, None)
         if len(steps) > 1 or isinstance(entries(view)[steps[0]], list | tuple):
-            yield from (_spread(modules, owner, steps) for owner in roles.owners(layer.path))
+            yield from (
+                _spread(modules, owner, steps) for owner in roles.ancestor_paths(layer.path)
+            )
 
 
 def _is_input(part: Any) -> bool:
@@ -63,7 +65,7 @@ def _required(module: nn.Module) -> list[str]:
 def _part(steps: list[str], *, is_doubtful: bool) -> FunctionRoute:
     if len(steps) == 1:
         return FunctionRoute(f"x{steps[0]}", lambda x: entries(x)[steps[0]], is_doubtful)
-    keys = {key_of(step): step for step in steps}
+    keys = {last_key(step): step for step in steps}
     text = "{" + ", ".join(f"{key!r}: x{step}" for key, step in keys.items()) + "}"
     return FunctionRoute(text, lambda x: {key: entries(x)[step] for key, step in keys.items()})
 

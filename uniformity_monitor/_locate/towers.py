@@ -2,10 +2,10 @@
 
 from dataclasses import dataclass
 
-from uniformity_monitor._locate.choice import Choice, compared
+from uniformity_monitor._locate.choice import Choice, embedding_behind
 from uniformity_monitor._locate.layers import tower_words
-from uniformity_monitor._locate.tape import Tape, Value, inputs_of, lineage, maps_in
-from uniformity_monitor._locate.uses import Kind
+from uniformity_monitor._locate.loss_uses import UseKind
+from uniformity_monitor._locate.trace import Trace, Value, ancestors, inputs_of, weighted_nodes
 
 
 @dataclass(frozen=True)
@@ -16,18 +16,20 @@ class Towers:
     """Whether neither is only the other's teacher, or its own output before a predictor."""
 
 
-def towers_in(choices: list[Choice], tape: Tape) -> Towers | None:
+def towers_in(choices: list[Choice], trace: Trace) -> Towers | None:
     for choice in choices:
         use = choice.use
-        if use.kind is not Kind.SIMILARITY or use.other is None:
+        if use.kind is not UseKind.SIMILARITY or use.other is None:
             continue
-        first, second = sorted((compared(v, tape) for v in (use.operand, use.other)), key=_place)
+        first, second = sorted(
+            (embedding_behind(v, trace) for v in (use.operand, use.other)), key=_place
+        )
         ours, theirs = _weights(first), _weights(second)
         if ours != theirs:
             are_apart = not (ours <= theirs or theirs <= ours)
             both_learn = use.operand.has_gradient and use.other.has_gradient
             # What only a predictor takes, such as an action, makes no second kind of input.
-            differ = _forms(choice.value) != _forms(compared(use.other, tape))
+            differ = _forms(choice.value) != _forms(embedding_behind(use.other, trace))
             are_peers = are_apart and (both_learn or differ)
             return Towers((first, second), are_peers)
     return None
@@ -55,8 +57,8 @@ def suggested_names(towers: tuple[Value, Value]) -> tuple[str, str]:
 
 def _words_in_order(tower: Value) -> list[str]:
     """Of its modules, the outermost first, and then of its inputs."""
-    values = lineage([tower])
-    calls = [call for op in maps_in(values) for call in op.calls()]
+    values = ancestors([tower])
+    calls = [call for node in weighted_nodes(values) for call in node.calls()]
     calls.sort(key=lambda call: call.path.count("."))
     names = [f"{call.path} {call.site[1]}" for call in calls if call.path.count(".") < 3]
     names += [
@@ -72,7 +74,7 @@ def _words_of(tower: Value) -> set[str]:
 
 
 def _weights(tower: Value) -> set[int]:
-    return {op.owner for op in maps_in(lineage([tower]))}
+    return {node.weight_id for node in weighted_nodes(ancestors([tower]))}
 
 
 def _forms(tower: Value) -> set[tuple[object, int]]:

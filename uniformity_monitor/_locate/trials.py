@@ -16,10 +16,10 @@ from uniformity_monitor._embed.route_steps import ModuleCall, StepError
 from uniformity_monitor._embed.runner import LayerOutputs, Runner
 from uniformity_monitor._embed.traced_route import CutRoute
 from uniformity_monitor._isolation.randomness import all_streams
-from uniformity_monitor._locate.cut import Cut, Scissors, UncutError
-from uniformity_monitor._locate.likeness import gap, moments_of
-from uniformity_monitor._locate.tape import Call, Tape
+from uniformity_monitor._locate.comparison import describe_mismatch, row_moments
+from uniformity_monitor._locate.slicing import SliceError, SliceOptions, TraceSlice
 from uniformity_monitor._locate.targets import Target
+from uniformity_monitor._locate.trace import Call, Trace
 from uniformity_monitor._torch.containers import leaves
 from uniformity_monitor._torch.taps import Hook
 
@@ -32,8 +32,8 @@ Site = tuple[str, str]
 class Run:
     """A cut, and what its route gave."""
 
-    cut: Cut
-    scissors: Scissors
+    trace_slice: TraceSlice
+    options: SliceOptions
     route: CutRoute
     outputs: LayerOutputs
 
@@ -43,7 +43,7 @@ class Trials:
     """The model must be isolated. Each method is a collective."""
 
     runner: Runner
-    tape: Tape
+    trace: Trace
     meeting: Meeting
 
     def run(
@@ -67,24 +67,26 @@ class Trials:
             return result
         return RuntimeError("It failed on another rank.")
 
-    def run_cut(self, targets: Sequence[Target], scissors: Scissors, view: Any) -> Run | None:
+    def run_slice(self, targets: Sequence[Target], options: SliceOptions, view: Any) -> Run | None:
         """A call that fails when it is run whole is opened, and the rest is tried again."""
         layers = [target.layer for target in targets]
         for _ in range(_MOST_OPENINGS):
             try:
-                cut = Cut(self.tape, targets, scissors)
-                route = cut.route()
-            except UncutError:
+                trace_slice = TraceSlice(self.trace, targets, options)
+                route = trace_slice.route()
+            except SliceError:
                 return None
             result = self.run(route, layers, view)
             if not isinstance(result, Exception):
-                return Run(cut, scissors, route, result)
+                return Run(trace_slice, options, route, result)
             step = result.step if isinstance(result, StepError) else None
             site = (step.path, step.method) if isinstance(step, ModuleCall) else None
-            failed = {c for c in cut.calls if (c.path, c.method) == site and not c.is_sealed}
+            failed = {
+                c for c in trace_slice.calls if (c.path, c.method) == site and not c.is_leaf_module
+            }
             if not failed:
                 return None
-            scissors = replace(scissors, opened=scissors.opened | failed)
+            options = replace(options, inlined=options.inlined | failed)
         return None
 
     def reaches(self, attempt: Callable[[], object]) -> bool:
@@ -114,13 +116,13 @@ class Trials:
 
         def around(site: Site, method: Callable[..., Any], args: Any, kwargs: Any) -> Any:
             before, given = all_streams(device), _first_tensor((args, kwargs))
-            moments = None if given is None else moments_of(given)
+            moments = None if given is None else row_moments(given)
             is_alike = False
             try:
                 output = method(*args, **kwargs)
                 made = _first_tensor(output)
                 if given is not None and made is not None and _form(given) == _form(made):
-                    is_alike = not gap(moments, moments_of(made))
+                    is_alike = not describe_mismatch(moments, row_moments(made))
                 return output
             finally:
                 if all_streams(device) != before:
@@ -130,7 +132,7 @@ class Trials:
             Hook(self.runner.modules[path], method, partial(around, (path, method)))
             for path, method in dict.fromkeys(call.site for call in calls)
         ]
-        self.run(run.route, [target.layer for target in run.cut.targets], None, hooks)
+        self.run(run.route, [target.layer for target in run.trace_slice.targets], None, hooks)
         return drawing
 
 

@@ -9,14 +9,14 @@ from uniformity_monitor._embed.capture import Address, capturing
 from uniformity_monitor._embed.layer import Layer
 from uniformity_monitor._embed.route import FunctionRoute, Route
 from uniformity_monitor._embed.step_routes import Located
-from uniformity_monitor._locate import likeness
-from uniformity_monitor._locate.cut import Cut, UncutError
+from uniformity_monitor._locate import comparison
 from uniformity_monitor._locate.feeds import Batches, Feed, Feeds
 from uniformity_monitor._locate.other_passes import inputs_behind, other_calls
 from uniformity_monitor._locate.proof import RouteProof
 from uniformity_monitor._locate.reaching import reach_by_cut, reach_plainly
 from uniformity_monitor._locate.reference import Reference, reference_for
 from uniformity_monitor._locate.search import OTHER_ROWS, STILL_RANDOM, at_trainings_size
+from uniformity_monitor._locate.slicing import SliceError, TraceSlice
 from uniformity_monitor._locate.targets import Target, whole_output
 from uniformity_monitor._locate.trials import Trials
 from uniformity_monitor._torch.containers import leaves
@@ -76,7 +76,9 @@ def _with_other_calls(trials: Trials, targets: list[Target]) -> list[Target]:
     """What the function returns may be what any call of the model did, such as another column's."""
     others = []
     for target in (each for each in targets if each.layer.is_own_output):
-        calls = {frozenset(inputs_behind(c)): c for c in reversed(other_calls(target, trials.tape))}
+        calls = {
+            frozenset(inputs_behind(c)): c for c in reversed(other_calls(target, trials.trace))
+        }
         calls.pop(frozenset(inputs_behind(target.call)), None)
         for call in sorted(calls.values(), key=lambda each: each.start)[: _MOST_CALLS - 1]:
             layer = replace(target.layer, name=f"{target.layer.name}\0{call.start}")
@@ -91,10 +93,12 @@ def _with_trainings_pooling(
     inner = [target for target in targets if not target.layer.is_own_output]
     if not any(target.layer.is_derived for target in inner):
         return {}
-    scissors = replace(reference.run.scissors, given=feed.binding.entries, keeps_rows=False)
+    options = replace(reference.run.options, given=feed.binding.entries, keeps_rows=False)
     try:
-        route = Cut(trials.tape, inner, replace(scissors, omits=True)).route(by_users_forward=True)
-    except UncutError:
+        route = TraceSlice(trials.trace, inner, replace(options, omits_missing=True)).route(
+            by_users_forward=True
+        )
+    except SliceError:
         return {}
     layers = [target.layer for target in inner]
     attempt = partial(reach_by_cut, trials.runner, layers, route, feed.binding.held_out)
@@ -112,7 +116,9 @@ def _by_route(located: Mapping[str, Located], forward: Route) -> list[tuple[Rout
 
 def _parting(trials: Trials, reference: Reference, forward: FunctionRoute, view: Any) -> str:
     """With the numbers, if the two already differ where they enter the first network."""
-    calls = (c for value in reference.run.cut.needed if value.op for c in value.op.calls())
+    calls = (
+        c for value in reference.run.trace_slice.needed if value.node for c in value.node.calls()
+    )
     first = min((call for call in calls if call.path), key=lambda call: call.start, default=None)
     if first is None:
         return OTHER_ROWS
@@ -120,6 +126,6 @@ def _parting(trials: Trials, reference: Reference, forward: FunctionRoute, view:
     for route, given in ((reference.run.route, None), (forward, view)):
         with capturing(address, trials.runner.modules) as found:
             trials.run(route, [], given)
-        moments.append(next(map(likeness.moments_of, leaves(found)), None))
-    gap = likeness.gap(*moments)
+        moments.append(next(map(comparison.row_moments, leaves(found)), None))
+    gap = comparison.describe_mismatch(*moments)
     return f"the input of `{first.path}` {gap}" if gap else OTHER_ROWS

@@ -10,7 +10,7 @@ from uniformity_monitor._core.errors import SetupError, UnsettledError
 from uniformity_monitor._embed.plan import Plan
 from uniformity_monitor._embed.runner import Runner
 from uniformity_monitor._locate.layers import is_a_word, named_layer
-from uniformity_monitor._locate.tape import Tape
+from uniformity_monitor._locate.trace import Trace
 from uniformity_monitor._sets.eval_set import EvalSet
 from uniformity_monitor._settings import DEFAULT_SAMPLES, Settings
 from uniformity_monitor._torch import roles
@@ -21,9 +21,9 @@ _Form = tuple[int, ...] | int
 
 
 def is_users_mistake(
-    error: SetupError, plan: Plan, runner: Runner, first: EvalSet | None, tape: Tape | None
+    error: SetupError, plan: Plan, runner: Runner, first: EvalSet | None, trace: Trace | None
 ) -> bool:
-    """Return whether an argument is shown to be wrong. `tape` is the traced step, if any."""
+    """Return whether an argument is shown to be wrong. `trace` is the traced step, if any."""
     settings = plan.settings
     if not isinstance(error, UnsettledError):
         return _is_about_a_given_argument(error, settings)
@@ -33,14 +33,14 @@ def is_users_mistake(
     if settings.forward or any(is_a_word(path, modules) for path in named.values()):
         return True
     chooses_inputs = settings.held_out is not None or settings.views is not None
-    if tape is None:
+    if trace is None:
         # A frozen model will have no step that could show more, and no training to lose.
         is_frozen = not any(each.requires_grad for each in runner.model.parameters())
         return is_frozen and (bool(named) or chooses_inputs)
     paths = [named_layer(name, path, modules).path for name, path in named.items()]
-    if not all(any(roles.is_within(call.path, path) for call in tape.calls) for path in paths):
+    if not all(any(roles.is_within(call.path, path) for call in trace.calls) for path in paths):
         return True
-    return chooses_inputs and _is_unlike_training(plan, runner, first, tape)
+    return chooses_inputs and _is_unlike_training(plan, runner, first, trace)
 
 
 def _is_about_a_given_argument(error: SetupError, settings: Settings) -> bool:
@@ -55,14 +55,14 @@ def _is_about_a_given_argument(error: SetupError, settings: Settings) -> bool:
     return not error.about or any(given[name] for name in error.about)
 
 
-def _is_unlike_training(plan: Plan, runner: Runner, first: EvalSet | None, tape: Tape) -> bool:
+def _is_unlike_training(plan: Plan, runner: Runner, first: EvalSet | None, trace: Trace) -> bool:
     """Whether no held-out input has the form of anything that the training step was given."""
     held_out: Any = plan.sample.views if plan.sample else None
     if held_out is None and first:
         with suppress(Exception), runner.isolated():
             held_out = first.first_raw_batch(runner.limit.rows)
-    given = [value for call in tape.calls if call.parent is None for value in call.inputs.values()]
-    trained = _forms((value.shape, value.dtype) for value in given) | _forms_in(tape.batch)
+    given = [value for call in trace.calls if call.parent is None for value in call.inputs.values()]
+    trained = _forms((value.shape, value.dtype) for value in given) | _forms_in(trace.batch)
     return bool(trained) and trained.isdisjoint(_forms_in(held_out))
 
 

@@ -10,7 +10,7 @@ from uniformity_monitor._core.position import Position
 from uniformity_monitor._isolation.isolated import running_statistics
 from uniformity_monitor._record.record import Record
 from uniformity_monitor._torch._compat import is_ordinary, largest_of_each
-from uniformity_monitor._torch.sharding import local_part
+from uniformity_monitor._torch.sharding import local_shard
 from uniformity_monitor.report import Alert
 from uniformity_monitor.rules import NonFinite
 from uniformity_monitor.rules._episodes import open_alerts
@@ -19,7 +19,7 @@ from uniformity_monitor.rules._episodes import open_alerts
 def largest_weights(model: nn.Module) -> dict[str, Tensor]:
     """The largest magnitude in each weight, or in this rank's shard. No device is waited for."""
     tensors = {**dict(model.named_parameters()), **running_statistics(model)}
-    shards = {name: local_part(tensor) for name, tensor in tensors.items() if not is_lazy(tensor)}
+    shards = {name: local_shard(tensor) for name, tensor in tensors.items() if not is_lazy(tensor)}
     shards = {
         name: shard
         for name, shard in shards.items()

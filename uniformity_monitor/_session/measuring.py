@@ -13,7 +13,7 @@ from uniformity_monitor._core.errors import SetupError
 from uniformity_monitor._core.metric_table import LOST_STEPS, WEIGHT_SPIKE
 from uniformity_monitor._core.peers import Peers
 from uniformity_monitor._core.position import Position
-from uniformity_monitor._data.loaders import HELD_BYTES
+from uniformity_monitor._data.loaders import CACHE_BYTES
 from uniformity_monitor._diagnose.probe import Probe
 from uniformity_monitor._diagnose.victims import PerSampleScores
 from uniformity_monitor._embed.intake import Captured
@@ -184,7 +184,7 @@ def _count_skipped(first: SetResult, peers: Peers, console: Faults) -> int:
         console.say_once(
             "varies",
             "The held-out samples vary between checks, and so will the curves. A stream is held "
-            f"fixed up to {HELD_BYTES // 2**20} MiB, so lower max_samples=, or give a Dataset.",
+            f"fixed up to {CACHE_BYTES // 2**20} MiB, so lower max_samples=, or give a Dataset.",
         )
     if skipped:
         console.say_once(

@@ -15,7 +15,7 @@ from uniformity_monitor._embed.runner import Runner
 from uniformity_monitor._locate.description import describe_plan
 from uniformity_monitor._locate.planning import make_plan, unrouted_plan, while_awaiting_a_step
 from uniformity_monitor._locate.remedies import with_remedies
-from uniformity_monitor._locate.tape import Tape
+from uniformity_monitor._locate.trace import Trace
 from uniformity_monitor._session.blame import is_users_mistake
 from uniformity_monitor._session.readiness import prepare_device, why_no_room
 from uniformity_monitor._sets.eval_set import EvalSet, SetResult, Sets, as_sets
@@ -73,11 +73,11 @@ class Planner:
             self._console.say("The first training step will show what to measure.")
         return False
 
-    def settle(self, tape: Tape | None) -> bool:
+    def settle(self, trace: Trace | None) -> bool:
         """Make the plan that checks will use, from the traced step or else from names."""
-        with self._setting_up(tape):
-            self._replan(tape)
-            self._require_routes(tape)
+        with self._setting_up(trace):
+            self._replan(trace)
+            self._require_routes(trace)
             self._announce()
             self._prepare_device()
             return True
@@ -105,9 +105,9 @@ class Planner:
         for each in self.sets.values():
             each.close()
 
-    def _replan(self, tape: Tape | None = None) -> None:
-        self._use(make_plan(self.plan, self._runner, self.sets, self._console, tape))
-        self._raise_if(self.plan.fatal_error, tape)
+    def _replan(self, trace: Trace | None = None) -> None:
+        self._use(make_plan(self.plan, self._runner, self.sets, self._console, trace))
+        self._raise_if(self.plan.fatal_error, trace)
 
     def _use(self, plan: Plan) -> None:
         for key in self.sets.keys() - plan.sets.keys():
@@ -116,23 +116,23 @@ class Planner:
         for key, each in self.sets.items():
             each.on_new_plan(plan, plan.embedder(self._runner, key))
 
-    def _require_routes(self, tape: Tape | None = None) -> None:
+    def _require_routes(self, trace: Trace | None = None) -> None:
         is_supplied = self.sets[FIRST].has_seen_every_layer()
-        self._raise_if(None if is_supplied else self.plan.missing_route, tape)
+        self._raise_if(None if is_supplied else self.plan.missing_route, trace)
 
-    def _raise_if(self, error: Exception | None, tape: Tape | None = None) -> None:
+    def _raise_if(self, error: Exception | None, trace: Trace | None = None) -> None:
         if isinstance(error, SetupError):
-            raise with_remedies(error, self._runner, self.sets[FIRST], tape) from error.__cause__
+            raise with_remedies(error, self._runner, self.sets[FIRST], trace) from error.__cause__
         if error:
             raise error
 
     @contextmanager
-    def _setting_up(self, tape: Tape | None = None) -> Iterator[None]:
+    def _setting_up(self, trace: Trace | None = None) -> Iterator[None]:
         try:
             yield
         except Exception as error:
             plan = self.plan
-            if plan.settings.strict or self._is_to_be_raised(error, tape):
+            if plan.settings.strict or self._is_to_be_raised(error, trace):
                 raise
             # A layer without a route may still be read from the user's loop.
             if not (plan.unreached and isinstance(error, type(plan.unreached))):
@@ -143,13 +143,13 @@ class Planner:
                 "Set strict=True to raise instead.",
             )
 
-    def _is_to_be_raised(self, error: Exception, tape: Tape | None) -> bool:
+    def _is_to_be_raised(self, error: Exception, trace: Trace | None) -> bool:
         """A SetupError is raised on every rank, so the ranks can agree on whose mistake it is."""
         if not (isinstance(error, SetupError) and self.may_raise):
             return False
         runner, first = self._runner, self.sets.get(FIRST)
         return any(
-            runner.peers.everyone(partial(is_users_mistake, error, self.plan, runner, first, tape))
+            runner.peers.everyone(partial(is_users_mistake, error, self.plan, runner, first, trace))
         )
 
     def _announce(self) -> None:

@@ -41,11 +41,11 @@ from uniformity_monitor._embed.runner import Runner
 from uniformity_monitor._embed.step_routes import StepRoutes
 from uniformity_monitor._isolation.isolated import has_lazy_tensors
 from uniformity_monitor._isolation.randomness import preserved_rng
-from uniformity_monitor._locate.aims import is_conclusive
 from uniformity_monitor._locate.description import cautions
+from uniformity_monitor._locate.layer_targets import is_conclusive
 from uniformity_monitor._locate.planning import gives_the_same, sample_embeddings
-from uniformity_monitor._locate.recorder import Recorder, Recording
-from uniformity_monitor._locate.tape import Tape
+from uniformity_monitor._locate.trace import Trace
+from uniformity_monitor._locate.tracer import Tracer, TraceResult
 from uniformity_monitor._record.record import Record
 from uniformity_monitor._record.training import with_settings
 from uniformity_monitor._session import judging, printed
@@ -140,7 +140,7 @@ class Session:
         self._checkpointer = Checkpointer(store, self._peers, console, saves=keeps_healthy)
         self._logger = RunLogger(sinks, record, self._runner, console, siblings)
         self._resume_command = store.resume_command
-        self._recorder: Recorder | None = None
+        self._tracer: Tracer | None = None
         self._position = Position(0, 0)
         self._next_check: NextCheck | None = None
         self._untraced_batches = 0
@@ -263,7 +263,7 @@ class Session:
         if self.phase is Phase.TRACING and self._runtime.observable:
             self._stop_tracing()
             on_backward = None if reports_backward else self.on_backward
-            self._recorder = Recorder(self._runner.model, batch, on_backward)
+            self._tracer = Tracer(self._runner.model, batch, on_backward)
         elif self.phase is Phase.WATCHING:
             self._keep_for_the_check(batch)
             self._diagnoser.on_batch_start(batch, next_check, self.plan, self._record.start)
@@ -275,8 +275,8 @@ class Session:
         """
         if self.phase is not Phase.TRACING:
             return
-        if not is_the_last and self._recorder:
-            so_far = self._recorder.so_far()
+        if not is_the_last and self._tracer:
+            so_far = self._tracer.so_far()
             is_enough = self._peers.all_of(is_conclusive(so_far, self._settings.layers))
             if not is_enough:
                 self._guess(so_far)
@@ -300,7 +300,7 @@ class Session:
         if self.phase is Phase.TRACING and weights_moved is None:
             # A batch without a backward pass shows nothing, so a few more are traced.
             self._untraced_batches += 1
-            has_trained = self._peers.any_of(bool(recording and recording.tape))
+            has_trained = self._peers.any_of(bool(recording and recording.trace))
             if has_trained or self._untraced_batches >= _MOST_BATCHES_WITHOUT_A_BACKWARD_PASS:
                 self._settle(recording, has_first_weights=not has_trained)
         elif self.phase is Phase.TRACING and self._peers.any_of(bool(weights_moved)):
@@ -438,7 +438,7 @@ class Session:
 
     # The plan and the baseline
 
-    def _guess(self, so_far: Tape | None = None) -> None:
+    def _guess(self, so_far: Trace | None = None) -> None:
         if self.phase is Phase.TRACING and self._planner.guess():
             self._take_baseline(so_far)
 
@@ -447,22 +447,22 @@ class Session:
         if self.phase is Phase.WATCHING or not self.plan.fatal_error:
             self._planner.retry()
 
-    def _settle(self, recording: Recording | None, *, has_first_weights: bool = True) -> None:
+    def _settle(self, recording: TraceResult | None, *, has_first_weights: bool = True) -> None:
         self.phase, runner = Phase.WATCHING, self._runner
         if recording and recording.fault:
             self.console.report("Recording the first step", recording.fault)
-        all_have_one = self._peers.all_of(bool(recording and recording.tape))
-        if tape := recording.tape if recording and all_have_one else None:
-            self._diagnoser.on_trace(tape)
+        all_have_one = self._peers.all_of(bool(recording and recording.trace))
+        if trace := recording.trace if recording and all_have_one else None:
+            self._diagnoser.on_trace(trace)
         # A loop may make its backward pass under autocast, which its checks are not.
         with torch.autocast(runner.device.type, enabled=False):
             was_guessed = self._baseline is _Baseline.TAKEN
             guessed = sample_embeddings(self.plan, runner) if was_guessed else {}
-            has_a_plan = self._planner.settle(tape)
+            has_a_plan = self._planner.settle(trace)
             if has_a_plan and was_guessed and not gives_the_same(self.plan, runner, guessed):
                 self._record, self._baseline = replace(self._record, baseline={}), _Baseline.WANTED
             if has_a_plan and has_first_weights:
-                self._take_baseline(tape)
+                self._take_baseline(trace)
         for topic, caution in cautions(self.plan.traced).items() if self._peers.rank == 0 else ():
             self.console.warn(topic, caution)
         # If the user's loop supplies the embeddings, the first check shows whether they agree.
@@ -471,13 +471,13 @@ class Session:
             self._publish_baseline()
         self._keep_for_the_check(recording.batch if recording else None)
 
-    def _take_baseline(self, tape: Tape | None) -> None:
+    def _take_baseline(self, trace: Trace | None) -> None:
         plan, runner, sets = self.plan, self._runner, self._planner.sets
         is_wanted = self._baseline is _Baseline.WANTED and not self._record.baseline
         if not (is_wanted and plan.routed) or has_lazy_tensors(runner.model):
             return
         with self.console.contained(_CHECKING):
-            statistics = tape.statistics if tape else None
+            statistics = trace.statistics if trace else None
             baseline, start = measure_baseline(plan, runner, sets, self.console, statistics)
             self._record = replace(self._record, baseline=baseline, start=start)
             self._baseline = _Baseline.TAKEN if baseline else _Baseline.WANTED
@@ -493,8 +493,8 @@ class Session:
             self._record = replace(self._record, baseline=baseline)
             self._logger.write_baseline(self.record)
 
-    def _stop_tracing(self) -> Recording | None:
-        return self._recorder.stop() if self._recorder else None
+    def _stop_tracing(self) -> TraceResult | None:
+        return self._tracer.stop() if self._tracer else None
 
     # The steps of a check
 

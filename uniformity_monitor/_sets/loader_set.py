@@ -60,7 +60,7 @@ class LoaderSet(EvalSet):
         self._chosen = loaders.index_batches(loader, budget, runtime.own_sampler)
         self._total = None if self._chosen is None else sum(map(len, self._chosen))
         self._index_reader = loaders.IndexReader(self.loader)
-        self._stream = loaders.SteadyStream(loader)
+        self._stream = loaders.CachedStream(loader)
         self._chosen_rows: list[list[int]] = []
         """For a sorted list of batches, the rows to measure of each batch that is read."""
         self._chosen_starts: list[int] = []
@@ -157,11 +157,11 @@ class LoaderSet(EvalSet):
             *((b.number, b.rows, b.labels, b.groups) for b in self._read(None)), strict=True
         )
         if _start_lacks_some(labels, budget) or _start_lacks_some(groups, budget):
-            chosen = loaders.scattered_over(dict(zip(numbers, rows, strict=True)), budget)
+            chosen = loaders.sample_rows_by_batch(dict(zip(numbers, rows, strict=True)), budget)
             self._chosen_rows = list(chosen.values())
             starts = dict(zip(numbers, accumulate(rows, initial=0), strict=False))
             self._chosen_starts = [starts[number] for number in chosen]
-            self._stream = loaders.SteadyStream([self.loader[number] for number in chosen])
+            self._stream = loaders.CachedStream([self.loader[number] for number in chosen])
 
     def _with_places(
         self, batches: Iterable[Batch], indices: Indices

@@ -7,7 +7,7 @@ from typing import Any
 
 from uniformity_monitor._core.errors import without_frames
 from uniformity_monitor._data.batch import Batch, Reader, is_empty
-from uniformity_monitor._data.parking import ParkedBatches
+from uniformity_monitor._data.batch_buffer import BatchBuffer
 from uniformity_monitor._embed.embedder import Embedder
 from uniformity_monitor._isolation.randomness import preserved_rng
 from uniformity_monitor._sets.eval_set import EvalSet, NextCheck
@@ -31,7 +31,7 @@ class TrainingSet(EvalSet):
         self._preview = preview
         self._share = runtime.peers.share(budget)
         self._batch_size = 1
-        self._kept = ParkedBatches(self._share)
+        self._kept = BatchBuffer(self._share)
         self._error: Exception | None = None
 
     def __str__(self) -> str:
@@ -71,7 +71,7 @@ class TrainingSet(EvalSet):
     def on_train_batch(self, raw: Any, next_check: NextCheck) -> None:
         """Keep the batch if the next check is near. An error waits for that check."""
         if not self._has_parked:
-            self._first, self._has_parked = self._kept.park_for_good(self._first), True
+            self._first, self._has_parked = self._kept.copy_to_keep(self._first), True
         # One more than the budget needs, since the last batch may be short.
         is_near = next_check.batches - 1 <= math.ceil(self._share / self._batch_size)
         if not (is_near or (next_check.may_come_early and not self._kept.is_full)) or is_empty(raw):

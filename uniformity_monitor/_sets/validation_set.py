@@ -141,8 +141,8 @@ class ValidationSet(LoaderSet):
         data, and so is never chosen.
         """
         peers = self._peers
-        total = loaders.samples_run(self.loader, self._n_batches, peers.shards)
-        positions = loaders.scattered(self.budget if total is None else total, self.budget)
+        total = loaders.count_samples(self.loader, self._n_batches, peers.shards)
+        positions = loaders.sample_positions(self.budget if total is None else total, self.budget)
         mine = [position for position in positions if position % peers.shards == peers.shard]
         is_split = self._splits_itself or loaders.has_distributed_sampler(self.loader)
         return [position // peers.shards for position in mine] if is_split else mine

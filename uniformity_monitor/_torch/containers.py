@@ -39,7 +39,7 @@ def is_input(data: Any) -> bool:
     return is_tensor(data) or is_texts(data) or is_graph(data)
 
 
-def plain(data: Any) -> Any:
+def named_as_dict(data: Any) -> Any:
     """Convert a mapping, dataclass or named tuple to a dict, and return anything else as it is."""
     if isinstance(data, Mapping):
         return dict(data)
@@ -54,7 +54,7 @@ def entries(data: Any) -> dict[str, Any]:
     return {form.format(key): part for key, part in _parts(data).items()}
 
 
-def key_of(step: str) -> str:
+def last_key(step: str) -> str:
     """Return the bare name at the end of an accessor: `image` for `[0]['image']` or `.image`."""
     return step.replace("[", ".").rpartition(".")[2].strip("]'\"")
 
@@ -147,7 +147,7 @@ def outline(data: Any) -> str:
     if isinstance(data, Tensor):
         shape = f"[{data.size(0)}, ragged]" if data.is_nested else list(data.shape)
         return f"{str(data.dtype).removeprefix('torch.')}{shape}"
-    if isinstance(data := plain(data), Mapping):
+    if isinstance(data := named_as_dict(data), Mapping):
         return "{" + ", ".join(f"{key!r}: {outline(value)}" for key, value in data.items()) + "}"
     if isinstance(data, list | tuple):
         return "(" + ", ".join(map(outline, data[:6])) + (", ...)" if len(data) > 6 else ")")
@@ -166,7 +166,7 @@ def _parts(data: Any) -> dict[Any, Any]:
         return dict(enumerate(data))
     if is_graph(data):
         return dict(data.to_dict())
-    if isinstance(named := plain(data), dict):
+    if isinstance(named := named_as_dict(data), dict):
         return named
     return getattr(data, "__dict__", {}) if is_pytree(data) else {}
 

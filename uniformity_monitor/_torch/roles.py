@@ -32,11 +32,11 @@ def named_modules(model: nn.Module) -> dict[str, nn.Module]:
     """Return the modules by the paths that their author gave them, ignoring later wrappers."""
     modules: dict[str, nn.Module] = {}
     for path, module in model.named_modules(remove_duplicate=False):
-        modules.setdefault(plain_path(path), module)
+        modules.setdefault(unwrapped_path(path), module)
     return modules
 
 
-def plain_path(path: str) -> str:
+def unwrapped_path(path: str) -> str:
     return ".".join(part for part in path.split(".") if part not in WRAPPED_NAMES)
 
 
@@ -44,7 +44,7 @@ def parent(path: str) -> str:
     return path.rpartition(".")[0]
 
 
-def owners(path: str) -> list[str]:
+def ancestor_paths(path: str) -> list[str]:
     """Return the paths from the model's child that holds the module down to the module itself."""
     parts = path.split(".")
     return [".".join(parts[: depth + 1]) for depth in range(len(parts))]
@@ -63,7 +63,7 @@ def own_words(path: str) -> frozenset[str]:
     return words(path.rpartition(".")[2])
 
 
-def head_likeness(path: str) -> int:
+def head_name_score(path: str) -> int:
     """Return 3 for a projector's name, 2 for `head`, 1 for a bare `proj`, and otherwise 0."""
     own = own_words(path)
     if own & (SUPERVISED | {"input", "lm", "mlm"}) or words(path) & (AFTER_PROJECTOR | {"decoder"}):

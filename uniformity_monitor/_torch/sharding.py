@@ -43,7 +43,7 @@ def reshard(modules: Iterable[Any]) -> None:
             free_gathered(module)
 
 
-def splits_samples_work(model: nn.Module) -> bool:
+def is_tensor_parallel(model: nn.Module) -> bool:
     """Return whether the model is tensor-parallel, so that ranks need the same samples."""
     meshes = [p.device_mesh for p in model.parameters() if hasattr(p, "device_mesh")]
     by_fsdp2 = "FSDPModule" in class_names(model.modules())
@@ -53,18 +53,18 @@ def splits_samples_work(model: nn.Module) -> bool:
     )
 
 
-def whole(tensor: Tensor) -> Tensor:
+def full_tensor(tensor: Tensor) -> Tensor:
     """Gather the full output of a tensor-parallel layer. Call on every rank."""
     return tensor.full_tensor() if hasattr(tensor, "full_tensor") else tensor
 
 
-def local_part(tensor: Tensor) -> Tensor:
+def local_shard(tensor: Tensor) -> Tensor:
     """Return this rank's shard of a weight, which DeepSpeed and DTensor store differently."""
     tensor = getattr(tensor, "ds_tensor", tensor).detach()
     return tensor.to_local() if hasattr(tensor, "to_local") else tensor
 
 
-def why_unserved(*things: Any) -> str:
+def why_unsupported(*things: Any) -> str:
     """Describe a strategy or model that the monitor might harm, or return "" if there is none."""
     if any(is_a(t, "FullyShardedDataParallel") and not can_free_gathered(t) for t in things):
         return "FSDP in this version of torch, where it cannot free the gathered weights"

@@ -105,7 +105,7 @@ class Taps:
         def call(method: Callable[..., Any], args: Any, kwargs: Any) -> Any:
             nonlocal depth
             # Under DDP, Lightning puts `training_step` in the place of `forward`.
-            if not (is_sealed or isinstance(vars(module).get("forward"), _Tap)):
+            if not (is_leaf_module or isinstance(vars(module).get("forward"), _Tap)):
                 return method(*args, **kwargs)
             depth += 1
             try:
@@ -117,10 +117,10 @@ class Taps:
             return method(*args, **kwargs) if depth else on_forward(method, args, kwargs)
 
         self._forwards[id(module)] = on_call, on_forward
-        is_sealed = entry_point(module) != "_call_impl" and is_compiled(module)
+        is_leaf_module = entry_point(module) != "_call_impl" and is_compiled(module)
         if hasattr(module, entry_point(module)):
             self._add(module, entry_point(module), call)
-        if not is_sealed:
+        if not is_leaf_module:
             self._add(module, "forward", forward)
 
     def remove(self) -> None:

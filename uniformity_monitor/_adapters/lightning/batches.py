@@ -11,8 +11,8 @@ from uniformity_monitor._adapters.held_out import held_out_sets, loader_set
 from uniformity_monitor._adapters.lightning import _compat
 from uniformity_monitor._adapters.lightning.environment import to_device
 from uniformity_monitor._data.batch import Reader
-from uniformity_monitor._data.loaders import apart_from_training, can_be_read_apart
-from uniformity_monitor._data.parking import samples_that_fit
+from uniformity_monitor._data.batch_buffer import samples_that_fit
+from uniformity_monitor._data.loaders import can_be_read_independently, independent_copy
 from uniformity_monitor._embed.runner import Runner
 from uniformity_monitor._isolation.randomness import preserved_rng
 from uniformity_monitor._sets.eval_set import EvalSet
@@ -78,7 +78,7 @@ def _training_set(runner: Runner, trainer: Any, batch: Any, batches_per_check: f
     reader, preview = Reader.of(settings), None
     fitting = runtime.peers.everyone(lambda: samples_that_fit(batch))
     most = min([settings.max_samples, *(each * runtime.peers.shards for each in fitting if each)])
-    if (loader := apart_from_training(trainer.train_dataloader)) is not None:
+    if (loader := independent_copy(trainer.train_dataloader)) is not None:
         # As many samples as a check will have, since ranks and retrieval depend on that.
         rows = min((tensor.size(0) for tensor in leaves(batch) if tensor.ndim), default=math.inf)
         trained = batches_per_check * rows * runtime.peers.shards
@@ -105,4 +105,4 @@ def _before_the_first_validation(runner: Runner, trainer: Any, batch: Any) -> Va
 def _is_usable(loader: Any, n_batches: float) -> bool:
     """Whether a validation loader has batches, and can be read without using it up."""
     has_batches = loader is not None and n_batches > 0
-    return has_batches and not isinstance(loader, Iterator) and can_be_read_apart(loader)
+    return has_batches and not isinstance(loader, Iterator) and can_be_read_independently(loader)

@@ -35,7 +35,7 @@ from uniformity_monitor._adapters.transformers.sentences import (
 from uniformity_monitor._core.console import Faults
 from uniformity_monitor._core.errors import SetupError
 from uniformity_monitor._data.batch import GROUPS_KEY, Reader
-from uniformity_monitor._data.loaders import first_items, scattered
+from uniformity_monitor._data.loaders import first_items, sample_positions
 from uniformity_monitor._data.views import main_tensor
 from uniformity_monitor._embed.runner import Runner
 from uniformity_monitor._isolation.randomness import preserved_rng, seed
@@ -180,7 +180,7 @@ def _set_of_texts(
         places = list(range(len(items)))
     else:
         table: Any = data
-        places = scattered(len(data), budget)
+        places = sample_positions(len(data), budget)
         items = [table[index] for index in places]
     column = settings.groups
     rows = [as_row(item, like) for item in items]

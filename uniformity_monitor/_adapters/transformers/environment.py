@@ -15,9 +15,9 @@ from uniformity_monitor._torch.runtime import Runtime
 from uniformity_monitor._torch.sharding import (
     XLA,
     is_a,
+    is_tensor_parallel,
     root_if_sharded,
-    splits_samples_work,
-    why_unserved,
+    why_unsupported,
 )
 
 _HYPERPARAMETERS = (
@@ -34,9 +34,9 @@ def why_it_stays_out(trainer: Any) -> str:
         return XLA
     if is_a(trainer.model, "CrossEncoder"):
         return "a CrossEncoder, which scores pairs and has no embedding"
-    if splits_samples_work(trainer.model) or by_sequence:
+    if is_tensor_parallel(trainer.model) or by_sequence:
         return "a Trainer that splits each sample's work over ranks"
-    return why_unserved(*trainer.model.modules())
+    return why_unsupported(*trainer.model.modules())
 
 
 def runtime_of(trainer: Any) -> Runtime:

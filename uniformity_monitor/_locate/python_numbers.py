@@ -7,7 +7,7 @@ from collections.abc import Collection
 from typing import Any
 
 from uniformity_monitor._embed.route_steps import Slot
-from uniformity_monitor._locate.tape import Call, Op, PythonNumber, Tape, Value
+from uniformity_monitor._locate.trace import Call, Node, PythonNumber, Trace, Value
 from uniformity_monitor._torch.containers import named_parts
 
 _LAST_AXIS = 2
@@ -15,15 +15,15 @@ _LAST_AXIS = 2
 
 
 def numbers_read_before(
-    step: Op | Call, tape: Tape, opened: Collection[Call]
+    step: Node | Call, trace: Trace, inlined: Collection[Call]
 ) -> list[PythonNumber]:
     """Return the numbers read before the step, outside calls that stay whole, the latest first."""
     start = step.start if isinstance(step, Call) else step.time
-    own = (each for each in tape.numbers if each.scope is None or each.scope in opened)
+    own = (each for each in trace.numbers if each.scope is None or each.scope in inlined)
     return [each for each in own if each.time < start][::-1]
 
 
-def match_numbers(step: Op | Call, taken: list[PythonNumber]) -> dict[Any, PythonNumber]:
+def match_numbers(step: Node | Call, taken: list[PythonNumber]) -> dict[Any, PythonNumber]:
     """Match the step's numeric arguments to numbers read, or to one more, as a count of ids is."""
     found = {}
     for number in numeric_arguments(step) if taken else ():
@@ -39,7 +39,7 @@ def is_an_argument(part: Any) -> bool:
     return isinstance(part, int | float | slice | Value | Slot)
 
 
-def numeric_arguments(step: Op | Call) -> list[Any]:
+def numeric_arguments(step: Node | Call) -> list[Any]:
     parts = named_parts(step.arguments, is_an_argument)
     ends = ([p.start, p.stop] if isinstance(p, slice) else [p] for p in parts.values())
     return [

@@ -9,13 +9,13 @@ from uniformity_monitor._embed.layer import Layer
 from uniformity_monitor._locate import layers as named
 from uniformity_monitor._locate.choice import Choice, choices_in, is_an_embedding, target_of
 from uniformity_monitor._locate.features import feature_path
-from uniformity_monitor._locate.tape import Tape, Value
 from uniformity_monitor._locate.targets import Target, named_target, target_at, whole_output
 from uniformity_monitor._locate.towers import (
     in_the_order_of,
     suggested_names,
     towers_in,
 )
+from uniformity_monitor._locate.trace import Trace, Value
 from uniformity_monitor._settings import Pool
 from uniformity_monitor._torch import roles
 
@@ -24,58 +24,58 @@ _BY_NAME = "a guess from names, as the loss shows nothing better"
 
 
 @dataclass(frozen=True)
-class Aims:
+class LayerTargets:
     targets: dict[str, list[Target]]
     """For each layer that the step ran, its best target and then the alternatives."""
     towers: tuple[str, str] | None
     """Suggested names for two towers, if the loss compares two towers."""
 
 
-def aims_in(
-    tape: Tape,
+def resolve_layers(
+    trace: Trace,
     layers: Mapping[str, str | None],
     pair: tuple[str, str] | None,
     pools: Mapping[str, Pool | None],
-) -> Aims:
-    choices = choices_in(tape)
-    towers = towers_in(choices, tape)
+) -> LayerTargets:
+    choices = choices_in(trace)
+    towers = towers_in(choices, trace)
     by_name: dict[str, Value] = {}
     if pair and towers:
         by_name = dict(zip(pair, in_the_order_of(pair, towers.embeddings), strict=True))
     targets = {}
     for name, path in layers.items():
         if path is None:
-            found = _default_targets(name, choices, tape, is_pooled=pools.get(name) is not None)
-        elif name in by_name and _means_the_tower(name, path, by_name[name], tape):
-            found = [target_at(by_name[name], name, _TOWER, tape), *_by_path(name, path, tape)]
+            found = _default_targets(name, choices, trace, is_pooled=pools.get(name) is not None)
+        elif name in by_name and _means_the_tower(name, path, by_name[name], trace):
+            found = [target_at(by_name[name], name, _TOWER, trace), *_by_path(name, path, trace)]
         else:
-            found = _traced_targets([named.named_layer(name, path, tape.modules)], tape)
+            found = _traced_targets([named.named_layer(name, path, trace.modules)], trace)
         if found:
             targets[name] = list(map(whole_output, found)) if pools.get(name) else found
-    return Aims(
+    return LayerTargets(
         targets, suggested_names(towers.embeddings) if towers and towers.are_peers else None
     )
 
 
-def is_conclusive(tape: Tape | None, layers: Mapping[str, str | None]) -> bool:
+def is_conclusive(trace: Trace | None, layers: Mapping[str, str | None]) -> bool:
     """Return whether a later backward pass of the same step is unlikely to give a better target."""
-    if tape is None:
+    if trace is None:
         return False
-    paths = {roles.plain_path(path.partition("[")[0]) for path in layers.values() if path}
-    have_run = all(tape.calls_of(path) for path in paths if path in tape.modules)
-    needs_a_choice = None in layers.values() or not paths <= tape.modules.keys()
-    return have_run and (not needs_a_choice or any(map(is_an_embedding, choices_in(tape)[:1])))
+    paths = {roles.unwrapped_path(path.partition("[")[0]) for path in layers.values() if path}
+    have_run = all(trace.calls_of(path) for path in paths if path in trace.modules)
+    needs_a_choice = None in layers.values() or not paths <= trace.modules.keys()
+    return have_run and (not needs_a_choice or any(map(is_an_embedding, choices_in(trace)[:1])))
 
 
 def _default_targets(
-    name: str, choices: list[Choice], tape: Tape, *, is_pooled: bool
+    name: str, choices: list[Choice], trace: Trace, *, is_pooled: bool
 ) -> list[Target]:
-    chosen = [target_of(choice, name, tape) for choice in choices[:1]]
+    chosen = [target_of(choice, name, trace) for choice in choices[:1]]
     likely = []
     with suppress(UnsettledError):
-        guesses = named.likely_layers(name, tape.modules)
+        guesses = named.likely_layers(name, trace.modules)
         likely = _traced_targets(
-            [replace(each, note=each.note or _BY_NAME) for each in guesses], tape
+            [replace(each, note=each.note or _BY_NAME) for each in guesses], trace
         )
     # In a model without a projector, `pool=` refers to the encoder's tokens.
     is_flat = bool(chosen) and chosen[0].anchor.ndim == 2
@@ -84,25 +84,25 @@ def _default_targets(
     return [*chosen, *likely]
 
 
-def _means_the_tower(name: str, path: str, tower: Value, tape: Tape) -> bool:
+def _means_the_tower(name: str, path: str, tower: Value, trace: Trace) -> bool:
     """Return whether a name in `pair=` refers to the tower's embedding.
 
     It does unless `layers=` gives the name a path, or the module of that name ends the tower.
     """
-    if named.is_a_word(path, tape.modules):
+    if named.is_a_word(path, trace.modules):
         return True
-    ends_it = any(each.anchor in feature_path(tower) for each in _by_path(name, path, tape))
+    ends_it = any(each.anchor in feature_path(tower) for each in _by_path(name, path, trace))
     return path == name and not ends_it
 
 
-def _by_path(name: str, word: str, tape: Tape) -> list[Target]:
+def _by_path(name: str, word: str, trace: Trace) -> list[Target]:
     with suppress(UnsettledError):
-        return _traced_targets([named.named_layer(name, word, tape.modules)], tape)
+        return _traced_targets([named.named_layer(name, word, trace.modules)], trace)
     return []
 
 
-def _traced_targets(layers: list[Layer], tape: Tape) -> list[Target]:
-    return [target for layer in layers if (target := named_target(layer, tape))]
+def _traced_targets(layers: list[Layer], trace: Trace) -> list[Target]:
+    return [target for layer in layers if (target := named_target(layer, trace))]
 
 
 def _has_tokens(target: Target) -> bool:

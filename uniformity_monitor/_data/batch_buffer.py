@@ -13,9 +13,9 @@ from uniformity_monitor._data.views import count_rows, main_tensor
 from uniformity_monitor._torch.containers import leaves, map_tensors
 from uniformity_monitor._torch.sparse import bytes_of, components
 
-MOST_BYTES = 2**31
+MAX_BYTES = 2**31
 """The limit on the buffered batches of one process, unless a single batch is larger."""
-MOST_PINNED_BYTES = 2**28
+MAX_PINNED_BYTES = 2**28
 """The limit on pinned memory, which non-blocking copies use and which cannot be paged out."""
 
 
@@ -25,7 +25,7 @@ def samples_that_fit(raw: Any) -> int | None:
     if main_tensor(raw) is None or not size:
         return None
     # Whole batches are kept, so one more than the samples need may be buffered.
-    return max(MOST_BYTES // size - 1, 1) * count_rows(raw)
+    return max(MAX_BYTES // size - 1, 1) * count_rows(raw)
 
 
 def pinned_bytes(tensor: Tensor) -> int:
@@ -42,7 +42,7 @@ class _Buffered:
     pinned: int
 
 
-class ParkedBatches:
+class BatchBuffer:
     """Keeps the latest batches: just enough for `samples` rows, and at most MAX_BYTES."""
 
     def __init__(self, samples: int) -> None:
@@ -55,7 +55,7 @@ class ParkedBatches:
     def __iter__(self) -> Iterator[Batch]:
         return (each.batch for each in self._kept)
 
-    def park_for_good(self, data: Any) -> Any:
+    def copy_to_keep(self, data: Any) -> Any:
         """Return a CPU copy for the caller to keep. It counts only against the pinned limit."""
         copy, pinned = self._copied(data)
         self._pinned_by_caller += pinned
@@ -66,7 +66,7 @@ class ParkedBatches:
         # Room is made first, so that the bound also holds while the copy is made.
         while self._kept and (
             self.rows + batch.rows - self._kept[0].batch.rows >= self._samples
-            or self._size + size > MOST_BYTES
+            or self._size + size > MAX_BYTES
         ):
             self._drop_oldest()
             self.is_full = True
@@ -91,7 +91,7 @@ class ParkedBatches:
     def _copied(self, data: Any) -> tuple[Any, int]:
         """Return a CPU copy and its pinned bytes. Past the pinned limit, the copy is blocking."""
         pinned = sum(map(pinned_bytes, leaves(data)))
-        fits = self._pinned_by_caller + self._pinned + pinned <= MOST_PINNED_BYTES
+        fits = self._pinned_by_caller + self._pinned + pinned <= MAX_PINNED_BYTES
         copy = devices.parked if fits else devices.host_copy
         result = data.map(copy) if isinstance(data, Batch) else map_tensors(copy, data)
         return result, pinned * fits

@@ -20,8 +20,8 @@ from uniformity_monitor._isolation.randomness import python_streams
 from uniformity_monitor._locate import operations
 from uniformity_monitor._locate.dropped import with_dropped_arguments
 from uniformity_monitor._locate.fused import FUSED, around_outside_fused
-from uniformity_monitor._locate.ledger import Ledger
-from uniformity_monitor._locate.tape import Tape, trained_by
+from uniformity_monitor._locate.trace import Trace, trained_by
+from uniformity_monitor._locate.trace_builder import TraceBuilder
 from uniformity_monitor._torch import roles
 from uniformity_monitor._torch._compat import (
     in_backward_pass,
@@ -38,15 +38,15 @@ _BACKWARD = (Tensor.backward, torch.autograd.backward)
 
 
 @dataclass(frozen=True)
-class Recording:
-    tape: Tape | None
+class TraceResult:
+    trace: Trace | None
     """The trace, or None if it does not reach from the inputs to a backward pass."""
     batch: Any
     """A copy of the batch from before the step could write to it, if the batch is known."""
     fault: Exception | None
 
 
-class Recorder(TorchFunctionMode):
+class Tracer(TorchFunctionMode):
     """Traces the model from construction until `stop`, without changing what the model computes."""
 
     def __init__(
@@ -59,7 +59,7 @@ class Recorder(TorchFunctionMode):
         super().__init__()
         self._fault: Exception | None = None
         self._model, self._after_backward = model, after_backward
-        self._ledger: Ledger | None = None
+        self._builder: TraceBuilder | None = None
         self._thread = threading.get_ident()
         self._streams: Any = None
         self._is_on = self._is_busy = self._is_stopped = False
@@ -74,19 +74,21 @@ class Recorder(TorchFunctionMode):
             if batch is not None:
                 self._begin(batch)
 
-    def so_far(self) -> Tape | None:
+    def so_far(self) -> Trace | None:
         """Return the trace up to now, and go on tracing."""
-        return replace(self._ledger.tape) if self._ledger else None
+        return replace(self._builder.trace) if self._builder else None
 
-    def stop(self) -> Recording:
+    def stop(self) -> TraceResult:
         """Stop tracing and return the result.
 
         A mode cannot exit inside its own handler. In that case the model's next call removes it.
         """
-        tape = self._ledger.tape if self._ledger else None
-        is_whole = tape is not None and bool(tape.losses) and self._fault is None
-        recording = Recording(tape if is_whole else None, tape.batch if tape else None, self._fault)
-        self._is_stopped, self._ledger, self._after_backward, self._fault = True, None, None, None
+        trace = self._builder.trace if self._builder else None
+        is_whole = trace is not None and bool(trace.losses) and self._fault is None
+        recording = TraceResult(
+            trace if is_whole else None, trace.batch if trace else None, self._fault
+        )
+        self._is_stopped, self._builder, self._after_backward, self._fault = True, None, None, None
         if not self._is_busy and threading.get_ident() == self._thread:
             self._switch(on=False)
             self._taps.remove()
@@ -100,7 +102,7 @@ class Recorder(TorchFunctionMode):
         if torch.compiler.is_compiling():
             return func(*args, **kwargs)
         kwargs = with_dropped_arguments(func, args, kwargs, sys._getframe().f_back)
-        if self._ledger is None or not self._is_listening():
+        if self._builder is None or not self._is_listening():
             return func(*args, **kwargs)
         self._is_busy = True
         try:
@@ -108,7 +110,7 @@ class Recorder(TorchFunctionMode):
                 return self._backward(func, args, kwargs)
             if self._fault:
                 return func(*args, **kwargs)
-            return self._operation(self._ledger, func, args, kwargs)
+            return self._operation(self._builder, func, args, kwargs)
         finally:
             self._is_busy = False
 
@@ -116,38 +118,38 @@ class Recorder(TorchFunctionMode):
         is_ours = threading.get_ident() == self._thread and not self._is_busy
         return is_ours and not (is_tracing() or in_backward_pass())
 
-    def _operation(self, ledger: Ledger, func: Any, args: Any, kwargs: Any) -> Any:
+    def _operation(self, builder: TraceBuilder, func: Any, args: Any, kwargs: Any) -> Any:
         name, arguments = operations.name_of(func), None
         with self._contained():
             tensors = leaves((args, kwargs))
-            is_ours = ledger.scope or not tensors or any(map(ledger.is_known, tensors))
+            is_ours = builder.scope or not tensors or any(map(builder.is_known, tensors))
             if is_ours and not any(map(is_lazy, tensors)):
-                arguments = ledger.to_values((args, kwargs))
+                arguments = builder.to_values((args, kwargs))
         result = func(*args, **kwargs)
         if arguments is None:
             return result
         with self._contained():
             written = args[0] if name == "setitem" else result
             if leaves(written):
-                ledger.note(func, arguments, written, calling_line())
+                builder.add_node(func, arguments, written, calling_line())
             elif name in operations.READS:
-                ledger.add_reads(name, arguments, result)
-        if len(ledger.tape.ops) > _MAX_OPERATIONS:
+                builder.add_reads(name, arguments, result)
+        if len(builder.trace.nodes) > _MAX_OPERATIONS:
             self._fault = RuntimeError(f"The step has over {_MAX_OPERATIONS:,} operations.")
         return result
 
     def _backward(self, func: Any, args: Any, kwargs: Any) -> Any:
-        ledger, reaches_the_model = self._ledger, False
-        assert ledger is not None
+        builder, reaches_the_model = self._builder, False
+        assert builder is not None
         with self._contained():
-            losses = [ledger.value_of(tensor) for tensor in leaves(args[:1] or kwargs["tensors"])]
-            ledger.tape.losses.extend(losses)
-            reaches_the_model = any(value.op and value.op.scope for value in trained_by(losses))
+            losses = [builder.value_of(tensor) for tensor in leaves(args[:1] or kwargs["tensors"])]
+            builder.trace.losses.extend(losses)
+            reaches_the_model = any(value.node and value.node.scope for value in trained_by(losses))
         result = func(*args, **kwargs)
         if self._after_backward and (reaches_the_model or self._fault):
             self._after_backward()
         elif self._after_backward:
-            ledger.tape.losses.clear()
+            builder.trace.losses.clear()
         return result
 
     def _around(
@@ -157,45 +159,49 @@ class Recorder(TorchFunctionMode):
             self.stop()
         if self._is_stopped or self._fault or self._muted or not self._is_listening():
             return original(*args, **kwargs)
-        is_outermost = self._ledger is None or self._ledger.scope is None
+        is_outermost = self._builder is None or self._builder.scope is None
         if is_outermost and not (
             torch.is_grad_enabled() or module.training or self._model.training
         ):
             with self._mode(on=False, muted=True):
                 return original(*args, **kwargs)
-        is_sealed = True
+        is_leaf_module = True
         with self._contained():
-            is_first = self._ledger is None and named_parts((args, kwargs), is_input)
+            is_first = self._builder is None and named_parts((args, kwargs), is_input)
             if is_first or (is_outermost and self._has_run_long()):
                 self._begin(None)
-            is_sealed = _is_sealed(module)
-        ledger = self._ledger
-        if ledger is None:
+            is_leaf_module = _is_leaf_module(module)
+        builder = self._builder
+        if builder is None:
             return original(*args, **kwargs)
-        is_sealed = is_sealed or (ledger.scope is not None and ledger.scope.is_sealed)
+        is_leaf_module = is_leaf_module or (
+            builder.scope is not None and builder.scope.is_leaf_module
+        )
         call = None
         with self._mode(on=False), self._contained():
-            if ledger.tape.first_draw == math.inf and self._streams != python_streams():
-                ledger.add_python_draw()
-            call = ledger.new_call(path, module, method, (args, kwargs), is_sealed=is_sealed)
+            if builder.trace.first_python_draw == math.inf and self._streams != python_streams():
+                builder.add_python_draw()
+            call = builder.new_call(
+                path, module, method, (args, kwargs), is_leaf_module=is_leaf_module
+            )
         if call is None:
-            with self._mode(on=not is_sealed):
+            with self._mode(on=not is_leaf_module):
                 return original(*args, **kwargs)
-        with ledger.inside(call):
-            with self._mode(on=not is_sealed):
+        with builder.inside(call):
+            with self._mode(on=not is_leaf_module):
                 output = original(*args, **kwargs)
             with self._mode(on=False), self._contained():
-                ledger.add_outputs(call, output)
+                builder.add_outputs(call, output)
         return output
 
     def _begin(self, batch: Any) -> None:
         self._switch(on=False)
-        self._ledger, self._streams = Ledger(self._model), python_streams()
+        self._builder, self._streams = TraceBuilder(self._model), python_streams()
         with self._contained():
             self._outside_hooks.close()
             self._outside_hooks.enter_context(around_outside_fused(self._model, self._unrecorded))
-            self._ledger.enter_batch(batch)
-            self._ledger.save_statistics()
+            self._builder.enter_batch(batch)
+            self._builder.save_statistics()
         self._switch(on=True)
 
     @contextmanager
@@ -207,16 +213,19 @@ class Recorder(TorchFunctionMode):
         with self._mode(on=False, muted=True):
             yield
             with self._contained():
-                if self._ledger and leaves(outputs):
-                    arguments = self._ledger.to_values((args, {}))
-                    self._ledger.note(module.forward, arguments, outputs[0], calling_line())
+                if self._builder and leaves(outputs):
+                    arguments = self._builder.to_values((args, {}))
+                    self._builder.add_node(module.forward, arguments, outputs[0], calling_line())
 
     def _has_run_long(self) -> bool:
         """Return whether to start again, as a plain loop may run the model often untrained."""
-        ledger = self._ledger
-        if ledger is None or ledger.tape.batch is not None:
+        builder = self._builder
+        if builder is None or builder.trace.batch is not None:
             return False
-        return ledger.copied_bytes > _MAX_COPIED_BYTES or len(ledger.tape.ops) > _MAX_OPERATIONS / 2
+        return (
+            builder.copied_bytes > _MAX_COPIED_BYTES
+            or len(builder.trace.nodes) > _MAX_OPERATIONS / 2
+        )
 
     @contextmanager
     def _mode(self, *, on: bool, muted: bool = False) -> Iterator[None]:
@@ -243,7 +252,7 @@ class Recorder(TorchFunctionMode):
             self._fault = self._fault or error
 
 
-def _is_sealed(module: nn.Module) -> bool:
+def _is_leaf_module(module: nn.Module) -> bool:
     return isinstance(module, FUSED) or is_compiled_or_scripted(module)
 
 

@@ -15,14 +15,14 @@ from uniformity_monitor._embed.capture import by_name, parameters_of
 from uniformity_monitor._isolation.isolated import running_statistics
 from uniformity_monitor._locate import operations
 from uniformity_monitor._locate.operations import SAME, UNTRACED
-from uniformity_monitor._locate.tape import (
+from uniformity_monitor._locate.trace import (
     Call,
-    Op,
+    Node,
     PythonNumber,
-    Tape,
+    Trace,
     Value,
+    ancestors,
     is_value,
-    lineage,
     values_in,
 )
 from uniformity_monitor._torch import roles
@@ -51,11 +51,11 @@ class _Entry:
     """The tensor's version counter. It is None for a weight, whose writes are not traced."""
 
 
-class Ledger:
+class TraceBuilder:
     """Builds a Trace. It changes no tensor, draws no random number and waits for no device."""
 
     def __init__(self, model: nn.Module) -> None:
-        self.tape = Tape(roles.named_modules(model))
+        self.trace = Trace(roles.named_modules(model))
         self.scope: Call | None = None
         self.copied_bytes = 0
         self._clock = count()
@@ -70,12 +70,12 @@ class Ledger:
 
     def enter_batch(self, batch: Any) -> None:
         if batch is not None:
-            self.tape = replace(self.tape, batch=map_tensors(self._copy, batch))
-            self._enter_inputs(batch, self.tape.batch, in_batch=True)
+            self.trace = replace(self.trace, batch=map_tensors(self._copy, batch))
+            self._enter_inputs(batch, self.trace.batch, in_batch=True)
 
     def save_statistics(self) -> None:
-        for name, tensor in running_statistics(self.tape.modules[""]).items():
-            self.tape.statistics[name] = tensor.detach().clone()
+        for name, tensor in running_statistics(self.trace.modules[""]).items():
+            self.trace.statistics[name] = tensor.detach().clone()
 
     def is_known(self, part: Any) -> bool:
         return self._entry(part) is not None or id(part) in self._weights or _is_weight(part)
@@ -106,26 +106,28 @@ class Ledger:
             return self._add_alias(tensor, value, self._autograd_parents(tensor))
         return value
 
-    def note(self, function: Any, arguments: Any, written: Any, line: tuple[str, int]) -> None:
+    def add_node(self, function: Any, arguments: Any, written: Any, line: tuple[str, int]) -> None:
         """Record an operation. `written` is its result, or the tensor that it wrote to."""
         name, operands = operations.name_of(function), values_in(arguments)
         inputs = operations.data_operands(name, operands) or self._texts()
-        op = Op(next(self._clock), name, self.scope, inputs, function, arguments, line)
-        if operations.mixes_features(name) and any(each.of_samples for each in inputs):
-            op = _with_weight_matrix(op)
+        node = Node(next(self._clock), name, self.scope, inputs, function, arguments, line)
+        if operations.mixes_features(name) and any(each.from_samples for each in inputs):
+            node = _with_weight_matrix(node)
         for index, (key, tensor) in enumerate(named_tensors(written).items()):
             entry = self._entry(tensor)
             if entry and entry.version is None:
                 continue
             if name == "broadcast_tensors":
-                op = Op(op.time, name, op.scope, [operands[index]], function, arguments, line)
+                node = Node(
+                    node.time, name, node.scope, [operands[index]], function, arguments, line
+                )
             if entry and entry.version != version_of(tensor):
-                self._writers[id(base_of(tensor))] = self._add_output(op, key, tensor)
+                self._writers[id(base_of(tensor))] = self._add_output(node, key, tensor)
             else:
-                self._add_output(op, key, tensor)
+                self._add_output(node, key, tensor)
             if name == "requires_grad":
                 # Gradients that accumulate here reach the model in a second pass.
-                _propagate_gradient(op.outputs[-1])
+                _propagate_gradient(node.outputs[-1])
 
     def add_reads(self, name: str, arguments: Any, result: Any) -> None:
         """Record an operation that hands the contents of tensors to Python, such as `item`."""
@@ -133,22 +135,24 @@ class Ledger:
         for value in values_in(arguments):
             if value.is_noise:
                 self.add_python_draw()
-            elif value.of_samples and not value.is_encoded:
-                self.tape.reads.append((now, value))
+            elif value.from_samples and not value.is_encoded:
+                self.trace.reads.append((now, value))
                 if name in operations.NUMBERS:
-                    self.tape.numbers.append(PythonNumber(now, self.scope, value, result))
+                    self.trace.numbers.append(PythonNumber(now, self.scope, value, result))
 
     def add_python_draw(self) -> None:
         """Record that Python code has obtained a random number."""
-        if self.tape.first_draw == math.inf:
-            self.tape = replace(self.tape, first_draw=next(self._clock))
+        if self.trace.first_python_draw == math.inf:
+            self.trace = replace(self.trace, first_python_draw=next(self._clock))
 
     def new_call(
-        self, path: str, module: nn.Module, method: str, given: Any, *, is_sealed: bool
+        self, path: str, module: nn.Module, method: str, given: Any, *, is_leaf_module: bool
     ) -> Call:
         """Return the record of a module call that is about to run on `given`, (args, kwargs)."""
         arguments = self.to_values(given, from_outside=self.scope is None)
-        call = Call(path, method, self.scope, next(self._clock), arguments, is_sealed=is_sealed)
+        call = Call(
+            path, method, self.scope, next(self._clock), arguments, is_leaf_module=is_leaf_module
+        )
         declared = parameters_of(module, call.site[1])
         for name, value in by_name(declared, *arguments).items():
             call.inputs.update(named_parts(value, is_value, name))
@@ -164,73 +168,81 @@ class Ledger:
         finally:
             self.scope = call.parent
             call.finish(next(self._clock))
-        self.tape.calls.append(call)
+        self.trace.calls.append(call)
 
     def add_outputs(self, call: Call, output: Any) -> None:
-        if call.is_sealed:
+        if call.is_leaf_module:
             self._add_leaf_module(call, output)
         call.outputs.update({key: self.value_of(t) for key, t in named_tensors(output).items()})
 
     def _add_leaf_module(self, call: Call, output: Any) -> None:
         """Record a leaf module's outputs as the result of one untraced node."""
-        weights = list(self.tape.modules[call.path].parameters())
-        op = Op(next(self._clock), UNTRACED, call, self._known_values_in(call))
+        weights = list(self.trace.modules[call.path].parameters())
+        node = Node(next(self._clock), UNTRACED, call, self._known_values_in(call))
         if matrices := [each for each in weights if each.ndim > 1]:
             last, is_trained = matrices[-1], any(each.requires_grad for each in weights)
-            op = replace(op, matrix=tuple(last.shape), owner=id(last), is_trained=is_trained)
+            node = replace(
+                node, weight_shape=tuple(last.shape), weight_id=id(last), is_trained=is_trained
+            )
         for key, tensor in named_tensors(output).items():
             entry = self._entry(tensor)
             is_from_a_submodule = entry is not None and call.start < entry.value.number
-            if entry is None or (is_from_a_submodule and op.matrix is not None):
-                self._add_output(op, key, tensor)
+            if entry is None or (is_from_a_submodule and node.weight_shape is not None):
+                self._add_output(node, key, tensor)
 
-    def _add_output(self, op: Op, key: str, tensor: Tensor) -> Value:
-        inputs = op.inputs
-        of_samples = any(each.of_samples for each in inputs)
-        is_drawn = not of_samples and op.function is not None and operations.is_random(op.name)
+    def _add_output(self, node: Node, key: str, tensor: Tensor) -> Value:
+        inputs = node.inputs
+        from_samples = any(each.from_samples for each in inputs)
+        is_drawn = (
+            not from_samples and node.function is not None and operations.is_random(node.name)
+        )
         value = self._new_value(
             tensor,
-            op=op,
+            node=node,
             key=key,
-            of_samples=of_samples,
-            of_weights=op.matrix is not None or any(each.of_weights for each in inputs),
-            is_encoded=op.matrix is not None or any(each.is_encoded for each in inputs),
+            from_samples=from_samples,
+            from_weights=node.weight_shape is not None or any(each.from_weights for each in inputs),
+            is_encoded=node.weight_shape is not None or any(each.is_encoded for each in inputs),
             is_random=is_drawn or any(each.is_random for each in inputs),
         )
         if not tensor.is_leaf:
             self._depths[value] = 1 + max((self._depths.get(each, 0) for each in inputs), default=0)
             self._is_too_deep |= self._depths[value] > _MAX_MARKED_CHAIN
-        if not op.outputs:
-            self.tape.ops.append(op)
-        op.outputs.append(value)
+        if not node.outputs:
+            self.trace.nodes.append(node)
+        node.outputs.append(value)
         return value
 
     def _add_alias(self, tensor: Tensor, value: Value, others: list[Value]) -> Value:
         inputs = [value, *others]
-        op = Op(next(self._clock), SAME, self.scope, inputs, first_of, (tuple(inputs), {}))
-        return self._add_output(op, "", tensor)
+        node = Node(next(self._clock), SAME, self.scope, inputs, first_of, (tuple(inputs), {}))
+        return self._add_output(node, "", tensor)
 
     def _first_seen(self, tensor: Tensor) -> Value:
         if id(tensor) in self._weights or _is_weight(tensor):
             name = self._weights.get(id(tensor), (None,))[0]
             return self._new_value(
-                tensor, is_weight=True, weight_name=name, held=tensor, of_weights=_is_weight(tensor)
+                tensor,
+                is_weight=True,
+                weight_name=name,
+                contents=tensor,
+                from_weights=_is_weight(tensor),
             )
-        if self.scope and self.scope.is_sealed:
+        if self.scope and self.scope.is_leaf_module:
             return self._add_output(
-                Op(next(self._clock), UNTRACED, self.scope, self._known_values_in(self.scope)),
+                Node(next(self._clock), UNTRACED, self.scope, self._known_values_in(self.scope)),
                 "",
                 tensor,
             )
         if not tensor.is_leaf or self._texts():
             parents = self._autograd_parents(tensor) or self._texts()
             return self._add_output(
-                Op(next(self._clock), UNTRACED, self.scope, parents), "", tensor
+                Node(next(self._clock), UNTRACED, self.scope, parents), "", tensor
             )
         # In a loop whose batch is not known, a tensor with a row per sample holds labels.
         is_by_sample = tensor.ndim > 0 and tensor.size(0) in self._rows
-        is_labels = is_by_sample and self.scope is None and self.tape.batch is None
-        return self._new_value(tensor, held=tensor, is_input=is_labels, of_samples=is_labels)
+        is_labels = is_by_sample and self.scope is None and self.trace.batch is None
+        return self._new_value(tensor, contents=tensor, is_input=is_labels, from_samples=is_labels)
 
     def _enter_inputs(self, data: Any, copies: Any, *, in_batch: bool) -> None:
         copied = named_inputs(copies)
@@ -238,7 +250,12 @@ class Ledger:
             if self._entry(part) is None:
                 held = copied[key]
                 value = self._new_value(
-                    part, key=key, held=held, in_batch=in_batch, is_input=True, of_samples=True
+                    part,
+                    key=key,
+                    contents=held,
+                    in_batch=in_batch,
+                    is_input=True,
+                    from_samples=True,
                 )
                 self._rows.update(value.shape[:1])
 
@@ -285,7 +302,7 @@ class Ledger:
 
     def _known_values_in(self, call: Call) -> list[Value]:
         """Return a leaf module's inputs, and what its submodules have returned so far."""
-        parts = (each for each in reversed(self.tape.calls[-64:]) if each.parent is call)
+        parts = (each for each in reversed(self.trace.calls[-64:]) if each.parent is call)
         return [*call.inputs.values(), *(v for part in parts for v in part.outputs.values())]
 
     def _texts(self) -> list[Value]:
@@ -295,7 +312,7 @@ class Ledger:
         """
         calls = [*self.scope.enclosing(), self.scope] if self.scope else []
         given = (value for call in calls for value in call.inputs.values())
-        return [v for v in given if v.dtype is None and v.is_input and not is_graph(v.held)][:1]
+        return [v for v in given if v.dtype is None and v.is_input and not is_graph(v.contents)][:1]
 
     def _copy(self, tensor: Tensor) -> Tensor:
         """Copy an input, since the step may write to it."""
@@ -320,26 +337,26 @@ def _shape_of(tensor: Tensor) -> tuple[int, ...]:
     return tuple(tensor.shape)
 
 
-def _with_weight_matrix(op: Op) -> Op:
+def _with_weight_matrix(node: Node) -> Node:
     """Return the node with a description of its weight matrix, if an operand is one."""
-    for each in op.inputs:
-        if not each.of_weights or each.of_samples or each.ndim < 2:
+    for each in node.inputs:
+        if not each.from_weights or each.from_samples or each.ndim < 2:
             continue
-        if origins := [v for v in lineage([each]) if v.op is None and v.of_weights]:
+        if origins := [v for v in ancestors([each]) if v.node is None and v.from_weights]:
             weight = max(origins, key=lambda origin: origin.size)
             return replace(
-                op,
-                matrix=each.shape,
-                owner=id(weight.held),
-                is_own=op.scope is not None or weight.weight_name is not None,
+                node,
+                weight_shape=each.shape,
+                weight_id=id(weight.contents),
+                is_in_model=node.scope is not None or weight.weight_name is not None,
                 is_trained=any(origin.has_gradient for origin in origins),
             )
-    return op
+    return node
 
 
 def _propagate_gradient(value: Value) -> None:
     def without_gradients(each: Value) -> Iterable[Value]:
         return (p for p in each.parents if p.is_encoded and p.is_float and not p.has_gradient)
 
-    for each in lineage([value], without_gradients):
+    for each in ancestors([value], without_gradients):
         each.mark_as_having_a_gradient()

@@ -67,7 +67,7 @@ def _tolerance(ours: Tensor, theirs: Tensor, is_coarse: bool) -> float:
     return 5e-2 if is_coarse or {ours.dtype, theirs.dtype} & HALF_PRECISION else 2e-3
 
 
-def moments_of(tensor: Tensor) -> Tensor | None:
+def row_moments(tensor: Tensor) -> Tensor | None:
     """Return the mean and standard deviation of each of the first rows, from a subsample."""
     if tensor.ndim < 2 or tensor.is_nested or not tensor.numel() or is_index(tensor.dtype):
         return None
@@ -79,7 +79,7 @@ def moments_of(tensor: Tensor) -> Tensor | None:
     return torch.stack([mean, deviation]).cpu()
 
 
-def gap(theirs: Tensor | None, ours: Tensor | None) -> str:
+def describe_mismatch(theirs: Tensor | None, ours: Tensor | None) -> str:
     """Describe how an input's moments differ from training's, or return "" if they do not."""
     if theirs is None or ours is None:
         return ""
@@ -95,7 +95,7 @@ def look_alike(first: object, second: object) -> bool:
     """Return whether two inputs have similar moments. Ids are ignored, as they may be sorted."""
     if not (isinstance(first, Tensor) and isinstance(second, Tensor)):
         return False
-    return not gap(moments_of(first), moments_of(second))
+    return not describe_mismatch(row_moments(first), row_moments(second))
 
 
 def _describe_moments(theirs: Tensor, ours: Tensor) -> str:

@@ -26,18 +26,18 @@ class Value:
     number: int
     shape: tuple[int, ...] = ()
     dtype: torch.dtype | None = None
-    op: Op | None = None
+    node: Node | None = None
     """The node that produced this value, or None if the value existed before the step."""
     key: str = ""
     """The accessor of this value in its node's result, or else in the step's batch."""
-    held: Any = None
+    contents: Any = None
     """The object itself, if it existed before the step."""
     weight_name: str | None = None
     """The name of this value among the model's parameters and buffers."""
     is_input: bool = False
     in_batch: bool = False
-    of_samples: bool = False
-    of_weights: bool = False
+    from_samples: bool = False
+    from_weights: bool = False
     is_encoded: bool = False
     """Whether this value comes from samples that have passed through a weight matrix."""
     is_random: bool = False
@@ -57,23 +57,23 @@ class Value:
 
     @property
     def is_noise(self) -> bool:
-        return self.is_random and (not self.of_samples or self.dtype == torch.bool)
+        return self.is_random and (not self.from_samples or self.dtype == torch.bool)
 
     @property
     def parents(self) -> list[Value]:
-        return self.op.inputs if self.op else []
+        return self.node.inputs if self.node else []
 
     def mark_as_random(self) -> None:
         """Record that this value is, or depends on, a random draw. Mark its parents first."""
         self.is_random, self.is_input = True, False
-        self.of_samples = any(parent.of_samples for parent in self.parents)
+        self.from_samples = any(parent.from_samples for parent in self.parents)
 
     def mark_as_having_a_gradient(self) -> None:
         self.has_gradient = True
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Op:
+class Node:
     """One call of a torch function, or a stretch of work that could not be traced."""
 
     time: int
@@ -86,11 +86,11 @@ class Op:
     """The positional and keyword arguments, with a Value in place of each tensor."""
     line: tuple[str, int] = ("", 0)
     outputs: list[Value] = field(default_factory=list)
-    matrix: tuple[int, ...] | None = None
+    weight_shape: tuple[int, ...] | None = None
     """The shape of the weight matrix that this node applies to samples, if there is one."""
-    owner: int = 0
+    weight_id: int = 0
     """The `id` of the parameter behind that matrix."""
-    is_own: bool = True
+    is_in_model: bool = True
     """Whether that parameter belongs to the model, and not to a separate loss object."""
     is_trained: bool = False
 
@@ -114,7 +114,7 @@ class Call:
     """The parameters that have a default."""
     outputs: dict[str, Value] = field(default_factory=dict)
     end: int = 0
-    is_sealed: bool = False
+    is_leaf_module: bool = False
     """Whether this is a leaf module, such as a compiled one, whose operations are not traced."""
 
     @property
@@ -136,11 +136,11 @@ class Call:
         """Return the accessor of the value in this call's result, or "" if it is not there."""
         return next((key for key, each in self.outputs.items() if each is value), "")
 
-    def holds(self, time: int) -> bool:
+    def spans(self, time: int) -> bool:
         return self.start <= time <= self.end
 
     def made(self, value: Value) -> bool:
-        return value.op is not None and self.holds(value.op.time)
+        return value.node is not None and self.spans(value.node.time)
 
 
 @dataclass(frozen=True, eq=False)
@@ -154,11 +154,11 @@ class PythonNumber:
 
 
 @dataclass(frozen=True, eq=False)
-class Tape:
+class Trace:
     modules: dict[str, nn.Module]
     batch: Any = None
     """A copy of the step's batch, if the front end knows it."""
-    ops: list[Op] = field(default_factory=list)
+    nodes: list[Node] = field(default_factory=list)
     calls: list[Call] = field(default_factory=list)
     """The module calls, in the order in which they ended."""
     losses: list[Value] = field(default_factory=list)
@@ -166,7 +166,7 @@ class Tape:
     reads: list[tuple[int, Value]] = field(default_factory=list)
     """The times at which Python code read the contents of an input, and that input."""
     numbers: list[PythonNumber] = field(default_factory=list)
-    first_draw: float = math.inf
+    first_python_draw: float = math.inf
     """The time at which Python code first had a random number, which no node shows."""
     statistics: dict[str, Tensor] = field(default_factory=dict)
     """The running statistics of normalisation layers, from before the step updated them."""
@@ -180,13 +180,15 @@ class Tape:
         """Return whether a gradient flows back to any output of the call."""
         return not self.trained.isdisjoint(call.outputs.values())
 
-    def calls_given(self, value: Value) -> list[Call]:
+    def calls_taking(self, value: Value) -> list[Call]:
         """Return the calls that took the value as an argument, the earliest first."""
         return self._calls_by_input.get(value, [])
 
     def descendants(self, values: Iterable[Value]) -> list[Value]:
         """Return the values and everything that was computed from them, the earliest first."""
-        return lineage(values, lambda v: (o for op in self.readers.get(v, ()) for o in op.outputs))
+        return ancestors(
+            values, lambda v: (o for node in self.readers.get(v, ()) for o in node.outputs)
+        )
 
     @cached_property
     def _calls_by_input(self) -> dict[Value, list[Call]]:
@@ -198,7 +200,7 @@ class Tape:
 
     @cached_property
     def dtypes(self) -> set[torch.dtype | None]:
-        return {value.dtype for op in self.ops for value in op.outputs}
+        return {value.dtype for node in self.nodes for value in node.outputs}
 
     @cached_property
     def trained(self) -> set[Value]:
@@ -214,15 +216,15 @@ class Tape:
         return found
 
     @cached_property
-    def readers(self) -> dict[Value, list[Op]]:
-        found: dict[Value, list[Op]] = {}
-        for op in self.ops:
-            for value in op.inputs:
-                found.setdefault(value, []).append(op)
+    def readers(self) -> dict[Value, list[Node]]:
+        found: dict[Value, list[Node]] = {}
+        for node in self.nodes:
+            for value in node.inputs:
+                found.setdefault(value, []).append(node)
         return found
 
 
-def lineage(
+def ancestors(
     values: Iterable[Value], parents: Callable[[Value], Iterable[Value]] = lambda v: v.parents
 ) -> list[Value]:
     """Return the values and everything that they were computed from, the earliest first."""
@@ -236,24 +238,24 @@ def lineage(
     return sorted(seen, key=lambda value: value.number)
 
 
-def maps_in(values: Iterable[Value]) -> Iterator[Op]:
+def weighted_nodes(values: Iterable[Value]) -> Iterator[Node]:
     """Yield the nodes that produced these values by applying a weight matrix."""
-    yield from dict.fromkeys(v.op for v in values if v.op and v.op.matrix is not None)
+    yield from dict.fromkeys(v.node for v in values if v.node and v.node.weight_shape is not None)
 
 
 def depth_of(value: Value) -> int:
     """Return how many applications of a weight matrix the value depends on."""
-    return sum(1 for _ in maps_in(lineage([value])))
+    return sum(1 for _ in weighted_nodes(ancestors([value])))
 
 
 def inputs_of(value: Value) -> list[Value]:
     """Return the step's inputs that the value was computed from."""
-    return [each for each in lineage([value]) if each.is_input]
+    return [each for each in ancestors([value]) if each.is_input]
 
 
 def trained_by(losses: Iterable[Value]) -> list[Value]:
     """Return every value that the losses' gradients flow back to."""
-    return lineage(losses, lambda value: (p for p in value.parents if p.has_gradient))
+    return ancestors(losses, lambda value: (p for p in value.parents if p.has_gradient))
 
 
 def values_in(arguments: Any) -> list[Value]:
