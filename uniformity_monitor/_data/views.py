@@ -16,6 +16,8 @@ MASK_KEY = "attention_mask"
 
 def count_rows(view: Any) -> int:
     """Return the number of samples in a view. The samples of a single graph are its nodes."""
+    if type(view) is Tensor and view.ndim:
+        return view.size(0)
     if is_graph(view):
         return int(view.num_graphs if hasattr(view, "num_graphs") else view.num_nodes)
     if (starts := packed_starts(view)) is not None:
@@ -112,3 +114,7 @@ def take_rows(view: Any, rows: slice | list[int]) -> Any:
 
 def _some(items: Sequence[Any], rows: slice | list[int]) -> Sequence[Any]:
     return items[rows] if isinstance(rows, slice) else [items[row] for row in rows]
+
+
+def count_kept(keep: slice | list[int], total: int) -> int:
+    return len(range(total)[keep] if isinstance(keep, slice) else keep)

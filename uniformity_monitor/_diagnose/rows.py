@@ -9,6 +9,11 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from uniformity_monitor._core.devices import host_copy
+from uniformity_monitor.functional._core import mean_and_covariance_spectrum
+from uniformity_monitor.functional._neighbours import cosine_strips
+from uniformity_monitor.functional._rows import prepare
+from uniformity_monitor.functional._spectra import perplexity
+from uniformity_monitor.functional._stack import Stack
 from uniformity_monitor.rules._thresholds import ROUNDING_SPREAD
 
 Matrix = NDArray[np.float64]
@@ -23,30 +28,18 @@ def on_host(batches: Sequence[Tensor]) -> Matrix:
     return host_copy(torch.cat([each.float() for each in batches])).double().numpy()
 
 
-def centred_directions(rows: Matrix) -> Matrix:
-    """Unit rows less their mean. One that is not finite counts as zero."""
-    rows = np.where(np.isfinite(rows).all(1, keepdims=True), rows, 0)
-    units = rows / np.maximum(np.linalg.norm(rows, axis=1, keepdims=True), 1e-300)
-    centred: Matrix = units - units.mean(0)
-    return centred
-
-
 def spread_and_rank(rows: Matrix) -> tuple[float, float]:
-    centred = centred_directions(rows)
-    spread = float(np.square(centred).sum(1).mean())
-    if spread < ROUNDING_SPREAD:
-        return 0.0, 0.0
-    shares = np.square(np.linalg.svd(centred, compute_uv=False)) / (spread * len(rows))
-    shares = shares[shares > 0]
-    return spread, float(np.exp(-(shares * np.log(shares)).sum()))
+    """Return the spread and the centred effective rank, which are both 0 for a single point."""
+    _, spectrum = mean_and_covariance_spectrum(prepare(torch.from_numpy(rows), normalize=True))
+    spread = float(spectrum.sum())
+    return (spread, float(perplexity(spectrum))) if spread >= ROUNDING_SPREAD else (0.0, 0.0)
 
 
 def distances(first: Matrix, second: Matrix) -> Matrix:
-    """The squared ones between the directions of each row of `first` and each of `second`."""
-    both = centred_directions(np.concatenate([first, second]))
-    a, b = both[: len(first)], both[len(first) :]
-    squares: Matrix = np.square(a).sum(1)[:, None] + np.square(b).sum(1) - 2 * a @ b.T
-    return squares.clip(0)
+    """Return the squared distances between unit rows. An unusable row lies at the origin."""
+    a, b = (Stack.of(torch.from_numpy(rows)) for rows in (first, second))
+    cosines = torch.cat(list(cosine_strips(a, b)))
+    return (a.usable.double()[:, None] + b.usable - 2 * cosines).clamp_min(0).numpy()
 
 
 def rivals_ahead(first: Matrix, second: Matrix) -> Matrix:

@@ -1,6 +1,5 @@
 """What training gave the model just before a check. It holds references, and computes nothing."""
 
-from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
@@ -9,6 +8,7 @@ import torch
 from torch import nn
 
 from uniformity_monitor._core.devices import detached
+from uniformity_monitor._data.recent import RecentItems
 from uniformity_monitor._torch._compat import in_backward_pass
 from uniformity_monitor._torch.containers import leaves, map_tensors
 from uniformity_monitor._torch.taps import Hook, Taps
@@ -36,7 +36,8 @@ class Step:
 
 class Witness:
     def __init__(self) -> None:
-        self._steps: deque[Step] = deque(maxlen=MOST_STEPS)
+        self._earlier: RecentItems[Step] = RecentItems(MOST_STEPS - 1, _MOST_BYTES)
+        self._latest: Step | None = None
         self._taps = Taps()
         self._is_listening = False
         self._calls_in_a_step: int | None = None
@@ -58,21 +59,23 @@ class Witness:
 
     def take(self) -> list[Step]:
         self.pause()
-        steps, self._steps = list(self._steps), deque(maxlen=MOST_STEPS)
+        steps, self._latest = [*self._earlier, *filter(None, [self._latest])], None
+        self._earlier.clear()
         return steps
 
-    def _begin_step(self, batch: Any) -> None:
-        while sum(step.nbytes for step in self._steps) > _MOST_BYTES:
-            self._steps.popleft()
-        self._steps.append(Step(batch))
+    def _begin_step(self, batch: Any) -> Step:
+        if self._latest and (size := self._latest.nbytes) <= _MOST_BYTES:
+            self._earlier.add(self._latest, 1, size)
+        self._latest = Step(batch)
+        return self._latest
 
     def _around(self, method: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         if torch.is_grad_enabled() and not in_backward_pass():
-            is_full = not self._steps or len(self._steps[-1].calls) == self._calls_in_a_step
-            if is_full:
-                self._begin_step(None)
-            if len(self._steps[-1].calls) < _MOST_CALLS:
-                self._steps[-1].calls.append(_with_own_containers((args, kwargs)))
+            step = self._latest
+            if step is None or len(step.calls) == self._calls_in_a_step:
+                step = self._begin_step(None)
+            if len(step.calls) < _MOST_CALLS:
+                step.calls.append(_with_own_containers((args, kwargs)))
         return method(*args, **kwargs)
 
 

@@ -19,6 +19,7 @@ from uniformity_monitor._embed.outputs import to_tokens
 from uniformity_monitor._embed.route import Route
 from uniformity_monitor._embed.runner import LayerOutputs, Runner
 from uniformity_monitor._embed.some_tokens import some_tokens
+from uniformity_monitor._isolation.isolated import unfused
 from uniformity_monitor._measure.samples import padded
 from uniformity_monitor._measure.similarity import ByTokens, Similarity
 from uniformity_monitor._settings import Settings
@@ -181,7 +182,8 @@ def _split(view: Any, keep: Any, most: int | None) -> list[tuple[Any, Any]]:
 @contextmanager
 def _with_dropout(model: nn.Module) -> Iterator[None]:
     """Turn on dropout alone, so that BatchNorm and the model's own branches stay in eval mode."""
-    with ExitStack() as stack:
+    # The fused path of a transformer block in eval mode would skip its dropout.
+    with unfused(), ExitStack() as stack:
         for module in model.modules():
             if words(type(module).__name__) & _DROPPING and module is not model:
                 stack.callback(setattr, module, "training", module.training)

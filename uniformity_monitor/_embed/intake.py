@@ -93,7 +93,9 @@ class Intake:
         self._bytes += sum(rows.nbytes for each in outputs.all() for rows in each.values())
         for place, view in enumerate([*batch.views, *batch.rivals]):
             for parts in {self._inputs.get(name, ()) for name in outputs.first}:
-                self._hashes.setdefault((place, parts), InputHashes(parts)).add(view)
+                if (place, parts) not in self._hashes:
+                    self._hashes[place, parts] = InputHashes(parts)
+                self._hashes[place, parts].add(view)
 
     def result(self) -> Captured:
         self._hand_over()

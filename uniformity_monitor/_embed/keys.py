@@ -58,11 +58,11 @@ class Keys:
             for name in self._judged_names
         ]
 
-    @property
+    @cached_property
     def judged(self) -> list[str]:
         return [key for keys in self.judged_by_layer for key in keys]
 
-    @property
+    @cached_property
     def stoppers(self) -> list[str]:
         """The keys whose alerts may stop the run: those of the named layers, in the named sets."""
         named = self.settings.stop_on_collapse

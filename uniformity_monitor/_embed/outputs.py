@@ -8,7 +8,13 @@ from torch import Tensor
 
 from uniformity_monitor._core import devices
 from uniformity_monitor._core.errors import SetupError, UnsettledError, blamed_on
-from uniformity_monitor._data.views import count_rows, mask_of, node_to_graph, texts_per_sample
+from uniformity_monitor._data.views import (
+    count_kept,
+    count_rows,
+    mask_of,
+    node_to_graph,
+    texts_per_sample,
+)
 from uniformity_monitor._embed.layer import Layer
 from uniformity_monitor._settings import Pool
 from uniformity_monitor._torch.containers import map_tensors, named_as_dict, outline
@@ -84,8 +90,10 @@ def to_tokens(output: Any, layer: Layer, view: Any, keep: Any) -> Tensor | None:
 
 
 def kept_rows(rows: Tensor, keep: slice | list[int]) -> Tensor:
-    if len(places := np.arange(len(rows))[keep]) < len(rows):
-        return rows.index_select(0, devices.moved(torch.from_numpy(places), rows.device))
+    total = rows.size(0)
+    if count_kept(keep, total) < total:
+        places = torch.from_numpy(np.arange(total)[keep])
+        return rows.index_select(0, devices.moved(places, rows.device))
     # A view, such as that of the first tokens, would keep all of the output in memory.
     return rows.clone() if rows.untyped_storage().nbytes() > rows.nbytes else rows
 

@@ -4,7 +4,6 @@ from collections.abc import Callable, Generator, Mapping
 from contextlib import ExitStack, closing
 from functools import partial
 
-import numpy as np
 from torch import Tensor
 from tqdm import tqdm
 
@@ -13,6 +12,7 @@ from uniformity_monitor._core.errors import is_out_of_memory
 from uniformity_monitor._core.peers import Peers
 from uniformity_monitor._data.batch import Batch
 from uniformity_monitor._data.lockstep import in_lockstep
+from uniformity_monitor._data.views import count_kept
 from uniformity_monitor._embed.embedder import Embedder, Unpooled
 from uniformity_monitor._embed.intake import Captured, Intake, Outputs
 from uniformity_monitor._embed.runner import Runner
@@ -71,7 +71,7 @@ def run_pass(
             intake.add(batch, outputs, unpooled)
             if on_batch:
                 on_batch(batch, outputs)
-            bar.update(len(np.arange(batch.rows)[batch.keep]))
+            bar.update(count_kept(batch.keep, batch.rows))
     captured = peers.each(intake.result)
     runner.skip_bounds_checks(each.route for each in embedder.routed.values())
     return captured, skipped

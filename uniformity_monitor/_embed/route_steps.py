@@ -1,13 +1,15 @@
 """The steps of a traced route, whose arguments hold slots in place of tensors."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 import torch
 
 from uniformity_monitor._embed.capture import Address
 from uniformity_monitor._torch.containers import map_parts, named_parts, part_at
+from uniformity_monitor._torch.taps import CALL
 
 Form = tuple[torch.dtype, int]
 USERS_FORWARD = "forward="
@@ -38,6 +40,12 @@ class ModuleCall:
     method: str
     arguments: Any
     results: Mapping[int, Address]
+
+    @cached_property
+    def returns_its_results(self) -> bool:
+        """Whether every result is a part of what the called method returns."""
+        own = Address(self.path, "forward" if self.method == CALL else self.method)
+        return all(replace(address, key="") == own for address in self.results.values())
 
 
 Step = Arithmetic | ModuleCall

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import cached_property, reduce
 from typing import Any
 
@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from uniformity_monitor._core.devices import HOST, is_away, moved
 from uniformity_monitor._data.views import count_rows
 from uniformity_monitor._embed import sizes
-from uniformity_monitor._embed.capture import Address, capturing, snapshot
+from uniformity_monitor._embed.capture import capturing, snapshot
 from uniformity_monitor._embed.layer import Layer
 from uniformity_monitor._embed.route import FunctionRoute, Route, RouteContext
 from uniformity_monitor._embed.route_steps import (
@@ -51,7 +51,7 @@ class CutRoute(Route):
 
     def run(self, context: RouteContext, layers: Sequence[Layer], view: Any) -> dict[str, Any]:
         filled = dict(self._given(context.modules[""], view, context.device))
-        changed = sizes.changes_in(self._shapes(filled, filled))
+        changed = self._changed_sizes(filled, filled)
         if self.graphs and is_graph(view):
             changed |= sizes.changes_in([((self.graphs,), (count_rows(view),))])
         # Once an augmentation is left out, its output is the route's own input.
@@ -67,7 +67,7 @@ class CutRoute(Route):
             else:
                 made = _call_module(step, context, view, args, kwargs)
             filled |= made
-            changed = sizes.changes_in(self._shapes(filled, made)) | changed
+            changed = self._changed_sizes(filled, made) | changed
             for name in (name for name, number in self.targets.items() if number in made):
                 result = made[self.targets[name]]
                 is_at_risk = isinstance(result, Tensor) and index + 1 < len(self.steps)
@@ -84,6 +84,10 @@ class CutRoute(Route):
     @property
     def called_paths(self) -> tuple[str, ...]:
         return tuple(step.path for step in self.steps if isinstance(step, ModuleCall))
+
+    @cached_property
+    def _has_arithmetic(self) -> bool:
+        return any(isinstance(step, Arithmetic) for step in self.steps)
 
     @cached_property
     def _last_use(self) -> dict[int, int]:
@@ -109,6 +113,10 @@ class CutRoute(Route):
             # The arithmetic may write to it.
             yield number, map_tensors(lambda t: t.clone() if type(t) is Tensor else t, constant)
 
+    def _changed_sizes(self, filled: Mapping[int, Any], numbers: Any) -> dict[int, int]:
+        """Return the traced sizes that differ now, which only arithmetic needs to know."""
+        return sizes.changes_in(self._shapes(filled, numbers)) if self._has_arithmetic else {}
+
     def _shapes(self, filled: Mapping[int, Any], numbers: Any) -> list[sizes.Shapes]:
         tensors = ((n, filled.get(n)) for n in numbers if n in self.shapes)
         dense = ((n, t) for n, t in tensors if isinstance(t, Tensor) and not t.is_nested)
@@ -130,10 +138,7 @@ def _call_module(
     """Run one step that calls a module or the user's function, and return the slots it fills."""
     users_route = context.users_route if step.method == USERS_FORWARD else None
     # What the called method itself returns needs no hook.
-    own = Address(step.path, "forward" if step.method == CALL else step.method)
-    returned = {n: at.key for n, at in step.results.items() if replace(at, key="") == own}
-    returned = returned if len(returned) == len(step.results) else {}
-    inner = {} if returned else step.results
+    returned, inner = (step.results, {}) if step.returns_its_results else ({}, step.results)
     may_stop = context.may_stop and users_route is None
     try:
         with capturing(inner, context.modules, may_stop=may_stop) as found:
@@ -144,9 +149,9 @@ def _call_module(
                 module = context.modules[step.path]
                 method = module if step.method == CALL else getattr(module, step.method)
                 output = method(*args, **kwargs)
-            for number, key in returned.items():
+            for number, address in returned.items():
                 with suppress(KeyError):
-                    part = part_at(output, key)
+                    part = part_at(output, address.key)
                     found[number] = part if may_stop and len(returned) == 1 else snapshot(part)
     except Exception as error:
         raise StepError(step, f"{type(error).__name__}: {error}") from error

@@ -15,10 +15,10 @@ from torch import Tensor
 from uniformity_monitor._data.layout import ViewPath
 from uniformity_monitor._data.views import is_mask
 from uniformity_monitor._embed.route_steps import Entry
-from uniformity_monitor._locate.comparison import is_index, look_alike
 from uniformity_monitor._locate.layers import tower_words
 from uniformity_monitor._locate.trace import Trace, Value
 from uniformity_monitor._torch import roles
+from uniformity_monitor._torch.comparison import is_index, look_alike
 from uniformity_monitor._torch.containers import (
     is_graph,
     is_input,

@@ -12,8 +12,8 @@ from uniformity_monitor._embed.plan import Plan
 from uniformity_monitor._embed.route import FunctionRoute
 from uniformity_monitor._embed.runner import Runner
 from uniformity_monitor._embed.step_routes import Located, StepRoutes
-from uniformity_monitor._locate import comparison
 from uniformity_monitor._sets.eval_set import Sets
+from uniformity_monitor._torch import comparison
 from uniformity_monitor._torch.containers import outline
 
 _OTHER_LOOP = "the validation step gives it other rows than training's route does"

@@ -14,7 +14,7 @@ from torch import Tensor
 from uniformity_monitor._core.devices import is_away
 from uniformity_monitor._embed.route_steps import Entry
 from uniformity_monitor._embed.step_routes import Expected
-from uniformity_monitor._locate import comparison, operations
+from uniformity_monitor._locate import operations
 from uniformity_monitor._locate.binding import (
     BatchViews,
     Binding,
@@ -28,6 +28,7 @@ from uniformity_monitor._locate.slicing import TraceSlice
 from uniformity_monitor._locate.targets import Target
 from uniformity_monitor._locate.trace import Trace, Value, ancestors
 from uniformity_monitor._locate.trials import Trials
+from uniformity_monitor._torch import comparison
 
 _OTHER_VIEWS = "views= gives other values than the step gives the model"
 

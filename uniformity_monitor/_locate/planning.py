@@ -27,7 +27,6 @@ from uniformity_monitor._embed.plan import Plan, SetPlan
 from uniformity_monitor._embed.runner import Runner
 from uniformity_monitor._embed.step_routes import StepRoutes
 from uniformity_monitor._locate.binding import BatchViews
-from uniformity_monitor._locate.comparison import are_close
 from uniformity_monitor._locate.description import mismatches
 from uniformity_monitor._locate.dry_run import choose_views, describe_contents, dry_run
 from uniformity_monitor._locate.feeds import Batches
@@ -37,6 +36,7 @@ from uniformity_monitor._locate.reaching import reach_all
 from uniformity_monitor._locate.study import study_step
 from uniformity_monitor._locate.trace import Trace
 from uniformity_monitor._sets.eval_set import EvalSet, Sets
+from uniformity_monitor._torch.comparison import are_close
 from uniformity_monitor._torch.containers import map_tensors, to_device
 
 _SAMPLE_ROWS = 16

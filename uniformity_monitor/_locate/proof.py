@@ -17,8 +17,8 @@ from uniformity_monitor._embed.route import Route
 from uniformity_monitor._embed.route_steps import Arithmetic
 from uniformity_monitor._embed.runner import LayerOutputs
 from uniformity_monitor._embed.traced_route import CutRoute
-from uniformity_monitor._locate.comparison import HALF_PRECISION, are_close, share_rows
 from uniformity_monitor._locate.trials import Trials
+from uniformity_monitor._torch.comparison import HALF_PRECISION, are_close, share_rows
 from uniformity_monitor._torch.containers import is_graph, leaves, part_at
 
 

@@ -10,13 +10,13 @@ from typing import Any
 
 from uniformity_monitor._embed.capture import call_hooks
 from uniformity_monitor._embed.layer import Layer
-from uniformity_monitor._locate.comparison import are_close
 from uniformity_monitor._locate.masks import calls_requiring_a_mask
 from uniformity_monitor._locate.slicing import SliceOptions, TraceSlice, calls_to_inline
 from uniformity_monitor._locate.targets import Target
 from uniformity_monitor._locate.trace import Call, Node, Value, ancestors, weighted_nodes
 from uniformity_monitor._locate.trials import Run, Site, Trials
 from uniformity_monitor._torch import roles
+from uniformity_monitor._torch.comparison import are_close
 from uniformity_monitor._torch.containers import leaves
 
 _MOST_ROUNDS = 8

@@ -16,10 +16,10 @@ from uniformity_monitor._embed.route_steps import ModuleCall, StepError
 from uniformity_monitor._embed.runner import LayerOutputs, Runner
 from uniformity_monitor._embed.traced_route import CutRoute
 from uniformity_monitor._isolation.randomness import all_streams
-from uniformity_monitor._locate.comparison import describe_mismatch, row_moments
 from uniformity_monitor._locate.slicing import SliceError, SliceOptions, TraceSlice
 from uniformity_monitor._locate.targets import Target
 from uniformity_monitor._locate.trace import Call, Trace
+from uniformity_monitor._torch.comparison import describe_mismatch, row_moments
 from uniformity_monitor._torch.containers import leaves
 from uniformity_monitor._torch.taps import Hook
 

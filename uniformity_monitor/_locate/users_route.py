@@ -9,7 +9,6 @@ from uniformity_monitor._embed.capture import Address, capturing
 from uniformity_monitor._embed.layer import Layer
 from uniformity_monitor._embed.route import FunctionRoute, Route
 from uniformity_monitor._embed.step_routes import Located
-from uniformity_monitor._locate import comparison
 from uniformity_monitor._locate.feeds import Batches, Feed, Feeds
 from uniformity_monitor._locate.other_passes import inputs_behind, other_calls
 from uniformity_monitor._locate.proof import RouteProof
@@ -19,6 +18,7 @@ from uniformity_monitor._locate.search import OTHER_ROWS, STILL_RANDOM, at_train
 from uniformity_monitor._locate.slicing import SliceError, TraceSlice
 from uniformity_monitor._locate.targets import Target, whole_output
 from uniformity_monitor._locate.trials import Trials
+from uniformity_monitor._torch import comparison
 from uniformity_monitor._torch.containers import leaves
 
 _MOST_CALLS = 3

@@ -1,13 +1,15 @@
 """Training's own outputs, which are judged for a layer whose route is unverified."""
 
 import math
-from collections import defaultdict, deque
+from collections import defaultdict
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from uniformity_monitor._data.recent import RecentItems
 from uniformity_monitor._embed.intake import Captured
 from uniformity_monitor._embed.layer import Layer
 from uniformity_monitor._embed.listener import LayerListener
@@ -27,7 +29,7 @@ class TrainingOutputs:
     def __init__(self, runner: Runner) -> None:
         self._runner, peers, budget = runner, runner.peers, runner.settings.max_samples
         self._fewest, self._budget = max(peers.share(_FEWEST_ROWS), 1), peers.share(budget)
-        self._kept: dict[str, deque[Tensor]] = defaultdict(deque)
+        self._kept: dict[str, RecentItems[Tensor]] = defaultdict(partial(RecentItems, self._budget))
         self._new_rows: dict[str, int] = defaultdict(int)
         self._trains: dict[str, bool] = {}
         self._listener = LayerListener(self._keep, self._is_training)
@@ -56,7 +58,9 @@ class TrainingOutputs:
         for name in (name for name in names if new_rows[name]):
             count = min(max(new_rows[name], self._fewest), self._budget)
             rows = torch.cat(list(self._kept[name]))[-count:]
-            self._kept[name] = deque([rows[-self._fewest :].clone()])
+            last = rows[-self._fewest :].clone()
+            self._kept[name].clear()
+            self._kept[name].add(last, len(last))
             captured[name].add(rows)
         return captured
 
@@ -65,8 +69,6 @@ class TrainingOutputs:
 
     def _keep(self, layer: Layer, output: Any, masked: Any) -> None:
         rows = to_rows(output, layer, self._runner.settings.pool[layer.name], masked)[0]
-        kept = self._kept[layer.name]
-        kept.append(rows[: self._budget].clone())
-        self._new_rows[layer.name] += len(kept[-1])
-        while len(kept) > 1 and sum(map(len, kept)) - len(kept[0]) >= self._budget:
-            kept.popleft()
+        rows = rows[: self._budget].clone()
+        self._kept[layer.name].add(rows, len(rows))
+        self._new_rows[layer.name] += len(rows)

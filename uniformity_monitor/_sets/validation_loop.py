@@ -16,8 +16,8 @@ from uniformity_monitor._embed.listener import LayerListener
 from uniformity_monitor._embed.outputs import RowCountError, to_rows
 from uniformity_monitor._isolation.isolated import without_autograd
 from uniformity_monitor._isolation.randomness import preserved_rng
-from uniformity_monitor._locate.comparison import are_close
 from uniformity_monitor._sets.eval_set import SetResult
+from uniformity_monitor._torch.comparison import are_close
 
 
 class ValidationLoop:

@@ -22,7 +22,8 @@ _MAX_DEPTH = 6
 
 def is_graph(data: Any) -> bool:
     """Return whether this is torch_geometric's Data or Batch, without importing that package."""
-    return all(hasattr(type(data), name) for name in ("num_nodes", "apply", "to_dict"))
+    kind = type(data)
+    return hasattr(kind, "num_nodes") and hasattr(kind, "apply") and hasattr(kind, "to_dict")
 
 
 def is_texts(data: Any) -> bool:
@@ -118,6 +119,8 @@ def map_tensors(function: Callable[[Tensor], Any], data: Any) -> Any:
 
 def cloned(data: Any) -> Any:
     """Clone every tensor. On an accelerator, a text's ids and masks are copied in one operation."""
+    if isinstance(data, Tensor):
+        return data.clone()
     ids = {id(part): part for part in leaves(data) if _holds_ids_on_a_device(part)}
     copies = dict(zip(ids, copies_of(list(ids.values())), strict=True))
     return map_tensors(lambda t: copies.pop(id(t)) if id(t) in copies else t.clone(), data)

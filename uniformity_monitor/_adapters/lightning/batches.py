@@ -11,13 +11,12 @@ from uniformity_monitor._adapters.held_out import held_out_sets, loader_set
 from uniformity_monitor._adapters.lightning import _compat
 from uniformity_monitor._adapters.lightning.environment import to_device
 from uniformity_monitor._data.batch import Reader
-from uniformity_monitor._data.batch_buffer import samples_that_fit
 from uniformity_monitor._data.loaders import can_be_read_independently, independent_copy
 from uniformity_monitor._embed.runner import Runner
 from uniformity_monitor._isolation.randomness import preserved_rng
 from uniformity_monitor._sets.eval_set import EvalSet
 from uniformity_monitor._sets.loader_set import LoaderSet
-from uniformity_monitor._sets.training_set import TrainingSet
+from uniformity_monitor._sets.training_set import TrainingSet, samples_that_fit
 from uniformity_monitor._sets.validation_set import ValidationSet
 from uniformity_monitor._settings import Settings
 from uniformity_monitor._torch.containers import leaves
