@@ -17,7 +17,7 @@ from matplotlib.colors import to_rgb
 from uniformity_monitor import Alert, Report, analyze
 from uniformity_monitor import _plots as plots
 from uniformity_monitor._measure.isotropic import isotropic_spectrum
-from uniformity_monitor._record.thinning import thinned
+from uniformity_monitor._record.record import thinned
 from uniformity_monitor.rules._verdict import run_verdict
 
 pytestmark = pytest.mark.filterwarnings("error")

@@ -8,7 +8,7 @@ from click.testing import CliRunner
 from benchmarks.detection import score, store
 from benchmarks.detection.__main__ import main
 from benchmarks.finetune.runs import RUNS, label
-from uniformity_monitor.rules._start import is_pretrained
+from uniformity_monitor.rules._readings import is_pretrained
 
 
 @pytest.fixture(scope="module")

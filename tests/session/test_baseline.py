@@ -25,7 +25,7 @@ from tests.models import (
 from uniformity_monitor import RepresentationMonitor, UniformityMonitor, analyze
 from uniformity_monitor._record.log import read_log
 from uniformity_monitor.cli import main
-from uniformity_monitor.rules._start import is_pretrained
+from uniformity_monitor.rules._readings import is_pretrained
 
 pytestmark = pytest.mark.filterwarnings("ignore:You defined a `validation_step`", "ignore:.*exists")
 

@@ -43,7 +43,7 @@ class PlainAdapter(Adapter):
     ) -> None:
         """Take the baseline. `dashboards` are the user's arguments for them, by name."""
         self._model, runtime = unwrapped(model), runtime_of(model, self._stays_on_host)
-        self._peers, self._is_sharded = runtime.peers, runtime.is_sharded
+        self._is_sharded = runtime.is_sharded
         if checkpoint and runtime.is_sharded:
             raise SetupError("keep_healthy_checkpoint= cannot save a sharded model. Remove it.")
         self._path = os.path.abspath(os.path.expanduser(checkpoint or "healthy.pt"))
@@ -115,7 +115,7 @@ class PlainAdapter(Adapter):
         return _weight_checksum(self._model) == self._first_checksum
 
     def _has_stalled(self) -> bool:
-        """Return whether no weight has moved since the last call. Call on every rank.
+        """Return whether no weight has moved since the last call.
 
         A GradScaler silently skips each step whose loss is not finite.
         """
@@ -123,7 +123,7 @@ class PlainAdapter(Adapter):
         record, plan = self.session.record, self.session.plan
         knows_no_loss = record.training.loss is None and record.training.broke_at is None
         has_trained = bool(plan.traced.located)
-        return self._peers.all_of(knows_no_loss and has_trained and before == self._last_checksum)
+        return knows_no_loss and has_trained and before == self._last_checksum
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field
 from typing import Any, Literal
 
-from uniformity_monitor._core.moments import moment
+from uniformity_monitor._core.position import moment
 
 _STORED_ADVICE_MARKERS = (" To check: ", " Likely causes: ")
 """Where the advice begins in a stored message. No stored format has a field for the advice."""

@@ -1,7 +1,26 @@
-"""A point in training, and the length of a run."""
+"""Points in training: their order, their wording, and those that a run went back to."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
+
+
+def moment(epoch: int | None, step: int | None) -> str:
+    """Return a point in training as text, such as "epoch 3 (step 16)"."""
+    if epoch is None:
+        return "this check" if step is None else f"step {step}"
+    return f"epoch {epoch}" if step is None else f"epoch {epoch} (step {step})"
+
+
+def is_dated(entry: Any) -> bool:
+    """Return whether a Report or Alert comes from training, not from an evaluation outside it."""
+    return (entry.epoch, entry.step) != (None, None)
+
+
+def order(epoch: int | None, step: int | None) -> tuple[int, int]:
+    """Return a key that sorts points in training."""
+    return step or 0, epoch or 0
 
 
 @dataclass(frozen=True)
@@ -28,3 +47,27 @@ class RunLength:
     @property
     def batches_per_check(self) -> float:
         return self.batches / self.checks if 1 <= self.checks < math.inf else math.inf
+
+
+@dataclass(frozen=True)
+class Resume:
+    epoch: int | None
+    step: int | None
+    """Those of the checkpoint's last check. What an earlier attempt logged after it is void."""
+    after: str | None = None
+    """The reason of the stop that it follows, if there was one."""
+    rate: float | None = None
+    """The peak that `resume_lr=` gave it."""
+
+    def __str__(self) -> str:
+        point = "the start" if self.step == 0 else moment(self.epoch, self.step)
+        rate = f" at a peak rate of {self.rate:.3g}" if self.rate else ""
+        if self.after is None:
+            return f"Resumed from {point}{rate}."
+        stop = self.after.partition(". ")[0]
+        return f"{stop}, and resumed from {point}{rate}. What lay between is set aside."
+
+
+def story_of(resumes: Sequence[Resume]) -> str:
+    """Those that changed the run's course. One that only went on is no news."""
+    return " ".join(str(each) for each in resumes if each.after or each.rate)

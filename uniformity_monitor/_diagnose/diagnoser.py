@@ -11,12 +11,11 @@ from torch import nn
 from uniformity_monitor._core.alert import Alert
 from uniformity_monitor._core.console import Faults
 from uniformity_monitor._core.diagnosis import Diagnosis
-from uniformity_monitor._core.moments import order
+from uniformity_monitor._core.position import order
 from uniformity_monitor._diagnose import causes, depth, victims
 from uniformity_monitor._diagnose.evidence import Evidence
-from uniformity_monitor._diagnose.journal import Journal
+from uniformity_monitor._diagnose.notes import MOST_STEPS, Journal, Step, Witness
 from uniformity_monitor._diagnose.probe import SAMPLES, Probe, entry_path
-from uniformity_monitor._diagnose.witness import MOST_STEPS, Step, Witness
 from uniformity_monitor._embed.plan import Plan
 from uniformity_monitor._embed.runner import Runner
 from uniformity_monitor._locate.trace import Trace

@@ -12,8 +12,8 @@ from uniformity_monitor._core.errors import SetupError
 from uniformity_monitor._data.batch import Batch
 from uniformity_monitor._data.views import main_tensor
 from uniformity_monitor._diagnose.depth import profile_of
+from uniformity_monitor._diagnose.notes import Arguments
 from uniformity_monitor._diagnose.rows import Matrix, on_host, rivals_ahead
-from uniformity_monitor._diagnose.witness import Arguments
 from uniformity_monitor._embed.capture import capturing, masked_argument
 from uniformity_monitor._embed.embedder import Embedder
 from uniformity_monitor._embed.layer import Layer

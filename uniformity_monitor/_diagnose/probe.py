@@ -11,25 +11,24 @@ from uniformity_monitor._core.alert import Alert
 from uniformity_monitor._core.console import Faults
 from uniformity_monitor._core.devices import host_copy
 from uniformity_monitor._core.diagnosis import Diagnosis
-from uniformity_monitor._core.moments import order
+from uniformity_monitor._core.position import order
 from uniformity_monitor._data.batch import Batch, Reader
 from uniformity_monitor._diagnose import depth, experiments, victims
 from uniformity_monitor._diagnose.evidence import Evidence
+from uniformity_monitor._diagnose.notes import Step
 from uniformity_monitor._diagnose.victims import PerSampleScores
 from uniformity_monitor._diagnose.weights import loss_in_words, weights_of
-from uniformity_monitor._diagnose.witness import Step
 from uniformity_monitor._embed.embedder import Embedder
-from uniformity_monitor._embed.keys import FIRST
 from uniformity_monitor._embed.passes import RunningStatistics
-from uniformity_monitor._embed.plan import Plan
+from uniformity_monitor._embed.plan import FIRST, Plan
 from uniformity_monitor._embed.runner import Runner
 from uniformity_monitor._isolation.isolated import with_statistics
 from uniformity_monitor._record.record import Record
 from uniformity_monitor._record.start import Profile, Standings, Start, Weights
 from uniformity_monitor._sets.eval_set import EvalSet, Sets
 from uniformity_monitor._torch.containers import map_tensors, to_device
+from uniformity_monitor.rules._readings import is_pretrained
 from uniformity_monitor.rules._standing import fall_in_words
-from uniformity_monitor.rules._start import is_pretrained
 
 SAMPLES = 128
 _DIAGNOSING = "Part of a diagnosis"

@@ -1,4 +1,4 @@
-"""Take a tensor from inside a running module, by the place in the code where it appears."""
+"""Take tensors from inside a running model, whether the monitor or the user's loop runs it."""
 
 import inspect
 import sys

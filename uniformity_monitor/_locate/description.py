@@ -6,9 +6,8 @@ from contextlib import suppress
 from typing import Any
 
 from uniformity_monitor._embed.embedder import RoutedLayer
-from uniformity_monitor._embed.keys import FIRST
 from uniformity_monitor._embed.layer import Layer
-from uniformity_monitor._embed.plan import Plan
+from uniformity_monitor._embed.plan import FIRST, Plan
 from uniformity_monitor._embed.route import FunctionRoute
 from uniformity_monitor._embed.runner import Runner
 from uniformity_monitor._embed.step_routes import Located, StepRoutes

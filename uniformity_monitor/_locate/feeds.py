@@ -148,7 +148,7 @@ class Feeds:
             comparison.row_moments(data), comparison.row_moments(ours)
         )
         own = gap and f"{_describe_input(value, self.trials.trace)} {gap}"
-        return next(filter(None, self.trials.meeting.gather("gap", own)), "")
+        return next(filter(None, self.trials.gather("gap", own)), "")
 
 
 def _computes_on_inputs(trace_slice: TraceSlice) -> bool:

@@ -21,9 +21,8 @@ from uniformity_monitor._data.batch import Batch, Reader
 from uniformity_monitor._data.layout import ViewPath
 from uniformity_monitor._data.views import are_equal, count_rows
 from uniformity_monitor._embed.embedder import Embedded, Embedder
-from uniformity_monitor._embed.keys import FIRST, TRAINING_SUFFIX
 from uniformity_monitor._embed.layer import Layer
-from uniformity_monitor._embed.plan import Plan, SetPlan
+from uniformity_monitor._embed.plan import FIRST, TRAINING_SUFFIX, Plan, SetPlan
 from uniformity_monitor._embed.runner import Runner
 from uniformity_monitor._embed.step_routes import StepRoutes
 from uniformity_monitor._locate.binding import BatchViews

@@ -41,7 +41,7 @@ class RouteProof:
             outputs = first if first and not index else self.trials.run(route, layers, view)
             if not isinstance(outputs, Exception):
                 own = {each.name for each in layers if self._matches(each, outputs, view)}
-                matched |= set.intersection(*self.trials.meeting.gather("matching", own))
+                matched |= set.intersection(*self.trials.gather("matching", own))
             if len(matched) == len(layers):
                 break
         return matched
@@ -74,7 +74,7 @@ class RouteProof:
             first, second, third = (with_features_last(tensor, layer) for tensor in tensors)
             if own := self._arrangement(first, second, third.shape, rows, len(others)):
                 found[layer.name] = own if first.shape[0] != rows or own.axis else None
-        agreed = set.intersection(*self.trials.meeting.gather("arranging", set(found)))
+        agreed = set.intersection(*self.trials.gather("arranging", set(found)))
         return {name: each for name, each in found.items() if name in agreed}
 
     def _arrangement(

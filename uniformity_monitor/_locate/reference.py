@@ -109,7 +109,7 @@ def _random_layers(
         return all(are_close(a, b) for a, b in pairs if a.ndim and not (a.is_nested or a.is_sparse))
 
     own = [name for name in first if not is_steady(name)]
-    return frozenset().union(*trials.meeting.gather("random", own))
+    return frozenset().union(*trials.gather("random", own))
 
 
 def _without_draws(trials: Trials, run: Run) -> SliceOptions:

@@ -5,7 +5,6 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
-from uniformity_monitor._core.meeting import Meeting, in_step
 from uniformity_monitor._embed.layer import Layer
 from uniformity_monitor._embed.runner import Runner
 from uniformity_monitor._embed.step_routes import Located, StepRoutes
@@ -36,7 +35,7 @@ class Study:
         trace, runner = self.trials.trace, self.trials.runner
         mark_python_masks(trace, runner.device)
         resolved = resolve_layers(trace, layers, runner.settings.pair, runner.settings.pool)
-        self.trials.meeting.at(tuple(resolved.targets))
+        self.trials.barrier(tuple(resolved.targets))
         if not resolved.targets:
             return StepRoutes()
         targets = [options[0] for options in resolved.targets.values()]
@@ -125,9 +124,6 @@ def study_step(
     trace: Trace, batches: Batches, runner: Runner, layers: Mapping[str, str | None]
 ) -> StepRoutes:
     """Return what the traced step shows of these layers. Call on every rank."""
-
-    def work(meeting: Meeting) -> StepRoutes:
-        return Study(Trials(runner, trace, meeting), batches).step_routes(layers)
-
-    with runner.isolated():
-        return in_step(runner.peers, work)
+    trials = Trials(runner, trace)
+    with runner.isolated(), trials.together():
+        return Study(trials, batches).step_routes(layers)

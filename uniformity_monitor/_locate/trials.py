@@ -1,15 +1,15 @@
 """Run routes that are only being tried: guarded against bad indices, and in step on all ranks."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 
 from uniformity_monitor._core.errors import UnreachedError, is_out_of_memory, without_frames
-from uniformity_monitor._core.meeting import Meeting
 from uniformity_monitor._embed.layer import Layer
 from uniformity_monitor._embed.route import Route
 from uniformity_monitor._embed.route_steps import ModuleCall, StepError
@@ -25,7 +25,12 @@ from uniformity_monitor._torch.taps import Hook
 
 _MOST_OPENINGS = 8
 
+_T = TypeVar("_T")
 Site = tuple[str, str]
+
+
+class RanksDifferError(Exception):
+    """The ranks were about to do different things. All learn of it in the same exchange."""
 
 
 @dataclass(frozen=True)
@@ -44,7 +49,28 @@ class Trials:
 
     runner: Runner
     trace: Trace
-    meeting: Meeting
+
+    def gather(self, place: Hashable, value: _T) -> list[_T]:
+        """Return each rank's value, or raise unless all ranks have come to the same `place`."""
+        answers = self.runner.peers.everyone(lambda: (place, value))
+        if any(other != place for other, _ in answers):
+            raise RanksDifferError("the ranks' first steps differ in what they run")
+        return [each for _, each in answers]
+
+    def barrier(self, place: Hashable) -> None:
+        self.gather(place, None)
+
+    @contextmanager
+    def together(self) -> Iterator[None]:
+        """Make an error in the block on one rank an error on every rank."""
+        try:
+            yield
+        except RanksDifferError:
+            raise
+        except Exception as error:
+            self.barrier(type(error).__name__)
+            raise
+        self.barrier("the end")
 
     def run(
         self,
@@ -55,7 +81,7 @@ class Trials:
         draw: int = 0,
     ) -> LayerOutputs | Exception:
         """What the route gives each layer, or its error."""
-        self.meeting.at(route.called_paths)
+        self.barrier(route.called_paths)
         self.runner.seed(draw)
         result: LayerOutputs | Exception
         try:
@@ -91,7 +117,7 @@ class Trials:
 
     def reaches(self, attempt: Callable[[], object]) -> bool:
         """Whether an attempt to reach layers succeeds on every rank."""
-        self.meeting.at("reaching")
+        self.barrier("reaching")
         outcome = "reached"
         try:
             attempt()
@@ -101,13 +127,13 @@ class Trials:
             if not is_out_of_memory(error):
                 raise
             outcome = "no memory"
-        outcomes = set(self.meeting.gather("reached", outcome))
+        outcomes = set(self.gather("reached", outcome))
         if "no memory" in outcomes:
             raise torch.OutOfMemoryError("The model ran out of memory on a held-out batch.")
         return outcomes == {"reached"}
 
     def agree(self, holds: bool) -> bool:
-        return all(self.meeting.gather("agreeing", holds))
+        return all(self.gather("agreeing", holds))
 
     def sites_that_draw(self, run: Run, calls: Sequence[Call]) -> dict[Site, bool]:
         """Return the sites that draw random numbers, and whether each returns its input's like."""

@@ -8,7 +8,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from uniformity_monitor._core.diagnosis import Diagnosis
-from uniformity_monitor._core.moments import moment
+from uniformity_monitor._core.position import moment
 from uniformity_monitor._plots import panels
 from uniformity_monitor._plots.canvas import (
     GREY,

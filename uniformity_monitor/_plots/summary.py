@@ -8,7 +8,7 @@ from matplotlib.patches import Rectangle
 
 from uniformity_monitor._core.alert import without_onset
 from uniformity_monitor._core.metric_table import METRICS
-from uniformity_monitor._core.moments import is_dated, moment
+from uniformity_monitor._core.position import is_dated, moment
 from uniformity_monitor._plots import panels
 from uniformity_monitor._plots.canvas import (
     GREY,

@@ -12,8 +12,7 @@ import fsspec
 
 from uniformity_monitor._core.alert import Alert, read_alert
 from uniformity_monitor._core.diagnosis import Diagnosis
-from uniformity_monitor._core.moments import is_dated, order
-from uniformity_monitor._core.resume import Resume
+from uniformity_monitor._core.position import Resume, is_dated, order
 from uniformity_monitor._core.versions import require_version
 from uniformity_monitor._record.record import Record, stored_ran_to_end
 from uniformity_monitor.report import Report

@@ -1,15 +1,14 @@
 """The Record: all that a monitor remembers of a run."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from bisect import bisect_left
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from uniformity_monitor._checkpoints.kept import Kept
 from uniformity_monitor._core.alert import Alert
 from uniformity_monitor._core.diagnosis import Diagnosis
-from uniformity_monitor._core.moments import is_dated
-from uniformity_monitor._core.resume import Resume
+from uniformity_monitor._core.position import Resume, is_dated
 from uniformity_monitor._record.start import Start
-from uniformity_monitor._record.thinning import reports_to_thin
 from uniformity_monitor._record.training import Training
 from uniformity_monitor.report import Report
 from uniformity_monitor.rules import Rule
@@ -119,3 +118,47 @@ class Record:
 def stored_ran_to_end(stop_reason: str | None) -> bool:
     """Recover `ran_to_end` from a stored reason, since the formats have no field for it."""
     return str(stop_reason).startswith("Ended")
+
+
+_WHOLE_EIGENVALUES = 16_384
+"""A layer's latest reports keep their whole spectra, up to this many eigenvalues."""
+_THIN_ABOVE = 128
+_THIN_TO = 64
+_RECENT_CHECKS = 500
+"""Before these, all spectra are thinned further, so that a long run's checkpoints stay small."""
+_OLD_THIN_TO = 24
+_CHECKS_WITH_GROUPS = 100
+"""Older ones lose their table of groups, which the log keeps."""
+
+
+def reports_to_thin(reports: Sequence[Report]) -> Iterator[tuple[int, Report]]:
+    """Yield the index of each older report that is now to be thinned, with its new form."""
+    room = _WHOLE_EIGENVALUES - len(reports[-1].spectrum)
+    for index in range(len(reports) - 2, max(len(reports) - _RECENT_CHECKS, 0) - 1, -1):
+        room -= len(reports[index].spectrum)
+        if room < 0:
+            yield index, thinned(reports[index])
+        if room < -_WHOLE_EIGENVALUES:
+            break
+    if len(reports) > _CHECKS_WITH_GROUPS and reports[-_CHECKS_WITH_GROUPS - 1].groups:
+        index = len(reports) - _CHECKS_WITH_GROUPS - 1
+        yield index, replace(reports[index], groups=())
+    for index in range(len(reports) - _RECENT_CHECKS - 1, -1, -1):
+        if len(reports[index].spectrum) <= _OLD_THIN_TO:
+            break
+        yield index, thinned(reports[index], _OLD_THIN_TO, above=_OLD_THIN_TO)
+
+
+def thinned(report: Report, points: int = _THIN_TO, *, above: int = _THIN_ABOVE) -> Report:
+    """Return the report with long spectra cut to log-spaced ranks, as a log plot shows them."""
+    ranks = report.spectrum_ranks
+    if len(ranks) <= above:
+        return report
+    wanted = (round(ranks[-1] ** (i / (points - 1))) for i in range(points))
+    kept = sorted({bisect_left(ranks, rank) for rank in wanted})
+    return replace(
+        report,
+        spectrum=tuple(report.spectrum[i] for i in kept),
+        centred_spectrum=tuple(report.centred_spectrum[i] for i in kept),
+        spectrum_ranks=tuple(report.spectrum_ranks[i] for i in kept),
+    )

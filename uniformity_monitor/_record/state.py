@@ -6,7 +6,7 @@ from typing import Any
 
 from uniformity_monitor._core.alert import read_alert
 from uniformity_monitor._core.diagnosis import Diagnosis
-from uniformity_monitor._core.resume import Resume
+from uniformity_monitor._core.position import Resume
 from uniformity_monitor._core.versions import require_version
 from uniformity_monitor._record.record import Record, stored_ran_to_end
 from uniformity_monitor._record.start import Start

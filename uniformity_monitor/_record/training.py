@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from statistics import median
 from typing import Any
 
-from uniformity_monitor._core.moments import moment
+from uniformity_monitor._core.position import moment
 
 JUMP = 4
 """A setting that rises this many times above all its earlier values at once has jumped."""

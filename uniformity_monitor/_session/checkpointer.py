@@ -2,7 +2,7 @@
 
 import os
 import secrets
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from typing import Any, Protocol
@@ -148,16 +148,22 @@ class Checkpointer:
                 with fsspec.open(_note_beside(kept.path), "wb") as file:
                     file.write(stop_reason.encode())
 
+    def earlier_stop(self, record: Record, from_the_log: Callable[[], str | None]) -> str | None:
+        """Return why the attempt that is being resumed was stopped, if it was."""
+
+        def look() -> str | None:
+            if record.kept:
+                with suppress(OSError), fsspec.open(_note_beside(record.kept.path), "rb") as file:
+                    return str(file.read().decode())
+            return from_the_log()
+
+        with self._console.contained("Reading the earlier attempt"):
+            return record.earlier_stop or record.stop_reason or self._peers.from_rank_zero(look)
+        return None
+
     def _default_path(self) -> str:
         path = self._store.default_path
         return path if "://" in path else os.path.abspath(os.path.expanduser(path))
-
-
-def read_stop_reason(kept: Kept | None) -> str | None:
-    if kept:
-        with suppress(OSError), fsspec.open(_note_beside(kept.path), "rb") as file:
-            return str(file.read().decode())
-    return None
 
 
 def _note_beside(path: str) -> str:

@@ -4,10 +4,8 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 
 from uniformity_monitor._core.console import Faults
-from uniformity_monitor._core.diagnosis import Diagnosis
 from uniformity_monitor._core.position import Position
-from uniformity_monitor._embed.keys import FIRST, TRAINING_SUFFIX
-from uniformity_monitor._embed.plan import Plan
+from uniformity_monitor._embed.plan import FIRST, TRAINING_SUFFIX, Plan
 from uniformity_monitor._locate.description import why_unverified
 from uniformity_monitor._record.record import Record
 from uniformity_monitor.report import Alert, Report
@@ -108,9 +106,3 @@ def comparable_baseline(baseline: dict[str, Report], plan: Plan) -> dict[str, Re
         foreign += plan.unverified
     left_out = {key for name in foreign for key in plan.keys.of_layer(name)}
     return {key: report for key, report in baseline.items() if key not in left_out}
-
-
-def is_about(diagnosis: Diagnosis | None, alert: Alert) -> bool:
-    """Return whether the diagnosis was made for this layer at this check."""
-    own = diagnosis and (diagnosis.layer, diagnosis.epoch, diagnosis.step)
-    return own == (alert.layer, alert.epoch, alert.step)

@@ -17,9 +17,8 @@ from uniformity_monitor._data.loaders import CACHE_BYTES
 from uniformity_monitor._diagnose.probe import Probe
 from uniformity_monitor._diagnose.victims import PerSampleScores
 from uniformity_monitor._embed.intake import Captured
-from uniformity_monitor._embed.keys import FIRST
 from uniformity_monitor._embed.passes import RunningStatistics
-from uniformity_monitor._embed.plan import Plan
+from uniformity_monitor._embed.plan import FIRST, Plan
 from uniformity_monitor._embed.runner import Runner
 from uniformity_monitor._isolation.isolated import without_autograd
 from uniformity_monitor._locate.remedies import with_remedies

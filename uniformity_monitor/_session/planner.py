@@ -9,8 +9,7 @@ from functools import partial
 from uniformity_monitor._core.console import Faults
 from uniformity_monitor._core.errors import SetupError, without_frames
 from uniformity_monitor._core.position import RunLength
-from uniformity_monitor._embed.keys import FIRST
-from uniformity_monitor._embed.plan import Plan
+from uniformity_monitor._embed.plan import FIRST, Plan
 from uniformity_monitor._embed.runner import Runner
 from uniformity_monitor._locate.description import describe_plan
 from uniformity_monitor._locate.planning import make_plan, unrouted_plan, while_awaiting_a_step

@@ -7,11 +7,9 @@ from itertools import takewhile
 
 from uniformity_monitor._core.alert import without_advice
 from uniformity_monitor._core.metric_table import METRICS
-from uniformity_monitor._core.moments import moment, order
 from uniformity_monitor._core.parts import FEWEST_IN_A_GROUP
-from uniformity_monitor._core.position import Position
-from uniformity_monitor._core.resume import story_of
-from uniformity_monitor._embed.keys import Keys
+from uniformity_monitor._core.position import Position, moment, order, story_of
+from uniformity_monitor._embed.plan import Keys
 from uniformity_monitor._record.record import Record
 from uniformity_monitor._settings import Settings
 from uniformity_monitor._sinks.scenes import Scene
@@ -126,7 +124,7 @@ def _after_a_fit(scene: Scene, judged: Sequence[Sequence[str]]) -> str:
 def _change_in_quality(scene: Scene, key: str) -> str:
     reports = scene.history.get(key)
     quality = Quality.of(reports[-1], scene.baseline.get(key)) if reports else None
-    return f"{key}: {quality.label} {quality.change.replace('→', 'to')}" if quality else ""
+    return f"{key}: {quality.label} {quality.change}" if quality else ""
 
 
 def conclusion(scene: Scene, keys: Keys, last_check: Position) -> str:

@@ -7,9 +7,8 @@ from typing import Any
 
 from uniformity_monitor._core.alert import Alert
 from uniformity_monitor._core.console import Faults
-from uniformity_monitor._core.position import Position
-from uniformity_monitor._core.resume import story_of
-from uniformity_monitor._embed.keys import Keys
+from uniformity_monitor._core.position import Position, story_of
+from uniformity_monitor._embed.plan import Keys
 from uniformity_monitor._embed.runner import Runner
 from uniformity_monitor._isolation.randomness import preserved_rng
 from uniformity_monitor._record.record import Record

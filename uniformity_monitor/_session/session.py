@@ -27,16 +27,14 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from uniformity_monitor._core.alert import Alert
 from uniformity_monitor._core.console import Faults
-from uniformity_monitor._core.position import Position, RunLength
+from uniformity_monitor._core.position import Position, Resume, RunLength
 from uniformity_monitor._core.private_names import warn_of_missing
-from uniformity_monitor._core.resume import Resume
 from uniformity_monitor._diagnose.diagnoser import NOTING, Diagnoser
-from uniformity_monitor._embed.keys import FIRST
-from uniformity_monitor._embed.plan import Plan
+from uniformity_monitor._embed.plan import FIRST, Plan
 from uniformity_monitor._embed.runner import Runner
 from uniformity_monitor._embed.step_routes import StepRoutes
 from uniformity_monitor._isolation.isolated import has_lazy_tensors
@@ -49,18 +47,7 @@ from uniformity_monitor._locate.tracer import Tracer, TraceResult
 from uniformity_monitor._record.record import Record
 from uniformity_monitor._record.training import with_settings
 from uniformity_monitor._session import judging, printed
-from uniformity_monitor._session.checkpointer import (
-    SAVING,
-    Checkpointer,
-    CheckpointStore,
-    read_stop_reason,
-)
-from uniformity_monitor._session.ending import (
-    broken_weights,
-    describe_broken,
-    largest_weights,
-    non_finite_alerts,
-)
+from uniformity_monitor._session.checkpointer import SAVING, Checkpointer, CheckpointStore
 from uniformity_monitor._session.measuring import (
     embed_sets,
     measure_baseline,
@@ -74,6 +61,7 @@ from uniformity_monitor._session.rate_limit import RateLimit, limit_learning_rat
 from uniformity_monitor._session.rates import Rates
 from uniformity_monitor._session.result import CheckResult
 from uniformity_monitor._session.run_logger import RunLogger, Siblings
+from uniformity_monitor._session.stopper import Stop, Stopper
 from uniformity_monitor._sets.eval_set import EvalSet, NextCheck, SetResult
 from uniformity_monitor._sets.training_outputs import TrainingOutputs
 from uniformity_monitor._settings import Settings
@@ -85,7 +73,7 @@ from uniformity_monitor.rules._intact import is_usable
 from uniformity_monitor.rules._verdict import has_a_fit
 
 _MOST_BATCHES_WITHOUT_A_BACKWARD_PASS = 8
-_CHECKING, _READING_THE_WEIGHTS = "A check", "Reading the weights"
+_CHECKING = "A check"
 
 
 class Phase(Enum):
@@ -139,13 +127,11 @@ class Session:
         self._training_outputs = TrainingOutputs(self._runner)
         self._checkpointer = Checkpointer(store, self._peers, console, saves=keeps_healthy)
         self._logger = RunLogger(sinks, record, self._runner, console, siblings)
-        self._resume_command = store.resume_command
+        self._stopper = Stopper(self._runner, self._diagnoser, console, store.resume_command)
         self._tracer: Tracer | None = None
         self._position = Position(0, 0)
         self._next_check: NextCheck | None = None
         self._untraced_batches = 0
-        self._first_weights: dict[str, Tensor] = {}
-        self._confirmed: list[Alert] | None = None
         self._baseline = _Baseline.WANTED if trains else _Baseline.NONE
         self._was_loaded = False
         if not trains and has_a_fit(record.history):
@@ -194,11 +180,7 @@ class Session:
             if rates:
                 step = at.step or 0
                 self.rate_limit = limit_learning_rate(rates, resume_lr, record, step, self.console)
-        stop = record.earlier_stop or record.stop_reason
-        with self.console.contained("Reading the earlier attempt"):
-            stop = stop or self._peers.from_rank_zero(
-                lambda: read_stop_reason(record.kept) or self._logger.logged_stop()
-            )
+        stop = self._checkpointer.earlier_stop(record, self._logger.logged_stop)
         last = record.last_report(self.logged_keys) or at
         resume = Resume(last.epoch, last.step, stop, resume_lr if self.rate_limit else None)
         self._record = record.resumed(resume)
@@ -233,8 +215,7 @@ class Session:
         if at.step or self._record.history or not takes_baseline:
             self._baseline = _Baseline.NONE
         self._record = replace(self._record, rate_limit=None)
-        with self.console.contained(_READING_THE_WEIGHTS):
-            self._first_weights = largest_weights(model)
+        self._stopper.on_train_start()
         # Only training may initialise a lazy module, since that draws from the random stream.
         if not has_lazy_tensors(model):
             if self._baseline is _Baseline.WANTED:
@@ -340,7 +321,10 @@ class Session:
         return not awaits_a_step and first.is_ready()
 
     def check(
-        self, at: Position, optimisers: Sequence[Any] = (), has_stalled: Callable[[], bool] = bool
+        self,
+        at: Position,
+        optimisers: Sequence[Any] = (),
+        has_stalled: Callable[[], bool] | None = None,
     ) -> CheckResult:
         """Measure, judge, diagnose and publish. An error loses this check, and no more.
 
@@ -385,42 +369,15 @@ class Session:
 
     def stop_if_collapsed(self, at: Position) -> bool:
         """Return whether the run should stop now. If so, the reason is published."""
-        record, plan, rules = self.record, self.plan, self._settings.rules
-        ongoing, stoppers = record.open_alerts(rules), plan.keys.stoppers
-        critical = [a for a in ongoing if a.severity == "critical" and a.layer in stoppers]
-        if record.stop_reason or record.stop_deferred or not critical:
-            return False
-        if self._confirmed is None:
-            confirm = partial(judging.still_critical, record, critical, rules, self.console)
-            self._confirmed = self._peers.from_rank_zero(confirm)
-        if not self._confirmed:
-            return False
-        if not judging.is_about(record.diagnosis, first := self._confirmed[0]):
-            diagnosis = self._diagnoser.diagnose(first, plan, self._planner.sets, record)
-            self._record = record = replace(record, diagnosis=diagnosis)
-        # Only rank 0 may see the healthy checkpoint, which the reason names.
-        why = partial(printed.why_it_stops, record, self._confirmed, ongoing, self._resume_command)
-        self._stop(self._peers.from_rank_zero(why), at)
-        return True
+        if stop := self._stopper.during_training(self.record, self.plan, self._planner.sets):
+            self._stop(stop, at)
+        return stop is not None
 
     def on_train_end(self, at: Position) -> None:
         """Treat non-finite weights as a collapse. Only a sharded model needs this on every rank."""
-        if self.phase is Phase.WAITING or self._record.stop_reason:
-            return
-        broken: list[str] = []
-        look = partial(broken_weights, self._runner.model, self._first_weights)
-        with self.console.contained(_READING_THE_WEIGHTS):
-            broken = (
-                max(self._peers.everyone(look), key=len) if self._runtime.is_sharded else look()
-            )
-        if broken:
-            plan, finding = self.plan, describe_broken(broken)
-            self._add_alerts(non_finite_alerts(self._record, plan.keys.judged, finding, at))
-            self._stop(
-                printed.why_it_ended(self._record, finding, at, self._resume_command),
-                at,
-                ran_to_end=True,
-            )
+        is_running = self.phase is not Phase.WAITING and not self._record.stop_reason
+        if is_running and (stop := self._stopper.at_the_end(self._record, self.plan, at)):
+            self._stop(stop, at)
 
     def remove_hooks(self) -> None:
         """Take the hooks that follow training off the model."""
@@ -524,7 +481,10 @@ class Session:
         self._training_outputs.on_batch_start(self.plan, next_check)
 
     def _measure(
-        self, at: Position, embedded: Mapping[str, SetResult], has_stalled: Callable[[], bool]
+        self,
+        at: Position,
+        embedded: Mapping[str, SetResult],
+        has_stalled: Callable[[], bool] | None,
     ) -> CheckResult:
         self._planner.note_agreement(embedded[FIRST])
         lost_steps = 0.0
@@ -536,7 +496,9 @@ class Session:
         outputs = self._training_outputs
         result = measure_check(at, embedded, self.plan, self._runner, self.console, outputs)
         is_non_finite = any(r.metrics.get("non_finite_rows") for r in result.reports.values())
-        return with_lost_steps(result, 1.0 if is_non_finite and has_stalled() else lost_steps)
+        if is_non_finite and has_stalled and self._peers.all_of(has_stalled()):
+            lost_steps = 1.0
+        return with_lost_steps(result, lost_steps)
 
     def _judge(self, result: CheckResult) -> CheckResult:
         self._publish_baseline()
@@ -552,7 +514,7 @@ class Session:
             alerts, diagnosis = self._diagnoser.review(alerts, plan, self._planner.sets, record)
         record.add(alerts=alerts)
         self._record = replace(record, diagnosis=diagnosis, stop_deferred=False)
-        self._confirmed = None
+        self._stopper.on_check()
         collapsed = {a.layer for a in record.open_alerts(rules) if a.severity == "critical"}
         return replace(result, alerts=alerts, scalars=scalars_of(result.reports, collapsed))
 
@@ -566,7 +528,13 @@ class Session:
         self._record.add(alerts=alerts)
         self._logger.tell(alerts, self._record)
 
-    def _stop(self, reason: str, at: Position, *, ran_to_end: bool = False) -> None:
-        self._record = replace(self._record, stop_reason=reason, ran_to_end=ran_to_end)
+    def _stop(self, stop: Stop, at: Position) -> None:
+        self._add_alerts(stop.alerts)
+        self._record = replace(
+            self._record,
+            stop_reason=stop.reason,
+            diagnosis=stop.diagnosis,
+            ran_to_end=stop.ran_to_end,
+        )
         self._logger.write_stop(self.record, at)
-        self._checkpointer.write_stop_reason(self._record.kept, reason)
+        self._checkpointer.write_stop_reason(self._record.kept, stop.reason)

@@ -10,9 +10,8 @@ from uniformity_monitor._core.peers import Peers
 from uniformity_monitor._data.batch import Batch, Reader
 from uniformity_monitor._embed.embedder import Embedder
 from uniformity_monitor._embed.intake import Captured
-from uniformity_monitor._embed.keys import FIRST
 from uniformity_monitor._embed.passes import OnBatch, RunningStatistics, run_pass
-from uniformity_monitor._embed.plan import Plan
+from uniformity_monitor._embed.plan import FIRST, Plan
 from uniformity_monitor._torch.runtime import Runtime
 
 

@@ -8,7 +8,7 @@ from math import isfinite
 from typing import TYPE_CHECKING, Protocol
 
 from uniformity_monitor._core.diagnosis import Diagnosis
-from uniformity_monitor._core.resume import Resume
+from uniformity_monitor._core.position import Resume
 from uniformity_monitor.report import Alert, Report
 from uniformity_monitor.rules._verdict import Grounds
 

@@ -4,8 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 from uniformity_monitor._core.metric_table import is_joint
-from uniformity_monitor._core.moments import is_dated
-from uniformity_monitor._core.resume import Resume, story_of
+from uniformity_monitor._core.position import Resume, is_dated, story_of
 from uniformity_monitor._sinks.base import Update
 from uniformity_monitor._sinks.painter import Job
 from uniformity_monitor.report import Alert, Report

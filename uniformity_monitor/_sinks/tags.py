@@ -4,7 +4,7 @@ import re
 import textwrap
 from collections.abc import Mapping, Sequence
 
-from uniformity_monitor._core.moments import is_dated, moment
+from uniformity_monitor._core.position import is_dated, moment
 from uniformity_monitor._sinks.base import Update
 from uniformity_monitor._sinks.names import safe_name
 from uniformity_monitor._text.tables import status_alone

@@ -7,7 +7,7 @@ from html import escape
 
 from uniformity_monitor._core.alert import Alert
 from uniformity_monitor._core.measurement import Measurement
-from uniformity_monitor._core.moments import is_dated, moment
+from uniformity_monitor._core.position import is_dated, moment
 from uniformity_monitor.rules._readings import QUALITIES, count
 from uniformity_monitor.rules._snapshot import snapshot_alerts
 from uniformity_monitor.rules._status import Status

@@ -13,8 +13,7 @@ import click
 import jinja2
 
 from uniformity_monitor._core.metric_table import HEADLINES, METRICS
-from uniformity_monitor._core.moments import is_dated, moment
-from uniformity_monitor._core.resume import story_of
+from uniformity_monitor._core.position import is_dated, moment, story_of
 from uniformity_monitor._text.tables import group_rows, shown, status_alone
 from uniformity_monitor.cli._console import note, print_table, require_writable
 from uniformity_monitor.cli._ranking import RankedRun, caveats, default_metric, rank

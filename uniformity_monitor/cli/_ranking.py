@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from uniformity_monitor._core.metric_table import METRICS
-from uniformity_monitor._core.moments import is_dated
+from uniformity_monitor._core.position import is_dated
 from uniformity_monitor.cli._runs import LoggedRun
 from uniformity_monitor.report import Report
 from uniformity_monitor.rules._status import Status

@@ -10,7 +10,7 @@ from typing import Any
 import click
 
 from uniformity_monitor import rules
-from uniformity_monitor._core.moments import moment, order
+from uniformity_monitor._core.position import moment, order
 from uniformity_monitor.cli._console import BadInput, listing, note, print_table
 from uniformity_monitor.cli._runs import load_runs
 from uniformity_monitor.report import Alert, Report

@@ -29,6 +29,8 @@ from uniformity_monitor.rules._readings import (
     count,
     has_dominant_class,
     is_measurable,
+    is_mostly_mean,
+    is_narrow_cone,
     is_point,
     is_spread_out,
     is_zero,
@@ -38,7 +40,6 @@ from uniformity_monitor.rules._readings import (
 )
 from uniformity_monitor.rules._run_state import RunState
 from uniformity_monitor.rules._settings import require_count, require_number
-from uniformity_monitor.rules._shapes import is_mostly_mean, is_narrow_cone
 from uniformity_monitor.rules._thresholds import (
     LARGE_CHANGE,
     PATIENCE,

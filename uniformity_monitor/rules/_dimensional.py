@@ -30,14 +30,16 @@ from uniformity_monitor.rules._readings import (
     BY_VIEWS,
     RANK,
     has_measurable_rank,
+    has_no_tail,
     has_room_for_its_task,
+    is_flat,
+    is_mostly_mean,
     is_paired,
     isotropic_rank,
     view_distance,
 )
 from uniformity_monitor.rules._run_state import Level, RunState, has_rank_halved, have_views_aligned
 from uniformity_monitor.rules._settings import require_count, require_number
-from uniformity_monitor.rules._shapes import has_no_tail, is_flat, is_mostly_mean
 from uniformity_monitor.rules._thresholds import (
     FEW_DIRECTIONS,
     HIGH_RANK,

@@ -8,7 +8,7 @@ from typing import Any, Literal, Protocol, runtime_checkable
 from uniformity_monitor._core.alert import Alert, onset_prefix
 from uniformity_monitor._core.measurement import Measurement
 from uniformity_monitor._core.metric_table import is_joint
-from uniformity_monitor._core.moments import moment
+from uniformity_monitor._core.position import moment
 from uniformity_monitor.rules._history import LOOK_BACK, History
 
 _ESCALATION = ("warning", "critical")

@@ -7,7 +7,7 @@ from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any, TypeVar
 
 from uniformity_monitor._core.measurement import Measurement
-from uniformity_monitor._core.moments import is_dated
+from uniformity_monitor._core.position import is_dated
 from uniformity_monitor.rules._readings import rows_seen
 
 LOOK_BACK = 8

@@ -10,12 +10,12 @@ from uniformity_monitor.rules._readings import (
     QUALITIES,
     beats_chance,
     is_measurable,
+    is_wide,
     normalised_quality,
     sampling_noise,
     where_measured,
 )
 from uniformity_monitor.rules._run_state import RunState
-from uniformity_monitor.rules._start import is_wide
 from uniformity_monitor.rules._thresholds import CEILING, PATIENCE, QUALITY_LOST, WARNING_SHARE
 
 GIVE_QUALITY = "Give labels or a second view, so that the monitor can tell whether this is harm"

@@ -1,19 +1,31 @@
-"""Predicates and derived values of one report, which the rules share."""
+"""What one report shows by itself: derived values, and the patterns that count as collapsed."""
 
 import math
 from collections.abc import Callable, Sequence
 from itertools import islice, takewhile
 
 from uniformity_monitor._core.measurement import Measurement
-from uniformity_monitor._core.metric_table import BALANCED, BALANCED_ROWS, PAIRS
+from uniformity_monitor._core.metric_table import (
+    BALANCED,
+    BALANCED_ROWS,
+    PAIRS,
+    WEIGHT_SPIKE,
+    is_joint,
+)
 from uniformity_monitor.rules._thresholds import (
     CEILING,
     FEW_DIRECTIONS,
+    HIGH_RANK,
+    LOW_RANK,
+    LOW_RANKME,
     MIN_SAMPLES,
     POINT_SPREAD,
+    RANK_FLOOR,
     SMALL_SPREAD,
     SPREAD_FLOOR,
     STANDARD_ERRORS,
+    TRAINED_WEIGHTS,
+    WIDE_SPREAD,
 )
 
 RANK = "centred_effective_rank"
@@ -162,3 +174,78 @@ def count_latest(
 ) -> int:
     """Return how many of the latest consecutive checks are bad, up to `most`."""
     return sum(1 for _ in takewhile(bad, islice(reversed(history), most)))
+
+
+def mean_dominates(report: Measurement) -> bool:
+    """Return whether the mean is most of the embeddings' length, and the effective rank is low."""
+    if not is_measurable(report) or is_joint(report) or separates_classes(report):
+        return False
+    low = report.metrics["effective_rank"] < scaled_floor(report, LOW_RANK)
+    return low and report.metrics["spread"] < 1 / 2
+
+
+def is_narrow_cone(report: Measurement) -> bool:
+    """Return whether embeddings with a large mean still differ well, as many encoders' do."""
+    narrowest = (
+        SPREAD_FLOOR if normalised_quality(report, "view_retrieval") >= 1 / 2 else SMALL_SPREAD / 2
+    )
+    varied = report.metrics[RANK] >= min(HIGH_RANK, isotropic_rank(report) / 2)
+    return varied and report.metrics["spread"] >= narrowest
+
+
+def is_mostly_mean(report: Measurement) -> bool:
+    """Return whether the mean dominates and little else is left, unlike in a post-ReLU layer."""
+    if not mean_dominates(report) or is_narrow_cone(report):
+        return False
+    return not is_spread_out(report) or report.metrics[RANK] < FEW_DIRECTIONS
+
+
+def is_flat(report: Measurement, floor: float = RANK_FLOOR) -> bool:
+    """Return whether the centred rank is below `floor`, and labels do not explain that."""
+    low = is_measurable(report) and report.metrics[RANK] < scaled_floor(report, floor)
+    return low and not separates_classes(report)
+
+
+def has_no_tail(report: Measurement) -> bool:
+    """Return whether a wide layer uses a few directions, with no tail of small eigenvalues."""
+    if not is_spread_out(report) or separates_classes(report):
+        return False
+    room = min(report.reference.get("rankme", 0), report.reference.get("row_perplexity", 1e9))
+    return report.metrics.get("rankme", LOW_RANKME) < min(LOW_RANKME, room / LOW_RANKME)
+
+
+def looks_collapsed(report: Measurement) -> bool:
+    """Return whether `inspect` would call these embeddings collapsed."""
+    if is_joint(report):
+        return False
+    degenerate = is_mostly_non_finite(report) or is_point(report)
+    flat = is_spread_out(report) and is_flat(report)
+    return degenerate or flat or is_mostly_mean(report) or has_no_tail(report)
+
+
+def is_clearly_healthy(report: Measurement) -> bool:
+    """Return whether the report is far from every collapsed pattern, even without labels."""
+    if not is_spread_out(report) or is_joint(report) or looks_collapsed(report):
+        return False
+    lowest = min(report.metrics["effective_rank"], report.metrics[RANK])
+    return lowest >= scaled_floor(report, LOW_RANK)
+
+
+def is_pretrained(baseline: Measurement) -> bool:
+    """Return whether the weights have been trained and give useful embeddings.
+
+    If the weights were not measured, spread or rank must be too high for an untrained network.
+    """
+    if not is_measurable(baseline) or looks_collapsed(baseline):
+        return False
+    scores = [(m, baseline.metrics[m]) for m in QUALITIES if m in baseline.metrics]
+    if scores and not any(beats_chance(baseline, *score) for score in scores):
+        return False
+    if WEIGHT_SPIKE in baseline.reference:
+        return baseline.reference[WEIGHT_SPIKE] >= TRAINED_WEIGHTS
+    return is_wide(baseline) or baseline.metrics[RANK] >= HIGH_RANK
+
+
+def is_wide(report: Measurement) -> bool:
+    """Return whether the spread is so high that the embeddings share almost no mean."""
+    return is_measurable(report) and report.metrics["spread"] >= WIDE_SPREAD

@@ -11,18 +11,16 @@ from uniformity_monitor.rules._episodes import Finding
 from uniformity_monitor.rules._partial import PartialCollapse, collapsed_part_in
 from uniformity_monitor.rules._readings import (
     count,
-    is_point,
-    is_spread_out,
-    separates_classes,
-)
-from uniformity_monitor.rules._rows import NonFinite, RepeatedRows, TooFewSamples
-from uniformity_monitor.rules._shapes import (
     has_no_tail,
     is_flat,
     is_mostly_mean,
     is_narrow_cone,
+    is_point,
+    is_spread_out,
     mean_dominates,
+    separates_classes,
 )
+from uniformity_monitor.rules._rows import NonFinite, RepeatedRows, TooFewSamples
 
 
 def snapshot_alerts(layer: str, report: Measurement) -> list[Alert]:

@@ -6,7 +6,7 @@ from dataclasses import replace
 from uniformity_monitor._core.alert import Alert
 from uniformity_monitor._core.measurement import Measurement
 from uniformity_monitor._core.metric_table import METRICS, is_joint
-from uniformity_monitor._core.moments import is_dated
+from uniformity_monitor._core.position import is_dated
 from uniformity_monitor.rules._advice import facts_of
 from uniformity_monitor.rules._complete import CompleteCollapse
 from uniformity_monitor.rules._conditions import Conditional, Problem, problems_at
@@ -17,9 +17,8 @@ from uniformity_monitor.rules._history import History
 from uniformity_monitor.rules._misalignment import Misalignment, are_unrelated, describe
 from uniformity_monitor.rules._partial import PartialCollapse
 from uniformity_monitor.rules._quality import quality_holds
-from uniformity_monitor.rules._readings import QUALITIES, is_point, sampling_noise
+from uniformity_monitor.rules._readings import QUALITIES, is_point, looks_collapsed, sampling_noise
 from uniformity_monitor.rules._run_state import run_state
-from uniformity_monitor.rules._shapes import looks_collapsed
 from uniformity_monitor.rules._snapshot import diagnose
 from uniformity_monitor.rules._status import NOT_CHECKED, WARMING_UP
 from uniformity_monitor.rules._thresholds import LARGE_CHANGE, WARMUP

@@ -7,7 +7,7 @@ from typing import TypeVar
 from uniformity_monitor._core.alert import Alert, without_advice
 from uniformity_monitor._core.measurement import Measurement
 from uniformity_monitor._core.metric_table import METRICS
-from uniformity_monitor._core.moments import is_dated, moment
+from uniformity_monitor._core.position import is_dated, moment
 from uniformity_monitor.rules._conditions import Problem
 from uniformity_monitor.rules._episodes import open_alerts
 from uniformity_monitor.rules._history import History
@@ -163,4 +163,4 @@ class Quality:
 
     @property
     def change(self) -> str:
-        return ("" if self.start is None else f"{self.start:.3f} → ") + f"{self.now:.3f}"
+        return ("" if self.start is None else f"{self.start:.3f} to ") + f"{self.now:.3f}"

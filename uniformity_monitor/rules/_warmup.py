@@ -1,10 +1,8 @@
 """Tell whether a layer is still untrained, or still adapting its pretrained statistics."""
 
 from uniformity_monitor.rules._quality import quality_drops
-from uniformity_monitor.rules._readings import RANK, is_measurable, is_spread_out
+from uniformity_monitor.rules._readings import RANK, is_flat, is_measurable, is_spread_out, is_wide
 from uniformity_monitor.rules._run_state import RunState
-from uniformity_monitor.rules._shapes import is_flat
-from uniformity_monitor.rules._start import is_wide
 from uniformity_monitor.rules._thresholds import (
     LARGE_CHANGE,
     PATIENCE,

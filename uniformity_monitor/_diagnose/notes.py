@@ -1,0 +1,152 @@
+"""What is noted of training between checks: its losses, and its latest inputs."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from uniformity_monitor._core.devices import detached
+from uniformity_monitor._data.recent import RecentItems
+from uniformity_monitor._record.training import TrainedBatch
+from uniformity_monitor._torch._compat import in_backward_pass, is_ordinary, largest_of_each
+from uniformity_monitor._torch.containers import leaves, map_tensors
+from uniformity_monitor._torch.taps import Hook, Taps
+
+_INPUTS = 4
+_LOOSE_NUMBERS = 1024
+"""A device gives each of them a block of its own, so more are joined."""
+
+
+class Journal:
+    def __init__(self) -> None:
+        self._batches: list[tuple[int, int, float]] = []
+        """Each one's step, how many of its inputs' largest values follow its loss, and a factor."""
+        self._numbers: list[Tensor] = []
+        self._joined: list[Tensor] = []
+        self._largest: list[Tensor] = []
+
+    def begin_batch(self, batch: Any) -> None:
+        inputs = [t for t in leaves(batch) if t.is_floating_point() and is_ordinary(t)]
+        with torch.no_grad():
+            self._largest = largest_of_each(
+                [t for t in inputs if t.ndim > 1 and t.numel()][:_INPUTS]
+            )
+
+    def end_batch(self, step: int, loss: Any, factor: float = 1) -> None:
+        """`factor` undoes the framework's division of the loss among accumulated batches."""
+        largest, self._largest = self._largest, []
+        if not isinstance(loss, Tensor) or loss.numel() != 1 or not is_ordinary(loss):
+            return
+        loss = detached(loss)
+        self._numbers += [loss.reshape(()) if loss.ndim else loss, *largest]
+        self._batches.append((step, len(largest), factor))
+
+    def tidy(self) -> None:
+        """One operation now and then. Call it in a step that has few others."""
+        if len(self._numbers) > _LOOSE_NUMBERS:
+            self._join()
+
+    def take(self) -> list[TrainedBatch]:
+        """The batches since the last call, in one wait."""
+        try:
+            self._join()
+            values = iter(_together(self._joined).tolist() if self._joined else ())
+            return [
+                TrainedBatch(
+                    step, next(values) * factor, math.isfinite(sum(next(values) for _ in range(n)))
+                )
+                for step, n, factor in self._batches
+            ]
+        finally:
+            self._batches, self._numbers, self._joined = [], [], []
+
+    def _join(self) -> None:
+        if self._numbers:
+            with torch.autocast(self._numbers[0].device.type, enabled=False):
+                self._joined.append(torch.stack(_on_one_device(self._numbers)))
+            self._numbers = []
+
+
+def _together(parts: Sequence[Tensor]) -> Tensor:
+    with torch.autocast(parts[0].device.type, enabled=False):
+        return torch.cat(_on_one_device(parts))
+
+
+def _on_one_device(tensors: Sequence[Tensor]) -> list[Tensor]:
+    """A model that is split over devices takes its inputs on one, and gives its loss on another."""
+    device = tensors[0].device
+    return [each if each.device == device else each.to(device) for each in tensors]
+
+
+MOST_STEPS = 8
+_MOST_CALLS = 16
+_MOST_BYTES = 2**25
+"""Of earlier steps. The latest is kept whatever its size, since training still holds it."""
+
+Arguments = tuple[tuple[Any, ...], dict[str, Any]]
+
+
+@dataclass
+class Step:
+    batch: Any = None
+    """As the front end knows it."""
+    calls: list[Arguments] = field(default_factory=list)
+    """Of the module that the route enters first."""
+
+    @property
+    def nbytes(self) -> int:
+        tensors = {id(each): each for each in leaves(self.batch) + leaves(self.calls)}
+        return sum(each.numel() * each.element_size() for each in tensors.values())
+
+
+class Witness:
+    def __init__(self) -> None:
+        self._earlier: RecentItems[Step] = RecentItems(MOST_STEPS - 1, _MOST_BYTES)
+        self._latest: Step | None = None
+        self._taps = Taps()
+        self._is_listening = False
+        self._calls_in_a_step: int | None = None
+
+    def listen(self, module: nn.Module | None, calls_in_a_step: int | None = None) -> None:
+        """Without `calls_in_a_step`, the front end tells where each batch begins."""
+        self.pause()
+        self._is_listening, self._calls_in_a_step = True, calls_in_a_step
+        if module is not None:
+            self._taps = Taps([Hook(module, "forward", self._around)])
+
+    def begin_batch(self, batch: Any) -> None:
+        if self._is_listening:
+            self._begin_step(_with_own_containers(batch))
+
+    def pause(self) -> None:
+        self._is_listening = False
+        self._taps.remove()
+
+    def take(self) -> list[Step]:
+        self.pause()
+        steps, self._latest = [*self._earlier, *filter(None, [self._latest])], None
+        self._earlier.clear()
+        return steps
+
+    def _begin_step(self, batch: Any) -> Step:
+        if self._latest and (size := self._latest.nbytes) <= _MOST_BYTES:
+            self._earlier.add(self._latest, 1, size)
+        self._latest = Step(batch)
+        return self._latest
+
+    def _around(self, method: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        if torch.is_grad_enabled() and not in_backward_pass():
+            step = self._latest
+            if step is None or len(step.calls) == self._calls_in_a_step:
+                step = self._begin_step(None)
+            if len(step.calls) < _MOST_CALLS:
+                step.calls.append(_with_own_containers((args, kwargs)))
+        return method(*args, **kwargs)
+
+
+def _with_own_containers(data: Any) -> Any:
+    """A model may add its outputs to the dict that it is given. No graph is kept alive."""
+    return map_tensors(detached, data)

@@ -1,0 +1,141 @@
+"""Decide whether a run has collapsed for good, and say why."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+
+import torch
+from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
+
+from uniformity_monitor._core.alert import Alert
+from uniformity_monitor._core.console import Faults
+from uniformity_monitor._core.diagnosis import Diagnosis
+from uniformity_monitor._core.position import Position
+from uniformity_monitor._diagnose.diagnoser import Diagnoser
+from uniformity_monitor._embed.plan import Plan
+from uniformity_monitor._embed.runner import Runner
+from uniformity_monitor._isolation.isolated import running_statistics
+from uniformity_monitor._record.record import Record
+from uniformity_monitor._session import judging, printed
+from uniformity_monitor._session.printed import WayBack
+from uniformity_monitor._sets.eval_set import Sets
+from uniformity_monitor._torch._compat import is_ordinary, largest_of_each
+from uniformity_monitor._torch.sharding import local_shard
+from uniformity_monitor.rules._episodes import open_alerts
+from uniformity_monitor.rules._rows import NonFinite
+
+_READING_THE_WEIGHTS = "Reading the weights"
+
+
+@dataclass(frozen=True)
+class Stop:
+    reason: str
+    diagnosis: Diagnosis | None
+    alerts: Sequence[Alert] = ()
+    """Those that it adds to the record."""
+    ran_to_end: bool = False
+
+
+class Stopper:
+    def __init__(
+        self, runner: Runner, diagnoser: Diagnoser, console: Faults, way_back: WayBack
+    ) -> None:
+        self._runner, self._diagnoser = runner, diagnoser
+        self._console, self._way_back = console, way_back
+        self._first_weights: dict[str, Tensor] = {}
+        self._confirmed: list[Alert] | None = None
+
+    def on_train_start(self) -> None:
+        """Note which weights are finite, since a mask may hold infinities from the start."""
+        with self._console.contained(_READING_THE_WEIGHTS):
+            self._first_weights = _largest_weights(self._runner.model)
+
+    def on_check(self) -> None:
+        self._confirmed = None
+
+    def during_training(self, record: Record, plan: Plan, sets: Sets) -> Stop | None:
+        """Return a Stop if a critical alert may stop the run now. Call on every rank."""
+        peers, rules, stoppers = self._runner.peers, plan.settings.rules, plan.keys.stoppers
+        ongoing = record.open_alerts(rules)
+        critical = [a for a in ongoing if a.severity == "critical" and a.layer in stoppers]
+        if record.stop_reason or record.stop_deferred or not critical:
+            return None
+        if self._confirmed is None:
+            confirm = partial(judging.still_critical, record, critical, rules, self._console)
+            self._confirmed = peers.from_rank_zero(confirm)
+        if not self._confirmed:
+            return None
+        if not _is_about(record.diagnosis, first := self._confirmed[0]):
+            record = replace(record, diagnosis=self._diagnoser.diagnose(first, plan, sets, record))
+        # Only rank 0 may see the healthy checkpoint, which the reason names.
+        why = partial(printed.why_it_stops, record, self._confirmed, ongoing, self._way_back)
+        return Stop(peers.from_rank_zero(why), record.diagnosis)
+
+    def at_the_end(self, record: Record, plan: Plan, at: Position) -> Stop | None:
+        """Return a Stop if weights have become non-finite, though no rule had time to say so.
+
+        Call on every rank if the model is sharded.
+        """
+        runner, broken = self._runner, list[str]()
+
+        def look() -> list[str]:
+            now = _non_finite(_largest_weights(runner.model))
+            return sorted(now - _non_finite(self._first_weights))
+
+        with self._console.contained(_READING_THE_WEIGHTS):
+            by_rank = runner.peers.everyone(look) if runner.runtime.is_sharded else [look()]
+            broken = max(by_rank, key=len)
+        if not broken:
+            return None
+        found = f"{len(broken)} of the model's tensors, such as {broken[0]}, hold NaN or infinity."
+        alerts = _non_finite_alerts(record, plan.keys.judged, found, at)
+        reason = printed.why_it_ended(record, found, at, self._way_back)
+        return Stop(reason, record.diagnosis, alerts, ran_to_end=True)
+
+
+def _is_about(diagnosis: Diagnosis | None, alert: Alert) -> bool:
+    """Return whether the diagnosis was made for this layer at this check."""
+    own = diagnosis and (diagnosis.layer, diagnosis.epoch, diagnosis.step)
+    return own == (alert.layer, alert.epoch, alert.step)
+
+
+def _non_finite_alerts(
+    record: Record, keys: Iterable[str], finding: str, at: Position
+) -> list[Alert]:
+    """Return a critical alert for each of these keys that has none for this yet."""
+    ongoing = {a.layer: a for a in open_alerts(record.alerts) if a.rule == NonFinite.name}
+    return [
+        Alert(
+            layer=key,
+            rule=NonFinite.name,
+            severity="critical",
+            message=f"Non-finite weights: {finding}",
+            epoch=at.epoch,
+            step=at.step,
+            since_epoch=ongoing[key].since_epoch if key in ongoing else at.epoch,
+            since_step=ongoing[key].since_step if key in ongoing else at.step,
+        )
+        for key in keys
+        if key not in ongoing or ongoing[key].severity != "critical"
+    ]
+
+
+def _largest_weights(model: nn.Module) -> dict[str, Tensor]:
+    """The largest magnitude in each weight, or in this rank's shard. No device is waited for."""
+    tensors = {**dict(model.named_parameters()), **running_statistics(model)}
+    shards = {name: local_shard(tensor) for name, tensor in tensors.items() if not is_lazy(tensor)}
+    shards = {
+        name: shard
+        for name, shard in shards.items()
+        if is_ordinary(shard) and shard.is_floating_point() and shard.itemsize > 1 and shard.numel()
+    }
+    return dict(zip(shards, largest_of_each(list(shards.values())), strict=True))
+
+
+def _non_finite(largest: dict[str, Tensor]) -> set[str]:
+    if not largest:
+        return set()
+    device = next(iter(largest.values())).device
+    finite = torch.stack([each.isfinite().to(device) for each in largest.values()]).tolist()
+    return {name for name, is_finite in zip(largest, finite, strict=True) if not is_finite}
