@@ -31,7 +31,7 @@ def demo() -> dict[str, list[Figure]]:
     with tempfile.TemporaryDirectory() as folder:
         monitor = train("no-stop-gradient", False, Path(folder))
     run = "projector", monitor.history["projector"]
-    verdict = monitor._current_record().grounds(default_rules()).verdict(monitor.stop_reason)
+    verdict = monitor._current_record().verdict_inputs(default_rules()).verdict(monitor.stop_reason)
     card = plots.summary_figure(*run, monitor.alerts, verdict, monitor.baseline["projector"])
     heatmap = plots.heatmap_figure(*run, monitor.alerts)
     return {

@@ -16,11 +16,11 @@ from uniformity_monitor._adapters.lightning.bases import Callback
 from uniformity_monitor._adapters.lightning.checked_weights import load_checked_weights
 from uniformity_monitor._adapters.lightning.environment import runtime_of, sinks_of
 from uniformity_monitor._adapters.lightning.handoff import Handoff
-from uniformity_monitor._adapters.lightning.healthy import HealthyFile
+from uniformity_monitor._adapters.lightning.store import LightningStore
 from uniformity_monitor._core.console import say
-from uniformity_monitor._embed.step_routes import StepRoutes
+from uniformity_monitor._embed.traced import TracedStep
 from uniformity_monitor._record.record import Record
-from uniformity_monitor._session.rates import Rates
+from uniformity_monitor._session.learning_rates import LearningRates
 from uniformity_monitor._session.session import Session
 from uniformity_monitor._settings import DEFAULT_SAMPLES
 from uniformity_monitor._torch.sharding import why_unsupported
@@ -146,7 +146,7 @@ class UniformityMonitor(MonitorBase, Callback):
             # Testing the best checkpoint must not undo what the fit found after it.
             states.pop(self.state_key, None)
             return
-        self._record, self._traced = Record(), StepRoutes()
+        self._record, self._traced = Record(), TracedStep()
         # The history of the same layers still holds if the cadence or the source was changed.
         unclaimed = states.keys() - {callback.state_key for callback in trainer.callbacks}
         keys = [key for key in unclaimed if str(key).startswith(self._state_key_stem())]
@@ -155,11 +155,11 @@ class UniformityMonitor(MonitorBase, Callback):
 
     def on_fit_start(self, trainer: Any, pl_module: Any) -> None:
         if trainer.ckpt_path is None and trainer.global_step == 0:
-            self._record, self._traced = Record(), StepRoutes()
+            self._record, self._traced = Record(), TracedStep()
         self._record = self._current_record().restarted()
         # Lightning restores the optimisers after this hook.
         with self._console.contained("Reading the learning rates"):
-            self._given_rates = Rates(trainer.optimizers, []).bases()
+            self._given_rates = LearningRates(trainer.optimizers, []).bases()
 
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
         # Not before: the model may still add modules in its own on_fit_start.
@@ -260,7 +260,7 @@ class UniformityMonitor(MonitorBase, Callback):
         )
         trains = trainer.state.fn == "fit"
         keeps_healthy = self._keeps_healthy and trains and not trainer.fast_dev_run
-        store = HealthyFile(trainer, siblings.suffix, runtime)
+        store = LightningStore(trainer, siblings.suffix, runtime)
         session = Session(
             trainer.lightning_module,
             self._settings,

@@ -20,7 +20,7 @@ from uniformity_monitor import TransformersMonitor
 _RATE, _HELD_OUT, _CHECK_EVERY = 5e-5, 192, 10
 
 
-class Faults(TrainerCallback):
+class Console(TrainerCallback):
     def __init__(self, run: Run) -> None:
         self.run, self.fault = run, ""
         self.first_step = 2 * _CHECK_EVERY * run.is_late
@@ -56,7 +56,7 @@ class Faults(TrainerCallback):
 
 
 class RankingLoss(MultipleNegativesRankingLoss):
-    faults: Faults
+    faults: Console
 
     def forward(self, features: Any, labels: Any) -> Any:
         if self.faults.fault != "no_guard":
@@ -66,7 +66,7 @@ class RankingLoss(MultipleNegativesRankingLoss):
 
 
 def train(run: Run) -> tuple[TransformersMonitor, tuple[str, ...]]:
-    model, faults = SentenceTransformer(TEXT_MODELS[run.model], device="cpu"), Faults(run)
+    model, faults = SentenceTransformer(TEXT_MODELS[run.model], device="cpu"), Console(run)
     model.max_seq_length = 16
     # Updating the whole vocabulary would take a third of each step.
     next(model.parameters()).requires_grad_(False)

@@ -14,7 +14,7 @@ from benchmarks.wide import runs as wide
 from uniformity_monitor import Alert, Report
 from uniformity_monitor.rules import PartialCollapse, replay
 from uniformity_monitor.rules._history import Track
-from uniformity_monitor.rules._verdict import grounds
+from uniformity_monitor.rules._verdict import verdict_inputs
 
 _LABELS, _VIEWS = ("knn_accuracy", "knn_balanced_accuracy"), ("alignment", "view_retrieval")
 HIDDEN = {
@@ -49,7 +49,7 @@ class Outcome:
 
 
 @dataclass(frozen=True)
-class Rates:
+class LearningRates:
     """The errors over a set of runs."""
 
     healthy: int
@@ -65,7 +65,7 @@ class Rates:
     """The number of checks from each fault to its stop."""
 
     @classmethod
-    def of(cls, outcomes: Sequence[Outcome], *, allow_early_stops: bool = False) -> Rates:
+    def of(cls, outcomes: Sequence[Outcome], *, allow_early_stops: bool = False) -> LearningRates:
         """Count the errors. A stop before a run's fault is false, unless `allow_early_stops`."""
         healthy = [o for o in outcomes if o.onset is None]
         collapsed = [o for o in outcomes if o.collapsed]
@@ -99,7 +99,7 @@ def by_the_rules(name: str, reports: Sequence[Report], onset: int | None) -> Out
     checks = {report.step: check for check, report in enumerate(history)}
     alerts = replay(history, baseline=baseline)
     stops = [checks[alert.step] for alert in alerts if alert.severity == "critical"]
-    verdict = grounds(alerts, {"projector": Track(history, baseline).history()}).verdict()
+    verdict = verdict_inputs(alerts, {"projector": Track(history, baseline).history()}).verdict()
     return Outcome(
         name,
         onset,
@@ -148,7 +148,7 @@ def scripted_outcomes() -> list[Outcome]:
 
 def threshold_rates(
     recorded: Recorded, runs: Sequence[scratch.Run], metric: str
-) -> dict[float, Rates]:
+) -> dict[float, LearningRates]:
     """Return the rates of a plain threshold on `metric`, at each value that makes a difference."""
     curves = []
     for run in runs:
@@ -159,18 +159,18 @@ def threshold_rates(
         onset = run.onset(history)
         curves.append((run.name, onset, levels, _did_collapse(history, onset)))
 
-    def rates(threshold: float) -> Rates:
+    def rates(threshold: float) -> LearningRates:
         found = []
         for name, onset, levels, collapsed in curves:
             stop = next((check for check, level in levels.items() if level < threshold), None)
             green = levels[max(levels)] >= threshold
             found.append(Outcome(name, onset, stop, stop, collapsed, green))
-        return Rates.of(found)
+        return LearningRates.of(found)
 
     return {lowest: rates(lowest) for lowest in sorted({min(c[2].values()) for c in curves})}
 
 
-def finetune_rates(recorded: Recorded, split: str, judge: Judge) -> tuple[Rates, float]:
+def finetune_rates(recorded: Recorded, split: str, judge: Judge) -> tuple[LearningRates, float]:
     """Return the rates on a split's good and lost runs, and the share of the lost steps saved."""
     outcomes, saved = [], []
     for run in finetune.RUNS:
@@ -185,13 +185,13 @@ def finetune_rates(recorded: Recorded, split: str, judge: Judge) -> tuple[Rates,
             last = -1 if outcome.stopped is None else outcome.stopped
             saved.append(1 - _checks(recording.reports)[last].step / finetune.STEPS)
     # A lost fine-tune may be stopped before its task score has crossed the cut-off.
-    return Rates.of(outcomes, allow_early_stops=True), mean(saved)
+    return LearningRates.of(outcomes, allow_early_stops=True), mean(saved)
 
 
-def wide_rates(recorded: Recorded, split: str, given: str) -> Rates:
+def wide_rates(recorded: Recorded, split: str, given: str) -> LearningRates:
     """Return the rates on a split's runs of high rank, for a monitor that is `given` so much."""
     runs = [run for run in wide.RUNS if run.split == split]
-    return Rates.of(
+    return LearningRates.of(
         [by_the_rules(r.name, _as_seen(recorded[r.name].reports, given), r.onset) for r in runs]
     )
 

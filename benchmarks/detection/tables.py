@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 
 from benchmarks.detection import score
-from benchmarks.detection.score import Rates
+from benchmarks.detection.score import LearningRates
 from benchmarks.detection.store import Recorded
 from benchmarks.finetune import runs as finetune
 from benchmarks.parts import runs as parts
@@ -31,22 +31,22 @@ _FINETUNE_COLUMNS = (
 
 
 def scratch_table(recorded: Recorded) -> Iterator[str]:
-    def rates_of(runs: Sequence[scratch.Run], **options: str) -> Rates:
-        return Rates.of(score.scratch_outcomes(recorded, runs, **options))
+    def learning_rates_of(runs: Sequence[scratch.Run], **options: str) -> LearningRates:
+        return LearningRates.of(score.scratch_outcomes(recorded, runs, **options))
 
     test = scratch.labelled("test")
     new = [run for run in test if run.method in scratch.NEW_METHODS]
     healthy = [run for run in test if run.label == "healthy"]
     trained = {
-        "Test": rates_of(test),
-        "Test, new methods only": rates_of(new),
-        "Test, one view": rates_of(test, given="one view"),
-        "Test, healthy backbones": rates_of(healthy, layer="backbone"),
-        "Last seen seeds": rates_of(scratch.last_seen()),
-        "All seen seeds": rates_of(scratch.labelled("seen")),
-        "Tuning": rates_of(scratch.labelled("tune")),
+        "Test": learning_rates_of(test),
+        "Test, new methods only": learning_rates_of(new),
+        "Test, one view": learning_rates_of(test, given="one view"),
+        "Test, healthy backbones": learning_rates_of(healthy, layer="backbone"),
+        "Last seen seeds": learning_rates_of(scratch.last_seen()),
+        "All seen seeds": learning_rates_of(scratch.labelled("seen")),
+        "Tuning": learning_rates_of(scratch.labelled("tune")),
     }
-    scripted = Rates.of(score.scripted_outcomes())
+    scripted = LearningRates.of(score.scripted_outcomes())
     yield _header(*_COLUMNS)
     for title, rates in {**trained, "Scripted": scripted}.items():
         yield rates_row(title, rates)
@@ -131,7 +131,7 @@ def parts_table(recorded: Recorded) -> Iterator[str]:
             yield f"- {run.name}: [{first.severity}] {first.layer}: {without_advice(first)}"
 
 
-def rates_row(title: str, rates: Rates) -> str:
+def rates_row(title: str, rates: LearningRates) -> str:
     return _row(
         title,
         len(rates.false_stops),

@@ -15,7 +15,7 @@ from benchmarks.finetune.encoders import encode, load
 from benchmarks.finetune.runs import CHECK_EVERY, STEPS, TEXT, Run
 from uniformity_monitor import Report, analyze
 from uniformity_monitor._embed.layer import Layer
-from uniformity_monitor._embed.some_tokens import some_tokens
+from uniformity_monitor._embed.token_sample import sample_tokens
 
 BATCH_SIZE = 16
 _SPIKE = 200
@@ -96,7 +96,7 @@ def _check(run: Run, encoder: nn.Module, step: int, watched: Samples, unseen: Sa
         task_score = _linear_probe(rows, unseen.labels)
     labels = watched.labels if run.classes else None
     output, view = encoder.unpooled(watched.first[:64])
-    tokens = some_tokens(output, Layer("tokens", ""), None, view, slice(None))
+    tokens = sample_tokens(output, Layer("tokens", ""), None, view, slice(None))
     return Check(step, encode(encoder, watched.first), z2, labels, task_score, tokens)
 
 

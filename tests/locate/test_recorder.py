@@ -10,7 +10,7 @@ from torch import nn
 from torch.profiler import ProfilerActivity, profile
 from torch.utils.checkpoint import checkpoint
 
-from tests.forms import build, chain, fit, is_untapped, standard
+from tests.forms import build, chain, fit, is_unhooked, standard
 from tests.models import X2, Model, X, held_out, train_loader, trainer_with
 from uniformity_monitor import RepresentationMonitor, UniformityMonitor
 
@@ -35,7 +35,7 @@ def test_a_plain_loop_is_untapped_once_it_has_trained():
     monitors = [RepresentationMonitor(model, held_out=SEQUENCES, strict=True) for _ in range(2)]
     for _ in range(2):
         model(SEQUENCES).sum().backward()
-    assert is_untapped(model)
+    assert is_unhooked(model)
     assert [m.check() and m.verified for m in monitors] == [{"projector": True}] * 2
 
 
@@ -43,7 +43,7 @@ def test_a_monitor_that_is_dropped_takes_its_taps_along():
     model = Net()
     RepresentationMonitor(model, held_out=SEQUENCES)
     gc.collect()
-    assert is_untapped(model)
+    assert is_unhooked(model)
 
 
 def test_a_copy_of_a_tapped_model_runs_its_own_weights():
@@ -66,7 +66,7 @@ def test_a_model_that_is_compiled_whole_trains_and_is_not_compared():
     optimiser.step()
     assert monitor.check()
     assert monitor.verified == {"projector": None}
-    assert is_untapped(model)
+    assert is_unhooked(model)
 
 
 @pytest.mark.parametrize("replaces", [True, False])
@@ -84,7 +84,7 @@ def test_a_replica_for_data_parallel_carries_no_tap():
     model = Net()
     with RepresentationMonitor(model, held_out=SEQUENCES):
         assert "forward" not in vars(model._replicate_for_data_parallel())
-        assert is_untapped(model)
+        assert is_unhooked(model)
 
 
 @pytest.mark.parametrize("reentrant", [True, False])
@@ -115,7 +115,7 @@ def test_a_step_that_raises_leaves_no_tap():
     model = build(standard(), lambda m, x: chain(m, x) + X2)
     with pytest.raises(RuntimeError, match="size of tensor"):
         fit(model)
-    assert is_untapped(model)
+    assert is_unhooked(model)
 
 
 def peak_bytes(model, batch):

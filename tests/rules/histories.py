@@ -7,7 +7,7 @@ from random import Random
 from benchmarks.scratch.scripted import report, stamped
 from uniformity_monitor.rules import replay
 from uniformity_monitor.rules._history import Track
-from uniformity_monitor.rules._verdict import grounds
+from uniformity_monitor.rules._verdict import verdict_inputs
 
 ROWS, CLASSES = 512, 5
 CHANCE = {"knn_accuracy": 1 / CLASSES, "view_retrieval": 0.013}
@@ -65,7 +65,7 @@ class Run:
     @property
     def status(self):
         history = Track(self.reports, self.baseline).history()
-        return grounds(self.alerts, {"projector": history}).verdict().status
+        return verdict_inputs(self.alerts, {"projector": history}).verdict().status
 
     def up_to(self, checks):
         return replace(self, states=self.states[:checks])

@@ -7,7 +7,7 @@ from click.testing import CliRunner
 
 from benchmarks.detection import score, store
 from benchmarks.detection.__main__ import main
-from benchmarks.detection.score import Outcome, Rates
+from benchmarks.detection.score import LearningRates, Outcome
 from benchmarks.detection.tables import rates_row
 from benchmarks.scratch.runs import GUARDS, RUNS, Run, labelled, last_seen, textbook_runs
 from benchmarks.scratch.train import record
@@ -25,7 +25,7 @@ def test_the_record_holds_each_run_once(recorded):
 
 @pytest.mark.parametrize("given", ["two views and labels", "one view"])
 def test_the_textbook_runs_are_all_judged_rightly(recorded, given):
-    rates = Rates.of(score.scratch_outcomes(recorded, textbook_runs(), given))
+    rates = LearningRates.of(score.scratch_outcomes(recorded, textbook_runs(), given))
     assert (rates.healthy, rates.collapsing) == (7, 8)
     assert (rates.warned, rates.false_stops, rates.misses) == (0, [], [])
 
@@ -39,7 +39,7 @@ def test_the_last_report_alone_tells_the_textbook_runs_apart(recorded):
 
 @pytest.mark.slow
 def test_the_scripted_histories_are_all_judged_rightly():
-    rates = Rates.of(score.scripted_outcomes())
+    rates = LearningRates.of(score.scripted_outcomes())
     assert (rates.healthy, rates.collapsing) == (90, 90)
     assert (rates.false_stops, rates.misses) == ([], [])
 
@@ -47,7 +47,7 @@ def test_the_scripted_histories_are_all_judged_rightly():
 @pytest.mark.slow
 @pytest.mark.parametrize("given", ["two views and labels", "one view"])
 def test_the_error_rates_on_the_last_seen_seeds_stay_within_bounds(recorded, given):
-    rates = Rates.of(score.scratch_outcomes(recorded, last_seen(), given))
+    rates = LearningRates.of(score.scratch_outcomes(recorded, last_seen(), given))
     # Two settings that are healthy by construction lose their spread, and are stopped for it.
     assert all("dino batchnorm=False" in n or "wmse encoder=conv" in n for n in rates.false_stops)
     assert rates.warned <= 0.11 * rates.healthy
@@ -59,7 +59,7 @@ def test_the_error_rates_on_the_last_seen_seeds_stay_within_bounds(recorded, giv
 @pytest.mark.slow
 @pytest.mark.parametrize("given", ["two views and labels", "one view"])
 def test_the_error_rates_on_the_test_seeds_are_the_manuals(recorded, given):
-    rates = Rates.of(score.scratch_outcomes(recorded, labelled("test"), given))
+    rates = LearningRates.of(score.scratch_outcomes(recorded, labelled("test"), given))
     assert len(rates.false_stops) <= 3
     assert rates.warned <= 7
     assert len(rates.delays) >= 52
@@ -75,7 +75,7 @@ def test_the_score_command_prints_the_rules_beside_their_baselines():
 
 
 def test_a_stop_before_the_fault_is_a_false_stop():
-    rates = Rates.of(
+    rates = LearningRates.of(
         [
             Outcome("early", onset=5, warned=1, stopped=3),
             Outcome("caught", onset=5, warned=5, stopped=7),

@@ -9,7 +9,7 @@ from random import Random
 import pytest
 
 from tests.rules.histories import CHANCE, Run, State, random_run
-from uniformity_monitor._core.console import Faults
+from uniformity_monitor._core.console import Console
 from uniformity_monitor._record.record import Record
 from uniformity_monitor._record.state import from_state, to_state
 from uniformity_monitor._session.judging import new_alerts
@@ -64,7 +64,7 @@ def checked(record, reports):
     """The record after these checks, as a live run adds and judges them."""
     for report in reports:
         record.add({"projector": report})
-        record.add(alerts=new_alerts(record, ["projector"], default_rules(), Faults(strict=True)))
+        record.add(alerts=new_alerts(record, ["projector"], default_rules(), Console(strict=True)))
     return record
 
 
@@ -81,9 +81,9 @@ def calls_in_a_check(earlier_checks, state):
     steady = Run(State(100), [State(100)] * earlier_checks + [state] * 5, pretrained=True)
     *earlier, last = steady.reports
     record = checked(Record(baseline={"projector": steady.baseline}), earlier)
-    record.grounds(default_rules())
+    record.verdict_inputs(default_rules())
     with cProfile.Profile() as profile:
-        checked(record, [last]).grounds(default_rules()).verdict()
+        checked(record, [last]).verdict_inputs(default_rules()).verdict()
     return sum(entry.callcount for entry in profile.getstats())
 
 

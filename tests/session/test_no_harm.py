@@ -12,7 +12,7 @@ from lightning.pytorch.loggers import TensorBoardLogger
 from torch import nn
 from torch.utils.data import DataLoader, Dataset
 
-from tests.forms import build, chain, is_untapped
+from tests.forms import build, chain, is_unhooked
 from tests.models import (
     Collapsing,
     Model,
@@ -110,11 +110,11 @@ def test_only_the_first_step_and_those_just_before_a_check_are_tapped():
     class Looking(UniformityMonitor):
         def on_train_batch_start(self, trainer, model, *args):
             super().on_train_batch_start(trainer, model, *args)
-            tapped.extend([] if is_untapped(model) else [trainer.global_step])
+            tapped.extend([] if is_unhooked(model) else [trainer.global_step])
 
         def on_train_batch_end(self, trainer, model, *args):
             super().on_train_batch_end(trainer, model, *args)
-            assert is_untapped(model)
+            assert is_unhooked(model)
 
     data = DataLoader([(x, x) for x in torch.randn(640, 16)], 64)
     trainer_with(Looking(held_out=held_out())).fit(Model(), data)

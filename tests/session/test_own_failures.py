@@ -7,7 +7,7 @@ import torch
 from lightning.pytorch.callbacks import EarlyStopping
 from torch import nn
 
-from tests.forms import build, is_untapped
+from tests.forms import build, is_unhooked
 from tests.models import (
     Model,
     Validated,
@@ -45,7 +45,7 @@ def fit_as_without(monitor, make=Model, *loaders, **options):
         trainer_with(*callbacks, **options).fit(model, train_loader(), *loaders)
         weights.append(model.state_dict())
     torch.testing.assert_close(*weights, rtol=0, atol=0)
-    assert is_untapped(model)
+    assert is_unhooked(model)
     return model
 
 
@@ -55,8 +55,8 @@ def fit_as_without(monitor, make=Model, *loaders, **options):
         "_locate.tracer:_own_methods",
         "_locate.trace_builder:TraceBuilder.__init__",
         "_locate.trace_builder:TraceBuilder.add_node",
-        "_locate.planning:study_step",
-        "_locate.reaching:reach_by_cut",
+        "_locate.planning:analyse_step",
+        "_locate.routing:route_by_trace",
     ],
 )
 def test_names_give_the_route_if_the_step_fails_to(target, monkeypatch):
@@ -92,7 +92,7 @@ def test_if_nothing_can_be_measured_that_is_said_and_a_reader_of_a_key_goes_on(t
     "target",
     [
         "callback:sinks_of",
-        "_adapters.lightning.pace:Pace.batch_end",
+        "_adapters.lightning.schedule:CheckSchedule.batch_end",
         "_sets.training_outputs:TrainingOutputs.on_batch_start",
         "_session.judging:is_healthy",
         "_session.run_logger:RunLogger.close",

@@ -116,7 +116,7 @@ def test_every_output_shows_the_measure_that_fell_from_its_level(capsys):
     assert ranks[named] >= 0.8 * max(ranks) > ranks[named + 1]
     assert f"centred effective rank was {ranks[named]:.3g}" in monitor.stop_reason
 
-    verdict = monitor._current_record().grounds(default_rules()).verdict(monitor.stop_reason)
+    verdict = monitor._current_record().verdict_inputs(default_rules()).verdict(monitor.stop_reason)
     card = summary_figure(
         "projector", history, monitor.alerts, verdict, monitor.baseline["projector"]
     )

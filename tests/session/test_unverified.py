@@ -8,7 +8,7 @@ import pytest
 import torch
 from click.testing import CliRunner
 
-from tests.forms import is_untapped
+from tests.forms import is_unhooked
 from tests.models import (
     X2,
     Collapsing,
@@ -99,7 +99,7 @@ def test_a_real_collapse_is_stopped_whatever_is_done_to_the_input(make, options,
     assert f"{key}, complete_collapse" in monitor.stop_reason
     assert monitor.history[key][1].metrics["spread"] > 0.5
     assert 3 < trainer.current_epoch < 8
-    assert is_untapped(model)
+    assert is_unhooked(model)
 
 
 def test_the_buffer_holds_the_last_outputs_of_training():
@@ -171,7 +171,7 @@ def test_a_plain_loop():
     assert monitor.alerts[0].rule == "unverified"
     assert {alert.layer for alert in monitor.alerts[1:]} == {"projector_train"}
     assert monitor.stop_reason
-    assert is_untapped(model)
+    assert is_unhooked(model)
 
 
 def test_training_is_judged_where_neither_the_monitor_nor_validation_can_run_the_layer():

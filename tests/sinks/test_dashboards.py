@@ -26,7 +26,7 @@ from uniformity_monitor._record.log import read_log
 from uniformity_monitor._sinks.base import Projected, Update
 from uniformity_monitor._sinks.mlflow import REPORTS_FOLDER, MLflowSink
 from uniformity_monitor._sinks.tensorboard import TensorBoardSink
-from uniformity_monitor.rules._verdict import Grounds
+from uniformity_monitor.rules._verdict import VerdictInputs
 
 PICTURE = np.arange(6 * 8 * 3, dtype=np.uint8).reshape(6, 8, 3)
 REPORT = analyze(torch.eye(4))
@@ -44,12 +44,16 @@ def check(step, *alerts, layer="projector", **more):
         "new_alerts": [a for a in alerts if a.step == step],
         "pictures": {f"{layer}/spectrum": PICTURE},
     }
-    return Update(step=step, layers=[layer], grounds=Grounds(alerts, alerts), **fields | more)
+    return Update(
+        step=step, layers=[layer], verdict_inputs=VerdictInputs(alerts, alerts), **fields | more
+    )
 
 
 def stop(step, *alerts):
     reason = {"stop_reason": "It collapsed.", "stopped": True}
-    return Update(step=step, layers=["projector"], grounds=Grounds(alerts, alerts), **reason)
+    return Update(
+        step=step, layers=["projector"], verdict_inputs=VerdictInputs(alerts, alerts), **reason
+    )
 
 
 def random_states():

@@ -9,7 +9,7 @@ from uniformity_monitor import analyze
 from uniformity_monitor._core.alert import read_alert, without_advice, without_onset
 from uniformity_monitor._record.log import append, log_lines, read_log
 from uniformity_monitor.rules import replay
-from uniformity_monitor.rules._verdict import Grounds
+from uniformity_monitor.rules._verdict import VerdictInputs
 
 POINT = [replace(analyze(torch.ones(64, 8)), epoch=n, step=100 * n) for n in range(1, 5)]
 
@@ -38,5 +38,5 @@ def test_the_causes_that_end_an_old_alert_are_its_advice():
 def test_a_fit_that_ran_to_its_end_is_not_said_to_be_stopped(reason, stopped, tmp_path):
     append(tmp_path / "log.jsonl", log_lines({"projector": POINT}, [], reason))
     log = read_log(tmp_path / "log.jsonl")
-    verdict = Grounds().verdict(log.stop_reason, ran_to_end=log.ran_to_end)
+    verdict = VerdictInputs().verdict(log.stop_reason, ran_to_end=log.ran_to_end)
     assert ("was stopped" in str(verdict)) == stopped

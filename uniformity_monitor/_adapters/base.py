@@ -6,11 +6,11 @@ from typing import TYPE_CHECKING, Any
 
 from torch import nn
 
-from uniformity_monitor._core.console import Faults
+from uniformity_monitor._core.console import Console
 from uniformity_monitor._core.diagnosis import Diagnosis
 from uniformity_monitor._core.extras import require_extra
 from uniformity_monitor._core.metric_table import is_joint
-from uniformity_monitor._embed.step_routes import StepRoutes
+from uniformity_monitor._embed.traced import TracedStep
 from uniformity_monitor._record.record import Record
 from uniformity_monitor._record.state import from_state, to_state
 from uniformity_monitor._session.run_logger import Siblings
@@ -20,7 +20,7 @@ from uniformity_monitor._torch._compat import unwrapped
 from uniformity_monitor._torch.sharding import is_sharded
 from uniformity_monitor.report import Alert, Report
 from uniformity_monitor.rules._status import Status
-from uniformity_monitor.rules._verdict import of_the_fit
+from uniformity_monitor.rules._verdict import training_reports
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -49,11 +49,11 @@ class MonitorBase:
 
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
-        self._console = Faults(strict=settings.strict)
+        self._console = Console(strict=settings.strict)
         self._adapter: Adapter | None = None
         self._record = Record()
         """While there is an adapter, its session has the current record instead."""
-        self._traced = StepRoutes()
+        self._traced = TracedStep()
         """What the latest fit traced, for a later evaluation. No checkpoint holds routes."""
 
     @property
@@ -75,7 +75,7 @@ class MonitorBase:
     def status(self) -> Status:
         """The verdict so far: "healthy", "cannot_judge", "warning" or "collapsed"."""
         record = self._current_record()
-        status = record.grounds(self._settings.rules).verdict(record.stop_reason).status
+        status = record.verdict_inputs(self._settings.rules).verdict(record.stop_reason).status
         return "cannot_judge" if status == "healthy" and not record.history else status
 
     @property
@@ -99,7 +99,7 @@ class MonitorBase:
     @property
     def healthy_checkpoint(self) -> str | None:
         """The path of this run's healthy checkpoint, or None while there is no such file."""
-        kept = self._current_record().kept
+        kept = self._current_record().saved
         return kept.path if kept and kept.is_intact() else None
 
     def restore(self, model: nn.Module) -> None:
@@ -145,7 +145,7 @@ class MonitorBase:
         if not self.history:
             raise ValueError("There is nothing to plot before the first check.")
         # A pair has no spectrum, and its retrieval is its first tower's.
-        layers = {k: of_the_fit(v) for k, v in self.history.items() if not is_joint(v[-1])}
+        layers = {k: training_reports(v) for k, v in self.history.items() if not is_joint(v[-1])}
         return comparison_figure(layers, self.baseline)
 
     def state_dict(self) -> dict[str, Any]:
@@ -193,8 +193,8 @@ class MonitorBase:
 
 
 def _why_there_is_no_checkpoint(record: Record) -> str:
-    if record.kept:
-        return f"{record.kept.path} has been removed, or replaced by a resumed run."
+    if record.saved:
+        return f"{record.saved.path} has been removed, or replaced by a resumed run."
     if record.healthy_checkpoint:
         return (
             "The healthy checkpoint of the run that was resumed is not in this run's folder, and "

@@ -12,7 +12,7 @@ from uniformity_monitor._data.batch import Batch, Reader, is_empty
 from uniformity_monitor._data.views import main_tensor, take_rows
 from uniformity_monitor._embed.runner import Runner
 from uniformity_monitor._isolation.randomness import preserved_rng
-from uniformity_monitor._locate.reaching import can_run_on
+from uniformity_monitor._locate.routing import can_run_on
 from uniformity_monitor._sets.eval_set import EvalSet
 from uniformity_monitor._sets.loader_set import LoaderSet
 
@@ -56,10 +56,10 @@ def _loader(data: Any, runner: Runner, training_batch: Any) -> Any:
         return data
     training = _read(training_batch, runner)
     # What fits in training fits in a check.
-    rows = max(peers.everyone(lambda: training.rows if training else 0)) or loaders.BATCH_SIZE
+    rows = max(peers.all_gather(lambda: training.rows if training else 0)) or loaders.BATCH_SIZE
     if not isinstance(data, IterableDataset):
         return loaders.batched(data, rows)
-    gives_batches = peers.everyone(lambda: _gives_batches(data, training, runner))
+    gives_batches = peers.all_gather(lambda: _gives_batches(data, training, runner))
     return loaders.batched(data, None if any(gives_batches) else rows)
 
 

@@ -54,7 +54,7 @@ class PlainAdapter(Adapter):
                 for_a_sentence_model(settings, self._model),
                 runtime,
                 Record(),
-                store=HealthyWeights(self._model, runtime.peers, self._path),
+                store=WeightsStore(self._model, runtime.peers, self._path),
                 sinks=Sinks(sinks, log),
                 keeps_healthy=checkpoint is not None,
             )
@@ -87,7 +87,7 @@ class PlainAdapter(Adapter):
         """Raise if a restarted script would restore its own untrained weights by mistake."""
         record, is_checked = self.session.record, self.session.last_check is not None
         is_fresh = unwrapped(model) is self._model and not (record.resumes or is_checked)
-        if is_fresh and record.kept and record.kept.path != self._path and self._is_untrained():
+        if is_fresh and record.saved and record.saved.path != self._path and self._is_untrained():
             raise ValueError(
                 f"{self._path} is of an earlier run. To go on from it, first call "
                 f"monitor.load_state_dict(torch.load({self._path!r})['monitor'])."
@@ -127,7 +127,7 @@ class PlainAdapter(Adapter):
 
 
 @dataclass(frozen=True)
-class HealthyWeights:
+class WeightsStore:
     """The model's `state_dict`, and the monitor's as `monitor`. The loop owns all the rest."""
 
     model: nn.Module
@@ -187,5 +187,5 @@ def runtime_of(model: nn.Module, stays_on_host: Callable[[Tensor], bool] | None 
         transfer=lambda batch: to_device(batch, device, stays_on_host),
         sharded_root=root_if_sharded(model),
         progress_bar=peers.rank == 0,
-        observable=not any(map(is_compiled, wrappers(model))),
+        is_traceable=not any(map(is_compiled, wrappers(model))),
     )

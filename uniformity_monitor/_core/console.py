@@ -19,7 +19,7 @@ def say(message: str) -> None:
         sys.stdout.flush()
 
 
-class Faults:
+class Console:
     """Prints messages, and turns an error into a warning once for each thing that failed.
 
     With `strict`, errors are raised instead. Ranks other than 0 set `prints` to False.

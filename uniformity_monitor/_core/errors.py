@@ -31,15 +31,15 @@ class LayerError(SetupError):
         self.likely = list(likely)
 
 
-class UnsettledError(LayerError):
+class NeedsTraceError(LayerError):
     """Names alone do not tell what to run. A training step may."""
 
 
-class UnreachedError(UnsettledError):
+class NoRouteError(NeedsTraceError):
     """No way was found to run a layer on a view."""
 
 
-class UnclearViewsError(UnsettledError):
+class UnclearViewsError(NeedsTraceError):
     """A batch's layout does not tell what the model is given. `views=` or a training step may."""
 
 

@@ -43,7 +43,7 @@ class Peers:
 
     def grouped(self, group: int) -> Peers:
         """These peers, with this rank in `group`. All ranks call this together."""
-        return replace(self, groups=tuple(self.everyone(lambda: group)))
+        return replace(self, groups=tuple(self.all_gather(lambda: group)))
 
     @property
     def shard(self) -> int:
@@ -61,7 +61,7 @@ class Peers:
         """This rank's part of `total` items."""
         return len(range(self.shard, total, self.shards))
 
-    def everyone(self, work: Callable[[], _T]) -> list[_T]:
+    def all_gather(self, work: Callable[[], _T]) -> list[_T]:
         """What `work` returns on each rank. If it raises on any, it raises on all."""
         if self.size == 1:
             return [work()]
@@ -74,16 +74,16 @@ class Peers:
 
     def all_of(self, own: bool) -> bool:
         """Whether it holds on every rank."""
-        return all(self.everyone(lambda: own))
+        return all(self.all_gather(lambda: own))
 
     def any_of(self, own: bool) -> bool:
         """Whether it holds on some rank."""
-        return any(self.everyone(lambda: own))
+        return any(self.all_gather(lambda: own))
 
-    def each(self, work: Callable[[], _T]) -> _T:
+    def run_on_all(self, work: Callable[[], _T]) -> _T:
         """What `work` returns on this rank, where it stays. If it raises on any, it does on all."""
         own: list[_T] = []
-        self.everyone(lambda: own.append(work()))
+        self.all_gather(lambda: own.append(work()))
         return own[0]
 
     def combined(self, work: Callable[[], _T], combine: Callable[[list[_T]], _U]) -> _U:

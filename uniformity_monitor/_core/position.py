@@ -13,7 +13,7 @@ def moment(epoch: int | None, step: int | None) -> str:
     return f"epoch {epoch}" if step is None else f"epoch {epoch} (step {step})"
 
 
-def is_dated(entry: Any) -> bool:
+def is_from_training(entry: Any) -> bool:
     """Return whether a Report or Alert comes from training, not from an evaluation outside it."""
     return (entry.epoch, entry.step) != (None, None)
 
@@ -68,6 +68,6 @@ class Resume:
         return f"{stop}, and resumed from {point}{rate}. What lay between is set aside."
 
 
-def story_of(resumes: Sequence[Resume]) -> str:
+def describe_resumes(resumes: Sequence[Resume]) -> str:
     """Those that changed the run's course. One that only went on is no news."""
     return " ".join(str(each) for each in resumes if each.after or each.rate)

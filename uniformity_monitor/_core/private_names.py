@@ -6,7 +6,7 @@ from importlib import import_module
 from operator import attrgetter
 from typing import Any
 
-from uniformity_monitor._core.console import Faults
+from uniformity_monitor._core.console import Console
 
 
 def attribute(owner: object, path: str) -> Any:
@@ -36,7 +36,7 @@ def missing(owner: object, paths: Iterable[str]) -> list[str]:
 
 def warn_of_missing(package: str, names: Sequence[str]) -> None:
     if names:
-        Faults(strict=False).warn(
+        Console(strict=False).warn(
             package,
             f"This version of {package} lacks private names that the monitor uses: "
             f"{', '.join(names)}. Training goes on, but monitoring may be slower or incomplete. "

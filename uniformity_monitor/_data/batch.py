@@ -49,7 +49,7 @@ class Batch:
     """The rows that count, since the budget may end inside a batch."""
     matches: Tensor | None = None
     """Where pairs have a score, which of them it says belong together."""
-    rivals: list[Any] = field(default_factory=list)
+    hard_negatives: list[Any] = field(default_factory=list)
     """Views in the form of the last, whose samples do not belong to the first's."""
     groups: Tensor | None = None
     group_names: Mapping[int, str] = field(default_factory=dict)
@@ -64,7 +64,9 @@ class Batch:
         return self._with_parts(lambda part: map_tensors(function, part))
 
     def take(self, rows: slice | list[int]) -> Batch:
-        views, rivals = ([take_rows(v, rows) for v in each] for each in (self.views, self.rivals))
+        views, hard_negatives = (
+            [take_rows(v, rows) for v in each] for each in (self.views, self.hard_negatives)
+        )
         labels, matches, groups = (
             None if each is None else each[rows]
             for each in (self.labels, self.matches, self.groups)
@@ -76,7 +78,7 @@ class Batch:
             "groups": groups,
             "places": places,
         }
-        return replace(self, views=views, rivals=rivals, keep=slice(None), **parts)
+        return replace(self, views=views, hard_negatives=hard_negatives, keep=slice(None), **parts)
 
     def to(self, device: torch.device, stays: Callable[[Tensor], bool] | None = None) -> Batch:
         return self._with_parts(lambda part: to_device(part, device, stays))
@@ -86,7 +88,7 @@ class Batch:
         return self.map(host_copy)
 
     def _with_parts(self, function: Callable[[Any], Any]) -> Batch:
-        names = "views", "labels", "matches", "rivals", "groups"
+        names = "views", "labels", "matches", "hard_negatives", "groups"
         return replace(self, **{name: function(getattr(self, name)) for name in names})
 
 
@@ -128,9 +130,12 @@ class Reader:
         whole = raw
         if isinstance(raw, Mapping) and GROUPS_KEY in raw:
             raw = {key: value for key, value in raw.items() if key != GROUPS_KEY}
-        views, rivals = self._views_of(raw), self.negatives(raw) if self.negatives else []
+        views, hard_negatives = self._views_of(raw), self.negatives(raw) if self.negatives else []
         if self.towers and len(views) > 1:
-            views, rivals = [tuple(views)], [(views[0], rival) for rival in rivals]
+            views, hard_negatives = (
+                [tuple(views)],
+                [(views[0], negative) for negative in hard_negatives],
+            )
         views = views[:2]
         if len(set(map(count_rows, views))) > 1:
             raise SetupError(
@@ -146,7 +151,12 @@ class Reader:
         labels = self._labels_of(raw, rows, groups)
         self._has_read = True
         return Batch(
-            views, labels, matches=matches, rivals=rivals, groups=groups, group_names=names
+            views,
+            labels,
+            matches=matches,
+            hard_negatives=hard_negatives,
+            groups=groups,
+            group_names=names,
         )
 
     def _groups_of(self, raw: Any, rows: int) -> tuple[Tensor, dict[int, str]] | None:

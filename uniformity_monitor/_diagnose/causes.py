@@ -29,9 +29,9 @@ def inputs(e: Evidence) -> str | None:
             f"a training input held NaN or infinity at step {e.training.broke_at}, and the loss "
             "has not been finite since"
         )
-    is_spoilt = e.layer is not None and e.layer.spread is None
+    is_non_finite = e.layer is not None and e.layer.spread is None
     for kind, given in (("training", trained), ("held-out", held_out)):
-        if is_spoilt and given and not given.are_finite:
+        if is_non_finite and given and not given.are_finite:
             return f"the {kind} inputs hold NaN or infinity"
     if not (trained and held_out and trained.are_finite and held_out.deviation > 0):
         return None
@@ -66,14 +66,16 @@ def learning_rate(e: Evidence) -> str | None:
         return f"{rise} at {rate.jumped_at}{_and_the_harm(e)}"
     if e.growth < _WORN:
         return None
-    if rate and is_long and (e.growth > _BLOWN_UP or not e.has_borne_the_rate):
+    if rate and is_long and (e.growth > _BLOWN_UP or not e.was_stable_at_peak_rate):
         share = f"{e.step_share:.1%} of" if e.step_share < 1 else f"{e.step_share:.3g} times"
         step = f"each step moves a weight by up to {share} its size{_and_the_harm(e)}"
-        explains_a_nan = e.are_weights_spoilt and e.step_share > _STEP_FROM_SCRATCH
+        explains_a_nan = e.are_weights_non_finite and e.step_share > _STEP_FROM_SCRATCH
         if e.growth > _GROWN or e.may_loss_be_worse or explains_a_nan:
             return f"at a rate of {_short(rate.peak)} {step}"
     first, highest = e.training.first_loss, e.training.highest_loss
-    has_diverged = first and highest and e.are_weights_spoilt and highest > _DIVERGED * abs(first)
+    has_diverged = (
+        first and highest and e.are_weights_non_finite and highest > _DIVERGED * abs(first)
+    )
     at_the_rate = f" at a rate of {_short(rate.peak)}" if rate else ""
     if has_diverged:
         return f"the loss rose from {first:.3g} to {highest:.3g}{at_the_rate}, and then to NaN"
@@ -99,7 +101,7 @@ def weight_decay(e: Evidence) -> str | None:
 
 
 def overflow(e: Evidence) -> str | None:
-    if e.are_weights_spoilt or (e.held_out_inputs and not e.held_out_inputs.are_finite):
+    if e.are_weights_non_finite or (e.held_out_inputs and not e.held_out_inputs.are_finite):
         return None
     has_sound_statistics = e.with_batch_statistics is None or e.with_batch_statistics.spread is None
     spoilt = next((each for each in e.profile.points if each.spread is None), None)
@@ -145,7 +147,7 @@ def dead_units(e: Evidence) -> str | None:
 def loss(e: Evidence) -> str | None:
     training, named = e.training, f", {e.loss_object}," if e.loss_object else ""
     are_rows_finite = e.layer is not None and e.layer.spread is not None
-    if training.broke_at is not None and are_rows_finite and not e.are_weights_spoilt:
+    if training.broke_at is not None and are_rows_finite and not e.are_weights_non_finite:
         return (
             f"the loss{named} has not been finite since step {training.broke_at}, though the "
             "weights and the rows are"
@@ -172,7 +174,7 @@ def _short(rate: float) -> str:
 
 def _and_the_harm(e: Evidence) -> str:
     training = e.training
-    if e.are_weights_spoilt:
+    if e.are_weights_non_finite:
         return ", and the weights are no longer finite"
     if e.growth > _GROWN:
         return f", and the weights' norm grew {e.growth:.3g}-fold"

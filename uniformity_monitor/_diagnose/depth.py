@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from uniformity_monitor._core.diagnosis import Depth
 from uniformity_monitor._data.views import count_rows
-from uniformity_monitor._diagnose.rows import Matrix, narrowed, on_host, spread_and_rank
+from uniformity_monitor._diagnose.matrices import Matrix, narrowed, on_host, spread_and_rank
 from uniformity_monitor._embed.capture import first_argument
 from uniformity_monitor._embed.embedder import Embedder, by_route
 from uniformity_monitor._embed.layer import Layer
@@ -21,7 +21,7 @@ from uniformity_monitor._record.start import Point, Profile
 from uniformity_monitor._torch import roles
 from uniformity_monitor._torch._compat import is_ordinary
 from uniformity_monitor._torch.containers import leaves
-from uniformity_monitor._torch.taps import Hook, tappable
+from uniformity_monitor._torch.hooks import Hook, hookable
 from uniformity_monitor.rules._thresholds import POINT_SPREAD
 
 _WIDTH = 128
@@ -118,7 +118,7 @@ class _Listener:
         self._view, self._turns = view, Counter()
         return [
             Hook(module, "forward", partial(self._around, path, module))
-            for path, module in tappable(modules)
+            for path, module in hookable(modules)
         ]
 
     def _around(

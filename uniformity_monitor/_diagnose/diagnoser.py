@@ -9,12 +9,12 @@ from typing import Any
 from torch import nn
 
 from uniformity_monitor._core.alert import Alert
-from uniformity_monitor._core.console import Faults
+from uniformity_monitor._core.console import Console
 from uniformity_monitor._core.diagnosis import Diagnosis
 from uniformity_monitor._core.position import order
-from uniformity_monitor._diagnose import causes, depth, victims
+from uniformity_monitor._diagnose import causes, depth, worst_affected
 from uniformity_monitor._diagnose.evidence import Evidence
-from uniformity_monitor._diagnose.notes import MOST_STEPS, Journal, Step, Witness
+from uniformity_monitor._diagnose.notes import MOST_STEPS, InputLog, LossLog, Step
 from uniformity_monitor._diagnose.probe import SAMPLES, Probe, entry_path
 from uniformity_monitor._embed.plan import Plan
 from uniformity_monitor._embed.runner import Runner
@@ -34,9 +34,9 @@ NOTING = "Taking notes for a diagnosis"
 class Diagnoser:
     """Every rank makes the same calls in the same order. An error costs only its own evidence."""
 
-    def __init__(self, runner: Runner, console: Faults) -> None:
+    def __init__(self, runner: Runner, console: Console) -> None:
         self._runner, self._console = runner, console
-        self._journal, self._witness = Journal(), Witness()
+        self._losses, self._inputs = LossLog(), InputLog()
         self._recent_steps: list[Step] = []
         self._calls_in_a_step: Counter[str] = Counter()
         self._has_an_open_alert = self._wants_a_second_look = False
@@ -58,28 +58,28 @@ class Diagnoser:
             if not self._runner.runtime.is_sharded and (is_near or self._has_an_open_alert):
                 entry = entry_path(start, self._runner)
                 calls = None if next_check else max(self._calls_in_a_step[entry or ""], 1)
-                self._witness.listen(self._hookable(entry), calls)
+                self._inputs.listen(self._hookable(entry), calls)
             if next_check and next_check.batches * size > plan.settings.max_samples:
-                self._journal.tidy()
+                self._losses.tidy()
             if next_check:
-                self._journal.begin_batch(batch)
-                self._witness.begin_batch(batch)
+                self._losses.begin_batch(batch)
+                self._inputs.begin_batch(batch)
 
     def on_batch_end(self, step: int, loss: Any, accumulated: float) -> None:
         with self._console.contained(NOTING):
-            self._journal.end_batch(step, loss, accumulated)
+            self._losses.end_batch(step, loss, accumulated)
 
     def remove_hooks(self) -> None:
-        self._witness.pause()
+        self._inputs.pause()
 
     def forget_steps(self) -> None:
         self._recent_steps = []
 
     def take_batches(self) -> list[TrainedBatch]:
         """Return this rank's losses since the last check."""
-        self._recent_steps = self._witness.take()
+        self._recent_steps = self._inputs.take()
         with self._console.contained(NOTING):
-            return self._journal.take()
+            return self._losses.take()
         return []
 
     def review(
@@ -120,7 +120,7 @@ class Diagnoser:
 
     def _hookable(self, path: str | None) -> nn.Module | None:
         """A hook that comes and goes would make a compiled model compile again."""
-        if path is None or not self._runner.runtime.observable:
+        if path is None or not self._runner.runtime.is_traceable:
             return None
         module = self._runner.modules[path]
         return None if is_compiled(module) or is_compiled(self._runner.model) else module
@@ -139,8 +139,8 @@ def _diagnosis(
         evidence=found,
         module=depth.first_damaged(evidence.depth),
         samples=samples,
-        classes=victims.worst_classes(now, baseline),
-        groups=victims.worst_groups(now, baseline),
+        classes=worst_affected.worst_classes(now, baseline),
+        groups=worst_affected.worst_groups(now, baseline),
         depth=evidence.depth,
         remedy=next((causes.remedy_for(name, evidence) for name in found), ""),
         safe_rate=causes.safe_rate(evidence) if "learning_rate" in found else None,

@@ -44,7 +44,7 @@ class Evidence:
         return 1.0 if self.weights.norm is None else self.weights.norm / self.first_weights.norm
 
     @property
-    def are_weights_spoilt(self) -> bool:
+    def are_weights_non_finite(self) -> bool:
         return self.weights is not None and self.weights.norm is None
 
     @property
@@ -71,12 +71,12 @@ class Evidence:
         """Whether it is unknown, at chance, or clearly above its best. A NaN has many causes."""
         best, now = self.training.best_loss, self.training.loss
         if best is None or now is None:
-            return not self.are_weights_spoilt
+            return not self.are_weights_non_finite
         has_risen = now > best + _GAIN * abs(best) and not self.is_loss_improving
         return has_risen or self.is_loss_at_chance
 
     @property
-    def has_borne_the_rate(self) -> bool:
+    def was_stable_at_peak_rate(self) -> bool:
         """Whether the loss was still gaining at the peak rate, before the trouble began."""
         training, rate = self.training, self.training.rate
         first, best = training.first_loss, training.best_loss

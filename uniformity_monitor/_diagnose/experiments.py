@@ -12,8 +12,8 @@ from uniformity_monitor._core.errors import SetupError
 from uniformity_monitor._data.batch import Batch
 from uniformity_monitor._data.views import main_tensor
 from uniformity_monitor._diagnose.depth import profile_of
+from uniformity_monitor._diagnose.matrices import Matrix, nearer_than_partner, on_host
 from uniformity_monitor._diagnose.notes import Arguments
-from uniformity_monitor._diagnose.rows import Matrix, on_host, rivals_ahead
 from uniformity_monitor._embed.capture import capturing, masked_argument
 from uniformity_monitor._embed.embedder import Embedder
 from uniformity_monitor._embed.layer import Layer
@@ -23,7 +23,7 @@ from uniformity_monitor._measure.similarity import as_rows
 from uniformity_monitor._record.start import Point
 from uniformity_monitor._torch import roles
 from uniformity_monitor._torch.containers import cloned
-from uniformity_monitor._torch.taps import Hook, Taps
+from uniformity_monitor._torch.hooks import Hook, Hooks
 
 _FEWEST_ROWS = 3
 
@@ -96,7 +96,7 @@ def calls_on(
         return method(*args, **kwargs)
 
     steps, alone = [], replace(embedder, routed={name: embedder.routed[name]})
-    with Taps([Hook(embedder.runner.modules[entry], "forward", around)]):
+    with Hooks([Hook(embedder.runner.modules[entry], "forward", around)]):
         for batch in batches:
             has_a_pair = bool(alone.embed(batch)[1])
             steps.append(heard[-2:] if has_a_pair else heard[:1])
@@ -141,5 +141,5 @@ def _rows_of_call(embedder: Embedder, name: str, entry: str, call: Arguments) ->
 def _matching(pairs: Sequence[Sequence[Matrix | None]]) -> Matching | None:
     whole = [(a, b) for a, b in pairs if a is not None and b is not None]
     alike = [(a, b) for a, b in whole if a.shape == b.shape and len(a) >= _FEWEST_ROWS]
-    shares = [share for a, b in alike for share in 1 - rivals_ahead(a, b) / (len(a) - 1)]
+    shares = [share for a, b in alike for share in 1 - nearer_than_partner(a, b) / (len(a) - 1)]
     return Matching(float(np.mean(shares)), len(shares)) if shares else None

@@ -13,14 +13,14 @@ from uniformity_monitor._data.recent import RecentItems
 from uniformity_monitor._record.training import TrainedBatch
 from uniformity_monitor._torch._compat import in_backward_pass, is_ordinary, largest_of_each
 from uniformity_monitor._torch.containers import leaves, map_tensors
-from uniformity_monitor._torch.taps import Hook, Taps
+from uniformity_monitor._torch.hooks import Hook, Hooks
 
 _INPUTS = 4
 _LOOSE_NUMBERS = 1024
 """A device gives each of them a block of its own, so more are joined."""
 
 
-class Journal:
+class LossLog:
     def __init__(self) -> None:
         self._batches: list[tuple[int, int, float]] = []
         """Each one's step, how many of its inputs' largest values follow its loss, and a factor."""
@@ -102,11 +102,11 @@ class Step:
         return sum(each.numel() * each.element_size() for each in tensors.values())
 
 
-class Witness:
+class InputLog:
     def __init__(self) -> None:
         self._earlier: RecentItems[Step] = RecentItems(MOST_STEPS - 1, _MOST_BYTES)
         self._latest: Step | None = None
-        self._taps = Taps()
+        self._hooks = Hooks()
         self._is_listening = False
         self._calls_in_a_step: int | None = None
 
@@ -115,7 +115,7 @@ class Witness:
         self.pause()
         self._is_listening, self._calls_in_a_step = True, calls_in_a_step
         if module is not None:
-            self._taps = Taps([Hook(module, "forward", self._around)])
+            self._hooks = Hooks([Hook(module, "forward", self._around)])
 
     def begin_batch(self, batch: Any) -> None:
         if self._is_listening:
@@ -123,7 +123,7 @@ class Witness:
 
     def pause(self) -> None:
         self._is_listening = False
-        self._taps.remove()
+        self._hooks.remove()
 
     def take(self) -> list[Step]:
         self.pause()

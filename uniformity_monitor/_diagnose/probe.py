@@ -8,27 +8,27 @@ from functools import partial
 from typing import Any, TypeVar
 
 from uniformity_monitor._core.alert import Alert
-from uniformity_monitor._core.console import Faults
+from uniformity_monitor._core.console import Console
 from uniformity_monitor._core.devices import host_copy
 from uniformity_monitor._core.diagnosis import Diagnosis
 from uniformity_monitor._core.position import order
 from uniformity_monitor._data.batch import Batch, Reader
-from uniformity_monitor._diagnose import depth, experiments, victims
+from uniformity_monitor._diagnose import depth, experiments, worst_affected
 from uniformity_monitor._diagnose.evidence import Evidence
 from uniformity_monitor._diagnose.notes import Step
-from uniformity_monitor._diagnose.victims import PerSampleScores
-from uniformity_monitor._diagnose.weights import loss_in_words, weights_of
+from uniformity_monitor._diagnose.weights import describe_loss, weights_of
+from uniformity_monitor._diagnose.worst_affected import PerSampleScores
 from uniformity_monitor._embed.embedder import Embedder
 from uniformity_monitor._embed.passes import RunningStatistics
 from uniformity_monitor._embed.plan import FIRST, Plan
 from uniformity_monitor._embed.runner import Runner
 from uniformity_monitor._isolation.isolated import with_statistics
 from uniformity_monitor._record.record import Record
-from uniformity_monitor._record.start import Profile, Standings, Start, Weights
+from uniformity_monitor._record.start import Profile, SampleScores, Start, Weights
 from uniformity_monitor._sets.eval_set import EvalSet, Sets
 from uniformity_monitor._torch.containers import map_tensors, to_device
 from uniformity_monitor.rules._readings import is_pretrained
-from uniformity_monitor.rules._standing import fall_in_words
+from uniformity_monitor.rules._standing import describe_fall
 
 SAMPLES = 128
 _DIAGNOSING = "Part of a diagnosis"
@@ -48,7 +48,7 @@ class Probe:
     plan: Plan
     runner: Runner
     sets: Sets
-    console: Faults
+    console: Console
 
     def measure_start(
         self, scores: Mapping[str, PerSampleScores], statistics: RunningStatistics | None
@@ -80,10 +80,10 @@ class Probe:
         evidence = Evidence(
             training=record.training,
             checks_since_onset=sum(order(r.epoch, r.step) >= onset for r in history),
-            fall=fall_in_words(history, alert.rule),
+            fall=describe_fall(history, alert.rule),
             is_pretrained=baseline is not None and is_pretrained(baseline),
             batch_size=self.plan.batch_size,
-            loss_object=loss_in_words(self.runner.runtime.loss, self.runner.model),
+            loss_object=describe_loss(self.runner.runtime.loss, self.runner.model),
             weights=self._weights(),
             first_weights=record.start.weights,
         )
@@ -127,7 +127,7 @@ class Probe:
             with_batch_statistics=fresh,
         )
         before = start.standings.get(self.plan.keys.of(name, set_key), {})
-        return evidence, victims.worst_samples(self._scores(scores, name), before)
+        return evidence, worst_affected.worst_samples(self._scores(scores, name), before)
 
     def _with_training_inputs(
         self, evidence: Evidence, steps: list[Step], start: Start
@@ -202,8 +202,10 @@ class Probe:
         stays = self.plan.traced.stays_on_host
         return [batch.to(runner.device, stays) for batch in peers.from_rank_zero(read)]
 
-    def _scores(self, scores: PerSampleScores, name: str) -> Standings:
-        return self.runner.peers.combined(partial(scores.on_host, name), victims.score_samples)
+    def _scores(self, scores: PerSampleScores, name: str) -> SampleScores:
+        return self.runner.peers.combined(
+            partial(scores.on_host, name), worst_affected.score_samples
+        )
 
     def _weights(self) -> Weights | None:
         if self.runner.runtime.is_sharded:
@@ -218,5 +220,5 @@ class Probe:
                 return experiment()
 
         with self.console.contained(_DIAGNOSING):
-            return self.runner.peers.each(run)
+            return self.runner.peers.run_on_all(run)
         return None

@@ -33,7 +33,7 @@ def weights_of(model: nn.Module) -> Weights | None:
     return Weights(norm if math.isfinite(norm) else None, count, count < _ADAPTERS * frozen)
 
 
-def loss_in_words(stated: Any, model: nn.Module) -> str:
+def describe_loss(stated: Any, model: nn.Module) -> str:
     """Each loss object's class and settings. `stated` is the front end's, or a dict of several."""
     holders = list(stated.values()) if isinstance(stated, Mapping) else [stated or model]
     parts = (

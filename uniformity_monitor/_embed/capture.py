@@ -16,9 +16,9 @@ from uniformity_monitor._core.devices import detached
 from uniformity_monitor._data.views import mask_of
 from uniformity_monitor._torch._compat import unwrapped
 from uniformity_monitor._torch.containers import map_tensors, named_tensors, part_at
+from uniformity_monitor._torch.hooks import Hook, Hooks
 from uniformity_monitor._torch.roles import words
 from uniformity_monitor._torch.sharding import full_tensor
-from uniformity_monitor._torch.taps import Hook, Taps
 
 Line = tuple[str, int]
 _NOT_THE_MODEL = ("torch", "uniformity_monitor", "contextlib")
@@ -65,7 +65,7 @@ def capturing(
             raise _Enough
         found[name] = snapshot(value)
 
-    with Taps(hooks_at(addresses, modules, keep)), suppress(_Enough):
+    with Hooks(hooks_at(addresses, modules, keep)), suppress(_Enough):
         yield found
 
 

@@ -18,14 +18,14 @@ from uniformity_monitor._embed.layer import Layer
 from uniformity_monitor._embed.outputs import to_tokens
 from uniformity_monitor._embed.route import Route
 from uniformity_monitor._embed.runner import LayerOutputs, Runner
-from uniformity_monitor._embed.some_tokens import some_tokens
+from uniformity_monitor._embed.token_sample import sample_tokens
 from uniformity_monitor._isolation.isolated import unfused
 from uniformity_monitor._measure.samples import padded
 from uniformity_monitor._measure.similarity import ByTokens, Similarity
 from uniformity_monitor._settings import Settings
 from uniformity_monitor._torch.containers import cloned
+from uniformity_monitor._torch.hooks import Hook
 from uniformity_monitor._torch.roles import words
-from uniformity_monitor._torch.taps import Hook
 
 SecondView = Literal["given", "dropout", "none"]
 Embedded = dict[str, Tensor]
@@ -104,8 +104,10 @@ class Embedder:
         is_paired = others and self.second_view == "given"
         return first, [first, embed(others[0])] if is_paired else []
 
-    def embed_rivals(self, batch: Batch) -> list[Embedded]:
-        return [self._embed_view(rival, batch.keep, tokens=True) for rival in batch.rivals]
+    def embed_hard_negatives(self, batch: Batch) -> list[Embedded]:
+        return [
+            self._embed_view(negative, batch.keep, tokens=True) for negative in batch.hard_negatives
+        ]
 
     def _embed_view(
         self, view: Any, keep: slice | list[int], *, tokens: bool, unpooled: Unpooled | None = None
@@ -156,7 +158,7 @@ class Embedder:
 
 def tokens_of(layer: Layer, output: Any, settings: Settings, view: Any, keep: Any) -> Unpooled:
     """Return a few tokens of each sample, or nothing if the layer's output is flat."""
-    tokens = some_tokens(output, layer, settings.pool.get(layer.name), view, keep)
+    tokens = sample_tokens(output, layer, settings.pool.get(layer.name), view, keep)
     return [] if tokens is None else [(layer.name, tokens)]
 
 

@@ -14,8 +14,8 @@ from uniformity_monitor._embed.layer import Layer
 from uniformity_monitor._isolation.isolated import without_autograd
 from uniformity_monitor._torch._compat import in_backward_pass
 from uniformity_monitor._torch.containers import map_tensors
+from uniformity_monitor._torch.hooks import Hook, Hooks
 from uniformity_monitor._torch.sharding import full_tensor
-from uniformity_monitor._torch.taps import Hook, Taps
 
 OnOutput = Callable[[Layer, Any, Any], None]
 """Takes a layer, its output, and those of its arguments that hold a mask. It must copy to keep."""
@@ -32,7 +32,7 @@ class LayerListener:
         self._hear, self._counts = hear, counts
         self._most_calls = 0.0
         self._fault: Exception | None = None
-        self._taps = Taps()
+        self._hooks = Hooks()
 
     def listen(
         self, modules: Mapping[str, nn.Module], layers: Sequence[Layer], calls: float
@@ -41,15 +41,15 @@ class LayerListener:
         self.pause()
         self.calls, self._most_calls = Counter(), calls
         located = [(layer, modules[layer.path]) for layer in layers]
-        self._taps = Taps(
+        self._hooks = Hooks(
             Hook(module, layer.method, partial(self._around, layer, module))
             for layer, module in located
         )
 
     def pause(self) -> None:
-        self._taps.remove()
+        self._hooks.remove()
 
-    def raise_any_fault(self) -> None:
+    def raise_any_error(self) -> None:
         fault, self._fault = self._fault, None
         if fault:
             raise fault

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from uniformity_monitor._core import devices
-from uniformity_monitor._core.errors import SetupError, UnsettledError, blamed_on
+from uniformity_monitor._core.errors import NeedsTraceError, SetupError, blamed_on
 from uniformity_monitor._data.views import (
     count_kept,
     count_rows,
@@ -135,7 +135,7 @@ def pick(output: Any, layer: Layer, pool: str | None = None) -> tuple[Any, str]:
         wanted = (*_TOKEN_KEYS, *_EMBEDDING_KEYS) if pool else _EMBEDDING_KEYS
         known = [key for key in wanted if key in keys]
         if not known:
-            raise UnsettledError(
+            raise NeedsTraceError(
                 f"`{layer.path}` returns several tensors: {outline(output)}. "
                 "Choose one with brackets in layers=.",
                 [f"{layer.path or 'output'}[{key}]" for key in keys],

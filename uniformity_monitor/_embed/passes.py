@@ -15,8 +15,8 @@ from uniformity_monitor._core.errors import is_out_of_memory
 from uniformity_monitor._core.peers import Peers
 from uniformity_monitor._data.batch import Batch
 from uniformity_monitor._data.views import count_kept
+from uniformity_monitor._embed.accumulator import Accumulator, LayerStatistics, Outputs
 from uniformity_monitor._embed.embedder import Embedder, Unpooled
-from uniformity_monitor._embed.intake import Captured, Intake, Outputs
 from uniformity_monitor._embed.runner import Runner
 from uniformity_monitor._isolation.isolated import running_statistics, with_statistics
 from uniformity_monitor.functional._rows import pooled
@@ -36,13 +36,13 @@ def run_pass(
     total: int | None = None,
     statistics: RunningStatistics | None = None,
     on_batch: OnBatch | None = None,
-) -> tuple[Captured, int]:
+) -> tuple[LayerStatistics, int]:
     """Embed this rank's batches, and return the Statistics and the number of skipped batches.
 
     Call on every rank in `peers`. `total` is the number of samples, for the progress bar.
     `statistics` replace the model's own, and `on_batch` is given each batch with its embeddings.
     """
-    runner, intake, skipped = embedder.runner, Intake(embedder, embedder.routed), 0
+    runner, accumulator, skipped = embedder.runner, Accumulator(embedder, embedder.routed), 0
     bar = tqdm(
         desc="Measuring embeddings",
         total=total,
@@ -63,18 +63,18 @@ def run_pass(
             try:
                 unpooled: Unpooled = []
                 first, pair = embedder.embed(batch, tokens=True, unpooled=unpooled)
-                outputs = Outputs(first, pair, embedder.embed_rivals(batch))
+                outputs = Outputs(first, pair, embedder.embed_hard_negatives(batch))
             except Exception as error:
                 # Many models cannot take a single row, since `squeeze()` drops its batch axis.
                 if batch.rows > 1 or is_out_of_memory(error):
                     raise
                 skipped += 1
                 continue
-            intake.add(batch, outputs, unpooled)
+            accumulator.add(batch, outputs, unpooled)
             if on_batch:
                 on_batch(batch, outputs)
             bar.update(count_kept(batch.keep, batch.rows))
-    captured = peers.each(intake.result)
+    captured = peers.run_on_all(accumulator.result)
     runner.skip_bounds_checks(each.route for each in embedder.routed.values())
     return captured, skipped
 
@@ -90,7 +90,7 @@ def _of_rank_zero(statistics: RunningStatistics, runner: Runner) -> dict[str, Te
     sizes, values = runner.peers.from_rank_zero(in_one_piece)
     if values is None:
         return {}
-    moved = runner.peers.each(lambda: devices.moved(values, runner.device))
+    moved = runner.peers.run_on_all(lambda: devices.moved(values, runner.device))
     return dict(zip(sizes, moved.split(list(sizes.values())), strict=True))
 
 
@@ -118,7 +118,7 @@ def in_lockstep(
         with closing(batches):
             while True:
                 others_wait = False
-                rows = max(peers.everyone(advance))
+                rows = max(peers.all_gather(advance))
                 if not rows:
                     return
                 others_wait = True
@@ -129,7 +129,7 @@ def in_lockstep(
             yield rounds()
         except Exception as error:
             if others_wait:
-                peers.everyone(partial(_raise, error))
+                peers.all_gather(partial(_raise, error))
             raise
 
 

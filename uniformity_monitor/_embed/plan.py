@@ -11,7 +11,7 @@ from uniformity_monitor._data.batch import Batch
 from uniformity_monitor._embed.embedder import Embedder, RoutedLayer, SecondView, truncated_names
 from uniformity_monitor._embed.layer import Layer
 from uniformity_monitor._embed.runner import Runner
-from uniformity_monitor._embed.step_routes import StepRoutes
+from uniformity_monitor._embed.traced import TracedStep
 from uniformity_monitor._settings import Settings, joint_name
 
 FIRST = ""
@@ -140,7 +140,7 @@ class Plan:
     sample: Batch | None = None
     """A few samples of the first set, on the host."""
 
-    traced: StepRoutes = field(default_factory=StepRoutes)
+    traced: TracedStep = field(default_factory=TracedStep)
     """What the traced training step has shown."""
     batch_size: int = 0
     """The samples in a training batch, if one has been traced."""
@@ -151,7 +151,7 @@ class Plan:
     agreement: Mapping[str, bool | None] = field(default_factory=dict)
     """For each layer that the user's own loop supplies, whether its route gives the same values."""
 
-    unreached: SetupError | None = None
+    unrouted: SetupError | None = None
     """Why a layer has no route. Its output may still be read from the user's own loops."""
     error: Exception | None = None
     """Why nothing at all can be measured."""
@@ -181,7 +181,7 @@ class Plan:
             return 3
         if self.sample is None or second_view != "given":
             return 1
-        return len(self.sample.views) + len(self.sample.rivals)
+        return len(self.sample.views) + len(self.sample.hard_negatives)
 
     @property
     def missing_route(self) -> SetupError | None:
@@ -189,7 +189,7 @@ class Plan:
         rest = self.settings.layers.keys() - self.routed.keys()
         located = [self.traced.located.get(name) for name in rest]
         is_covered = all(each and each.verified is not None for each in located)
-        return None if is_covered and not self.settings.forward else self.unreached
+        return None if is_covered and not self.settings.forward else self.unrouted
 
     @property
     def fatal_error(self) -> Exception | None:

@@ -9,7 +9,7 @@ import torch
 
 from uniformity_monitor._embed.capture import Address
 from uniformity_monitor._torch.containers import map_parts, named_parts, part_at
-from uniformity_monitor._torch.taps import CALL
+from uniformity_monitor._torch.hooks import CALL
 
 Form = tuple[torch.dtype, int]
 USERS_FORWARD = "forward="

@@ -11,7 +11,7 @@ from uniformity_monitor._embed.route_steps import (
     Step,
 )
 from uniformity_monitor._torch.containers import last_key
-from uniformity_monitor._torch.taps import CALL
+from uniformity_monitor._torch.hooks import CALL
 
 _LONGEST = 120
 _OPERATORS = {"add": "+", "sub": "-", "mul": "*", "div": "/", "truediv": "/", "matmul": "@"}

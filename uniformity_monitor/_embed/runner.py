@@ -25,8 +25,8 @@ from uniformity_monitor._settings import Settings
 from uniformity_monitor._torch import roles
 from uniformity_monitor._torch._compat import is_compiled
 from uniformity_monitor._torch.containers import cloned
+from uniformity_monitor._torch.hooks import Hook, Hooks, call_within
 from uniformity_monitor._torch.runtime import Runtime
-from uniformity_monitor._torch.taps import Hook, Taps, call_within
 
 _T = TypeVar("_T")
 
@@ -71,7 +71,7 @@ class BatchLimit:
                 if not is_out_of_memory(error):
                     raise
                 without_frames(error)
-                failed = max(peers.everyone(lambda: self._failed_rows))
+                failed = max(peers.all_gather(lambda: self._failed_rows))
                 # An odd batch in parts of two has one part of three.
                 was_not_split = failed > max(self.rows or failed, 3)
                 if failed < 2 or was_not_split or self.rows == 1:
@@ -170,7 +170,7 @@ class Runner:
         for layer in layers if self.settings.pair else ():
             owners = [modules[path] for path in roles.ancestor_paths(layer.path) if layer.path]
             hooks = [*hooks, *mask_hooks(owners, masks.setdefault(layer.name, []))]
-        with self.limit.running(view), self.runtime.context(), Taps(hooks), ExitStack() as stack:
+        with self.limit.running(view), self.runtime.context(), Hooks(hooks), ExitStack() as stack:
             if self.autocast:
                 stack.enter_context(torch.autocast(self.device.type, self.autocast))
             # The model may write to its input, and the user may keep the batch.

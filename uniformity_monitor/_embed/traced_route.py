@@ -27,11 +27,11 @@ from uniformity_monitor._embed.route_steps import (
 )
 from uniformity_monitor._embed.route_text import slot_texts
 from uniformity_monitor._torch.containers import cloned, is_graph, map_tensors, part_at
-from uniformity_monitor._torch.taps import CALL
+from uniformity_monitor._torch.hooks import CALL
 
 
 @dataclass(frozen=True, eq=False)
-class CutRoute(Route):
+class TracedRoute(Route):
     """Modules to call, and the arithmetic between them."""
 
     is_traced = True

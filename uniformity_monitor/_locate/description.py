@@ -10,7 +10,7 @@ from uniformity_monitor._embed.layer import Layer
 from uniformity_monitor._embed.plan import FIRST, Plan
 from uniformity_monitor._embed.route import FunctionRoute
 from uniformity_monitor._embed.runner import Runner
-from uniformity_monitor._embed.step_routes import Located, StepRoutes
+from uniformity_monitor._embed.traced import TracedLayer, TracedStep
 from uniformity_monitor._sets.eval_set import Sets
 from uniformity_monitor._torch import comparison
 from uniformity_monitor._torch.containers import outline
@@ -45,7 +45,7 @@ def why_unverified(plan: Plan, name: str) -> str:
     sentences = [f"The monitor's pass differs from training: {_doubt(plan, name)}."]
     if key != training_key and name in plan.routed:
         sentences.append(f"Its values are logged under {key}, but are not judged.")
-    if plan.traced.located[name].can_be_tapped:
+    if plan.traced.located[name].can_be_hooked:
         sentences.append(
             f"Training's own outputs are logged under {training_key}, and are judged, with no "
             "baseline."
@@ -59,7 +59,7 @@ def why_unverified(plan: Plan, name: str) -> str:
     return " ".join(sentences)
 
 
-def cautions(traced: StepRoutes) -> dict[str, str]:
+def cautions(traced: TracedStep) -> dict[str, str]:
     """Return the warnings that the traced step calls for, by topic."""
     warnings = {
         f"{name} is random": (
@@ -78,10 +78,10 @@ def cautions(traced: StepRoutes) -> dict[str, str]:
     return warnings
 
 
-def mismatches(traced: StepRoutes, routed: Mapping[str, RoutedLayer], view: Any) -> dict[str, str]:
+def mismatches(traced: TracedStep, routed: Mapping[str, RoutedLayer], view: Any) -> dict[str, str]:
     """Return, for each verified layer, how a held-out view differs from training's inputs."""
 
-    def mismatch(located: Located) -> str:
+    def mismatch(located: TracedLayer) -> str:
         own = routed.get(located.layer.name)
         if own is None or (located.route and own.route is not located.route):
             return f"training's route cannot take the held-out view, {outline(view)}"

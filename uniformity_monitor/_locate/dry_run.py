@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from uniformity_monitor._core.errors import SetupError, UnsettledError, blamed_on
+from uniformity_monitor._core.errors import NeedsTraceError, SetupError, blamed_on
 from uniformity_monitor._core.metric_table import METRICS
 from uniformity_monitor._data.batch import Batch
 from uniformity_monitor._data.views import are_equal
@@ -108,7 +108,7 @@ def describe_contents(embedder: Embedder, batch: Batch, *, has_a_pair: bool) -> 
 
 
 def _how_it_is_scored(embedder: Embedder, batch: Batch) -> str:
-    negatives = "; hard negatives" if batch.rivals else ""
+    negatives = "; hard negatives" if batch.hard_negatives else ""
     similarities = (each.similarity for each in embedder.routed.values())
     other = next((each for each in similarities if each != COSINE), None)
     if other is None:
@@ -145,7 +145,7 @@ def _require_alike(towers: Mapping[str, torch.Tensor], embedder: Embedder) -> No
     settings, modules = embedder.runner.settings, embedder.runner.modules
     routed = [embedder.routed[name] for name in towers]
     is_by_names = any(is_a_word(settings.layers[name], modules) for name in towers)
-    refusal = UnsettledError if is_by_names else SetupError
+    refusal = NeedsTraceError if is_by_names else SetupError
     first, second = towers.values()
     a, b = (each.layer for each in routed)
     are_made = (a.is_derived or b.is_derived or a.method != b.method) and not are_equal(

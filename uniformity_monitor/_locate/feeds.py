@@ -13,7 +13,7 @@ from torch import Tensor
 
 from uniformity_monitor._core.devices import is_away
 from uniformity_monitor._embed.route_steps import Entry
-from uniformity_monitor._embed.step_routes import Expected
+from uniformity_monitor._embed.traced import Expected
 from uniformity_monitor._locate import operations
 from uniformity_monitor._locate.binding import (
     BatchViews,

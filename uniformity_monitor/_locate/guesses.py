@@ -18,7 +18,7 @@ from uniformity_monitor._settings import Pool
 from uniformity_monitor._torch import roles
 from uniformity_monitor._torch._compat import unwrapped
 from uniformity_monitor._torch.containers import is_graph
-from uniformity_monitor._torch.taps import Taps
+from uniformity_monitor._torch.hooks import Hooks
 
 
 def candidate_routes(
@@ -170,7 +170,7 @@ def _apply(module: nn.Module, value: Any) -> Any:
 def _features_of(modules: Modules, paths: list[str], route: FunctionRoute, view: Any) -> Any:
     """What `route` returns, provided that it ran the first of `paths` and none of the others."""
     ran: set[str] = set()
-    with Taps(call_hooks(modules, paths, ran)):
+    with Hooks(call_hooks(modules, paths, ran)):
         output = route.function(view)
     if ran != {paths[0]}:
         raise LookupError("the inner call does not return this head's input")

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
 
-from uniformity_monitor._core.errors import UnsettledError
+from uniformity_monitor._core.errors import NeedsTraceError
 from uniformity_monitor._embed.layer import Layer
 from uniformity_monitor._locate import layers as named
 from uniformity_monitor._locate.choice import Choice, choices_in, is_an_embedding, target_of
@@ -72,7 +72,7 @@ def _default_targets(
 ) -> list[Target]:
     chosen = [target_of(choice, name, trace) for choice in choices[:1]]
     likely = []
-    with suppress(UnsettledError):
+    with suppress(NeedsTraceError):
         guesses = named.likely_layers(name, trace.modules)
         likely = _traced_targets(
             [replace(each, note=each.note or _BY_NAME) for each in guesses], trace
@@ -96,7 +96,7 @@ def _means_the_tower(name: str, path: str, tower: Value, trace: Trace) -> bool:
 
 
 def _by_path(name: str, word: str, trace: Trace) -> list[Target]:
-    with suppress(UnsettledError):
+    with suppress(NeedsTraceError):
         return _traced_targets([named.named_layer(name, word, trace.modules)], trace)
     return []
 

@@ -6,9 +6,9 @@ from contextlib import suppress
 
 from torch import nn
 
-from uniformity_monitor._core.errors import LayerError, SetupError, UnsettledError
+from uniformity_monitor._core.errors import LayerError, NeedsTraceError, SetupError
 from uniformity_monitor._embed.layer import OWN_OUTPUT, Layer, Modules
-from uniformity_monitor._embed.step_routes import StepRoutes
+from uniformity_monitor._embed.traced import TracedStep
 from uniformity_monitor._torch import roles
 
 NO_PROJECTOR_FOUND = "no projector was found"
@@ -37,7 +37,7 @@ def _tower_path(name: str, modules: Modules) -> str:
     outer = [path for path in own if roles.parent(path) not in own and path not in inner]
     found = [path for path in outer if roles.head_name_score(path)] or outer
     if len(found) != 1:
-        raise UnsettledError(
+        raise NeedsTraceError(
             f'It is not clear which module is the tower "{name}". Set layers= to a mapping from '
             "the names in pair= to dotted paths from model.named_modules().",
             found,
@@ -67,7 +67,7 @@ def named_layer(name: str, given: str, modules: Modules) -> Layer:
 
 def refuse_rival_projectors(paths: list[str]) -> None:
     if len(paths) > 1:
-        raise UnsettledError(
+        raise NeedsTraceError(
             f"More than one module could be the online projector: {', '.join(paths)}. "
             "Choose with layers=, or set pair= if they are two towers.",
             paths,
@@ -151,7 +151,7 @@ def bottleneck_or_whole(name: str, head: str, modules: Modules) -> Layer:
     return Layer(name, head)
 
 
-def candidates(name: str, path: str | None, modules: Modules, traced: StepRoutes) -> list[Layer]:
+def candidates(name: str, path: str | None, modules: Modules, traced: TracedStep) -> list[Layer]:
     """Return the layer that the traced step showed, or else those that names suggest."""
     located = traced.located.get(name)
     if located is None or located.layer.path not in modules:

@@ -7,13 +7,13 @@ from typing import Any
 
 import torch
 
-from uniformity_monitor._core.console import Faults
+from uniformity_monitor._core.console import Console
 from uniformity_monitor._core.devices import host_copy
 from uniformity_monitor._core.errors import (
+    NeedsTraceError,
+    NoRouteError,
     SetupError,
     UnclearViewsError,
-    UnreachedError,
-    UnsettledError,
     is_out_of_memory,
 )
 from uniformity_monitor._core.peers import Peers
@@ -24,15 +24,15 @@ from uniformity_monitor._embed.embedder import Embedded, Embedder
 from uniformity_monitor._embed.layer import Layer
 from uniformity_monitor._embed.plan import FIRST, TRAINING_SUFFIX, Plan, SetPlan
 from uniformity_monitor._embed.runner import Runner
-from uniformity_monitor._embed.step_routes import StepRoutes
+from uniformity_monitor._embed.traced import TracedStep
 from uniformity_monitor._locate.binding import BatchViews
 from uniformity_monitor._locate.description import mismatches
 from uniformity_monitor._locate.dry_run import choose_views, describe_contents, dry_run
 from uniformity_monitor._locate.feeds import Batches
 from uniformity_monitor._locate.layers import candidates
 from uniformity_monitor._locate.other_passes import rows_at_once
-from uniformity_monitor._locate.reaching import reach_all
-from uniformity_monitor._locate.study import study_step
+from uniformity_monitor._locate.routing import route_layers
+from uniformity_monitor._locate.step_analysis import analyse_step
 from uniformity_monitor._locate.trace import Trace
 from uniformity_monitor._sets.eval_set import EvalSet, Sets
 from uniformity_monitor._torch.comparison import are_close
@@ -42,7 +42,7 @@ _SAMPLE_ROWS = 16
 
 
 def make_plan(
-    previous: Plan, runner: Runner, sets: Sets, console: Faults, trace: Trace | None = None
+    previous: Plan, runner: Runner, sets: Sets, console: Console, trace: Trace | None = None
 ) -> Plan:
     """Return a new plan for these sets. Call on every rank.
 
@@ -70,7 +70,7 @@ def make_plan(
         if failure is None:
             return plan
         console.report("Studying the first step", failure)
-        plan = replace(plan, traced=StepRoutes())
+        plan = replace(plan, traced=TracedStep())
     try:
         return _with_routes(plan, runner, sets, console)
     except Exception as error:
@@ -89,7 +89,7 @@ def unrouted_plan(previous: Plan, runner: Runner, sets: Sets) -> Plan:
         layers=layers,
         routed={},
         sample=None,
-        unreached=None,
+        unrouted=None,
         error=None,
     )
 
@@ -102,9 +102,9 @@ def while_awaiting_a_step(plan: Plan, runner: Runner) -> Plan:
     if error and may_wait and not isinstance(error, SetupError):
         # A guess may well give the model what it cannot take, such as a batch's actions.
         message = f"A route from names raised {type(error).__name__}: {error} Set forward=."
-        return replace(plan, error=None, unreached=UnreachedError(message))
-    if plan.unreached and not (may_wait and isinstance(plan.unreached, UnsettledError)):
-        return replace(plan, error=plan.unreached)
+        return replace(plan, error=None, unrouted=NoRouteError(message))
+    if plan.unrouted and not (may_wait and isinstance(plan.unrouted, NeedsTraceError)):
+        return replace(plan, error=plan.unrouted)
     return plan
 
 
@@ -127,11 +127,11 @@ def _with_trace(plan: Plan, runner: Runner, first: EvalSet, trace: Trace) -> Pla
     runner, peers = replace(runner, autocast=plan.autocast), runner.peers
     views = step_views(trace, runner)
     runner.limit.reset(
-        first.evaluated_rows, max(peers.everyone(lambda: rows_at_once(trace, views)))
+        first.evaluated_rows, max(peers.all_gather(lambda: rows_at_once(trace, views)))
     )
     for attempt in runner.limit.attempts(peers):
         with attempt:
-            traced = study_step(
+            traced = analyse_step(
                 trace, batches_for(trace, first, runner), runner, plan.settings.layers
             )
     size = count_rows(views[0]) if views else 0
@@ -139,7 +139,7 @@ def _with_trace(plan: Plan, runner: Runner, first: EvalSet, trace: Trace) -> Pla
     return replace(plan, traced=traced, batch_size=size, rows_per_batch=size * passes)
 
 
-def _with_routes(plan: Plan, runner: Runner, sets: Sets, console: Faults) -> Plan:
+def _with_routes(plan: Plan, runner: Runner, sets: Sets, console: Console) -> Plan:
     runner = replace(runner, autocast=plan.autocast)
     try:
         for attempt in runner.limit.attempts(runner.peers):
@@ -149,17 +149,17 @@ def _with_routes(plan: Plan, runner: Runner, sets: Sets, console: Faults) -> Pla
     except RuntimeError as error:
         if not is_out_of_memory(error):
             raise
-        plan = replace(plan, unreached=None).failed(error)
+        plan = replace(plan, unrouted=None).failed(error)
     layers = {name: each.layer for name, each in plan.routed.items()}
     return replace(plan, layers=_likeliest_layers(plan, runner) | layers)
 
 
-def _with_first_set(plan: Plan, runner: Runner, first: EvalSet, console: Faults) -> Plan:
+def _with_first_set(plan: Plan, runner: Runner, first: EvalSet, console: Console) -> Plan:
     peers, layout, layout_before = runner.peers, plan.traced.layout, first.reader.layout
     try:
         batch = first_batch_like(layout, first, runner)
     except UnclearViewsError as error:
-        return replace(plan, routed={}, unreached=error)
+        return replace(plan, routed={}, unrouted=error)
     if layout and layout_before != layout == first.reader.layout:
         console.say(f"Training gives the layer {layout[0]}, so that is the view.")
     view = batch.views[0]
@@ -167,25 +167,25 @@ def _with_first_set(plan: Plan, runner: Runner, first: EvalSet, console: Faults)
 
     def try_routes() -> tuple[Embedder, str, SetupError | None]:
         with runner.isolated():
-            routed, unreached = reach_all(runner, plan.traced, view)
+            routed, unrouted = route_layers(runner, plan.traced, view)
             try:
-                return *dry_run(Embedder(runner, routed), batch, twins=twins), unreached
-            except UnsettledError as unsettled:
+                return *dry_run(Embedder(runner, routed), batch, twins=twins), unrouted
+            except NeedsTraceError as unsettled:
                 return Embedder(runner, {}), "", unsettled
 
-    embedder, contents, unreached = peers.each(try_routes)
-    _require_the_same_outcome(unreached, peers)
+    embedder, contents, unrouted = peers.run_on_all(try_routes)
+    _require_the_same_outcome(unrouted, peers)
     return replace(
         plan,
         sets={**plan.sets, FIRST: _measured(plan.sets[FIRST], embedder, batch, contents)},
         routed=embedder.routed,
         sample=batch.take(slice(_SAMPLE_ROWS)).on_host(),
         mismatches=peers.from_rank_zero(lambda: mismatches(plan.traced, embedder.routed, view)),
-        unreached=unreached,
+        unrouted=unrouted,
     )
 
 
-def _with_further_sets(plan: Plan, runner: Runner, sets: Sets, console: Faults) -> Plan:
+def _with_further_sets(plan: Plan, runner: Runner, sets: Sets, console: Console) -> Plan:
     """Try the first set's routes on the others, which may differ in their views and labels."""
     if len(sets) == 1 or not plan.routed:
         return plan
@@ -225,7 +225,7 @@ def _further_set(plan: Plan, runner: Runner, key: str, further: EvalSet) -> SetP
         contents = describe_contents(embedder, batch, has_a_pair=has_a_pair)
         return _measured(plan.sets[key], embedder, batch, contents)
 
-    return runner.peers.each(try_routes)
+    return runner.peers.run_on_all(try_routes)
 
 
 def _measured(set_plan: SetPlan, embedder: Embedder, batch: Batch, contents: str) -> SetPlan:
@@ -245,7 +245,7 @@ def _likeliest_layers(plan: Plan, runner: Runner) -> dict[str, Layer]:
 
 def _require_the_same_outcome(own: SetupError | None, peers: Peers) -> None:
     """Raise if only some ranks lack a route, since then their data is at fault."""
-    errors = peers.everyone(lambda: own and own.reworded(str(own)))
+    errors = peers.all_gather(lambda: own and own.reworded(str(own)))
     if any(errors) and not all(errors):
         rank, error = next((rank, error) for rank, error in enumerate(errors) if error)
         raise own or error.reworded(f"On rank {rank}: {error}")
@@ -268,9 +268,9 @@ def batches_for(trace: Trace, eval_set: EvalSet, runner: Runner) -> Batches:
         return []
 
     with runner.isolated():
-        raw = peers.each(lambda: eval_set.first_raw_batch(runner.limit.rows))
+        raw = peers.run_on_all(lambda: eval_set.first_raw_batch(runner.limit.rows))
         raw = _own_or_borrowed(raw, runner)
-        views = peers.each(lambda: views_in(raw))
+        views = peers.run_on_all(lambda: views_in(raw))
     return Batches(
         held_out=BatchViews(raw, views),
         step=None if trace.batch is None else BatchViews(trace.batch, step_views(trace, runner)),
@@ -302,7 +302,7 @@ def _own_or_borrowed(own: Any, runner: Runner) -> Any:
     if not some_have_none:
         return own
     on_host = own.on_host if isinstance(own, Batch) else partial(map_tensors, host_copy, own)
-    lent = next((each for each in runner.peers.everyone(on_host) if each is not None), None)
+    lent = next((each for each in runner.peers.all_gather(on_host) if each is not None), None)
     if own is not None:
         return own
     return lent.to(runner.device) if isinstance(lent, Batch) else to_device(lent, runner.device)

@@ -16,7 +16,7 @@ from uniformity_monitor._embed.outputs import RowCountError, pick, with_features
 from uniformity_monitor._embed.route import Route
 from uniformity_monitor._embed.route_steps import Arithmetic
 from uniformity_monitor._embed.runner import LayerOutputs
-from uniformity_monitor._embed.traced_route import CutRoute
+from uniformity_monitor._embed.traced_route import TracedRoute
 from uniformity_monitor._locate.trials import Trials
 from uniformity_monitor._torch.comparison import HALF_PRECISION, are_close, share_rows
 from uniformity_monitor._torch.containers import is_graph, leaves, part_at
@@ -47,7 +47,7 @@ class RouteProof:
         return matched
 
     def arrangements(
-        self, route: CutRoute, layers: Sequence[Layer], view: Any, outputs: LayerOutputs
+        self, route: TracedRoute, layers: Sequence[Layer], view: Any, outputs: LayerOutputs
     ) -> dict[str, Arrangement | None]:
         """Where each layer keeps its samples, for those whose rows follow the samples' order."""
         can_be_reordered = self.trials.agree(_can_be_reordered(route, view))
@@ -148,7 +148,7 @@ def _as_wide(theirs: Tensor, ours: Tensor, layer: Layer) -> Tensor:
     return theirs[:, : ours.shape[1]] if is_cut else theirs
 
 
-def _can_be_reordered(route: CutRoute, view: Any) -> bool:
+def _can_be_reordered(route: TracedRoute, view: Any) -> bool:
     """Whether each input of the route has one row a sample."""
     rows, parts = count_rows(view), []
     for entry in route.inputs.values():

@@ -11,9 +11,9 @@ from typing import Any, TypeVar
 
 from uniformity_monitor._core.errors import (
     LayerError,
+    NoRouteError,
     SetupError,
     UnclearViewsError,
-    UnreachedError,
 )
 from uniformity_monitor._data.layout import ViewPath, possible_inputs
 from uniformity_monitor._data.views import count_rows
@@ -21,8 +21,8 @@ from uniformity_monitor._embed.layer import OWN_OUTPUT, Modules
 from uniformity_monitor._embed.runner import Runner
 from uniformity_monitor._locate.layers import named_layer
 from uniformity_monitor._locate.planning import batches_for
-from uniformity_monitor._locate.reaching import can_run_on, reach_plainly
-from uniformity_monitor._locate.study import study_step
+from uniformity_monitor._locate.routing import can_run_on, route_by_function
+from uniformity_monitor._locate.step_analysis import analyse_step
 from uniformity_monitor._locate.trace import Trace
 from uniformity_monitor._sets.eval_set import EvalSet
 from uniformity_monitor._torch import roles
@@ -50,7 +50,7 @@ def _after_a_step(error: SetupError, runner: Runner, first: EvalSet, trace: Trac
         batches = batches_for(trace, first, runner)
 
         def is_verified(path: str) -> bool:
-            located = study_step(trace, batches, runner, {path: path}).located
+            located = analyse_step(trace, batches, runner, {path: path}).located
             return path in located and bool(located[path].verified)
 
         return _other_layers(runner.modules, error.likely, is_verified)
@@ -60,14 +60,14 @@ def _after_a_step(error: SetupError, runner: Runner, first: EvalSet, trace: Trac
 def _without_a_step(error: SetupError, runner: Runner, first: EvalSet) -> str:
     def runs(path: str) -> bool:
         view = first.reader(first.first_raw_batch(runner.limit.rows)).views[0]
-        return bool(reach_plainly(runner, [named_layer("", path, runner.modules)], view))
+        return bool(route_by_function(runner, [named_layer("", path, runner.modules)], view))
 
     advice = ""
     with suppress(Exception), runner.isolated():
         # No layer is suggested for a tower, since it might be the other tower.
         if isinstance(error, LayerError) and not runner.settings.pair:
             advice += _other_layers(runner.modules, error.likely, runs)
-        if isinstance(error, UnclearViewsError | UnreachedError):
+        if isinstance(error, UnclearViewsError | NoRouteError):
             raw = first.first_raw_batch(runner.limit.rows)
             advice += _other_views(raw, partial(can_run_on, runner))
     return advice

@@ -8,14 +8,14 @@ from typing import Any
 from uniformity_monitor._data.layout import ViewPath
 from uniformity_monitor._data.views import count_rows, main_tensor, take_rows
 from uniformity_monitor._embed.layer import Layer
-from uniformity_monitor._embed.step_routes import Located, by_traced_route
+from uniformity_monitor._embed.traced import TracedLayer, by_traced_route
 from uniformity_monitor._locate import operations
 from uniformity_monitor._locate.binding import Binding
 from uniformity_monitor._locate.feeds import Feed, expected_moments
 from uniformity_monitor._locate.masks import PADDING_WORDS
 from uniformity_monitor._locate.proof import RouteProof
-from uniformity_monitor._locate.reaching import reach_by_cut
 from uniformity_monitor._locate.reference import Reference
+from uniformity_monitor._locate.routing import route_by_trace
 from uniformity_monitor._locate.slicing import SliceOptions, TraceSlice
 from uniformity_monitor._locate.targets import Target
 from uniformity_monitor._locate.trace import Value, inputs_of
@@ -34,7 +34,7 @@ _FIXED = (
 
 @dataclass(frozen=True)
 class Found:
-    located: dict[str, Located]
+    located: dict[str, TracedLayer]
     binding: Binding | None = None
     is_final: bool = False
     """Whether no other way to feed the routes could do better."""
@@ -69,7 +69,7 @@ class Search:
 
     def _under(self, feed: Feed) -> Found:
         """One route for all layers if there is one, since each further route costs a pass."""
-        located: dict[str, Located] = {}
+        located: dict[str, TracedLayer] = {}
         proven: set[str] = set()
         singles = [[target] for target in self.targets] if len(self.targets) > 1 else []
         for group in [self.targets, *singles]:
@@ -89,14 +89,14 @@ class Search:
         takes_second_view = self._takes_second_view(located, feed.binding)
         return Found(located, feed.binding, is_final and takes_second_view, takes_second_view)
 
-    def _takes_second_view(self, located: Mapping[str, Located], binding: Binding) -> bool:
+    def _takes_second_view(self, located: Mapping[str, TracedLayer], binding: Binding) -> bool:
         """What looks like a second view may be a smaller crop, or the actions of a video."""
         second = binding.second_view
         is_unlike = second is not None and outline(second) != outline(binding.held_out)
         if not self.trials.agree(is_unlike):
             return True
         return all(
-            self.trials.reaches(partial(reach_by_cut, self.trials.runner, layers, route, second))
+            self.trials.reaches(partial(route_by_trace, self.trials.runner, layers, route, second))
             for route, layers in by_traced_route(located.values())
         )
 
@@ -116,7 +116,7 @@ class Search:
 
     def _tried(
         self, targets: list[Target], options: SliceOptions, feed: Feed
-    ) -> dict[str, Located]:
+    ) -> dict[str, TracedLayer]:
         trials, views = self.trials, at_trainings_size(feed.views, self.reference)
         run = trials.run_slice(targets, options, views[0])
         if run is None or not run.route.inputs:
@@ -134,26 +134,26 @@ class Search:
             located[name] = self._verdict(layer, run, feed, holds=holds)
         return self._on_held_out(located, targets, run, feed)
 
-    def _verdict(self, layer: Layer, run: Run, feed: Feed, *, holds: bool) -> Located:
+    def _verdict(self, layer: Layer, run: Run, feed: Feed, *, holds: bool) -> TracedLayer:
         if layer.name in self.reference.random:
-            return Located(layer, doubt=STILL_RANDOM, is_random=True)
+            return TracedLayer(layer, doubt=STILL_RANDOM, is_random=True)
         if holds:
             doubt = _FIXED if run.trace_slice.freezes_a_number() else ""
             doubt = _UNSURE if feed.binding.is_doubtful else doubt
             expected = expected_moments(feed, run.trace_slice, self.trials.trace)
-            return Located(layer, None, None if doubt else True, doubt, expected=expected)
+            return TracedLayer(layer, None, None if doubt else True, doubt, expected=expected)
         if not run.trace_slice.left_out:
-            return Located(layer, verified=False, doubt=OTHER_ROWS)
+            return TracedLayer(layer, verified=False, doubt=OTHER_ROWS)
         call, name, _ = run.trace_slice.left_out[0]
         module = f"`{call.path}`" if call.path else "the model"
         if all(_hides_patches(each, value, feed) for _, each, value in run.trace_slice.left_out):
-            return Located(layer, doubt=f"it gives {module} whole images, without its `{name}`")
+            return TracedLayer(layer, doubt=f"it gives {module} whole images, without its `{name}`")
         doubt = f"training gives {module} its `{name}`, which the view lacks"
-        return Located(layer, verified=False, doubt=doubt)
+        return TracedLayer(layer, verified=False, doubt=doubt)
 
     def _on_held_out(
-        self, located: dict[str, Located], targets: list[Target], run: Run, feed: Feed
-    ) -> dict[str, Located]:
+        self, located: dict[str, TracedLayer], targets: list[Target], run: Run, feed: Feed
+    ) -> dict[str, TracedLayer]:
         """Those that stand get a route of their own, which must take the held-out view too."""
         standing = [t for t in targets if located[t.layer.name].verified is not False] or targets
         route = TraceSlice(self.trials.trace, standing, run.options).route()
@@ -161,12 +161,12 @@ class Search:
         route = replace(route, graphs=graphs, is_doubtful=binding.is_doubtful)
         kept = [located[target.layer.name] for target in standing]
         layers = [each.layer for each in kept]
-        attempt = partial(reach_by_cut, self.trials.runner, layers, route, binding.held_out)
+        attempt = partial(route_by_trace, self.trials.runner, layers, route, binding.held_out)
         takes_it = self.trials.reaches(attempt)
         if takes_it:
             return {each.layer.name: replace(each, route=route) for each in kept}
         doubt = f"training's route cannot take the held-out view, {outline(binding.held_out)}"
-        return {layer.name: Located(layer, verified=False, doubt=doubt) for layer in layers}
+        return {layer.name: TracedLayer(layer, verified=False, doubt=doubt) for layer in layers}
 
 
 def at_trainings_size(views: Sequence[Any], reference: Reference) -> list[Any]:

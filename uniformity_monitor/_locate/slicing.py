@@ -16,7 +16,7 @@ from uniformity_monitor._embed.route_steps import (
     Slot,
     Step,
 )
-from uniformity_monitor._embed.traced_route import CutRoute
+from uniformity_monitor._embed.traced_route import TracedRoute
 from uniformity_monitor._locate import operations
 from uniformity_monitor._locate.python_numbers import (
     is_an_argument,
@@ -76,7 +76,7 @@ class TraceSlice:
             (self._simplified(each.value) for each in self.targets), self._needs
         )
 
-    def route(self, *, by_users_forward: bool = False) -> CutRoute:
+    def route(self, *, by_users_forward: bool = False) -> TracedRoute:
         """Build the route. With `by_users_forward`, `forward=` replaces all before the anchors."""
         values, steps = self.values, dict[Node | Call | None, Step]()
         anchors = {each.anchor: each.layer.address for each in self.targets if by_users_forward}
@@ -236,7 +236,7 @@ class TraceSlice:
             c.site == call.site and whole.start <= c.start < call.start for c in self._trace.calls
         )
 
-    def _with_starts(self, steps: tuple[Step, ...], values: list[Value]) -> CutRoute:
+    def _with_starts(self, steps: tuple[Step, ...], values: list[Value]) -> TracedRoute:
         inputs, weights, constants = {}, {}, {}
         for value in values:
             given = self._options.given.get(value)
@@ -250,7 +250,7 @@ class TraceSlice:
                 constants[value.number] = value.contents
         targets = {each.layer.name: self._simplified(each.value).number for each in self.targets}
         shapes = {each.number: each.shape for each in values if each.from_samples}
-        return CutRoute(steps, targets, inputs, weights, constants, shapes)
+        return TracedRoute(steps, targets, inputs, weights, constants, shapes)
 
 
 def calls_to_inline(values: Collection[Value]) -> frozenset[Call]:

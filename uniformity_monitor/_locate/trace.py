@@ -16,7 +16,7 @@ from torch import Tensor, nn
 
 from uniformity_monitor._torch import roles
 from uniformity_monitor._torch.containers import named_parts
-from uniformity_monitor._torch.taps import CALL
+from uniformity_monitor._torch.hooks import CALL
 
 
 @dataclass(eq=False, repr=False)

@@ -29,7 +29,7 @@ from uniformity_monitor._torch._compat import (
     switch_mode,
 )
 from uniformity_monitor._torch.containers import is_input, leaves, named_parts
-from uniformity_monitor._torch.taps import CALL, Taps, is_compiled_or_scripted, tappable
+from uniformity_monitor._torch.hooks import CALL, Hooks, hookable, is_compiled_or_scripted
 
 _MAX_OPERATIONS = 200_000
 _MAX_COPIED_BYTES = 2**30
@@ -64,13 +64,13 @@ class Tracer(TorchFunctionMode):
         self._streams: Any = None
         self._is_on = self._is_busy = self._is_stopped = False
         self._muted = 0
-        self._taps, self._outside_hooks = Taps(), ExitStack()
+        self._hooks, self._outside_hooks = Hooks(), ExitStack()
         with self._contained():
-            for path, module in tappable(roles.named_modules(model)):
+            for path, module in hookable(roles.named_modules(model)):
                 around = partial(self._around, path, module)
-                self._taps.add_forward(module, partial(around, CALL), partial(around, "forward"))
+                self._hooks.add_forward(module, partial(around, CALL), partial(around, "forward"))
                 for method in () if is_compiled_or_scripted(module) else _own_methods(type(module)):
-                    self._taps.add(module, method, partial(around, method))
+                    self._hooks.add(module, method, partial(around, method))
             if batch is not None:
                 self._begin(batch)
 
@@ -91,7 +91,7 @@ class Tracer(TorchFunctionMode):
         self._is_stopped, self._builder, self._after_backward, self._fault = True, None, None, None
         if not self._is_busy and threading.get_ident() == self._thread:
             self._switch(on=False)
-            self._taps.remove()
+            self._hooks.remove()
             self._outside_hooks.close()
         return recording
 

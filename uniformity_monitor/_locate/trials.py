@@ -9,19 +9,19 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from uniformity_monitor._core.errors import UnreachedError, is_out_of_memory, without_frames
+from uniformity_monitor._core.errors import NoRouteError, is_out_of_memory, without_frames
 from uniformity_monitor._embed.layer import Layer
 from uniformity_monitor._embed.route import Route
 from uniformity_monitor._embed.route_steps import ModuleCall, StepError
 from uniformity_monitor._embed.runner import LayerOutputs, Runner
-from uniformity_monitor._embed.traced_route import CutRoute
+from uniformity_monitor._embed.traced_route import TracedRoute
 from uniformity_monitor._isolation.randomness import all_streams
 from uniformity_monitor._locate.slicing import SliceError, SliceOptions, TraceSlice
 from uniformity_monitor._locate.targets import Target
 from uniformity_monitor._locate.trace import Call, Trace
 from uniformity_monitor._torch.comparison import describe_mismatch, row_moments
 from uniformity_monitor._torch.containers import leaves
-from uniformity_monitor._torch.taps import Hook
+from uniformity_monitor._torch.hooks import Hook
 
 _MOST_OPENINGS = 8
 
@@ -39,7 +39,7 @@ class Run:
 
     trace_slice: TraceSlice
     options: SliceOptions
-    route: CutRoute
+    route: TracedRoute
     outputs: LayerOutputs
 
 
@@ -52,7 +52,7 @@ class Trials:
 
     def gather(self, place: Hashable, value: _T) -> list[_T]:
         """Return each rank's value, or raise unless all ranks have come to the same `place`."""
-        answers = self.runner.peers.everyone(lambda: (place, value))
+        answers = self.runner.peers.all_gather(lambda: (place, value))
         if any(other != place for other, _ in answers):
             raise RanksDifferError("the ranks' first steps differ in what they run")
         return [each for _, each in answers]
@@ -121,7 +121,7 @@ class Trials:
         outcome = "reached"
         try:
             attempt()
-        except UnreachedError:
+        except NoRouteError:
             outcome = "unreached"
         except RuntimeError as error:
             if not is_out_of_memory(error):

@@ -8,7 +8,7 @@ from matplotlib.patches import Rectangle
 
 from uniformity_monitor._core.alert import without_onset
 from uniformity_monitor._core.metric_table import METRICS
-from uniformity_monitor._core.position import is_dated, moment
+from uniformity_monitor._core.position import is_from_training, moment
 from uniformity_monitor._plots import panels
 from uniformity_monitor._plots.canvas import (
     GREY,
@@ -93,7 +93,7 @@ def _banner(figure: Figure, layer: str, now: Report, verdict: RunVerdict, captio
         headline = f"{printable(verdict.alert.layer, 16)}: {headline.lower()}"
     if caption:
         headline, fill = caption, GREY
-    when = f" at {moment(now.epoch, now.step)}" if is_dated(now) else ""
+    when = f" at {moment(now.epoch, now.step)}" if is_from_training(now) else ""
     fact = f"run stopped{when}" if verdict.stop_reason else f"checked{when}" if when else ""
     facts = [printable(layer, max(50 - len(fact), 14)), fact]
     share, ink = _BANNER / _HEIGHT, INK if fill == STATUS_COLOURS["warning"] else "white"

@@ -12,7 +12,7 @@ import fsspec
 
 from uniformity_monitor._core.alert import Alert, read_alert
 from uniformity_monitor._core.diagnosis import Diagnosis
-from uniformity_monitor._core.position import Resume, is_dated, order
+from uniformity_monitor._core.position import Resume, is_from_training, order
 from uniformity_monitor._core.versions import require_version
 from uniformity_monitor._record.record import Record, stored_ran_to_end
 from uniformity_monitor.report import Report
@@ -145,12 +145,12 @@ def _with_report(record: Record, layer: str, report: Report) -> Record:
         return order(entry.epoch, entry.step) >= order(report.epoch, report.step)
 
     reports = record.history.setdefault(layer, [])
-    if is_dated(report):
+    if is_from_training(report):
         # Another monitor's report of the same weights does not undo a stop.
         latest = [other[-1].step for other in record.history.values() if other]
         if record.stop_reason and (report.step is None or report.step not in latest):
             record = replace(record, stop_reason=None)
-        if any(map(is_replaced, islice(filter(is_dated, reversed(reports)), 1))):
+        if any(map(is_replaced, islice(filter(is_from_training, reversed(reports)), 1))):
             # No resume was logged, so this is a new run in the old run's file.
             reports[:] = [old for old in reports if not is_replaced(old)]
             record = replace(

@@ -4,10 +4,10 @@ from bisect import bisect_left
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
-from uniformity_monitor._checkpoints.kept import Kept
+from uniformity_monitor._checkpoints.saved import SavedCheckpoint
 from uniformity_monitor._core.alert import Alert
 from uniformity_monitor._core.diagnosis import Diagnosis
-from uniformity_monitor._core.position import Resume, is_dated
+from uniformity_monitor._core.position import Resume, is_from_training
 from uniformity_monitor._record.start import Start
 from uniformity_monitor._record.training import Training
 from uniformity_monitor.report import Report
@@ -15,7 +15,7 @@ from uniformity_monitor.rules import Rule
 from uniformity_monitor.rules._episodes import open_alerts
 from uniformity_monitor.rules._history import History, Track
 from uniformity_monitor.rules._status import BLIND, UNVERIFIED
-from uniformity_monitor.rules._verdict import Grounds, grounds
+from uniformity_monitor.rules._verdict import VerdictInputs, verdict_inputs
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -43,7 +43,7 @@ class Record:
     start: Start = field(default_factory=Start)
 
     # No checkpoint holds the rest.
-    kept: Kept | None = None
+    saved: SavedCheckpoint | None = None
     """The healthy checkpoint on disk. A path is never taken from a file."""
     earlier_stop: str | None = None
     """The reason that `restarted` has cleared, until the resume is recorded."""
@@ -87,7 +87,7 @@ class Record:
     def last_report(self, keys: Iterable[str]) -> Report | None:
         """Return the latest report from training, for the first of these keys that has any."""
         reports = next((self.history[key] for key in keys if key in self.history), [])
-        return next((report for report in reversed(reports) if is_dated(report)), None)
+        return next((report for report in reversed(reports) if is_from_training(report)), None)
 
     def history_of(self, layer: str) -> History:
         """Return the layer's reports in the form that rules take."""
@@ -96,10 +96,10 @@ class Record:
     def open_alerts(self, rules: Iterable[Rule]) -> list[Alert]:
         return open_alerts(self._current_alerts(rules))
 
-    def grounds(self, rules: Iterable[Rule]) -> Grounds:
+    def verdict_inputs(self, rules: Iterable[Rule]) -> VerdictInputs:
         """Return what the run's verdict rests on."""
         layers = self.history if self.layers is None else self.layers
-        return grounds(self._current_alerts(rules), {k: self.history_of(k) for k in layers})
+        return verdict_inputs(self._current_alerts(rules), {k: self.history_of(k) for k in layers})
 
     def _current_alerts(self, rules: Iterable[Rule]) -> list[Alert]:
         """Leave out the alerts of layers and rules that a resumed run no longer has."""

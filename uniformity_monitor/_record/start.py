@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
-Standings = dict[int, int]
+SampleScores = dict[int, int]
 """By a sample's place, how well it is told from the others, in tenths of a natural logarithm."""
 
 
@@ -60,7 +60,7 @@ class Start:
     weights: Weights | None = None
     profiles: Mapping[str, Profile] = field(default_factory=dict)
     """By held-out set."""
-    standings: Mapping[str, Standings] = field(default_factory=dict)
+    standings: Mapping[str, SampleScores] = field(default_factory=dict)
     """By logged name."""
 
     def to_dict(self) -> dict[str, Any]:

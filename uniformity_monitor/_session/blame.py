@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from uniformity_monitor._core.errors import SetupError, UnsettledError
+from uniformity_monitor._core.errors import NeedsTraceError, SetupError
 from uniformity_monitor._embed.plan import Plan
 from uniformity_monitor._embed.runner import Runner
 from uniformity_monitor._locate.layers import is_a_word, named_layer
@@ -25,7 +25,7 @@ def is_users_mistake(
 ) -> bool:
     """Return whether an argument is shown to be wrong. `trace` is the traced step, if any."""
     settings = plan.settings
-    if not isinstance(error, UnsettledError):
+    if not isinstance(error, NeedsTraceError):
         return _is_about_a_given_argument(error, settings)
     # No route was found. That is the monitor's failure, unless an argument is shown to be wrong.
     modules = runner.modules

@@ -10,14 +10,14 @@ from typing import Any, Protocol
 import fsspec
 
 from uniformity_monitor._checkpoints import files
-from uniformity_monitor._checkpoints.kept import Kept, written_by
-from uniformity_monitor._core.console import Faults
+from uniformity_monitor._checkpoints.saved import SavedCheckpoint, written_by
+from uniformity_monitor._core.console import Console
 from uniformity_monitor._core.peers import Peers
 from uniformity_monitor._core.position import Position
 from uniformity_monitor._record.record import Record
 from uniformity_monitor._record.state import to_state
 from uniformity_monitor.report import Report
-from uniformity_monitor.rules._intact import is_near_the_best, with_its_qualities
+from uniformity_monitor.rules._intact import is_near_the_best, updated_best
 
 SAVING = "Saving the healthy checkpoint"
 
@@ -54,7 +54,7 @@ class Checkpointer:
     """Every rank makes the same calls, and rank 0 alone moves files."""
 
     def __init__(
-        self, store: CheckpointStore, peers: Peers, console: Faults, *, saves: bool
+        self, store: CheckpointStore, peers: Peers, console: Console, *, saves: bool
     ) -> None:
         """One that never `saves` can still find the checkpoint of the run that it resumes."""
         self.saves = saves
@@ -67,18 +67,18 @@ class Checkpointer:
     def is_due(self) -> bool:
         return self._due is not None
 
-    def find(self, record: Record, resumed_from: str | None) -> Kept | None:
+    def find(self, record: Record, resumed_from: str | None) -> SavedCheckpoint | None:
         """Return the checkpoint that a loaded record names, if it can be found.
 
         It is looked for in the store's folder, and beside the checkpoint that the user resumes.
         """
         if record.healthy_checkpoint is None:
-            return record.kept
+            return record.saved
         token = record.healthy_checkpoint[2]
 
-        def search(default: str) -> Kept | None:
-            if record.kept and record.kept.is_intact():
-                return record.kept
+        def search(default: str) -> SavedCheckpoint | None:
+            if record.saved and record.saved.is_intact():
+                return record.saved
             folders = [os.path.dirname(path) for path in (default, resumed_from) if path]
             name, baseline = os.path.basename(default), to_state(record)["baseline"]
             places = [os.path.join(folder, name) for folder in dict.fromkeys(folders)]
@@ -89,12 +89,12 @@ class Checkpointer:
         with self._console.contained("Finding the healthy checkpoint"):
             default = self._default_path()
             return self._peers.from_rank_zero(lambda: search(default))
-        return record.kept
+        return record.saved
 
     def schedule(self, at: Position | None, reports: Mapping[str, Report], record: Record) -> None:
         """Make a save due for the weights `at` a healthy check, or cancel it with None.
 
-        The weights are passed over if their reports are clearly below those of a kept checkpoint.
+        The weights are passed over if their reports are clearly below those of a saved checkpoint.
         """
         best = record.best_kept
         is_near = all(is_near_the_best(each, best.get(key, {})) for key, each in reports.items())
@@ -106,54 +106,54 @@ class Checkpointer:
         if due is None or due.step != step:
             return None
         self._token = self._peers.from_rank_zero(lambda: self._token)
-        own = {key: with_its_qualities(best.get(key, {}), r) for key, r in self._reports.items()}
+        own = {key: updated_best(best.get(key, {}), r) for key, r in self._reports.items()}
         checkpoint = due.epoch, due.step, self._token
         return replace(record, healthy_checkpoint=checkpoint, best_kept={**best, **own})
 
-    def write(self, record: Record) -> Kept:
+    def write(self, record: Record) -> SavedCheckpoint:
         """Write the checkpoint for a record that `claim` has returned."""
         assert record.healthy_checkpoint is not None
         default, stamped = self._default_path(), record.healthy_checkpoint
         draft = files.beside(default, f".{self._token}.partial")
 
-        def put_in_place() -> Kept:
-            kept = record.kept
-            if kept and files.is_version_of(default, kept.path) and kept.is_intact():
-                files.replace(draft, path := kept.path)
+        def put_in_place() -> SavedCheckpoint:
+            saved = record.saved
+            if saved and files.is_version_of(default, saved.path) and saved.is_intact():
+                files.replace(draft, path := saved.path)
             elif (path := self._store.move_to_new_name(draft, default)) != default:
                 self._console.say(f"This run's healthy checkpoint is {path}.")
             with suppress(OSError):
                 files.remove(_note_beside(path))
-            return Kept(path, *stamped, files.stamp_of(path), self._store.read_states)
+            return SavedCheckpoint(path, *stamped, files.stamp_of(path), self._store.read_states)
 
         try:
             with _kept_fresh(self._store.optimisers):
                 if name := self._store.write(draft, record):
-                    return Kept(name, *stamped, None, self._store.read_states)
+                    return SavedCheckpoint(name, *stamped, None, self._store.read_states)
             return self._peers.from_rank_zero(put_in_place)
         finally:
             if self._peers.rank == 0:
                 files.remove(draft)
 
-    def discard(self, kept: Kept) -> None:
+    def discard(self, saved: SavedCheckpoint) -> None:
         """Remove a checkpoint, but only one that this session has written."""
         with self._console.contained(SAVING):
-            if self._peers.rank == 0 and kept.token == self._token and kept.is_intact():
-                files.remove(kept.path)
+            if self._peers.rank == 0 and saved.token == self._token and saved.is_intact():
+                files.remove(saved.path)
 
-    def write_stop_reason(self, kept: Kept | None, stop_reason: str) -> None:
+    def write_stop_reason(self, saved: SavedCheckpoint | None, stop_reason: str) -> None:
         """Leave the reason for a resumed run, beside the checkpoint that is too old to hold it."""
         with self._console.contained(SAVING):
-            if self._peers.rank == 0 and kept and kept.is_intact():
-                with fsspec.open(_note_beside(kept.path), "wb") as file:
+            if self._peers.rank == 0 and saved and saved.is_intact():
+                with fsspec.open(_note_beside(saved.path), "wb") as file:
                     file.write(stop_reason.encode())
 
     def earlier_stop(self, record: Record, from_the_log: Callable[[], str | None]) -> str | None:
         """Return why the attempt that is being resumed was stopped, if it was."""
 
         def look() -> str | None:
-            if record.kept:
-                with suppress(OSError), fsspec.open(_note_beside(record.kept.path), "rb") as file:
+            if record.saved:
+                with suppress(OSError), fsspec.open(_note_beside(record.saved.path), "rb") as file:
                     return str(file.read().decode())
             return from_the_log()
 

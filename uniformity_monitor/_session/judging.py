@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 
-from uniformity_monitor._core.console import Faults
+from uniformity_monitor._core.console import Console
 from uniformity_monitor._core.position import Position
 from uniformity_monitor._embed.plan import FIRST, TRAINING_SUFFIX, Plan
 from uniformity_monitor._locate.description import why_unverified
@@ -16,7 +16,7 @@ from uniformity_monitor.rules._status import BLIND, UNVERIFIED, status_of
 
 
 def new_alerts(
-    record: Record, layers: Iterable[str], rules: Sequence[Rule], console: Faults
+    record: Record, layers: Iterable[str], rules: Sequence[Rule], console: Console
 ) -> list[Alert]:
     """What the latest report of each layer adds to the record's alerts."""
     alerts = []
@@ -32,7 +32,7 @@ def new_alerts(
 
 
 def still_critical(
-    record: Record, critical: Iterable[Alert], rules: Sequence[Rule], console: Faults
+    record: Record, critical: Iterable[Alert], rules: Sequence[Rule], console: Console
 ) -> list[Alert]:
     """These alerts as of the latest check. A resumed or deferred stop may find a run mending."""
     by_name, confirmed = {rule.name: rule for rule in rules}, []

@@ -7,7 +7,7 @@ from functools import partial
 
 import torch
 
-from uniformity_monitor._core.console import Faults
+from uniformity_monitor._core.console import Console
 from uniformity_monitor._core.devices import HOST, on_device
 from uniformity_monitor._core.errors import SetupError
 from uniformity_monitor._core.metric_table import LOST_STEPS, WEIGHT_SPIKE
@@ -15,8 +15,8 @@ from uniformity_monitor._core.peers import Peers
 from uniformity_monitor._core.position import Position
 from uniformity_monitor._data.loaders import CACHE_BYTES
 from uniformity_monitor._diagnose.probe import Probe
-from uniformity_monitor._diagnose.victims import PerSampleScores
-from uniformity_monitor._embed.intake import Captured
+from uniformity_monitor._diagnose.worst_affected import PerSampleScores
+from uniformity_monitor._embed.accumulator import LayerStatistics
 from uniformity_monitor._embed.passes import RunningStatistics
 from uniformity_monitor._embed.plan import FIRST, Plan
 from uniformity_monitor._embed.runner import Runner
@@ -68,7 +68,7 @@ def measure_check(
     results: Mapping[str, SetResult],
     plan: Plan,
     runner: Runner,
-    console: Faults,
+    console: Console,
     training_outputs: TrainingOutputs,
 ) -> CheckResult:
     """Return a check's reports, which have not been judged yet. Call on every rank."""
@@ -104,8 +104,8 @@ def _make_reports(
     results: Mapping[str, SetResult],
     plan: Plan,
     runner: Runner,
-    console: Faults,
-    training_outputs: Callable[[], Captured] = dict,
+    console: Console,
+    training_outputs: Callable[[], LayerStatistics] = dict,
 ) -> tuple[dict[str, Report], Embeddings]:
     """Merge all ranks' embeddings into reports. One rank's error is raised on all.
 
@@ -113,9 +113,9 @@ def _make_reports(
     """
     keys, peers, device = plan.keys, runner.peers, runner.device
 
-    def own() -> Captured:
+    def own() -> LayerStatistics:
         trained = {keys.of_training(name): each for name, each in training_outputs().items()}
-        captured: Captured = {}
+        captured: LayerStatistics = {}
         for set_key, result in results.items():
             if result.error and (set_key == FIRST or plan.settings.strict):
                 raise result.error
@@ -123,18 +123,18 @@ def _make_reports(
         target = device if peers.size == 1 else HOST
         return {key: each.to(target) for key, each in (captured | trained).items()}
 
-    def combine(by_rank: list[Captured]) -> tuple[dict[str, Report], Embeddings]:
+    def combine(by_rank: list[LayerStatistics]) -> tuple[dict[str, Report], Embeddings]:
         return _reports(peers.one_for_each_shard(by_rank), plan, device, console)
 
     with without_autograd(), on_device(device):
-        mine = peers.each(own)
+        mine = peers.run_on_all(own)
         if peers.size > 1:
             _require_room_to_gather(sum(each.nbytes for each in mine.values()), peers, device)
         return peers.combined(lambda: mine, combine)
 
 
 def measure_baseline(
-    plan: Plan, runner: Runner, sets: Sets, console: Faults, statistics: RunningStatistics | None
+    plan: Plan, runner: Runner, sets: Sets, console: Console, statistics: RunningStatistics | None
 ) -> tuple[dict[str, Report], Start]:
     """Return the reports of the untrained model, and what a diagnosis will compare with.
 
@@ -171,13 +171,13 @@ def with_training_losses(
     The rank with the most such batches speaks for all. Call on every rank.
     """
     lost = sum(not math.isfinite(batch.loss) for batch in batches) / max(len(batches), 1)
-    by_rank = peers.everyone(lambda: (with_batches(training, batches), lost))
+    by_rank = peers.all_gather(lambda: (with_batches(training, batches), lost))
     return max(by_rank, key=lambda each: (each[1], each[0].broke_on_an_input))
 
 
-def _count_skipped(first: SetResult, peers: Peers, console: Faults) -> int:
+def _count_skipped(first: SetResult, peers: Peers, console: Console) -> int:
     """Return how many batches all ranks skipped, and tell the user once. Call on every rank."""
-    by_shard = peers.one_for_each_shard(peers.everyone(lambda: (first.skipped, first.varies)))
+    by_shard = peers.one_for_each_shard(peers.all_gather(lambda: (first.skipped, first.varies)))
     skipped = sum(count for count, _ in by_shard)
     if any(varies for _, varies in by_shard):
         console.say_once(
@@ -193,7 +193,7 @@ def _count_skipped(first: SetResult, peers: Peers, console: Faults) -> int:
 
 
 def _reports(
-    by_shard: list[Captured], plan: Plan, device: torch.device, console: Faults
+    by_shard: list[LayerStatistics], plan: Plan, device: torch.device, console: Console
 ) -> tuple[dict[str, Report], Embeddings]:
     settings, keys, towers = plan.settings, plan.keys, plan.keys.towers
     stated = {k: each.similarity for name, each in plan.routed.items() for k in keys.of_layer(name)}
@@ -244,5 +244,5 @@ def _projected(merged: Statistics) -> Projected:
 
 def _require_room_to_gather(nbytes: int, peers: Peers, device: torch.device) -> None:
     """NCCL stages a gather on rank 0's device, and running out inside it would hang the others."""
-    needed = (peers.size + 1) * max(peers.everyone(lambda: nbytes))
+    needed = (peers.size + 1) * max(peers.all_gather(lambda: nbytes))
     peers.from_rank_zero(lambda: len(torch.empty(needed, dtype=torch.uint8, device=device)))

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 
-from uniformity_monitor._core.console import Faults
+from uniformity_monitor._core.console import Console
 from uniformity_monitor._core.errors import SetupError, without_frames
 from uniformity_monitor._core.position import RunLength
 from uniformity_monitor._embed.plan import FIRST, Plan
@@ -27,7 +27,7 @@ class Planner:
     there is a warning, and each check is lost until a new plan succeeds.
     """
 
-    def __init__(self, plan: Plan, runner: Runner, console: Faults) -> None:
+    def __init__(self, plan: Plan, runner: Runner, console: Console) -> None:
         self.plan = plan
         self.sets: Sets = {}
         self.may_raise = True
@@ -65,7 +65,7 @@ class Planner:
             plan = make_plan(self.plan, self._runner, self.sets, self._console)
             self._use(while_awaiting_a_step(plan, self._runner))
             self._raise_if(self.plan.fatal_error)
-            if not self.plan.unreached:
+            if not self.plan.unrouted:
                 self._announce()
                 self._prepare_device()
                 return True
@@ -134,7 +134,7 @@ class Planner:
             if plan.settings.strict or self._is_to_be_raised(error, trace):
                 raise
             # A layer without a route may still be read from the user's loop.
-            if not (plan.unreached and isinstance(error, type(plan.unreached))):
+            if not (plan.unrouted and isinstance(error, type(plan.unrouted))):
                 self._use(plan.failed(without_frames(error)))
             self._console.warn(
                 "Setting up",
@@ -148,7 +148,9 @@ class Planner:
             return False
         runner, first = self._runner, self.sets.get(FIRST)
         return any(
-            runner.peers.everyone(partial(is_users_mistake, error, self.plan, runner, first, trace))
+            runner.peers.all_gather(
+                partial(is_users_mistake, error, self.plan, runner, first, trace)
+            )
         )
 
     def _announce(self) -> None:

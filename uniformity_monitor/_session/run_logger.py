@@ -6,13 +6,13 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from uniformity_monitor._core.alert import Alert
-from uniformity_monitor._core.console import Faults
-from uniformity_monitor._core.position import Position, story_of
+from uniformity_monitor._core.console import Console
+from uniformity_monitor._core.position import Position, describe_resumes
 from uniformity_monitor._embed.plan import Keys
 from uniformity_monitor._embed.runner import Runner
 from uniformity_monitor._isolation.randomness import preserved_rng
 from uniformity_monitor._record.record import Record
-from uniformity_monitor._session import printed
+from uniformity_monitor._session import messages
 from uniformity_monitor._session.result import CheckResult
 from uniformity_monitor._sinks.base import Embeddings, Rewind, Update, scalars_of
 from uniformity_monitor._sinks.publisher import Publisher
@@ -20,7 +20,7 @@ from uniformity_monitor._sinks.registry import Sinks
 from uniformity_monitor._sinks.scenes import Scene
 from uniformity_monitor.report import Report
 from uniformity_monitor.rules import Rule
-from uniformity_monitor.rules._verdict import Grounds
+from uniformity_monitor.rules._verdict import VerdictInputs
 
 
 @dataclass(frozen=True)
@@ -38,7 +38,7 @@ class RunLogger:
     """Remembers how much of the record has been sent. Rank 0 alone writes."""
 
     def __init__(
-        self, sinks: Sinks, record: Record, runner: Runner, console: Faults, siblings: Siblings
+        self, sinks: Sinks, record: Record, runner: Runner, console: Console, siblings: Siblings
     ) -> None:
         self._is_main = runner.peers.rank == 0
         self._publisher = Publisher(sinks if self._is_main else Sinks(), console)
@@ -61,7 +61,7 @@ class RunLogger:
     def on_resume(self, record: Record, log_step: int) -> None:
         """Have the next update tell the sinks of the record's latest resume."""
         self._rewind = Rewind(record.resumes[-1], log_step, scalars_of(record.latest()))
-        self._console.say(story_of(record.resumes[-1:]))
+        self._console.say(describe_resumes(record.resumes[-1:]))
 
     def logged_stop(self) -> str | None:
         """Return the stop reason that the log ends on, from an earlier attempt."""
@@ -81,7 +81,7 @@ class RunLogger:
     def tell(self, alerts: Sequence[Alert], record: Record) -> None:
         """Print the alerts, and pass them to `on_alert`. The sinks get them with the next check."""
         for alert in alerts:
-            self._console.say(printed.as_printed(alert, record))
+            self._console.say(messages.as_printed(alert, record))
             if self._is_main and self._settings.on_alert:
                 with self._console.contained("on_alert"), preserved_rng(self._device):
                     self._settings.on_alert(alert)
@@ -96,7 +96,7 @@ class RunLogger:
             return
         settings = None if self._sent_settings else self._settings.as_json()
         for key, report in reports.items() if settings else ():
-            self._console.say_once("small groups", printed.small_groups(key, report))
+            self._console.say_once("small groups", messages.small_groups(key, report))
         self._sent_settings, self._embeddings = True, result.embeddings
         self._write(record, at, reports=reports, scalars=result.scalars, settings=settings)
         self.tell(result.alerts, record)
@@ -113,19 +113,19 @@ class RunLogger:
         self._publisher.close()
         with self._console.contained("Publishing"):
             if self._last_check and self._siblings.prints_verdict:
-                self._console.say(printed.conclusion(self._scene(record), keys, self._last_check))
+                self._console.say(messages.conclusion(self._scene(record), keys, self._last_check))
         if self._lost_checks:
             self._console.say(f"{self._lost_checks} of {self._checks} checks were lost to faults.")
         self._last_check, self._checks, self._lost_checks = None, 0, 0
 
-    def _scene(self, record: Record, own: Grounds | None = None) -> Scene:
+    def _scene(self, record: Record, own: VerdictInputs | None = None) -> Scene:
         """Return the run as pictures and the verdict show it, with the other monitors' alerts."""
-        others, own = self._siblings.others(), own or record.grounds(self._settings.rules)
+        others, own = self._siblings.others(), own or record.verdict_inputs(self._settings.rules)
         stopped = next((r for r in (record, *(r for r, _ in others)) if r.stop_reason), record)
         return Scene(
             record.history,
             record.baseline,
-            sum((other.grounds(rules) for other, rules in others), own),
+            sum((other.verdict_inputs(rules) for other, rules in others), own),
             stopped.stop_reason,
             record.resumes,
             stopped.ran_to_end,
@@ -145,7 +145,7 @@ class RunLogger:
         self.skip(record)
         with self._console.contained("Publishing"):
             update = self._update(record, at.log_step, **news)
-            self._send(update, self._scene(record, update.grounds))
+            self._send(update, self._scene(record, update.verdict_inputs))
 
     def _earlier_part(self, record: Record, new_reports: Container[str]) -> Record:
         """Return what was recorded before this session's first check."""
@@ -161,8 +161,10 @@ class RunLogger:
         )
 
     def _update(self, record: Record, step: int, **news: Any) -> Update:
-        own, story = record.grounds(self._settings.rules), story_of(record.resumes)
-        return Update(step=step, layers=record.layers or (), grounds=own, story=story, **news)
+        own, story = record.verdict_inputs(self._settings.rules), describe_resumes(record.resumes)
+        return Update(
+            step=step, layers=record.layers or (), verdict_inputs=own, story=story, **news
+        )
 
     def _send(self, update: Update, scene: Scene) -> None:
         with self._console.contained("Publishing"), preserved_rng(self._device):

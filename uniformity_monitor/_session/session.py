@@ -30,13 +30,13 @@ import torch
 from torch import nn
 
 from uniformity_monitor._core.alert import Alert
-from uniformity_monitor._core.console import Faults
+from uniformity_monitor._core.console import Console
 from uniformity_monitor._core.position import Position, Resume, RunLength
 from uniformity_monitor._core.private_names import warn_of_missing
 from uniformity_monitor._diagnose.diagnoser import NOTING, Diagnoser
 from uniformity_monitor._embed.plan import FIRST, Plan
 from uniformity_monitor._embed.runner import Runner
-from uniformity_monitor._embed.step_routes import StepRoutes
+from uniformity_monitor._embed.traced import TracedStep
 from uniformity_monitor._isolation.isolated import has_lazy_tensors
 from uniformity_monitor._isolation.randomness import preserved_rng
 from uniformity_monitor._locate.description import cautions
@@ -46,8 +46,10 @@ from uniformity_monitor._locate.trace import Trace
 from uniformity_monitor._locate.tracer import Tracer, TraceResult
 from uniformity_monitor._record.record import Record
 from uniformity_monitor._record.training import with_settings
-from uniformity_monitor._session import judging, printed
+from uniformity_monitor._session import judging, messages
 from uniformity_monitor._session.checkpointer import SAVING, Checkpointer, CheckpointStore
+from uniformity_monitor._session.learning_rates import LearningRates
+from uniformity_monitor._session.lr_limit import LearningRateLimit, limit_learning_rate
 from uniformity_monitor._session.measuring import (
     embed_sets,
     measure_baseline,
@@ -57,8 +59,6 @@ from uniformity_monitor._session.measuring import (
     with_training_losses,
 )
 from uniformity_monitor._session.planner import Planner
-from uniformity_monitor._session.rate_limit import RateLimit, limit_learning_rate
-from uniformity_monitor._session.rates import Rates
 from uniformity_monitor._session.result import CheckResult
 from uniformity_monitor._session.run_logger import RunLogger, Siblings
 from uniformity_monitor._session.stopper import Stop, Stopper
@@ -106,21 +106,21 @@ class Session:
         sinks: Sinks,
         keeps_healthy: bool = False,
         siblings: Siblings | None = None,
-        evaluates_with: StepRoutes | None = None,
+        evaluates_with: TracedStep | None = None,
     ) -> None:
         """For an evaluation outside training, `evaluates_with` holds what an earlier fit traced."""
         siblings, trains = siblings or Siblings(), evaluates_with is None
-        self.console = console = Faults(strict=settings.strict, prints=runtime.peers.rank == 0)
+        self.console = console = Console(strict=settings.strict, prints=runtime.peers.rank == 0)
         self.phase = Phase.WAITING if trains else Phase.WATCHING
         self.last_check: CheckResult | None = None
-        self.rate_limit: RateLimit | None = None
+        self.rate_limit: LearningRateLimit | None = None
         self._record, self._settings, self._runtime = record, settings, runtime
         self._peers, self._runner = runtime.peers, Runner.of(model, settings, runtime)
         plan = Plan(
             settings=settings,
             suffix=siblings.suffix,
             matryoshka_width=runtime.matryoshka_width,
-            traced=evaluates_with or StepRoutes(),
+            traced=evaluates_with or TracedStep(),
         )
         self._planner = Planner(plan, self._runner, console)
         self._diagnoser = Diagnoser(self._runner, console)
@@ -170,12 +170,12 @@ class Session:
     def on_resume(
         self,
         at: Position,
-        rates: Rates | None = None,
+        rates: LearningRates | None = None,
         resume_lr: float | None = None,
         resumed_from: str | None = None,
     ) -> None:
         """Record that the run goes on from its last check, or else from `at`."""
-        record = replace(self._record, kept=self._checkpointer.find(self._record, resumed_from))
+        record = replace(self._record, saved=self._checkpointer.find(self._record, resumed_from))
         with self.console.contained("Applying resume_lr="), preserved_rng(self._runtime.device):
             if rates:
                 step = at.step or 0
@@ -188,14 +188,14 @@ class Session:
 
     def load(self, record: Record) -> None:
         """Resume from a record after training has begun. Its stop stands until a check succeeds."""
-        first = None if self.last_check else self._record.kept
+        first = None if self.last_check else self._record.saved
         self._record, self._was_loaded = replace(record, verified=self._record.verified), True
         self._baseline = _Baseline.NONE
         self._logger.skip(record)
         last = record.last_report(self.logged_keys)
         self.on_resume(Position(0, 0, (last and (last.step or last.epoch)) or 0))
-        kept = self._record.kept
-        if first and (kept is None or kept.path != first.path):
+        saved = self._record.saved
+        if first and (saved is None or saved.path != first.path):
             # It holds the weights that the monitor was built with, which are not this run's.
             self._checkpointer.discard(first)
 
@@ -209,7 +209,7 @@ class Session:
     ) -> None:
         """Set `plan_now` to take a baseline at once, by routes from names, and not in the step."""
         model, length = self._runner.model, length or RunLength()
-        self.console.say(printed.too_few_checks(length.checks, self._settings))
+        self.console.say(messages.too_few_checks(length.checks, self._settings))
         self._planner.expect(length)
         self.phase, self._position = Phase.TRACING if self._planner.sets else Phase.WATCHING, at
         if at.step or self._record.history or not takes_baseline:
@@ -221,7 +221,7 @@ class Session:
             if self._baseline is _Baseline.WANTED:
                 self._checkpointer.schedule(at, {}, self._record)
                 self.save_if_healthy(0)
-            if self.phase is Phase.TRACING and not self._runtime.observable:
+            if self.phase is Phase.TRACING and not self._runtime.is_traceable:
                 self._settle(None)
         if plan_now:
             self._guess()
@@ -241,7 +241,7 @@ class Session:
         """
         self._note_optimisers(optimisers, at)
         self._next_check = next_check
-        if self.phase is Phase.TRACING and self._runtime.observable:
+        if self.phase is Phase.TRACING and self._runtime.is_traceable:
             self._stop_tracing()
             on_backward = None if reports_backward else self.on_backward
             self._tracer = Tracer(self._runner.model, batch, on_backward)
@@ -317,7 +317,7 @@ class Session:
         plan, first = self.plan, self._planner.sets.get(FIRST)
         if plan.error or first is None:
             return plan.error is not None
-        awaits_a_step = self.phase is Phase.TRACING and plan.unreached and not first.is_passive
+        awaits_a_step = self.phase is Phase.TRACING and plan.unrouted and not first.is_passive
         return not awaits_a_step and first.is_ready()
 
     def check(
@@ -362,7 +362,7 @@ class Session:
                 # A framework asks for the monitor's state as it writes the checkpoint.
                 self._record = claimed
                 try:
-                    self._record = replace(claimed, kept=self._checkpointer.write(self.record))
+                    self._record = replace(claimed, saved=self._checkpointer.write(self.record))
                 except Exception:
                     self._record = before
                     raise
@@ -438,11 +438,11 @@ class Session:
             baseline, start = measure_baseline(plan, runner, sets, self.console, statistics)
             self._record = replace(self._record, baseline=baseline, start=start)
             self._baseline = _Baseline.TAKEN if baseline else _Baseline.WANTED
-        kept = self._record.kept
+        saved = self._record.saved
         # The first weights are saved before they can be measured, and may turn out to be bad.
-        if kept and kept.step == 0 and not all(map(is_usable, self._record.baseline.values())):
-            self._record = replace(self._record, kept=None, healthy_checkpoint=None)
-            self._checkpointer.discard(kept)
+        if saved and saved.step == 0 and not all(map(is_usable, self._record.baseline.values())):
+            self._record = replace(self._record, saved=None, healthy_checkpoint=None)
+            self._checkpointer.discard(saved)
 
     def _publish_baseline(self) -> None:
         if self._baseline is _Baseline.TAKEN:
@@ -537,4 +537,4 @@ class Session:
             ran_to_end=stop.ran_to_end,
         )
         self._logger.write_stop(self.record, at)
-        self._checkpointer.write_stop_reason(self._record.kept, stop.reason)
+        self._checkpointer.write_stop_reason(self._record.saved, stop.reason)

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
 from uniformity_monitor._core.alert import Alert
-from uniformity_monitor._core.console import Faults
+from uniformity_monitor._core.console import Console
 from uniformity_monitor._core.diagnosis import Diagnosis
 from uniformity_monitor._core.position import Position
 from uniformity_monitor._diagnose.diagnoser import Diagnoser
@@ -17,8 +17,8 @@ from uniformity_monitor._embed.plan import Plan
 from uniformity_monitor._embed.runner import Runner
 from uniformity_monitor._isolation.isolated import running_statistics
 from uniformity_monitor._record.record import Record
-from uniformity_monitor._session import judging, printed
-from uniformity_monitor._session.printed import WayBack
+from uniformity_monitor._session import judging, messages
+from uniformity_monitor._session.messages import ResumeCommand
 from uniformity_monitor._sets.eval_set import Sets
 from uniformity_monitor._torch._compat import is_ordinary, largest_of_each
 from uniformity_monitor._torch.sharding import local_shard
@@ -39,10 +39,10 @@ class Stop:
 
 class Stopper:
     def __init__(
-        self, runner: Runner, diagnoser: Diagnoser, console: Faults, way_back: WayBack
+        self, runner: Runner, diagnoser: Diagnoser, console: Console, resume_command: ResumeCommand
     ) -> None:
         self._runner, self._diagnoser = runner, diagnoser
-        self._console, self._way_back = console, way_back
+        self._console, self._resume_command = console, resume_command
         self._first_weights: dict[str, Tensor] = {}
         self._confirmed: list[Alert] | None = None
 
@@ -69,7 +69,7 @@ class Stopper:
         if not _is_about(record.diagnosis, first := self._confirmed[0]):
             record = replace(record, diagnosis=self._diagnoser.diagnose(first, plan, sets, record))
         # Only rank 0 may see the healthy checkpoint, which the reason names.
-        why = partial(printed.why_it_stops, record, self._confirmed, ongoing, self._way_back)
+        why = partial(messages.why_it_stops, record, self._confirmed, ongoing, self._resume_command)
         return Stop(peers.from_rank_zero(why), record.diagnosis)
 
     def at_the_end(self, record: Record, plan: Plan, at: Position) -> Stop | None:
@@ -84,13 +84,13 @@ class Stopper:
             return sorted(now - _non_finite(self._first_weights))
 
         with self._console.contained(_READING_THE_WEIGHTS):
-            by_rank = runner.peers.everyone(look) if runner.runtime.is_sharded else [look()]
+            by_rank = runner.peers.all_gather(look) if runner.runtime.is_sharded else [look()]
             broken = max(by_rank, key=len)
         if not broken:
             return None
         found = f"{len(broken)} of the model's tensors, such as {broken[0]}, hold NaN or infinity."
         alerts = _non_finite_alerts(record, plan.keys.judged, found, at)
-        reason = printed.why_it_ended(record, found, at, self._way_back)
+        reason = messages.why_it_ended(record, found, at, self._resume_command)
         return Stop(reason, record.diagnosis, alerts, ran_to_end=True)
 
 

@@ -8,8 +8,8 @@ from typing import Any
 from uniformity_monitor._core.errors import without_frames
 from uniformity_monitor._core.peers import Peers
 from uniformity_monitor._data.batch import Batch, Reader
+from uniformity_monitor._embed.accumulator import LayerStatistics
 from uniformity_monitor._embed.embedder import Embedder
-from uniformity_monitor._embed.intake import Captured
 from uniformity_monitor._embed.passes import OnBatch, RunningStatistics, run_pass
 from uniformity_monitor._embed.plan import FIRST, Plan
 from uniformity_monitor._torch.runtime import Runtime
@@ -19,7 +19,7 @@ from uniformity_monitor._torch.runtime import Runtime
 class SetResult:
     """What one set gave for a check, on this rank."""
 
-    statistics: Captured = field(default_factory=dict)
+    statistics: LayerStatistics = field(default_factory=dict)
     skipped: int = 0
     """The number of batches that could not be used."""
     varies: bool = False
@@ -137,7 +137,7 @@ class EvalSet(ABC):
         """Return whether the user's own loop has run every layer. Call on every rank."""
         return False
 
-    def _result_of_pass(self, captured: Captured, skipped: int) -> SetResult:
+    def _result_of_pass(self, captured: LayerStatistics, skipped: int) -> SetResult:
         return SetResult(captured, skipped)
 
     # Events

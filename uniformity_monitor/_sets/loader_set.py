@@ -14,7 +14,7 @@ from uniformity_monitor._core.errors import SetupError
 from uniformity_monitor._data import loaders
 from uniformity_monitor._data.batch import Batch, Reader, is_empty
 from uniformity_monitor._data.views import main_tensor
-from uniformity_monitor._embed.intake import Captured
+from uniformity_monitor._embed.accumulator import LayerStatistics
 from uniformity_monitor._isolation.copies import SharedIteratorError
 from uniformity_monitor._isolation.randomness import seed
 from uniformity_monitor._isolation.writes import unguarded
@@ -92,7 +92,7 @@ class LoaderSet(EvalSet):
                 return 0, ""
             return first.rows, loaders.fingerprint(first.views[0]) if peers.size > 1 else ""
 
-        peeks = peers.everyone(peek)
+        peeks = peers.all_gather(peek)
         if not any(rows for rows, _ in peeks) or self._total == 1:
             raise SetupError(
                 f"{self.label} is empty, or has a single sample. Set held_out= to a DataLoader, "
@@ -102,7 +102,7 @@ class LoaderSet(EvalSet):
             )
         self._is_on_every_rank = all(rows for rows, _ in peeks)
         self._splits_itself = self._chosen is None and len(set(peeks)) > 1
-        peers.each(lambda: self._sample_if_sorted(first))
+        peers.run_on_all(lambda: self._sample_if_sorted(first))
         return first
 
     def first_raw_batch(self, most_rows: int | None) -> Any:
@@ -129,7 +129,7 @@ class LoaderSet(EvalSet):
         super().close()
         self._index_reader.close()
 
-    def _result_of_pass(self, captured: Captured, skipped: int) -> SetResult:
+    def _result_of_pass(self, captured: LayerStatistics, skipped: int) -> SetResult:
         return SetResult(captured, self._skipped + skipped, self._varies)
 
     def _indices(self, most_rows: int | None) -> Indices:

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from uniformity_monitor._data.recent import RecentItems
-from uniformity_monitor._embed.intake import Captured
+from uniformity_monitor._embed.accumulator import LayerStatistics
 from uniformity_monitor._embed.layer import Layer
 from uniformity_monitor._embed.listener import LayerListener
 from uniformity_monitor._embed.outputs import to_rows
@@ -44,16 +44,16 @@ class TrainingOutputs:
         if is_far and next_check and not next_check.may_come_early:
             return
         self._trains = {each.layer.name: each.trains for each in located}
-        layers = [each.layer.untraced() for each in located if each.can_be_tapped]
+        layers = [each.layer.untraced() for each in located if each.can_be_hooked]
         self._listener.listen(self._runner.modules, layers, 1 if next_check else math.inf)
 
     def remove_hooks(self) -> None:
         self._listener.pause()
 
-    def take(self, names: Sequence[str]) -> Captured:
+    def take(self, names: Sequence[str]) -> LayerStatistics:
         """What training gave since the last check, which may be nothing."""
         new_rows, self._new_rows = self._new_rows, defaultdict(int)
-        self._listener.raise_any_fault()
+        self._listener.raise_any_error()
         captured = {name: Statistics(self._runner.peers.rank) for name in names}
         for name in (name for name in names if new_rows[name]):
             count = min(max(new_rows[name], self._fewest), self._budget)

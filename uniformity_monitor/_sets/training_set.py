@@ -76,7 +76,7 @@ class TrainingSet(EvalSet):
         return to_device(self._first, self._runtime.device)
 
     def first_batch(self, most_rows: int | None) -> Batch:
-        batch = self._peers.each(lambda: self.reader(self.first_raw_batch(most_rows)))
+        batch = self._peers.run_on_all(lambda: self.reader(self.first_raw_batch(most_rows)))
         self._batch_size = max(batch.rows, 1)
         return batch
 

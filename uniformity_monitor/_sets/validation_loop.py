@@ -9,8 +9,8 @@ from torch import Tensor
 
 from uniformity_monitor._core.errors import SetupError
 from uniformity_monitor._data.batch import Batch, Reader, is_empty
+from uniformity_monitor._embed.accumulator import Accumulator, Outputs
 from uniformity_monitor._embed.embedder import Embedded, Embedder, Unpooled, tokens_of
-from uniformity_monitor._embed.intake import Intake, Outputs
 from uniformity_monitor._embed.layer import Layer
 from uniformity_monitor._embed.listener import LayerListener
 from uniformity_monitor._embed.outputs import RowCountError, to_rows
@@ -39,7 +39,7 @@ class ValidationLoop:
         }
         """The places where the model pools tokens into a layer, under names of their own."""
         self._listener = LayerListener(self._on_output)
-        self._intake = Intake(embedder, (layer.name for layer in layers))
+        self._accumulator = Accumulator(embedder, (layer.name for layer in layers))
         self._skipped = 0
         self._batch: Batch | None = None
         self._kept_rows: Embedded = {}
@@ -66,7 +66,7 @@ class ValidationLoop:
             return True
         if self._is_wanted(batch):
             try:
-                self._listener.raise_any_fault()
+                self._listener.raise_any_error()
             except (RowCountError, SetupError):
                 # Many models drop the batch axis of a single row.
                 self._skipped += batch.rows == 1
@@ -77,7 +77,7 @@ class ValidationLoop:
                 return False
             unpooled = [each for own in self._unpooled.values() for each in own]
             with without_autograd():
-                self._intake.add(batch, Outputs(self._kept_rows), unpooled)
+                self._accumulator.add(batch, Outputs(self._kept_rows), unpooled)
         self.seen += batch.rows
         return True
 
@@ -98,7 +98,7 @@ class ValidationLoop:
 
     def result(self) -> SetResult:
         with without_autograd():
-            return SetResult(self._intake.result(), self._skipped)
+            return SetResult(self._accumulator.result(), self._skipped)
 
     def remove_hooks(self) -> None:
         self._listener.pause()

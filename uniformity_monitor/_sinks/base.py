@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Protocol
 from uniformity_monitor._core.diagnosis import Diagnosis
 from uniformity_monitor._core.position import Resume
 from uniformity_monitor.report import Alert, Report
-from uniformity_monitor.rules._verdict import Grounds
+from uniformity_monitor.rules._verdict import VerdictInputs
 
 if TYPE_CHECKING:
     import numpy as np
@@ -52,7 +52,7 @@ class Update:
     baseline: Mapping[str, Report] = field(default_factory=dict)
     """Set in an update of its own, at step 0."""
     new_alerts: Sequence[Alert] = ()
-    grounds: Grounds = field(default_factory=Grounds)
+    verdict_inputs: VerdictInputs = field(default_factory=VerdictInputs)
     """The grounds of the monitor's verdict, including the new alerts."""
     diagnosis: Diagnosis | None = None
     """Set when a new diagnosis has been made."""

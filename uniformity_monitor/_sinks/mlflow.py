@@ -86,7 +86,7 @@ class MLflowSink:
 
     def _write_tags(self, update: Update) -> None:
         tags = own_tags(update, self._prefix, self._stop_reason)
-        verdict = update.grounds.verdict(self._stop_reason)
+        verdict = update.verdict_inputs.verdict(self._stop_reason)
         if (tags, verdict) == self._sent_tags and not update.rewind:
             return
         # Another monitor may write between this one's read and its write, so read again.
@@ -162,7 +162,7 @@ class MLflowSink:
     def _write_texts(self, update: Update, monitor: str) -> None:
         texts = {
             f"alerts/{monitor}.txt": alert_log(
-                update.grounds.alerts, self._stop_reason, update.story
+                update.verdict_inputs.alerts, self._stop_reason, update.story
             )
         }
         if self._settings is not None:
@@ -195,7 +195,9 @@ class MLflowSink:
 
 def _scalars(update: Update) -> dict[str, float]:
     """Compute the scalars from the reports, since an update has none if a framework logs them."""
-    collapsed = {a.layer for a in open_alerts(update.grounds.alerts) if a.severity == "critical"}
+    collapsed = {
+        a.layer for a in open_alerts(update.verdict_inputs.alerts) if a.severity == "critical"
+    }
     return scalars_of(update.reports, collapsed)
 
 

@@ -13,7 +13,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from uniformity_monitor._core.console import Faults
+from uniformity_monitor._core.console import Console
 from uniformity_monitor._record.record import Record
 from uniformity_monitor._sinks.base import Sink, Update
 from uniformity_monitor._sinks.jsonl import JsonlSink
@@ -89,8 +89,8 @@ _CLOSING_SECONDS = 20.0
 class Publisher:
     """Draws on one thread and writes to each sink on another, so a dead sink delays no other."""
 
-    def __init__(self, sinks: Sinks, faults: Faults) -> None:
-        self._faults = faults
+    def __init__(self, sinks: Sinks, console: Console) -> None:
+        self._console = console
         self._log = JsonlSink(sinks.log, sinks.hyperparameters) if sinks.log else None
         self._take_scalars = sinks.take_scalars
         self._failures: deque[tuple[str, Exception]] = deque(maxlen=16)
@@ -108,7 +108,7 @@ class Publisher:
     def begin_with(self, earlier: Record) -> None:
         """Pass the log what was recorded before this run's first check."""
         if self._log:
-            with self._faults.contained(_WRITING_THE_LOG):
+            with self._console.contained(_WRITING_THE_LOG):
                 self._log.begin_with(earlier)
 
     def logged_stop(self) -> str | None:
@@ -117,7 +117,7 @@ class Publisher:
     def publish(self, update: Update, scene: Scene) -> None:
         if self._log:
             # The log is written at once, so that a crash loses nothing.
-            with self._faults.contained(_WRITING_THE_LOG):
+            with self._console.contained(_WRITING_THE_LOG):
                 self._log.write(update)
         if not self._sinks:
             return
@@ -159,7 +159,7 @@ class Publisher:
                     worker.skip_to_last(2)
             if worker.backlog:
                 worker.skip_to_last(0)
-                self._faults.report(worker.name, TimeoutError("it has stopped answering"))
+                self._console.report(worker.name, TimeoutError("it has stopped answering"))
         self._report_failures()
 
     def _workers(self) -> list[Worker]:
@@ -167,7 +167,7 @@ class Publisher:
 
     def _report_failures(self) -> None:
         while self._failures:
-            self._faults.report(*self._failures.popleft())
+            self._console.report(*self._failures.popleft())
 
     def _is_overview_due(self, update: Update, scene: Scene) -> bool:
         if not scene.history:

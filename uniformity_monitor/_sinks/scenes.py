@@ -4,12 +4,17 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 from uniformity_monitor._core.metric_table import is_joint
-from uniformity_monitor._core.position import Resume, is_dated, story_of
+from uniformity_monitor._core.position import Resume, describe_resumes, is_from_training
 from uniformity_monitor._sinks.base import Update
 from uniformity_monitor._sinks.painter import Job
 from uniformity_monitor.report import Alert, Report
 from uniformity_monitor.rules._snapshot import snapshot_alerts
-from uniformity_monitor.rules._verdict import Grounds, RunVerdict, of_the_fit, run_verdict
+from uniformity_monitor.rules._verdict import (
+    RunVerdict,
+    VerdictInputs,
+    run_verdict,
+    training_reports,
+)
 
 _SPECTRA, _CHECKS = 11, 200
 _FULLY_DRAWN = 6
@@ -22,7 +27,7 @@ class Scene:
 
     history: Mapping[str, Sequence[Report]] = field(default_factory=dict)
     baseline: Mapping[str, Report] = field(default_factory=dict)
-    grounds: Grounds = field(default_factory=Grounds)
+    verdict_inputs: VerdictInputs = field(default_factory=VerdictInputs)
     stop_reason: str | None = None
     resumes: Sequence[Resume] = ()
     ran_to_end: bool = False
@@ -30,7 +35,7 @@ class Scene:
 
     @property
     def verdict(self) -> RunVerdict:
-        return self.grounds.verdict(self.stop_reason, ran_to_end=self.ran_to_end)
+        return self.verdict_inputs.verdict(self.stop_reason, ran_to_end=self.ran_to_end)
 
 
 def jobs_for(update: Update, scene: Scene, *, overview: bool) -> dict[str, Job]:
@@ -42,12 +47,14 @@ def jobs_for(update: Update, scene: Scene, *, overview: bool) -> dict[str, Job]:
         jobs[f"{found.layer}/diagnosis"] = "diagnosis_figure", (found,), {}
     for place, layer in enumerate(layer for layer in update.layers if scene.history.get(layer)):
         reports = scene.history[layer]
-        if update.evaluation and is_dated(of_the_fit(reports)[-1]):
+        if update.evaluation and is_from_training(training_reports(reports)[-1]):
             apart = {f"{layer}/evaluation": _evaluation_job(layer, reports[-1:], scene)}
             jobs |= apart if layer in update.reports else {}
         elif overview:
-            jobs |= _layer_jobs(layer, of_the_fit(reports), scene, spectrum=layer in update.reports)
-            alerted = any(alert.layer == layer for alert in scene.grounds.alerts)
+            jobs |= _layer_jobs(
+                layer, training_reports(reports), scene, spectrum=layer in update.reports
+            )
+            alerted = any(alert.layer == layer for alert in scene.verdict_inputs.alerts)
             if place >= _FULLY_DRAWN and len(reports) > 1 and not alerted:
                 for kind in ("spectrum_history", "path"):
                     jobs.pop(f"{layer}/{kind}", None)
@@ -66,10 +73,10 @@ def jobs_for(update: Update, scene: Scene, *, overview: bool) -> dict[str, Job]:
 def _layer_jobs(
     layer: str, reports: Sequence[Report], scene: Scene, *, spectrum: bool, caption: str = ""
 ) -> dict[str, Job]:
-    own = [alert for alert in scene.grounds.alerts if alert.layer == layer]
+    own = [alert for alert in scene.verdict_inputs.alerts if alert.layer == layer]
     reports = _subsample(reports, _CHECKS, own)
     card = layer, reports, own, scene.verdict, scene.baseline.get(layer)
-    options = {"caption": caption, "story": story_of(scene.resumes)}
+    options = {"caption": caption, "story": describe_resumes(scene.resumes)}
     jobs: dict[str, Job] = {"summary": ("summary_figure", card, options)}
     if not is_joint(reports[-1]):
         jobs["spectrum_history"] = "heatmap_figure", (layer, reports, own), {}
@@ -89,9 +96,9 @@ def _evaluation_job(layer: str, reports: Sequence[Report], scene: Scene) -> Job:
 
 def _subsample(reports: Sequence[Report], most: int, alerts: Sequence[Alert] = ()) -> list[Report]:
     """Return about `most` evenly spaced reports, and those at which the alerts were raised."""
-    if len(reports) <= most or not is_dated(reports[-1]):
+    if len(reports) <= most or not is_from_training(reports[-1]):
         return list(reports)
     chosen = {round(index * (len(reports) - 1) / (most - 1)) for index in range(most)}
     if marked := {(alert.epoch, alert.step) for alert in alerts}:
         chosen |= {i for i, report in enumerate(reports) if (report.epoch, report.step) in marked}
-    return of_the_fit(reports[index] for index in sorted(chosen))
+    return training_reports(reports[index] for index in sorted(chosen))

@@ -4,10 +4,10 @@ import re
 import textwrap
 from collections.abc import Mapping, Sequence
 
-from uniformity_monitor._core.position import is_dated, moment
+from uniformity_monitor._core.position import is_from_training, moment
 from uniformity_monitor._sinks.base import Update
 from uniformity_monitor._sinks.names import safe_name
-from uniformity_monitor._text.tables import status_alone
+from uniformity_monitor._text.tables import snapshot_status
 from uniformity_monitor.report import Alert
 from uniformity_monitor.rules._status import status_of
 from uniformity_monitor.rules._verdict import RunVerdict, worst
@@ -38,19 +38,19 @@ def alert_log(alerts: Sequence[Alert], stop_reason: str | None, story: str) -> s
 
 
 def headline(alert: Alert) -> str:
-    when = moment(alert.epoch, alert.step) if is_dated(alert) else "an evaluation"
+    when = moment(alert.epoch, alert.step) if is_from_training(alert) else "an evaluation"
     return f"{alert.rule} in {alert.layer} at {when}"
 
 
 def own_tags(update: Update, prefix: str, stop_reason: str | None) -> dict[str, str]:
     """Return the tags that follow from this monitor alone."""
     tags: dict[str, str] = {
-        _LAYER_STATUS + safe_name(prefix + layer): update.grounds.status_of(layer)
+        _LAYER_STATUS + safe_name(prefix + layer): update.verdict_inputs.status_of(layer)
         for layer in update.layers
     }
     for layer, report in update.reports.items() if update.evaluation else ():
-        tags[_EVALUATION + safe_name(prefix + layer)] = status_alone(report)
-    alerts = update.grounds.alerts
+        tags[_EVALUATION + safe_name(prefix + layer)] = snapshot_status(report)
+    alerts = update.verdict_inputs.alerts
     first = next((a for a in alerts if status_of(a) in ("warning", "collapsed")), None)
     if first:
         tags[_FIRST_ALERT] = headline(first)

@@ -153,7 +153,7 @@ def _texts(update: Update) -> dict[str, str]:
     if update.stop_reason:
         paragraphs[_STOP_REASON] = [_code_span(update.stop_reason)]
     if update.story and not update.evaluation and (update.rewind or update.is_last):
-        verdict = "Stopped again." if update.stopped else f"Now: {update.grounds.verdict()}"
+        verdict = "Stopped again." if update.stopped else f"Now: {update.verdict_inputs.verdict()}"
         paragraphs["uniformity_monitor/story"] = [_code_span(f"{update.story} {verdict}")]
     if update.settings is not None and update.layers:
         settings = json.dumps(dict(update.settings), ensure_ascii=False)

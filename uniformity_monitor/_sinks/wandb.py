@@ -5,7 +5,7 @@ from collections import deque
 from contextlib import ExitStack
 from typing import Any
 
-from uniformity_monitor._core.console import Faults
+from uniformity_monitor._core.console import Console
 from uniformity_monitor._core.errors import SetupError
 from uniformity_monitor._core.extras import require_extra
 from uniformity_monitor._sinks.base import Update
@@ -65,7 +65,7 @@ class WandbSink:
         summary, tags = self._run.summary, own_tags(update, self._prefix, self._stop_reason)
         monitor = safe_name(self._prefix + "-".join(update.layers))
         tags[f"uniformity_monitor.alerts.{monitor}"] = alert_log(
-            update.grounds.alerts, self._stop_reason, update.story
+            update.verdict_inputs.alerts, self._stop_reason, update.story
         )
         if update.settings is not None:
             summary[f"uniformity_monitor.settings.{monitor}"] = json.dumps(dict(update.settings))
@@ -136,7 +136,7 @@ def from_argument(run: Any, resources: ExitStack) -> WandbSink:
 
 
 def _flush(sink: WandbSink) -> None:
-    with Faults(strict=False).contained("Writing the last rows to Weights & Biases"):
+    with Console(strict=False).contained("Writing the last rows to Weights & Biases"):
         sink.flush()
 
 

@@ -7,7 +7,7 @@ from html import escape
 
 from uniformity_monitor._core.alert import Alert
 from uniformity_monitor._core.measurement import Measurement
-from uniformity_monitor._core.position import is_dated, moment
+from uniformity_monitor._core.position import is_from_training, moment
 from uniformity_monitor.rules._readings import QUALITIES, count
 from uniformity_monitor.rules._snapshot import snapshot_alerts
 from uniformity_monitor.rules._status import Status
@@ -43,7 +43,7 @@ def aligned(rows: Rows) -> str:
     return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
 
 
-def status_alone(report: Measurement) -> Status:
+def snapshot_status(report: Measurement) -> Status:
     """Return the status that one report shows without a history."""
     return run_verdict(snapshot_alerts("", report)).status
 
@@ -103,7 +103,7 @@ def _html_table(rows: Rows) -> str:
 
 
 def _size(report: Measurement) -> str:
-    when = f", at {moment(report.epoch, report.step)}" if is_dated(report) else ""
+    when = f", at {moment(report.epoch, report.step)}" if is_from_training(report) else ""
     return f"{report.n_samples:,} samples, {report.dim:,} dimensions{when}"
 
 
@@ -123,6 +123,6 @@ def _verdict(
         alerts = snapshot_alerts(name, report) if alerts is None else alerts
     except KeyError as error:
         return [f"No verdict, since the report lacks {error}."]
-    scope = f" on {name}" if name else " on this check alone" if is_dated(report) else ""
+    scope = f" on {name}" if name else " on this check alone" if is_from_training(report) else ""
     verdict = _VERDICTS[run_verdict(alerts).status]
     return [f"Verdict{scope}: {verdict}", *(alert.message for alert in alerts)]

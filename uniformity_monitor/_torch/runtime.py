@@ -28,7 +28,7 @@ class Runtime:
     """The framework's loss object, if it has one. A diagnosis quotes its settings."""
     matryoshka_width: int | None = None
     """The fewest leading columns that the loss trains as an embedding of their own."""
-    observable: bool = True
+    is_traceable: bool = True
     """False if the whole training step is compiled, where a tap would see nothing."""
 
     @property

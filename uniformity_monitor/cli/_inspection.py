@@ -10,7 +10,7 @@ from pathlib import Path
 
 from uniformity_monitor._core.parts import FEWEST_IN_A_GROUP
 from uniformity_monitor._measure.limits import most_rows, why_too_large
-from uniformity_monitor._text.tables import status_alone
+from uniformity_monitor._text.tables import snapshot_status
 from uniformity_monitor.cli._console import BadInput, note, require_writable
 from uniformity_monitor.cli._files import has_keys, is_table, read_matrix
 from uniformity_monitor.cli._label_files import read_labels
@@ -91,7 +91,7 @@ def inspect_files(
     if start:
         return show_against_baseline(reports, comparisons, as_json)
     show(reports, as_json)
-    return [status_alone(report) for report in reports.values()]
+    return [snapshot_status(report) for report in reports.values()]
 
 
 @dataclass(frozen=True)

@@ -13,8 +13,8 @@ import click
 import jinja2
 
 from uniformity_monitor._core.metric_table import HEADLINES, METRICS
-from uniformity_monitor._core.position import is_dated, moment, story_of
-from uniformity_monitor._text.tables import group_rows, shown, status_alone
+from uniformity_monitor._core.position import describe_resumes, is_from_training, moment
+from uniformity_monitor._text.tables import group_rows, shown, snapshot_status
 from uniformity_monitor.cli._console import note, print_table, require_writable
 from uniformity_monitor.cli._ranking import RankedRun, caveats, default_metric, rank
 from uniformity_monitor.cli._runs import load_runs
@@ -71,7 +71,7 @@ def _render(standings: Sequence[RankedRun], by: str) -> str:
     environment.filters.update(
         shown=shown, png=_png, columns=_columns, spark=_sparkline, short=_short
     )
-    environment.tests.update(dated=is_dated)
+    environment.tests.update(dated=is_from_training)
     baselines = [s.run.log.baseline.get(s.layer) for s in standings]
     # The best runs and the worst.
     ends = [*standings[: _RUNS_WITH_PICTURES // 2], *standings[-_RUNS_WITH_PICTURES // 2 :]]
@@ -89,7 +89,7 @@ def _render(standings: Sequence[RankedRun], by: str) -> str:
         by=by,
         by_quality=by in QUALITIES,
         plots=plots,
-        **{f.__name__: f for f in (id, moment, status_alone, group_rows, story_of)},
+        **{f.__name__: f for f in (id, moment, snapshot_status, group_rows, describe_resumes)},
     )
 
 

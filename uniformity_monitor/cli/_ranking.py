@@ -6,11 +6,11 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from uniformity_monitor._core.metric_table import METRICS
-from uniformity_monitor._core.position import is_dated
+from uniformity_monitor._core.position import is_from_training
 from uniformity_monitor.cli._runs import LoggedRun
 from uniformity_monitor.report import Report
 from uniformity_monitor.rules._status import Status
-from uniformity_monitor.rules._verdict import Quality, of_the_fit
+from uniformity_monitor.rules._verdict import Quality, training_reports
 
 
 @dataclass(frozen=True)
@@ -24,7 +24,9 @@ class RankedRun:
     def checks(self) -> dict[str, list[Report]]:
         """Each layer's checks in the fit, with the compared layer first."""
         history = self.run.log.history
-        return {name: of_the_fit(history[name]) for name in dict.fromkeys([self.layer, *history])}
+        return {
+            name: training_reports(history[name]) for name in dict.fromkeys([self.layer, *history])
+        }
 
     @property
     def evaluations(self) -> list[tuple[str, Report]]:
@@ -33,7 +35,7 @@ class RankedRun:
             (name, report)
             for name, reports in self.run.log.history.items()
             for report in reports
-            if not is_dated(report) and self.run.fitted
+            if not is_from_training(report) and self.run.fitted
         ]
 
     @property

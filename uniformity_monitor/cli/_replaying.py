@@ -16,7 +16,7 @@ from uniformity_monitor.cli._runs import load_runs
 from uniformity_monitor.report import Alert, Report
 from uniformity_monitor.rules._episodes import open_alerts
 from uniformity_monitor.rules._status import UNVERIFIED
-from uniformity_monitor.rules._verdict import of_the_fit
+from uniformity_monitor.rules._verdict import training_reports
 
 History = Mapping[str, Sequence[Report]]
 
@@ -54,7 +54,7 @@ def replay_run(
         click.echo(textwrap.fill(text, 80, initial_indent="  ", subsequent_indent="    "))
     click.echo("" if alerts else "  none\n")
 
-    last = max((of_the_fit(reports)[-1] for reports in history.values()), key=_time)
+    last = max((training_reports(reports)[-1] for reports in history.values()), key=_time)
     ending = "stopped" if loaded.log.stop_reason else "not stopped; last checked"
     logged = f"{ending} at {moment(last.epoch, last.step)}"
     rows = [
@@ -120,7 +120,9 @@ def _value(text: str) -> Any:
 
 
 def _require_metric(history: History, metric: str) -> None:
-    known = {name: None for reports in history.values() for name in of_the_fit(reports)[-1].metrics}
+    known = {
+        name: None for reports in history.values() for name in training_reports(reports)[-1].metrics
+    }
     if metric not in known:
         raise BadInput(f"The run has no metric {metric!r}. It has {', '.join(known)}.")
 
@@ -129,7 +131,7 @@ def _alerts(
     history: History, baseline: Mapping[str, Report], chosen: Sequence[rules.Rule]
 ) -> list[Alert]:
     by_layer = (
-        rules.replay(of_the_fit(reports), chosen, layer, baseline=baseline.get(layer))
+        rules.replay(training_reports(reports), chosen, layer, baseline=baseline.get(layer))
         for layer, reports in history.items()
     )
     return sorted((alert for alerts in by_layer for alert in alerts), key=_time)

@@ -21,7 +21,7 @@ from uniformity_monitor._sinks.tags import logged_status
 from uniformity_monitor.cli._console import BadInput, listing, note
 from uniformity_monitor.cli._matrix import LOADED_LIMIT
 from uniformity_monitor.rules._history import Track
-from uniformity_monitor.rules._verdict import Grounds, RunVerdict, grounds, has_a_fit
+from uniformity_monitor.rules._verdict import RunVerdict, VerdictInputs, has_a_fit, verdict_inputs
 
 _RUN_ID = re.compile(r"[0-9a-f]{32}")
 
@@ -47,14 +47,16 @@ class LoggedRun:
         return has_a_fit(self.log.history)
 
     @cached_property
-    def grounds(self) -> Grounds:
+    def verdict_inputs(self) -> VerdictInputs:
         log = self.log
         tracks = {k: Track(reports, log.baseline.get(k)) for k, reports in log.history.items()}
-        return grounds(log.alerts, {layer: track.history() for layer, track in tracks.items()})
+        return verdict_inputs(
+            log.alerts, {layer: track.history() for layer, track in tracks.items()}
+        )
 
     @cached_property
     def verdict(self) -> RunVerdict:
-        return self.grounds.verdict(self.log.stop_reason, ran_to_end=self.log.ran_to_end)
+        return self.verdict_inputs.verdict(self.log.stop_reason, ran_to_end=self.log.ran_to_end)
 
     def require_layer(self, layer: str) -> None:
         if layer not in self.log.history:

@@ -7,7 +7,7 @@ from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any, TypeVar
 
 from uniformity_monitor._core.measurement import Measurement
-from uniformity_monitor._core.position import is_dated
+from uniformity_monitor._core.position import is_from_training
 from uniformity_monitor.rules._readings import rows_seen
 
 LOOK_BACK = 8
@@ -71,7 +71,9 @@ class Track:
             kind = self._kind_of(report)
             self._places.append((kind, len(kind)))
             kind.append(report)
-            if is_dated(report) or not (self._judged and is_dated(self._judged[-1])):
+            if is_from_training(report) or not (
+                self._judged and is_from_training(self._judged[-1])
+            ):
                 self._judged = kind
         return self._judged
 
@@ -92,5 +94,5 @@ class Track:
 
 def _are_alike(first: Measurement, second: Measurement) -> bool:
     fewer, more = sorted(map(rows_seen, (first, second)))
-    same_kind = first.dim == second.dim and is_dated(first) == is_dated(second)
+    same_kind = first.dim == second.dim and is_from_training(first) == is_from_training(second)
     return same_kind and more <= _MOST_ROWS * fewer

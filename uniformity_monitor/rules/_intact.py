@@ -47,6 +47,6 @@ def is_near_the_best(report: Measurement, best: Mapping[str, float]) -> bool:
     return True
 
 
-def with_its_qualities(best: Mapping[str, float], report: Measurement) -> dict[str, float]:
+def updated_best(best: Mapping[str, float], report: Measurement) -> dict[str, float]:
     own = {name: report.metrics[name] for name in QUALITIES if name in report.metrics}
     return {name: max(value, best.get(name, value)) for name, value in own.items()}

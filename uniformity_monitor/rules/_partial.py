@@ -11,7 +11,7 @@ from typing import ClassVar
 from uniformity_monitor._core.measurement import Measurement
 from uniformity_monitor._core.metric_table import DIFFERENT_INPUTS, REST_CLUMPED, TIGHT_CLUMP
 from uniformity_monitor._core.parts import Group, Recall
-from uniformity_monitor._core.position import is_dated
+from uniformity_monitor._core.position import is_from_training
 from uniformity_monitor.rules._conditions import Condition, Conditional, Problem, warning_threshold
 from uniformity_monitor.rules._readings import (
     RANK,
@@ -88,7 +88,7 @@ def clump_in(report: Measurement, start: Measurement | None, *, was_warned: bool
     rows = report.reference.get(DIFFERENT_INPUTS, report.n_samples)
     line = max(CLUMP_SHARE / (LARGE_CHANGE if was_warned else 1), MIN_SAMPLES / 4 / rows)
     # In a fit, rows of unknown inputs are tokens or training samples, which may rightly be equal.
-    must_differ = DIFFERENT_INPUTS in report.reference or not is_dated(report)
+    must_differ = DIFFERENT_INPUTS in report.reference or not is_from_training(report)
     zero, seen = count(report, "zero_rows"), rows_seen(report)
     # A larger share is reported by `repeated_rows`.
     if must_differ and line <= zero / seen < REPEATED_SHARE:
@@ -188,7 +188,7 @@ class _GroupLevels:
     rank: float
 
     @staticmethod
-    def of(report: Measurement) -> "_GroupLevels":
+    def of(report: Measurement) -> _GroupLevels:
         spreads = [group.spread for group in report.groups if group.spread is not None]
         ranks = [group.rank for group in report.groups if group.rank]
         whole = 1 + report.metrics["isoscore"] * (report.dim - 1)

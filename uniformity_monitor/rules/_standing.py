@@ -6,7 +6,7 @@ from dataclasses import replace
 from uniformity_monitor._core.alert import Alert
 from uniformity_monitor._core.measurement import Measurement
 from uniformity_monitor._core.metric_table import METRICS, is_joint
-from uniformity_monitor._core.position import is_dated
+from uniformity_monitor._core.position import is_from_training
 from uniformity_monitor.rules._advice import facts_of
 from uniformity_monitor.rules._complete import CompleteCollapse
 from uniformity_monitor.rules._conditions import Conditional, Problem, problems_at
@@ -53,7 +53,7 @@ def standing_alerts(alerts: Iterable[Alert], histories: Mapping[str, History]) -
     return standing
 
 
-def fall_in(history: History, rule: str) -> Problem | None:
+def worst_problem(history: History, rule: str) -> Problem | None:
     """Return the worst problem that a built-in rule finds at the latest check, if any."""
     if rule not in _BUILT_IN or not history:
         return None
@@ -63,9 +63,9 @@ def fall_in(history: History, rule: str) -> Problem | None:
     return max(problems.values(), key=lambda problem: problem.is_severe, default=None)
 
 
-def fall_in_words(history: History, rule: str) -> str:
+def describe_fall(history: History, rule: str) -> str:
     """Return text such as "spread fell from 0.9 to 0.01", or "" if no metric has fallen."""
-    fall = fall_in(history, rule)
+    fall = worst_problem(history, rule)
     if fall is None or fall.metric not in history[-1].metrics:
         return ""
     label, now = METRICS[fall.metric].label, history[-1].metrics[fall.metric]
@@ -99,7 +99,7 @@ def _escalated_if_one_point(alert: Alert, history: History | None) -> Alert:
 def _why_not_healthy(history: History) -> str:
     if not history:
         return "There has been no check yet."
-    if not is_dated(now := history[-1]):
+    if not is_from_training(now := history[-1]):
         return ""
     run = run_state(history)
     rules = [rule for rule in _BUILT_IN.values() if applies_to(rule, now)]

@@ -7,12 +7,12 @@ from typing import TypeVar
 from uniformity_monitor._core.alert import Alert, without_advice
 from uniformity_monitor._core.measurement import Measurement
 from uniformity_monitor._core.metric_table import METRICS
-from uniformity_monitor._core.position import is_dated, moment
+from uniformity_monitor._core.position import is_from_training, moment
 from uniformity_monitor.rules._conditions import Problem
 from uniformity_monitor.rules._episodes import open_alerts
 from uniformity_monitor.rules._history import History
 from uniformity_monitor.rules._snapshot import snapshot_alerts
-from uniformity_monitor.rules._standing import fall_in, standing_alerts
+from uniformity_monitor.rules._standing import standing_alerts, worst_problem
 from uniformity_monitor.rules._status import BEST_TO_WORST, Status, status_of
 
 SHOWN_QUALITIES = ("knn_accuracy", "view_retrieval", "pair_retrieval")
@@ -67,7 +67,7 @@ class RunVerdict:
 
 
 @dataclass(frozen=True)
-class Grounds:
+class VerdictInputs:
     """The alerts and fallen metrics from which a verdict is made."""
 
     alerts: Sequence[Alert] = ()
@@ -77,8 +77,8 @@ class Grounds:
     falls: Mapping[tuple[str, str], Problem] = field(default_factory=dict)
     """The metric that is at fault, by layer and rule."""
 
-    def __add__(self, other: "Grounds") -> "Grounds":
-        return Grounds(
+    def __add__(self, other: "VerdictInputs") -> "VerdictInputs":
+        return VerdictInputs(
             [*self.alerts, *other.alerts],
             [*self.standing, *other.standing],
             {**self.falls, **other.falls},
@@ -93,28 +93,29 @@ class Grounds:
         return run_verdict(alert for alert in self.standing if alert.layer == layer).status
 
 
-def grounds(alerts: Iterable[Alert], histories: Mapping[str, History]) -> Grounds:
+def verdict_inputs(alerts: Iterable[Alert], histories: Mapping[str, History]) -> VerdictInputs:
     """Return the grounds for a verdict, from the alerts and each layer's judged history.
 
     Rules wait for several checks, so an evaluation is judged alone, as `inspect` judges a file.
     """
     latest = {layer: history[-1] for layer, history in histories.items() if history}
     raised = list(alerts)
-    if any(map(is_dated, latest.values())):
-        raised = list(filter(is_dated, raised))
+    if any(map(is_from_training, latest.values())):
+        raised = list(filter(is_from_training, raised))
     else:
         critical = {(a.layer, a.rule) for a in open_alerts(raised) if a.severity == "critical"}
         alone = [a for layer, report in latest.items() for a in snapshot_alerts(layer, report)]
         raised += [alert for alert in alone if (alert.layer, alert.rule) not in critical]
     standing = standing_alerts(raised, histories)
     found = {
-        (a.layer, a.rule): fall_in(histories.get(a.layer, History()), a.rule) for a in standing
+        (a.layer, a.rule): worst_problem(histories.get(a.layer, History()), a.rule)
+        for a in standing
     }
-    return Grounds(raised, standing, {key: fall for key, fall in found.items() if fall})
+    return VerdictInputs(raised, standing, {key: fall for key, fall in found.items() if fall})
 
 
 def has_a_fit(history: Mapping[str, Sequence[Measurement]]) -> bool:
-    return any(is_dated(report) for reports in history.values() for report in reports)
+    return any(is_from_training(report) for reports in history.values() for report in reports)
 
 
 def run_verdict(alerts: Iterable[Alert], stop_reason: str | None = None) -> RunVerdict:
@@ -135,10 +136,10 @@ def worst(statuses: Iterable[str], *, stopped: bool) -> Status:
     return next(status for status in reversed(BEST_TO_WORST) if status in found)
 
 
-def of_the_fit(reports: Iterable[_Report]) -> list[_Report]:
+def training_reports(reports: Iterable[_Report]) -> list[_Report]:
     """Return a layer's reports from training or, if there are none, all its reports."""
     every = list(reports)
-    return list(filter(is_dated, every)) or every
+    return list(filter(is_from_training, every)) or every
 
 
 @dataclass(frozen=True)

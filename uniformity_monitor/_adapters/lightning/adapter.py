@@ -11,9 +11,12 @@ from uniformity_monitor._adapters.base import Adapter
 from uniformity_monitor._adapters.cadence import Cadence
 from uniformity_monitor._adapters.lightning import batches, scalars
 from uniformity_monitor._adapters.lightning._compat import logger_step, skipped_epoch_end
-from uniformity_monitor._adapters.lightning.environment import rates_of, step_after_the_curves
-from uniformity_monitor._adapters.lightning.healthy import HealthyFile, after_the_models_hook
-from uniformity_monitor._adapters.lightning.pace import Pace
+from uniformity_monitor._adapters.lightning.environment import (
+    learning_rates_of,
+    step_after_the_curves,
+)
+from uniformity_monitor._adapters.lightning.schedule import CheckSchedule
+from uniformity_monitor._adapters.lightning.store import LightningStore, after_the_models_hook
 from uniformity_monitor._core.position import Position, RunLength
 from uniformity_monitor._embed.runner import Runner
 from uniformity_monitor._session.result import CheckResult
@@ -21,8 +24,8 @@ from uniformity_monitor._session.session import Phase, Session
 from uniformity_monitor._sets.eval_set import EvalSet, NextCheck
 from uniformity_monitor._sets.validation_set import ValidationSet
 from uniformity_monitor._sinks.base import scalars_of
+from uniformity_monitor._torch.hooks import Hooks
 from uniformity_monitor._torch.runtime import Runtime
-from uniformity_monitor._torch.taps import Taps
 
 
 class LightningAdapter(Adapter):
@@ -32,26 +35,28 @@ class LightningAdapter(Adapter):
         trainer: Any,
         runtime: Runtime,
         cadence: Cadence,
-        store: HealthyFile | None,
+        store: LightningStore | None,
     ) -> None:
         """`store` is None unless the healthy checkpoint is kept."""
         super().__init__(session)
         self._trainer, self._runtime, self._cadence, self._store = trainer, runtime, cadence, store
         self._settings = session.plan.settings
-        self._pace, self._length = Pace(trainer, cadence), RunLength()
+        self._schedule, self._length = CheckSchedule(trainer, cadence), RunLength()
         self._is_fitting = trainer.state.fn == "fit"
         self._first_set: EvalSet | None = None
         self._last_epoch = trainer.current_epoch
         self._evaluation_checks = False
         """Whether the evaluation that is running ends in a check."""
         self._held_patience: dict[int, int] = {}
-        self._pending_save = Taps()
+        self._pending_save = Hooks()
         self._paused_schedulers = self._until_closed.enter_context(ExitStack())
 
     def on_resume(self, given_rates: list[float], resume_lr: float | None) -> None:
         trainer = self._trainer
         path = trainer.ckpt_path and os.fspath(trainer.ckpt_path)
-        self.session.on_resume(self._now(), rates_of(trainer, given_rates), resume_lr, path)
+        self.session.on_resume(
+            self._now(), learning_rates_of(trainer, given_rates), resume_lr, path
+        )
         if limit := self.session.rate_limit:
             self._until_closed.enter_context(scalars.with_rates_in_force(trainer, limit))
 
@@ -59,7 +64,7 @@ class LightningAdapter(Adapter):
         """Make the check that Lightning skips when it resumes from an epoch's last batch."""
         trainer, has_held_out = self._trainer, self._settings.held_out is not None
         validated = not has_held_out and batches.validates(trainer)
-        length = self._pace.on_train_start(at_each_validation=validated)
+        length = self._schedule.on_train_start(at_each_validation=validated)
         self._length = RunLength() if trainer.fast_dev_run else length
         epoch = trainer.current_epoch - 1
         if skipped_epoch_end(trainer) and has_held_out and self._is_due(epoch):
@@ -70,13 +75,13 @@ class LightningAdapter(Adapter):
             self._stop_if_collapsed(epochs_done=epoch + 1)
 
     def on_train_batch_start(self, batch: Any) -> None:
-        self._pace.batch_start()
+        self._schedule.batch_start()
         self._last_epoch = self._trainer.current_epoch
         self._begin(batch)
         epoch_is_due = self._is_due(self._last_epoch)
         next_check = NextCheck(
-            self._pace.batches_to_check(epoch_is_due=epoch_is_due),
-            may_come_early=epoch_is_due and math.isinf(self._pace.epoch_length),
+            self._schedule.batches_to_check(epoch_is_due=epoch_is_due),
+            may_come_early=epoch_is_due and math.isinf(self._schedule.epoch_length),
         )
         self.session.on_batch_start(self._now(), batch, self._trainer.optimizers, next_check)
 
@@ -88,13 +93,13 @@ class LightningAdapter(Adapter):
         trainer, session, at = self._trainer, self.session, self._now()
         loss = outputs.get("loss") if isinstance(outputs, Mapping) else outputs
         session.on_batch_end(
-            self._pace.step_before, loss, accumulated=trainer.accumulate_grad_batches
+            self._schedule.step_before, loss, accumulated=trainer.accumulate_grad_batches
         )
         self._log_baseline()
         if (limit := session.rate_limit) and limit.latest is not None:
             scalars.log_rate(trainer, limit.latest, self._console)
-        self._pace.batch_end(index)
-        is_due = self._pace.step_is_due() and session.can_check(at)
+        self._schedule.batch_end(index)
+        is_due = self._schedule.step_is_due() and session.can_check(at)
         if values := self._after(session.check(at)) if is_due else {}:
             scalars.log(trainer, values, at.log_step, self._console, at_once=True)
         if values or trainer.min_steps:
@@ -103,7 +108,7 @@ class LightningAdapter(Adapter):
 
     def on_train_epoch_end(self) -> None:
         trainer, session, epoch = self._trainer, self.session, self._trainer.current_epoch
-        self._pace.epoch_end()
+        self._schedule.epoch_end()
         if self._settings.held_out is not None:
             # A run that resumes after an epoch's last batch comes here first.
             self._begin(None)

@@ -75,7 +75,7 @@ def _first_of(loaders: Any) -> Any:
 def _training_set(runner: Runner, trainer: Any, batch: Any, batches_per_check: float) -> EvalSet:
     settings, runtime = runner.settings, runner.runtime
     reader, preview = Reader.of(settings), None
-    fitting = runtime.peers.everyone(lambda: samples_that_fit(batch))
+    fitting = runtime.peers.all_gather(lambda: samples_that_fit(batch))
     most = min([settings.max_samples, *(each * runtime.peers.shards for each in fitting if each)])
     if (loader := independent_copy(trainer.train_dataloader)) is not None:
         # As many samples as a check will have, since ranks and retrieval depend on that.

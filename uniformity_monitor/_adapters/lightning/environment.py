@@ -10,14 +10,14 @@ from typing import Any
 from uniformity_monitor._adapters.lightning import _compat
 from uniformity_monitor._core.peers import Peers
 from uniformity_monitor._core.private_names import warn_of_missing
-from uniformity_monitor._session.rates import Rates
+from uniformity_monitor._session.learning_rates import LearningRates
 from uniformity_monitor._sinks.names import safe_key, survives_mlflow_logger
 from uniformity_monitor._sinks.registry import DASHBOARDS, Sinks
 from uniformity_monitor._sinks.tensorboard import last_step_in
 from uniformity_monitor._torch._compat import is_compiled
+from uniformity_monitor._torch.hooks import replaced_method
 from uniformity_monitor._torch.runtime import Runtime
 from uniformity_monitor._torch.sharding import is_a, root_if_sharded
-from uniformity_monitor._torch.taps import replaced_method
 
 
 def runtime_of(trainer: Any) -> Runtime:
@@ -49,7 +49,7 @@ def runtime_of(trainer: Any) -> Runtime:
         transfer=transfer,
         context=context,
         sharded_root=root_if_sharded(trainer.strategy.model),
-        observable=not is_compiled(module),
+        is_traceable=not is_compiled(module),
         own_sampler=_compat.own_sampler,
         progress_bar=trainer.is_global_zero and getattr(bar, "is_enabled", bar is not None),
     )
@@ -67,7 +67,7 @@ def total_steps(trainer: Any) -> float:
     return math.inf if steps < 0 else float(steps)
 
 
-def rates_of(trainer: Any, given: Sequence[float]) -> Rates:
+def learning_rates_of(trainer: Any, given: Sequence[float]) -> LearningRates:
     steps = total_steps(trainer)
     epochs = trainer.max_epochs if (trainer.max_epochs or 0) > 0 else math.inf
     configs = trainer.lr_scheduler_configs
@@ -75,7 +75,7 @@ def rates_of(trainer: Any, given: Sequence[float]) -> Rates:
     is_manual = not trainer.lightning_module.automatic_optimization
     lengths = [steps if is_manual or each.interval == "step" else epochs for each in configs]
     schedulers = [(c.scheduler, n / c.frequency) for c, n in zip(configs, lengths, strict=True)]
-    return Rates(trainer.optimizers, schedulers, given)
+    return LearningRates(trainer.optimizers, schedulers, given)
 
 
 def step_after_the_curves(trainer: Any) -> int:

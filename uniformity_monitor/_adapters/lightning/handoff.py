@@ -10,7 +10,7 @@ from pathlib import Path
 
 import torch
 
-from uniformity_monitor._embed.step_routes import StepRoutes
+from uniformity_monitor._embed.traced import TracedStep
 from uniformity_monitor._record.record import Record
 
 
@@ -24,12 +24,12 @@ class Handoff:
         self._parent = os.getpid()
         weakref.finalize(self, _remove, self._file, self._parent)
 
-    def leave(self, record: Record, traced: StepRoutes) -> None:
+    def leave(self, record: Record, traced: TracedStep) -> None:
         if getattr(multiprocessing.parent_process(), "pid", None) == self._parent:
             self._folder.mkdir(0o700)
             torch.save((replace(record, tracks={}), traced), self._file)
 
-    def take(self) -> tuple[Record, StepRoutes] | None:
+    def take(self) -> tuple[Record, TracedStep] | None:
         if os.getpid() != self._parent or not self._file.exists():
             return None
         record, traced = torch.load(self._file, "cpu", weights_only=False)

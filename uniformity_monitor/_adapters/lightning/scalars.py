@@ -9,19 +9,19 @@ from typing import Any
 import torch
 
 from uniformity_monitor._adapters.lightning.environment import key_for
-from uniformity_monitor._core.console import Faults
+from uniformity_monitor._core.console import Console
 from uniformity_monitor._core.metric_table import METRICS
-from uniformity_monitor._session.printed import sought_backwards
-from uniformity_monitor._session.rate_limit import RateLimit
+from uniformity_monitor._session.lr_limit import LearningRateLimit
+from uniformity_monitor._session.messages import wrong_direction_note
+from uniformity_monitor._torch.hooks import replaced_method
 from uniformity_monitor._torch.sharding import is_a
-from uniformity_monitor._torch.taps import replaced_method
 
 _HUGE = 1e30
 _NEVER = 2**62
 
 
 def log(
-    trainer: Any, values: Mapping[str, float], step: int, console: Faults, *, at_once: bool = False
+    trainer: Any, values: Mapping[str, float], step: int, console: Console, *, at_once: bool = False
 ) -> None:
     """Log through `self.log`, or `at_once` where that would wait for log_every_n_steps."""
     # `self.log` gives every logger the same key, so those that one must rename are sent directly.
@@ -45,7 +45,7 @@ def log(
         log_directly(trainer, direct, step, console)
 
 
-def log_directly(trainer: Any, values: Mapping[str, float], step: int, console: Faults) -> None:
+def log_directly(trainer: Any, values: Mapping[str, float], step: int, console: Console) -> None:
     """Between epochs, `self.log` would wait for a multiple of log_every_n_steps."""
     for logger in trainer.loggers:
         with console.contained(f"Logging to {type(logger).__name__}"):
@@ -68,13 +68,13 @@ def moved_to(step: int, trainer: Any, own: Container[str]) -> Iterator[None]:
         yield
 
 
-def log_rate(trainer: Any, rate: float, console: Faults) -> None:
+def log_rate(trainer: Any, rate: float, console: Console) -> None:
     with console.contained("Logging"):
         trainer.lightning_module.log("learning_rate_in_force", rate, on_step=True, batch_size=1)
 
 
 @contextmanager
-def with_rates_in_force(trainer: Any, limit: RateLimit) -> Iterator[None]:
+def with_rates_in_force(trainer: Any, limit: LearningRateLimit) -> Iterator[None]:
     """Have a LearningRateMonitor log what the optimiser steps with, and not the schedule's own."""
     with ExitStack() as stack:
         for reader in (each for each in trainer.callbacks if is_a(each, "LearningRateMonitor")):
@@ -119,13 +119,15 @@ def watched_keys(trainer: Any, names: Iterable[str], epoch: int | None = None) -
     }
 
 
-def note_wrong_modes(trainer: Any, keys: Container[str], console: Faults) -> None:
+def note_wrong_modes(trainer: Any, keys: Container[str], console: Console) -> None:
     """Lightning's readers minimise unless told otherwise, and most of the metrics should rise."""
     for reader in _readers(trainer, keys):
         seeker = _seeker(reader)
         if other := {"min": "max", "max": "min"}.get(getattr(seeker, "mode", "")):
             name, remedy = type(seeker).__name__, f'mode="{other}"'
-            if note := sought_backwards(reader.monitor, name, remedy, seeks_highest=other == "min"):
+            if note := wrong_direction_note(
+                reader.monitor, name, remedy, seeks_highest=other == "min"
+            ):
                 console.say_once(note, note)
 
 
@@ -143,7 +145,7 @@ def hold_patience(trainer: Any, keys: Container[str], held: dict[int, int], *, b
             reader.wait_count = held.pop(id(reader), reader.wait_count)
 
 
-def _call_with_rates_shown(limit: RateLimit, hook: Any, *args: Any, **kwargs: Any) -> None:
+def _call_with_rates_shown(limit: LearningRateLimit, hook: Any, *args: Any, **kwargs: Any) -> None:
     with limit.shown():
         hook(*args, **kwargs)
 

@@ -9,8 +9,8 @@ from typing import Any
 from uniformity_monitor._core.errors import SetupError
 from uniformity_monitor._core.private_names import missing
 from uniformity_monitor._torch import containers
+from uniformity_monitor._torch.hooks import replaced_method
 from uniformity_monitor._torch.sharding import is_a
-from uniformity_monitor._torch.taps import replaced_method
 
 PRIVATE_NAMES = (
     "_evaluate",

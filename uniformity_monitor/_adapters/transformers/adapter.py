@@ -8,21 +8,21 @@ from typing import Any
 from uniformity_monitor._adapters.base import Adapter
 from uniformity_monitor._adapters.cadence import AUTO, Cadence
 from uniformity_monitor._adapters.transformers import _compat
-from uniformity_monitor._adapters.transformers.healthy import epoch_of, store_record
-from uniformity_monitor._adapters.transformers.integrations import tell_integrations
+from uniformity_monitor._adapters.transformers.integrations import log_to_integrations
+from uniformity_monitor._adapters.transformers.store import epoch_of, store_record
 from uniformity_monitor._core.errors import SetupError
 from uniformity_monitor._core.position import Position, RunLength
 from uniformity_monitor._isolation.randomness import preserved_rng
-from uniformity_monitor._session.printed import sought_backwards
-from uniformity_monitor._session.rates import Rates
+from uniformity_monitor._session.learning_rates import LearningRates
+from uniformity_monitor._session.messages import wrong_direction_note
 from uniformity_monitor._session.result import CheckResult
 from uniformity_monitor._session.session import Phase, Session
 from uniformity_monitor._sets.eval_set import NextCheck
 from uniformity_monitor._sinks.base import scalars_of
 from uniformity_monitor._sinks.names import is_mlflow_key
+from uniformity_monitor._torch.hooks import replaced_method
 from uniformity_monitor._torch.runtime import Runtime
 from uniformity_monitor._torch.sharding import is_a
-from uniformity_monitor._torch.taps import replaced_method
 
 _WORST = 1e30
 
@@ -45,7 +45,7 @@ class TransformersAdapter(Adapter):
         # An optimiser of the user's own takes no learning rate from the arguments.
         is_in_use = getattr(trainer.optimizer, "defaults", {}).get("lr", given) == given
         schedules = [(scheduler, trainer.state.max_steps)]
-        rates = Rates([trainer.optimizer], schedules, [given] if is_in_use else [])
+        rates = LearningRates([trainer.optimizer], schedules, [given] if is_in_use else [])
         self.session.on_resume(self._now(), rates, resume_lr, path)
         if limit := self.session.rate_limit:
             self._until_closed.enter_context(_compat.logging_scaled_rates(trainer, limit.factor))
@@ -56,7 +56,9 @@ class TransformersAdapter(Adapter):
             _require_loggable(f"eval_{key}", trainer)
             greater = bool(trainer.args.greater_is_better)
             remedy = f"greater_is_better={not greater}"
-            self._console.say(sought_backwards(key, "The Trainer", remedy, seeks_highest=greater))
+            self._console.say(
+                wrong_direction_note(key, "The Trainer", remedy, seeks_highest=greater)
+            )
             # Inside the evaluation, so that callbacks before this one find the key too.
             loop = partial(self._evaluation_loop, trainer.evaluation_loop, key)
             self._until_closed.enter_context(replaced_method(trainer, "evaluation_loop", loop))
@@ -167,7 +169,7 @@ class TransformersAdapter(Adapter):
 
     def _log(self, scalars: Mapping[str, float]) -> None:
         with preserved_rng(self._runtime.device):
-            tell_integrations(self._trainer, scalars, self._console)
+            log_to_integrations(self._trainer, scalars, self._console)
 
     def _store_record(self) -> None:
         record = self.session.record

@@ -32,7 +32,7 @@ from uniformity_monitor._adapters.transformers.sentences import (
     matching_scores,
     trains_sentences,
 )
-from uniformity_monitor._core.console import Faults
+from uniformity_monitor._core.console import Console
 from uniformity_monitor._core.errors import SetupError
 from uniformity_monitor._data.batch import GROUPS_KEY, Reader
 from uniformity_monitor._data.loaders import first_items, sample_positions
@@ -53,7 +53,9 @@ _MakeSet = Callable[..., LoaderSet]
 """`loader_set`, with the label and the name filled in."""
 
 
-def sets_for(runner: Runner, trainer: Any, console: Faults, evaluated: Any = None) -> list[EvalSet]:
+def sets_for(
+    runner: Runner, trainer: Any, console: Console, evaluated: Any = None
+) -> list[EvalSet]:
     """`evaluated` is the dataset of an evaluation outside training, which may be another one."""
     data_by_name, origin = _chosen(runner.settings.held_out, trainer, evaluated)
     is_given = runner.settings.held_out is not None

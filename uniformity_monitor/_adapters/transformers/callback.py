@@ -26,7 +26,6 @@ from uniformity_monitor._adapters.transformers._compat import (
 from uniformity_monitor._adapters.transformers.adapter import TransformersAdapter
 from uniformity_monitor._adapters.transformers.bases import TrainerCallback
 from uniformity_monitor._adapters.transformers.checked_weights import load_checked_weights
-from uniformity_monitor._adapters.transformers.healthy import KEY_PREFIX, HealthyFolder
 from uniformity_monitor._adapters.transformers.hub import hide_logs
 from uniformity_monitor._adapters.transformers.sentences import (
     as_towers,
@@ -35,11 +34,12 @@ from uniformity_monitor._adapters.transformers.sentences import (
     has_towers,
     trains_sentences,
 )
+from uniformity_monitor._adapters.transformers.store import KEY_PREFIX, TrainerStore
 from uniformity_monitor._core.console import say
 from uniformity_monitor._core.extras import require_extra
 from uniformity_monitor._core.position import Position
 from uniformity_monitor._embed.runner import Runner
-from uniformity_monitor._embed.step_routes import StepRoutes
+from uniformity_monitor._embed.traced import TracedStep
 from uniformity_monitor._record.record import Record
 from uniformity_monitor._record.state import from_state
 from uniformity_monitor._session.run_logger import Siblings
@@ -137,7 +137,7 @@ class TransformersMonitor(MonitorBase, TrainerCallback):
         suffix = self._siblings(_monitors(trainer)).suffix
         key = f"{KEY_PREFIX}{', '.join(self._settings.layers)}{suffix}"
         is_resumed = bool(state.global_step) or key in state.stateful_callbacks
-        self._record, self._traced = Record(), StepRoutes()
+        self._record, self._traced = Record(), TracedStep()
         if key in state.stateful_callbacks:
             with self._console.contained("Reading the monitor's state"):
                 self._record = from_state(json.loads(state.stateful_callbacks[key])).restarted()
@@ -200,7 +200,7 @@ class TransformersMonitor(MonitorBase, TrainerCallback):
 
     def _new_adapter(self, trainer: Any, key: str) -> TransformersAdapter | None:
         args, state = trainer.args, trainer.state
-        if why := environment.why_it_stays_out(trainer):
+        if why := environment.why_unsupported_trainer(trainer):
             if state.is_world_process_zero:
                 say(f"Nothing will be measured or stopped: the monitor does not serve {why}.")
             return None
@@ -215,7 +215,7 @@ class TransformersMonitor(MonitorBase, TrainerCallback):
             _settings_for(trainer, self._settings),
             runtime,
             self._record,
-            store=HealthyFolder(trainer, runtime, key, folder),
+            store=TrainerStore(trainer, runtime, key, folder),
             sinks=environment.sinks_of(trainer, self._jsonl, self._resources),
             keeps_healthy=self._keeps_healthy,
             siblings=siblings,
@@ -231,7 +231,7 @@ class TransformersMonitor(MonitorBase, TrainerCallback):
 
     def _evaluate(self, trainer: Any, loader: Any) -> Mapping[str, float]:
         """Make a check outside training, which has no epoch or step and stops nothing."""
-        if environment.why_it_stays_out(trainer):
+        if environment.why_unsupported_trainer(trainer):
             return {}
         runtime, dataset = environment.runtime_of(trainer), getattr(loader, "dataset", None)
         dataset = dataset if isinstance(dataset, Sized) and len(dataset) > 1 else None
@@ -240,7 +240,7 @@ class TransformersMonitor(MonitorBase, TrainerCallback):
             _settings_for(trainer, self._settings),
             runtime,
             self._record,
-            store=HealthyFolder(trainer, runtime, key="", default_path=""),
+            store=TrainerStore(trainer, runtime, key="", default_path=""),
             sinks=Sinks(log=environment.log_path(trainer, self._jsonl)),
             siblings=Siblings(self._siblings(_monitors(trainer)).suffix),
             evaluates_with=self._traced,

@@ -26,7 +26,7 @@ _HYPERPARAMETERS = (
 )
 
 
-def why_it_stays_out(trainer: Any) -> str:
+def why_unsupported_trainer(trainer: Any) -> str:
     """In words, a set-up that the monitor cannot be sure to leave unharmed."""
     layout = getattr(trainer.accelerator, "parallelism_config", None)
     by_sequence = max(getattr(layout, name, 1) for name in ("cp_size", "sp_size")) > 1
@@ -52,7 +52,7 @@ def runtime_of(trainer: Any) -> Runtime:
         progress_bar=peers.rank == 0 and not trainer.args.disable_tqdm,
         loss=getattr(trainer, "loss", None),
         matryoshka_width=narrowest_width(trainer),
-        observable=not trainer.args.torch_compile,
+        is_traceable=not trainer.args.torch_compile,
     )
 
 

@@ -4,7 +4,7 @@ import copy
 from collections.abc import Mapping
 from typing import Any
 
-from uniformity_monitor._core.console import Faults
+from uniformity_monitor._core.console import Console
 from uniformity_monitor._sinks.registry import DASHBOARDS
 from uniformity_monitor._torch.sharding import is_a
 
@@ -14,7 +14,7 @@ _SERVED_OTHERWISE = (
 )
 
 
-def tell_integrations(trainer: Any, scalars: Mapping[str, float], console: Faults) -> None:
+def log_to_integrations(trainer: Any, scalars: Mapping[str, float], console: Console) -> None:
     """Through `on_log`. `Trainer.log` would also print them, keep them, and skip its next log."""
     for callback in trainer.callback_handler.callbacks:
         if scalars and not is_a(callback, *_SERVED_OTHERWISE):

@@ -7,37 +7,37 @@ from typing import Any
 
 from uniformity_monitor._embed.layer import Layer
 from uniformity_monitor._embed.runner import Runner
-from uniformity_monitor._embed.step_routes import Located, StepRoutes
+from uniformity_monitor._embed.traced import TracedLayer, TracedStep
 from uniformity_monitor._locate.feeds import Batches, Feeds
 from uniformity_monitor._locate.layer_targets import resolve_layers
 from uniformity_monitor._locate.masks import mark_python_masks
 from uniformity_monitor._locate.other_passes import runs_twice
-from uniformity_monitor._locate.reaching import reach_plainly
 from uniformity_monitor._locate.reference import Reference, reference_for
+from uniformity_monitor._locate.routing import route_by_function
 from uniformity_monitor._locate.search import Found, Search
 from uniformity_monitor._locate.targets import Target
 from uniformity_monitor._locate.trace import Trace
 from uniformity_monitor._locate.trials import Trials
-from uniformity_monitor._locate.users_route import by_users_forward
+from uniformity_monitor._locate.users_forward import by_users_forward
 
 _NO_WAY = "no way was found to run it as training does"
 _UNSEEN = "part of training's work on the way to it cannot be seen"
 
 
 @dataclass(frozen=True)
-class Study:
+class StepAnalysis:
     """All ranks make the same calls, with the model isolated."""
 
     trials: Trials
     batches: Batches
 
-    def step_routes(self, layers: Mapping[str, str | None]) -> StepRoutes:
+    def traced_step(self, layers: Mapping[str, str | None]) -> TracedStep:
         trace, runner = self.trials.trace, self.trials.runner
         mark_python_masks(trace, runner.device)
         resolved = resolve_layers(trace, layers, runner.settings.pair, runner.settings.pool)
         self.trials.barrier(tuple(resolved.targets))
         if not resolved.targets:
-            return StepRoutes()
+            return TracedStep()
         targets = [options[0] for options in resolved.targets.values()]
         if runner.users_route:
             found = Found(by_users_forward(self.trials, resolved.targets, self.batches))
@@ -50,7 +50,7 @@ class Study:
         }
         has_twins = self.trials.agree(not runner.settings.pair and runs_twice(targets[0], trace))
         towers = resolved.towers if None in layers.values() else None
-        return StepRoutes(located, found.layout, has_twins, towers)
+        return TracedStep(located, found.layout, has_twins, towers)
 
     def _by_the_step(self, targets: list[Target], *, has_towers: bool) -> Found:
         reference, seen = self._reference(targets)
@@ -74,7 +74,7 @@ class Study:
                 located[target.layer.name] = fallback
         return replace(found, located=located)
 
-    def _by_a_usual_pooling(self, target: Target, feeds: Feeds) -> Located | None:
+    def _by_a_usual_pooling(self, target: Target, feeds: Feeds) -> TracedLayer | None:
         """Where training pools by something that the view lacks, such as each text's length."""
         has_tokens = target.anchor.ndim > 2 and target.value.ndim == 2
         for pool in ("mean", "last", "cls", "max") if has_tokens else ():
@@ -95,35 +95,39 @@ class Study:
         return reference_for(self.trials, seen) if seen else None, seen
 
     def _without_a_route(
-        self, layer: Layer, so_far: Located | None, was_replayed: bool, views: Sequence[Any]
-    ) -> Located:
+        self, layer: Layer, so_far: TracedLayer | None, was_replayed: bool, views: Sequence[Any]
+    ) -> TracedLayer:
         """Say why the layer has no verified route. A route from names may still measure it."""
         if so_far and so_far.route:
             return so_far
         step, can_run = self.batches.step, self._can_run_by_names(layer, views)
         if not can_run and (step is None or self._can_run_by_names(layer, step.views)):
             # The fault lies with the held-out batches, which is a mistake in the set-up.
-            return Located(layer.untraced())
+            return TracedLayer(layer.untraced())
         if can_run and not (was_replayed or so_far):
-            return Located(layer.untraced(), doubt=_UNSEEN)
-        return Located(layer.untraced(), verified=False, doubt=so_far.doubt if so_far else _NO_WAY)
+            return TracedLayer(layer.untraced(), doubt=_UNSEEN)
+        return TracedLayer(
+            layer.untraced(), verified=False, doubt=so_far.doubt if so_far else _NO_WAY
+        )
 
     def _can_run_by_names(self, layer: Layer, views: Sequence[Any]) -> bool:
         if not views:
             return False
-        return self.trials.reaches(partial(reach_plainly, self.trials.runner, [layer], views[0]))
+        return self.trials.reaches(
+            partial(route_by_function, self.trials.runner, [layer], views[0])
+        )
 
-    def _as_trained(self, located: Located, target: Target) -> Located:
+    def _as_trained(self, located: TracedLayer, target: Target) -> TracedLayer:
         trace = self.trials.trace
         return replace(
-            located, trains=trace.trains(target.call), can_be_tapped=target.call in trace.calls
+            located, trains=trace.trains(target.call), can_be_hooked=target.call in trace.calls
         )
 
 
-def study_step(
+def analyse_step(
     trace: Trace, batches: Batches, runner: Runner, layers: Mapping[str, str | None]
-) -> StepRoutes:
+) -> TracedStep:
     """Return what the traced step shows of these layers. Call on every rank."""
     trials = Trials(runner, trace)
     with runner.isolated(), trials.together():
-        return Study(trials, batches).step_routes(layers)
+        return StepAnalysis(trials, batches).traced_step(layers)

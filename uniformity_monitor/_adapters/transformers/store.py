@@ -36,7 +36,7 @@ def store_record(trainer: Any, key: str, record: Record) -> None:
 
 
 @dataclass(frozen=True)
-class HealthyFolder:
+class TrainerStore:
     """A link to a folder like the Trainer's checkpoints. `save_total_limit` does not count it."""
 
     trainer: Any
@@ -53,7 +53,7 @@ class HealthyFolder:
     def write(self, draft: str, record: Record) -> None:
         begin = partial(self._begin, record)
         for step in (begin, self._save_weights, self._save_progress, self._finish):
-            self.runtime.peers.everyone(partial(step, draft))
+            self.runtime.peers.all_gather(partial(step, draft))
 
     @staticmethod
     def read_states(path: str) -> list[Mapping[str, Any]]:

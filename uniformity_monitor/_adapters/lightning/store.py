@@ -15,14 +15,14 @@ from uniformity_monitor._checkpoints.reading import read_checkpoint
 from uniformity_monitor._isolation.randomness import preserved_rng
 from uniformity_monitor._record.record import Record
 from uniformity_monitor._record.state import to_state
+from uniformity_monitor._torch.hooks import Hook, Hooks, replaced_method
 from uniformity_monitor._torch.runtime import Runtime
 from uniformity_monitor._torch.sharding import is_a
-from uniformity_monitor._torch.taps import Hook, Taps, replaced_method
 
 _STATE_IN_A_FOLDER = "uniformity_monitor.json"
 
 
-class HealthyFile:
+class LightningStore:
     """It lies beside the Trainer's other checkpoints. A sharded one is a folder."""
 
     move_to_new_name = staticmethod(files.move_to_new_name)
@@ -137,10 +137,10 @@ class HealthyFile:
                 if is_a(plugin, "AsyncCheckpointIO"):
                     strategy.checkpoint_io = plugin
 
-        self._peers.each(write)
+        self._peers.run_on_all(write)
 
 
-def after_the_models_hook(module: Any, hook: str, then: Callable[[], None]) -> Taps:
+def after_the_models_hook(module: Any, hook: str, then: Callable[[], None]) -> Hooks:
     """Call `then` once, after the model's own hook, which Lightning runs after the callbacks'."""
 
     def around(method: Callable[..., Any], args: Any, kwargs: Any) -> None:
@@ -148,5 +148,5 @@ def after_the_models_hook(module: Any, hook: str, then: Callable[[], None]) -> T
         method(*args, **kwargs)
         then()
 
-    taps = Taps([Hook(module, hook, around)])
+    taps = Hooks([Hook(module, hook, around)])
     return taps

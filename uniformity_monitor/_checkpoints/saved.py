@@ -16,7 +16,7 @@ ReadStates = Callable[[str], Sequence[Mapping[str, Any]]]
 
 
 @dataclass(frozen=True)
-class Kept:
+class SavedCheckpoint:
     """A healthy checkpoint that this process has written, or has found to be its run's."""
 
     path: str
@@ -38,7 +38,7 @@ class Kept:
 
 def written_by(
     token: str, path: str, read_states: ReadStates, baseline: Mapping[str, Any] | None = None
-) -> Kept | None:
+) -> SavedCheckpoint | None:
     """The checkpoint at `path`, if the start with this token wrote it.
 
     In state version 3 the token is a path, which two runs may share. Their baselines differ.
@@ -49,5 +49,5 @@ def written_by(
         for state in read_states(path):
             epoch, step, own = state.get("healthy_checkpoint") or (None, None, None)
             if own == token and (not baseline or state.get("baseline") in (None, {}, baseline)):
-                return Kept(path, epoch, step, token, stamp, read_states)
+                return SavedCheckpoint(path, epoch, step, token, stamp, read_states)
     return None

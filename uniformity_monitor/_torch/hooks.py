@@ -50,7 +50,7 @@ def is_compiled_or_scripted(module: nn.Module) -> bool:
     return is_compiled(module) or isinstance(module, torch.jit.ScriptModule)
 
 
-def tappable(modules: Mapping[str, nn.Module]) -> Iterator[tuple[str, nn.Module]]:
+def hookable(modules: Mapping[str, nn.Module]) -> Iterator[tuple[str, nn.Module]]:
     """Each module once. None is inside a graph, where a tap would make it compile again."""
     graphs = [path for path, module in modules.items() if is_compiled_or_scripted(module)]
     seen: set[int] = set()
@@ -69,14 +69,14 @@ class Hook(NamedTuple):
     around: Around
 
 
-class Taps:
+class Hooks:
     """Attaches hooks until `remove` is called, or until the end of a `with` block.
 
     They may stay on while the user's own code runs, which may copy or compile the model.
     """
 
     def __init__(self, hooks: Iterable[Hook] = ()) -> None:
-        self._taps: list[_Tap] = []
+        self._hooks: list[_HookedMethod] = []
         self._guarded: set[int] = set()
         self._forwards: dict[int, tuple[Around, Around]] = {}
         try:
@@ -86,7 +86,7 @@ class Taps:
             self.remove()
             raise
 
-    def __enter__(self) -> "Taps":
+    def __enter__(self) -> "Hooks":
         return self
 
     def __exit__(self, *_: object) -> None:
@@ -105,7 +105,7 @@ class Taps:
         def call(method: Callable[..., Any], args: Any, kwargs: Any) -> Any:
             nonlocal depth
             # Under DDP, Lightning puts `training_step` in the place of `forward`.
-            if not (is_leaf_module or isinstance(vars(module).get("forward"), _Tap)):
+            if not (is_leaf_module or isinstance(vars(module).get("forward"), _HookedMethod)):
                 return method(*args, **kwargs)
             depth += 1
             try:
@@ -124,8 +124,8 @@ class Taps:
             self._add(module, "forward", forward)
 
     def remove(self) -> None:
-        while self._taps:
-            self._taps.pop().remove()
+        while self._hooks:
+            self._hooks.pop().remove()
         self._guarded.clear()
         self._forwards.clear()
 
@@ -133,19 +133,19 @@ class Taps:
         if id(module) not in self._guarded:
             self._guarded.add(id(module))
             if hasattr(module, REPLICATE):
-                self._taps.append(_Tap(module, REPLICATE, self._withdraw))
-            self._taps.append(_Tap(module, "__getstate__", _untapped_state))
-            self._taps.append(_Tap(module, "compile", partial(self._compile, module)))
+                self._hooks.append(_HookedMethod(module, REPLICATE, self._withdraw))
+            self._hooks.append(_HookedMethod(module, "__getstate__", _unhooked_state))
+            self._hooks.append(_HookedMethod(module, "compile", partial(self._compile, module)))
             if not isinstance(module, torch.jit.ScriptModule):
-                self._taps.append(
-                    _Tap(module, _PREPARE_SCRIPT, _untapped_twin, partial(_itself, module))
+                self._hooks.append(
+                    _HookedMethod(module, _PREPARE_SCRIPT, _unhooked_copy, partial(_itself, module))
                 )
-        self._taps.append(_Tap(module, name, around))
+        self._hooks.append(_HookedMethod(module, name, around))
 
     def _compile(self, module: nn.Module, method: Any, args: Any, kwargs: Any) -> Any:
         """`Module.compile` must get the module's own methods. Only its call stays tapped."""
         inside = set(map(id, module.modules()))
-        for tap in [tap for tap in reversed(self._taps) if tap.module_id in inside]:
+        for tap in [tap for tap in reversed(self._hooks) if tap.module_id in inside]:
             tap.remove()
         self._guarded -= inside
         result = method(*args, **kwargs)
@@ -159,7 +159,7 @@ class Taps:
         return method(*args, **kwargs)
 
 
-class _Tap:
+class _HookedMethod:
     def __init__(self, module: nn.Module, name: str, around: Around, default: Any = None) -> None:
         """`default` stands for a method that the module need not have."""
         self.__wrapped__ = getattr(module, name, default) if default else getattr(module, name)
@@ -178,7 +178,7 @@ class _Tap:
         """`torch.compile` treats a module otherwise if its `forward` is no bound method."""
         # While it traces, torch 2.6 cannot read the attributes of what it takes for a method.
         is_method = isinstance(self.__wrapped__, MethodType) and not is_called_by_dynamo()
-        return MethodType if is_method else _Tap
+        return MethodType if is_method else _HookedMethod
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("__") and name not in ("__name__", "__func__", "__self__", "__code__"):
@@ -192,41 +192,44 @@ class _Tap:
     def remove(self) -> None:
         """Under another monitor's tap, this one falls silent and leaves when that one does."""
         self._around = None
-        while isinstance(top := self._attributes.get(self._name), _Tap) and top._around is None:
+        while (
+            isinstance(top := self._attributes.get(self._name), _HookedMethod)
+            and top._around is None
+        ):
             if top.own is None:
                 del self._attributes[self._name]
             else:
                 self._attributes[self._name] = top.own
 
 
-def _untapped_state(method: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+def _unhooked_state(method: Callable[..., Any], args: Any, kwargs: Any) -> Any:
     """What a copy or a pickle of the module gets."""
     state = method(*args, **kwargs)
-    return _without_taps(state) if isinstance(state, dict) else state
+    return _without_hooks(state) if isinstance(state, dict) else state
 
 
 def _itself(module: nn.Module) -> nn.Module:
     return module
 
 
-def _untapped_twin(method: Callable[..., Any], args: Any, kwargs: Any) -> nn.Module:
+def _unhooked_copy(method: Callable[..., Any], args: Any, kwargs: Any) -> nn.Module:
     """What TorchScript compiles. It shares the module's weights, and the module stays tapped."""
     module = method(*args, **kwargs)
     twin: nn.Module = object.__new__(type(module))
     # TorchScript puts the children's twins in their places.
-    vars(twin).update(_without_taps(vars(module)), _modules=copy.copy(module._modules))
+    vars(twin).update(_without_hooks(vars(module)), _modules=copy.copy(module._modules))
     return twin
 
 
-def _without_taps(state: dict[str, Any]) -> dict[str, Any]:
-    untapped = {}
+def _without_hooks(state: dict[str, Any]) -> dict[str, Any]:
+    unhooked = {}
     for name, value in state.items():
         own = value
-        while isinstance(own, _Tap):
+        while isinstance(own, _HookedMethod):
             own = own.own
         if own is not None or value is None:
-            untapped[name] = own
-    return untapped
+            unhooked[name] = own
+    return unhooked
 
 
 def call_within(root: nn.Module, model: nn.Module, function: Callable[[Any], _T], view: Any) -> _T:

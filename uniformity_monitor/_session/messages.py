@@ -8,18 +8,18 @@ from itertools import takewhile
 from uniformity_monitor._core.alert import without_advice
 from uniformity_monitor._core.metric_table import METRICS
 from uniformity_monitor._core.parts import FEWEST_IN_A_GROUP
-from uniformity_monitor._core.position import Position, moment, order, story_of
+from uniformity_monitor._core.position import Position, describe_resumes, moment, order
 from uniformity_monitor._embed.plan import Keys
 from uniformity_monitor._record.record import Record
 from uniformity_monitor._settings import Settings
 from uniformity_monitor._sinks.scenes import Scene
 from uniformity_monitor.report import Alert, Report
 from uniformity_monitor.rules._readings import QUALITIES
-from uniformity_monitor.rules._standing import fall_in, last_healthy
+from uniformity_monitor.rules._standing import last_healthy, worst_problem
 from uniformity_monitor.rules._status import status_of
-from uniformity_monitor.rules._verdict import Quality, has_a_fit, of_the_fit
+from uniformity_monitor.rules._verdict import Quality, has_a_fit, training_reports
 
-WayBack = Callable[[str | None, float | None], str]
+ResumeCommand = Callable[[str | None, float | None], str]
 """From the healthy checkpoint's path and a safe rate, to the line that a front end's user runs."""
 
 
@@ -43,7 +43,7 @@ def small_groups(layer: str, report: Report) -> str:
     )
 
 
-def sought_backwards(key: str, reader: str, remedy: str, *, seeks_highest: bool) -> str:
+def wrong_direction_note(key: str, reader: str, remedy: str, *, seeks_highest: bool) -> str:
     """A note if `reader` takes the worse end of a logged metric for the better, or else nothing."""
     info = METRICS.get(key.rpartition("/")[2])
     if info is None or info.better != ("lower" if seeks_highest else "higher"):
@@ -53,14 +53,14 @@ def sought_backwards(key: str, reader: str, remedy: str, *, seeks_highest: bool)
 
 
 def why_it_stops(
-    record: Record, causes: Sequence[Alert], ongoing: Sequence[Alert], way_back: WayBack
+    record: Record, causes: Sequence[Alert], ongoing: Sequence[Alert], resume_command: ResumeCommand
 ) -> str:
     """The diagnosis, the stop's reason, where the run was last healthy, and the line to run."""
     layer, history = causes[0].layer, record.history_of(causes[0].layer)
     troubles = [*causes, *(a for a in ongoing if status_of(a) != "cannot_judge")]
     onset = min(order(alert.since_epoch, alert.since_step) for alert in troubles)
-    before = [r for r in of_the_fit(record.history[layer]) if order(r.epoch, r.step) < onset]
-    fall = fall_in(history, causes[0].rule)
+    before = [r for r in training_reports(record.history[layer]) if order(r.epoch, r.step) < onset]
+    fall = worst_problem(history, causes[0].rule)
     sentences = [f"Stopped at {moment(history[-1].epoch, history[-1].step)}."]
     sentences += [str(record.diagnosis)] if record.diagnosis else []
     sentences += [f"Critical: {a.layer}, {a.rule}. {without_advice(a)}" for a in causes]
@@ -74,17 +74,21 @@ def why_it_stops(
         sentences.append("The trouble began before the first check, so go back to the start.")
     else:
         sentences.append("No check was healthy.")
-    kept = record.kept
+    kept = record.saved
     is_late = kept and (not last or order(kept.epoch, kept.step) > order(last.epoch, last.step))
-    return " ".join([*sentences, *what_next(record, way_back, is_after_the_onset=bool(is_late))])
+    return " ".join(
+        [*sentences, *what_next(record, resume_command, is_after_the_onset=bool(is_late))]
+    )
 
 
-def what_next(record: Record, way_back: WayBack, *, is_after_the_onset: bool = False) -> list[str]:
+def what_next(
+    record: Record, resume_command: ResumeCommand, *, is_after_the_onset: bool = False
+) -> list[str]:
     """Sentences on the healthy checkpoint, which end with the line to run."""
-    rate, kept = record.diagnosis.safe_rate if record.diagnosis else None, record.kept
+    rate, kept = record.diagnosis.safe_rate if record.diagnosis else None, record.saved
     if kept is None or not kept.is_intact():
         lower = f" at a rate of {rate:g}" if rate else ""
-        return [f"Start again{lower}, and keep a way back:", way_back(None, rate)]
+        return [f"Start again{lower}, and keep a way back:", resume_command(None, rate)]
     is_late = is_after_the_onset and kept.step != 0
     return [
         f"The checkpoint of {moment(kept.epoch, kept.step)} is kept at {kept.path} "
@@ -92,7 +96,7 @@ def what_next(record: Record, way_back: WayBack, *, is_after_the_onset: bool = F
         *["It is from before the first warning, but after the onset."] * is_late,
         "Before you save the model, put those weights back with monitor.restore(model).",
         "To go on at a lower rate:" if rate else "Mend the cause, and go on with:",
-        way_back(kept.path, rate),
+        resume_command(kept.path, rate),
     ]
 
 
@@ -114,11 +118,11 @@ def _after_a_fit(scene: Scene, judged: Sequence[Sequence[str]]) -> str:
     # The alert may be another monitor's.
     is_ours = alert and alert.layer in scene.history
     if alert and is_ours and fall and fall.level is not None and fall.metric not in QUALITIES:
-        now = of_the_fit(scene.history[alert.layer])[-1].metrics[fall.metric]
+        now = training_reports(scene.history[alert.layer])[-1].metrics[fall.metric]
         change = f"{alert.layer}: {METRICS[fall.metric].label} {fall.level:.3g} to {now:.3g}"
         shown = [*(shown if len(shown) > 1 else []), change]
     figures = f"{'; '.join(shown)}." * bool(shown)
-    return " ".join(filter(None, [f"Verdict: {verdict}", figures, story_of(scene.resumes)]))
+    return " ".join(filter(None, [f"Verdict: {verdict}", figures, describe_resumes(scene.resumes)]))
 
 
 def _change_in_quality(scene: Scene, key: str) -> str:
@@ -134,11 +138,11 @@ def conclusion(scene: Scene, keys: Keys, last_check: Position) -> str:
     return "" if has_a_fit(scene.history) else f"Evaluation: {scene.verdict}"
 
 
-def why_it_ended(record: Record, finding: str, at: Position, way_back: WayBack) -> str:
+def why_it_ended(record: Record, finding: str, at: Position, resume_command: ResumeCommand) -> str:
     """Return the `stop_reason` of a fit that ran to its end with non-finite weights."""
     when = "" if at.is_evaluation else f" at {moment(at.epoch, at.step)}"
     sentences = [f"Ended{when} with non-finite weights.", finding]
-    return " ".join([*sentences, *what_next(record, way_back)])
+    return " ".join([*sentences, *what_next(record, resume_command)])
 
 
 def too_few_checks(checks: float, settings: Settings) -> str:

@@ -42,7 +42,7 @@ def distances(first: Matrix, second: Matrix) -> Matrix:
     return (a.usable.double()[:, None] + b.usable - 2 * cosines).clamp_min(0).numpy()
 
 
-def rivals_ahead(first: Matrix, second: Matrix) -> Matrix:
+def nearer_than_partner(first: Matrix, second: Matrix) -> Matrix:
     """For each row, how many others of `second` are nearer than its own. A tie counts a half."""
     apart = distances(first, second)
     own = apart.diagonal()[:, None]

@@ -8,12 +8,12 @@ from typing import Any
 from uniformity_monitor._embed.capture import Address, capturing
 from uniformity_monitor._embed.layer import Layer
 from uniformity_monitor._embed.route import FunctionRoute, Route
-from uniformity_monitor._embed.step_routes import Located
+from uniformity_monitor._embed.traced import TracedLayer
 from uniformity_monitor._locate.feeds import Batches, Feed, Feeds
 from uniformity_monitor._locate.other_passes import inputs_behind, other_calls
 from uniformity_monitor._locate.proof import RouteProof
-from uniformity_monitor._locate.reaching import reach_by_cut, reach_plainly
 from uniformity_monitor._locate.reference import Reference, reference_for
+from uniformity_monitor._locate.routing import route_by_function, route_by_trace
 from uniformity_monitor._locate.search import OTHER_ROWS, STILL_RANDOM, at_trainings_size
 from uniformity_monitor._locate.slicing import SliceError, TraceSlice
 from uniformity_monitor._locate.targets import Target, whole_output
@@ -26,13 +26,13 @@ _MOST_CALLS = 3
 
 def by_users_forward(
     trials: Trials, options: Mapping[str, Sequence[Target]], batches: Batches
-) -> dict[str, Located]:
+) -> dict[str, TracedLayer]:
     """For each name, the first of its targets that the function runs."""
     views, forward = batches.held_out.views, trials.runner.users_route
     assert forward is not None
     chosen = (_first_run(trials, targets, views) for targets in options.values())
     targets = [target for target in chosen if target]
-    located = {target.layer.name: Located(target.layer.untraced()) for target in targets}
+    located = {target.layer.name: TracedLayer(target.layer.untraced()) for target in targets}
     reference = reference_for(trials, _with_other_calls(trials, targets)) if targets else None
     if reference is None:
         return located
@@ -64,7 +64,7 @@ def by_users_forward(
 
 def _first_run(trials: Trials, targets: Sequence[Target], views: Sequence[Any]) -> Target | None:
     for target in targets if views else ():
-        attempt = partial(reach_plainly, trials.runner, [target.layer], views[0])
+        attempt = partial(route_by_function, trials.runner, [target.layer], views[0])
         is_run = True if len(targets) == 1 else trials.reaches(attempt)
         if is_run:
             is_returned = target.layer.untraced().is_own_output
@@ -88,7 +88,7 @@ def _with_other_calls(trials: Trials, targets: list[Target]) -> list[Target]:
 
 def _with_trainings_pooling(
     trials: Trials, targets: list[Target], reference: Reference, feed: Feed
-) -> dict[str, Located]:
+) -> dict[str, TracedLayer]:
     """The function, and then the arithmetic by which training goes on from a layer."""
     inner = [target for target in targets if not target.layer.is_own_output]
     if not any(target.layer.is_derived for target in inner):
@@ -101,12 +101,14 @@ def _with_trainings_pooling(
     except SliceError:
         return {}
     layers = [target.layer for target in inner]
-    attempt = partial(reach_by_cut, trials.runner, layers, route, feed.binding.held_out)
+    attempt = partial(route_by_trace, trials.runner, layers, route, feed.binding.held_out)
     takes_it = trials.reaches(attempt)
-    return {layer.name: Located(layer, route) for layer in layers} if takes_it else {}
+    return {layer.name: TracedLayer(layer, route) for layer in layers} if takes_it else {}
 
 
-def _by_route(located: Mapping[str, Located], forward: Route) -> list[tuple[Route, list[Layer]]]:
+def _by_route(
+    located: Mapping[str, TracedLayer], forward: Route
+) -> list[tuple[Route, list[Layer]]]:
     routes: dict[int, tuple[Route, list[Layer]]] = {}
     for each in located.values():
         route = each.route or forward

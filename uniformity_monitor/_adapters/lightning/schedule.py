@@ -8,7 +8,7 @@ from uniformity_monitor._adapters.lightning.environment import total_steps
 from uniformity_monitor._core.position import RunLength
 
 
-class Pace:
+class CheckSchedule:
     """Follows the training batches, to tell how far off the next check is."""
 
     def __init__(self, trainer: Any, cadence: Cadence) -> None:

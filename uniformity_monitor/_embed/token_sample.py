@@ -18,7 +18,7 @@ _TEXT_STRIDE = 3
 """Texts differ in length, so their places are fixed: the 2nd real token, the 5th, and so on."""
 
 
-def some_tokens(
+def sample_tokens(
     output: Any, layer: Layer, pool: Pool | None, view: Any, keep: Any
 ) -> Tensor | None:
     """N×T×d for the samples in `keep`, with zeros where one has no more; or None for flat rows."""

@@ -9,15 +9,21 @@ from torch import Tensor
 
 from uniformity_monitor._core.measurement import Measurement
 from uniformity_monitor._data.batch import Batch
-from uniformity_monitor._diagnose.rows import Matrix, distances, narrowed, on_host, rivals_ahead
-from uniformity_monitor._embed.intake import Outputs
+from uniformity_monitor._diagnose.matrices import (
+    Matrix,
+    distances,
+    narrowed,
+    nearer_than_partner,
+    on_host,
+)
+from uniformity_monitor._embed.accumulator import Outputs
 from uniformity_monitor._measure.similarity import as_rows
-from uniformity_monitor._record.start import Standings
+from uniformity_monitor._record.start import SampleScores
 from uniformity_monitor.rules._thresholds import QUALITY_LOST, ROUNDING_SPREAD
 
 _WIDTH, _MOST_SAMPLES, _NEIGHBOUR = 512, 4096, 5
 _NAMED_SAMPLES, _NAMED_PARTS = 20, 3
-_SPOILT = -1000
+_NON_FINITE = -1000
 
 _Name = TypeVar("_Name", int, str)
 
@@ -45,7 +51,7 @@ class PerSampleScores:
         return self._places.get(name, []), list(map(on_host, views))
 
 
-def score_samples(by_rank: list[tuple[list[int], list[Matrix]]]) -> Standings:
+def score_samples(by_rank: list[tuple[list[int], list[Matrix]]]) -> SampleScores:
     """Return how well each sample is told from the others, given each rank's `on_host`."""
     by_rank = [each for each in by_rank if each[0]]
     # A pass that ran out of memory has begun again.
@@ -57,12 +63,12 @@ def score_samples(by_rank: list[tuple[list[int], list[Matrix]]]) -> Standings:
     room = np.partition(distances(first, first), _NEIGHBOUR)[:, _NEIGHBOUR]
     standing = np.log(room.clip(ROUNDING_SPREAD))
     if pair:
-        standing -= np.log1p(rivals_ahead(*pair))
-    tenths = np.where(np.isfinite(first).all(1), np.round(10 * standing), _SPOILT)
+        standing -= np.log1p(nearer_than_partner(*pair))
+    tenths = np.where(np.isfinite(first).all(1), np.round(10 * standing), _NON_FINITE)
     return dict(zip(places.tolist(), tenths.astype(int).tolist(), strict=True))
 
 
-def worst_samples(now: Standings, baseline: Standings) -> tuple[int, ...]:
+def worst_samples(now: SampleScores, baseline: SampleScores) -> tuple[int, ...]:
     """Those that have lost the most of their room and of their match, or that have the least."""
     change = {place: value - baseline.get(place, 0) for place, value in now.items()}
     return tuple(sorted(change, key=change.__getitem__)[:_NAMED_SAMPLES])

@@ -9,7 +9,7 @@ from torch import Tensor
 from uniformity_monitor._data.layout import ViewPath
 from uniformity_monitor._embed.layer import Layer
 from uniformity_monitor._embed.route_steps import Entry
-from uniformity_monitor._embed.traced_route import CutRoute
+from uniformity_monitor._embed.traced_route import TracedRoute
 
 
 @dataclass(frozen=True)
@@ -23,9 +23,9 @@ class Expected:
 
 
 @dataclass(frozen=True)
-class Located:
+class TracedLayer:
     layer: Layer
-    route: CutRoute | None = None
+    route: TracedRoute | None = None
     """Without one, the user's `forward=` or names give the route."""
     verified: bool | None = None
     doubt: str = ""
@@ -35,7 +35,7 @@ class Located:
     expected: tuple[Expected, ...] = ()
     trains: bool = True
     """Whether gradients flow through it, as they do not through a teacher."""
-    can_be_tapped: bool = True
+    can_be_hooked: bool = True
 
     def __getstate__(self) -> dict[str, object]:
         """A copy does without a route that holds what cannot be pickled, such as a lambda."""
@@ -47,8 +47,8 @@ class Located:
 
 
 @dataclass(frozen=True)
-class StepRoutes:
-    located: Mapping[str, Located] = field(default_factory=dict)
+class TracedStep:
+    located: Mapping[str, TracedLayer] = field(default_factory=dict)
     """For each layer that the step ran."""
     layout: list[ViewPath] | None = None
     """Where a batch keeps what the routes take, if that is not in its usual views."""
@@ -64,9 +64,9 @@ class StepRoutes:
         return (tensor.dtype, tensor.ndim) in forms
 
 
-def by_traced_route(located: Iterable[Located]) -> list[tuple[CutRoute, list[Layer]]]:
+def by_traced_route(located: Iterable[TracedLayer]) -> list[tuple[TracedRoute, list[Layer]]]:
     """Return each traced route once, with the layers that it runs."""
-    routes: dict[CutRoute, list[Layer]] = {}
+    routes: dict[TracedRoute, list[Layer]] = {}
     for each in located:
         if each.route:
             routes.setdefault(each.route, []).append(each.layer)

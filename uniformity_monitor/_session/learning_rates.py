@@ -18,7 +18,7 @@ _MOST_SIMULATED_STEPS = 100_000
 
 
 @dataclass(frozen=True)
-class Rates:
+class LearningRates:
     optimisers: Sequence[Any]
     schedulers: Sequence[tuple[Any, float]]
     """Each with the number of times that it steps in the run, which may be infinite."""

@@ -8,8 +8,8 @@ from typing import Any
 
 from uniformity_monitor._core.errors import (
     LayerError,
+    NoRouteError,
     SetupError,
-    UnreachedError,
     is_out_of_memory,
     without_frames,
 )
@@ -19,8 +19,8 @@ from uniformity_monitor._embed.layer import Layer
 from uniformity_monitor._embed.outputs import RowCountError, Rows
 from uniformity_monitor._embed.route import FunctionRoute, Route
 from uniformity_monitor._embed.runner import Runner
-from uniformity_monitor._embed.step_routes import StepRoutes, by_traced_route
-from uniformity_monitor._embed.traced_route import CutRoute
+from uniformity_monitor._embed.traced import TracedStep, by_traced_route
+from uniformity_monitor._embed.traced_route import TracedRoute
 from uniformity_monitor._locate.guesses import candidate_routes
 from uniformity_monitor._locate.layers import candidates
 from uniformity_monitor._locate.tower_guesses import tower_routes
@@ -37,8 +37,8 @@ class _RouteError(Exception):
         self.error = error
 
 
-def reach_by_cut(
-    runner: Runner, layers: Sequence[Layer], route: CutRoute, view: Any
+def route_by_trace(
+    runner: Runner, layers: Sequence[Layer], route: TracedRoute, view: Any
 ) -> dict[str, RoutedLayer]:
     """All the layers of one route, in one run."""
     try:
@@ -49,10 +49,10 @@ def reach_by_cut(
     except RowCountError as error:
         result, cause = str(error), error
     attempts = {route.describe(layers[0].name, runner.users_route): result}
-    raise _unreached(layers[0], view, attempts) from cause
+    raise _no_route_error(layers[0], view, attempts) from cause
 
 
-def reach_plainly(
+def route_by_function(
     runner: Runner, layers: Sequence[Layer], view: Any, shared: Sequence[FunctionRoute] = ()
 ) -> RoutedLayer:
     """The first of these layers that a plain route reaches. Those in `shared` cost no pass."""
@@ -64,7 +64,7 @@ def reach_plainly(
             errors.append(error)
     if len(errors) == 1 or not layers[0].note:
         raise errors[0]
-    raise UnreachedError(
+    raise NoRouteError(
         f"No trainable module is named like a projector, and no encoder could be run. {errors[0]}"
     ) from errors[0].__cause__
 
@@ -93,7 +93,7 @@ def _reach(runner: Runner, layer: Layer, view: Any, shared: Sequence[FunctionRou
                 f"pair= needs one row a sample from each tower, but {layer} {uneven}. If the batch "
                 "holds negatives, set views= to a function that returns it without them."
             )
-    raise _unreached(layer, view, attempts) from cause
+    raise _no_route_error(layer, view, attempts) from cause
 
 
 def _routes(
@@ -146,17 +146,17 @@ def _raised(error: Exception) -> str:
     return f"raised {type(error).__name__}: {reason}"
 
 
-def _unreached(layer: Layer, view: Any, attempts: dict[str, str]) -> UnreachedError:
+def _no_route_error(layer: Layer, view: Any, attempts: dict[str, str]) -> NoRouteError:
     tried = [f"  {text} {result}\n" for text, result in attempts.items()][:_ATTEMPTS_LISTED]
-    return UnreachedError(
+    return NoRouteError(
         f"Nothing was captured from {layer} on the view x = {outline(view)}:\n{''.join(tried)}"
         "Set forward= to a function of the model and x that runs the layer, or views= if x is not "
         "the model's input, or layers= to another module."
     )
 
 
-def reach_all(
-    runner: Runner, traced: StepRoutes, view: Any
+def route_layers(
+    runner: Runner, traced: TracedStep, view: Any
 ) -> tuple[dict[str, RoutedLayer], SetupError | None]:
     """Return the layers that have a route, and the reason why another has none."""
     paths = runner.settings.layers
@@ -164,7 +164,7 @@ def reach_all(
     errors: dict[str, SetupError] = {}
     for route, layers in by_traced_route(e for name, e in traced.located.items() if name in paths):
         try:
-            routed |= reach_by_cut(runner, layers, route, view)
+            routed |= route_by_trace(runner, layers, route, view)
         except SetupError as error:
             errors |= dict.fromkeys((layer.name for layer in layers), error)
     for name, path in paths.items():
@@ -173,13 +173,13 @@ def reach_all(
         shared = [each for each, _ in by_route(routed.values()) if isinstance(each, FunctionRoute)]
         try:
             layers = candidates(name, path, runner.modules, traced)
-            routed[name] = reach_plainly(runner, layers, view, shared)
+            routed[name] = route_by_function(runner, layers, view, shared)
         except SetupError as error:
             errors.setdefault(name, error)
-    unreached = next((error for name, error in errors.items() if name not in routed), None)
-    return {name: routed[name] for name in paths if name in routed}, unreached
+    unrouted = next((error for name, error in errors.items() if name not in routed), None)
+    return {name: routed[name] for name in paths if name in routed}, unrouted
 
 
 def can_run_on(runner: Runner, view: Any) -> bool:
     """Return whether every layer can be run on this view, with no traced step."""
-    return reach_all(runner, StepRoutes(), view)[1] is None
+    return route_layers(runner, TracedStep(), view)[1] is None

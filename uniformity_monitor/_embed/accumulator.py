@@ -21,7 +21,7 @@ from uniformity_monitor._measure.statistics import Statistics
 from uniformity_monitor._settings import joint_name
 from uniformity_monitor.functional._stack import lines_in_a_block
 
-Captured = dict[str, Statistics]
+LayerStatistics = dict[str, Statistics]
 """Each layer's rows on one rank."""
 
 _MOST_WAITING_BYTES = 2**24
@@ -35,11 +35,13 @@ class Outputs:
 
     first: Embedded
     pair: Sequence[Embedded] = ()
-    rivals: Sequence[Embedded] = ()
+    hard_negatives: Sequence[Embedded] = ()
 
     def all(self) -> list[Embedded]:
         """Each once, though the first view is often one of the pair."""
-        return list({id(each): each for each in (self.first, *self.pair, *self.rivals)}.values())
+        return list(
+            {id(each): each for each in (self.first, *self.pair, *self.hard_negatives)}.values()
+        )
 
 
 @dataclass(frozen=True)
@@ -54,7 +56,7 @@ class _Waiting:
     groups: Tensor | None
 
 
-class Intake:
+class Accumulator:
     """Neither a batch nor its outputs may be written to once they have been added."""
 
     def __init__(self, embedder: Embedder, names: Iterable[str]) -> None:
@@ -91,13 +93,13 @@ class Intake:
         self._form = form
         self._waiting.append(_Waiting(outputs, kept, batch.labels, batch.matches, batch.groups))
         self._bytes += sum(rows.nbytes for each in outputs.all() for rows in each.values())
-        for place, view in enumerate([*batch.views, *batch.rivals]):
+        for place, view in enumerate([*batch.views, *batch.hard_negatives]):
             for parts in {self._inputs.get(name, ()) for name in outputs.first}:
                 if (place, parts) not in self._hashes:
                     self._hashes[place, parts] = InputHashes(parts)
                 self._hashes[place, parts].add(view)
 
-    def result(self) -> Captured:
+    def result(self) -> LayerStatistics:
         self._hand_over()
         for name in list(self._tokens):
             self._sum_tokens(name)
@@ -137,7 +139,7 @@ class Intake:
     ) -> None:
         """`matching` are the places of the pairs that belong together, if not all do."""
         embedder, captured = self._embedder, self._captured
-        first, pair, rivals = outputs.first, outputs.pair, outputs.rivals
+        first, pair, hard_negatives = outputs.first, outputs.pair, outputs.hard_negatives
         views = 1 + max(place for place, _ in hashes)
 
         def inputs(view: int, name: str) -> Tensor:
@@ -161,7 +163,7 @@ class Intake:
             captured[key].add_group_names(captured[name].group_names)
             if pair and embedder.compares_given_views:
                 known = [inputs(view, name) for view in range(views)]
-                add_search(key, rows_of(*pair, *rivals), known)
+                add_search(key, rows_of(*pair, *hard_negatives), known)
             elif pair:
                 add_search(key, rows_of(*pair), [inputs(0, name)] * 2)
 
@@ -171,9 +173,11 @@ class Intake:
             add_layer(key, name, self._width)
         if self._pair and (joint := joint_name(self._pair)) in captured:
             query, document = self._pair
-            documents = 0, *range(views - len(rivals), views)
+            documents = 0, *range(views - len(hard_negatives), views)
             known = [inputs(0, query), *(inputs(view, document) for view in documents)]
-            add_search(joint, [first[query], *(each[document] for each in [first, *rivals])], known)
+            add_search(
+                joint, [first[query], *(each[document] for each in [first, *hard_negatives])], known
+            )
 
 
 def _form_of(batch: Batch, outputs: Outputs, samples: int) -> object:
@@ -197,8 +201,10 @@ def _joined(batches: list[Outputs]) -> Outputs:
         id(column[0]): {name: padded([each[name] for each in column]) for name in column[0]}
         for column in columns
     }
-    pair, rivals = ([joined[id(each)] for each in part] for part in (like.pair, like.rivals))
-    return Outputs(joined[id(like.first)], pair, rivals)
+    pair, hard_negatives = (
+        [joined[id(each)] for each in part] for part in (like.pair, like.hard_negatives)
+    )
+    return Outputs(joined[id(like.first)], pair, hard_negatives)
 
 
 def _rows_at(tensor: Tensor, places: Tensor | None) -> Tensor:

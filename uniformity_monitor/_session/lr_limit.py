@@ -12,17 +12,17 @@ from weakref import WeakKeyDictionary
 
 from torch.optim import Optimizer
 
-from uniformity_monitor._core.console import Faults
+from uniformity_monitor._core.console import Console
 from uniformity_monitor._record.record import Record
 from uniformity_monitor._record.training import JUMP
-from uniformity_monitor._session.rates import Rates, groups_of, overridden
+from uniformity_monitor._session.learning_rates import LearningRates, groups_of, overridden
 from uniformity_monitor._torch._compat import takes_step_hooks
 
-_LIMITS: WeakKeyDictionary[Optimizer, "RateLimit"] = WeakKeyDictionary()
+_LIMITS: WeakKeyDictionary[Optimizer, "LearningRateLimit"] = WeakKeyDictionary()
 """Two monitors of one run must not both scale its learning rate."""
 
 
-class RateLimit:
+class LearningRateLimit:
     """Scales the learning rates so that the schedule's `peak` becomes `rate`, and none is above."""
 
     def __init__(self, optimisers: Sequence[Any], rate: float, peak: float) -> None:
@@ -158,8 +158,8 @@ def _optimisers_in(outermost: Any) -> list[Optimizer]:
 
 
 def limit_learning_rate(
-    rates: Rates, resume_lr: float | None, record: Record, step: int, console: Faults
-) -> RateLimit | None:
+    rates: LearningRates, resume_lr: float | None, record: Record, step: int, console: Console
+) -> LearningRateLimit | None:
     """Put `resume_lr` in force, or else the limit that an earlier resume of this run was given."""
     rate, peak = record.rate_limit or (None, 0.0)
     if not resume_lr:
@@ -168,7 +168,7 @@ def limit_learning_rate(
         rate, peak = resume_lr, rates.peak(step)
     if not rate:
         return None
-    limit = RateLimit(rates.optimisers, rate, peak)
+    limit = LearningRateLimit(rates.optimisers, rate, peak)
     limit.attach()
     console.say(
         f"resume_lr={rate:g} is in force: the learning rate is {limit.in_force():.3g} now, "
