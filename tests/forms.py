@@ -80,6 +80,6 @@ def fit(model, data=None, **options):
 
 def is_unhooked(model):
     kinds = {type(value).__name__ for m in model.modules() for value in vars(m).values()}
-    return "_Tap" not in kinds and not any(
+    return "_HookedMethod" not in kinds and not any(
         "forward" in vars(m) or m._forward_hooks for m in model.modules()
     )

@@ -1,14 +1,18 @@
-"""The package's imports go one way, and name only what it declares."""
+"""The package's imports go one way, and name only what it declares. Its state has one owner."""
 
 import ast
 import re
 import sys
+import traceback
 from graphlib import TopologicalSorter
 from importlib.metadata import packages_distributions, requires
 from pathlib import Path
 
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
+
+from tests.models import Model, held_out, train_loader, trainer_with
+from uniformity_monitor import UniformityMonitor
 
 ROOT = Path(__file__).parents[1]
 PACKAGE = "uniformity_monitor"
@@ -73,3 +77,54 @@ def test_every_imported_package_is_declared():
     providers = packages_distributions()
     for name in names - sys.stdlib_module_names - {PACKAGE}:
         assert declared & set(map(canonicalize_name, providers.get(name, [name]))), name
+
+
+def nodes_of(kind):
+    for module, path in FILES.items():
+        tree = ast.parse(path.read_text(encoding="utf-8"))
+        own = module.removeprefix(f"{PACKAGE}.")
+        yield from ((own, node) for node in ast.walk(tree) if isinstance(node, kind))
+
+
+EXCHANGES = {"all_gather", "all_of", "any_of", "run_on_all", "combined", "from_rank_zero"}
+EXCHANGE_PLACES = {
+    "choosing sets": "_adapters.held_out _adapters.lightning.batches",
+    "reading a set": "_sets.loader_set _sets.training_set _sets.validation_set",
+    "making a plan": "_locate.planning _locate.trials _session.planner",
+    "a pass": "_embed.passes _embed.runner",
+    "a check": "_session.session _session.measuring _session.stopper _diagnose.probe",
+    "a checkpoint": "_session.checkpointer _adapters.plain _adapters.lightning.store "
+    "_adapters.transformers.store",
+    "the exchanges themselves": "_core.peers _core.gather",
+}
+
+
+def test_ranks_exchange_data_only_in_the_named_places():
+    found = {module for module, node in nodes_of(ast.Attribute) if node.attr in EXCHANGES}
+    assert found - {"metric"} == set(" ".join(EXCHANGE_PLACES.values()).split())
+
+
+def test_no_attribute_of_the_packages_classes_is_assigned_from_outside():
+    def is_own(node):
+        return isinstance(node.value, ast.Name) and node.value.id == "self"
+
+    stores = [(m, node) for m, node in nodes_of(ast.Attribute) if isinstance(node.ctx, ast.Store)]
+    declared = {node.attr for _, node in stores if is_own(node)}
+    declared |= {getattr(node.target, "id", "") for _, node in nodes_of(ast.AnnAssign)}
+    assigned = {node.attr for _, node in stores if not is_own(node)}
+    # These three are assigned on the user's tensors, modules and random number generators.
+    assert assigned & declared == {"data", "training", "state"}
+
+
+def test_the_model_runs_at_most_twelve_frames_below_the_hook():
+    depths = []
+
+    def count(*_):
+        frames = traceback.extract_stack()
+        depths.append(sum(str(ROOT / PACKAGE) in frame.filename for frame in frames))
+
+    model = Model()
+    model.backbone.register_forward_pre_hook(count)
+    trainer_with(UniformityMonitor(held_out=held_out(), strict=True)).fit(model, train_loader())
+    # The last call is a check's, and its first frame is the hook itself.
+    assert 0 < depths[-1] <= 12

@@ -141,7 +141,7 @@ def _caller() -> str:
         if module == Pretence.__module__ and name == "copy":
             return ""
         if module.startswith(PACKAGE) and name not in PASSING_ON:
-            is_recorded = module.endswith(("taps", "tracer")) and is_theirs
+            is_recorded = module.endswith(("hooks", "tracer")) and is_theirs
             if name == "__getitem__":
                 return _LOADER
             if not is_recorded:

@@ -258,3 +258,15 @@ def test_a_fall_in_the_pairs_spread_that_no_alert_names_still_has_a_status():
     model.item_tower[2].bias.data += 9
     monitor.check()
     assert monitor.status == "warning"
+
+
+def test_dropout_inside_a_transformer_block_makes_two_views():
+    model, tokens = (
+        nn.TransformerEncoderLayer(4, 2, 16, batch_first=True),
+        rows(2000, 1).view(-1, 4, 4),
+    )
+    with RepresentationMonitor(model, "output", held_out=[tokens], augment="dropout") as monitor:
+        alignment = monitor.check()["output"].metrics["alignment"]
+    with torch.no_grad():
+        a, b = (F.normalize(model.train()(tokens).mean(1)) for _ in range(2))
+    assert alignment == pytest.approx(float((a - b).square().sum(1).mean()), rel=0.15)

@@ -15,13 +15,21 @@ from uniformity_monitor._data.views import INPUT_KEYS, MASK_KEY
 from uniformity_monitor._embed.layer import OWN_OUTPUT
 from uniformity_monitor._locate.layers import TowerName
 from uniformity_monitor._measure.similarity import why_unusable
-from uniformity_monitor._settings import DROPOUT, POOLS, Pool, Settings, joint_name
+from uniformity_monitor._settings import DEFAULT_SAMPLES, DROPOUT, POOLS, Pool, Settings, joint_name
 from uniformity_monitor.rules import Rule, default_rules
 from uniformity_monitor.rules._episodes import require_rules
 
 Layers = str | Sequence[str] | Mapping[str, str] | None
 
 _LONGEST_NAME = 200
+_DEFAULTS: Mapping[str, Any] = {
+    "max_samples": DEFAULT_SAMPLES,
+    "stop_on_collapse": False,
+    "extra_metrics": (),
+    "embedding_projector": False,
+    "strict": False,
+}
+"""For the arguments that a monitor does not take. Any other is then None."""
 
 
 def parse_settings(arguments: Mapping[str, Any], *, finds_sets: bool = False) -> Settings:
@@ -29,7 +37,7 @@ def parse_settings(arguments: Mapping[str, Any], *, finds_sets: bool = False) ->
 
     Set `finds_sets` if the adapter may find named sets later, which `stop_on_collapse` may name.
     """
-    given = {field.name: arguments[field.name] for field in fields(Settings)}
+    given = {f.name: arguments.get(f.name, _DEFAULTS.get(f.name)) for f in fields(Settings)}
     layers, pair = _layers_and_pair(given["layers"], given["pair"])
     require_count(given["max_samples"], "max_samples", least=2)
     for name in ("views", "augment", "forward", "on_alert"):

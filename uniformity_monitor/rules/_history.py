@@ -22,11 +22,14 @@ class History(list[Measurement]):
     """A list of reports that also holds the baseline, and caches each fold over the reports."""
 
     def __init__(
-        self, reports: Iterable[Measurement] = (), baseline: Measurement | None = None
+        self,
+        reports: Iterable[Measurement] = (),
+        baseline: Measurement | None = None,
+        folds: dict[Hashable, deque[tuple[int, Any]]] | None = None,
     ) -> None:
         super().__init__(reports)
         self.baseline = baseline
-        self._folds: dict[Hashable, deque[tuple[int, Any]]] = {}
+        self._folds = {} if folds is None else folds
         """The latest states of each fold, each with the number of reports that it covers."""
 
     @staticmethod
@@ -48,9 +51,7 @@ class History(list[Measurement]):
         return state  # type: ignore[return-value]
 
     def up_to(self, end: int) -> History:
-        earlier = History(self[:end], self.baseline)
-        earlier._folds = self._folds
-        return earlier
+        return History(self[:end], self.baseline, self._folds)
 
 
 class Track:
