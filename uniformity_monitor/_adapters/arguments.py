@@ -82,7 +82,7 @@ def require_known_stoppers(settings: Settings, set_names: Iterable[str]) -> None
 
 
 def require_rate(value: object) -> float | None:
-    """Return the value of `resume_lr=` as a float, or raise if it is no learning rate."""
+    """Return `resume_lr=` as a float, or raise if it is not a valid learning rate."""
     if value is None:
         return None
     if isinstance(value, bool) or not isinstance(value, int | float) or not 0 < value < math.inf:
@@ -96,7 +96,7 @@ def require_count(value: object, name: str, least: int = 1) -> None:
 
 
 def is_loggable(name: object) -> bool:
-    """Whether `{name}/vne` is a key that loggers accept. MLflow reads it as a relative path."""
+    """Return whether loggers accept the key `{name}/vne`. MLflow reads it as a relative path."""
     return (
         isinstance(name, str)
         and len(name) <= _LONGEST_NAME

@@ -1,4 +1,4 @@
-"""What all monitors and all adapters share."""
+"""The base classes of all monitors and all adapters."""
 
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
@@ -42,7 +42,7 @@ class Adapter:
 
 
 class MonitorBase:
-    """The attributes that users read, and the life of the adapter that fills them."""
+    """The attributes that users read. It also starts and closes the adapter that fills them."""
 
     _load_weights: Callable[[nn.Module, str], None]
     """Loads a healthy checkpoint in the framework's format into a model."""
@@ -54,7 +54,7 @@ class MonitorBase:
         self._record = Record()
         """While there is an adapter, its session has the current record instead."""
         self._traced = TracedStep()
-        """What the latest fit traced, for a later evaluation. No checkpoint holds routes."""
+        """The latest fit's traced step, kept for a later evaluation. Checkpoints hold no routes."""
 
     @property
     def history(self) -> dict[str, list[Report]]:
@@ -121,7 +121,7 @@ class MonitorBase:
         self._load_weights(unwrapped(model), path)
 
     def to_dataframe(self) -> Any:
-        """The history as a pandas DataFrame: a row for each layer and check, and its metrics."""
+        """Return the history as a pandas DataFrame, with one row for each layer and check."""
         require_extra("pandas", "pandas", "to_dataframe()")
         import pandas
 
@@ -135,7 +135,7 @@ class MonitorBase:
         return table.astype({"epoch": "Int64", "step": "Int64"})
 
     def plot(self) -> "Figure":
-        """The history as a matplotlib Figure: quality, effective rank, uniformity and spectrum.
+        """Return a matplotlib Figure of quality, effective rank, uniformity and the spectrum.
 
         Raises:
             ValueError: There has been no check yet.
@@ -144,16 +144,16 @@ class MonitorBase:
 
         if not self.history:
             raise ValueError("There is nothing to plot before the first check.")
-        # A pair has no spectrum, and its retrieval is its first tower's.
+        # A pair has no spectrum, and its retrieval is the same as its first tower's.
         layers = {k: training_reports(v) for k, v in self.history.items() if not is_joint(v[-1])}
         return comparison_figure(layers, self.baseline)
 
     def state_dict(self) -> dict[str, Any]:
-        """The history and alerts, for a checkpoint."""
+        """Return the history and alerts, to be stored in a checkpoint."""
         return to_state(self._current_record())
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
-        """Go on from a checkpoint."""
+        """Restore the history and alerts from a checkpoint."""
         if self._adapter:
             self._adapter.load(from_state(state_dict))
         else:

@@ -1,4 +1,4 @@
-"""How often a front end checks."""
+"""How often an adapter runs a check."""
 
 import math
 from dataclasses import dataclass
@@ -38,16 +38,16 @@ class Cadence:
         return int(max(1, min(total_steps // 20, max(_USUAL_INTERVAL, total_steps // 200))))
 
     def due_in_steps(self, before: int, now: int, total_steps: float) -> bool:
-        """Return whether the step count has passed a multiple. It may grow by several at once."""
+        """Return whether the step count, which may skip values, has passed a check's step."""
         n = self.interval(total_steps, before)
         return n is not None and now // n > before // n
 
     def due_in_epochs(self, first: int, last: int) -> bool:
-        """Whether one of these epochs, both included, ends in a check."""
+        """Return whether any epoch from `first` to `last`, inclusive, ends in a check."""
         n = self.every_n_epochs
         return self.every_n_steps is None and (last + 1) // n > first // n
 
 
 def automatic_samples(trained: float) -> int:
-    """The samples in each of 20 checks, so that these cost a few percent of `trained` samples."""
+    """Return a check's size, such that 20 checks cost a few percent of `trained` samples."""
     return int(min(max(trained / 200, 512), 2048))

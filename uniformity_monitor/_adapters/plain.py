@@ -41,7 +41,7 @@ class PlainAdapter(Adapter):
         log: str | None,
         checkpoint: str | None,
     ) -> None:
-        """Take the baseline. `dashboards` are the user's arguments for them, by name."""
+        """Take the baseline. `dashboards` holds the user's dashboard arguments, by name."""
         self._model, runtime = unwrapped(model), runtime_of(model, self._stays_on_host)
         self._is_sharded = runtime.is_sharded
         if checkpoint and runtime.is_sharded:
@@ -97,7 +97,7 @@ class PlainAdapter(Adapter):
         session = self.session
         with self._resources, self._console.contained("Closing the monitor"):
             session.remove_hooks()
-            # Sharded weights would need an exchange, and some ranks may never get here.
+            # Reading sharded weights needs every rank, and some ranks may never get here.
             if not self._is_sharded:
                 at = session.last_check.at if session.last_check else Position(None, None)
                 with session.guard():
@@ -128,7 +128,7 @@ class PlainAdapter(Adapter):
 
 @dataclass(frozen=True)
 class WeightsStore:
-    """The model's `state_dict`, and the monitor's as `monitor`. The loop owns all the rest."""
+    """Saves the model's `state_dict` and the monitor's. The user's loop saves everything else."""
 
     model: nn.Module
     peers: Peers
@@ -169,7 +169,7 @@ def load_weights(model: nn.Module, path: str) -> None:
 
 
 def _weight_checksum(model: nn.Module) -> float:
-    """A number that changes when the model is trained."""
+    """Return a number that changes when the model is trained."""
     trainable = [p for p in model.parameters() if p.requires_grad and not is_lazy(p)]
     return sum(float(p.detach().sum()) for p in trainable[-2:] if is_ordinary(p))
 
@@ -179,7 +179,7 @@ def runtime_of(model: nn.Module, stays_on_host: Callable[[Tensor], bool] | None 
     device = next((p.device for p in model.parameters()), torch.device("cpu"))
     peers = Peers.of_this_process(device)
     if is_tensor_parallel(model):
-        # Nothing tells which ranks share their samples, so all do.
+        # There is no way to tell which ranks share their samples, so assume that all do.
         peers = replace(peers, groups=(0,) * peers.size)
     return Runtime(
         device=device,

@@ -16,7 +16,7 @@ _STAMP_FIELDS = ("size", "mtime", "created", "ino", "ETag", "etag", "generation"
 
 
 def versions_of(default: str) -> Iterator[str]:
-    """`healthy.ckpt`, `healthy-v1.ckpt`, `healthy-v2.ckpt` and so on, as Lightning names them."""
+    """Yield `healthy.ckpt`, `healthy-v1.ckpt` and so on, as Lightning names versions."""
     stem, extension = os.path.splitext(default)
     yield default
     yield from (f"{stem}-v{number}{extension}" for number in count(1))
@@ -29,7 +29,7 @@ def is_version_of(default: str, path: str) -> bool:
 
 
 def existing_versions(default: str) -> list[str]:
-    """Those that are in the default's folder. A link comes before the folder that it points to."""
+    """Return the versions that exist. A link comes before the folder that it points to."""
     folder = os.path.dirname(default)
     files, place = url_to_fs(folder)
     listed = files.ls(place, detail=False) if files.isdir(place) else []
@@ -39,7 +39,7 @@ def existing_versions(default: str) -> list[str]:
 
 
 def beside(path: str, ending: str = "") -> str:
-    """A name in the same folder. Its underscore keeps a Trainer from pushing it to the Hub."""
+    """Return a path in the same folder, with an underscore that keeps it off the Hub."""
     folder, name = os.path.split(path)
     return os.path.join(folder, f"_{name.removeprefix('_')}{ending}")
 
@@ -50,7 +50,7 @@ def exists(path: str) -> bool:
 
 
 def stamp_of(path: str) -> tuple[Any, ...]:
-    """Details that change when the checkpoint is replaced."""
+    """Return file details that change when the checkpoint is replaced."""
     files, place = url_to_fs(_target_of(path))
     files.invalidate_cache(place)
     details = files.info(place)
@@ -63,7 +63,7 @@ def move_to_new_name(draft: str, default: str) -> str:
 
 
 def move_behind_new_link(draft: str, default: str) -> str:
-    """The same for a folder that must stay off the Hub: `_healthy`, with the link `healthy`."""
+    """Move a folder to a free name such as `_healthy`, off the Hub, and link `healthy` to it."""
     free = (path for path in versions_of(default) if not exists(path))
     link = next(path for path in free if _move_if_free(draft, beside(path)))
     try:
@@ -75,7 +75,7 @@ def move_behind_new_link(draft: str, default: str) -> str:
 
 
 def replace(draft: str, path: str) -> None:
-    """A file is replaced at once. A folder cannot be, so the old one is removed last."""
+    """Replace a file atomically. A folder cannot be, so the old folder is removed last."""
     path, old = _target_of(path), f"{draft}.old"
     files, place = url_to_fs(path)
     if not files.isdir(place):
@@ -99,7 +99,7 @@ def remove(path: str) -> None:
 
 
 def _move_if_free(draft: str, path: str) -> bool:
-    """On a local disk, only one of several runs that try the same name at once gets it."""
+    """Move the draft and return True if the name is free. On a local disk, one run alone wins."""
     if exists(path):
         return False
     try:
@@ -128,7 +128,7 @@ def _move(source: str, destination: str) -> None:
 
 
 def _target_of(path: str) -> str:
-    """A link is followed only within its own folder, so that it cannot choose where we write."""
+    """Follow a link only within its own folder, so that it cannot redirect writes elsewhere."""
     if not os.path.islink(path) or os.path.dirname(name := os.readlink(path)):
         return path
     return os.path.join(os.path.dirname(path), name)

@@ -69,7 +69,7 @@ def _holds_a_placeholder(value: Any) -> bool:
 
 
 def _placeholder_for(name: str) -> type:
-    """The unpickler fills a container item by item, so a container needs one of its own kind."""
+    """Return a placeholder class. A container needs its own kind, for the unpickler to fill."""
     module, _, attribute = name.rpartition(".")
     kind = getattr(sys.modules.get(module), "__dict__", {}).get(attribute)
     if not isinstance(kind, type) or not issubclass(kind, dict | list | deque):

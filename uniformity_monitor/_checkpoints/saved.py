@@ -1,4 +1,4 @@
-"""Whether a checkpoint on disk is this run's.
+"""Tell whether a checkpoint on disk belongs to this run.
 
 Each start of a run draws a token, and the monitor's state inside a healthy checkpoint holds the
 token of the start that wrote it. No path is ever taken from a checkpoint.
@@ -12,23 +12,23 @@ from typing import Any
 from uniformity_monitor._checkpoints.files import stamp_of
 
 ReadStates = Callable[[str], Sequence[Mapping[str, Any]]]
-"""From a checkpoint's path to the states of the monitors in it."""
+"""A function that returns the states of the monitors in the checkpoint at a path."""
 
 
 @dataclass(frozen=True)
 class SavedCheckpoint:
-    """A healthy checkpoint that this process has written, or has found to be its run's."""
+    """A healthy checkpoint that this process has written, or has found to belong to its run."""
 
     path: str
     epoch: int | None
     step: int | None
     token: str
     stamp: tuple[Any, ...] | None
-    """None where a plugin keeps the checkpoint, and no file shows."""
+    """It is None if a plugin keeps the checkpoint, so that there is no file."""
     read_states: ReadStates
 
     def is_intact(self) -> bool:
-        """Whether it is still there, and no other start has replaced it."""
+        """Return whether the checkpoint still exists and no other start has replaced it."""
         with suppress(OSError):
             if self.stamp is None or self.stamp == stamp_of(self.path):
                 return True
@@ -39,11 +39,11 @@ class SavedCheckpoint:
 def written_by(
     token: str, path: str, read_states: ReadStates, baseline: Mapping[str, Any] | None = None
 ) -> SavedCheckpoint | None:
-    """The checkpoint at `path`, if the start with this token wrote it.
+    """Return the checkpoint at `path` if the start with this token wrote it, or else None.
 
     In state version 3 the token is a path, which two runs may share. Their baselines differ.
     """
-    # Anything may lie under that name, and what cannot be read is not ours.
+    # Any file may have that name, and one that cannot be read is not this run's.
     with suppress(Exception):
         stamp = stamp_of(path)
         for state in read_states(path):

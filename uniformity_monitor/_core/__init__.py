@@ -1,1 +1,1 @@
-"""What every other part may use. Nothing here imports from them."""
+"""Types and helpers that every other package may use. Nothing here imports those packages."""

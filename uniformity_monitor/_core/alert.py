@@ -56,7 +56,7 @@ class Alert:
 
 
 def read_alert(data: Mapping[str, Any]) -> Alert:
-    """Return the alert that a log or a checkpoint holds, with its advice told apart."""
+    """Return the alert that a log or a checkpoint holds, with its `advice` field filled in."""
     facts = message = str(data["message"])
     for marker in _STORED_ADVICE_MARKERS:
         facts = facts.partition(marker)[0]

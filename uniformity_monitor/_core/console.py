@@ -1,4 +1,4 @@
-"""Messages to the user, and the policy for faults in monitoring."""
+"""Messages to the user, and the policy for errors in monitoring."""
 
 import sys
 import warnings

@@ -34,7 +34,7 @@ def host_copy(tensor: Tensor) -> Tensor:
 
 
 def parked(tensor: Tensor) -> Tensor:
-    """Return a pinned host copy without a sync. It is filled later, so only move it back."""
+    """Return a pinned host copy without a sync. It is filled later, so only copy it back."""
     return detached(tensor).to(HOST, copy=True, non_blocking=has_a_queue(tensor.device))
 
 

@@ -9,7 +9,8 @@ from contextlib import contextmanager
 class SetupError(ValueError):
     """The arguments do not fit the model or the data. The message names the remedy.
 
-    If it is `about` some arguments and the user gave none of them, the monitor is at fault.
+    If the error is `about` some arguments and the user gave none of them, it is the monitor's
+    failure.
     """
 
     def __init__(self, message: str, *, about: Sequence[str] = ()) -> None:
@@ -17,14 +18,14 @@ class SetupError(ValueError):
         self.about = tuple(about)
 
     def reworded(self, message: str) -> "SetupError":
-        """The same kind of error with another message, and without a traceback."""
+        """Return the same kind of error with another message and without a traceback."""
         error = copy.copy(self)
         error.args = (message,)
         return error
 
 
 class LayerError(SetupError):
-    """Another `layers=` may be the remedy. Those in `likely` are the first to try."""
+    """Another `layers=` may fix this error. `likely` lists the first layers to try."""
 
     def __init__(self, message: str, likely: Sequence[str] = ()) -> None:
         super().__init__(message)
@@ -32,7 +33,7 @@ class LayerError(SetupError):
 
 
 class NeedsTraceError(LayerError):
-    """Names alone do not tell what to run. A training step may."""
+    """Module names alone do not show what to run, but a traced training step may."""
 
 
 class NoRouteError(NeedsTraceError):
@@ -40,12 +41,12 @@ class NoRouteError(NeedsTraceError):
 
 
 class UnclearViewsError(NeedsTraceError):
-    """A batch's layout does not tell what the model is given. `views=` or a training step may."""
+    """A batch's layout does not show the model's input, but `views=` or a traced step may."""
 
 
 @contextmanager
 def blamed_on(argument: str) -> Iterator[None]:
-    """Wraps a call of the function that the user gave as `argument`."""
+    """Turn an error in the function that the user gave as `argument` into a SetupError."""
     try:
         yield
     except Exception as error:
@@ -55,7 +56,7 @@ def blamed_on(argument: str) -> Iterator[None]:
 
 
 def without_frames(error: Exception) -> Exception:
-    """The error with its traceback, but none of the tensors that its frames held."""
+    """Return the error with its traceback, after freeing the tensors that its frames held."""
     chain: list[BaseException] = [error]
     for each in chain:
         traceback.clear_frames(each.__traceback__)
@@ -66,7 +67,7 @@ def without_frames(error: Exception) -> Exception:
 
 
 def is_out_of_memory(error: Exception) -> bool:
-    """Only CUDA's allocator has an error class of its own."""
+    """Return whether memory ran out. Only CUDA's allocator has an error class for that."""
     words = "out of memory", "can't allocate memory", "ALLOC_FAILED"
     by_class = "OutOfMemoryError" in (type(error).__name__, type(error.__cause__).__name__)
     return by_class or (isinstance(error, RuntimeError) and any(w in str(error) for w in words))

@@ -13,9 +13,9 @@ class MetricInfo:
     needs: Literal[
         "rows", "two views", "labels", "a pair", "groups", "tokens", "a sample", "odd batches"
     ] = "rows"
-    """What it is computed from. "a sample" applies only if there are too many rows to keep."""
+    """What the metric needs. "a sample" applies only if there are too many rows to keep."""
     on_request: bool = False
-    """Whether `extra_metrics=` must name it. It is then the function of `functional` so named."""
+    """Whether `extra_metrics=` must ask for it. If so, `functional` has a function of its name."""
     headline: int = 0
     """Its position, from 1, among the metrics that a table of runs shows, or 0 if not shown."""
     reading: str = ""

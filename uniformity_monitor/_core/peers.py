@@ -1,6 +1,6 @@
-"""The other processes of a run. Every exchange carries failures too, so that none waits alone.
+"""Communication between ranks. Errors are exchanged too, so that no rank is left waiting.
 
-Each exchange is a statement of its own where it is called, so that no `and` can skip it.
+Write each exchange as a statement of its own, so that no short-circuiting `and` can skip it.
 """
 
 from __future__ import annotations
@@ -33,7 +33,7 @@ class Peers:
     groups: tuple[int, ...] = ()
     """Under tensor parallelism, each rank's group. A group's ranks work on the same samples."""
     device: torch.device = HOST
-    """This rank's own. NCCL sends objects through the current one, which may be another."""
+    """This rank's device. NCCL sends objects through the current device, which may differ."""
 
     @staticmethod
     def of_this_process(device: torch.device = HOST) -> Peers:
@@ -42,7 +42,7 @@ class Peers:
         return Peers()
 
     def grouped(self, group: int) -> Peers:
-        """These peers, with this rank in `group`. All ranks call this together."""
+        """Return these peers with this rank in `group`. Call on every rank."""
         return replace(self, groups=tuple(self.all_gather(lambda: group)))
 
     @property
@@ -58,11 +58,11 @@ class Peers:
         return list(dict(zip(self.groups or range(self.size), by_rank, strict=True)).values())
 
     def share(self, total: int) -> int:
-        """This rank's part of `total` items."""
+        """Return how many of `total` items this rank works on."""
         return len(range(self.shard, total, self.shards))
 
     def all_gather(self, work: Callable[[], _T]) -> list[_T]:
-        """What `work` returns on each rank. If it raises on any, it raises on all."""
+        """Return each rank's result of `work`, or raise on all ranks. Call on every rank."""
         if self.size == 1:
             return [work()]
         mine, error = self._attempt(work)
@@ -73,21 +73,21 @@ class Peers:
         return results
 
     def all_of(self, own: bool) -> bool:
-        """Whether it holds on every rank."""
+        """Return whether `own` is true on all ranks. Call on every rank."""
         return all(self.all_gather(lambda: own))
 
     def any_of(self, own: bool) -> bool:
-        """Whether it holds on some rank."""
+        """Return whether `own` is true on any rank. Call on every rank."""
         return any(self.all_gather(lambda: own))
 
     def run_on_all(self, work: Callable[[], _T]) -> _T:
-        """What `work` returns on this rank, where it stays. If it raises on any, it does on all."""
+        """Return this rank's result of `work`, or raise if any rank fails. Call on every rank."""
         own: list[_T] = []
         self.all_gather(lambda: own.append(work()))
         return own[0]
 
     def combined(self, work: Callable[[], _T], combine: Callable[[list[_T]], _U]) -> _U:
-        """Rank 0 combines what `work` returns on each rank, and all get its one answer."""
+        """Combine the ranks' results on rank 0, and return that on all. Call on every rank."""
         if self.size == 1:
             return combine([work()])
         mine, error = self._attempt(work)
@@ -104,7 +104,7 @@ class Peers:
         return cast("_U", answer[0])
 
     def from_rank_zero(self, work: Callable[[], _T]) -> _T:
-        """What `work` returns on rank 0, which alone runs it."""
+        """Run `work` on rank 0 alone, and return its result on all. Call on every rank."""
         return self.combined(lambda: None, lambda _: work())
 
     def _attempt(self, work: Callable[[], Any]) -> tuple[Any, Exception | None]:

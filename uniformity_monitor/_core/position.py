@@ -1,4 +1,4 @@
-"""Points in training: their order, their wording, and those that a run went back to."""
+"""Points in training: their order, their wording, and the points that a run resumed from."""
 
 import math
 from collections.abc import Sequence
@@ -53,11 +53,11 @@ class RunLength:
 class Resume:
     epoch: int | None
     step: int | None
-    """Those of the checkpoint's last check. What an earlier attempt logged after it is void."""
+    """The epoch and step of the checkpoint's last check. Later log entries are discarded."""
     after: str | None = None
-    """The reason of the stop that it follows, if there was one."""
+    """The reason for the stop that this resume follows, if there was one."""
     rate: float | None = None
-    """The peak that `resume_lr=` gave it."""
+    """The peak learning rate that `resume_lr=` set."""
 
     def __str__(self) -> str:
         point = "the start" if self.step == 0 else moment(self.epoch, self.step)
@@ -69,5 +69,5 @@ class Resume:
 
 
 def describe_resumes(resumes: Sequence[Resume]) -> str:
-    """Those that changed the run's course. One that only went on is no news."""
+    """Describe the resumes that followed a stop or set a learning rate. Others are routine."""
     return " ".join(str(each) for each in resumes if each.after or each.rate)

@@ -10,21 +10,21 @@ from uniformity_monitor._core.console import Console
 
 
 def attribute(owner: object, path: str) -> Any:
-    """The value at a dotted path, or None if a part of the path is missing."""
+    """Return the value at a dotted path, or None if a part of the path is missing."""
     with suppress(AttributeError):
         return attrgetter(path)(owner)
     return None
 
 
 def imported(module: str, name: str) -> Any:
-    """`from module import name`, or None if either is missing."""
+    """Return the result of `from module import name`, or None if either is missing."""
     with suppress(ImportError):
         return getattr(import_module(module), name, None)
     return None
 
 
 def missing(owner: object, paths: Iterable[str]) -> list[str]:
-    """The dotted paths that `owner` lacks. An attribute whose value is None is not missing."""
+    """Return the dotted paths that `owner` lacks. An attribute set to None is not missing."""
     absent = []
     for path in paths:
         try:

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 
 def require_version(data: object, newest: int, what: str) -> None:
-    """Refuse data that is not in a format this release can read."""
+    """Raise if the data is not in a format that this release can read."""
     version = data.get("format_version") if isinstance(data, Mapping) else None
     if not isinstance(version, int) or version < 1:
         raise ValueError(f"This is not a uniformity_monitor {what}: it has no format_version.")

@@ -1,1 +1,1 @@
-"""Where and why a layer was damaged. `causes.py` has the reasoning, and the rest measures."""
+"""Find where and why a layer was damaged. `causes.py` reasons, and the other files measure."""

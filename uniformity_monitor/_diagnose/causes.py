@@ -1,4 +1,4 @@
-"""Each cause is a function from the evidence to a sentence with its numbers, or to None."""
+"""Each cause is a function that returns a sentence with its evidence, or None if it has none."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -10,16 +10,16 @@ _OTHER_SCALE = 10
 """Augmentations change the inputs' deviation by less than this factor."""
 _STANDARD_ERRORS = 3
 _GROWN, _BLOWN_UP, _SHRUNK, _WORN = 1.5, 5, 0.3, 0.7
-"""Of the weights' norm. The milder ones count only beside other signs."""
+"""Ratios of the weights' norm to its first value. The milder ones count only with other signs."""
 _STEP_FROM_SCRATCH, _STEP_OF_ADAPTERS, _STEP_IN_A_FINE_TUNE = 0.5, 0.05, 0.004
-"""The share of a weight's size above which a step is too long."""
+"""A step is too large if it moves a weight by more than this share of its size."""
 _SAFETY = 8
 _HEAVY_DECAY = 0.005
 """The share of each weight that a step removes. Usual recipes stay below a tenth of it."""
 _DIVERGED = 10
 _DEAD, _ONCE_ALIVE = 0.9, 0.7
 _SOUND_IN_TRAINING = 4
-"""Eval mode is at fault if train mode gives this many times its spread times its rank."""
+"""Eval mode is the cause if spread times rank is this many times higher in train mode."""
 
 
 def inputs(e: Evidence) -> str | None:
@@ -168,7 +168,7 @@ def _longest_step(e: Evidence) -> float:
 
 
 def _short(rate: float) -> str:
-    """Two digits, and 100 rather than 1e+02."""
+    """Format a number with two significant digits, as 100 rather than 1e+02."""
     return f"{float(f'{rate:.2g}'):g}"
 
 
@@ -206,17 +206,17 @@ CAUSES = {
         loss, "Check the loss's settings and labels, and what in it keeps samples apart."
     ),
 }
-"""An earlier one can bring about a later one, so it is the likelier when both show."""
+"""An earlier cause can bring about a later one, so it is the likelier if both have evidence."""
 
 
 def causes_in(evidence: Evidence, earlier: Mapping[str, str]) -> dict[str, str]:
-    """The sentence of each cause that shows, the likeliest first.
+    """Return the sentence of each cause that has evidence, the likeliest first.
 
-    What showed `earlier` in the episode still counts, since a ruined model hides much.
+    A cause found `earlier` in the episode still counts, since a damaged model hides evidence.
     """
     texts = {name: cause.find(evidence) or earlier.get(name) for name, cause in CAUSES.items()}
     found = {name: text for name, text in texts.items() if text}
-    # A loss can improve through any other fault, so it is to blame only if nothing else is.
+    # A loss can improve under any other cause, so it is blamed only if nothing else is.
     return {name: text for name, text in found.items() if name != "loss" or len(found) == 1}
 
 
@@ -227,7 +227,7 @@ def remedy_for(cause: str, e: Evidence) -> str:
 
 
 def safe_rate(e: Evidence) -> float | None:
-    """The rate from before a jump, or else a tenth of the peak or less."""
+    """Return the learning rate from before a jump, or else at most a tenth of the peak."""
     rate = e.training.rate
     if rate is None:
         return None

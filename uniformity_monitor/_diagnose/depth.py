@@ -1,4 +1,4 @@
-"""How far apart a few samples' rows are at each module on a layer's route."""
+"""Measure the spread and rank of a few samples at each module on a layer's route."""
 
 import math
 from collections import Counter
@@ -27,11 +27,11 @@ from uniformity_monitor.rules._thresholds import POINT_SPREAD
 _WIDTH = 128
 _SILENT = 1e-6
 _LEAST_DAMAGE, _SURE_DAMAGE = math.log(2), math.log(20)
-"""Healthy training moves a module's spread times its rank too, but seldom twentyfold."""
+"""Healthy training also changes a module's spread times its rank, but seldom twentyfold."""
 
 
 def profile_of(embedder: Embedder, views: Sequence[Any], only: str | None = None) -> Profile:
-    """Of all the layers' routes, or of `only` one's as far as that layer. Isolate the model."""
+    """Profile every route, or the route up to the layer `only`. The model must be isolated."""
     runner, points, entries = embedder.runner, [], []
     for number, (route, layers) in enumerate(by_route(embedder.routed.values())):
         wanted = [layer for layer in layers if only in (None, layer.name)]
@@ -55,7 +55,7 @@ def profile_of(embedder: Embedder, views: Sequence[Any], only: str | None = None
 
 
 def _as_far_as(layer: Layer, calls: list[tuple[str, int]]) -> list[tuple[str, int]]:
-    """Its route may go on to other layers."""
+    """Return the calls up to this layer, since its route may go on to other layers."""
     inside = [i for i, (path, _) in enumerate(calls) if roles.is_within(path, layer.path)]
     if not inside or layer.is_derived:
         return calls
@@ -74,7 +74,7 @@ def compared(now: Profile, baseline: Profile | None) -> tuple[Depth, ...]:
 
 
 def first_damaged(depths: Sequence[Depth]) -> str | None:
-    """The first module whose rows have lost much of what the worst one's have."""
+    """Return the first module whose damage is a large part of the worst module's."""
     if not depths:
         return None
     if depths[-1].spread is None:
@@ -84,16 +84,17 @@ def first_damaged(depths: Sequence[Depth]) -> str | None:
     damaged = [each for each, own in zip(depths, damages, strict=True) if own >= line]
     if damaged and damages[-1] >= _LEAST_DAMAGE / 2:
         return damaged[0].module
-    # A fault that was there from the start has left the baseline no better.
+    # A problem that was there from the start has damaged the baseline just as much.
     alive = [place for place, each in enumerate(depths) if (each.spread or 0) >= POINT_SPREAD]
     after = depths[alive[-1] + 1 :] if alive else depths
     return after[0].module if after else None
 
 
 def damage(depth: Depth) -> float:
-    """The logarithm of how many times its spread and its rank have fallen, together.
+    """Return the logarithm of the factor by which spread and rank have fallen, together.
 
-    An untrained network's spread always rises, so a rise in one makes up for nothing.
+    An untrained network's spread always rises, so a rise in one does not offset a fall in the
+    other.
     """
     if depth.spread is None or depth.baseline_spread is None or depth.baseline_rank is None:
         return 0.0
@@ -128,7 +129,7 @@ class _Listener:
         self._turns[path] += 1
         if self.entry is None and roles.has_parameters(module):
             self.entry = path
-        # An activation that is a function has no module, so its units are seen by the next one.
+        # A functional activation has no module, so its units are read from the next one's input.
         has_own_weights = any(True for _ in module.parameters(recurse=False))
         if has_own_weights and self._outputs:
             self._keep(self._inputs, call, first_argument(args, kwargs))
@@ -160,7 +161,7 @@ class _Listener:
 
 
 def _kept(rows: Tensor) -> Tensor:
-    """Some of the columns, and NaN where any of a row is not finite."""
+    """Return a subset of the columns, with NaN in each row that has a non-finite entry."""
     return narrowed(rows, _WIDTH).float().where(rows.isfinite().all(1, keepdim=True), math.nan)
 
 

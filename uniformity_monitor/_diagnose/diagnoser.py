@@ -32,7 +32,7 @@ NOTING = "Taking notes for a diagnosis"
 
 
 class Diagnoser:
-    """Every rank makes the same calls in the same order. An error costs only its own evidence."""
+    """Diagnoses alerts. An error loses only its own evidence. Call each method on every rank."""
 
     def __init__(self, runner: Runner, console: Console) -> None:
         self._runner, self._console = runner, console
@@ -50,7 +50,7 @@ class Diagnoser:
     ) -> None:
         """Keep training's inputs just before a check, and for as long as an alert is open.
 
-        A plain loop cannot foresee its `next_check`, so only the alert counts there.
+        A plain loop has no `next_check`, so it keeps inputs only while an alert is open.
         """
         size = plan.batch_size or 1
         is_near = next_check and next_check.batches <= min(math.ceil(SAMPLES / size), MOST_STEPS)
@@ -85,7 +85,7 @@ class Diagnoser:
     def review(
         self, alerts: list[Alert], plan: Plan, sets: Sets, record: Record
     ) -> tuple[list[Alert], Diagnosis | None]:
-        """Return a check's new alerts and the diagnosis, which is put before the worst ones."""
+        """Return the new alerts and the diagnosis, which is added to the worst layer's alerts."""
         troubles = _troubles(alerts)
         ongoing = _troubles(open_alerts([*record.open_alerts(plan.settings.rules), *alerts]))
         # A plain loop's inputs are kept only from an episode's first check on.
@@ -119,7 +119,7 @@ class Diagnoser:
         return None
 
     def _hookable(self, path: str | None) -> nn.Module | None:
-        """A hook that comes and goes would make a compiled model compile again."""
+        """Return the module, or None if adding and removing a hook would cause a recompile."""
         if path is None or not self._runner.runtime.is_traceable:
             return None
         module = self._runner.modules[path]

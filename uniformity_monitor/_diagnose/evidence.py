@@ -1,4 +1,4 @@
-"""All that is known when a cause is sought. What a front end lacks is None."""
+"""The evidence from which causes are found. What an adapter cannot supply is None."""
 
 import math
 from dataclasses import dataclass, field
@@ -17,7 +17,7 @@ class Evidence:
     training: Training = field(default_factory=Training)
     checks_since_onset: int = 1
     fall: str = ""
-    """In words, what the rule has seen."""
+    """A description of what the rule has seen."""
     is_pretrained: bool = False
     batch_size: int = 0
     loss_object: str = ""
@@ -38,7 +38,7 @@ class Evidence:
 
     @property
     def growth(self) -> float:
-        """Of the weights' norm since the start. It is 1 if that is unknown."""
+        """The ratio of the weights' norm to its first value, or 1 if that is unknown."""
         if not (self.weights and self.first_weights and self.first_weights.norm):
             return 1.0
         return 1.0 if self.weights.norm is None else self.weights.norm / self.first_weights.norm
@@ -49,14 +49,14 @@ class Evidence:
 
     @property
     def step_share(self) -> float:
-        """About how far a step at the peak rate moves a weight, as a share of its first size."""
+        """Roughly how far a step at the peak learning rate moves a weight, relative to its size."""
         rate, first = self.training.rate, self.first_weights
         is_known = self.training.is_adaptive and rate and first and first.typical
         return rate.peak / first.typical if is_known and rate and first else 0.0
 
     @property
     def is_loss_improving(self) -> bool:
-        """Whether it is well below its start, near its best, and not that of guessing."""
+        """Whether the loss is well below its first value, near its best, and not at chance."""
         training = self.training
         first, best, now = training.first_loss, training.best_loss, training.loss
         if first is None or best is None or now is None or training.broke_at is not None:
@@ -68,7 +68,7 @@ class Evidence:
 
     @property
     def may_loss_be_worse(self) -> bool:
-        """Whether it is unknown, at chance, or clearly above its best. A NaN has many causes."""
+        """Whether the loss is unknown, at chance, or well above its best. NaN has many causes."""
         best, now = self.training.best_loss, self.training.loss
         if best is None or now is None:
             return not self.are_weights_non_finite
@@ -77,7 +77,7 @@ class Evidence:
 
     @property
     def was_stable_at_peak_rate(self) -> bool:
-        """Whether the loss was still gaining at the peak rate, before the trouble began."""
+        """Whether the loss still improved at the peak learning rate, before the episode began."""
         training, rate = self.training, self.training.rate
         first, best = training.first_loss, training.best_loss
         if rate is None or first is None or best is None or best >= first - _GAIN * abs(first):
@@ -87,7 +87,7 @@ class Evidence:
 
     @property
     def is_loss_at_chance(self) -> bool:
-        """A softmax over a batch's samples, or over both its views, that knows nothing."""
+        """Whether the loss equals that of a uniform softmax over a batch, or over both views."""
         size, now = self.batch_size, self.training.loss
         chances = [math.log(size), math.log(2 * size - 1)] if size > 1 else []
         return now is not None and any(abs(now / chance - 1) < _NEAR_CHANCE for chance in chances)

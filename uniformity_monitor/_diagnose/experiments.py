@@ -1,4 +1,4 @@
-"""Passes that a diagnosis makes on a few samples. The model must be isolated for each."""
+"""Forward passes that a diagnosis makes on a few samples. The model must be isolated for each."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -30,10 +30,10 @@ _FEWEST_ROWS = 3
 
 @dataclass(frozen=True)
 class Matching:
-    """The share of a batch's other samples that lie further than one's own partner."""
+    """The share of a batch's other samples that are further from a sample than its partner."""
 
     share: float
-    """A half is chance, whatever the batch's size."""
+    """Chance is one half, whatever the batch size."""
     samples: int
 
     @property
@@ -44,15 +44,15 @@ class Matching:
 
 @dataclass(frozen=True)
 class Inputs:
-    """What the route's first module is given."""
+    """Statistics of the inputs to the route's first module."""
 
     deviation: float
-    """Across a batch's samples, averaged over their entries."""
+    """The standard deviation across a batch's samples, averaged over their entries."""
     are_finite: bool
 
 
 def with_batch_statistics(embedder: Embedder, name: str, views: Sequence[Any]) -> Point | None:
-    """The layer when BatchNorm normalises as in training, if the model has any."""
+    """Measure the layer with BatchNorm in train mode, or return None if there is no BatchNorm."""
     model = embedder.runner.model
     copies = {key: tensor.clone() for key, tensor in running_statistics(model).items()}
     if not copies:
@@ -64,7 +64,7 @@ def with_batch_statistics(embedder: Embedder, name: str, views: Sequence[Any]) -
 
 
 def matching_of_batches(embedder: Embedder, name: str, batches: Sequence[Batch]) -> Matching | None:
-    """Of their two views, or of the two towers."""
+    """Return how well the batches' two views, or the two towers, match."""
     pairs, towers = [], embedder.runner.settings.pair or ()
     for batch in batches:
         first, views = embedder.embed(batch)
@@ -78,7 +78,7 @@ def matching_of_batches(embedder: Embedder, name: str, batches: Sequence[Batch])
 def matching_of_calls(
     embedder: Embedder, name: str, entry: str, steps: Sequence[Sequence[Arguments]]
 ) -> Matching | None:
-    """Of each step's first call of the `entry`, with whichever later call suits it best."""
+    """Return how well each step's first call of `entry` matches its best-matching later call."""
     rows = [[_rows_of_call(embedder, name, entry, call) for call in calls] for calls in steps]
     later = range(1, max(map(len, rows), default=0))
     found = [_matching([[own[0], own[i]] for own in rows if len(own) > i]) for i in later]
@@ -88,7 +88,7 @@ def matching_of_calls(
 def calls_on(
     embedder: Embedder, name: str, entry: str, batches: Sequence[Batch]
 ) -> list[list[Arguments]]:
-    """What the `entry` is given for each batch: its pair of views, or its only one."""
+    """Return the arguments of `entry` for each batch's pair of views, or for its only view."""
     heard: list[Arguments] = []
 
     def around(method: Callable[..., Any], args: Any, kwargs: Any) -> Any:
@@ -105,7 +105,7 @@ def calls_on(
 
 
 def inputs_of(steps: Sequence[Sequence[Arguments]]) -> Inputs | None:
-    """Of whichever of a step's first two calls varies the least."""
+    """Return the statistics of whichever of a step's first two calls varies less."""
     mains = [[main_tensor(_given(call)) for call in calls[:2]] for calls in steps]
     usable = [[t for t in own if t is not None and len(t) >= _FEWEST_ROWS] for own in mains]
     deviations = [[float(t.float().std(0).mean()) for t in own] for own in usable if own]
@@ -121,7 +121,7 @@ def _given(call: Arguments) -> Any:
 
 
 def _rows_of_call(embedder: Embedder, name: str, entry: str, call: Arguments) -> Matrix | None:
-    """The layer's if the `entry` runs it, and otherwise that module's own, if it returns rows."""
+    """Return the layer's embeddings if `entry` runs the layer, or else those of `entry` or None."""
     runner, layer = embedder.runner, embedder.routed[name].layer
     is_inside = roles.is_within(layer.path, entry) and layer.method == "forward"
     addresses = {name: layer.address} if is_inside else {}

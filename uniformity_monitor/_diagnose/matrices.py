@@ -1,4 +1,4 @@
-"""Small matrices on the host, where a diagnosis does its sums."""
+"""The small CPU matrices that a diagnosis computes with."""
 
 import math
 from collections.abc import Sequence
@@ -20,7 +20,7 @@ Matrix = NDArray[np.float64]
 
 
 def narrowed(rows: Tensor, width: int) -> Tensor:
-    """Evenly spaced columns, which keep the angles between wide rows well enough."""
+    """Return evenly spaced columns, which roughly preserve the angles between wide rows."""
     return rows[:, :: math.ceil(rows.shape[1] / width)]
 
 
@@ -43,7 +43,7 @@ def distances(first: Matrix, second: Matrix) -> Matrix:
 
 
 def nearer_than_partner(first: Matrix, second: Matrix) -> Matrix:
-    """For each row, how many others of `second` are nearer than its own. A tie counts a half."""
+    """Count, for each row, the rows of `second` nearer than its partner. A tie counts as half."""
     apart = distances(first, second)
     own = apart.diagonal()[:, None]
     is_tied = np.abs(apart - own) < ROUNDING_SPREAD

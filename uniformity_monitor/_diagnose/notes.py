@@ -1,4 +1,4 @@
-"""What is noted of training between checks: its losses, and its latest inputs."""
+"""Record training's losses and latest inputs between checks."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -17,13 +17,13 @@ from uniformity_monitor._torch.hooks import Hook, Hooks
 
 _INPUTS = 4
 _LOOSE_NUMBERS = 1024
-"""A device gives each of them a block of its own, so more are joined."""
+"""A device allocates a block for each scalar, so more than this many are stacked."""
 
 
 class LossLog:
     def __init__(self) -> None:
         self._batches: list[tuple[int, int, float]] = []
-        """Each one's step, how many of its inputs' largest values follow its loss, and a factor."""
+        """Each batch's step, the number of input maxima after its loss, and its loss factor."""
         self._numbers: list[Tensor] = []
         self._joined: list[Tensor] = []
         self._largest: list[Tensor] = []
@@ -36,7 +36,7 @@ class LossLog:
             )
 
     def end_batch(self, step: int, loss: Any, factor: float = 1) -> None:
-        """`factor` undoes the framework's division of the loss among accumulated batches."""
+        """Record a batch's loss. `factor` undoes the division for gradient accumulation."""
         largest, self._largest = self._largest, []
         if not isinstance(loss, Tensor) or loss.numel() != 1 or not is_ordinary(loss):
             return
@@ -45,12 +45,12 @@ class LossLog:
         self._batches.append((step, len(largest), factor))
 
     def tidy(self) -> None:
-        """One operation now and then. Call it in a step that has few others."""
+        """Stack the scalars if there are many. Call it in a step that has little other work."""
         if len(self._numbers) > _LOOSE_NUMBERS:
             self._join()
 
     def take(self) -> list[TrainedBatch]:
-        """The batches since the last call, in one wait."""
+        """Return the batches since the last call, with a single device sync."""
         try:
             self._join()
             values = iter(_together(self._joined).tolist() if self._joined else ())
@@ -76,7 +76,7 @@ def _together(parts: Sequence[Tensor]) -> Tensor:
 
 
 def _on_one_device(tensors: Sequence[Tensor]) -> list[Tensor]:
-    """A model that is split over devices takes its inputs on one, and gives its loss on another."""
+    """Move tensors to one device. A split model has its inputs and its loss on different ones."""
     device = tensors[0].device
     return [each if each.device == device else each.to(device) for each in tensors]
 
@@ -84,7 +84,7 @@ def _on_one_device(tensors: Sequence[Tensor]) -> list[Tensor]:
 MOST_STEPS = 8
 _MOST_CALLS = 16
 _MOST_BYTES = 2**25
-"""Of earlier steps. The latest is kept whatever its size, since training still holds it."""
+"""The limit for earlier steps. The latest is always kept, since training still holds it."""
 
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 
@@ -92,9 +92,9 @@ Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 @dataclass
 class Step:
     batch: Any = None
-    """As the front end knows it."""
+    """The batch as the adapter received it."""
     calls: list[Arguments] = field(default_factory=list)
-    """Of the module that the route enters first."""
+    """The arguments of each call of the module that the route enters first."""
 
     @property
     def nbytes(self) -> int:
@@ -111,7 +111,7 @@ class InputLog:
         self._calls_in_a_step: int | None = None
 
     def listen(self, module: nn.Module | None, calls_in_a_step: int | None = None) -> None:
-        """Without `calls_in_a_step`, the front end tells where each batch begins."""
+        """Start recording. Without `calls_in_a_step`, `begin_batch` marks where a step begins."""
         self.pause()
         self._is_listening, self._calls_in_a_step = True, calls_in_a_step
         if module is not None:
@@ -148,5 +148,5 @@ class InputLog:
 
 
 def _with_own_containers(data: Any) -> Any:
-    """A model may add its outputs to the dict that it is given. No graph is kept alive."""
+    """Detach the tensors and copy the containers, since a model may add to its input dict."""
     return map_tensors(detached, data)

@@ -43,7 +43,7 @@ def entry_path(start: Start, runner: Runner) -> str | None:
 
 @dataclass(frozen=True)
 class Probe:
-    """Call each method on every rank, since a forward pass may itself exchange data."""
+    """Runs a diagnosis's forward passes, which may communicate. Call each method on every rank."""
 
     plan: Plan
     runner: Runner
@@ -53,7 +53,7 @@ class Probe:
     def measure_start(
         self, scores: Mapping[str, PerSampleScores], statistics: RunningStatistics | None
     ) -> Start:
-        """Measure what later evidence is compared with. `scores` have seen each set's baseline."""
+        """Measure what later evidence is compared with. `scores` hold each set's baseline pass."""
         profiles, standings = {}, {}
 
         def profile(embedder: Embedder, views: list[Any]) -> Profile:
@@ -74,7 +74,7 @@ class Probe:
     def gather(
         self, alert: Alert, record: Record, steps: list[Step]
     ) -> tuple[Evidence, tuple[int, ...]]:
-        """Return the evidence on an alert, and the samples that were hit worst."""
+        """Return the evidence for an alert, and the samples that were affected worst."""
         history, baseline = record.history_of(alert.layer), record.baseline.get(alert.layer)
         onset = order(alert.since_epoch, alert.since_step)
         evidence = Evidence(
@@ -140,7 +140,7 @@ class Probe:
         own = None
         if entry is not None:
             own = self._attempt(partial(experiments.calls_on, embedder, name, entry, held_out))
-        # Where training calls the module once, the other view goes to a teacher or is joined on.
+        # If training calls the module once, the other view goes to a teacher or is concatenated.
         has_two_calls = not self.plan.settings.pair and any(len(each) > 1 for each in calls)
         if entry is not None and own and has_two_calls:
             of_calls = partial(experiments.matching_of_calls, embedder, name, entry)

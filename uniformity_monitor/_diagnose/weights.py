@@ -1,4 +1,4 @@
-"""The size of the weights that are being trained, and what the loss object says of itself."""
+"""Measure the size of the trainable weights, and describe the loss object."""
 
 import math
 from collections.abc import Iterable, Mapping
@@ -15,7 +15,7 @@ _ADAPTERS = 0.1
 
 
 def weights_of(model: nn.Module) -> Weights | None:
-    """Of the matrices, since biases and scales start at 0 and 1 whatever the model."""
+    """Measure the trainable matrices only, since biases and scales start at 0 and 1 anyway."""
     trained = (w.detach() for w in model.parameters() if w.requires_grad and w.ndim > 1)
     matrices = [w for w in trained if w.is_floating_point() and is_ordinary(w) and w.numel()]
     if not matrices:
@@ -34,7 +34,7 @@ def weights_of(model: nn.Module) -> Weights | None:
 
 
 def describe_loss(stated: Any, model: nn.Module) -> str:
-    """Each loss object's class and settings. `stated` is the front end's, or a dict of several."""
+    """Return each loss's class and settings. `stated` is the adapter's loss or dict of losses."""
     holders = list(stated.values()) if isinstance(stated, Mapping) else [stated or model]
     parts = (
         m for each in holders for m in (each.modules() if isinstance(each, nn.Module) else [each])

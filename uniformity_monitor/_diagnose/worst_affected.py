@@ -1,4 +1,4 @@
-"""The samples, classes and groups that were hit worst."""
+"""Find the samples, classes and groups that were affected worst."""
 
 from collections.abc import Mapping
 from statistics import median
@@ -29,7 +29,7 @@ _Name = TypeVar("_Name", int, str)
 
 
 class PerSampleScores:
-    """Hears a pass, and keeps each layer's rows with their samples' places."""
+    """Observes a pass over a set, and keeps each layer's embeddings with their sample indices."""
 
     def __init__(self) -> None:
         self._places: dict[str, list[int]] = {}
@@ -46,15 +46,15 @@ class PerSampleScores:
                 self._views.setdefault(name, []).append(kept)
 
     def on_host(self, name: str) -> tuple[list[int], list[Matrix]]:
-        """Return this rank's places, and the layer's embeddings of each view."""
+        """Return this rank's sample indices, and the layer's embeddings of each view."""
         views = zip(*self._views.get(name, []), strict=False)
         return self._places.get(name, []), list(map(on_host, views))
 
 
 def score_samples(by_rank: list[tuple[list[int], list[Matrix]]]) -> SampleScores:
-    """Return how well each sample is told from the others, given each rank's `on_host`."""
+    """Return how distinct each sample is from the others, given each rank's `on_host`."""
     by_rank = [each for each in by_rank if each[0]]
-    # A pass that ran out of memory has begun again.
+    # A pass that ran out of memory has started again, so an index may be repeated.
     places, rows = np.unique([p for own, _ in by_rank for p in own], return_index=True)
     if len(places) <= _NEIGHBOUR:
         return {}
@@ -69,7 +69,7 @@ def score_samples(by_rank: list[tuple[list[int], list[Matrix]]]) -> SampleScores
 
 
 def worst_samples(now: SampleScores, baseline: SampleScores) -> tuple[int, ...]:
-    """Those that have lost the most of their room and of their match, or that have the least."""
+    """Return the samples whose score fell the most, or is the lowest if there is no baseline."""
     change = {place: value - baseline.get(place, 0) for place, value in now.items()}
     return tuple(sorted(change, key=change.__getitem__)[:_NAMED_SAMPLES])
 
@@ -91,7 +91,7 @@ def worst_groups(now: Measurement, baseline: Measurement | None) -> tuple[str, .
 
 
 def _hit_worst(now: Mapping[_Name, float], before: Mapping[_Name, float]) -> tuple[_Name, ...]:
-    """Those that have kept a clearly smaller share than the typical one has."""
+    """Return the names that kept a clearly smaller share of their value than the median did."""
     kept = {name: value / before[name] for name, value in now.items() if before.get(name)}
     line = min(median(kept.values()), 1) * (1 - 2 * QUALITY_LOST) if kept else 0
     worst = sorted(kept, key=kept.__getitem__)[:_NAMED_PARTS]

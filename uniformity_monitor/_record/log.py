@@ -50,7 +50,7 @@ def log_line(record: Mapping[str, object]) -> str:
 
 
 def resume_line(resume: Resume, layers: Sequence[str]) -> str:
-    """Return a line that voids what earlier lines hold of `layers` after the resumed step."""
+    """Return a line that discards the earlier entries of `layers` after the resumed step."""
     return log_line({"type": "resume", "layers": list(layers), "resume": asdict(resume)})
 
 

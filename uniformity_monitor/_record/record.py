@@ -1,4 +1,4 @@
-"""The Record: all that a monitor remembers of a run."""
+"""The Record, which holds everything that a monitor remembers of a run."""
 
 from bisect import bisect_left
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -20,7 +20,7 @@ from uniformity_monitor.rules._verdict import VerdictInputs, verdict_inputs
 
 @dataclass(frozen=True, kw_only=True)
 class Record:
-    """Only a Session changes its record, by replacing it or by calling `add`.
+    """A run's state. Only a Session changes it, by replacing it or by calling `add`.
 
     `state.py` stores it in a checkpoint, and `log.py` in the JSONL log.
     """
@@ -38,11 +38,11 @@ class Record:
     best_kept: Mapping[str, dict[str, float]] = field(default_factory=dict)
     """For each layer, the highest qualities that a healthy checkpoint has had."""
     rate_limit: tuple[float, float] | None = None
-    """The `resume_lr` that is in force, and the schedule's own peak that is scaled to it."""
+    """The `resume_lr` in force, and the schedule's own peak learning rate that is scaled to it."""
     training: Training = field(default_factory=Training)
     start: Start = field(default_factory=Start)
 
-    # No checkpoint holds the rest.
+    # The remaining fields are not stored in checkpoints.
     saved: SavedCheckpoint | None = None
     """The healthy checkpoint on disk. A path is never taken from a file."""
     earlier_stop: str | None = None
@@ -53,7 +53,7 @@ class Record:
     layers: Sequence[str] | None = None
     """The keys that are logged now. A resumed run's history may hold others."""
     hyperparameters: Mapping[str, str] = field(default_factory=dict)
-    """Those that a log names. They tell a run from the others of a sweep."""
+    """The hyperparameters in a log, which distinguish the runs of a sweep."""
     tracks: dict[str, Track] = field(default_factory=dict, repr=False, compare=False)
     """A cache that lets the rules judge a check without reading all the earlier ones."""
 
@@ -76,7 +76,7 @@ class Record:
         return replace(self, earlier_stop=self.stop_reason, stop_reason=None, stop_deferred=True)
 
     def resumed(self, resume: Resume) -> "Record":
-        """Return the record of a run that goes on from a checkpoint."""
+        """Return the record of a run that resumes from a checkpoint."""
         # With `resume_lr`, the learning rates so far say nothing of those to come.
         training = replace(self.training, rate=None) if resume.rate else self.training
         return replace(self, resumes=(*self.resumes, resume), earlier_stop=None, training=training)
@@ -128,7 +128,7 @@ _RECENT_CHECKS = 500
 """Before these, all spectra are thinned further, so that a long run's checkpoints stay small."""
 _OLD_THIN_TO = 24
 _CHECKS_WITH_GROUPS = 100
-"""Older ones lose their table of groups, which the log keeps."""
+"""Older reports lose their table of groups, which the log keeps."""
 
 
 def reports_to_thin(reports: Sequence[Report]) -> Iterator[tuple[int, Report]]:

@@ -1,4 +1,4 @@
-"""What a diagnosis compares with, measured beside the baseline."""
+"""The measurements that are taken with the baseline, for a diagnosis to compare with."""
 
 import math
 from collections.abc import Mapping
@@ -6,22 +6,22 @@ from dataclasses import asdict, dataclass, field
 from typing import Any
 
 SampleScores = dict[int, int]
-"""By a sample's place, how well it is told from the others, in tenths of a natural logarithm."""
+"""For each sample index, how distinct the sample is, in tenths of a natural logarithm."""
 
 
 @dataclass(frozen=True)
 class Point:
-    """One call of a module."""
+    """Measurements of the output of one call of a module."""
 
     module: str
     route: int
     turn: int
-    """How many calls of the module come before it on the route. Below 0 it is a layer itself."""
+    """The number of earlier calls of the module on the route. It is negative for a layer."""
     spread: float | None
-    """None if some row is not finite."""
+    """It is None if some embedding is not finite."""
     rank: float
     dead: float
-    """The share of its units, or of those that it is given, that are zero for every sample."""
+    """The share of the module's output or input units that are zero for every sample."""
     is_half: bool
 
     @property
@@ -32,7 +32,7 @@ class Point:
 @dataclass(frozen=True)
 class Profile:
     points: tuple[Point, ...] = ()
-    """In the order in which the calls end, and after each route its layers."""
+    """The calls in the order in which they end. Each route is followed by its layers."""
     entry: str | None = None
     """The first module with weights that the first route calls."""
 
@@ -44,14 +44,14 @@ class Profile:
 @dataclass(frozen=True)
 class Weights:
     norm: float | None
-    """None if some are not finite."""
+    """It is None if some weights are not finite."""
     count: int
     are_adapters: bool = False
-    """Whether they are a small part of a model that is otherwise frozen."""
+    """Whether the trainable weights are a small part of a model that is otherwise frozen."""
 
     @property
     def typical(self) -> float:
-        """Their root mean square."""
+        """The root mean square of the weights."""
         return (self.norm or 0) / math.sqrt(self.count)
 
 
@@ -59,9 +59,9 @@ class Weights:
 class Start:
     weights: Weights | None = None
     profiles: Mapping[str, Profile] = field(default_factory=dict)
-    """By held-out set."""
+    """The profile of each held-out set."""
     standings: Mapping[str, SampleScores] = field(default_factory=dict)
-    """By logged name."""
+    """The samples' scores for each logged key."""
 
     def to_dict(self) -> dict[str, Any]:
         return {
@@ -70,7 +70,7 @@ class Start:
                 key: {"entry": each.entry, "points": [dict(vars(p)) for p in each.points]}
                 for key, each in self.profiles.items()
             },
-            # JSON has no numbers for keys.
+            # JSON keys cannot be numbers.
             "standings": {k: [list(own), list(own.values())] for k, own in self.standings.items()},
         }
 

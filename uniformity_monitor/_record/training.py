@@ -1,4 +1,4 @@
-"""The course of training's own numbers, in a form that does not grow with the run."""
+"""A summary of training's loss and optimiser settings that does not grow with the run."""
 
 import math
 from collections.abc import Iterable, Sequence
@@ -9,16 +9,16 @@ from typing import Any
 from uniformity_monitor._core.position import moment
 
 JUMP = 4
-"""A setting that rises this many times above all its earlier values at once has jumped."""
+"""A setting has jumped if it suddenly exceeds its earlier peak by this factor."""
 _FIRST_STEPS = 10
-"""A warm-up from nearly nothing multiplies the rate in these."""
+"""In these first steps, a warm-up from nearly zero multiplies the learning rate."""
 _LOSSES_AT_AN_END = 16
 _ROUNDING = 1.001
 
 
 @dataclass(frozen=True)
 class Setting:
-    """The rate or the weight decay, in whichever group has the highest."""
+    """The history of the learning rate or the weight decay, in the group where it is highest."""
 
     now: float = 0.0
     peak: float = 0.0
@@ -49,13 +49,13 @@ class Training:
     rate: Setting | None = None
     decay: Setting | None = None
     is_adaptive: bool = False
-    """Whether a step moves each weight by about the rate, as Adam's does."""
+    """Whether a step moves each weight by about the learning rate, as Adam's does."""
     first_loss: float | None = None
     best_loss: float | None = None
     best_at_check: int = 0
     highest_loss: float | None = None
     loss: float | None = None
-    """Around the latest check that had a finite one."""
+    """The loss shortly before the latest check that had a finite loss."""
     broke_at: int | None = None
     """The step since which the loss has not been finite."""
     broke_on_an_input: bool = False
@@ -71,7 +71,7 @@ class Training:
 
 @dataclass(frozen=True)
 class TrainedBatch:
-    """What is known of one that was trained on."""
+    """The step and the loss of one training batch."""
 
     step: int
     loss: float
@@ -81,7 +81,7 @@ class TrainedBatch:
 def with_settings(
     training: Training, optimisers: Iterable[Any], epoch: int | None, step: int | None
 ) -> Training:
-    """It reads only plain numbers, since a rate that is a tensor would be a wait."""
+    """Add the optimisers' settings. A tensor learning rate is skipped, to avoid a device sync."""
     groups = [group for each in optimisers for group in getattr(each, "param_groups", ())]
     groups = [group for group in groups if isinstance(group.get("lr"), int | float)]
     if not groups:
@@ -92,7 +92,7 @@ def with_settings(
     may_jump = training.rate is not None and (step is None or step >= _FIRST_STEPS)
 
     def later(setting: Setting | None, value: float, planned: float = 0) -> Setting:
-        """A warm-up by epochs climbs to the `planned` value in leaps, which are no fault."""
+        """Update a setting. Leaps up to `planned` are a warm-up by epochs, and not jumps."""
         when, counts = moment(epoch if step is None else None, step), may_jump and value > planned
         return (setting or Setting()).then(float(value), when, training.checks, may_jump=counts)
 
@@ -108,13 +108,13 @@ def with_settings(
 
 
 def with_batches(training: Training, batches: Sequence[TrainedBatch]) -> Training:
-    """After a check, with the batches since the one before."""
+    """Count a check, and add the losses of the batches since the previous one."""
     training = _with_breaks(replace(training, checks=training.checks + 1), batches)
     losses = [each.loss for each in batches if math.isfinite(each.loss)]
     if not losses:
         return training
     few = min(math.ceil(len(losses) / 2), _LOSSES_AT_AN_END)
-    # A ruin may take only a few steps, so the first loss is taken from very few.
+    # A collapse may take only a few steps, so the first loss is taken from very few.
     first = median(losses[: min(few, 3)]) if training.first_loss is None else training.first_loss
     now = median(losses[-few:])
     best = first if training.best_loss is None else training.best_loss

@@ -1,4 +1,4 @@
-"""Whether an error in the set-up is a mistake in the user's arguments, and so may be raised."""
+"""Decide whether a setup error is a mistake in the user's arguments, and so may be raised."""
 
 from collections.abc import Iterable
 from contextlib import suppress
@@ -17,7 +17,7 @@ from uniformity_monitor._torch import roles
 from uniformity_monitor._torch.containers import leaves
 
 _Form = tuple[int, ...] | int
-"""The shape of one sample, or only its rank for tokens, whose length varies."""
+"""The shape of one sample, or only the number of axes for tokens, whose length varies."""
 
 
 def is_users_mistake(
@@ -34,7 +34,7 @@ def is_users_mistake(
         return True
     chooses_inputs = settings.held_out is not None or settings.views is not None
     if trace is None:
-        # A frozen model will have no step that could show more, and no training to lose.
+        # A frozen model will have no step to trace, and an error interrupts no training.
         is_frozen = not any(each.requires_grad for each in runner.model.parameters())
         return is_frozen and (bool(named) or chooses_inputs)
     paths = [named_layer(name, path, modules).path for name, path in named.items()]
@@ -56,7 +56,7 @@ def _is_about_a_given_argument(error: SetupError, settings: Settings) -> bool:
 
 
 def _is_unlike_training(plan: Plan, runner: Runner, first: EvalSet | None, trace: Trace) -> bool:
-    """Whether no held-out input has the form of anything that the training step was given."""
+    """Return whether no held-out input is shaped like any input of the training step."""
     held_out: Any = plan.sample.views if plan.sample else None
     if held_out is None and first:
         with suppress(Exception), runner.isolated():

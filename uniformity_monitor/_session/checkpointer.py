@@ -35,7 +35,7 @@ class CheckpointStore(Protocol):
     def write(self, draft: str, record: Record) -> str | None:
         """Write a whole checkpoint to the temporary path `draft`, or raise. Call on every rank.
 
-        A store that keeps checkpoints where no file shows returns the name that it has used.
+        A store that keeps checkpoints outside any file system returns the name that it has used.
         """
 
     def move_to_new_name(self, draft: str, default: str) -> str:
@@ -51,12 +51,12 @@ class CheckpointStore(Protocol):
 
 
 class Checkpointer:
-    """Every rank makes the same calls, and rank 0 alone moves files."""
+    """Saves the healthy checkpoint. Only rank 0 moves files. Call each method on every rank."""
 
     def __init__(
         self, store: CheckpointStore, peers: Peers, console: Console, *, saves: bool
     ) -> None:
-        """One that never `saves` can still find the checkpoint of the run that it resumes."""
+        """Even if `saves` is False, it can find the checkpoint of the run that is resumed."""
         self.saves = saves
         self._store, self._peers, self._console = store, peers, console
         self._token = secrets.token_hex(8)
@@ -94,7 +94,7 @@ class Checkpointer:
     def schedule(self, at: Position | None, reports: Mapping[str, Report], record: Record) -> None:
         """Make a save due for the weights `at` a healthy check, or cancel it with None.
 
-        The weights are passed over if their reports are clearly below those of a saved checkpoint.
+        The weights are skipped if their reports are clearly worse than those of a saved checkpoint.
         """
         best = record.best_kept
         is_near = all(is_near_the_best(each, best.get(key, {})) for key, each in reports.items())
@@ -142,7 +142,7 @@ class Checkpointer:
                 files.remove(saved.path)
 
     def write_stop_reason(self, saved: SavedCheckpoint | None, stop_reason: str) -> None:
-        """Leave the reason for a resumed run, beside the checkpoint that is too old to hold it."""
+        """Write the reason beside the checkpoint, which predates it, for a resumed run to read."""
         with self._console.contained(SAVING):
             if self._peers.rank == 0 and saved and saved.is_intact():
                 with fsspec.open(_note_beside(saved.path), "wb") as file:
@@ -172,7 +172,7 @@ def _note_beside(path: str) -> str:
 
 @contextmanager
 def _kept_fresh(optimisers: Sequence[Any]) -> Iterator[None]:
-    """To save a sharded optimiser that has no state yet, torch has it take an empty step."""
+    """Keep empty optimiser states empty. To save a sharded one, torch runs a dummy step."""
     fresh = [each for each in optimisers if getattr(each, "state", None) == {}]
     try:
         yield

@@ -1,4 +1,4 @@
-"""Put a record before the rules. A rule that raises loses only its own verdict."""
+"""Apply the rules to a record. A rule that raises loses only its own verdict."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
@@ -18,7 +18,7 @@ from uniformity_monitor.rules._status import BLIND, UNVERIFIED, status_of
 def new_alerts(
     record: Record, layers: Iterable[str], rules: Sequence[Rule], console: Console
 ) -> list[Alert]:
-    """What the latest report of each layer adds to the record's alerts."""
+    """Return the alerts that each layer's latest report adds to the record."""
     alerts = []
     for layer in layers:
         history = record.history_of(layer)
@@ -34,7 +34,7 @@ def new_alerts(
 def still_critical(
     record: Record, critical: Iterable[Alert], rules: Sequence[Rule], console: Console
 ) -> list[Alert]:
-    """These alerts as of the latest check. A resumed or deferred stop may find a run mending."""
+    """Return the alerts that are still critical. A resumed or deferred run may be recovering."""
     by_name, confirmed = {rule.name: rule for rule in rules}, []
     for alert in critical:
         history = record.history_of(alert.layer)
@@ -51,7 +51,7 @@ def _monitor_alerts(
     earlier: Iterable[Alert],
     at: Position,
 ) -> list[Alert]:
-    """Alerts about the monitor itself: one for each new trouble, and for each that has ended."""
+    """Return an alert for each problem of the monitor itself that has begun or ended."""
     ongoing = {alert.layer: alert for alert in open_alerts(earlier) if alert.rule == rule}
     begun = [
         Alert(
@@ -100,7 +100,7 @@ def is_healthy(record: Record, plan: Plan) -> bool:
 
 
 def comparable_baseline(baseline: dict[str, Report], plan: Plan) -> dict[str, Report]:
-    """Leave out the layers whose checks get other values than the monitor's own route gives."""
+    """Drop the baseline of each layer whose checks do not match the monitor's own route."""
     foreign = [name for name, agrees in plan.agreement.items() if not agrees]
     if plan.sets[FIRST].key_suffix == TRAINING_SUFFIX:
         foreign += plan.unverified

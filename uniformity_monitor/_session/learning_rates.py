@@ -21,20 +21,20 @@ _MOST_SIMULATED_STEPS = 100_000
 class LearningRates:
     optimisers: Sequence[Any]
     schedulers: Sequence[tuple[Any, float]]
-    """Each with the number of times that it steps in the run, which may be infinite."""
+    """Each scheduler with the number of times that it steps in the run, which may be infinite."""
     given: Sequence[float] = ()
     """The learning rates that the user's code set, before the checkpoint replaced them."""
 
     def bases(self) -> list[float]:
-        """Each group's learning rate as the user set it, before any schedule."""
+        """Return each group's learning rate as the user set it, before any schedule."""
         groups = groups_of(self.optimisers)
         return [float(g.get("max_lr", g.get("initial_lr", g["lr"]))) for g in groups]
 
     def peak(self, step: int) -> float:
-        """The highest that any group has in the whole schedule, or 0 if the next step must show it.
+        """Return the schedule's highest learning rate, or 0 if only the next step can show it.
 
-        A schedule that is written by hand, or that follows a metric, cannot be foreseen. Before
-        its first `step`, the groups still hold the learning rate that it will warm up to.
+        A schedule that is written by hand, or that follows a metric, cannot be predicted. Before
+        its first step, the groups still hold the learning rate that it will warm up to.
         """
         groups = groups_of(self.optimisers)
         now = max((float(group["lr"]) for group in groups), default=0)
@@ -45,15 +45,15 @@ class LearningRates:
 
 
 def groups_of(optimisers: Iterable[Any]) -> list[dict[str, Any]]:
-    """The parameter groups that have a learning rate."""
+    """Return the parameter groups that have a learning rate."""
     groups = (group for each in optimisers for group in getattr(each, "param_groups", ()))
     return [group for group in groups if group.get("lr") is not None]
 
 
 def overridden(given: Iterable[float], restored: Sequence[float], seen: Setting | None) -> str:
-    """What to tell a user whose rates the checkpoint does not have, or nothing.
+    """Return a note if the checkpoint has replaced the user's learning rates, or else "".
 
-    Some schedules keep no first rates, so the peak that was `seen` stands for them.
+    Some schedules do not store their initial learning rates, so the `seen` peak is used for them.
     """
     if not any(restored):
         return ""
@@ -68,7 +68,7 @@ def overridden(given: Iterable[float], restored: Sequence[float], seen: Setting 
 
 
 def _simulated_peak(scheduler: Any, steps: float) -> float:
-    """Step a copy of the scheduler from its start, on copies of the parameter groups."""
+    """Return the peak found by stepping a copy of the scheduler on copies of the groups."""
     peak = 0.0
     # A step may need a metric, and a schedule may end before the run does.
     with suppress(Exception), warnings.catch_warnings():
@@ -92,7 +92,7 @@ def _simulated_peak(scheduler: Any, steps: float) -> float:
 
 
 def _rewound_copy(value: Any, stand_ins: dict[int, Any]) -> Any:
-    """A deep copy would also copy the model, if one of its methods is the schedule."""
+    """Copy a scheduler and rewind it. `deepcopy` would copy a model that holds the schedule."""
     if id(value) in stand_ins:
         return stand_ins[id(value)]
     if type(value) in (list, tuple):

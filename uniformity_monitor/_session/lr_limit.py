@@ -19,11 +19,11 @@ from uniformity_monitor._session.learning_rates import LearningRates, groups_of,
 from uniformity_monitor._torch._compat import takes_step_hooks
 
 _LIMITS: WeakKeyDictionary[Optimizer, "LearningRateLimit"] = WeakKeyDictionary()
-"""Two monitors of one run must not both scale its learning rate."""
+"""Each optimiser's limit, so that two monitors of one run do not both scale its learning rate."""
 
 
 class LearningRateLimit:
-    """Scales the learning rates so that the schedule's `peak` becomes `rate`, and none is above."""
+    """Scales the learning rates so that the schedule's `peak` becomes `rate`, the upper limit."""
 
     def __init__(self, optimisers: Sequence[Any], rate: float, peak: float) -> None:
         self.rate, self.peak = rate, peak
@@ -48,7 +48,7 @@ class LearningRateLimit:
                 self._hooks.enter_context(optimiser.register_step_post_hook(self._after_step))
 
     def follow(self, optimisers: Sequence[Any]) -> None:
-        """A model may replace its optimisers during the fit."""
+        """Move the hooks to these optimisers, since a model may replace its own during a fit."""
         if self._optimisers and list(map(id, optimisers)) != list(map(id, self._optimisers)):
             self.detach()
             self._optimisers = list(optimisers)
@@ -62,11 +62,11 @@ class LearningRateLimit:
             del _LIMITS[optimiser]
 
     def factor(self) -> float:
-        """What the learning rates that the groups hold now are multiplied by."""
+        """Return the factor that the groups' current learning rates are multiplied by."""
         return self._factor_at(self._highest()) if self._optimisers else 1
 
     def in_force(self) -> float:
-        """The highest learning rate that a step would use now."""
+        """Return the highest learning rate that a step would use now."""
         return self._highest() * self.factor()
 
     @contextmanager
@@ -88,7 +88,7 @@ class LearningRateLimit:
         begin(is_final=not (by_name or by_place))
 
         def closure() -> Any:
-            """Lightning's closure is `training_step`, which may set the learning rate itself."""
+            """Run the closure unscaled. Under Lightning it may set the learning rate itself."""
             if not is_inner:
                 self._unscale()
             loss = (kwargs["closure"] if by_name else args[1])()
@@ -104,13 +104,13 @@ class LearningRateLimit:
             self._unscale()
 
     def _begin_step(self, optimiser: Any, *, is_final: bool) -> None:
-        """The learning rates are not final while a closure is still to run."""
+        """Scale the learning rates, which are not final while a closure is still to run."""
         self._unscale()
         self._scale_for_a_step(groups_of([optimiser]), self._highest(), is_final=is_final)
         self._stepping = optimiser
 
     def _begin_inner_step(self, optimiser: Any, *, is_final: bool) -> None:
-        """A wrapper hands on the scaled learning rates, or sets its own as a Noam one does."""
+        """Scale only the learning rates that a wrapper has set itself, as a Noam wrapper does."""
         scaled = {id(value) for *_, value in self._scaled}
         if groups := [group for group in groups_of([optimiser]) if id(group["lr"]) not in scaled]:
             highest = max(float(group["lr"]) for group in groups)
@@ -119,7 +119,7 @@ class LearningRateLimit:
     def _scale_for_a_step(
         self, groups: list[dict[str, Any]], highest: float, *, is_final: bool
     ) -> None:
-        # A warm-up by hand shows its peak only as it gets there. A sudden jump is just capped.
+        # A hand-written warm-up shows its peak only on reaching it. A sudden jump is only capped.
         if is_final and (not self.peak or self.peak < highest <= JUMP * self.peak):
             self.peak = highest
         factor = self._factor_at(highest)
@@ -146,7 +146,7 @@ class LearningRateLimit:
 
 
 def _optimisers_in(outermost: Any) -> list[Optimizer]:
-    """The optimiser and those that it wraps, since a framework may step any of them."""
+    """Return the optimiser and those that it wraps, since a framework may step any of them."""
     found, seen = [outermost], {id(outermost)}
     for each in found:
         for value in getattr(each, "__dict__", {}).values():

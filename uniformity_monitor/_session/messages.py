@@ -20,11 +20,11 @@ from uniformity_monitor.rules._status import status_of
 from uniformity_monitor.rules._verdict import Quality, has_a_fit, training_reports
 
 ResumeCommand = Callable[[str | None, float | None], str]
-"""From the healthy checkpoint's path and a safe rate, to the line that a front end's user runs."""
+"""A function from the healthy checkpoint's path and a safe learning rate to a line of code."""
 
 
 def as_printed(alert: Alert, record: Record) -> str:
-    """The alert for the console, without advice that a cause or an earlier alert has outdone."""
+    """Return the alert's text, without its advice if that is a repeat or a cause was found."""
     earlier = takewhile(lambda other: other is not alert, record.alerts)
     told = any(other.layer == alert.layer and other.advice == alert.advice for other in earlier)
     has_a_cause = alert.diagnosis and record.diagnosis and record.diagnosis.causes
@@ -32,7 +32,7 @@ def as_printed(alert: Alert, record: Record) -> str:
 
 
 def small_groups(layer: str, report: Report) -> str:
-    """A note on the groups that could collapse unseen, or nothing."""
+    """Return a note on the groups that are too small to be judged, or "" if there are none."""
     small = [group.name for group in report.groups if group.spread is None]
     if not small:
         return ""
@@ -44,7 +44,7 @@ def small_groups(layer: str, report: Report) -> str:
 
 
 def wrong_direction_note(key: str, reader: str, remedy: str, *, seeks_highest: bool) -> str:
-    """A note if `reader` takes the worse end of a logged metric for the better, or else nothing."""
+    """Return a note if `reader` optimises a logged metric in the wrong direction, or else ""."""
     info = METRICS.get(key.rpartition("/")[2])
     if info is None or info.better != ("lower" if seeks_highest else "higher"):
         return ""
@@ -55,7 +55,7 @@ def wrong_direction_note(key: str, reader: str, remedy: str, *, seeks_highest: b
 def why_it_stops(
     record: Record, causes: Sequence[Alert], ongoing: Sequence[Alert], resume_command: ResumeCommand
 ) -> str:
-    """The diagnosis, the stop's reason, where the run was last healthy, and the line to run."""
+    """Return the stop reason: the diagnosis, alerts, last healthy check and how to resume."""
     layer, history = causes[0].layer, record.history_of(causes[0].layer)
     troubles = [*causes, *(a for a in ongoing if status_of(a) != "cannot_judge")]
     onset = min(order(alert.since_epoch, alert.since_step) for alert in troubles)
@@ -84,7 +84,7 @@ def why_it_stops(
 def what_next(
     record: Record, resume_command: ResumeCommand, *, is_after_the_onset: bool = False
 ) -> list[str]:
-    """Sentences on the healthy checkpoint, which end with the line to run."""
+    """Return sentences about the healthy checkpoint, ending with the line of code to run."""
     rate, kept = record.diagnosis.safe_rate if record.diagnosis else None, record.saved
     if kept is None or not kept.is_intact():
         lower = f" at a rate of {rate:g}" if rate else ""
@@ -101,10 +101,10 @@ def what_next(
 
 
 def _after_a_fit(scene: Scene, judged: Sequence[Sequence[str]]) -> str:
-    """The verdict, with the measure that fell, or else the quality of a layer that is judged.
+    """Return the verdict, with the metric that fell or else the quality of a judged layer.
 
-    `judged` holds each layer's keys. Its sets stand side by side, since one may gain as another
-    is lost.
+    `judged` holds each layer's keys. All of a layer's sets are shown, since one may improve while
+    another gets worse.
     """
     verdict = scene.verdict
     alert, fall = verdict.alert, verdict.fall
@@ -146,7 +146,7 @@ def why_it_ended(record: Record, finding: str, at: Position, resume_command: Res
 
 
 def too_few_checks(checks: float, settings: Settings) -> str:
-    """A sentence for the user, if a run with this many checks could never be stopped."""
+    """Return a note if a run with this many checks could never be stopped, or else ""."""
     needed = max((getattr(rule, "patience", 1) for rule in settings.rules), default=0)
     if not settings.stop_on_collapse or checks >= needed + 1:
         return ""

@@ -33,7 +33,7 @@ class Stop:
     reason: str
     diagnosis: Diagnosis | None
     alerts: Sequence[Alert] = ()
-    """Those that it adds to the record."""
+    """The alerts that the stop adds to the record."""
     ran_to_end: bool = False
 
 
@@ -103,7 +103,7 @@ def _is_about(diagnosis: Diagnosis | None, alert: Alert) -> bool:
 def _non_finite_alerts(
     record: Record, keys: Iterable[str], finding: str, at: Position
 ) -> list[Alert]:
-    """Return a critical alert for each of these keys that has none for this yet."""
+    """Return a critical `non_finite` alert for each of these keys that has none yet."""
     ongoing = {a.layer: a for a in open_alerts(record.alerts) if a.rule == NonFinite.name}
     return [
         Alert(
@@ -122,7 +122,7 @@ def _non_finite_alerts(
 
 
 def _largest_weights(model: nn.Module) -> dict[str, Tensor]:
-    """The largest magnitude in each weight, or in this rank's shard. No device is waited for."""
+    """Return the largest magnitude in each weight or local shard, without a device sync."""
     tensors = {**dict(model.named_parameters()), **running_statistics(model)}
     shards = {name: local_shard(tensor) for name, tensor in tensors.items() if not is_lazy(tensor)}
     shards = {

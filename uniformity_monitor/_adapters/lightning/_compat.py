@@ -18,19 +18,19 @@ def missing_names(trainer: Any) -> list[str]:
 
 
 def logger_step(trainer: Any) -> int:
-    """The loggers' step, which is not `global_step` when there are several optimisers."""
+    """Return the loggers' step, which differs from `global_step` with several optimisers."""
     step = attribute(trainer, _LOGGER_STEP)
     return int(trainer.global_step if step is None else step)
 
 
 def logger_prefix(logger: Any) -> str:
-    """What the logger puts before every key."""
+    """Return the prefix that the logger puts before every key."""
     prefix = getattr(logger, "_prefix", "")
     return prefix and prefix + getattr(logger, "LOGGER_JOIN_CHAR", "-")
 
 
 def skipped_epoch_end(trainer: Any) -> bool:
-    """Whether the fit resumes from a checkpoint that was saved after an epoch's last batch."""
+    """Return whether the fit resumes from a checkpoint saved after an epoch's last batch."""
     after_a_batch = all(attribute(trainer, flag) for flag in _RESTART)
     return bool(after_a_batch and trainer.is_last_batch)
 
@@ -46,16 +46,16 @@ def before_batch_transfer(module: Any, batch: Any) -> Any:
 
 
 def validation_loaders(trainer: Any) -> Any:
-    """Those that were given to `fit`, or that `val_dataloader()` returns, with nothing set up."""
+    """Return the loaders from `fit` or `val_dataloader()`, without setting up validation."""
     loaders = attribute(trainer, _VALIDATION_SOURCE)
     return None if loaders is None else loaders()
 
 
 def own_sampler(sampler: Any) -> Any:
-    """The user's sampler, if Lightning has wrapped it to distribute it."""
+    """Return the user's sampler, unwrapped if Lightning has wrapped it to distribute it."""
     return getattr(getattr(sampler, "dataset", None), "_sampler", sampler)
 
 
 def logs_hyperparameters(module: Any) -> bool:
-    """False after `save_hyperparameters(logger=False)`, and wherever that cannot be told."""
+    """Return False after `save_hyperparameters(logger=False)`, or if the setting is unknown."""
     return bool(getattr(module, "_log_hyperparams", False))

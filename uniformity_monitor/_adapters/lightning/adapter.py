@@ -1,4 +1,4 @@
-"""One fit, validation or test under Lightning: when to check, to log and to stop."""
+"""The Lightning adapter, which decides when a fit, validation or test checks, logs and stops."""
 
 import math
 import os
@@ -119,7 +119,7 @@ class LightningAdapter(Adapter):
         self._supply_watched_keys()
         self._stop_if_collapsed(epochs_done=epoch + 1)
         if session.is_save_due:
-            # The model may yet move its teacher, which a resumed run would otherwise miss.
+            # The model's hook may still update its teacher, which the checkpoint must include.
             module, hook = trainer.lightning_module, "on_train_epoch_end"
             self._pending_save = after_the_models_hook(module, hook, self.save_if_healthy)
 
@@ -186,7 +186,7 @@ class LightningAdapter(Adapter):
         self._pending_save.remove()
         super().close()
 
-    # Which sets, and when
+    # Choosing the sets and the time of a check
 
     @property
     def _validation(self) -> ValidationSet | None:
@@ -197,7 +197,7 @@ class LightningAdapter(Adapter):
         return Position(trainer.current_epoch, trainer.global_step, logger_step(trainer))
 
     def _at_the_last_batch(self, epoch: int) -> Position:
-        """Lightning has counted the last batch by now, but logs at that batch's step."""
+        """Return the last batch's position. Lightning has counted it, but logs at its step."""
         return Position(epoch, self._trainer.global_step, max(logger_step(self._trainer) - 1, 0))
 
     def _use_sets(self, choose: Callable[[Runner], list[EvalSet]]) -> None:
@@ -232,7 +232,7 @@ class LightningAdapter(Adapter):
         self._forget_weights_unless_due()
 
     def _is_inside_a_sharded_forward(self) -> bool:
-        """Return whether backward passes come where the monitor cannot run the model."""
+        """Return whether backward passes happen where the monitor cannot run the model."""
         is_manual = not self._trainer.lightning_module.automatic_optimization
         return self._runtime.is_sharded and is_manual
 
@@ -261,7 +261,7 @@ class LightningAdapter(Adapter):
         return self._cadence.due_in_epochs(epoch, epoch) or self._is_read(epoch)
 
     def _is_read(self, epoch: int) -> bool:
-        """Return whether another callback acts on a key in this epoch, so that it must be fresh."""
+        """Return whether another callback reads a key in this epoch, and needs a fresh value."""
         return bool(scalars.watched_keys(self._trainer, self._keys, epoch))
 
     @property
@@ -271,7 +271,7 @@ class LightningAdapter(Adapter):
     # After a check
 
     def _after(self, result: CheckResult) -> Mapping[str, float]:
-        """Do what follows every check, and return its values. A lost check has none."""
+        """Do what follows every check, and return its scalars. A failed check has none."""
         if self.session.is_save_due and not self._evaluation_checks:
             self._note_checked_weights()
         self._paused_schedulers.close()
@@ -308,7 +308,7 @@ class LightningAdapter(Adapter):
         scalars.supply(trainer, {key: known[key] for key in watched if key in known})
 
     def _stop_if_collapsed(self, *, epochs_done: int) -> None:
-        """A stop that min_epochs or min_steps defers is dropped if the run recovers first."""
+        """Stop unless min_epochs or min_steps defers it. A run that recovers first trains on."""
         trainer = self._trainer
         min_epochs, min_steps = trainer.min_epochs or 0, trainer.min_steps or 0
         may_stop = (

@@ -1,7 +1,7 @@
 """A Callback for both of Lightning's packages, since each Trainer accepts only its own.
 
-Importing either package points a logger that they share at itself, past the user's log settings.
-So a package that the user has not imported is left alone, and joined if it turns up later.
+Importing either package redirects the Python logger that they share, which overrides the user's log
+settings. So a package becomes a base class only once the user has imported it.
 """
 
 from __future__ import annotations

@@ -1,4 +1,4 @@
-"""Which batches a Trainer has for a check: held-out, validation or training ones."""
+"""Choose the data that a check measures: held-out, validation or training batches."""
 
 import math
 from collections import OrderedDict
@@ -28,7 +28,7 @@ _VALIDATION = "the validation loader"
 def sets_for_fit(
     runner: Runner, trainer: Any, batch: Any, batches_per_check: float, *, by_step: bool
 ) -> list[EvalSet]:
-    """`batch` is the first training batch, which is not needed if there is `held_out=`."""
+    """Return a fit's sets. `batch` is the first training batch, optional with `held_out=`."""
     loader, n_batches = evaluation_loader(trainer)
     if runner.settings.held_out is not None:
         return held_out_sets(runner, batch)
@@ -54,13 +54,13 @@ def validation_set(trainer: Any, settings: Settings, runtime: Runtime) -> Valida
 
 
 def validates(trainer: Any) -> bool:
-    """Whether the fit has a validation loader that the monitor can read, or will have one."""
+    """Return whether the fit has or will have a validation loader that the monitor can read."""
     loader, n_batches = evaluation_loader(trainer)
     return bool(trainer.enable_validation) and (loader is None or _is_usable(loader, n_batches))
 
 
 def evaluation_loader(trainer: Any) -> tuple[Any, float]:
-    """The first validation or test loader, and how many of its batches are run."""
+    """Return the first validation or test loader, and how many of its batches are run."""
     loader = trainer.test_dataloaders if trainer.testing else trainer.val_dataloaders
     counts = trainer.num_test_batches if trainer.testing else trainer.num_val_batches
     return (_first_of(loader), counts[0]) if loader is not None and counts else (None, 0)
@@ -78,7 +78,7 @@ def _training_set(runner: Runner, trainer: Any, batch: Any, batches_per_check: f
     fitting = runtime.peers.all_gather(lambda: samples_that_fit(batch))
     most = min([settings.max_samples, *(each * runtime.peers.shards for each in fitting if each)])
     if (loader := independent_copy(trainer.train_dataloader)) is not None:
-        # As many samples as a check will have, since ranks and retrieval depend on that.
+        # Take as many samples as a check will, since rank and retrieval depend on the count.
         rows = min((tensor.size(0) for tensor in leaves(batch) if tensor.ndim), default=math.inf)
         trained = batches_per_check * rows * runtime.peers.shards
         budget = max(int(min(most, trained)), 2)
@@ -88,11 +88,11 @@ def _training_set(runner: Runner, trainer: Any, batch: Any, batches_per_check: f
 
 
 class PlaceholderSet(ValidationSet):
-    """One training batch, which stands in until Lightning has made the validation loader."""
+    """One training batch, which is used until Lightning has made the validation loader."""
 
 
 def _before_the_first_validation(runner: Runner, trainer: Any, batch: Any) -> ValidationSet:
-    """Lightning has not asked for the loader yet, and the baseline cannot wait."""
+    """Return a set for the baseline, which is due before Lightning asks for the loader."""
     loader = None
     with suppress(Exception), preserved_rng(runner.device):
         loader = _first_of(_compat.validation_loaders(trainer))
@@ -102,6 +102,6 @@ def _before_the_first_validation(runner: Runner, trainer: Any, batch: Any) -> Va
 
 
 def _is_usable(loader: Any, n_batches: float) -> bool:
-    """Whether a validation loader has batches, and can be read without using it up."""
+    """Return whether a validation loader has batches and can be read without consuming it."""
     has_batches = loader is not None and n_batches > 0
     return has_batches and not isinstance(loader, Iterator) and can_be_read_independently(loader)

@@ -1,7 +1,7 @@
 """Keep the weights that a check measured in a checkpoint whose `state_dict` may hold others.
 
 Weight averaging stores the average there, a model may drop or rename entries as it is saved, and
-its own end of the epoch comes between the check and the save.
+the model's `on_train_epoch_end` runs between the check and the save.
 """
 
 from collections import OrderedDict
@@ -21,7 +21,7 @@ _MOST_FROZEN = 2 / 3
 
 
 def copy_of(model: nn.Module) -> dict[str, Tensor]:
-    """The weights on the host, without a large frozen base. A small one may be a teacher."""
+    """Copy the weights to the CPU, except a large frozen base. A small one may be a teacher."""
     parameters = dict(model.named_parameters(remove_duplicate=False))
     frozen = {name for name, parameter in parameters.items() if not parameter.requires_grad}
     sizes = {name: parameter.numel() for name, parameter in parameters.items()}
@@ -34,7 +34,7 @@ def copy_of(model: nn.Module) -> dict[str, Tensor]:
 
 
 def add_to(checkpoint: dict[str, Any], checked: Mapping[str, Tensor], model: nn.Module) -> None:
-    """Add only what its `state_dict` lacks, which is usually nothing."""
+    """Add the checked weights that the checkpoint's `state_dict` lacks, usually none."""
     saved, names = checkpoint.get("state_dict", {}), list(model.state_dict())
     differing = {
         name: value for name, value in checked.items() if not _are_equal(saved.get(name), value)

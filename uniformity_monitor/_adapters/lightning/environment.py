@@ -1,4 +1,4 @@
-"""What the monitor needs to know of a Trainer, from either of Lightning's two packages."""
+"""Read what the monitor needs from a Trainer of either of Lightning's two packages."""
 
 import math
 import os
@@ -21,7 +21,7 @@ from uniformity_monitor._torch.sharding import is_a, root_if_sharded
 
 
 def runtime_of(trainer: Any) -> Runtime:
-    """The Trainer's own device, batch hooks and precision."""
+    """Return a Runtime with the Trainer's device, batch hooks and precision."""
     module, precision = trainer.lightning_module, trainer.precision_plugin
     if trainer.is_global_zero:
         warn_of_missing("Lightning", _compat.missing_names(trainer))
@@ -38,7 +38,7 @@ def runtime_of(trainer: Any) -> Runtime:
 
     @contextmanager
     def context() -> Iterator[None]:
-        # What `forward` logs is the user's own curve, which the monitor's pass must not feed.
+        # The monitor's forward pass must not add points to the curves that `forward` logs.
         with replaced_method(module, "log", lambda *_, **__: None), precision.forward_context():
             yield
 
@@ -56,7 +56,7 @@ def runtime_of(trainer: Any) -> Runtime:
 
 
 def to_device(trainer: Any, batch: Any) -> Any:
-    """Through the user's hooks, as the stage that the Trainer is in would bring it."""
+    """Move a batch to the device through the user's hooks, in the Trainer's current stage."""
     batch = trainer.precision_plugin.convert_input(batch)
     batch = _compat.before_batch_transfer(trainer.lightning_module, batch)
     return trainer.strategy.batch_to_device(batch, dataloader_idx=0)
@@ -79,14 +79,14 @@ def learning_rates_of(trainer: Any, given: Sequence[float]) -> LearningRates:
 
 
 def step_after_the_curves(trainer: Any) -> int:
-    """The first that a monitor's curves in TensorBoard have not reached."""
+    """Return the first step that no monitor's curve in TensorBoard has reached."""
     boards = [logger for logger in trainer.loggers if is_a(logger, "TensorBoardLogger")]
     folders = [logger.log_dir for logger in boards if trainer.is_global_zero]
     return max((last_step_in(folder) + 1 for folder in folders), default=0)
 
 
 def key_for(logger: Any, key: str) -> str:
-    """The name for `key` in this logger. MLflow's would merge or reject some of the user's."""
+    """Return the name of `key` in this logger. MLflow's would merge or reject some keys."""
     if not is_a(logger, "MLFlowLogger"):
         return key
     return key if survives_mlflow_logger(key, _compat.logger_prefix(logger)) else safe_key(key)
@@ -102,7 +102,7 @@ def _peers_of(trainer: Any) -> Peers:
 
 
 def sinks_of(trainer: Any, jsonl: bool | str | os.PathLike[str]) -> Sinks:
-    """The log, and a sink for each logger that can show pictures."""
+    """Return the JSONL log and a sink for each logger that can show images."""
     if not trainer.is_global_zero:
         return Sinks()
     dashboards = {
@@ -118,7 +118,7 @@ def sinks_of(trainer: Any, jsonl: bool | str | os.PathLike[str]) -> Sinks:
 
 
 def _hyperparameters(trainer: Any) -> dict[str, object]:
-    """Those of the model that the Trainer's loggers get, or else two of the optimiser's."""
+    """Return the model's logged hyperparameters, or two of the optimiser's if it has none."""
     module = trainer.lightning_module
     if trainer.state.fn != "fit":
         return {}
@@ -130,7 +130,7 @@ def _hyperparameters(trainer: Any) -> dict[str, object]:
 
 
 def _log_path(trainer: Any, jsonl: bool | str | os.PathLike[str]) -> str | None:
-    """By default beside a logger's own files, or else a file for this run under the root."""
+    """Return the log's path. The default is beside a logger's files, or else under the root."""
     if not isinstance(jsonl, bool):
         return os.fspath(jsonl)
     if not jsonl or trainer.fast_dev_run:

@@ -1,4 +1,4 @@
-"""Bring the record back from spawned or forked ranks, of which Lightning returns only metrics."""
+"""Return the record from spawned or forked ranks, from which Lightning returns only metrics."""
 
 import multiprocessing
 import os
@@ -18,7 +18,7 @@ class Handoff:
     """A file that a child process may leave for the process that made this object."""
 
     def __init__(self) -> None:
-        # The folder is this user's alone, since the file is a pickle.
+        # Only this user may access the folder, since the file is a pickle.
         self._folder = Path(tempfile.gettempdir(), f"uniformity_monitor-{uuid.uuid4().hex}")
         self._file = self._folder / "record.pt"
         self._parent = os.getpid()

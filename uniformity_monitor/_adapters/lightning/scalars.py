@@ -23,8 +23,8 @@ _NEVER = 2**62
 def log(
     trainer: Any, values: Mapping[str, float], step: int, console: Console, *, at_once: bool = False
 ) -> None:
-    """Log through `self.log`, or `at_once` where that would wait for log_every_n_steps."""
-    # `self.log` gives every logger the same key, so those that one must rename are sent directly.
+    """Log through `self.log`. With `at_once`, do not wait for log_every_n_steps."""
+    # `self.log` gives every logger the same key, so keys that need renaming are sent directly.
     direct = {
         key: value
         for key, value in values.items()
@@ -46,7 +46,7 @@ def log(
 
 
 def log_directly(trainer: Any, values: Mapping[str, float], step: int, console: Console) -> None:
-    """Between epochs, `self.log` would wait for a multiple of log_every_n_steps."""
+    """Call the loggers directly. Between epochs, `self.log` waits for log_every_n_steps."""
     for logger in trainer.loggers:
         with console.contained(f"Logging to {type(logger).__name__}"):
             named = {key_for(logger, key): v for key, v in values.items()}
@@ -55,7 +55,10 @@ def log_directly(trainer: Any, values: Mapping[str, float], step: int, console: 
 
 @contextmanager
 def moved_to(step: int, trainer: Any, own: Container[str]) -> Iterator[None]:
-    """A new Trainer evaluates at step 0, and TensorBoard drops a curve beyond a new point."""
+    """Make TensorBoard log the `own` keys at `step`.
+
+    A new Trainer evaluates at step 0, and TensorBoard drops a curve's points after a new one.
+    """
 
     def log_metrics(log: Any, metrics: Mapping[str, float], *args: Any, **kwargs: Any) -> None:
         log({key: value for key, value in metrics.items() if key not in own}, *args, **kwargs)
@@ -75,7 +78,7 @@ def log_rate(trainer: Any, rate: float, console: Console) -> None:
 
 @contextmanager
 def with_rates_in_force(trainer: Any, limit: LearningRateLimit) -> Iterator[None]:
-    """Have a LearningRateMonitor log what the optimiser steps with, and not the schedule's own."""
+    """Make a LearningRateMonitor log the limited learning rates, not the schedule's own."""
     with ExitStack() as stack:
         for reader in (each for each in trainer.callbacks if is_a(each, "LearningRateMonitor")):
             for hook in ("on_train_batch_start", "on_train_epoch_start"):
@@ -99,17 +102,17 @@ def without_stale_readings(
 
 
 def supply(trainer: Any, scalars: Mapping[str, float]) -> None:
-    """Fill in keys that other callbacks would end the fit for, after a resume or a fault."""
+    """Fill in keys missing after a resume or an error, so that no reader ends the fit."""
     metrics, device = trainer.callback_metrics, trainer.strategy.root_device
     for key in scalars.keys() - metrics.keys():
         metrics[key] = torch.tensor(scalars[key], device=device)
 
 
 def watched_keys(trainer: Any, names: Iterable[str], epoch: int | None = None) -> dict[str, float]:
-    """The layers' keys that a ModelCheckpoint, an EarlyStopping or a scheduler reads.
+    """Return the layers' keys that a ModelCheckpoint, an EarlyStopping or a scheduler reads.
 
-    With `epoch`, only those read in it. Each comes with a value that its reader will
-    never take for an improvement.
+    With `epoch`, return only the keys that are read in that epoch. Each key maps to a value that
+    its reader will never take for an improvement.
     """
     keys = {f"{name}/{metric}" for name in names for metric in (*METRICS, "collapsed")}
     return {
@@ -120,7 +123,7 @@ def watched_keys(trainer: Any, names: Iterable[str], epoch: int | None = None) -
 
 
 def note_wrong_modes(trainer: Any, keys: Container[str], console: Console) -> None:
-    """Lightning's readers minimise unless told otherwise, and most of the metrics should rise."""
+    """Say if a reader's `mode` is wrong. The default is "min", but most metrics should rise."""
     for reader in _readers(trainer, keys):
         seeker = _seeker(reader)
         if other := {"min": "max", "max": "min"}.get(getattr(seeker, "mode", "")):
@@ -132,9 +135,10 @@ def note_wrong_modes(trainer: Any, keys: Container[str], console: Console) -> No
 
 
 def hold_patience(trainer: Any, keys: Container[str], held: dict[int, int], *, blind: bool) -> None:
-    """Keep an EarlyStopping from counting a lost check as one without improvement.
+    """Keep an EarlyStopping from counting a failed check as one without improvement.
 
-    It cannot skip a reading, so its count is set one back before each. `held` keeps the counts.
+    EarlyStopping cannot skip a value, so its count is lowered by one first. `held` keeps the
+    counts.
     """
     for reader in trainer.callbacks:
         if not is_a(reader, "EarlyStopping") or reader.monitor not in keys:
@@ -159,14 +163,14 @@ def _readers(trainer: Any, keys: Container[str]) -> list[Any]:
 
 
 def _seeker(reader: Any) -> Any:
-    """What holds its `mode`."""
+    """Return the callback or scheduler that has the reader's `mode`."""
     return getattr(reader, "scheduler", reader)
 
 
 def _worst_for(reader: Any) -> float:
-    """The worst value that does not make it end the fit at once."""
+    """Return the worst value that does not make the reader end the fit at once."""
     if (limit := getattr(reader, "divergence_threshold", None)) is not None:
-        # Just inside, since the value is rounded to float32.
+        # Stay just inside the threshold, since the value is rounded to float32.
         return float(limit + math.copysign(1e-6 * abs(limit), 1 if reader.mode == "max" else -1))
     return -_HUGE if getattr(_seeker(reader), "mode", "") == "max" else _HUGE
 

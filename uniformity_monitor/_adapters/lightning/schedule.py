@@ -9,7 +9,7 @@ from uniformity_monitor._core.position import RunLength
 
 
 class CheckSchedule:
-    """Follows the training batches, to tell how far off the next check is."""
+    """Counts the training batches, to tell how far away the next check is."""
 
     def __init__(self, trainer: Any, cadence: Cadence) -> None:
         self._trainer, self._cadence = trainer, cadence
@@ -24,7 +24,7 @@ class CheckSchedule:
         return self._cadence.interval(self._steps, self.step_before)
 
     def on_train_start(self, *, at_each_validation: bool) -> RunLength:
-        """Return the run's length, which settles an automatic interval."""
+        """Return the run's length, which also determines an automatic interval."""
         self._steps = total_steps(self._trainer)
         batches = self._steps * self._trainer.accumulate_grad_batches
         return RunLength(self._count_checks(at_each_validation), batches)
@@ -45,7 +45,7 @@ class CheckSchedule:
 
     @property
     def epoch_length(self) -> float:
-        """In batches. That of a stream is infinite until one epoch has ended."""
+        """The batches in an epoch. For a stream it is infinite until one epoch has ended."""
         length = self._trainer.num_training_batches
         return float(self._last_length if math.isinf(length) else length)
 
@@ -63,7 +63,7 @@ class CheckSchedule:
         return self._cadence.due_in_steps(self.step_before, self._trainer.global_step, self._steps)
 
     def batches_to_check(self, *, epoch_is_due: bool) -> float:
-        """The batches until the next check that is foreseen, with the one that begins now."""
+        """Return the number of batches until the next expected check, counting this one."""
         trainer, step = self._trainer, self._trainer.global_step
         steps = -step % self._every_n_steps if self._every_n_steps else math.inf
         batches = math.inf

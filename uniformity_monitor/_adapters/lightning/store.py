@@ -23,7 +23,7 @@ _STATE_IN_A_FOLDER = "uniformity_monitor.json"
 
 
 class LightningStore:
-    """It lies beside the Trainer's other checkpoints. A sharded one is a folder."""
+    """Saves the healthy checkpoint beside the Trainer's others. A sharded one is a folder."""
 
     move_to_new_name = staticmethod(files.move_to_new_name)
 
@@ -37,7 +37,7 @@ class LightningStore:
     def default_path(self) -> str:
         trainer = self._trainer
         folder = getattr(trainer.checkpoint_callback, "dirpath", None) or trainer.log_dir
-        # Without "last" in the name, which `ckpt_path="last"` would pick up.
+        # The name must not contain "last", or `ckpt_path="last"` would pick it up.
         return os.path.join(folder or trainer.default_root_dir, f"healthy{self._suffix}.ckpt")
 
     @property
@@ -49,7 +49,7 @@ class LightningStore:
         return bool(self._checked)
 
     def note_checked_weights(self) -> None:
-        """Call as the model is measured. A callback may swap its weights before they are saved."""
+        """Copy the weights being measured, since a callback may swap them before the save."""
         if self._peers.rank == 0 and not self._is_sharded:
             self._checked = copy_of(self._trainer.lightning_module)
 
@@ -89,7 +89,7 @@ class LightningStore:
         return f"Trainer(...{monitor}).fit(model, ..., ckpt_path={path!r})"
 
     def _finish(self, draft: str, record: Record) -> bool:
-        """Whether the draft is a file or a folder, and not hidden in a plugin's own storage."""
+        """Complete the draft. Return False if it is in a plugin's own storage, not on disk."""
         file_system, place = url_to_fs(draft)
         if file_system.isdir(place):
             with fsspec.open(os.path.join(draft, _STATE_IN_A_FOLDER), "w") as file:
@@ -107,11 +107,11 @@ class LightningStore:
         return False
 
     def _save(self, path: str) -> None:
-        """Call on every rank. It fails on all if it does on one, and returns once it is whole."""
+        """Save a complete checkpoint, or raise on all ranks. Call on every rank."""
         strategy, plugin = self._trainer.strategy, self._trainer.strategy.checkpoint_io
         save_checkpoint = strategy.save_checkpoint
 
-        # No hook comes after those of the other callbacks and the model, which edit the weights.
+        # The model and other callbacks edit the weights in their hooks, and no hook runs later.
         def with_checked_weights(checkpoint: dict[str, Any], *args: Any, **kwargs: Any) -> None:
             if self._checked:
                 add_to(checkpoint, self._checked, self._trainer.lightning_module)

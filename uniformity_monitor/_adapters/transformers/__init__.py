@@ -1,1 +1,1 @@
-"""The front end for Hugging Face's Trainer, and for sentence-transformers' on top of it."""
+"""The adapter for Hugging Face's Trainer and for its sentence-transformers subclass."""

@@ -30,7 +30,7 @@ def missing_names(trainer: Any) -> list[str]:
 
 
 def calling_trainer(state: Any) -> Any:
-    """The Trainer that is running a hook. It gives its callbacks neither itself nor its data."""
+    """Return the Trainer that is running a hook. Callbacks are given neither it nor its data."""
     frame = inspect.currentframe()
     while frame:
         own = frame.f_locals.get("self") if "self" in frame.f_code.co_varnames[:1] else None
@@ -44,7 +44,7 @@ def calling_trainer(state: Any) -> Any:
 
 
 def resumed_checkpoint(trainer: Any) -> str | None:
-    """The folder that the running `train` has resumed from, which no hook is told."""
+    """Return the folder that the running `train` resumed from, which no hook is given."""
     frame = inspect.currentframe()
     while frame:
         if "resume_from_checkpoint" in frame.f_code.co_varnames:
@@ -65,7 +65,7 @@ def logging_scaled_rates(trainer: Any, factor: Callable[[], float]) -> AbstractC
 def skipping_the_scheduler_if(
     trainer: Any, is_to_skip: Callable[[], bool]
 ) -> AbstractContextManager[None]:
-    """After an evaluation, the Trainer steps a scheduler that follows a metric."""
+    """Skip the step of a metric-driven scheduler after an evaluation, if `is_to_skip()`."""
     if (own := getattr(trainer, "_evaluate", None)) is None:
         return nullcontext()
 
@@ -78,7 +78,7 @@ def skipping_the_scheduler_if(
 def without_unused_columns(
     trainer: Any, dataset: Any, collator: Callable[..., Any]
 ) -> tuple[Any, Callable[..., Any]]:
-    """As the Trainer's own loaders have them. To build one of those would register it for good."""
+    """Drop columns as the Trainer's loaders do. Building one would register it permanently."""
     has_columns = is_a(dataset, "Dataset") and hasattr(dataset, "column_names")
     if has_columns and hasattr(trainer, "_remove_unused_columns"):
         return trainer._remove_unused_columns(dataset), collator
@@ -99,12 +99,12 @@ def to_device(trainer: Any, batch: Any) -> Any:
 
 
 def save_weights(trainer: Any, folder: str) -> None:
-    """Without the push to the Hub that a user's own call may ask for."""
+    """Save the model without the push to the Hub that the user's arguments may ask for."""
     trainer.save_model(folder, _internal_call=True)
 
 
 def save_progress(trainer: Any, folder: str) -> None:
-    """What a resumed run needs beside the weights and the Trainer's state."""
+    """Save the optimiser, scheduler, scaler and RNG state that a resumed run needs."""
     trainer._save_optimizer_and_scheduler(folder)
     if hasattr(trainer, "_save_scaler"):
         trainer._save_scaler(folder)
@@ -112,7 +112,7 @@ def save_progress(trainer: Any, folder: str) -> None:
 
 
 def sentence_model_like(model: Any, folder: str) -> Any:
-    """A saved sentence model on the host, with the classes of `model` where it has its own."""
+    """Load a saved sentence model on the CPU, with any custom module classes of `model`."""
     options = {"device": "cpu", "trust_remote_code": False}
     if not hasattr(model, "_load_with_module_classes"):
         return type(model)(folder, **options)
@@ -123,7 +123,7 @@ def sentence_model_like(model: Any, folder: str) -> Any:
 
 
 def output_folder(trainer: Any) -> str:
-    """In a search, that of the trial."""
+    """Return the Trainer's output folder, or the trial's in a hyperparameter search."""
     if not hasattr(trainer, "_get_output_dir"):
         return str(trainer.args.output_dir)
     return str(trainer._get_output_dir(getattr(trainer, "_trial", None)))

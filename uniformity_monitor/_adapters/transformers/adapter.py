@@ -1,4 +1,4 @@
-"""One `train()` of a Hugging Face Trainer: when to check, to save and to stop."""
+"""The transformers adapter, which decides when one `train()` call checks, saves and stops."""
 
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
@@ -31,7 +31,7 @@ class TransformersAdapter(Adapter):
     def __init__(
         self, session: Session, trainer: Any, runtime: Runtime, cadence: Cadence, key: str
     ) -> None:
-        """`key` is where the Trainer's state holds the monitor's."""
+        """`key` is the name of the monitor's record in the Trainer's state."""
         super().__init__(session)
         self._trainer, self._runtime, self._cadence, self._key = trainer, runtime, cadence, key
         self._layers = session.plan.settings.layers
@@ -59,7 +59,7 @@ class TransformersAdapter(Adapter):
             self._console.say(
                 wrong_direction_note(key, "The Trainer", remedy, seeks_highest=greater)
             )
-            # Inside the evaluation, so that callbacks before this one find the key too.
+            # Add the key inside the evaluation, so that earlier callbacks find it too.
             loop = partial(self._evaluation_loop, trainer.evaluation_loop, key)
             self._until_closed.enter_context(replaced_method(trainer, "evaluation_loop", loop))
             is_lost = partial(self._is_lost, key)
@@ -74,7 +74,7 @@ class TransformersAdapter(Adapter):
         self._after_the_baseline()
 
     def on_step_begin(self) -> None:
-        """No hook is given the batch or its loss, or learns of an error, so wrap the step."""
+        """Wrap the training step, since no hook is given the batch, the loss or an error."""
         self._until_step_end.close()
         wrapped = partial(self._training_step, self._trainer.training_step)
         self._until_step_end.enter_context(replaced_method(self._trainer, "training_step", wrapped))
@@ -138,7 +138,7 @@ class TransformersAdapter(Adapter):
         return loss
 
     def _steps_to_check(self) -> int:
-        """Count the step that begins now too. It is 1 where a check may come at any time."""
+        """Return the steps until a check, counting this one, or 1 if it may come at any time."""
         state = self._trainer.state
         interval = self._cadence.interval(state.max_steps)
         if interval is None or self._watched_key():
@@ -209,7 +209,7 @@ class TransformersAdapter(Adapter):
         output, value = loop(*args, **kwargs), self._fresh_values().get(key)
         if is_lost:
             value = -_WORST if self._trainer.args.greater_is_better else _WORST
-            # A lost check is not one without improvement.
+            # A failed check must not count as one without improvement.
             for reader in self._trainer.callback_handler.callbacks:
                 if is_a(reader, "EarlyStoppingCallback"):
                     reader.early_stopping_patience_counter -= 1
@@ -218,7 +218,7 @@ class TransformersAdapter(Adapter):
 
 
 def _require_loggable(key: str, trainer: Any) -> None:
-    """The Trainer itself logs the key that it picks by, so MLflow's refusal would end the run."""
+    """Raise if MLflow rejects the key. The Trainer logs it, so that would end the run later."""
     has_mlflow = any(is_a(each, "MLflowCallback") for each in trainer.callback_handler.callbacks)
     if has_mlflow and not is_mlflow_key(key):
         raise SetupError(

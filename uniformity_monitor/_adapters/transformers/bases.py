@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING or find_spec("transformers") is None:
 
     class TrainerCallback:
-        """A stand-in, so that the error comes when the monitor is built, not when it is named."""
+        """A placeholder, so that the error comes when the monitor is built and not on import."""
 
 else:
     from transformers import TrainerCallback  # noqa: F401

@@ -1,4 +1,4 @@
-"""Which batches a Trainer has for a check: held-out, evaluation or training samples."""
+"""Choose the data that a check measures: held-out, evaluation or training samples."""
 
 import copy
 from collections.abc import Callable, Mapping, Sized
@@ -56,7 +56,7 @@ _MakeSet = Callable[..., LoaderSet]
 def sets_for(
     runner: Runner, trainer: Any, console: Console, evaluated: Any = None
 ) -> list[EvalSet]:
-    """`evaluated` is the dataset of an evaluation outside training, which may be another one."""
+    """Return the sets to measure. `evaluated` is the dataset of an evaluation outside training."""
     data_by_name, origin = _chosen(runner.settings.held_out, trainer, evaluated)
     is_given = runner.settings.held_out is not None
     sets: list[EvalSet] = []
@@ -80,7 +80,7 @@ def sets_for(
 
 
 def holds_pairs(settings: Settings, trainer: Any) -> bool:
-    """Whether the samples of the first set that would be measured are two texts or more."""
+    """Return whether each sample of the first set to be measured has two or more texts."""
 
     def are_pairs(data: Any) -> bool:
         if not is_a_table(data):
@@ -92,7 +92,7 @@ def holds_pairs(settings: Settings, trainer: Any) -> bool:
 
 
 def _chosen(held_out: Any, trainer: Any, evaluated: Any) -> tuple[dict[str, Any], str]:
-    """The sets by name, and where they come from."""
+    """Return the datasets by name, and a description of where they come from."""
     options = {
         "held_out=": held_out,
         "the evaluated dataset": evaluated,
@@ -134,7 +134,7 @@ def _set_of(settings: Settings, trainer: Any, data: Any, make: _MakeSet) -> Load
 
 
 def _batched(trainer: Any, data: Any, collator: Callable[..., Any], make: _MakeSet) -> LoaderSet:
-    """In batches as large as training's, unless its first step shows that it runs fewer at once."""
+    """Return a set with training's batch size, or less if the first step runs fewer at once."""
     args = trainer.args
     size = max(args.per_device_eval_batch_size, args.per_device_train_batch_size)
     workers = 0 if isinstance(data, list) else args.dataloader_num_workers
@@ -152,7 +152,7 @@ def _batched(trainer: Any, data: Any, collator: Callable[..., Any], make: _MakeS
 
 
 def _is_a_batch(item: Any, trainer: Any) -> bool:
-    """Whether an item of `held_out=` has been collated already."""
+    """Return whether an item of `held_out=` has been collated already."""
     main = main_tensor(item)
     if item is None or main is None:
         return item is None
@@ -163,7 +163,7 @@ def _is_a_batch(item: Any, trainer: Any) -> bool:
 
 
 def _axes_of_a_sample(item: Mapping[str, Any], trainer: Any) -> int:
-    """Those of the training set's, if it holds tensors too, and otherwise the usual number."""
+    """Return the number of axes of a training sample, or the usual number if that is unknown."""
     data = trainer.train_dataset
     has_rows = is_a_table(data) and isinstance(data, Sized) and len(data) > 0
     sample = main_tensor(data[0]) if has_rows else None
@@ -186,7 +186,7 @@ def _set_of_texts(
         items = [table[index] for index in places]
     column = settings.groups
     rows = [as_row(item, like) for item in items]
-    # The column of groups is no text to embed, so it joins the rows again at the end.
+    # The column of groups is not a text to embed, so it is removed and added back at the end.
     groups = (
         [row.get(column) for row in rows] if isinstance(column, str) and column in rows[0] else []
     )
@@ -214,7 +214,7 @@ def _set_of_texts(
     if groups:
         rows = [{**row, GROUPS_KEY: group} for row, group in zip(rows, groups, strict=True)]
         collator = WithGroups(collator, GROUPS_KEY)
-    # Texts of like length need little padding, which is most of the cost of short ones.
+    # Texts of similar length need little padding, which is most of the cost of short texts.
     lengths = [sum(len(row[c]) for c in columns if isinstance(row.get(c), str)) for row in rows]
     order = sorted(range(len(rows)), key=lambda index: -lengths[index])
     if not matches and settings.pair:
@@ -240,7 +240,7 @@ def _scores(matches: Callable[[Tensor], Tensor], batch: Any) -> Tensor:
 
 
 def _training_row(trainer: Any) -> Row:
-    """A sample of the training set, whose columns decide the prompts."""
+    """Return a sample of the training set, whose column names decide the prompts."""
     data = trainer.train_dataset
     data = next(iter(data.values())) if isinstance(data, Mapping) else data
     known = trains_sentences(trainer) and data is not None
@@ -248,14 +248,14 @@ def _training_row(trainer: Any) -> Row:
 
 
 def _renamed(row: Row, like: Row) -> Row:
-    """With the training set's names, by position, since prompts and routes go by name."""
+    """Give the row training's column names by position, since prompts and routes use names."""
     own, theirs = input_columns(row), input_columns(like)
     names = {} if set(own) & set(theirs) else dict(zip(own, theirs, strict=False))
     return {names.get(name, name): value for name, value in row.items()}
 
 
 def _mapped_columns(collator: Any) -> set[str]:
-    """The names that the user has given a prompt or a route."""
+    """Return the column names that the user has given a prompt or a route."""
     maps = [getattr(collator, name, None) for name in ("prompts", "router_mapping")]
     maps += [inner for each in maps if isinstance(each, Mapping) for inner in each.values()]
     return {name for each in maps if isinstance(each, Mapping) for name in each}

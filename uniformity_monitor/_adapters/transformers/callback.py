@@ -54,7 +54,7 @@ from uniformity_monitor.rules._verdict import has_a_fit
 
 
 class TransformersMonitor(MonitorBase, TrainerCallback):
-    """Measures embeddings under a Hugging Face Trainer, logs them, and can stop a ruined run.
+    """Measures embeddings under a Hugging Face Trainer, logs them, and can stop on collapse.
 
     Example::
 
@@ -127,7 +127,7 @@ class TransformersMonitor(MonitorBase, TrainerCallback):
 
     def on_init_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         trainer = calling_trainer(state)
-        # The Trainer tells no callback of an error, or of Ctrl-C.
+        # The Trainer does not tell callbacks of an error or of Ctrl-C.
         trainer.train = partial(self._train, trainer.train)
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
@@ -181,7 +181,7 @@ class TransformersMonitor(MonitorBase, TrainerCallback):
                 hide_logs(args.output_dir)
 
     def on_log(self, args: Any, state: Any, control: Any, logs: Any = None, **_: Any) -> None:
-        # The run's last log. By on_train_end, the callbacks before this one have closed their runs.
+        # This is the last log. By on_train_end, earlier callbacks have closed their runs.
         if logs and "train_runtime" in logs:
             self.on_train_end(args, state, control)
 
@@ -264,7 +264,7 @@ def _monitors(trainer: Any) -> list[TransformersMonitor]:
 
 
 def _settings_for(trainer: Any, settings: Settings) -> Settings:
-    """Under sentence-transformers, watch the sentence embedding, or each of two towers."""
+    """Return settings that watch the sentence embedding, or two towers, of a sentence model."""
     if not trains_sentences(trainer):
         return settings
     is_chosen = settings.views or settings.forward or any(settings.layers.values())

@@ -21,7 +21,7 @@ _OWN_FILE, _TRAINERS_FILE = "checked_weights.pt", "model.safetensors"
 
 
 def save_checked_weights(model: nn.Module, folder: str) -> None:
-    """Call after the Trainer has saved the model there."""
+    """Add the checked weights to a folder in which the Trainer has saved the model."""
     weights, is_partial = model.state_dict(), _has_adapters(model)
     if is_partial:
         # As in the Trainer's checkpoints, the frozen base is left out.
@@ -56,7 +56,7 @@ def _has_adapters(model: nn.Module) -> bool:
 
 
 def _keys_in(file: str, weights: Mapping[str, Any]) -> dict[str, str]:
-    """For each weight that the file holds unchanged, its key there, which may lack a prefix."""
+    """Map each weight that the file holds unchanged to its key there, which may lack a prefix."""
     if not os.path.exists(file):
         return {}
     found = {}
@@ -74,7 +74,7 @@ def _keys_in(file: str, weights: Mapping[str, Any]) -> dict[str, str]:
 
 
 def _load_as_the_library_does(model: Any, folder: str) -> None:
-    """For the folder of a sharded run or of state version 3, which lacks the monitor's file."""
+    """Load a folder without the monitor's file, as from a sharded run or state version 3."""
     if is_a(model, "PeftModel"):
         for adapter in model.active_adapters:
             own = folder if adapter == "default" else os.path.join(folder, adapter)

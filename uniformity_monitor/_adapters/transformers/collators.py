@@ -1,4 +1,4 @@
-"""Collators for what the Trainer's own cannot take: raw texts, and a column of groups."""
+"""Collators for data that the Trainer's collator cannot take: raw texts and group columns."""
 
 import copy
 from collections.abc import Callable, Mapping, Sequence
@@ -18,7 +18,7 @@ _LONGEST_TEXT = 512
 
 @dataclass(frozen=True)
 class WithGroups:
-    """Carries a column past a collator that would drop it, or take it for a text."""
+    """Keeps a column away from a collator that would drop it or treat it as a text."""
 
     collator: Callable[..., Any]
     column: str

@@ -1,4 +1,4 @@
-"""What the monitor needs to know of a Hugging Face Trainer."""
+"""Read what the monitor needs from a Hugging Face Trainer."""
 
 import os
 from contextlib import ExitStack
@@ -27,7 +27,7 @@ _HYPERPARAMETERS = (
 
 
 def why_unsupported_trainer(trainer: Any) -> str:
-    """In words, a set-up that the monitor cannot be sure to leave unharmed."""
+    """Describe a setup that the monitor might harm, or return "" if the Trainer is supported."""
     layout = getattr(trainer.accelerator, "parallelism_config", None)
     by_sequence = max(getattr(layout, name, 1) for name in ("cp_size", "sp_size")) > 1
     if trainer.args.device.type == "xla":
@@ -57,7 +57,7 @@ def runtime_of(trainer: Any) -> Runtime:
 
 
 def sinks_of(trainer: Any, jsonl: bool | str | os.PathLike[str], resources: ExitStack) -> Sinks:
-    """The log, and a sink beside each of the callbacks that `report_to` has added."""
+    """Return the JSONL log and a sink for each dashboard callback that `report_to` added."""
     if not trainer.is_world_process_zero():
         return Sinks()
     found = {

@@ -1,4 +1,4 @@
-"""Keep the log off the Hub. A Trainer pushes all of its folder but names that begin with `_`."""
+"""Keep the log off the Hub. A Trainer pushes every file whose name does not begin with `_`."""
 
 import os
 from pathlib import Path
@@ -10,7 +10,7 @@ _HIDDEN_NAME = f"_{_NAME}"
 
 
 def default_log(folder: str, *, is_pushed: bool) -> str:
-    """A folder that has been pushed once keeps its log under the hidden name."""
+    """Return the log's path. Once a folder has been pushed, its log keeps the hidden name."""
     hidden = os.path.join(folder, _HIDDEN_NAME)
     return hidden if is_pushed or os.path.exists(hidden) else os.path.join(folder, _NAME)
 

@@ -1,4 +1,4 @@
-"""A check's values for a Trainer's integrations."""
+"""Send a check's scalars to a Trainer's integrations."""
 
 import copy
 from collections.abc import Mapping
@@ -15,7 +15,7 @@ _SERVED_OTHERWISE = (
 
 
 def log_to_integrations(trainer: Any, scalars: Mapping[str, float], console: Console) -> None:
-    """Through `on_log`. `Trainer.log` would also print them, keep them, and skip its next log."""
+    """Call each `on_log`. `Trainer.log` would also print, store, and skip its own next log."""
     for callback in trainer.callback_handler.callbacks:
         if scalars and not is_a(callback, *_SERVED_OTHERWISE):
             handler, logs = copy.copy(trainer.callback_handler), {**scalars}

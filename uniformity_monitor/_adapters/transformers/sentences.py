@@ -1,4 +1,4 @@
-"""What is known of sentence-transformers: its embedding, its columns and its scores."""
+"""Support for sentence-transformers: its embedding, its columns and its scores."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
@@ -28,12 +28,12 @@ def trains_sentences(trainer: Any) -> bool:
 
 
 def has_towers(model: Any) -> bool:
-    """Whether queries and documents take different modules."""
+    """Return whether queries and documents go through different modules."""
     return any(is_a(module, "Router") or is_a(module, "Asym") for module in model.children())
 
 
 def narrowest_width(trainer: Any) -> int | None:
-    """The fewest first columns that a Matryoshka loss trains as an embedding of their own."""
+    """Return the smallest width that a Matryoshka loss trains as an embedding of its own."""
     loss = getattr(trainer, "loss", None)
     losses = loss.values() if isinstance(loss, Mapping) else [loss]
     parts = [part for each in losses if isinstance(each, nn.Module) for part in each.modules()]
@@ -43,7 +43,7 @@ def narrowest_width(trainer: Any) -> int | None:
 
 
 def as_towers(settings: Settings) -> Settings:
-    """The settings for a model with towers, either of which can collapse alone."""
+    """Return the settings for a model with two towers, either of which can collapse alone."""
     names = "query", "document"
     stoppers = tuple(name for name in settings.stop_on_collapse if name not in settings.layers)
     if settings.names_a_layer_to_stop:
@@ -58,7 +58,7 @@ def as_towers(settings: Settings) -> Settings:
 
 
 def for_sentences(settings: Settings, views: Callable[[Any], Any]) -> Settings:
-    """The settings, with what `encode` returns as the default layer, or as each of a pair."""
+    """Return settings whose default layer, or each tower of a pair, is the output of `encode`."""
     by_column = settings.pair and all(isinstance(p, TowerName) for p in settings.layers.values())
     layers = {
         name: f"output[{index}]" if by_column else path or f"output[{_EMBEDDING}]"
@@ -105,17 +105,17 @@ def input_columns(row: Row) -> list[str]:
 
 
 def is_a_table(data: Any) -> bool:
-    """Whether its first sample can be read without using it up."""
+    """Return whether the data's first sample can be read without consuming it."""
     return hasattr(data, "column_names") or isinstance(data, Sequence)
 
 
 def first_item(data: Any) -> Any:
-    """None if there is none. A stream that training reads too is not advanced."""
+    """Return the first item or None, without advancing a stream that training also reads."""
     return next(iter(first_items(data, 1)), None)
 
 
 def is_text(item: Any) -> bool:
-    """Whether it is a sample that the Trainer's collator, which expects tokens, cannot take."""
+    """Return whether the item is raw text, which a collator that expects tokens cannot take."""
     if isinstance(item, Mapping):
         columns = input_columns(item)
         tokenised = any(name.endswith("input_ids") for name in columns)
@@ -126,7 +126,7 @@ def is_text(item: Any) -> bool:
 
 
 def as_row(item: Any, like: Row) -> Row:
-    """With the column names of `like`, by position."""
+    """Return the item as a row. Unnamed columns take the names of `like`, by position."""
     dataset = {DATASET_NAME: like[DATASET_NAME]} if DATASET_NAME in like else {}
     if isinstance(item, Mapping):
         return {**dataset, **item}
@@ -137,10 +137,10 @@ def as_row(item: Any, like: Row) -> Row:
 
 
 def has_negatives(row: Row, settings: Settings) -> bool:
-    """Whether the columns after a pair are rivals of its second.
+    """Return whether the columns after the first two are hard negatives.
 
-    With a teacher's embedding for a label they are translations, and with `augment=` the pair is
-    not what is compared.
+    If the label is a teacher's embedding, those columns are translations. With `augment=`, the
+    first two columns are not what is compared.
     """
     label, columns = _number(row.get(label_column(row) or "")), input_columns(row)
     distils = isinstance(label, list) and len(label) > len(columns)
@@ -150,16 +150,17 @@ def has_negatives(row: Row, settings: Settings) -> bool:
 def matching_scores(
     rows: Sequence[Row], classes: Sequence[str] | None, *, by_softmax: bool
 ) -> Callable[[Tensor], Tensor] | bool:
-    """From the scores of pairs to whether each matches. True if all do, and False if none is known.
+    """Return a function that tells from the scores of pairs whether each pair matches.
 
-    `classes` are the names of the scores, if the dataset gives them any.
+    Return True instead if all pairs match, and False if no pair is known to. `classes` are the
+    names of the scores, if the dataset has any.
     """
     column = label_column(rows[0])
     scores = [_number(row[column]) for row in rows] if column else []
     if not scores or not all(isinstance(score, Real) for score in scores) or len(set(scores)) < 2:
         return True
     if len(input_columns(rows[0])) > 2:
-        # The margin of a positive over a negative.
+        # The score is the margin of a positive over a negative.
         return partial(Tensor.gt, other=0)
     named = [index for index, name in enumerate(classes or ()) if name.lower() in _MATCHING_CLASSES]
     if named:

@@ -20,24 +20,24 @@ from uniformity_monitor._torch._compat import unwrapped
 from uniformity_monitor._torch.runtime import Runtime
 
 KEY_PREFIX = "uniformity_monitor: "
-"""How the key of a monitor's record in the Trainer's state begins."""
+"""The prefix of the key of a monitor's record in the Trainer's state."""
 
 _TRAINER_STATE = "trainer_state.json"
 
 
 def epoch_of(state: Any) -> int:
-    """The Trainer counts the share of epochs done, so 1.0 is the end of epoch 0."""
+    """Return the epoch's index. The Trainer counts epochs done, so 1.0 is the end of epoch 0."""
     return max(math.ceil((state.epoch or 0) - 1e-9) - 1, 0)
 
 
 def store_record(trainer: Any, key: str, record: Record) -> None:
-    """As one string, which the Trainer does not spread over a line for each number."""
+    """Store the record as one string, so that the Trainer does not write a line per number."""
     trainer.state.stateful_callbacks[key] = json.dumps(to_state(record))
 
 
 @dataclass(frozen=True)
 class TrainerStore:
-    """A link to a folder like the Trainer's checkpoints. `save_total_limit` does not count it."""
+    """Saves a folder like the Trainer's checkpoints, behind a link. `save_total_limit` skips it."""
 
     trainer: Any
     runtime: Runtime
@@ -90,7 +90,7 @@ class TrainerStore:
 
     def _finish(self, draft: str) -> None:
         if self.trainer.args.should_save:
-            # It may hold a Hub token, and a resume does not read it.
+            # This file may hold a Hub token, and a resume does not read it.
             Path(draft, "training_args.bin").unlink(missing_ok=True)
             if not self.runtime.is_sharded:
                 save_checked_weights(unwrapped(self.trainer.model), draft)

@@ -27,7 +27,7 @@ from uniformity_monitor.functional._labels import as_labels
 
 
 def for_a_sentence_model(settings: Settings, model: nn.Module) -> Settings:
-    """The settings as they are, unless it is such a model and every set is a table of texts."""
+    """Return settings that tokenise the sets, if a sentence model is given only raw texts."""
     sets = settings.named_sets or {"": settings.held_out}
     are_texts = all(_holds_texts(each) for each in sets.values())
     can_tokenise = hasattr(model, "encode") and hasattr(model, "tokenize")
