@@ -65,12 +65,12 @@ def parse_settings(arguments: Mapping[str, Any], *, finds_sets: bool = False) ->
         "held_out": _sets(given["held_out"]),
         "pool": _pools(given["pool"], layers),
         "rules": _rules(given["rules"]),
-        "extra_metrics": _among(given["extra_metrics"], ON_REQUEST, "extra_metrics"),
+        "extra_metrics": _all_among(given["extra_metrics"], ON_REQUEST, "extra_metrics"),
     }
     settings = Settings(**given)
     if isinstance(stoppers, bool):
         stoppers = settings.logged_names if stoppers else []
-    settings = replace(settings, stop_on_collapse=tuple(_listed(stoppers)))
+    settings = replace(settings, stop_on_collapse=tuple(_as_list(stoppers)))
     if settings.held_out is not None or not finds_sets:
         require_known_stoppers(settings, settings.named_sets)
     return settings
@@ -78,7 +78,7 @@ def parse_settings(arguments: Mapping[str, Any], *, finds_sets: bool = False) ->
 
 def require_known_stoppers(settings: Settings, set_names: Iterable[str]) -> None:
     """Raise if `stop_on_collapse` names something that is neither a layer nor one of the sets."""
-    _among(settings.stop_on_collapse, [*settings.logged_names, *set_names], "stop_on_collapse")
+    _all_among(settings.stop_on_collapse, [*settings.logged_names, *set_names], "stop_on_collapse")
 
 
 def require_rate(value: object) -> float | None:
@@ -126,11 +126,11 @@ def _layers_and_pair(
 ) -> tuple[dict[str, str | None], tuple[str, str] | None]:
     if pair is None:
         return _named_layers(given), None
-    names = _listed(pair)
+    names = _as_list(pair)
     if len(names) != 2 or not all(isinstance(name, str) for name in names) or len(set(names)) < 2:
         raise SetupError(f'pair= must be two names, such as ("image", "text"), got {pair!r:.100}.')
     layers = _named_layers({name: TowerName(name) for name in names} if given is None else given)
-    first, second = _among(names, layers, "pair")
+    first, second = _all_among(names, layers, "pair")
     if layers[first] == layers[second]:
         raise SetupError(
             "pair= needs two different layers. For one network and two inputs, set views= instead."
@@ -143,7 +143,7 @@ def _layers_and_pair(
 def _named_layers(layers: Layers) -> dict[str, str | None]:
     if layers is None:
         return {"projector": None}
-    paths = list(layers.values()) if isinstance(layers, Mapping) else _listed(layers)
+    paths = list(layers.values()) if isinstance(layers, Mapping) else _as_list(layers)
     if not paths or not all(isinstance(path, str) for path in paths):
         raise SetupError(
             'layers= must be a dotted module path such as "projector", a list of them, or a '
@@ -164,7 +164,7 @@ def _named_layers(layers: Layers) -> dict[str, str | None]:
 
 def _pools(pool: Pool | Mapping[str, Pool] | None, names: Iterable[str]) -> dict[str, Pool | None]:
     given = dict(pool) if isinstance(pool, Mapping) else dict.fromkeys(names, pool)
-    _among(list(given), names, "pool")
+    _all_among(list(given), names, "pool")
     for value in given.values():
         if not callable(value) and value not in (None, *POOLS):
             raise SetupError(f"pool= must be one of {POOLS} or a function, got {value!r}.")
@@ -173,18 +173,18 @@ def _pools(pool: Pool | Mapping[str, Pool] | None, names: Iterable[str]) -> dict
 
 def _rules(rules: Iterable[Rule] | None) -> tuple[Rule, ...]:
     try:
-        return tuple(require_rules(default_rules() if rules is None else _listed(rules)))
+        return tuple(require_rules(default_rules() if rules is None else _as_list(rules)))
     except (TypeError, ValueError) as error:
         raise SetupError(f"rules= is not usable. {error}") from error
 
 
-def _among(given: object, allowed: Iterable[str], argument: str) -> tuple[str, ...]:
-    names = tuple(_listed(given))
+def _all_among(given: object, allowed: Iterable[str], argument: str) -> tuple[str, ...]:
+    names = tuple(_as_list(given))
     for name in names:
         if name not in allowed:
             raise SetupError(f"{argument}= names {name!r}, which is not one of {list(allowed)}.")
     return names
 
 
-def _listed(value: Any) -> list[Any]:
+def _as_list(value: Any) -> list[Any]:
     return list(value) if isinstance(value, Iterable) and not isinstance(value, str) else [value]

@@ -65,7 +65,7 @@ class PlainAdapter(Adapter):
             self._resources = resources.pop_all()
         self._first_checksum = _weight_checksum(self._model)
         self._last_checksum: float | None = None
-        self._listen()
+        self._attach_hooks()
 
     def check(self, at: Position, loss: Any, optimisers: Sequence[Any]) -> dict[str, Report]:
         session = self.session
@@ -76,7 +76,7 @@ class PlainAdapter(Adapter):
         if reports:
             session.save_if_healthy(at.step)
             session.stop_if_collapsed(at)
-        self._listen()
+        self._attach_hooks()
         return reports
 
     def load(self, record: Record) -> None:
@@ -104,7 +104,7 @@ class PlainAdapter(Adapter):
                     session.on_train_end(at)
             super().close()
 
-    def _listen(self) -> None:
+    def _attach_hooks(self) -> None:
         self.session.on_batch_start(Position(None, None), None, reports_backward=False)
 
     def _stays_on_host(self, tensor: Tensor) -> bool:

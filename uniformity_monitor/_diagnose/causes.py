@@ -9,7 +9,7 @@ from uniformity_monitor.rules._thresholds import POINT_SPREAD
 _OTHER_SCALE = 10
 """Augmentations change the inputs' deviation by less than this factor."""
 _STANDARD_ERRORS = 3
-_GROWN, _BLOWN_UP, _SHRUNK, _WORN = 1.5, 5, 0.3, 0.7
+_GROWN, _BLOWN_UP, _SHRUNK, _SLIGHTLY_SHRUNK = 1.5, 5, 0.3, 0.7
 """Ratios of the weights' norm to its first value. The milder ones count only with other signs."""
 _STEP_FROM_SCRATCH, _STEP_OF_ADAPTERS, _STEP_IN_A_FINE_TUNE = 0.5, 0.05, 0.004
 """A step is too large if it moves a weight by more than this share of its size."""
@@ -18,7 +18,7 @@ _HEAVY_DECAY = 0.005
 """The share of each weight that a step removes. Usual recipes stay below a tenth of it."""
 _DIVERGED = 10
 _DEAD, _ONCE_ALIVE = 0.9, 0.7
-_SOUND_IN_TRAINING = 4
+_TRAIN_MODE_GAIN = 4
 """Eval mode is the cause if spread times rank is this many times higher in train mode."""
 
 
@@ -60,16 +60,16 @@ def pairs(e: Evidence) -> str | None:
 def learning_rate(e: Evidence) -> str | None:
     rate = e.training.rate
     is_harmful = e.growth > _GROWN or not e.is_loss_improving
-    is_long = e.step_share > _longest_step(e)
+    is_long = e.step_ratio > _max_relative_step(e)
     if rate and e.has_just_jumped(rate) and (is_harmful or is_long):
         rise = f"the rate rose from {_short(rate.jumped_from)} to {_short(rate.jumped_to)}"
-        return f"{rise} at {rate.jumped_at}{_and_the_harm(e)}"
-    if e.growth < _WORN:
+        return f"{rise} at {rate.jumped_at}{_damage_clause(e)}"
+    if e.growth < _SLIGHTLY_SHRUNK:
         return None
     if rate and is_long and (e.growth > _BLOWN_UP or not e.was_stable_at_peak_rate):
-        share = f"{e.step_share:.1%} of" if e.step_share < 1 else f"{e.step_share:.3g} times"
-        step = f"each step moves a weight by up to {share} its size{_and_the_harm(e)}"
-        explains_a_nan = e.are_weights_non_finite and e.step_share > _STEP_FROM_SCRATCH
+        share = f"{e.step_ratio:.1%} of" if e.step_ratio < 1 else f"{e.step_ratio:.3g} times"
+        step = f"each step moves a weight by up to {share} its size{_damage_clause(e)}"
+        explains_a_nan = e.are_weights_non_finite and e.step_ratio > _STEP_FROM_SCRATCH
         if e.growth > _GROWN or e.may_loss_be_worse or explains_a_nan:
             return f"at a rate of {_short(rate.peak)} {step}"
     first, highest = e.training.first_loss, e.training.highest_loss
@@ -89,7 +89,7 @@ def weight_decay(e: Evidence) -> str | None:
     decay, rate = e.training.decay, e.training.rate
     is_heavy = decay and rate and decay.peak * rate.peak > _HEAVY_DECAY
     is_suspect = e.is_pretrained or e.has_just_jumped(decay)
-    if e.growth >= (1 if is_heavy else _WORN if is_suspect else _SHRUNK):
+    if e.growth >= (1 if is_heavy else _SLIGHTLY_SHRUNK if is_suspect else _SHRUNK):
         return None
     shrunk = f"the weights' norm has fallen to {e.growth:.2g} of its start"
     if decay and e.has_just_jumped(decay):
@@ -103,12 +103,12 @@ def weight_decay(e: Evidence) -> str | None:
 def overflow(e: Evidence) -> str | None:
     if e.are_weights_non_finite or (e.held_out_inputs and not e.held_out_inputs.are_finite):
         return None
-    has_sound_statistics = e.with_batch_statistics is None or e.with_batch_statistics.spread is None
-    spoilt = next((each for each in e.profile.points if each.spread is None), None)
-    if spoilt and spoilt.is_half and has_sound_statistics:
-        return f"`{spoilt.module}` passes float16's limit of 65,504, though all weights are finite"
+    stays_non_finite = e.with_batch_statistics is None or e.with_batch_statistics.spread is None
+    broken = next((each for each in e.profile.points if each.spread is None), None)
+    if broken and broken.is_half and stays_non_finite:
+        return f"`{broken.module}` passes float16's limit of 65,504, though all weights are finite"
     is_in_half = any(each.is_half for each in e.profile.points)
-    if is_in_half and not spoilt and e.training.broke_at is not None:
+    if is_in_half and not broken and e.training.broke_at is not None:
         return (
             f"in float16, whose limit is 65,504, the loss has not been finite since step "
             f"{e.training.broke_at}, though the weights and the rows are"
@@ -123,7 +123,7 @@ def batch_norm(e: Evidence) -> str | None:
     sound = f"with each batch's own they are {fresh.spread:.2g} and {fresh.rank:.3g}"
     if stored.spread is None:
         return f"with BatchNorm's running statistics its spread and rank are NaN, and {sound}"
-    if fresh.spread * fresh.rank < _SOUND_IN_TRAINING * stored.spread * stored.rank:
+    if fresh.spread * fresh.rank < _TRAIN_MODE_GAIN * stored.spread * stored.rank:
         return None
     return (
         f"with BatchNorm's running statistics the layer's spread is {stored.spread:.2g} and its "
@@ -160,7 +160,7 @@ def loss(e: Evidence) -> str | None:
     )
 
 
-def _longest_step(e: Evidence) -> float:
+def _max_relative_step(e: Evidence) -> float:
     if not e.is_pretrained:
         return _STEP_FROM_SCRATCH
     trains_adapters = e.first_weights is not None and e.first_weights.are_adapters
@@ -172,7 +172,7 @@ def _short(rate: float) -> str:
     return f"{float(f'{rate:.2g}'):g}"
 
 
-def _and_the_harm(e: Evidence) -> str:
+def _damage_clause(e: Evidence) -> str:
     training = e.training
     if e.are_weights_non_finite:
         return ", and the weights are no longer finite"
@@ -232,6 +232,6 @@ def safe_rate(e: Evidence) -> float | None:
     if rate is None:
         return None
     safe = rate.jumped_from if e.has_just_jumped(rate) and rate.jumped_from else rate.peak / 10
-    if e.step_share:
-        safe = min(safe, rate.peak * _longest_step(e) / _SAFETY / e.step_share)
+    if e.step_ratio:
+        safe = min(safe, rate.peak * _max_relative_step(e) / _SAFETY / e.step_ratio)
     return float(f"{safe:.1g}")

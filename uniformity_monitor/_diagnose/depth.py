@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from uniformity_monitor._core.diagnosis import Depth
 from uniformity_monitor._data.views import count_rows
-from uniformity_monitor._diagnose.matrices import Matrix, narrowed, on_host, spread_and_rank
+from uniformity_monitor._diagnose.matrices import Matrix, on_host, spread_and_rank, thin_columns
 from uniformity_monitor._embed.capture import first_argument
 from uniformity_monitor._embed.embedder import Embedder, by_route
 from uniformity_monitor._embed.layer import Layer
@@ -25,7 +25,7 @@ from uniformity_monitor._torch.hooks import Hook, hookable
 from uniformity_monitor.rules._thresholds import POINT_SPREAD
 
 _WIDTH = 128
-_SILENT = 1e-6
+_DEAD_BELOW = 1e-6
 _LEAST_DAMAGE, _SURE_DAMAGE = math.log(2), math.log(20)
 """Healthy training also changes a module's spread times its rank, but seldom twentyfold."""
 
@@ -37,24 +37,24 @@ def profile_of(embedder: Embedder, views: Sequence[Any], only: str | None = None
         wanted = [layer for layer in layers if only in (None, layer.name)]
         if not wanted:
             continue
-        listener, own = _Listener(), []
+        capture, own = _OutputCapture(), []
         for view in views:
             runner.seed(0)
             outputs = runner.run_with_hooks(
-                route, layers, view, listener.hooks(runner.modules, view)
+                route, layers, view, capture.hooks(runner.modules, view)
             )
-            own.append([_kept(runner.pooled(layer, outputs, view).tensor) for layer in wanted])
-        calls = listener.calls_in_all(len(views))
-        calls = _as_far_as(wanted[0], calls) if only else calls
-        points += [listener.point(call, number) for call in calls]
+            own.append([_thinned(runner.pooled(layer, outputs, view).tensor) for layer in wanted])
+        calls = capture.calls_in_every_batch(len(views))
+        calls = _calls_up_to(wanted[0], calls) if only else calls
+        points += [capture.point(call, number) for call in calls]
         for layer, parts in zip(wanted, zip(*own, strict=True), strict=True):
             call = layer.path, number, -1 - layers.index(layer)
             points.append(_point(call, list(parts), [], is_half=False))
-        entries.append(listener.entry)
+        entries.append(capture.entry)
     return Profile(tuple(points), entries[0])
 
 
-def _as_far_as(layer: Layer, calls: list[tuple[str, int]]) -> list[tuple[str, int]]:
+def _calls_up_to(layer: Layer, calls: list[tuple[str, int]]) -> list[tuple[str, int]]:
     """Return the calls up to this layer, since its route may go on to other layers."""
     inside = [i for i, (path, _) in enumerate(calls) if roles.is_within(path, layer.path)]
     if not inside or layer.is_derived:
@@ -62,7 +62,7 @@ def _as_far_as(layer: Layer, calls: list[tuple[str, int]]) -> list[tuple[str, in
     return calls[: inside[0] if layer.read_input else inside[-1] + 1]
 
 
-def compared(now: Profile, baseline: Profile | None) -> tuple[Depth, ...]:
+def compare_profiles(now: Profile, baseline: Profile | None) -> tuple[Depth, ...]:
     before = {each.call: each for each in (baseline or Profile()).points}
 
     def depth(point: Point) -> Depth:
@@ -80,8 +80,8 @@ def first_damaged(depths: Sequence[Depth]) -> str | None:
     if depths[-1].spread is None:
         return next(each.module for each in depths if each.spread is None)
     damages = list(map(damage, depths))
-    line = min(max(max(damages) / 2, _LEAST_DAMAGE), _SURE_DAMAGE)
-    damaged = [each for each, own in zip(depths, damages, strict=True) if own >= line]
+    threshold = min(max(max(damages) / 2, _LEAST_DAMAGE), _SURE_DAMAGE)
+    damaged = [each for each, own in zip(depths, damages, strict=True) if own >= threshold]
     if damaged and damages[-1] >= _LEAST_DAMAGE / 2:
         return damaged[0].module
     # A problem that was there from the start has damaged the baseline just as much.
@@ -105,7 +105,7 @@ def damage(depth: Depth) -> float:
     return math.log(max(of_spread, 1) * max(of_rank, 1))
 
 
-class _Listener:
+class _OutputCapture:
     def __init__(self) -> None:
         self.entry: str | None = None
         self._view: Any = None
@@ -137,7 +137,7 @@ class _Listener:
         self._keep(self._outputs, call, output)
         return output
 
-    def calls_in_all(self, batches: int) -> list[tuple[str, int]]:
+    def calls_in_every_batch(self, batches: int) -> list[tuple[str, int]]:
         return [call for call, parts in self._outputs.items() if len(parts) == batches]
 
     def point(self, call: tuple[str, int], route: int) -> Point:
@@ -152,7 +152,7 @@ class _Listener:
         )
         if (tensor := next(by_sample, None)) is None or not tensor.numel():
             return
-        rows, parts = _kept(pool_rows(tensor, "mean", view)[0]), kept.setdefault(call, [])
+        rows, parts = _thinned(pool_rows(tensor, "mean", view)[0]), kept.setdefault(call, [])
         # Attention's weights are as wide as the batch is long.
         if not parts or parts[0].shape[1] == rows.shape[1]:
             parts.append(rows)
@@ -160,9 +160,9 @@ class _Listener:
             self._in_half.add(call)
 
 
-def _kept(rows: Tensor) -> Tensor:
+def _thinned(rows: Tensor) -> Tensor:
     """Return a subset of the columns, with NaN in each row that has a non-finite entry."""
-    return narrowed(rows, _WIDTH).float().where(rows.isfinite().all(1, keepdim=True), math.nan)
+    return thin_columns(rows, _WIDTH).float().where(rows.isfinite().all(1, keepdim=True), math.nan)
 
 
 def _point(
@@ -177,4 +177,4 @@ def _point(
 
 
 def _dead_share(rows: Matrix) -> float:
-    return float((np.abs(rows).max(0) < _SILENT).mean())
+    return float((np.abs(rows).max(0) < _DEAD_BELOW).mean())

@@ -39,7 +39,7 @@ class Diagnoser:
         self._losses, self._inputs = LossLog(), InputLog()
         self._recent_steps: list[Step] = []
         self._calls_in_a_step: Counter[str] = Counter()
-        self._has_an_open_alert = self._wants_a_second_look = False
+        self._has_an_open_alert = self._diagnoses_again = False
 
     def on_trace(self, trace: Trace) -> None:
         own = (call.path for call in trace.calls if call.site[1] == "forward")
@@ -58,9 +58,9 @@ class Diagnoser:
             if not self._runner.runtime.is_sharded and (is_near or self._has_an_open_alert):
                 entry = entry_path(start, self._runner)
                 calls = None if next_check else max(self._calls_in_a_step[entry or ""], 1)
-                self._inputs.listen(self._hookable(entry), calls)
+                self._inputs.start(self._hookable(entry), calls)
             if next_check and next_check.batches * size > plan.settings.max_samples:
-                self._losses.tidy()
+                self._losses.compact()
             if next_check:
                 self._losses.begin_batch(batch)
                 self._inputs.begin_batch(batch)
@@ -86,20 +86,20 @@ class Diagnoser:
         self, alerts: list[Alert], plan: Plan, sets: Sets, record: Record
     ) -> tuple[list[Alert], Diagnosis | None]:
         """Return the new alerts and the diagnosis, which is added to the worst layer's alerts."""
-        troubles = _troubles(alerts)
-        ongoing = _troubles(open_alerts([*record.open_alerts(plan.settings.rules), *alerts]))
+        problems = _problems(alerts)
+        ongoing = _problems(open_alerts([*record.open_alerts(plan.settings.rules), *alerts]))
         # A plain loop's inputs are kept only from an episode's first check on.
-        subjects = troubles or (ongoing if self._wants_a_second_look else [])
-        is_first_check = bool(troubles) and not self._has_an_open_alert
+        subjects = problems or (ongoing if self._diagnoses_again else [])
+        is_first_check = bool(problems) and not self._has_an_open_alert
         self._has_an_open_alert = bool(ongoing)
-        gravest = run_verdict(subjects).alert
-        found = self.diagnose(gravest, plan, sets, record) if gravest else record.diagnosis
-        self._wants_a_second_look = is_first_check and found is not None and not found.causes
+        worst = run_verdict(subjects).alert
+        found = self.diagnose(worst, plan, sets, record) if worst else record.diagnosis
+        self._diagnoses_again = is_first_check and found is not None and not found.causes
         if not ongoing:
             self.forget_steps()
 
         def with_diagnosis(alert: Alert) -> Alert:
-            if not (found and alert in troubles and alert.layer == found.layer):
+            if not (found and alert in problems and alert.layer == found.layer):
                 return alert
             return replace(alert, diagnosis=str(found), message=f"{found} {alert.message}")
 
@@ -107,8 +107,8 @@ class Diagnoser:
 
     def diagnose(self, alert: Alert, plan: Plan, sets: Sets, record: Record) -> Diagnosis | None:
         """Return the likely causes of an alert, or None if looking for them fails."""
-        earlier, troubles = record.diagnosis, _troubles(record.open_alerts(plan.settings.rules))
-        onsets = (order(each.since_epoch, each.since_step) for each in troubles)
+        earlier, problems = record.diagnosis, _problems(record.open_alerts(plan.settings.rules))
+        onsets = (order(each.since_epoch, each.since_step) for each in problems)
         is_same_episode = earlier and any(at <= order(earlier.epoch, earlier.step) for at in onsets)
         probe = Probe(plan, self._runner, sets, self._console)
         with self._console.contained("A diagnosis"):
@@ -147,5 +147,5 @@ def _diagnosis(
     )
 
 
-def _troubles(alerts: Sequence[Alert]) -> list[Alert]:
+def _problems(alerts: Sequence[Alert]) -> list[Alert]:
     return [alert for alert in alerts if status_of(alert) in ("warning", "collapsed")]

@@ -48,7 +48,7 @@ class Evidence:
         return self.weights is not None and self.weights.norm is None
 
     @property
-    def step_share(self) -> float:
+    def step_ratio(self) -> float:
         """Roughly how far a step at the peak learning rate moves a weight, relative to its size."""
         rate, first = self.training.rate, self.first_weights
         is_known = self.training.is_adaptive and rate and first and first.typical

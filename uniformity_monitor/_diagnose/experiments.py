@@ -89,18 +89,18 @@ def calls_on(
     embedder: Embedder, name: str, entry: str, batches: Sequence[Batch]
 ) -> list[list[Arguments]]:
     """Return the arguments of `entry` for each batch's pair of views, or for its only view."""
-    heard: list[Arguments] = []
+    captured: list[Arguments] = []
 
     def around(method: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-        heard.append(cloned((args, kwargs)))
+        captured.append(cloned((args, kwargs)))
         return method(*args, **kwargs)
 
     steps, alone = [], replace(embedder, routed={name: embedder.routed[name]})
     with Hooks([Hook(embedder.runner.modules[entry], "forward", around)]):
         for batch in batches:
             has_a_pair = bool(alone.embed(batch)[1])
-            steps.append(heard[-2:] if has_a_pair else heard[:1])
-            heard.clear()
+            steps.append(captured[-2:] if has_a_pair else captured[:1])
+            captured.clear()
     return steps
 
 

@@ -19,7 +19,7 @@ from uniformity_monitor.rules._thresholds import ROUNDING_SPREAD
 Matrix = NDArray[np.float64]
 
 
-def narrowed(rows: Tensor, width: int) -> Tensor:
+def thin_columns(rows: Tensor, width: int) -> Tensor:
     """Return evenly spaced columns, which roughly preserve the angles between wide rows."""
     return rows[:, :: math.ceil(rows.shape[1] / width)]
 

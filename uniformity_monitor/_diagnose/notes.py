@@ -16,7 +16,7 @@ from uniformity_monitor._torch.containers import leaves, map_tensors
 from uniformity_monitor._torch.hooks import Hook, Hooks
 
 _INPUTS = 4
-_LOOSE_NUMBERS = 1024
+_MOST_UNSTACKED = 1024
 """A device allocates a block for each scalar, so more than this many are stacked."""
 
 
@@ -44,16 +44,16 @@ class LossLog:
         self._numbers += [loss.reshape(()) if loss.ndim else loss, *largest]
         self._batches.append((step, len(largest), factor))
 
-    def tidy(self) -> None:
+    def compact(self) -> None:
         """Stack the scalars if there are many. Call it in a step that has little other work."""
-        if len(self._numbers) > _LOOSE_NUMBERS:
+        if len(self._numbers) > _MOST_UNSTACKED:
             self._join()
 
     def take(self) -> list[TrainedBatch]:
         """Return the batches since the last call, with a single device sync."""
         try:
             self._join()
-            values = iter(_together(self._joined).tolist() if self._joined else ())
+            values = iter(_concatenated(self._joined).tolist() if self._joined else ())
             return [
                 TrainedBatch(
                     step, next(values) * factor, math.isfinite(sum(next(values) for _ in range(n)))
@@ -70,7 +70,7 @@ class LossLog:
             self._numbers = []
 
 
-def _together(parts: Sequence[Tensor]) -> Tensor:
+def _concatenated(parts: Sequence[Tensor]) -> Tensor:
     with torch.autocast(parts[0].device.type, enabled=False):
         return torch.cat(_on_one_device(parts))
 
@@ -107,22 +107,22 @@ class InputLog:
         self._earlier: RecentItems[Step] = RecentItems(MOST_STEPS - 1, _MOST_BYTES)
         self._latest: Step | None = None
         self._hooks = Hooks()
-        self._is_listening = False
+        self._is_recording = False
         self._calls_in_a_step: int | None = None
 
-    def listen(self, module: nn.Module | None, calls_in_a_step: int | None = None) -> None:
+    def start(self, module: nn.Module | None, calls_in_a_step: int | None = None) -> None:
         """Start recording. Without `calls_in_a_step`, `begin_batch` marks where a step begins."""
         self.pause()
-        self._is_listening, self._calls_in_a_step = True, calls_in_a_step
+        self._is_recording, self._calls_in_a_step = True, calls_in_a_step
         if module is not None:
             self._hooks = Hooks([Hook(module, "forward", self._around)])
 
     def begin_batch(self, batch: Any) -> None:
-        if self._is_listening:
-            self._begin_step(_with_own_containers(batch))
+        if self._is_recording:
+            self._begin_step(_detached_copy(batch))
 
     def pause(self) -> None:
-        self._is_listening = False
+        self._is_recording = False
         self._hooks.remove()
 
     def take(self) -> list[Step]:
@@ -143,10 +143,10 @@ class InputLog:
             if step is None or len(step.calls) == self._calls_in_a_step:
                 step = self._begin_step(None)
             if len(step.calls) < _MOST_CALLS:
-                step.calls.append(_with_own_containers((args, kwargs)))
+                step.calls.append(_detached_copy((args, kwargs)))
         return method(*args, **kwargs)
 
 
-def _with_own_containers(data: Any) -> Any:
+def _detached_copy(data: Any) -> Any:
     """Detach the tensors and copy the containers, since a model may add to its input dict."""
     return map_tensors(detached, data)

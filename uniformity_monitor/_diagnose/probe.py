@@ -110,7 +110,7 @@ class Probe:
         first = start.profiles.get(set_key, Profile())
         views = [batch.views[0] for batch in self._sample(eval_set)]
         found = {n: self._attempt(partial(depth.profile_of, embedder, views, n)) for n in names}
-        depths = {name: depth.compared(each, first) for name, each in found.items() if each}
+        depths = {name: depth.compare_profiles(each, first) for name, each in found.items() if each}
         if not depths:
             return evidence, ()
         name = max(depths, key=lambda each: depth.damage(depths[each][-1]))

@@ -12,9 +12,9 @@ from uniformity_monitor._data.batch import Batch
 from uniformity_monitor._diagnose.matrices import (
     Matrix,
     distances,
-    narrowed,
     nearer_than_partner,
     on_host,
+    thin_columns,
 )
 from uniformity_monitor._embed.accumulator import Outputs
 from uniformity_monitor._measure.similarity import as_rows
@@ -42,7 +42,7 @@ class PerSampleScores:
             if places and len(rows) == len(places) and len(known) < _MOST_SAMPLES:
                 known += places
                 views = [outputs.first, *outputs.pair]
-                kept = [narrowed(as_rows(each[name]), _WIDTH).contiguous() for each in views]
+                kept = [thin_columns(as_rows(each[name]), _WIDTH).contiguous() for each in views]
                 self._views.setdefault(name, []).append(kept)
 
     def on_host(self, name: str) -> tuple[list[int], list[Matrix]]:
@@ -60,11 +60,11 @@ def score_samples(by_rank: list[tuple[list[int], list[Matrix]]]) -> SampleScores
         return {}
     places, rows = places[:_MOST_SAMPLES], rows[:_MOST_SAMPLES]
     first, *pair = (np.concatenate(v)[rows] for v in zip(*(v for _, v in by_rank), strict=False))
-    room = np.partition(distances(first, first), _NEIGHBOUR)[:, _NEIGHBOUR]
-    standing = np.log(room.clip(ROUNDING_SPREAD))
+    neighbour_distance = np.partition(distances(first, first), _NEIGHBOUR)[:, _NEIGHBOUR]
+    scores = np.log(neighbour_distance.clip(ROUNDING_SPREAD))
     if pair:
-        standing -= np.log1p(nearer_than_partner(*pair))
-    tenths = np.where(np.isfinite(first).all(1), np.round(10 * standing), _NON_FINITE)
+        scores -= np.log1p(nearer_than_partner(*pair))
+    tenths = np.where(np.isfinite(first).all(1), np.round(10 * scores), _NON_FINITE)
     return dict(zip(places.tolist(), tenths.astype(int).tolist(), strict=True))
 
 
@@ -78,7 +78,7 @@ def worst_classes(now: Measurement, baseline: Measurement | None) -> tuple[int, 
     def recalls(report: Measurement | None) -> dict[int, float]:
         return {each.label: each.value for each in report.classes} if report else {}
 
-    return _hit_worst(recalls(now), recalls(baseline))
+    return _worst_affected(recalls(now), recalls(baseline))
 
 
 def worst_groups(now: Measurement, baseline: Measurement | None) -> tuple[str, ...]:
@@ -86,13 +86,13 @@ def worst_groups(now: Measurement, baseline: Measurement | None) -> tuple[str, .
         values = {each.name: getattr(each, measure) for each in report.groups} if report else {}
         return {name: value for name, value in values.items() if value is not None}
 
-    found = (_hit_worst(by(m, now), by(m, baseline)) for m in ("spread", "quality", "rank"))
+    found = (_worst_affected(by(m, now), by(m, baseline)) for m in ("spread", "quality", "rank"))
     return next(filter(None, found), ())
 
 
-def _hit_worst(now: Mapping[_Name, float], before: Mapping[_Name, float]) -> tuple[_Name, ...]:
+def _worst_affected(now: Mapping[_Name, float], before: Mapping[_Name, float]) -> tuple[_Name, ...]:
     """Return the names that kept a clearly smaller share of their value than the median did."""
     kept = {name: value / before[name] for name, value in now.items() if before.get(name)}
-    line = min(median(kept.values()), 1) * (1 - 2 * QUALITY_LOST) if kept else 0
+    threshold = min(median(kept.values()), 1) * (1 - 2 * QUALITY_LOST) if kept else 0
     worst = sorted(kept, key=kept.__getitem__)[:_NAMED_PARTS]
-    return tuple(name for name in worst if kept[name] < line)
+    return tuple(name for name in worst if kept[name] < threshold)

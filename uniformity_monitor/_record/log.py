@@ -121,17 +121,17 @@ def _with_line(record: Record, line: Mapping[str, Any]) -> Record:
 def _rewound(record: Record, resume: Resume, layers: Sequence[str]) -> Record:
     """Drop what was logged of these layers after the point that the run went back to."""
 
-    def stands(layer: str, entry: Report | Alert | Diagnosis) -> bool:
+    def is_kept(layer: str, entry: Report | Alert | Diagnosis) -> bool:
         is_earlier = order(entry.epoch, entry.step) <= order(resume.epoch, resume.step)
         return is_earlier or layer not in layers
 
-    history = {key: [r for r in own if stands(key, r)] for key, own in record.history.items()}
+    history = {key: [r for r in own if is_kept(key, r)] for key, own in record.history.items()}
     diagnosis = record.diagnosis
     return replace(
         record,
         history={key: reports for key, reports in history.items() if reports},
-        alerts=[alert for alert in record.alerts if stands(alert.layer, alert)],
-        diagnosis=diagnosis if diagnosis and stands(diagnosis.layer, diagnosis) else None,
+        alerts=[alert for alert in record.alerts if is_kept(alert.layer, alert)],
+        diagnosis=diagnosis if diagnosis and is_kept(diagnosis.layer, diagnosis) else None,
         # Each of a run's monitors logs the same resume.
         resumes=record.resumes if resume in record.resumes[-1:] else (*record.resumes, resume),
         stop_reason=None,

@@ -28,7 +28,7 @@ class Setting:
     jumped_at: str = ""
     jumped_after_checks: int = 0
 
-    def then(self, value: float, when: str, checks: int, *, may_jump: bool) -> "Setting":
+    def updated(self, value: float, when: str, checks: int, *, may_jump: bool) -> "Setting":
         later = replace(self, now=value)
         if value > self.peak:
             later = replace(later, peak=value, peaked_after_checks=checks)
@@ -94,7 +94,7 @@ def with_settings(
     def later(setting: Setting | None, value: float, planned: float = 0) -> Setting:
         """Update a setting. Leaps up to `planned` are a warm-up by epochs, and not jumps."""
         when, counts = moment(epoch if step is None else None, step), may_jump and value > planned
-        return (setting or Setting()).then(float(value), when, training.checks, may_jump=counts)
+        return (setting or Setting()).updated(float(value), when, training.checks, may_jump=counts)
 
     planned = fastest.get("max_lr", fastest.get("initial_lr"))
     planned = _ROUNDING * planned if isinstance(planned, int | float) else 0
@@ -109,7 +109,7 @@ def with_settings(
 
 def with_batches(training: Training, batches: Sequence[TrainedBatch]) -> Training:
     """Count a check, and add the losses of the batches since the previous one."""
-    training = _with_breaks(replace(training, checks=training.checks + 1), batches)
+    training = _with_non_finite_losses(replace(training, checks=training.checks + 1), batches)
     losses = [each.loss for each in batches if math.isfinite(each.loss)]
     if not losses:
         return training
@@ -128,7 +128,7 @@ def with_batches(training: Training, batches: Sequence[TrainedBatch]) -> Trainin
     )
 
 
-def _with_breaks(training: Training, batches: Sequence[TrainedBatch]) -> Training:
+def _with_non_finite_losses(training: Training, batches: Sequence[TrainedBatch]) -> Training:
     broke_at, on_an_input, had_finite_inputs = training.broke_at, training.broke_on_an_input, True
     for batch in batches:
         if math.isfinite(batch.loss):

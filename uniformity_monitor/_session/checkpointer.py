@@ -123,11 +123,11 @@ class Checkpointer:
             elif (path := self._store.move_to_new_name(draft, default)) != default:
                 self._console.say(f"This run's healthy checkpoint is {path}.")
             with suppress(OSError):
-                files.remove(_note_beside(path))
+                files.remove(_reason_path(path))
             return SavedCheckpoint(path, *stamped, files.stamp_of(path), self._store.read_states)
 
         try:
-            with _kept_fresh(self._store.optimisers):
+            with _keeping_empty_states(self._store.optimisers):
                 if name := self._store.write(draft, record):
                     return SavedCheckpoint(name, *stamped, None, self._store.read_states)
             return self._peers.from_rank_zero(put_in_place)
@@ -145,7 +145,7 @@ class Checkpointer:
         """Write the reason beside the checkpoint, which predates it, for a resumed run to read."""
         with self._console.contained(SAVING):
             if self._peers.rank == 0 and saved and saved.is_intact():
-                with fsspec.open(_note_beside(saved.path), "wb") as file:
+                with fsspec.open(_reason_path(saved.path), "wb") as file:
                     file.write(stop_reason.encode())
 
     def earlier_stop(self, record: Record, from_the_log: Callable[[], str | None]) -> str | None:
@@ -153,7 +153,7 @@ class Checkpointer:
 
         def look() -> str | None:
             if record.saved:
-                with suppress(OSError), fsspec.open(_note_beside(record.saved.path), "rb") as file:
+                with suppress(OSError), fsspec.open(_reason_path(record.saved.path), "rb") as file:
                     return str(file.read().decode())
             return from_the_log()
 
@@ -166,12 +166,12 @@ class Checkpointer:
         return path if "://" in path else os.path.abspath(os.path.expanduser(path))
 
 
-def _note_beside(path: str) -> str:
+def _reason_path(path: str) -> str:
     return files.beside(path, ".stopped")
 
 
 @contextmanager
-def _kept_fresh(optimisers: Sequence[Any]) -> Iterator[None]:
+def _keeping_empty_states(optimisers: Sequence[Any]) -> Iterator[None]:
     """Keep empty optimiser states empty. To save a sharded one, torch runs a dummy step."""
     fresh = [each for each in optimisers if getattr(each, "state", None) == {}]
     try:

@@ -46,7 +46,7 @@ def still_critical(
 
 def _monitor_alerts(
     rule: str,
-    troubles: Mapping[str, str],
+    problems: Mapping[str, str],
     settled: Iterable[str],
     earlier: Iterable[Alert],
     at: Position,
@@ -62,13 +62,13 @@ def _monitor_alerts(
             since_epoch=at.epoch,
             since_step=at.step,
         )
-        for layer, text in troubles.items()
+        for layer, text in problems.items()
         if layer not in ongoing
     ]
     ended = [
         replace(ongoing[layer], severity="recovered", message=f"It is no longer {rule}.")
         for layer in settled
-        if layer in ongoing and layer not in troubles
+        if layer in ongoing and layer not in problems
     ]
     return [replace(alert, epoch=at.epoch, step=at.step) for alert in begun + ended]
 

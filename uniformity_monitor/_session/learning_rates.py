@@ -50,7 +50,7 @@ def groups_of(optimisers: Iterable[Any]) -> list[dict[str, Any]]:
     return [group for group in groups if group.get("lr") is not None]
 
 
-def overridden(given: Iterable[float], restored: Sequence[float], seen: Setting | None) -> str:
+def ignored_lr_note(given: Iterable[float], restored: Sequence[float], seen: Setting | None) -> str:
     """Return a note if the checkpoint has replaced the user's learning rates, or else "".
 
     Some schedules do not store their initial learning rates, so the `seen` peak is used for them.
@@ -79,10 +79,10 @@ def _simulated_peak(scheduler: Any, steps: float) -> float:
             for group in real.param_groups
         ]
         optimiser = SimpleNamespace(param_groups=groups, defaults={**real.defaults}, step=None)
-        stand_ins = {id(real): optimiser, id(real.param_groups): groups}
-        stand_ins |= dict(zip(map(id, real.param_groups), groups, strict=True))
-        rewound = _rewound_copy(scheduler, stand_ins)
-        copies = [each for each in stand_ins.values() if hasattr(each, "last_epoch")]
+        memo = {id(real): optimiser, id(real.param_groups): groups}
+        memo |= dict(zip(map(id, real.param_groups), groups, strict=True))
+        rewound = _rewound_copy(scheduler, memo)
+        copies = [each for each in memo.values() if hasattr(each, "last_epoch")]
         for step in range(int(min(max(steps, 1), _MOST_SIMULATED_STEPS))):
             for each in copies if step < 2 else ():
                 mark_initial_step(each, is_initial=step == 0)
@@ -91,22 +91,22 @@ def _simulated_peak(scheduler: Any, steps: float) -> float:
     return peak
 
 
-def _rewound_copy(value: Any, stand_ins: dict[int, Any]) -> Any:
+def _rewound_copy(value: Any, memo: dict[int, Any]) -> Any:
     """Copy a scheduler and rewind it. `deepcopy` would copy a model that holds the schedule."""
-    if id(value) in stand_ins:
-        return stand_ins[id(value)]
+    if id(value) in memo:
+        return memo[id(value)]
     if type(value) in (list, tuple):
-        return type(value)(_rewound_copy(each, stand_ins) for each in value)
+        return type(value)(_rewound_copy(each, memo) for each in value)
     if type(value) is dict:
-        return {key: _rewound_copy(each, stand_ins) for key, each in value.items()}
+        return {key: _rewound_copy(each, memo) for key, each in value.items()}
     if isinstance(value, Tensor) and value.numel() == 1:
         return value.clone()
     if not (hasattr(value, "optimizer") and hasattr(value, "step")):
         return value
-    rewound = stand_ins[id(value)] = copy.copy(value)
-    if not isinstance(stand_ins.get(id(value.optimizer)), SimpleNamespace):
+    rewound = memo[id(value)] = copy.copy(value)
+    if not isinstance(memo.get(id(value.optimizer)), SimpleNamespace):
         raise ValueError("The scheduler has another optimiser, which must not be touched.")
     # A method on the instance is bound to the real scheduler.
     own = {name: each for name, each in vars(value).items() if name != "step"}
-    rewound.__dict__ = _rewound_copy(own, stand_ins) | {"last_epoch": -1}
+    rewound.__dict__ = _rewound_copy(own, memo) | {"last_epoch": -1}
     return rewound

@@ -15,7 +15,7 @@ from torch.optim import Optimizer
 from uniformity_monitor._core.console import Console
 from uniformity_monitor._record.record import Record
 from uniformity_monitor._record.training import JUMP
-from uniformity_monitor._session.learning_rates import LearningRates, groups_of, overridden
+from uniformity_monitor._session.learning_rates import LearningRates, groups_of, ignored_lr_note
 from uniformity_monitor._torch._compat import takes_step_hooks
 
 _LIMITS: WeakKeyDictionary[Optimizer, "LearningRateLimit"] = WeakKeyDictionary()
@@ -163,7 +163,7 @@ def limit_learning_rate(
     """Put `resume_lr` in force, or else the limit that an earlier resume of this run was given."""
     rate, peak = record.rate_limit or (None, 0.0)
     if not resume_lr:
-        console.say(overridden(rates.given, rates.bases(), record.training.rate))
+        console.say(ignored_lr_note(rates.given, rates.bases(), record.training.rate))
     elif resume_lr != rate:
         rate, peak = resume_lr, rates.peak(step)
     if not rate:

@@ -57,8 +57,8 @@ def why_it_stops(
 ) -> str:
     """Return the stop reason: the diagnosis, alerts, last healthy check and how to resume."""
     layer, history = causes[0].layer, record.history_of(causes[0].layer)
-    troubles = [*causes, *(a for a in ongoing if status_of(a) != "cannot_judge")]
-    onset = min(order(alert.since_epoch, alert.since_step) for alert in troubles)
+    problems = [*causes, *(a for a in ongoing if status_of(a) != "cannot_judge")]
+    onset = min(order(alert.since_epoch, alert.since_step) for alert in problems)
     before = [r for r in training_reports(record.history[layer]) if order(r.epoch, r.step) < onset]
     fall = worst_problem(history, causes[0].rule)
     sentences = [f"Stopped at {moment(history[-1].epoch, history[-1].step)}."]
@@ -108,10 +108,10 @@ def _after_a_fit(scene: Scene, judged: Sequence[Sequence[str]]) -> str:
     """
     verdict = scene.verdict
     alert, fall = verdict.alert, verdict.fall
-    at_fault = [keys for keys in judged if alert and alert.layer in keys]
+    alerted = [keys for keys in judged if alert and alert.layer in keys]
     qualities = [
         changes
-        for keys in at_fault or reversed(judged)
+        for keys in alerted or reversed(judged)
         if (changes := [each for key in keys if (each := _change_in_quality(scene, key))])
     ]
     shown = qualities[0] if qualities else []

@@ -9,12 +9,12 @@ from uniformity_monitor._core.private_names import attribute, missing
 
 _LOGGER_STEP = "fit_loop.epoch_loop._batches_that_stepped"
 _RESTART = "fit_loop.restarted_mid_epoch", "fit_loop.epoch_loop.restarted_on_train_batch_end"
-_VALIDATION_SOURCE = "fit_loop.epoch_loop.val_loop._data_source.dataloader"
+_VALIDATION_LOADERS = "fit_loop.epoch_loop.val_loop._data_source.dataloader"
 
 
 def missing_names(trainer: Any) -> list[str]:
     transfer = "lightning_module._on_before_batch_transfer"
-    return missing(trainer, (_LOGGER_STEP, *_RESTART, _VALIDATION_SOURCE, transfer))
+    return missing(trainer, (_LOGGER_STEP, *_RESTART, _VALIDATION_LOADERS, transfer))
 
 
 def logger_step(trainer: Any) -> int:
@@ -47,7 +47,7 @@ def before_batch_transfer(module: Any, batch: Any) -> Any:
 
 def validation_loaders(trainer: Any) -> Any:
     """Return the loaders from `fit` or `val_dataloader()`, without setting up validation."""
-    loaders = attribute(trainer, _VALIDATION_SOURCE)
+    loaders = attribute(trainer, _VALIDATION_LOADERS)
     return None if loaders is None else loaders()
 
 

@@ -13,7 +13,7 @@ from uniformity_monitor._adapters.lightning import batches, scalars
 from uniformity_monitor._adapters.lightning._compat import logger_step, skipped_epoch_end
 from uniformity_monitor._adapters.lightning.environment import (
     learning_rates_of,
-    step_after_the_curves,
+    next_tensorboard_step,
 )
 from uniformity_monitor._adapters.lightning.schedule import CheckSchedule
 from uniformity_monitor._adapters.lightning.store import LightningStore, after_the_models_hook
@@ -51,14 +51,12 @@ class LightningAdapter(Adapter):
         self._pending_save = Hooks()
         self._paused_schedulers = self._until_closed.enter_context(ExitStack())
 
-    def on_resume(self, given_rates: list[float], resume_lr: float | None) -> None:
+    def on_resume(self, given_lrs: list[float], resume_lr: float | None) -> None:
         trainer = self._trainer
         path = trainer.ckpt_path and os.fspath(trainer.ckpt_path)
-        self.session.on_resume(
-            self._now(), learning_rates_of(trainer, given_rates), resume_lr, path
-        )
+        self.session.on_resume(self._now(), learning_rates_of(trainer, given_lrs), resume_lr, path)
         if limit := self.session.rate_limit:
-            self._until_closed.enter_context(scalars.with_rates_in_force(trainer, limit))
+            self._until_closed.enter_context(scalars.logging_limited_lr(trainer, limit))
 
     def on_train_start(self) -> None:
         """Make the check that Lightning skips when it resumes from an epoch's last batch."""
@@ -70,7 +68,7 @@ class LightningAdapter(Adapter):
         if skipped_epoch_end(trainer) and has_held_out and self._is_due(epoch):
             self._begin(None)
             at = replace(self._now(), epoch=epoch)
-            if self.session.can_check(at) and (values := self._after(self.session.check(at))):
+            if self.session.can_check(at) and (values := self._after_check(self.session.check(at))):
                 scalars.log_directly(trainer, values, at.log_step, self._console)
             self._stop_if_collapsed(epochs_done=epoch + 1)
 
@@ -97,10 +95,10 @@ class LightningAdapter(Adapter):
         )
         self._log_baseline()
         if (limit := session.rate_limit) and limit.latest is not None:
-            scalars.log_rate(trainer, limit.latest, self._console)
+            scalars.log_learning_rate(trainer, limit.latest, self._console)
         self._schedule.batch_end(index)
         is_due = self._schedule.step_is_due() and session.can_check(at)
-        if values := self._after(session.check(at)) if is_due else {}:
+        if values := self._after_check(session.check(at)) if is_due else {}:
             scalars.log(trainer, values, at.log_step, self._console, at_once=True)
         if values or trainer.min_steps:
             self._stop_if_collapsed(epochs_done=trainer.current_epoch)
@@ -114,9 +112,9 @@ class LightningAdapter(Adapter):
             self._begin(None)
         at = self._at_the_last_batch(epoch)
         is_due = self._is_due(epoch) and not self._validation and session.can_check(at)
-        if is_due and (values := self._after(session.check(at))):
+        if is_due and (values := self._after_check(session.check(at))):
             scalars.log(trainer, values, at.log_step, self._console)
-        self._supply_watched_keys()
+        self._fill_watched_keys()
         self._stop_if_collapsed(epochs_done=epoch + 1)
         if session.is_save_due:
             # The model's hook may still update its teacher, which the checkpoint must include.
@@ -165,18 +163,18 @@ class LightningAdapter(Adapter):
         trainer, session, now = self._trainer, self.session, self._now()
         at = now
         if not self._is_fitting:
-            at = Position(None, None, max(now.log_step, step_after_the_curves(trainer)))
+            at = Position(None, None, max(now.log_step, next_tensorboard_step(trainer)))
         is_due = self._evaluation_checks and session.can_check(at)
-        if is_due and (values := self._after(session.check(at))):
+        if is_due and (values := self._after_check(session.check(at))):
             scalars.log(trainer, values, at.log_step, self._console)
             if at.log_step != now.log_step:
-                self._until_closed.enter_context(scalars.moved_to(at.log_step, trainer, values))
+                self._until_closed.enter_context(scalars.log_at_step(at.log_step, trainer, values))
             self._stop_if_collapsed(epochs_done=trainer.current_epoch + trainer.is_last_batch)
         session.on_evaluation_end()
         self._evaluation_checks = False
         self._forget_weights_unless_due()
         if self._is_fitting and not trainer.sanity_checking:
-            self._supply_watched_keys()
+            self._fill_watched_keys()
 
     def save_if_healthy(self) -> None:
         self.session.save_if_healthy(self._trainer.global_step)
@@ -255,12 +253,12 @@ class LightningAdapter(Adapter):
             first = min((last.epoch or 0) + 1, epoch) if last else 0
             return self._is_due(epoch) or self._cadence.due_in_epochs(first, epoch)
         ends_epoch = trainer.is_last_batch or trainer.should_stop
-        return self._is_read(epoch) or (ends_epoch and self._is_due(epoch))
+        return self._is_watched(epoch) or (ends_epoch and self._is_due(epoch))
 
     def _is_due(self, epoch: int) -> bool:
-        return self._cadence.due_in_epochs(epoch, epoch) or self._is_read(epoch)
+        return self._cadence.due_in_epochs(epoch, epoch) or self._is_watched(epoch)
 
-    def _is_read(self, epoch: int) -> bool:
+    def _is_watched(self, epoch: int) -> bool:
         """Return whether another callback reads a key in this epoch, and needs a fresh value."""
         return bool(scalars.watched_keys(self._trainer, self._keys, epoch))
 
@@ -270,13 +268,13 @@ class LightningAdapter(Adapter):
 
     # After a check
 
-    def _after(self, result: CheckResult) -> Mapping[str, float]:
+    def _after_check(self, result: CheckResult) -> Mapping[str, float]:
         """Do what follows every check, and return its scalars. A failed check has none."""
         if self.session.is_save_due and not self._evaluation_checks:
             self._note_checked_weights()
         self._paused_schedulers.close()
         self._paused_schedulers.enter_context(
-            scalars.without_stale_readings(self._trainer, self._keys, result.scalars)
+            scalars.skipping_stale_schedulers(self._trainer, self._keys, result.scalars)
         )
         self._log_baseline()
         return result.scalars
@@ -294,18 +292,18 @@ class LightningAdapter(Adapter):
         if self._store and not self.session.is_save_due:
             self._store.forget_checked_weights()
 
-    def _supply_watched_keys(self) -> None:
+    def _fill_watched_keys(self) -> None:
         trainer, session, last = self._trainer, self.session, self.session.last_check
         watched = scalars.watched_keys(trainer, self._keys)
         if not (watched and (self._first_set or session.plan.error)):
             return
-        scalars.note_wrong_modes(trainer, watched, self._console)
+        scalars.report_wrong_modes(trainer, watched, self._console)
         known = {**scalars_of(session.record.latest()), **(last.scalars if last else {})}
         is_blind = last is not None and not last.reports
         if is_blind or (last and last.failures):
             known = watched | known
         scalars.hold_patience(trainer, watched, self._held_patience, blind=is_blind)
-        scalars.supply(trainer, {key: known[key] for key in watched if key in known})
+        scalars.fill_missing_metrics(trainer, {key: known[key] for key in watched if key in known})
 
     def _stop_if_collapsed(self, *, epochs_done: int) -> None:
         """Stop unless min_epochs or min_steps defers it. A run that recovers first trains on."""

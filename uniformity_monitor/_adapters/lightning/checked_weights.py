@@ -17,15 +17,15 @@ from uniformity_monitor._checkpoints.reading import read_checkpoint, require_pla
 from uniformity_monitor._torch._compat import is_ordinary
 
 _KEY = "uniformity_monitor_weights"
-_MOST_FROZEN = 2 / 3
+_MAX_FROZEN_SHARE = 2 / 3
 
 
-def copy_of(model: nn.Module) -> dict[str, Tensor]:
+def copy_weights(model: nn.Module) -> dict[str, Tensor]:
     """Copy the weights to the CPU, except a large frozen base. A small one may be a teacher."""
     parameters = dict(model.named_parameters(remove_duplicate=False))
     frozen = {name for name, parameter in parameters.items() if not parameter.requires_grad}
     sizes = {name: parameter.numel() for name, parameter in parameters.items()}
-    is_large = sum(sizes[name] for name in frozen) > _MOST_FROZEN * sum(sizes.values())
+    is_large = sum(sizes[name] for name in frozen) > _MAX_FROZEN_SHARE * sum(sizes.values())
     return {
         name: value.to("cpu", copy=True)
         for name, value in model.state_dict().items()
@@ -33,7 +33,9 @@ def copy_of(model: nn.Module) -> dict[str, Tensor]:
     }
 
 
-def add_to(checkpoint: dict[str, Any], checked: Mapping[str, Tensor], model: nn.Module) -> None:
+def add_weights(
+    checkpoint: dict[str, Any], checked: Mapping[str, Tensor], model: nn.Module
+) -> None:
     """Add the checked weights that the checkpoint's `state_dict` lacks, usually none."""
     saved, names = checkpoint.get("state_dict", {}), list(model.state_dict())
     differing = {

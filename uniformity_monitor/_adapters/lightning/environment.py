@@ -78,7 +78,7 @@ def learning_rates_of(trainer: Any, given: Sequence[float]) -> LearningRates:
     return LearningRates(trainer.optimizers, schedulers, given)
 
 
-def step_after_the_curves(trainer: Any) -> int:
+def next_tensorboard_step(trainer: Any) -> int:
     """Return the first step that no monitor's curve in TensorBoard has reached."""
     boards = [logger for logger in trainer.loggers if is_a(logger, "TensorBoardLogger")]
     folders = [logger.log_dir for logger in boards if trainer.is_global_zero]

@@ -16,7 +16,7 @@ from uniformity_monitor._session.messages import wrong_direction_note
 from uniformity_monitor._torch.hooks import replaced_method
 from uniformity_monitor._torch.sharding import is_a
 
-_HUGE = 1e30
+_WORST = 1e30
 _NEVER = 2**62
 
 
@@ -54,7 +54,7 @@ def log_directly(trainer: Any, values: Mapping[str, float], step: int, console: 
 
 
 @contextmanager
-def moved_to(step: int, trainer: Any, own: Container[str]) -> Iterator[None]:
+def log_at_step(step: int, trainer: Any, own: Container[str]) -> Iterator[None]:
     """Make TensorBoard log the `own` keys at `step`.
 
     A new Trainer evaluates at step 0, and TensorBoard drops a curve's points after a new one.
@@ -66,29 +66,29 @@ def moved_to(step: int, trainer: Any, own: Container[str]) -> Iterator[None]:
 
     with ExitStack() as stack:
         for logger in (each for each in trainer.loggers if is_a(each, "TensorBoardLogger")):
-            apart = partial(log_metrics, logger.log_metrics)
-            stack.enter_context(replaced_method(logger, "log_metrics", apart))
+            split_by_step = partial(log_metrics, logger.log_metrics)
+            stack.enter_context(replaced_method(logger, "log_metrics", split_by_step))
         yield
 
 
-def log_rate(trainer: Any, rate: float, console: Console) -> None:
+def log_learning_rate(trainer: Any, rate: float, console: Console) -> None:
     with console.contained("Logging"):
         trainer.lightning_module.log("learning_rate_in_force", rate, on_step=True, batch_size=1)
 
 
 @contextmanager
-def with_rates_in_force(trainer: Any, limit: LearningRateLimit) -> Iterator[None]:
+def logging_limited_lr(trainer: Any, limit: LearningRateLimit) -> Iterator[None]:
     """Make a LearningRateMonitor log the limited learning rates, not the schedule's own."""
     with ExitStack() as stack:
         for reader in (each for each in trainer.callbacks if is_a(each, "LearningRateMonitor")):
             for hook in ("on_train_batch_start", "on_train_epoch_start"):
-                shown = partial(_call_with_rates_shown, limit, getattr(reader, hook))
+                shown = partial(_call_with_limited_lr, limit, getattr(reader, hook))
                 stack.enter_context(replaced_method(reader, hook, shown))
         yield
 
 
 @contextmanager
-def without_stale_readings(
+def skipping_stale_schedulers(
     trainer: Any, names: Iterable[str], fresh: Iterable[str]
 ) -> Iterator[None]:
     """Have Lightning skip a ReduceLROnPlateau whose key the latest check has not measured."""
@@ -101,7 +101,7 @@ def without_stale_readings(
         yield
 
 
-def supply(trainer: Any, scalars: Mapping[str, float]) -> None:
+def fill_missing_metrics(trainer: Any, scalars: Mapping[str, float]) -> None:
     """Fill in keys missing after a resume or an error, so that no reader ends the fit."""
     metrics, device = trainer.callback_metrics, trainer.strategy.root_device
     for key in scalars.keys() - metrics.keys():
@@ -122,12 +122,12 @@ def watched_keys(trainer: Any, names: Iterable[str], epoch: int | None = None) -
     }
 
 
-def note_wrong_modes(trainer: Any, keys: Container[str], console: Console) -> None:
+def report_wrong_modes(trainer: Any, keys: Container[str], console: Console) -> None:
     """Say if a reader's `mode` is wrong. The default is "min", but most metrics should rise."""
     for reader in _readers(trainer, keys):
-        seeker = _seeker(reader)
-        if other := {"min": "max", "max": "min"}.get(getattr(seeker, "mode", "")):
-            name, remedy = type(seeker).__name__, f'mode="{other}"'
+        owner = _mode_owner(reader)
+        if other := {"min": "max", "max": "min"}.get(getattr(owner, "mode", "")):
+            name, remedy = type(owner).__name__, f'mode="{other}"'
             if note := wrong_direction_note(
                 reader.monitor, name, remedy, seeks_highest=other == "min"
             ):
@@ -149,7 +149,7 @@ def hold_patience(trainer: Any, keys: Container[str], held: dict[int, int], *, b
             reader.wait_count = held.pop(id(reader), reader.wait_count)
 
 
-def _call_with_rates_shown(limit: LearningRateLimit, hook: Any, *args: Any, **kwargs: Any) -> None:
+def _call_with_limited_lr(limit: LearningRateLimit, hook: Any, *args: Any, **kwargs: Any) -> None:
     with limit.shown():
         hook(*args, **kwargs)
 
@@ -162,7 +162,7 @@ def _readers(trainer: Any, keys: Container[str]) -> list[Any]:
     ]
 
 
-def _seeker(reader: Any) -> Any:
+def _mode_owner(reader: Any) -> Any:
     """Return the callback or scheduler that has the reader's `mode`."""
     return getattr(reader, "scheduler", reader)
 
@@ -172,7 +172,7 @@ def _worst_for(reader: Any) -> float:
     if (limit := getattr(reader, "divergence_threshold", None)) is not None:
         # Stay just inside the threshold, since the value is rounded to float32.
         return float(limit + math.copysign(1e-6 * abs(limit), 1 if reader.mode == "max" else -1))
-    return -_HUGE if getattr(_seeker(reader), "mode", "") == "max" else _HUGE
+    return -_WORST if getattr(_mode_owner(reader), "mode", "") == "max" else _WORST
 
 
 def _reads_in(reader: Any, epoch: int) -> bool:

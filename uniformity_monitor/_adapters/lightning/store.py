@@ -9,7 +9,7 @@ from typing import Any
 import fsspec
 from fsspec.core import url_to_fs
 
-from uniformity_monitor._adapters.lightning.checked_weights import add_to, copy_of
+from uniformity_monitor._adapters.lightning.checked_weights import add_weights, copy_weights
 from uniformity_monitor._checkpoints import files
 from uniformity_monitor._checkpoints.reading import read_checkpoint
 from uniformity_monitor._isolation.randomness import preserved_rng
@@ -51,7 +51,7 @@ class LightningStore:
     def note_checked_weights(self) -> None:
         """Copy the weights being measured, since a callback may swap them before the save."""
         if self._peers.rank == 0 and not self._is_sharded:
-            self._checked = copy_of(self._trainer.lightning_module)
+            self._checked = copy_weights(self._trainer.lightning_module)
 
     def forget_checked_weights(self) -> None:
         self._checked = {}
@@ -114,7 +114,7 @@ class LightningStore:
         # The model and other callbacks edit the weights in their hooks, and no hook runs later.
         def with_checked_weights(checkpoint: dict[str, Any], *args: Any, **kwargs: Any) -> None:
             if self._checked:
-                add_to(checkpoint, self._checked, self._trainer.lightning_module)
+                add_weights(checkpoint, self._checked, self._trainer.lightning_module)
             save_checkpoint(checkpoint, *args, **kwargs)
 
         def write() -> None:
@@ -144,9 +144,9 @@ def after_the_models_hook(module: Any, hook: str, then: Callable[[], None]) -> H
     """Call `then` once, after the model's own hook, which Lightning runs after the callbacks'."""
 
     def around(method: Callable[..., Any], args: Any, kwargs: Any) -> None:
-        taps.remove()
+        hooks.remove()
         method(*args, **kwargs)
         then()
 
-    taps = Hooks([Hook(module, hook, around)])
-    return taps
+    hooks = Hooks([Hook(module, hook, around)])
+    return hooks

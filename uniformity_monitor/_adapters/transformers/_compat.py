@@ -55,7 +55,7 @@ def resumed_checkpoint(trainer: Any) -> str | None:
     return None
 
 
-def logging_scaled_rates(trainer: Any, factor: Callable[[], float]) -> AbstractContextManager[None]:
+def logging_limited_lr(trainer: Any, factor: Callable[[], float]) -> AbstractContextManager[None]:
     """Have the Trainer log its schedule's learning rate times the factor that is in force."""
     if (own := getattr(trainer, "_get_learning_rate", None)) is None:
         return nullcontext()

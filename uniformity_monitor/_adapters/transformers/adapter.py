@@ -48,7 +48,7 @@ class TransformersAdapter(Adapter):
         rates = LearningRates([trainer.optimizer], schedules, [given] if is_in_use else [])
         self.session.on_resume(self._now(), rates, resume_lr, path)
         if limit := self.session.rate_limit:
-            self._until_closed.enter_context(_compat.logging_scaled_rates(trainer, limit.factor))
+            self._until_closed.enter_context(_compat.logging_limited_lr(trainer, limit.factor))
 
     def on_train_begin(self) -> None:
         trainer, state = self._trainer, self._trainer.state
@@ -62,8 +62,8 @@ class TransformersAdapter(Adapter):
             # Add the key inside the evaluation, so that earlier callbacks find it too.
             loop = partial(self._evaluation_loop, trainer.evaluation_loop, key)
             self._until_closed.enter_context(replaced_method(trainer, "evaluation_loop", loop))
-            is_lost = partial(self._is_lost, key)
-            self._until_closed.enter_context(_compat.skipping_the_scheduler_if(trainer, is_lost))
+            has_failed = partial(self._check_fails, key)
+            self._until_closed.enter_context(_compat.skipping_the_scheduler_if(trainer, has_failed))
         interval = self._cadence.interval(state.max_steps)
         epochs = state.num_train_epochs // self._cadence.every_n_epochs
         length = RunLength(
@@ -86,12 +86,12 @@ class TransformersAdapter(Adapter):
             self._store_record()
         is_last = self._cadence.every_n_steps == AUTO and step >= total
         if (is_last or self._cadence.due_in_steps(step - 1, step, total)) and self._can_check():
-            self._after(self.session.check(self._now()), control)
+            self._after_check(self.session.check(self._now()), control)
 
     def on_epoch_end(self, control: Any) -> None:
         epoch = epoch_of(self._trainer.state)
         if self._cadence.due_in_epochs(epoch, epoch) and self._can_check():
-            self._after(self.session.check(self._now()), control)
+            self._after_check(self.session.check(self._now()), control)
 
     def on_train_end(self) -> None:
         self.session.on_train_end(self._now())
@@ -149,7 +149,7 @@ class TransformersAdapter(Adapter):
     def _can_check(self) -> bool:
         return self._trainer.state.global_step > 0 and self.session.can_check(self._now())
 
-    def _after(self, result: CheckResult, control: Any) -> None:
+    def _after_check(self, result: CheckResult, control: Any) -> None:
         if result.reports:
             self._log(result.scalars)
             self.session.save_if_healthy(result.at.step)
@@ -160,7 +160,7 @@ class TransformersAdapter(Adapter):
     def _after_the_baseline(self) -> None:
         self._store_record()
         self._log(self.session.take_baseline_scalars())
-        key, measured = self._watched_key(), self._fresh_values()
+        key, measured = self._watched_key(), self._current_scalars()
         if key and measured and key not in measured:
             raise SetupError(
                 f"metric_for_best_model names {key}, which is not measured. Choose from: "
@@ -188,26 +188,26 @@ class TransformersAdapter(Adapter):
         is_a_near_miss = is_alone and layer in (*self._layers, "projector")
         return key if layer in self.session.logged_keys or is_a_near_miss else None
 
-    def _fresh_values(self) -> Mapping[str, float]:
+    def _current_scalars(self) -> Mapping[str, float]:
         """Return the values for the weights as they are now, if those have been measured."""
         step, last = self._trainer.state.global_step, self.session.last_check
         if step == 0:
             return scalars_of(self.session.record.baseline)
         return last.scalars if last and last.at.step == step else {}
 
-    def _is_lost(self, key: str) -> bool:
+    def _check_fails(self, key: str) -> bool:
         """Check the weights as they are now, and return whether that failed to give the key."""
         with self.session.guard():
             if self._can_check():
-                self._after(self.session.check(self._now()), self._trainer.control)
-        return key not in self._fresh_values()
+                self._after_check(self.session.check(self._now()), self._trainer.control)
+        return key not in self._current_scalars()
 
     def _evaluation_loop(
         self, loop: Callable[..., Any], key: str, *args: Any, **kwargs: Any
     ) -> Any:
-        is_lost = self._is_lost(key)
-        output, value = loop(*args, **kwargs), self._fresh_values().get(key)
-        if is_lost:
+        has_failed = self._check_fails(key)
+        output, value = loop(*args, **kwargs), self._current_scalars().get(key)
+        if has_failed:
             value = -_WORST if self._trainer.args.greater_is_better else _WORST
             # A failed check must not count as one without improvement.
             for reader in self._trainer.callback_handler.callbacks:

@@ -57,7 +57,7 @@ def sets_for(
     runner: Runner, trainer: Any, console: Console, evaluated: Any = None
 ) -> list[EvalSet]:
     """Return the sets to measure. `evaluated` is the dataset of an evaluation outside training."""
-    data_by_name, origin = _chosen(runner.settings.held_out, trainer, evaluated)
+    data_by_name, origin = _choose_datasets(runner.settings.held_out, trainer, evaluated)
     is_given = runner.settings.held_out is not None
     sets: list[EvalSet] = []
     for name, data in data_by_name.items():
@@ -88,10 +88,10 @@ def holds_pairs(settings: Settings, trainer: Any) -> bool:
         first = first_item(data)
         return is_text(first) and len({*input_columns(as_row(first, {}))} - {settings.groups}) > 1
 
-    return are_pairs(next(iter(_chosen(settings.held_out, trainer, None)[0].values())))
+    return are_pairs(next(iter(_choose_datasets(settings.held_out, trainer, None)[0].values())))
 
 
-def _chosen(held_out: Any, trainer: Any, evaluated: Any) -> tuple[dict[str, Any], str]:
+def _choose_datasets(held_out: Any, trainer: Any, evaluated: Any) -> tuple[dict[str, Any], str]:
     """Return the datasets by name, and a description of where they come from."""
     options = {
         "held_out=": held_out,

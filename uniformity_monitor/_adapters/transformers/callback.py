@@ -114,7 +114,7 @@ class TransformersMonitor(MonitorBase, TrainerCallback):
         strict: bool = False,
     ) -> None:
         require_extra("transformers", "transformers", "TransformersMonitor")
-        self._suits_samples = max_samples is None
+        self._chooses_max_samples = max_samples is None
         max_samples = automatic_samples(math.inf) if max_samples is None else max_samples
         super().__init__(parse_settings(locals(), finds_sets=True))
         by_epoch = every_n_epochs is not None and every_n_steps == AUTO
@@ -204,7 +204,7 @@ class TransformersMonitor(MonitorBase, TrainerCallback):
             if state.is_world_process_zero:
                 say(f"Nothing will be measured or stopped: the monitor does not serve {why}.")
             return None
-        if self._suits_samples and self._cadence.every_n_steps == AUTO:
+        if self._chooses_max_samples and self._cadence.every_n_steps == AUTO:
             batch = args.train_batch_size * args.gradient_accumulation_steps * args.world_size
             samples = automatic_samples(state.max_steps * batch)
             self._settings = replace(self._settings, max_samples=samples)

@@ -7,7 +7,7 @@ from typing import Any
 
 from uniformity_monitor._adapters.transformers import _compat
 from uniformity_monitor._adapters.transformers.hub import default_log
-from uniformity_monitor._adapters.transformers.sentences import narrowest_width
+from uniformity_monitor._adapters.transformers.sentences import matryoshka_width
 from uniformity_monitor._core.peers import Peers
 from uniformity_monitor._core.private_names import warn_of_missing
 from uniformity_monitor._sinks.registry import DASHBOARDS, Sinks
@@ -51,7 +51,7 @@ def runtime_of(trainer: Any) -> Runtime:
         sharded_root=root_if_sharded(trainer.model_wrapped),
         progress_bar=peers.rank == 0 and not trainer.args.disable_tqdm,
         loss=getattr(trainer, "loss", None),
-        matryoshka_width=narrowest_width(trainer),
+        matryoshka_width=matryoshka_width(trainer),
         is_traceable=not trainer.args.torch_compile,
     )
 

@@ -17,7 +17,7 @@ LABEL_COLUMNS = ("label", "labels", "score", "scores")
 DATASET_NAME = "dataset_name"
 
 _EMBEDDING, _TOKENS = "sentence_embedding", "token_embeddings"
-_TOP_OF_THE_SCALE = 0.75
+_MATCH_THRESHOLD = 0.75
 _MATCHING_CLASSES = ("entailment", "duplicate", "paraphrase", "equivalent", "similar", "match")
 
 Row = Mapping[str, Any]
@@ -32,7 +32,7 @@ def has_towers(model: Any) -> bool:
     return any(is_a(module, "Router") or is_a(module, "Asym") for module in model.children())
 
 
-def narrowest_width(trainer: Any) -> int | None:
+def matryoshka_width(trainer: Any) -> int | None:
     """Return the smallest width that a Matryoshka loss trains as an embedding of its own."""
     loss = getattr(trainer, "loss", None)
     losses = loss.values() if isinstance(loss, Mapping) else [loss]
@@ -168,7 +168,7 @@ def matching_scores(
     if len(set(scores)) > 2 and (by_softmax or classes):
         return False
     lowest = min(0, *scores)
-    return partial(Tensor.ge, other=lowest + _TOP_OF_THE_SCALE * (max(scores) - lowest))
+    return partial(Tensor.ge, other=lowest + _MATCH_THRESHOLD * (max(scores) - lowest))
 
 
 def _number(value: Any) -> Any:
