@@ -108,8 +108,7 @@ class PlainAdapter(Adapter):
         self.session.on_batch_start(Position(None, None), None, reports_backward=False)
 
     def _stays_on_host(self, tensor: Tensor) -> bool:
-        plan = self.session.plan
-        return plan.traced.stays_on_host(tensor)
+        return self.session.plan.traced.stays_on_host(tensor)
 
     def _is_untrained(self) -> bool:
         return _weight_checksum(self._model) == self._first_checksum

@@ -34,7 +34,7 @@ class Position:
     @property
     def is_evaluation(self) -> bool:
         """Whether it lies outside training, as a call of `Trainer.test` does."""
-        return self.epoch is None and self.step is None
+        return not is_from_training(self)
 
 
 @dataclass(frozen=True)

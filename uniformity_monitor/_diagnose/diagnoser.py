@@ -115,7 +115,7 @@ class Diagnoser:
             evidence, samples = probe.gather(alert, record, self._recent_steps)
             known = earlier.evidence if earlier and is_same_episode else {}
             own = _diagnosis(alert.layer, record, evidence, known, samples)
-            return probe.agreed(own)
+            return self._runner.peers.from_rank_zero(lambda: own)
         return None
 
     def _hookable(self, path: str | None) -> nn.Module | None:

@@ -51,8 +51,9 @@ class Evidence:
     def step_ratio(self) -> float:
         """Roughly how far a step at the peak learning rate moves a weight, relative to its size."""
         rate, first = self.training.rate, self.first_weights
-        is_known = self.training.is_adaptive and rate and first and first.typical
-        return rate.peak / first.typical if is_known and rate and first else 0.0
+        if self.training.is_adaptive and rate and first and first.typical:
+            return rate.peak / first.typical
+        return 0.0
 
     @property
     def is_loss_improving(self) -> bool:

@@ -35,7 +35,7 @@ class LossLog:
                 [t for t in inputs if t.ndim > 1 and t.numel()][:_INPUTS]
             )
 
-    def end_batch(self, step: int, loss: Any, factor: float = 1) -> None:
+    def end_batch(self, step: int, loss: Any, factor: float) -> None:
         """Record a batch's loss. `factor` undoes the division for gradient accumulation."""
         largest, self._largest = self._largest, []
         if not isinstance(loss, Tensor) or loss.numel() != 1 or not is_ordinary(loss):

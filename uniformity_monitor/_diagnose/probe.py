@@ -10,7 +10,6 @@ from typing import Any, TypeVar
 from uniformity_monitor._core.alert import Alert
 from uniformity_monitor._core.console import Console
 from uniformity_monitor._core.devices import host_copy
-from uniformity_monitor._core.diagnosis import Diagnosis
 from uniformity_monitor._core.position import order
 from uniformity_monitor._data.batch import Batch, Reader
 from uniformity_monitor._diagnose import depth, experiments, worst_affected
@@ -94,10 +93,6 @@ class Probe:
             if self.plan.routed and not self.runner.runtime.is_sharded:
                 evidence = self._with_training_inputs(evidence, steps, record.start)
         return evidence, samples
-
-    def agreed(self, own: Diagnosis) -> Diagnosis:
-        """Return rank 0's diagnosis."""
-        return self.runner.peers.from_rank_zero(lambda: own)
 
     def _with_layer(
         self, evidence: Evidence, key: str, start: Start

@@ -249,7 +249,7 @@ class LightningAdapter(Adapter):
         trainer, session, epoch = self._trainer, self.session, self._trainer.current_epoch
         if self._validation:
             # An epoch that was due may have had no validation.
-            last = session.record.last_report(self._keys)
+            last = session.record.last_report(session.logged_keys)
             first = min((last.epoch or 0) + 1, epoch) if last else 0
             return self._is_due(epoch) or self._cadence.due_in_epochs(first, epoch)
         ends_epoch = trainer.is_last_batch or trainer.should_stop
@@ -260,11 +260,7 @@ class LightningAdapter(Adapter):
 
     def _is_watched(self, epoch: int) -> bool:
         """Return whether another callback reads a key in this epoch, and needs a fresh value."""
-        return bool(scalars.watched_keys(self._trainer, self._keys, epoch))
-
-    @property
-    def _keys(self) -> list[str]:
-        return self.session.logged_keys
+        return bool(scalars.watched_keys(self._trainer, self.session.logged_keys, epoch))
 
     # After a check
 
@@ -274,7 +270,9 @@ class LightningAdapter(Adapter):
             self._note_checked_weights()
         self._paused_schedulers.close()
         self._paused_schedulers.enter_context(
-            scalars.skipping_stale_schedulers(self._trainer, self._keys, result.scalars)
+            scalars.skipping_stale_schedulers(
+                self._trainer, self.session.logged_keys, result.scalars
+            )
         )
         self._log_baseline()
         return result.scalars
@@ -294,7 +292,7 @@ class LightningAdapter(Adapter):
 
     def _fill_watched_keys(self) -> None:
         trainer, session, last = self._trainer, self.session, self.session.last_check
-        watched = scalars.watched_keys(trainer, self._keys)
+        watched = scalars.watched_keys(trainer, session.logged_keys)
         if not (watched and (self._first_set or session.plan.error)):
             return
         scalars.report_wrong_modes(trainer, watched, self._console)

@@ -82,7 +82,7 @@ class TransformersMonitor(MonitorBase, TrainerCallback):
     Raises:
         ImportError: transformers is not installed.
         ValueError: An argument is wrong, or does not fit the model or the data. That shows before
-            the first optimiser step. Any other fault is only a warning, unless `strict` is set.
+            the first optimiser step. Any other error is only a warning, unless `strict` is set.
     """
 
     _load_weights = staticmethod(load_checked_weights)

@@ -29,7 +29,7 @@ def trains_sentences(trainer: Any) -> bool:
 
 def has_towers(model: Any) -> bool:
     """Return whether queries and documents go through different modules."""
-    return any(is_a(module, "Router") or is_a(module, "Asym") for module in model.children())
+    return any(is_a(module, "Router") for module in model.children())
 
 
 def matryoshka_width(trainer: Any) -> int | None:
