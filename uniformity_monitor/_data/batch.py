@@ -1,4 +1,4 @@
-"""A loader's batch as views and labels."""
+"""Read a loader's batch as views, labels and groups."""
 
 from __future__ import annotations
 
@@ -33,7 +33,7 @@ from uniformity_monitor.functional._labels import as_groups, as_labels, is_one_p
 _SCORE_WORDS = CLASS_WORDS | {"click", "clicked", "score", "scores", "match", "relevant"}
 
 GROUPS_KEY = "uniformity_monitor.groups"
-"""Where a front end leaves the column of groups, which its collator would not keep."""
+"""The key under which an adapter stores the column of groups, which its collator would drop."""
 
 _T = TypeVar("_T")
 
@@ -41,20 +41,20 @@ _T = TypeVar("_T")
 @dataclass(frozen=True)
 class Batch:
     views: list[Any]
-    """One, or two of the same samples."""
+    """One view, or two views of the same samples."""
     labels: Tensor | None = None
     number: int = 0
-    """Its place in its source, which seeds whatever is drawn for it."""
+    """The batch's index in its set, which seeds the random numbers that are drawn for it."""
     keep: slice | list[int] = field(default_factory=lambda: slice(None))
-    """The rows that count, since the budget may end inside a batch."""
+    """The rows to measure, since the budget may end inside a batch."""
     matches: Tensor | None = None
-    """Where pairs have a score, which of them it says belong together."""
+    """If pairs have a score, whether each pair is positive."""
     hard_negatives: list[Any] = field(default_factory=list)
-    """Views in the form of the last, whose samples do not belong to the first's."""
+    """Views in the form of the last view, whose samples do not match those of the first."""
     groups: Tensor | None = None
     group_names: Mapping[int, str] = field(default_factory=dict)
     places: tuple[int, ...] = ()
-    """Its samples' places in the held-out set, where those are known."""
+    """The indices of the samples in the held-out set, if they are known."""
 
     @property
     def rows(self) -> int:
@@ -84,7 +84,7 @@ class Batch:
         return self._with_parts(lambda part: to_device(part, device, stays))
 
     def on_host(self) -> Batch:
-        """A copy that training cannot write to."""
+        """Return a CPU copy, which training cannot write to."""
         return self.map(host_copy)
 
     def _with_parts(self, function: Callable[[Any], Any]) -> Batch:
@@ -94,7 +94,7 @@ class Batch:
 
 @dataclass
 class Reader:
-    """Turns one loader's batches into Batches, by the layout of the first."""
+    """Converts one loader's batches to Batches, using the layout of the first."""
 
     views: Callable[[Any], Any] | None = None
     labels: Callable[[Any], Any] | bool | None = None
@@ -104,9 +104,9 @@ class Reader:
     """Whether the whole batch is the one view, of which each tower takes a part."""
     layout: list[ViewPath] | None = None
     scores: Callable[[Any], Tensor | None] | None = None
-    """From a batch to `Batch.matches`, where the front end knows what its scores mean."""
+    """A function from a batch to `Batch.matches`, if the adapter knows what the scores mean."""
     negatives: Callable[[Any], list[Any]] | None = None
-    """From a batch to its columns of hard negatives, where the front end knows of them."""
+    """A function from a batch to its columns of hard negatives, if the adapter knows them."""
     groups: Callable[[Any], Any] | str | None = None
     _may_lack: tuple[str, ...] = ()
     _has_read: bool = False
@@ -119,7 +119,7 @@ class Reader:
         return Reader(settings.views, settings.labels, gathers, towers, groups=settings.groups)
 
     def use_layout(self, layout: list[ViewPath] | None) -> None:
-        """Read the views from these places. With None, the next batch decides again."""
+        """Read the views from these paths. With None, the next batch decides again."""
         self.layout = layout
 
     def allow_missing(self, *arguments: str) -> None:
@@ -184,7 +184,7 @@ class Reader:
         # A tower's ids repeat as labels do.
         if self.labels is None and not self.towers:
             self._label_places = self._label_places or [_find_labels(raw, rows, groups)]
-            # Labels that were only found are not worth a check.
+            # Labels that were only guessed should not make a check fail.
             with suppress(KeyError, TypeError, ValueError):
                 if place := self._label_places[0]:
                     return as_labels(place.read(raw), rows)
@@ -211,7 +211,7 @@ class Reader:
 
 
 def is_empty(raw: Any) -> bool:
-    """Whether a batch holds no sample, as when a collate function has dropped them all."""
+    """Return whether a batch holds no sample, as when a collate function has dropped them all."""
     if isinstance(raw, Tensor):
         return not raw.ndim or not raw.size(0)
     if isinstance(named_as_dict(raw), dict | list | tuple):
@@ -231,9 +231,9 @@ def _column(name: str, batch: Any) -> Any:
 
 
 def _find_labels(batch: Any, rows: int, groups: Tensor | None) -> ViewPath | None:
-    """The last vector of whole numbers, one a sample, that repeats. An index does not.
+    """Find the last vector with an integer for each sample. Prefer repeats, which an index lacks.
 
-    The groups are no labels: a tight class is success, and a tight group is not.
+    The groups are never taken as labels, since a tight class is success and a tight group is not.
     """
 
     def are_the_groups(part: Tensor) -> bool:
@@ -251,7 +251,7 @@ def _find_labels(batch: Any, rows: int, groups: Tensor | None) -> ViewPath | Non
 
 
 def _clicks(batch: Any, rows: int) -> Callable[[Any], Tensor | None]:
-    """Reads which pairs match from zeros and ones that are named as a label, or that come last."""
+    """Return a reader of positive pairs, from a binary entry that is named a label or is last."""
     parts = entries(batch)
     named = [step for step in parts if words(step) & _SCORE_WORDS]
     unnamed = list(parts)[2:][-1:] if isinstance(named_as_dict(batch), list | tuple) else []
@@ -279,7 +279,7 @@ def _no_scores(batch: Any) -> None:
 def _vectors(
     data: Any, place: ViewPath, *, allowed: bool = True
 ) -> Iterator[tuple[ViewPath, Tensor]]:
-    """Where entries have names, only those that are named as labels count."""
+    """Yield the integer vectors in the data. A named entry must be named like a label."""
     if isinstance(data, Tensor):
         is_dense = not (data.is_nested or is_sparse(data))
         is_vector = is_dense and data.shape[1:] in ((), (1,)) and data.ndim > 0

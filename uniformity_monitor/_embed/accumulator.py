@@ -1,6 +1,6 @@
-"""Hand a pass's batches to each layer's Statistics in a few large pieces.
+"""Buffer a pass's batches, and add them to each layer's Statistics in a few large pieces.
 
-On a GPU each operation is a launch, whatever its size, so a batch itself takes none.
+On a GPU every operation costs a kernel launch whatever its size, so buffering a batch runs none.
 """
 
 from collections.abc import Iterable, Sequence
@@ -22,23 +22,23 @@ from uniformity_monitor._settings import joint_name
 from uniformity_monitor.functional._stack import lines_in_a_block
 
 LayerStatistics = dict[str, Statistics]
-"""Each layer's rows on one rank."""
+"""The Statistics of each layer on one rank, by the layer's name."""
 
 _MOST_WAITING_BYTES = 2**24
 _WIDEST_JOINED = 2**14
-"""Joining copies the rows, and wider ones make large enough kernels as they come."""
+"""Wider rows are not concatenated, since that copies them and their kernels are large already."""
 
 
 @dataclass(frozen=True)
 class Outputs:
-    """What the layers gave for a batch's kept samples."""
+    """The layers' embeddings of the samples that a batch keeps."""
 
     first: Embedded
     pair: Sequence[Embedded] = ()
     hard_negatives: Sequence[Embedded] = ()
 
     def all(self) -> list[Embedded]:
-        """Each once, though the first view is often one of the pair."""
+        """Return each view's embeddings once, although the first view is often in the pair."""
         return list(
             {id(each): each for each in (self.first, *self.pair, *self.hard_negatives)}.values()
         )
@@ -46,18 +46,18 @@ class Outputs:
 
 @dataclass(frozen=True)
 class _Waiting:
-    """A batch without its views, which may be large."""
+    """A buffered batch, without its views, which may be large."""
 
     outputs: Outputs
     kept: np.ndarray
-    """For each of its samples, whether it counts."""
+    """For each sample, whether it is measured."""
     labels: Tensor | None
     matches: Tensor | None
     groups: Tensor | None
 
 
 class Accumulator:
-    """Neither a batch nor its outputs may be written to once they have been added."""
+    """Builds each layer's Statistics. Do not write to a batch or its outputs after adding them."""
 
     def __init__(self, embedder: Embedder, names: Iterable[str]) -> None:
         runner, routed = embedder.runner, embedder.routed
@@ -71,7 +71,7 @@ class Accumulator:
         self._captured = {name: Statistics(runner.peers.rank) for name in names}
         self._waiting: list[_Waiting] = []
         self._hashes: dict[tuple[int, tuple[str, ...]], InputHashes] = {}
-        """By the view's place, and the entries of it that a tower reads."""
+        """The input hashes, by the view's index and the entries that a tower reads from it."""
         self._form: object = None
         self._bytes = 0
         self._tokens: dict[str, list[Tensor]] = {}
@@ -137,7 +137,7 @@ class Accumulator:
         matching: Tensor | None,
         samples: int,
     ) -> None:
-        """`matching` are the places of the pairs that belong together, if not all do."""
+        """Add the rows. `matching` indexes the positive pairs, or is None if all are positive."""
         embedder, captured = self._embedder, self._captured
         first, pair, hard_negatives = outputs.first, outputs.pair, outputs.hard_negatives
         views = 1 + max(place for place, _ in hashes)
@@ -181,7 +181,7 @@ class Accumulator:
 
 
 def _form_of(batch: Batch, outputs: Outputs, samples: int) -> object:
-    """Batches can be joined if this is the same."""
+    """Return a key that is equal for batches that can be concatenated."""
     layers = [
         (name, rows.dtype, rows.ndim, rows.shape[-1], len(rows) == samples)
         for each in outputs.all()

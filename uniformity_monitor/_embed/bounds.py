@@ -1,4 +1,4 @@
-"""A guard for routes that are only being tried. On CUDA, a bad index would end the process."""
+"""Check the indices of a route that may be wrong. On CUDA, a bad index would end the process."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -10,7 +10,7 @@ from uniformity_monitor._torch._compat import DispatchMode, is_ordinary, named_a
 
 
 class BoundsGuard(DispatchMode):
-    """Raises IndexError before a kernel would read or write out of range. Each look is a wait."""
+    """Raises IndexError before a kernel goes out of range. Each check waits for the device."""
 
     def __torch_dispatch__(
         self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
@@ -29,7 +29,7 @@ def require_in_range(kernel: Any, args: Any, kwargs: dict[str, Any]) -> None:
 
 
 def _lookups(given: dict[str, Any]) -> Iterator[tuple[Tensor, int, int]]:
-    """Each tensor of indices among a kernel's arguments, the lowest allowed, and the size."""
+    """Yield each index tensor among a kernel's arguments, its lower bound and the axis's size."""
     table, index, indices = given.get("self"), given.get("index"), given.get("indices")
     if isinstance(indices, Tensor) and isinstance(given.get("weight"), Tensor):
         yield indices, 0, len(given["weight"])

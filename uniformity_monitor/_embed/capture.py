@@ -1,4 +1,4 @@
-"""Take tensors from inside a running model, whether the monitor or the user's loop runs it."""
+"""Capture tensors inside a running model, whether the monitor or the user's loop runs it."""
 
 import inspect
 import sys
@@ -30,19 +30,19 @@ class Address:
     method: str = "forward"
     side: Literal["output", "input", "inside"] = "output"
     key: str = ""
-    """The Python that reads the tensor. For an input, nothing means the first argument."""
+    """The tensor's accessor, such as `[0].x`. For an input, "" means the first argument."""
     turn: int = 0
-    """How many calls of that method come before."""
+    """The number of earlier calls of that method."""
     operation: tuple[str, Line, int] | None = None
-    """Inside the call: the function's name, its line, and how often that has run it before."""
+    """For a tensor inside the call: the function's name, its line, and its earlier runs there."""
 
 
 class _Enough(BaseException):
-    """Ends a pass that has given all that is wanted of it. The model's own code cannot catch it."""
+    """Ends a pass once everything is captured. The model's `except Exception` cannot catch it."""
 
 
 def calling_line() -> Line:
-    """Where the model's own code asked for the torch function that is being handled."""
+    """Return the line of the model's own code that called the current torch function."""
     frame: Any = sys._getframe(1)
     while frame.f_back and frame.f_globals.get("__name__", "").partition(".")[0] in _NOT_THE_MODEL:
         frame = frame.f_back
@@ -115,7 +115,7 @@ def parameters_of(module: nn.Module, method: str) -> dict[str, inspect.Parameter
 
 
 def by_name(declared: dict[str, inspect.Parameter], args: Any, kwargs: Any) -> dict[str, Any]:
-    """A call's arguments by the names of its parameters."""
+    """Return a call's arguments by the names of their parameters."""
     kinds = inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD
     names = [name for name, each in declared.items() if each.kind in kinds]
     names += [f"argument{place}" for place in range(len(names), len(args))]
@@ -127,7 +127,7 @@ def first_argument(args: Any, kwargs: Any) -> Any:
 
 
 def masked_argument(args: Any, kwargs: Any) -> Any:
-    """The named arguments, or else the first one, if a mask of real tokens is among them."""
+    """Return the keyword arguments or the first argument, whichever holds an attention mask."""
     options = kwargs, first_argument(args, kwargs)
     return next((each for each in options if mask_of(each) is not None), None)
 

@@ -29,11 +29,11 @@ from uniformity_monitor._torch.roles import words
 
 SecondView = Literal["given", "dropout", "none"]
 Embedded = dict[str, Tensor]
-"""Embeddings by the layer's name."""
+"""The embeddings of each layer, by the layer's name."""
 Unpooled = list[tuple[str, Tensor]]
-"""Layers' names, each with a few tokens of some samples."""
+"""Pairs of a layer's name and a few tokens of some samples."""
 
-# Attention drops its weights inside a fused kernel, by its own flag.
+# Attention applies dropout inside a fused kernel, according to its own `training` flag.
 _DROPPING = {"dropout", "drop", "attention"}
 
 
@@ -45,11 +45,11 @@ class RoutedLayer:
     route: Route
     width: int
     note: str
-    """In words, how the embeddings are taken from the output."""
+    """A description of how the embeddings are taken from the output."""
     is_by_sample: bool
     """Whether each sample has one row. Otherwise each token or node has one."""
     similarity: Similarity | None = None
-    """The similarity that its quality is measured by."""
+    """The similarity that the layer's quality is measured by."""
     inputs: tuple[str, ...] = ()
     """For one of two towers, the entries of the view that it reads."""
 
@@ -76,7 +76,7 @@ class Embedder:
     routed: Mapping[str, RoutedLayer]
     second_view: SecondView = "given"
     spare: Batch | None = None
-    """With several ranks, a batch that this rank runs in vain once it has none of its own left."""
+    """With several ranks, a batch that this rank runs and discards once its own are used up."""
 
     @property
     def compares_given_views(self) -> bool:
@@ -142,7 +142,7 @@ class Embedder:
     def _token_hooks(
         self, layers: Sequence[Layer], view: Any, keep: Any, unpooled: Unpooled
     ) -> list[Hook]:
-        """Return hooks that catch the tokens which the model itself pools into these layers."""
+        """Return hooks that capture the tokens which the model itself pools into these layers."""
         runner = self.runner
 
         def receive(layer: Layer, output: Any) -> None:

@@ -16,29 +16,29 @@ Modules = dict[str, nn.Module]
 
 @dataclass(frozen=True)
 class Layer:
-    """A place in the model, and the name it is logged under."""
+    """A place in the model, and the name that it is logged under."""
 
     name: str
     path: str
     item: str | None = None
     """The index or key that picks one tensor from a tuple or dict."""
     is_picked: bool = False
-    """Whether its route gives that one tensor, and not all that the module returns."""
+    """Whether the route gives that one tensor, and not the module's whole output."""
     read_input: bool = False
     """Whether to measure what goes into the module instead of what comes out."""
     method: str = "forward"
     note: str = ""
-    """Why it was chosen."""
+    """Why the layer was chosen."""
     is_derived: bool = False
-    """Whether training goes on from there, by arithmetic of its own, to what is measured."""
+    """Whether the measured tensor is computed from there by the training step's own operations."""
     pool: str | None = None
-    """How to make rows of it, if not by the mean."""
+    """The pooling that training uses, if it is not the mean."""
     feature_axis: int | None = None
-    """Where its features were seen to lie, if not last in tokens and first in maps."""
+    """The traced feature axis, if it is not the last in tokens or the first in feature maps."""
     arrangement: Arrangement | None = None
-    """Where its samples were seen to lie, if not one to a row."""
+    """The traced arrangement of the samples, if there is not one row for each."""
     pooled_from: "Layer | None" = None
-    """The tokens, maps or nodes that the model pools into it, with no weights in between."""
+    """The tokens, maps or nodes that the model pools into this layer without any weights."""
 
     @property
     def address(self) -> Address:

@@ -1,4 +1,4 @@
-"""Take layers' outputs from the passes that the user's own loop makes, at no extra cost."""
+"""Capture layers' outputs from the passes that the user's own loop makes, at no extra cost."""
 
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
@@ -18,17 +18,17 @@ from uniformity_monitor._torch.hooks import Hook, Hooks
 from uniformity_monitor._torch.sharding import full_tensor
 
 OnOutput = Callable[[Layer, Any, Any], None]
-"""Takes a layer, its output, and those of its arguments that hold a mask. It must copy to keep."""
+"""Takes a layer, its output and the arguments that hold a mask. It must copy what it keeps."""
 Counts = Callable[[Layer, nn.Module], bool]
-"""Whether the pass that is running is one of those that are wanted."""
+"""Returns whether the current call of a layer should be captured."""
 
 
 class LayerListener:
-    """It only reads, and a fault never reaches the loop."""
+    """Passes layers' outputs to a function. Its errors are stored, and never reach the loop."""
 
     def __init__(self, hear: OnOutput, counts: Counts = lambda *_: True) -> None:
         self.calls: Counter[str] = Counter()
-        """How often each layer has run since `listen`."""
+        """How often each layer has run since the last call of `listen`."""
         self._hear, self._counts = hear, counts
         self._most_calls = 0.0
         self._fault: Exception | None = None
@@ -37,7 +37,7 @@ class LayerListener:
     def listen(
         self, modules: Mapping[str, nn.Module], layers: Sequence[Layer], calls: float
     ) -> None:
-        """Hear the next `calls` calls of each layer."""
+        """Capture the next `calls` calls of each layer."""
         self.pause()
         self.calls, self._most_calls = Counter(), calls
         located = [(layer, modules[layer.path]) for layer in layers]

@@ -1,4 +1,4 @@
-"""From whatever a layer returns to rows of embeddings."""
+"""Convert whatever a layer returns to rows of embeddings."""
 
 from typing import Any, NamedTuple
 
@@ -30,17 +30,17 @@ _TOKEN_KEYS = ("last_hidden_state", "token_embeddings")
 class Rows(NamedTuple):
     tensor: Tensor
     note: str
-    """In words, how they were taken from the layer's output."""
+    """A description of how the rows were taken from the layer's output."""
     is_by_sample: bool = True
-    """Otherwise each token or node has a row."""
+    """Whether each sample has one row. Otherwise each token or node has one."""
 
 
 def to_rows(
     output: Any, layer: Layer, pool: Pool | None, view: Any = None, keep: Any = slice(None)
 ) -> Rows:
-    """The embeddings of the samples in `keep`.
+    """Return the embeddings of the samples in `keep`.
 
-    Without a `pool`, it is the one that training was seen to use, or else the usual one.
+    Without a `pool`, use the pooling that training was seen to use, or else the default.
     """
     if callable(pool):
         given = output if layer.item is None else pick(output, layer)[0]
@@ -72,14 +72,14 @@ def to_rows(
 
 
 def with_features_last(tensor: Any, layer: Layer) -> Any:
-    """As tokens, if the layer's features were seen to lie in an unusual place."""
+    """Return the tensor as tokens, if the layer has an unusual feature axis."""
     if layer.feature_axis and is_float(tensor) and tensor.ndim > 2:
         return tensor.movedim(layer.feature_axis, -1).flatten(1, -2)
     return tensor
 
 
 def to_tokens(output: Any, layer: Layer, view: Any, keep: Any) -> Tensor | None:
-    """The N×T×d tokens of the samples in `keep` with their padding at zero, if it gives such."""
+    """Return the N×T×d tokens of the samples in `keep` with zeros as padding, if there are any."""
     tokens = pick(output, layer, "each")[0]
     if not is_float(tokens) or tokens.ndim != 3 or tokens.is_nested:
         return None
@@ -107,18 +107,18 @@ def _of_first_texts(tensor: Tensor, view: Any) -> tuple[Tensor, Any]:
 
 
 class RowCountError(RuntimeError):
-    """A layer's rows are not those of the samples."""
+    """The number of a layer's rows does not match the number of samples."""
 
 
 def items_of(output: Any) -> dict[str, Any]:
-    """The entries of a tuple, dict or dataclass, by what goes in the brackets of `layers=`."""
+    """Return the entries of a tuple, dict or dataclass, by their keys in `layers=` brackets."""
     by_index = dict(enumerate(output)) if isinstance(output, list | tuple) else {}
     named = named_as_dict(output) if isinstance(named_as_dict(output), dict) else {}
     return {str(key): value for key, value in (by_index | named).items()}
 
 
 def pick(output: Any, layer: Layer, pool: str | None = None) -> tuple[Any, str]:
-    """One entry of a tuple or dict: the one asked for, or the one that holds embeddings."""
+    """Return the requested entry of a tuple or dict, or else its embeddings, with a note."""
     if layer.is_picked:
         return output, ""
     items = items_of(output)
@@ -131,7 +131,7 @@ def pick(output: Any, layer: Layer, pool: str | None = None) -> tuple[Any, str]:
         return items[layer.item], ""
     keys = [key for key, value in items.items() if is_float(value) and value.ndim > 1]
     if not isinstance(output, list | tuple) and len(keys) > 1:
-        # Whoever names a pooling means the tokens, not the model's own pooled output.
+        # A user who names a pooling means the tokens, not the model's own pooled output.
         wanted = (*_TOKEN_KEYS, *_EMBEDDING_KEYS) if pool else _EMBEDDING_KEYS
         known = [key for key in wanted if key in keys]
         if not known:
@@ -145,7 +145,7 @@ def pick(output: Any, layer: Layer, pool: str | None = None) -> tuple[Any, str]:
 
 
 def pool_rows(tensor: Any, pool: str, view: Any = None) -> tuple[Any, str]:
-    """Tokens (N, T, d), maps (N, d, H, W, ...) or the nodes of graphs as N×d."""
+    """Pool tokens (N, T, d), maps (N, d, H, W, ...) or graph nodes to N×d, and describe how."""
     if is_by_node(tensor, view):
         counts = torch.bincount(view.batch, minlength=count_rows(view))
         return _pool_ragged(tensor.split(counts.tolist()), pool, "nodes")

@@ -1,4 +1,4 @@
-"""One pass of the model over a set's batches, in step on all ranks."""
+"""Run one pass of the model over a set's batches, in lockstep on all ranks."""
 
 from collections.abc import Callable, Generator, Iterator, Mapping
 from contextlib import ExitStack, closing, contextmanager
@@ -39,8 +39,8 @@ def run_pass(
 ) -> tuple[LayerStatistics, int]:
     """Embed this rank's batches, and return the Statistics and the number of skipped batches.
 
-    Call on every rank in `peers`. `total` is the number of samples, for the progress bar.
-    `statistics` replace the model's own, and `on_batch` is given each batch with its embeddings.
+    `total` is the number of samples, for the progress bar. `statistics` replace the model's own,
+    and `on_batch` is given each batch with its embeddings. Call on every rank in `peers`.
     """
     runner, accumulator, skipped = embedder.runner, Accumulator(embedder, embedder.routed), 0
     bar = tqdm(
@@ -114,7 +114,7 @@ def in_lockstep(
 
     def rounds() -> Generator[Batch, None, None]:
         nonlocal others_wait
-        # The source must restore its random states before the model's are restored.
+        # The set must restore its random states before the model's are restored.
         with closing(batches):
             while True:
                 others_wait = False

@@ -26,7 +26,7 @@ class Keys:
     set_suffixes: Mapping[str, str]
     first_set_name: str
     truncated: Mapping[str, str]
-    """For each layer with a Matryoshka width, the name of its leading columns."""
+    """For each layer with a Matryoshka width, the name that its leading columns are logged as."""
     unverified: Sequence[str]
 
     def of(self, name: str, set_key: str = FIRST) -> str:
@@ -103,7 +103,7 @@ class Keys:
 
     @property
     def _judged_names(self) -> list[str]:
-        """The pair of towers is judged only if both towers are."""
+        """The names that alerts apply to. The pair of towers is one only if both towers are."""
         has_both = set(self.settings.pair or ()).isdisjoint(self.unverified)
         return self.settings.logged_names if has_both else list(self.settings.layers)
 
@@ -113,28 +113,28 @@ class SetPlan:
     """How one evaluation set is embedded and logged."""
 
     key_suffix: str
-    """What its logged keys add to a layer's name."""
+    """The suffix that the set's logged keys add to a layer's name."""
     is_measured: bool = False
-    """Whether the routes have been tried on it."""
+    """Whether the routes have been tried on the set."""
     second_view: SecondView = "given"
     spare: Batch | None = None
     contents: str = ""
-    """In words, its views, labels and groups."""
+    """A description of the set's views, labels and groups."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class Plan:
-    """`make_plan` makes one from the previous one. The first has only settings, and no routes."""
+    """What a check measures and how. The first plan has only settings; `make_plan` adds routes."""
 
     settings: Settings
     suffix: str = ""
-    """What is added to the layers' names if another monitor of the run has taken them."""
+    """The suffix for the layers' names, if another monitor of the run already uses them."""
     matryoshka_width: int | None = None
     sets: Mapping[str, SetPlan] = field(default_factory=lambda: {FIRST: SetPlan("")})
     first_set_name: str = ""
     """The name that the user gave the first set, if any."""
     layers: Mapping[str, Layer] = field(default_factory=dict)
-    """The likeliest place for each name, whether or not a route reaches it."""
+    """The likeliest layer for each name, whether or not it has a route."""
     routed: Mapping[str, RoutedLayer] = field(default_factory=dict)
     autocast: torch.dtype | None = None
     sample: Batch | None = None
@@ -143,9 +143,9 @@ class Plan:
     traced: TracedStep = field(default_factory=TracedStep)
     """What the traced training step has shown."""
     batch_size: int = 0
-    """The samples in a training batch, if one has been traced."""
+    """The number of samples in a training batch, if one has been traced."""
     rows_per_batch: int = 0
-    """The same, counting each view."""
+    """The number of samples in a training batch, counting each view separately."""
     mismatches: Mapping[str, str] = field(default_factory=dict)
     """For each layer, how the held-out inputs differ from those that its route was verified on."""
     agreement: Mapping[str, bool | None] = field(default_factory=dict)
@@ -169,7 +169,7 @@ class Plan:
 
     @property
     def unverified(self) -> list[str]:
-        """The layers whose own pass is not judged. With `forward=`, every layer is judged."""
+        """The layers whose own pass raises no alerts. With `forward=`, there are none."""
         names = [] if self.settings.forward else self.settings.layers
         return [name for name in names if self.verified(name) is False]
 
@@ -204,11 +204,11 @@ class Plan:
             own = False
         if agrees:
             return own
-        # A loop that departs from a wrong route may well be right.
+        # A loop that disagrees with a wrong route may well be right.
         return False if own and agrees is False else None
 
     def failed(self, error: Exception) -> "Plan":
-        """Return a plan with no routes, whose every check is lost to this error."""
+        """Return a plan with no routes, on which every check fails with this error."""
         return replace(self, routed={}, error=error)
 
     def embedder(self, runner: Runner, set_key: str = FIRST) -> Embedder:

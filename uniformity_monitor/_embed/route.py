@@ -1,4 +1,4 @@
-"""A route is the way from a view (one batch of inputs) to the outputs of some layers."""
+"""A route computes the outputs of some layers from a view, which is one batch of inputs."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
@@ -20,7 +20,7 @@ class RouteContext:
     users_route: "FunctionRoute | None"
     """The user's `forward=`, which a traced route may have as one of its steps."""
     may_stop: bool
-    """Whether a module may be left as soon as it has produced what is wanted of it."""
+    """Whether a module's call may end early once it has produced the wanted tensors."""
 
 
 class Route(ABC):
@@ -28,7 +28,7 @@ class Route(ABC):
 
     is_traced = False
     is_doubtful: bool
-    """Whether it chose an input or a pooling, or skipped a module, where training may not."""
+    """Whether the route guessed an input or a pooling, or skipped a module that training uses."""
 
     @abstractmethod
     def run(self, context: RouteContext, layers: Sequence[Layer], view: Any) -> dict[str, Any]:
@@ -36,11 +36,11 @@ class Route(ABC):
 
     @abstractmethod
     def describe(self, name: str, users_route: "FunctionRoute | None") -> str:
-        """Return the way to the layer `name` as a line of Python, with the view as `x`."""
+        """Return the route to the layer `name` as a line of Python, with the view as `x`."""
 
     @property
     def called_paths(self) -> tuple[str, ...]:
-        """The paths of the modules that it calls, where those are known in advance."""
+        """The paths of the modules that the route calls, if they are known in advance."""
         return ()
 
 

@@ -13,16 +13,16 @@ from uniformity_monitor._torch.hooks import CALL
 
 Form = tuple[torch.dtype, int]
 USERS_FORWARD = "forward="
-"""As the method of a step, the function that the user gave."""
+"""The `method` of a step that calls the user's `forward=`."""
 
 
 @dataclass(frozen=True)
 class Slot:
-    """Stands for a tensor in a step's arguments."""
+    """A placeholder for a tensor in a step's arguments."""
 
     number: int
     plus: float | None = None
-    """If it stands for the tensor's one value as a plain number, what is added to that."""
+    """If the slot stands for `tensor.item()`, the number that is added to that value."""
 
 
 @dataclass(frozen=True)
@@ -31,7 +31,7 @@ class Arithmetic:
     function: Callable[..., Any]
     arguments: Any
     results: Mapping[int, str]
-    """Each slot that it fills, and the Python that reads it from the result."""
+    """For each slot that the step fills, the accessor that reads it from the result."""
 
 
 @dataclass(frozen=True)
@@ -53,13 +53,13 @@ Step = Arithmetic | ModuleCall
 
 @dataclass(frozen=True)
 class Entry:
-    """Where an input lies in a view, and the form that training gave it in."""
+    """The position of an input in a view, and the dtype and shape that training gave it."""
 
     key: str
     dtype: torch.dtype | None = None
     shape: tuple[int, ...] | None = None
     host_form: Form | None = None
-    """Its type and axes in the view, if training left it on the host, like an RNN's lengths."""
+    """The input's dtype and `ndim` in the view, if training left it on the CPU, as RNN lengths."""
 
     def read(self, view: Any) -> Any:
         part = part_at(view, self.key)

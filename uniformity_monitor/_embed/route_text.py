@@ -1,4 +1,4 @@
-"""A route as a line of Python, for people to read."""
+"""Describe a route as a line of Python, for people to read."""
 
 from collections.abc import Sequence
 from typing import Any

@@ -34,7 +34,7 @@ _T = TypeVar("_T")
 class BatchLimit:
     def __init__(self) -> None:
         self.rows: int | None = None
-        """Larger batches are formed smaller, or else run in parts. None means no limit."""
+        """Larger batches are made smaller, or else run in parts. None means no limit."""
         self._trained_rows = self._failed_rows = 0
 
     def reset(self, evaluated_rows: float, trained_rows: int | None = None) -> None:
@@ -56,7 +56,7 @@ class BatchLimit:
     def attempts(self, peers: Peers) -> Iterator[AbstractContextManager[None]]:
         """Yield a context for each attempt at some work, until one does not run out of memory.
 
-        Call on every rank in `peers`. The work must fail on all of them if it fails on one.
+        The work must fail on all ranks if it fails on one. Call on every rank in `peers`.
         """
         before, is_done = self.rows, False
 

@@ -1,4 +1,4 @@
-"""Sizes that a step wrote as plain numbers, such as `view(B, -1)`, for a batch of other sizes."""
+"""Adapt sizes that a step wrote as plain numbers, as in `view(B, -1)`, to another batch."""
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
@@ -7,7 +7,7 @@ from operator import mul
 from typing import Any
 
 Shapes = tuple[tuple[int, ...], tuple[int, ...]]
-"""A tensor's shape when it was recorded, and now."""
+"""A tensor's traced shape and its current shape."""
 
 _MAKERS = frozenset(
     {"arange", "zeros", "ones", "empty", "full", "eye", "rand", "randn", "randperm"}
@@ -17,7 +17,7 @@ _SHAPERS = _RESHAPERS | {"expand", "broadcast_to", "repeat"}
 
 
 def changes_in(shapes: Sequence[Shapes]) -> dict[int, int]:
-    """Each recorded size that is another now."""
+    """Map each traced size that has changed to its current value."""
     pairs = (pair for then, now in shapes for pair in zip(then, now, strict=False))
     return {then: now for then, now in reversed(list(pairs)) if then != now}
 
@@ -25,7 +25,7 @@ def changes_in(shapes: Sequence[Shapes]) -> dict[int, int]:
 def resized(
     name: str, args: Sequence[Any], operands: Sequence[Shapes], changed: Mapping[int, int]
 ) -> list[Any]:
-    """The positional arguments of the function `name`. `changed` is of all tensors so far."""
+    """Adapt the positional arguments of the function `name`, given all `changed` sizes so far."""
     changed = {**changed, **changes_in(operands)}
     if not changed:
         return list(args)
@@ -51,7 +51,7 @@ def resized(
 
 
 def _whole_numbers(args: Sequence[Any]) -> list[Any]:
-    """The sizes, however they were passed, or nothing if one is no plain number."""
+    """Return the sizes, however they were passed, or [] if one is not a plain integer."""
     sizes = list(args[0] if args and isinstance(args[0], list | tuple) else args)
     return sizes if all(type(size) is int for size in sizes) else []
 
@@ -59,9 +59,9 @@ def _whole_numbers(args: Sequence[Any]) -> list[Any]:
 def _reshaped(
     sizes: list[int], then: tuple[int, ...], now: tuple[int, ...], changed: Mapping[int, int]
 ) -> list[int]:
-    """The new sizes of a reshape, or nothing if its axes cannot be matched with the operand's.
+    """Return a reshape's new sizes, or [] if its axes cannot be matched with the operand's.
 
-    Matching by place keeps a width as it is, even where it equals the size of the batch.
+    Matching by position keeps a width as it is, even where it equals the batch size.
     """
     has_a_lone_row = any(old == 1 != new for old, new in zip(then, now, strict=False))
     if len(then) != len(now) or has_a_lone_row or 0 in then:
@@ -79,7 +79,7 @@ def _reshaped(
 
 
 def _axis_groups(before: Sequence[int], after: Sequence[int]) -> Iterator[tuple[slice, slice]]:
-    """The shortest runs of axes that hold the same elements before and after a reshape."""
+    """Yield the shortest runs of axes that hold the same elements before and after a reshape."""
     ends, own_ends = (
         {product: end for end, product in enumerate(accumulate(shape, mul), 1)}
         for shape in (before, after)
@@ -93,7 +93,7 @@ def _axis_groups(before: Sequence[int], after: Sequence[int]) -> Iterator[tuple[
 def _resized_group(
     sizes: list[int], then: tuple[int, ...], now: tuple[int, ...], changed: Mapping[int, int]
 ) -> list[int]:
-    """The first likely sizes that hold all the elements, or nothing if none do."""
+    """Return the likeliest sizes that hold all the elements, or [] if none do."""
 
     def scaled(place: int) -> list[int]:
         size = sizes[place] * math.prod(now) // math.prod(then)
@@ -113,7 +113,7 @@ def _resized_group(
 def _sizes(
     args: Sequence[Any], operand: Shapes | tuple[()], changed: Mapping[int, int]
 ) -> list[Any]:
-    """Each changed size is replaced once, since a second like it is more likely a width."""
+    """Replace each changed size once, since a second occurrence is more likely a width."""
     if args and isinstance(args[0], list | tuple):
         return [tuple(_sizes(args[0], operand, changed)), *args[1:]]
     sizes, left = list(args), dict(changed)
@@ -130,7 +130,7 @@ def _sizes(
 
 
 def _with_a_free_size(sizes: list[Any], total: int, changed: Mapping[int, int]) -> Any:
-    """A product such as B·T is whatever is left over."""
+    """Replace a product such as B·T by -1, if the sizes do not hold `total` elements."""
     flat = list(sizes[0]) if isinstance(sizes[0], tuple) else sizes
     if not all(type(size) is int for size in flat):
         return flat[0]
@@ -143,7 +143,7 @@ def _with_a_free_size(sizes: list[Any], total: int, changed: Mapping[int, int]) 
 
 
 def _index(index: Any, then: tuple[int, ...], now: tuple[int, ...]) -> Any:
-    """`range(B)` and `[:B]` on the axis of the samples."""
+    """Adapt `range(B)` and `[:B]` on the sample axis to the current batch size."""
     first, *rest = index if isinstance(index, tuple) and index else (index,)
     if not then or then[0] == now[0]:
         return index

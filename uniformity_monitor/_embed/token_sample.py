@@ -1,4 +1,4 @@
-"""A few tokens, patches or nodes of each sample, taken before they are pooled."""
+"""Take a few tokens, patches or nodes of each sample, before they are pooled."""
 
 from contextlib import suppress
 from functools import lru_cache
@@ -15,15 +15,15 @@ from uniformity_monitor._measure.parts.tokens import PLACES
 from uniformity_monitor._settings import Pool
 
 _TEXT_STRIDE = 3
-"""Texts differ in length, so their places are fixed: the 2nd real token, the 5th, and so on."""
+"""Texts differ in length, so the positions are fixed: the 2nd real token, the 5th, and so on."""
 
 
 def sample_tokens(
     output: Any, layer: Layer, pool: Pool | None, view: Any, keep: Any
 ) -> Tensor | None:
-    """N×T×d for the samples in `keep`, with zeros where one has no more; or None for flat rows."""
+    """Return N×T×d zero-padded tokens of the samples in `keep`, or None if the output is flat."""
     tensor = None
-    # A function of the user's may pool an output of which no entry could be chosen.
+    # The user's `pool=` function may take an output from which no entry could be chosen.
     with suppress(SetupError):
         tensor = outputs.pick(output, layer, None if callable(pool) else pool)[0]
     if not outputs.is_float(tensor) or texts_per_sample(view):
@@ -53,7 +53,7 @@ def _taken(tensor: Tensor, layer: Layer, view: Any, is_by_row: bool) -> Tensor |
 
 
 def _spread_over(tokens: Tensor) -> Tensor:
-    """An odd stride, so that on a grid they lie in no one column. The first is often special."""
+    """Take central tokens, as the first is often special. An odd stride varies a grid's column."""
     length = tokens.shape[1]
     stride = max((length - 1) // PLACES - 1, 0) | 1
     start = max((length - stride * (PLACES - 1)) // 2, 0)
@@ -61,22 +61,22 @@ def _spread_over(tokens: Tensor) -> Tensor:
 
 
 def _of_texts(tokens: Tensor, real: Tensor) -> Tensor:
-    """The padding may be on either side."""
+    """Take tokens at fixed positions among the real ones. The padding may be on either side."""
     samples, ranks = _wanted(len(tokens), tokens.device)
-    # A text that is too short gets the place after its end, which holds zeros.
+    # A text that is too short gets the position after its end, which holds zeros.
     places = torch.searchsorted(real.cumsum(1), ranks)
     return torch.nn.functional.pad(tokens, (0, 0, 0, 1))[samples, places]
 
 
 @lru_cache(4)
 def _wanted(samples: int, device: torch.device) -> tuple[Tensor, Tensor]:
-    """The samples' numbers, and the ranks of their tokens. Kept, to save each batch's launches."""
+    """Return the sample indices and token ranks, which are cached to save kernel launches."""
     ranks = 2 + _TEXT_STRIDE * torch.arange(PLACES, device=device)
     return torch.arange(samples, device=device).unsqueeze(1), ranks.repeat(samples, 1)
 
 
 def _of_graphs(nodes: Tensor, owners: Tensor, graphs: int) -> Tensor:
-    """Evenly spaced in each graph, whose nodes lie together."""
+    """Take evenly spaced nodes of each graph. A graph's nodes must be contiguous."""
     bounds = torch.searchsorted(owners.contiguous(), torch.arange(graphs + 1, device=owners.device))
     starts, sizes = bounds[:-1, None], bounds.diff()[:, None]
     steps = torch.arange(PLACES, device=owners.device)

@@ -1,4 +1,4 @@
-"""What the first training step showed. It outlasts the trace, and serves a later test too."""
+"""What the first training step showed. It is kept after the trace, and serves a later test too."""
 
 import pickle
 from collections.abc import Iterable, Mapping
@@ -14,11 +14,11 @@ from uniformity_monitor._embed.traced_route import TracedRoute
 
 @dataclass(frozen=True)
 class Expected:
-    """What training gave the route in one entry of the view."""
+    """The statistics of the input that training gave the route in one entry of the view."""
 
     entry: Entry
     place: str
-    """In words, where it enters the model."""
+    """A description of where the input enters the model."""
     moments: Tensor
 
 
@@ -26,19 +26,19 @@ class Expected:
 class TracedLayer:
     layer: Layer
     route: TracedRoute | None = None
-    """Without one, the user's `forward=` or names give the route."""
+    """The traced route. Without one, the route comes from `forward=` or from module names."""
     verified: bool | None = None
     doubt: str = ""
-    """Why it is not verified."""
+    """Why the layer is not verified."""
     is_random: bool = False
     """Whether the route draws random numbers in eval mode too."""
     expected: tuple[Expected, ...] = ()
     trains: bool = True
-    """Whether gradients flow through it, as they do not through a teacher."""
+    """Whether gradients flow through the layer. They do not flow through a teacher."""
     can_be_hooked: bool = True
 
     def __getstate__(self) -> dict[str, object]:
-        """A copy does without a route that holds what cannot be pickled, such as a lambda."""
+        """Leave out the route if it cannot be pickled, as when it holds a lambda."""
         try:
             pickle.dumps(self.route)
         except (pickle.PicklingError, TypeError, AttributeError, RuntimeError):
@@ -49,16 +49,16 @@ class TracedLayer:
 @dataclass(frozen=True)
 class TracedStep:
     located: Mapping[str, TracedLayer] = field(default_factory=dict)
-    """For each layer that the step ran."""
+    """Each layer that the step ran, by name."""
     layout: list[ViewPath] | None = None
-    """Where a batch keeps what the routes take, if that is not in its usual views."""
+    """Where a batch keeps the routes' inputs, if they are not in its usual views."""
     has_twins: bool = False
-    """Whether training ran each sample twice as it was, so that only dropout makes its views."""
+    """Whether training ran each sample twice unchanged, so that only dropout makes its views."""
     unwatched_towers: tuple[str, str] | None = None
     """Names for `pair=`, if the loss compares two towers and only one was chosen."""
 
     def stays_on_host(self, tensor: Tensor) -> bool:
-        """Whether training gave the model such a tensor without moving it to the device."""
+        """Return whether training gave the model such a tensor without moving it to the device."""
         routes = (each.route for each in self.located.values() if each.route)
         forms = {entry.host_form for route in routes for entry in route.inputs.values()}
         return (tensor.dtype, tensor.ndim) in forms

@@ -32,20 +32,20 @@ from uniformity_monitor._torch.hooks import CALL
 
 @dataclass(frozen=True, eq=False)
 class TracedRoute(Route):
-    """Modules to call, and the arithmetic between them."""
+    """A sequence of module calls and the torch operations between them."""
 
     is_traced = True
 
     steps: tuple[Step, ...]
     targets: Mapping[str, int]
-    """Each layer's slot."""
+    """The slot of each layer's output."""
     inputs: Mapping[int, Entry] = field(default_factory=dict)
     weights: Mapping[int, str] = field(default_factory=dict)
     constants: Mapping[int, Any] = field(default_factory=dict)
     shapes: Mapping[int, tuple[int, ...]] = field(default_factory=dict)
-    """Those that the slots had in training."""
+    """The shape that each slot had in training."""
     graphs: int = 0
-    """How many training's batch had, if it was of graphs. No tensor's shape need show that."""
+    """The number of graphs in training's batch, which need not appear in any tensor's shape."""
     is_doubtful: bool = False
     """Whether an input might be another entry of the view."""
 
@@ -100,7 +100,7 @@ class TracedRoute(Route):
             try:
                 part = entry.read(view)
             except KeyError:
-                # An optional argument. If it is not, its step says so.
+                # The argument may be optional. If it is required, its step raises.
                 continue
             if entry.host_form:
                 part = moved(part, HOST)
@@ -110,11 +110,11 @@ class TracedRoute(Route):
         for number, name in self.weights.items():
             yield number, reduce(getattr, name.split("."), model)
         for number, constant in self.constants.items():
-            # The arithmetic may write to it.
+            # An operation may write to the constant.
             yield number, map_tensors(lambda t: t.clone() if type(t) is Tensor else t, constant)
 
     def _changed_sizes(self, filled: Mapping[int, Any], numbers: Any) -> dict[int, int]:
-        """Return the traced sizes that differ now, which only arithmetic needs to know."""
+        """Return the traced sizes that differ now, which only torch operations need."""
         return sizes.changes_in(self._shapes(filled, numbers)) if self._has_arithmetic else {}
 
     def _shapes(self, filled: Mapping[int, Any], numbers: Any) -> list[sizes.Shapes]:

@@ -1,4 +1,4 @@
-"""Give back the arguments that torch leaves out when it hands a call to a function mode."""
+"""Restore the arguments that torch leaves out when it passes a call to a function mode."""
 
 from types import FrameType
 from typing import Any
@@ -9,9 +9,9 @@ from torch.overrides import handle_torch_function
 def with_dropped_arguments(
     function: Any, args: tuple[Any, ...], kwargs: dict[str, Any], caller: FrameType | None
 ) -> dict[str, Any]:
-    """`F.l1_loss`, for one, does not pass on its `weight`. Its own frame still holds that.
+    """Return `kwargs` with the arguments that only the function's own frame still holds.
 
-    `caller` is the frame that called the mode.
+    For example, `F.l1_loss` does not pass on its `weight`. `caller` is the mode's calling frame.
     """
     code = getattr(function, "__code__", None)
     frame = caller.f_back if caller and caller.f_code is handle_torch_function.__code__ else None

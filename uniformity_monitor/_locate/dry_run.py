@@ -32,9 +32,9 @@ _PROBED_ROWS = 16
 
 
 def dry_run(embedder: Embedder, batch: Batch, *, twins: bool) -> tuple[Embedder, str]:
-    """Check the settings against what the routes give. With `twins`, the two views are equal.
+    """Check the settings against what the routes give. Set `twins` if the two views are equal.
 
-    Returns the embedder with its second view and similarities, and a description of the batch.
+    Return the embedder with its second view and similarities, and a description of the batch.
     """
     embedder, rows, has_a_pair = choose_views(embedder, batch, twins=twins)
     settings, modules = embedder.runner.settings, embedder.runner.modules
@@ -121,7 +121,7 @@ def _require_a_change(augment: Callable[[Any], Any], view: Any) -> None:
         with blamed_on("augment"):
             return augment(map_tensors(torch.clone, view))
 
-    # Many draws, since it may leave a whole batch as it is most of the time.
+    # Try many times, since the function may usually leave a whole batch unchanged.
     if all(are_equal(augmented(), view) for _ in range(_DRAWS)):
         raise SetupError(
             "augment= changes nothing, so alignment would be 0 whatever the model does. Give a "
@@ -131,7 +131,7 @@ def _require_a_change(augment: Callable[[Any], Any], view: Any) -> None:
 
 
 def _require_scores(similarity: Scorer, z: torch.Tensor) -> None:
-    # Sets of two sizes, so that a function of matching rows cannot pass for one of all pairs.
+    # Use two sizes, so that a row-by-row function cannot pass for one that scores all pairs.
     rows = z[:1].expand(3, -1)
     try:
         next(score_strips([rows[:2]], [rows], similarity))

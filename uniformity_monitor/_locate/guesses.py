@@ -1,4 +1,4 @@
-"""Where no training step has been seen: ways to run a layer, as names suggest them."""
+"""Guess routes to a layer from the names of the modules, when no training step has been traced."""
 
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
@@ -24,7 +24,7 @@ from uniformity_monitor._torch.hooks import Hooks
 def candidate_routes(
     modules: Modules, path: str, view: Any, pool: Pool | None
 ) -> Iterator[FunctionRoute]:
-    """Every route worth trying to the module at `path`."""
+    """Yield every route that is worth trying to the module at `path`."""
     starts = [FunctionRoute("x", lambda x: x)]
     if isinstance(view, Tensor) and view.ndim > 2:
         starts.append(FunctionRoute("x.flatten(1)", lambda x: x.flatten(1)))
@@ -47,7 +47,7 @@ def routes_from(
 
 
 def _runnable(modules: Modules, owner: str, target: str) -> str:
-    """The outermost module from `owner` down to `target` that is more than a holder of others."""
+    """Return the outermost module from `owner` down to `target` that is not only a container."""
     parts = target.split(".")
     for depth in range(owner.count(".") + 1, len(parts)):
         path = ".".join(parts[:depth])
@@ -57,7 +57,7 @@ def _runnable(modules: Modules, owner: str, target: str) -> str:
 
 
 def _takes_input(modules: Modules, owner: str, target: str) -> bool:
-    """Whether the module may be given the raw view. A head might accept it by coincidence."""
+    """Return whether the module may be given the raw view. A head might accept it by chance."""
     if not owner or (roles.own_words(owner) & roles.BACKBONE and not roles.head_name_score(owner)):
         return True
     if owner != target and roles.head_name_score(target) and not roles.head_name_score(owner):
@@ -73,7 +73,7 @@ def _takes_input(modules: Modules, owner: str, target: str) -> bool:
 def _feeds(
     modules: Modules, head: str, start: FunctionRoute, pool: Pool | None
 ) -> Iterator[FunctionRoute]:
-    """Routes that end in what `head` is given in training."""
+    """Yield routes that may compute what `head` is given in training."""
     projectors = projector_candidates(modules)
     if roles.own_words(head) & roles.AFTER_PROJECTOR:
         for projector in projectors:
@@ -108,7 +108,7 @@ def _feeds(
 
 
 def _backbones(modules: Modules, head: str) -> list[str]:
-    """The siblings that could feed `head`: on its side of a student and teacher pair."""
+    """Return the siblings that could feed `head`, on its side of a student and teacher pair."""
     siblings = roles.children(modules, roles.parent(head))
     others = roles.AFTER_PROJECTOR | roles.SUPERVISED | roles.BRIDGE
     possible = [
@@ -168,7 +168,7 @@ def _apply(module: nn.Module, value: Any) -> Any:
 
 
 def _features_of(modules: Modules, paths: list[str], route: FunctionRoute, view: Any) -> Any:
-    """What `route` returns, provided that it ran the first of `paths` and none of the others."""
+    """Run `route`, and raise unless it ran the first of `paths` and none of the others."""
     ran: set[str] = set()
     with Hooks(call_hooks(modules, paths, ran)):
         output = route.function(view)

@@ -19,17 +19,17 @@ _SYNONYMS = dict.fromkeys(("visual", "vision", "img", "pixel"), "image") | {"txt
 
 
 class TowerName(str):
-    """A name from `pair=` with no `layers=`. It is a module's path, or a word for one."""
+    """A name from `pair=` with no `layers=`: a module's path, or a word that describes one."""
 
 
 def tower_words(name: str) -> frozenset[str]:
-    """The words that tell one tower from the other."""
+    """Return the words of a name that can tell one tower from the other."""
     own = (_SYNONYMS.get(word, word.removesuffix("s")) for word in roles.words(name))
     return frozenset(own) - roles.KNOWN - roles.TOWER - {"id", "feature", "embedding", "emb"}
 
 
 def _tower_path(name: str, modules: Modules) -> str:
-    """The projector that is named for the tower, or else its one outermost module."""
+    """Return the projector that is named after the tower, or else its one outermost module."""
     wanted = tower_words(name)
     own = [p for p in modules if wanted & tower_words(p) and roles.has_parameters(modules[p])]
     # An attention block has a `query` too.
@@ -46,7 +46,7 @@ def _tower_path(name: str, modules: Modules) -> str:
 
 
 def is_a_word(given: str | None, modules: Modules) -> bool:
-    """Whether it only describes a tower, and is no module's path."""
+    """Return whether the name only describes a tower, and is not a module's path."""
     return isinstance(given, TowerName) and given not in modules and "[" not in given
 
 
@@ -75,7 +75,7 @@ def refuse_rival_projectors(paths: list[str]) -> None:
 
 
 def likely_layers(name: str, modules: Modules) -> list[Layer]:
-    """By names alone: the online projector, or failing that whatever could be the encoder."""
+    """Guess from names: return the online projector, or else every possible encoder."""
     found = projector_candidates(modules)
     refuse_rival_projectors(found)
     if found:
@@ -87,13 +87,13 @@ def likely_layers(name: str, modules: Modules) -> list[Layer]:
 
 
 def projector_candidates(modules: Modules) -> list[str]:
-    """The modules that look most like the online projector."""
+    """Return the modules that look most like the online projector."""
     scores = {
         path: head_score(path)
         for path in filter(is_a_head, modules)
         if roles.is_trained(modules, path) and not isinstance(modules[path], nn.Identity)
     }
-    # A projector's own parts, such as `head.proj`, are not rivals to it, unless it only holds them.
+    # A projector's submodules, such as `head.proj`, are candidates only if it is a mere container.
     holders = {roles.parent(p) for p in scores if not roles.has_forward(modules[roles.parent(p)])}
     scores = {path: score for path, score in scores.items() if path not in holders}
     outer = {p: score for p, score in scores.items() if roles.parent(p) not in scores}
@@ -102,7 +102,7 @@ def projector_candidates(modules: Modules) -> list[str]:
 
 
 def is_a_head(path: str) -> bool:
-    """Whether it has a name like a projector's, and lies outside the backbone's blocks."""
+    """Return whether the module is named like a projector and is outside a backbone's blocks."""
     likeness = roles.head_name_score(path)
     in_a_backbone = roles.words(roles.parent(path)) & roles.INSIDE_A_BACKBONE
     in_a_block = likeness == 1 and re.search(r"\.\d+\.", path)
@@ -110,7 +110,7 @@ def is_a_head(path: str) -> bool:
 
 
 def encoder_candidates(modules: Modules) -> list[str]:
-    """The modules that are named as an encoder, and are not part of one. The likeliest first."""
+    """Return the outermost modules that are named like an encoder, the likeliest first."""
     named = [p for p in modules if roles.own_words(p) & roles.ENCODER and p.count(".") < 3]
     named = [path for path in named if not roles.words(path) & roles.PROMPT]
     outer = [p for p in named if not roles.words(roles.parent(p)) & roles.ENCODER]
@@ -129,7 +129,7 @@ def head_score(path: str) -> tuple[bool, int, bool, int, int]:
 
 
 def online_part(modules: Modules, path: str) -> str:
-    """The student, if the module is nothing but a student and its teacher."""
+    """Return the student's path if the module is only a student and a teacher, or else `path`."""
     parts = [p for p in roles.children(modules, path) if roles.has_parameters(modules[p])]
     online = [part for part in parts if roles.own_words(part) & roles.ONLINE]
     teachers = [part for part in parts if roles.own_words(part) & roles.TEACHER]
@@ -137,7 +137,7 @@ def online_part(modules: Modules, path: str) -> str:
 
 
 def bottleneck_or_whole(name: str, head: str, modules: Modules) -> Layer:
-    """The head, or its bottleneck if it ends in DINO's layer of prototype logits."""
+    """Return the head, or its bottleneck if it ends in DINO's layer of prototype logits."""
     linears = [
         (path, module)
         for path, module in modules.items()

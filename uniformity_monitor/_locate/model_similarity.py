@@ -1,4 +1,4 @@
-"""The similarity that a model says it is searched by, as those of sentence-transformers do."""
+"""Read the similarity function that a model declares, as those of sentence-transformers do."""
 
 import copy
 from collections.abc import Mapping
@@ -12,10 +12,10 @@ _STATED = "similarity_fn_name"
 
 
 def stated_similarity(modules: Mapping[str, nn.Module], path: str) -> Similarity:
-    """That of the layer at `path` or of the nearest module that holds it, and otherwise cosine."""
+    """Return the similarity that the layer or its nearest ancestor declares, or else cosine."""
     owners = map(modules.get, [*reversed(roles.ancestor_paths(path)), ""])
     owner = next((each for each in owners if each is not None and _STATED in dir(each)), None)
-    # A shallow copy, since reading the name sets it where it was left to the default.
+    # Use a shallow copy, since reading the name sets it if it was left at the default.
     twin = copy.copy(owner)
     name, score = getattr(twin, _STATED, None), getattr(twin, "similarity", None)
     name = getattr(name, "value", name)

@@ -1,4 +1,4 @@
-"""The other passes that a step makes through a layer: a second view, or the first again."""
+"""Find a step's other passes through a layer, with a second view or with the first again."""
 
 import math
 from collections import Counter
@@ -15,7 +15,7 @@ _REPEATS = frozenset({"repeat", "repeat_interleave", "tile", "stack"}) | operati
 
 
 def other_calls(target: Target, trace: Trace) -> list[Call]:
-    """Those of the target's method that are not inside its own call, or around it."""
+    """Return the calls of the target's method that are neither inside nor around its own call."""
     own = target.call
     calls = (call for call in trace.calls if call.site == own.site and call.outputs)
     return [call for call in calls if not (call.spans(own.start) or own.spans(call.start))]
@@ -26,14 +26,14 @@ def inputs_behind(call: Call) -> list[Value]:
 
 
 def second_pass(target: Target, trace: Trace) -> list[Value]:
-    """The step's inputs to the first other call that has other ones."""
+    """Return the step's inputs to the first other call whose inputs differ from the target's."""
     own = inputs_behind(target.call)
     others = (inputs_behind(call) for call in other_calls(target, trace))
     return next((inputs for inputs in others if inputs != own), [])
 
 
 def rows_at_once(trace: Trace, views: Sequence[Any]) -> int:
-    """The most samples that the step ran together. A loss that caches gradients runs few."""
+    """Return the most samples that the step ran together. A loss that caches gradients runs few."""
     entering = [
         node
         for node in trace.nodes
@@ -52,7 +52,7 @@ def rows_at_once(trace: Trace, views: Sequence[Any]) -> int:
 
 
 def runs_twice(target: Target, trace: Trace) -> bool:
-    """Whether training gives the layer each sample twice, with nothing drawn for either."""
+    """Return whether training gives the layer each sample twice, without any augmentation."""
     own = _preparation(target.call)
     if trace.first_python_draw < math.inf or any(value.is_random for value in own):
         return False
@@ -63,7 +63,7 @@ def runs_twice(target: Target, trace: Trace) -> bool:
 
 
 def _preparation(call: Call) -> list[Value]:
-    """All that is made of the samples on the way to the call, before any weights."""
+    """Return the values that are computed from the samples for the call, before any weights."""
     values = ancestors(call.outputs.values())
     return [value for value in values if value.from_samples and not value.is_encoded]
 

@@ -1,4 +1,4 @@
-"""Whether a route gives what training's own call does, with each sample in its own row."""
+"""Verify that a route gives what training's own call does, with each sample in its own row."""
 
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
@@ -26,7 +26,7 @@ from uniformity_monitor._torch.containers import is_graph, leaves, part_at
 class RouteProof:
     trials: Trials
     references: Mapping[str, Sequence[Any]]
-    """For each layer, what training's own calls give. One of them must be matched."""
+    """For each layer, the outputs of training's own calls. The route must match one of them."""
 
     def matching(
         self,
@@ -35,7 +35,7 @@ class RouteProof:
         views: Sequence[Any],
         first: LayerOutputs | None = None,
     ) -> set[str]:
-        """The layers that match on one of the step's views. `first` is the first's outputs."""
+        """Return the layers that match on one of the views. `first` is the first view's outputs."""
         matched: set[str] = set()
         for index, view in enumerate(views):
             outputs = first if first and not index else self.trials.run(route, layers, view)
@@ -49,7 +49,7 @@ class RouteProof:
     def arrangements(
         self, route: TracedRoute, layers: Sequence[Layer], view: Any, outputs: LayerOutputs
     ) -> dict[str, Arrangement | None]:
-        """Where each layer keeps its samples, for those whose rows follow the samples' order."""
+        """Return the arrangement of each layer whose rows follow the order of the samples."""
         can_be_reordered = self.trials.agree(_can_be_reordered(route, view))
         if not can_be_reordered:
             return dict.fromkeys(outputs)
@@ -60,7 +60,7 @@ class RouteProof:
         if isinstance(resized, Exception) and not any(
             isinstance(s, Arithmetic) for s in route.steps
         ):
-            # It is the model that needs so many rows, and not a size that the step wrote down.
+            # The route has no hard-coded sizes, so the model itself needs this batch size.
             resized, others = outputs, list(range(rows))
         if isinstance(rolled, Exception) or isinstance(resized, Exception):
             return {}
@@ -94,7 +94,7 @@ class RouteProof:
         return None
 
     def _repeats(self, arrangement: Arrangement, tensor: Tensor, samples: int) -> bool:
-        """Whether all of a sample's rows are equal. Some may be by chance, as empty slots are."""
+        """Return whether all of a sample's rows are equal. Some may be by chance, if empty."""
         groups = arrangement.grouped(tensor, samples)
         return self._are_close(groups, groups[:, :1].expand_as(groups))
 
@@ -104,7 +104,7 @@ class RouteProof:
         output = outputs[layer.name]
         ours = [_tensor_in(output, layer)]
         with suppress(SetupError, RowCountError):
-            # A plain route pools by default what training may have pooled alike.
+            # The default pooling of a FunctionRoute may be the same as training's.
             ours.append(self.trials.runner.pooled(layer, outputs, view).tensor)
         return any(
             share_rows(own, _as_wide(theirs, own, layer), is_coarse=self._is_coarse)
@@ -132,7 +132,7 @@ def _tensor_in(output: Any, layer: Layer) -> Tensor | None:
 
 
 def _tensors_in(reference: Any, layer: Layer) -> list[Tensor]:
-    """The one that the layer picks, or any if the user's function has put it under another key."""
+    """Return the tensor that the layer picks, or all if the user's function uses another key."""
     with suppress(SetupError):
         return _float_leaves(pick(reference, layer)[0])
     return _float_leaves(reference)
@@ -143,13 +143,13 @@ def _float_leaves(data: Any) -> list[Tensor]:
 
 
 def _as_wide(theirs: Tensor, ours: Tensor, layer: Layer) -> Tensor:
-    """A model's own output may be truncated for use."""
+    """Truncate training's tensor to our width, since a model may truncate its own output."""
     is_cut = layer.is_own_output and theirs.ndim == ours.ndim == 2 and not theirs.is_sparse
     return theirs[:, : ours.shape[1]] if is_cut else theirs
 
 
 def _can_be_reordered(route: TracedRoute, view: Any) -> bool:
-    """Whether each input of the route has one row a sample."""
+    """Return whether each input of the route has one row for each sample."""
     rows, parts = count_rows(view), []
     for entry in route.inputs.values():
         with suppress(KeyError):

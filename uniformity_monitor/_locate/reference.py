@@ -1,7 +1,7 @@
-"""Training's own call, made again in eval mode on its own arguments: what a route is held to.
+"""Repeat training's own call in eval mode, as the reference that routes are verified against.
 
-A call that takes another way in eval mode, or draws random numbers there, is opened until the
-way is training's and the draws are gone.
+A call that takes another branch in eval mode, or draws random numbers there, is inlined until it
+runs the same modules as in training and draws nothing.
 """
 
 from collections.abc import Mapping, Sequence
@@ -28,11 +28,11 @@ _MOST_SKIPPED = 0.1
 class Reference:
     run: Run
     random: frozenset[str] = frozenset()
-    """The layers that give other rows each time."""
+    """The layers whose output differs from one run to the next."""
 
 
 def reference_for(trials: Trials, targets: Sequence[Target]) -> Reference | None:
-    """None if the step's work on the way to the targets cannot be made again."""
+    """Return the reference, or None if the step's work up to the targets cannot be repeated."""
     values = ancestors(target.value for target in targets)
     inlined = calls_to_inline(values)
     unmasked = inlined | calls_requiring_a_mask(set(values))
@@ -74,7 +74,7 @@ def _reference_with(
 
 
 def entry_values(trials: Trials, reference: Reference) -> dict[Value, Any]:
-    """What the step's own arithmetic gives the first networks, where that is not its input."""
+    """Return the first networks' inputs, where the step's own preprocessing computes them."""
     trace_slice = reference.run.trace_slice
     given: list[Value] = []
     for node in weighted_nodes(sorted(trace_slice.needed, key=lambda value: value.number)):
@@ -89,7 +89,7 @@ def entry_values(trials: Trials, reference: Reference) -> dict[Value, Any]:
 
 
 def _weighted_modules(trace_slice: TraceSlice) -> dict[str, Node]:
-    """Those inside whole calls whose matrices made the targets in training."""
+    """Return the modules whose weight matrices made the targets, inside calls that stay whole."""
     found = {}
     for node in weighted_nodes(trace_slice.needed):
         call, whole = node.scope, trace_slice.enclosing_call(node.outputs[0])
@@ -102,7 +102,7 @@ def _weighted_modules(trace_slice: TraceSlice) -> dict[str, Node]:
 def _random_layers(
     trials: Trials, first: Mapping[str, Any], second: Mapping[str, Any]
 ) -> frozenset[str]:
-    """A collective."""
+    """Return the layers whose two outputs differ on any rank. Call on every rank."""
 
     def is_steady(name: str) -> bool:
         pairs = zip(leaves(first[name]), leaves(second[name]), strict=False)
@@ -113,7 +113,7 @@ def _random_layers(
 
 
 def _without_draws(trials: Trials, run: Run) -> SliceOptions:
-    """Pass over an augmentation that keeps its input's look. Open any other call that draws."""
+    """Bypass an augmentation whose output looks like its input, and inline other random calls."""
     on_the_way = [
         call for value in run.trace_slice.needed if value.node for call in value.node.calls()
     ]
@@ -133,7 +133,7 @@ def _without_draws(trials: Trials, run: Run) -> SliceOptions:
 
 
 def _stand_in(call: Call, drawing: Mapping[Site, bool], trials: Trials) -> dict[Value, Value]:
-    """The call's input for its output, if it only augments."""
+    """Map the call's output to its input, if the call is only an augmentation."""
     given, made = (next(iter(each.values()), None) for each in (call.inputs, call.outputs))
     if given is None or made is None or not drawing[call.site] or not call.made(made):
         return {}

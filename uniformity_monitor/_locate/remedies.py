@@ -1,6 +1,6 @@
-"""Fixes to suggest for a set-up that failed.
+"""Suggest fixes for a set-up that failed.
 
-After a step, each has passed the proof of a route. Without one, each has run on the batch.
+With a traced step, each suggestion has a verified route. Without one, each has run on the batch.
 """
 
 from collections.abc import Callable, Iterable
@@ -74,7 +74,7 @@ def _without_a_step(error: SetupError, runner: Runner, first: EvalSet) -> str:
 
 
 def _other_layers(modules: Modules, likely: Iterable[str], works: Callable[[str], bool]) -> str:
-    """A sentence that names values of `layers=`."""
+    """Return a sentence that suggests values of `layers=` that work."""
     if working := _working(likely, works):
         return " Did you mean " + " or ".join(f'"{path}"' for path in working) + "?"
     weighty = [p for p in modules if p and roles.has_parameters(modules[p]) and p.count(".") < 2]
@@ -84,7 +84,7 @@ def _other_layers(modules: Modules, likely: Iterable[str], works: Callable[[str]
 
 
 def _other_views(raw: Any, takes: Callable[[Any], bool]) -> str:
-    """A sentence that gives a `views=` for each part of the batch that the model takes."""
+    """Return a sentence that gives a `views=` for each part of the batch that the model takes."""
     places: list[ViewPath] = _working(possible_inputs(raw), lambda place: takes(place.read(raw)))
     rows = {count_rows(place.read(raw)) for place in places}
     options = [places[:2]] if len(places) > 1 and len(rows) == 1 else []

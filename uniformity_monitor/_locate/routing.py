@@ -1,4 +1,4 @@
-"""Give a layer a route that runs it on a view: the step's, the user's, or one from names."""
+"""Give each layer a route: the traced one, the user's `forward=`, or one guessed from names."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -31,7 +31,7 @@ _ATTEMPTS_LISTED = 4
 
 
 class _RouteError(Exception):
-    """The route itself raised, as a wrong guess does."""
+    """The route itself raised an error, as a wrong guess does."""
 
     def __init__(self, error: Exception) -> None:
         self.error = error
@@ -40,7 +40,7 @@ class _RouteError(Exception):
 def route_by_trace(
     runner: Runner, layers: Sequence[Layer], route: TracedRoute, view: Any
 ) -> dict[str, RoutedLayer]:
-    """All the layers of one route, in one run."""
+    """Try a traced route on the view in one run, and return all of its layers."""
     try:
         return _reached(runner, route, layers, view)
     except _RouteError as failure:
@@ -55,7 +55,7 @@ def route_by_trace(
 def route_by_function(
     runner: Runner, layers: Sequence[Layer], view: Any, shared: Sequence[FunctionRoute] = ()
 ) -> RoutedLayer:
-    """The first of these layers that a plain route reaches. Those in `shared` cost no pass."""
+    """Return the first of the layers that a FunctionRoute runs. `shared` routes add no pass."""
     errors = []
     for layer in layers:
         try:
@@ -109,7 +109,7 @@ def _routes(
 
 
 def _with_last_part(runner: Runner, layer: Layer) -> Iterator[Layer]:
-    """The layer, then its last part, for a head that is used through another method."""
+    """Yield the layer and then its last submodule, for a head that is used by another method."""
     yield layer
     parts = roles.children(runner.modules, layer.path)
     if parts and layer.path and not layer.read_input:

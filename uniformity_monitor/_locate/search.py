@@ -1,4 +1,4 @@
-"""Try the ways to cut a route and to feed it, until one is proven."""
+"""Try the ways to slice the trace and to feed the route, until one route is verified."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -68,7 +68,7 @@ class Search:
         return best
 
     def _under(self, feed: Feed) -> Found:
-        """One route for all layers if there is one, since each further route costs a pass."""
+        """Search with one feed. Prefer one route for all layers, since each route costs a pass."""
         located: dict[str, TracedLayer] = {}
         proven: set[str] = set()
         singles = [[target] for target in self.targets] if len(self.targets) > 1 else []
@@ -90,7 +90,7 @@ class Search:
         return Found(located, feed.binding, is_final and takes_second_view, takes_second_view)
 
     def _takes_second_view(self, located: Mapping[str, TracedLayer], binding: Binding) -> bool:
-        """What looks like a second view may be a smaller crop, or the actions of a video."""
+        """Return whether the routes run on the second view, which may be a crop or actions."""
         second = binding.second_view
         is_unlike = second is not None and outline(second) != outline(binding.held_out)
         if not self.trials.agree(is_unlike):
@@ -101,7 +101,7 @@ class Search:
         )
 
     def _ways(self, binding: Binding) -> Iterator[SliceOptions]:
-        """First those that pass each sample through once, however training joined its views."""
+        """Yield slice options, first those that run each sample once, without joining views."""
         base = replace(self.reference.run.options, given=binding.entries, omits_missing=True)
         values = self.reference.run.trace_slice.needed
         moves_rows = [value for value in values if operations.with_all_rows(value)]
@@ -154,7 +154,7 @@ class Search:
     def _on_held_out(
         self, located: dict[str, TracedLayer], targets: list[Target], run: Run, feed: Feed
     ) -> dict[str, TracedLayer]:
-        """Those that stand get a route of their own, which must take the held-out view too."""
+        """Give the layers that were not rejected a route, which must run on the held-out view."""
         standing = [t for t in targets if located[t.layer.name].verified is not False] or targets
         route = TraceSlice(self.trials.trace, standing, run.options).route()
         binding, graphs = feed.binding, count_rows(feed.views[0]) * is_graph(feed.views[0])
@@ -170,7 +170,7 @@ class Search:
 
 
 def at_trainings_size(views: Sequence[Any], reference: Reference) -> list[Any]:
-    """The first and last pieces of each, if training ran it in pieces, as cached losses do."""
+    """Return each view's first and last chunks, if training used chunks, as cached losses do."""
     given = (
         v
         for call in reference.run.trace_slice.calls
@@ -189,14 +189,14 @@ def at_trainings_size(views: Sequence[Any], reference: Reference) -> list[Any]:
 
 
 def _joins_views(value: Value, binding: Binding) -> bool:
-    """Whether it joins tensors that all come from the one view."""
+    """Return whether the value concatenates tensors that all come from the same view."""
     entries = [binding.entries.get(each) for each in inputs_of(value)]
     is_a_join = value.node is not None and value.node.name in operations.JOINS
     return is_a_join and len(entries) > len({entry and entry.key for entry in entries})
 
 
 def _hides_patches(name: str, value: Value, feed: Feed) -> bool:
-    """Whether the argument says which parts of an image to hide, and not which are padding."""
+    """Return whether the argument says which parts of an image to hide, and is no padding mask."""
     main = main_tensor(feed.views[0])
     is_an_image = main is not None and main.is_floating_point() and main.ndim > 3
     return (

@@ -114,7 +114,7 @@ class TraceSlice:
         return call.end if call else value.node.time if value.node else 0
 
     def _simplified(self, value: Value) -> Value:
-        """Return the value that stands in for this one once noise and row selection are removed."""
+        """Return the value that replaces this one once noise and row selection are removed."""
         while value not in self._options.given and (earlier := self._without_extras(value)):
             value = earlier
         return value

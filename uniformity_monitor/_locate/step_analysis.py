@@ -1,4 +1,4 @@
-"""From a recorded step to its StepRoutes: each layer's tensor, its route and the proof."""
+"""Turn a trace into a TracedStep: each layer's tensor, its route, and whether that is verified."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -26,7 +26,7 @@ _UNSEEN = "part of training's work on the way to it cannot be seen"
 
 @dataclass(frozen=True)
 class StepAnalysis:
-    """All ranks make the same calls, with the model isolated."""
+    """Analyses a trace while the model is isolated. Call each method on every rank."""
 
     trials: Trials
     batches: Batches
@@ -75,7 +75,7 @@ class StepAnalysis:
         return replace(found, located=located)
 
     def _by_a_usual_pooling(self, target: Target, feeds: Feeds) -> TracedLayer | None:
-        """Where training pools by something that the view lacks, such as each text's length."""
+        """Try the usual poolings, as training may use what the view lacks, such as text lengths."""
         has_tokens = target.anchor.ndim > 2 and target.value.ndim == 2
         for pool in ("mean", "last", "cls", "max") if has_tokens else ():
             layer = replace(target.layer, is_derived=False, pool=pool)
@@ -87,7 +87,7 @@ class StepAnalysis:
         return None
 
     def _reference(self, targets: list[Target]) -> tuple[Reference | None, list[Target]]:
-        """Of all the targets, or else of those that have one."""
+        """Return a reference for all targets, or else for those that have one, and its targets."""
         reference = reference_for(self.trials, targets)
         if reference or len(targets) == 1:
             return reference, targets if reference else []
@@ -102,7 +102,7 @@ class StepAnalysis:
             return so_far
         step, can_run = self.batches.step, self._can_run_by_names(layer, views)
         if not can_run and (step is None or self._can_run_by_names(layer, step.views)):
-            # The fault lies with the held-out batches, which is a mistake in the set-up.
+            # Only the held-out batches fail, which is a mistake in the set-up.
             return TracedLayer(layer.untraced())
         if can_run and not (was_replayed or so_far):
             return TracedLayer(layer.untraced(), doubt=_UNSEEN)

@@ -1,4 +1,4 @@
-"""Where no training step has been seen: which part of a batch each of two towers takes."""
+"""Guess which part of a batch each of two towers takes, when no training step has been traced."""
 
 from collections.abc import Iterator, Mapping
 from inspect import signature
@@ -20,9 +20,9 @@ from uniformity_monitor._torch.containers import entries, last_key, leaves
 def tower_routes(
     modules: Modules, layer: Layer, position: int, view: Any, pool: Pool | None
 ) -> Iterator[FunctionRoute]:
-    """The whole model first, which gives both towers in one call, and then the tower alone.
+    """Yield routes through the whole model, which runs both towers at once, then the tower alone.
 
-    `position` is its place in the pair, which picks its input where names do not.
+    `position` is the tower's index in the pair, which picks its input if names do not.
     """
     model, whole = modules[""], FunctionRoute("x", lambda x: x)
     if isinstance(view, list | tuple):
@@ -71,7 +71,7 @@ def _part(steps: list[str], *, is_doubtful: bool) -> FunctionRoute:
 
 
 def _spread(modules: Modules, owner: str, steps: list[str]) -> FunctionRoute:
-    """The tower with these entries as its arguments, or with those of the one entry."""
+    """Return a route that passes these entries, or the items of a single one, as arguments."""
 
     def run(view: Any) -> Any:
         given = [entries(view)[step] for step in steps]

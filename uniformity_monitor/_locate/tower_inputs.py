@@ -1,4 +1,4 @@
-"""Which entries of a batch each tower reads, found by giving them to other samples."""
+"""Find which entries of a batch each tower reads, by rolling each entry among the samples."""
 
 from contextlib import suppress
 from typing import Any
@@ -13,7 +13,7 @@ from uniformity_monitor._torch.containers import entries, leaves, map_tensors
 
 
 def parts_read(embedder: Embedder, view: Any) -> dict[str, tuple[str, ...]]:
-    """For each tower, the entries that move its rows, or else those that could not be varied.
+    """Return the entries that change each tower's output, or else those that could not be varied.
 
     Every rank runs the model equally often, whatever its samples are.
     """
@@ -35,10 +35,10 @@ def parts_read(embedder: Embedder, view: Any) -> dict[str, tuple[str, ...]]:
 
 
 def _rolled(view: Any, part: Any) -> Any:
-    """The view with each sample's `part` given to the next. No value leaves its range."""
+    """Return the view with each sample's `part` given to the next, which keeps values in range."""
     rows, own = count_rows(view), leaves(part)
     if isinstance(part, list | tuple) and not own and type(view) in (dict, list, tuple):
-        # Texts, for a tower that tokenises them itself.
+        # These are texts, for a tower that tokenises them itself.
         def moved(entry: Any) -> Any:
             return type(part)([*part[1:], *part[:1]]) if entry is part else entry
 

@@ -1,4 +1,4 @@
-"""Two towers: a loss that compares rows that come from different weights."""
+"""Find two towers, where the loss compares embeddings that come from different weights."""
 
 from dataclasses import dataclass
 
@@ -11,9 +11,9 @@ from uniformity_monitor._locate.trace import Trace, Value, ancestors, inputs_of,
 @dataclass(frozen=True)
 class Towers:
     embeddings: tuple[Value, Value]
-    """In the order of their inputs. Either may be frozen."""
+    """The two embeddings, in the order of their inputs. Either tower may be frozen."""
     are_peers: bool
-    """Whether neither is only the other's teacher, or its own output before a predictor."""
+    """Whether neither tower is only the other's teacher, or its output before a predictor."""
 
 
 def towers_in(choices: list[Choice], trace: Trace) -> Towers | None:
@@ -28,7 +28,7 @@ def towers_in(choices: list[Choice], trace: Trace) -> Towers | None:
         if ours != theirs:
             are_apart = not (ours <= theirs or theirs <= ours)
             both_learn = use.operand.has_gradient and use.other.has_gradient
-            # What only a predictor takes, such as an action, makes no second kind of input.
+            # An input that only a predictor takes, such as an action, is not a second modality.
             differ = _forms(choice.value) != _forms(embedding_behind(use.other, trace))
             are_peers = are_apart and (both_learn or differ)
             return Towers((first, second), are_peers)
@@ -36,7 +36,7 @@ def towers_in(choices: list[Choice], trace: Trace) -> Towers | None:
 
 
 def in_the_order_of(names: tuple[str, str], towers: tuple[Value, Value]) -> tuple[Value, Value]:
-    """The towers as the names describe them, or else as they are."""
+    """Return the towers in the order of the names, or unchanged if the names do not tell."""
     words = [_words_of(tower) for tower in towers]
     own = words[0] - words[1], words[1] - words[0]
     straight, crossed = (
@@ -47,7 +47,7 @@ def in_the_order_of(names: tuple[str, str], towers: tuple[Value, Value]) -> tupl
 
 
 def suggested_names(towers: tuple[Value, Value]) -> tuple[str, str]:
-    """Words that `pair=` would tell them apart by."""
+    """Return a word for each tower that `pair=` would recognise it by."""
     first, second = (_words_in_order(tower) for tower in towers)
     return (
         next((word for word in first if word not in second), "first"),
@@ -56,7 +56,7 @@ def suggested_names(towers: tuple[Value, Value]) -> tuple[str, str]:
 
 
 def _words_in_order(tower: Value) -> list[str]:
-    """Of its modules, the outermost first, and then of its inputs."""
+    """Return the words in the names of the tower's modules, outermost first, then of its inputs."""
     values = ancestors([tower])
     calls = [call for node in weighted_nodes(values) for call in node.calls()]
     calls.sort(key=lambda call: call.path.count("."))

@@ -157,7 +157,7 @@ class PythonNumber:
 class Trace:
     modules: dict[str, nn.Module]
     batch: Any = None
-    """A copy of the step's batch, if the front end knows it."""
+    """A copy of the step's batch, if the adapter knows it."""
     nodes: list[Node] = field(default_factory=list)
     calls: list[Call] = field(default_factory=list)
     """The module calls, in the order in which they ended."""

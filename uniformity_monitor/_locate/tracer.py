@@ -1,4 +1,4 @@
-"""Trace one training step. Taps see the module calls, and a function mode sees the operations."""
+"""Trace one training step. Hooks see the module calls, and a function mode sees the operations."""
 
 import inspect
 import math

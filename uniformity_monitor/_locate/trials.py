@@ -1,4 +1,4 @@
-"""Run routes that are only being tried: guarded against bad indices, and in step on all ranks."""
+"""Try out routes, with their indices checked and in lockstep on all ranks."""
 
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
@@ -30,12 +30,12 @@ Site = tuple[str, str]
 
 
 class RanksDifferError(Exception):
-    """The ranks were about to do different things. All learn of it in the same exchange."""
+    """The ranks were about to do different things. Every rank raises it in the same exchange."""
 
 
 @dataclass(frozen=True)
 class Run:
-    """A cut, and what its route gave."""
+    """A slice of the trace, its route, and the outputs of that route."""
 
     trace_slice: TraceSlice
     options: SliceOptions
@@ -45,7 +45,7 @@ class Run:
 
 @dataclass(frozen=True)
 class Trials:
-    """The model must be isolated. Each method is a collective."""
+    """Runs routes on an isolated model. Call each method on every rank."""
 
     runner: Runner
     trace: Trace
@@ -80,7 +80,7 @@ class Trials:
         hooks: Sequence[Hook] = (),
         draw: int = 0,
     ) -> LayerOutputs | Exception:
-        """What the route gives each layer, or its error."""
+        """Run the route, and return the layers' outputs or the error."""
         self.barrier(route.called_paths)
         self.runner.seed(draw)
         result: LayerOutputs | Exception
@@ -94,7 +94,7 @@ class Trials:
         return RuntimeError("It failed on another rank.")
 
     def run_slice(self, targets: Sequence[Target], options: SliceOptions, view: Any) -> Run | None:
-        """A call that fails when it is run whole is opened, and the rest is tried again."""
+        """Slice the trace and run the route. If a module call fails, inline it and try again."""
         layers = [target.layer for target in targets]
         for _ in range(_MOST_OPENINGS):
             try:
@@ -116,7 +116,7 @@ class Trials:
         return None
 
     def reaches(self, attempt: Callable[[], object]) -> bool:
-        """Whether an attempt to reach layers succeeds on every rank."""
+        """Return whether an attempt to route layers succeeds on every rank."""
         self.barrier("reaching")
         outcome = "reached"
         try:
@@ -136,7 +136,7 @@ class Trials:
         return all(self.gather("agreeing", holds))
 
     def sites_that_draw(self, run: Run, calls: Sequence[Call]) -> dict[Site, bool]:
-        """Return the sites that draw random numbers, and whether each returns its input's like."""
+        """Return the methods that draw random numbers, and if each output is like its input."""
         drawing: dict[Site, bool] = {}
         device = self.runner.device
 

@@ -1,4 +1,4 @@
-"""Hold the user's own `forward=` to the step. Whatever that shows, the user's word stands."""
+"""Verify the user's `forward=` against the traced step. Alerts use its output in any case."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -27,7 +27,7 @@ _MOST_CALLS = 3
 def by_users_forward(
     trials: Trials, options: Mapping[str, Sequence[Target]], batches: Batches
 ) -> dict[str, TracedLayer]:
-    """For each name, the first of its targets that the function runs."""
+    """Return, for each name, the first of its targets that the function runs."""
     views, forward = batches.held_out.views, trials.runner.users_route
     assert forward is not None
     chosen = (_first_run(trials, targets, views) for targets in options.values())
@@ -73,7 +73,7 @@ def _first_run(trials: Trials, targets: Sequence[Target], views: Sequence[Any]) 
 
 
 def _with_other_calls(trials: Trials, targets: list[Target]) -> list[Target]:
-    """What the function returns may be what any call of the model did, such as another column's."""
+    """Add the model's other calls, such as another column's, as the function may match any one."""
     others = []
     for target in (each for each in targets if each.layer.is_own_output):
         calls = {
@@ -89,7 +89,7 @@ def _with_other_calls(trials: Trials, targets: list[Target]) -> list[Target]:
 def _with_trainings_pooling(
     trials: Trials, targets: list[Target], reference: Reference, feed: Feed
 ) -> dict[str, TracedLayer]:
-    """The function, and then the arithmetic by which training goes on from a layer."""
+    """Return routes that run the function and then the operations that follow it in training."""
     inner = [target for target in targets if not target.layer.is_own_output]
     if not any(target.layer.is_derived for target in inner):
         return {}
@@ -117,7 +117,7 @@ def _by_route(
 
 
 def _parting(trials: Trials, reference: Reference, forward: FunctionRoute, view: Any) -> str:
-    """With the numbers, if the two already differ where they enter the first network."""
+    """Describe how the two routes differ, with numbers if their first network's inputs do."""
     calls = (
         c for value in reference.run.trace_slice.needed if value.node for c in value.node.calls()
     )

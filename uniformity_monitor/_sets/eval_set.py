@@ -17,7 +17,7 @@ from uniformity_monitor._torch.runtime import Runtime
 
 @dataclass(frozen=True)
 class SetResult:
-    """What one set gave for a check, on this rank."""
+    """The result of embedding one set for a check, on this rank."""
 
     statistics: LayerStatistics = field(default_factory=dict)
     skipped: int = 0
@@ -45,9 +45,9 @@ class EvalSet(ABC):
     """
 
     is_training_data = False
-    """If so, its keys end in `_train`."""
+    """Whether the samples are training data, in which case the keys end in `_train`."""
     is_required = True
-    """Otherwise it is left out, with a note, if it cannot be measured as the first set is."""
+    """Whether to raise if the set cannot be measured. Otherwise it is left out with a note."""
     follows_evaluation = False
     """Whether checks are made when the user's own evaluation runs."""
     evaluated_rows = 0.0
@@ -69,7 +69,7 @@ class EvalSet(ABC):
     @property
     @abstractmethod
     def samples(self) -> int | None:
-        """About how many samples this rank will give, if that is known."""
+        """The approximate number of samples that this rank will give, if it is known."""
 
     @abstractmethod
     def first_raw_batch(self, most_rows: int | None) -> Any:
@@ -103,7 +103,7 @@ class EvalSet(ABC):
     ) -> SetResult:
         """Run the model over the set, and return any error as part of the result.
 
-        Call on every rank, unless `alone` is set. `run_pass` describes the other arguments.
+        `run_pass` describes `statistics` and `on_batch`. Call on every rank, unless `alone` is set.
         """
         if not embedder.routed:
             return SetResult()
@@ -171,7 +171,7 @@ Sets = Mapping[str, EvalSet]
 
 
 def as_sets(sets: Sequence[EvalSet]) -> Sets:
-    """Key the sets. Any of several may have no groups, and all but the first may have no labels."""
+    """Return the sets by key. Any of several may lack groups, and all but the first, labels."""
     first, *further = sets
     if further:
         first.reader.allow_missing("groups")

@@ -29,7 +29,7 @@ Indices = list[list[int]] | None
 
 
 class LoaderSet(EvalSet):
-    """The same samples of a loader at every check, each on one rank."""
+    """Reads the same samples of a loader at every check, each on one rank."""
 
     def __init__(
         self,
@@ -47,7 +47,7 @@ class LoaderSet(EvalSet):
     ) -> None:
         """Set `is_required` if the user gave the loader as `held_out=`.
 
-        `origins` are the samples' places in the user's data, if the loader has another order.
+        `origins` are the samples' indices in the user's data, if the loader has another order.
         """
         super().__init__(label, budget, reader, runtime, name)
         self.loader: Any = loader
@@ -146,7 +146,7 @@ class LoaderSet(EvalSet):
         return min(sum(main.size(0) for main in mains if main is not None), self.budget)
 
     def _sample_if_sorted(self, first: Batch | None) -> None:
-        """Where the start of a list lacks a class or a group, measure rows from all over it."""
+        """Choose rows from all over a list of batches, if its start lacks a class or a group."""
         is_a_list = isinstance(self.loader, list | tuple)
         if not is_a_list or self._chosen_rows or first is None:
             return
@@ -177,11 +177,11 @@ class LoaderSet(EvalSet):
 
     def _chosen_part(self, batch: Batch) -> Batch:
         part = batch.take(self._chosen_rows[batch.number]) if self._chosen_rows else batch
-        # Packed texts cannot be cut.
+        # Packed texts cannot be split.
         return batch if part.rows == batch.rows else part
 
     def _is_mine(self, number: int) -> bool:
-        """Of a stream that every rank reads whole, each takes its turn."""
+        """Return whether this rank measures the batch. Ranks take turns on a shared stream."""
         peers = self._peers
         reads_only_its_own = self._chosen is not None or self._splits_itself
         return reads_only_its_own or number % peers.shards == peers.shard
@@ -208,7 +208,7 @@ class LoaderSet(EvalSet):
 
 @contextmanager
 def _naming(name: str, *, is_given: bool) -> Iterator[None]:
-    """A loader that cannot be read apart from training is a mistake only if the user chose it."""
+    """Name the set in a SharedIteratorError, and make it a SetupError if the user chose the set."""
     try:
         yield
     except SharedIteratorError as error:
@@ -220,7 +220,7 @@ def _naming(name: str, *, is_given: bool) -> Iterator[None]:
 
 
 def _start_lacks_some(batches: Iterable[torch.Tensor | None], rows: int) -> bool:
-    """Whether some of these labels or groups are not among the first `rows`."""
+    """Return whether some of these labels or groups are not among the first `rows`."""
     known = [each for each in batches if each is not None]
     every = torch.cat(known) if known else torch.empty(0)
     return len(every[:rows].unique()) < len(every.unique())

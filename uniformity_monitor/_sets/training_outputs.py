@@ -1,4 +1,4 @@
-"""Training's own outputs, which are judged for a layer whose route is unverified."""
+"""Keep training's own outputs, which alerts use for a layer whose route is unverified."""
 
 import math
 from collections import defaultdict
@@ -20,11 +20,11 @@ from uniformity_monitor._measure.statistics import Statistics
 from uniformity_monitor._sets.eval_set import NextCheck
 
 _FEWEST_ROWS = 64
-"""A check that has fewer new rows makes them up to this with some of the last check's."""
+"""A check with fewer new rows than this is topped up with rows from the previous check."""
 
 
 class TrainingOutputs:
-    """Keeps the latest outputs on their device. An error waits for the next check."""
+    """Keeps the latest outputs on their device. An error is raised at the next check."""
 
     def __init__(self, runner: Runner) -> None:
         self._runner, peers, budget = runner, runner.peers, runner.settings.max_samples
@@ -35,11 +35,11 @@ class TrainingOutputs:
         self._listener = LayerListener(self._keep, self._is_training)
 
     def on_batch_start(self, plan: Plan, next_check: NextCheck | None) -> None:
-        """Listen to this batch if the next check is near, or to every call if that is unknown."""
+        """Capture this batch if the next check is near, or every call if that is unknown."""
         located = [plan.traced.located[name] for name in plan.unverified]
         if not located:
             return
-        # Two batches to spare, since the last may be short.
+        # Start two batches early, since the last may be short.
         is_far = next_check and (next_check.batches - 2) * max(plan.batch_size, 1) > self._budget
         if is_far and next_check and not next_check.may_come_early:
             return
@@ -51,7 +51,7 @@ class TrainingOutputs:
         self._listener.pause()
 
     def take(self, names: Sequence[str]) -> LayerStatistics:
-        """What training gave since the last check, which may be nothing."""
+        """Return the Statistics of the outputs since the last check, which may be empty."""
         new_rows, self._new_rows = self._new_rows, defaultdict(int)
         self._listener.raise_any_error()
         captured = {name: Statistics(self._runner.peers.rank) for name in names}

@@ -49,7 +49,7 @@ class TrainingSet(EvalSet):
     def __init__(
         self, first: Any, budget: int, reader: Reader, runtime: Runtime, preview: EvalSet | None
     ) -> None:
-        """`preview` reads the training data apart from training, if that can be done."""
+        """`preview` is a set that reads the training data independently, if that is possible."""
         super().__init__("recent training batches", budget, reader, runtime)
         # The step may write to its batch.
         self._first = cloned(first)
@@ -97,7 +97,7 @@ class TrainingSet(EvalSet):
         return self._peers.any_of(self.samples > 0)
 
     def on_train_batch(self, raw: Any, next_check: NextCheck) -> None:
-        """Keep the batch if the next check is near. An error waits for that check."""
+        """Keep the batch if the next check is near. An error is raised at that check."""
         if not self._is_first_on_host:
             self._first, self._pinned_by_the_first = self._on_host(self._first)
             self._is_first_on_host = True

@@ -29,7 +29,7 @@ class ValidationLoop:
         positions: Sequence[int],
         compares: bool,
     ) -> None:
-        """`positions` are the samples to keep. If it `compares`, `agreement` will be called."""
+        """`positions` are the samples to keep. Set `compares` if `agreement` will be called."""
         self.seen = 0
         """The number of samples that the loop has run."""
         self._embedder, self._runner, self._layers = embedder, embedder.runner, layers
@@ -37,7 +37,7 @@ class ValidationLoop:
         self._token_layers = {
             f"the tokens of {each.name}": each.pooled_from for each in layers if each.pooled_from
         }
-        """The places where the model pools tokens into a layer, under names of their own."""
+        """The modules whose tokens the model pools into a layer, under names of their own."""
         self._listener = LayerListener(self._on_output)
         self._accumulator = Accumulator(embedder, (layer.name for layer in layers))
         self._skipped = 0
@@ -60,7 +60,7 @@ class ValidationLoop:
             self._listener.listen(self._runner.modules, [*self._layers, *tokens], calls=1)
 
     def after_batch(self) -> bool:
-        """Take in the batch, and return whether every layer gave one row for each sample."""
+        """Add the batch, and return whether every layer gave one row for each sample."""
         self.remove_hooks()
         if (batch := self._batch) is None:
             return True
@@ -104,7 +104,7 @@ class ValidationLoop:
         self._listener.pause()
 
     def _is_wanted(self, batch: Batch) -> bool:
-        """The first batch always is, since it shows whether the loop runs the layers at all."""
+        """Return whether to capture the batch. The first shows whether the layers run at all."""
         return not self.seen or bool(self._rows_to_keep(batch))
 
     def _rows_to_keep(self, batch: Batch) -> list[int]:

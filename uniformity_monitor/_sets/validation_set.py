@@ -19,7 +19,7 @@ from uniformity_monitor._torch.runtime import Runtime
 
 
 class ValidationSet(LoaderSet):
-    """Listens to a loop over the same loader, or makes its own pass if the loop is not enough.
+    """Captures outputs in a loop over the same loader, or makes its own pass if it has to.
 
     The adapter calls `on_batch_start` and `on_batch_end` around each batch of that loop.
     """
@@ -63,7 +63,7 @@ class ValidationSet(LoaderSet):
             self._positions = self._chosen_positions()
 
     def on_sanity_check_start(self) -> None:
-        """Note which layers the loop runs, since a layer that only it can run is no mistake."""
+        """Record which layers the loop runs, since those layers need no route."""
         if self._use and not (runner := self._use[1].runner).is_compiled:
             runner.refresh_modules()
             self._sanity_check.listen(runner.modules, list(self._use[0].layers.values()), calls=0)
@@ -99,7 +99,7 @@ class ValidationSet(LoaderSet):
             self._listens, self._agreement = False, {}
             if self._loop.seen and self._peers.size > 1:
                 raise RuntimeError("The layers ran on some batches but not on others.")
-            # Not at the end of the loop, where averaged weights may have been swapped out.
+            # Embed now, since averaged weights may be swapped out by the end of the loop.
             self._early_result = self.embed(embedder, alone=not self._is_on_every_rank)
 
     def take_early_result(self) -> SetResult | None:

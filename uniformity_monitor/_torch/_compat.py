@@ -55,10 +55,10 @@ PRIVATE_NAMES = (
     "utils._pytree.SUPPORTED_NODES",
     _LOADER_ITERATOR,
 )
-"""As paths from `torch`."""
+"""The private names that are used, as dotted paths from `torch`."""
 
 WRAPPED_NAMES = frozenset({"_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module"})
-"""What wrappers add to a module's path."""
+"""The names that wrappers add to a module's path."""
 
 REPLICATE = "_replicate_for_data_parallel"
 """The method that DataParallel calls to copy a module."""
@@ -78,7 +78,7 @@ def missing_names() -> list[str]:
 
 
 def wrappers(model: nn.Module) -> list[nn.Module]:
-    """From the outermost wrapper to the user's own model. By class name, which saves imports."""
+    """Return the wrappers, outermost first, and then the model. Class names avoid imports."""
     name = _WRAPPERS.get(type(model).__name__)
     inner = getattr(model, name, None) if name else None
     return [model, *([] if inner is None else wrappers(inner))]
@@ -89,7 +89,7 @@ def unwrapped(model: nn.Module) -> nn.Module:
 
 
 def is_compiled(module: nn.Module) -> bool:
-    """Whether this module itself is compiled, or one of its methods."""
+    """Return whether this module itself, or one of its methods, is compiled."""
     functions = filter(inspect.isfunction, [*vars(module).values(), *vars(type(module)).values()])
     return (
         "_orig_mod" in getattr(module, "_modules", ())
@@ -101,30 +101,30 @@ def is_compiled(module: nn.Module) -> bool:
 
 
 def entry_point(module: nn.Module) -> str:
-    """The attribute that a call goes through, outside the module's hooks and its compiled graph."""
+    """Return the attribute that a call goes through, outside any hooks and compiled graph."""
     compiled = getattr(module, "_compiled_call_impl", None)
     return "_call_impl" if compiled is None else "_compiled_call_impl"
 
 
 def is_tracing() -> bool:
-    """Whether TorchScript is tracing the model, as TensorBoard's `add_graph` has it do."""
+    """Return whether TorchScript is tracing the model, as in TensorBoard's `add_graph`."""
     return hasattr(torch._C, "_is_tracing") and bool(torch._C._is_tracing())
 
 
 def is_called_by_dynamo() -> bool:
-    """Whether `torch.compile` is analysing a frame, and runs this code as ordinary Python."""
+    """Return whether `torch.compile` is analysing a frame and runs this code as plain Python."""
     context = attribute(torch, _TRACING_CONTEXT)
     return context is not None and context() is not None
 
 
 def in_backward_pass() -> bool:
-    """Whether a module that runs now is being recomputed for activation checkpointing."""
+    """Return whether a module that runs now is being recomputed for activation checkpointing."""
     task_id = getattr(torch._C, "_current_graph_task_id", None)
     return task_id is not None and bool(task_id() != -1)
 
 
 def is_ordinary(tensor: Tensor) -> bool:
-    """Whether its rows can be copied and kept: it is not sharded, ragged, sparse or under vmap."""
+    """Return whether the rows can be copied: they are not sharded, nested, sparse or under vmap."""
     dense = tensor.layout == torch.strided and not (tensor.is_nested or tensor.is_meta)
     is_wrapped = getattr(getattr(torch._C, "_functorch", None), "is_functorch_wrapped_tensor", None)
     wrapped = is_wrapped is not None and is_wrapped(tensor)
@@ -132,31 +132,31 @@ def is_ordinary(tensor: Tensor) -> bool:
 
 
 def is_pytree(data: Any) -> bool:
-    """Whether its class has told torch how to take it apart."""
+    """Return whether the object's class is registered with torch's pytree."""
     return type(data) in (attribute(torch, "utils._pytree.SUPPORTED_NODES") or ())
 
 
 def version_of(tensor: Tensor) -> int:
-    """It rises with each write to the tensor, or to one that shares its memory."""
+    """Return a counter that rises with each write to the tensor or to any view of its memory."""
     return 0 if tensor.is_inference() else int(getattr(tensor, "_version", 0))
 
 
 def copies_of(tensors: list[Tensor]) -> list[Tensor]:
-    """In one operation."""
+    """Clone the tensors in one operation."""
     if not hasattr(torch, "_foreach_mul"):
         return [tensor.clone() for tensor in tensors]
     return list(torch._foreach_mul(tensors, 1)) if tensors else []
 
 
 def largest_of_each(tensors: list[Tensor]) -> list[Tensor]:
-    """In size, by one operation. It is NaN for a tensor that holds one."""
+    """Return each tensor's largest absolute value, or NaN if it holds one, in one operation."""
     if not hasattr(torch, "_foreach_norm"):
         return [torch.linalg.vector_norm(tensor, torch.inf) for tensor in tensors]
     return list(torch._foreach_norm(tensors, torch.inf)) if tensors else []
 
 
 def overwrite(tensors: list[Tensor], values: list[Tensor]) -> None:
-    """In one operation."""
+    """Copy the values into the tensors in one operation."""
     if not hasattr(torch, "_foreach_copy_"):
         for tensor, value in zip(tensors, values, strict=True):
             tensor.data.copy_(value)
@@ -165,31 +165,31 @@ def overwrite(tensors: list[Tensor], values: list[Tensor]) -> None:
 
 
 def preserved_version(tensor: Tensor) -> AbstractContextManager[Any]:
-    """A graph that has saved the tensor does not learn of writes, so they must be undone."""
+    """Hide writes from any autograd graph that saved the tensor. The caller must undo them."""
     if attribute(torch, _PRESERVE_VERSION) is None:
         return nullcontext()
     return torch.autograd.grad_mode._unsafe_preserve_version_counter(tensor)
 
 
 def coo_components(tensor: Tensor) -> list[Tensor]:
-    """The indices and values of a sparse tensor, which need not be coalesced."""
+    """Return the indices and values of a sparse tensor, which need not be coalesced."""
     return [tensor._indices(), tensor._values()]
 
 
 def base_of(tensor: Tensor) -> Tensor:
-    """The tensor whose memory it is a view of, or else itself."""
+    """Return the tensor that this one is a view of, or else the tensor itself."""
     base = getattr(tensor, "_base", None)
     return tensor if base is None else base
 
 
 def switch_mode(mode: TorchFunctionMode, *, on: bool) -> None:
-    """Outside any `with`. It goes under the user's modes, so that each block ends its own."""
+    """Turn a mode on or off. It goes below the user's modes, so each `with` block pops its own."""
     if missing(torch, _MODE_STACK):
         return
     modes = torch.overrides
     stack = [modes._pop_mode() for _ in modes._get_current_function_mode_stack()][::-1]
     others = [each for each in stack if each is not mode]
-    # That of `set_default_device` insists on the bottom. A `with torch.device` is like any other.
+    # The mode of `set_default_device` must stay at the bottom, unlike that of `with torch.device`.
     place = sum(
         type(each).__name__ == "DeviceContext" and hasattr(each, "old_device") for each in others
     )
@@ -198,7 +198,7 @@ def switch_mode(mode: TorchFunctionMode, *, on: bool) -> None:
 
 
 def sees_kernels() -> bool:
-    """Whether a DispatchMode is shown each kernel, and can tell what that writes to."""
+    """Return whether a DispatchMode sees each kernel and can tell what the kernel writes to."""
     return not missing(torch, _DISPATCH) and hasattr(torch.ops.aten.add_.Tensor, "_schema")
 
 
@@ -209,7 +209,7 @@ else:
 
 
 class DispatchMode(TorchDispatchMode):
-    """Sees each kernel, and does not load the compiler for that."""
+    """A TorchDispatchMode that does not import the compiler."""
 
     supports_higher_order_operators = True
 
@@ -241,7 +241,7 @@ def named_arguments(kernel: Any, args: Any, kwargs: dict[str, Any]) -> dict[str,
 
 @cache
 def written_arguments(kernel: Any) -> list[str]:
-    """Those that the kernel says that it writes to. A collective does not say, so all count."""
+    """Return the arguments that the kernel writes to. Collectives do not say, so all count."""
     if getattr(kernel, "namespace", "") == "c10d":
         return argument_names(kernel)
     aliased = (each for each in _arguments(kernel) if each.alias_info)
@@ -249,19 +249,19 @@ def written_arguments(kernel: Any) -> list[str]:
 
 
 def _arguments(kernel: Any) -> list[Any]:
-    """An operator that takes functions, as `flex_attention` does, declares none."""
+    """Return the declared arguments. A higher-order operator like `flex_attention` has none."""
     is_declared = sees_kernels() and isinstance(kernel, torch._ops.OpOverload)
     return kernel._schema.arguments if is_declared else []
 
 
 def can_free_gathered(module: object) -> bool:
-    """Whether `free_gathered` works on this FSDP wrapper. Nothing can take its place."""
+    """Return whether `free_gathered`, which has no fallback, works on this FSDP wrapper."""
     reshard = imported("torch.distributed.fsdp._runtime_utils", "_reshard")
     return reshard is not None and not missing(module, ("_is_root", "_handle"))
 
 
 def free_gathered(module: nn.Module) -> None:
-    """After a forward pass alone, FSDP may keep its gathered weights, and miss the next update."""
+    """Free the weights that FSDP may keep after a forward pass, as they miss the next update."""
     from torch.distributed.fsdp._runtime_utils import _reshard
 
     state: Any = module
@@ -274,7 +274,7 @@ def compiler_is_loaded() -> bool:
 
 
 def detach_workers(loader: DataLoader[Any]) -> None:
-    """Give a shallow copy workers of its own: persistent ones would not be seeded."""
+    """Give a loader's shallow copy its own workers, since persistent ones would not be seeded."""
     vars(loader).update(persistent_workers=False, _iterator=None)
 
 
@@ -283,7 +283,7 @@ def is_loader_iterator(thing: Any) -> bool:
 
 
 def loader_of_iterator(iterator: Any) -> DataLoader[Any]:
-    """One like the loader that this iterator came from. The two share a dataset and a sampler."""
+    """Rebuild the loader that this iterator came from. The two share a dataset and a sampler."""
     sampler, workers = iterator._index_sampler, getattr(iterator, "_workers", ())
     options: dict[str, Any]
     if isinstance(iterator._dataset, IterableDataset):
@@ -306,14 +306,14 @@ def loader_of_iterator(iterator: Any) -> DataLoader[Any]:
 
 
 def workers_are_alive(iterator: Any) -> bool:
-    """Where that cannot be told, they count as dead, and new ones are started."""
+    """Return whether all workers are alive. If that is unknown, return False to start new ones."""
     if missing(iterator, ("_shutdown", "_workers")):
         return False
     return not iterator._shutdown and all(worker.is_alive() for worker in iterator._workers)
 
 
 def watch_workers(iterator: Any, *, on: bool) -> None:
-    """While they are watched, a worker's death raises wherever the main thread happens to be."""
+    """Set whether a worker's death raises an error, wherever the main thread happens to be."""
     if missing(torch, _WORKER_SIGNALS) or missing(iterator, ("_worker_pids_set", "_workers")):
         return
     signal_handling: Any = torch.utils.data._utils.signal_handling
@@ -325,7 +325,7 @@ def watch_workers(iterator: Any, *, on: bool) -> None:
 
 
 def stop_workers(iterator: Any) -> None:
-    """Now, and not when it is collected: a worker that died later would raise in training."""
+    """Stop the workers before garbage collection, since a later death would raise in training."""
     if isinstance(iterator, Generator):
         iterator.close()
     elif hasattr(iterator, "_shutdown_workers"):
@@ -333,10 +333,10 @@ def stop_workers(iterator: Any) -> None:
 
 
 def takes_step_hooks(optimiser: torch.optim.Optimizer) -> bool:
-    """A wrapper may inherit from Optimizer without being set up as one."""
+    """Return whether step hooks work. A wrapper may inherit from Optimizer but skip its set-up."""
     return "_optimizer_step_pre_hooks" in vars(optimiser)
 
 
 def mark_initial_step(scheduler: Any, *, is_initial: bool) -> None:
-    """In its initial step, a scheduler takes the groups' learning rates as they are."""
+    """Mark a scheduler's initial step, in which it takes the groups' learning rates as they are."""
     scheduler._is_initial = is_initial

@@ -1,4 +1,4 @@
-"""Taps on modules. They wrap methods, because a hook misses a direct call to `forward`."""
+"""Hooks on modules. They wrap methods, since torch's own hooks miss a direct call to `forward`."""
 
 import copy
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -22,7 +22,7 @@ from uniformity_monitor._torch._compat import (
 _T = TypeVar("_T")
 
 CALL = "__call__"
-"""The method of a module that is called as usual, with its hooks."""
+"""The method name for an ordinary `module(x)` call, which runs the module's own hooks."""
 
 _PREPARE_SCRIPT = "__prepare_scriptable__"
 """`torch.jit.script` compiles what this method returns, if a module has it."""
@@ -33,7 +33,7 @@ Around = Callable[[Callable[..., Any], tuple[Any, ...], dict[str, Any]], Any]
 
 @contextmanager
 def replaced_method(module: object, name: str, method: Callable[..., Any]) -> Iterator[None]:
-    """Give this one instance another method, and leave nothing on it afterwards."""
+    """Replace a method on this one instance, and restore the instance afterwards."""
     attributes = vars(module)
     own = attributes.get(name)
     attributes[name] = method
@@ -51,7 +51,7 @@ def is_compiled_or_scripted(module: nn.Module) -> bool:
 
 
 def hookable(modules: Mapping[str, nn.Module]) -> Iterator[tuple[str, nn.Module]]:
-    """Each module once. None is inside a graph, where a tap would make it compile again."""
+    """Yield each module once, except inside a compiled one, which a hook would recompile."""
     graphs = [path for path, module in modules.items() if is_compiled_or_scripted(module)]
     seen: set[int] = set()
     for path, module in modules.items():
@@ -99,7 +99,7 @@ class Hooks:
             self._add(module, method, around)
 
     def add_forward(self, module: nn.Module, on_call: Around, on_forward: Around) -> None:
-        """Each run goes through one of the two, for `module(x)` and for `module.forward(x)`."""
+        """Hook `module(x)` with `on_call`, and a direct `module.forward(x)` with `on_forward`."""
         depth = 0
 
         def call(method: Callable[..., Any], args: Any, kwargs: Any) -> Any:
@@ -143,7 +143,7 @@ class Hooks:
         self._hooks.append(_HookedMethod(module, name, around))
 
     def _compile(self, module: nn.Module, method: Any, args: Any, kwargs: Any) -> Any:
-        """`Module.compile` must get the module's own methods. Only its call stays tapped."""
+        """Unhook the module's methods for `Module.compile`, then hook only its outer call."""
         inside = set(map(id, module.modules()))
         for tap in [tap for tap in reversed(self._hooks) if tap.module_id in inside]:
             tap.remove()
@@ -154,14 +154,14 @@ class Hooks:
         return result
 
     def _withdraw(self, method: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-        # DataParallel's replicas would share these taps, and so run on the original's weights.
+        # DataParallel's replicas would share these hooks, and so run on the original's weights.
         self.remove()
         return method(*args, **kwargs)
 
 
 class _HookedMethod:
     def __init__(self, module: nn.Module, name: str, around: Around, default: Any = None) -> None:
-        """`default` stands for a method that the module need not have."""
+        """`default` is wrapped if the module has no such method."""
         self.__wrapped__ = getattr(module, name, default) if default else getattr(module, name)
         self._attributes, self._name, self.module_id = vars(module), name, id(module)
         self.own = self._attributes.get(name)
@@ -175,7 +175,7 @@ class _HookedMethod:
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
-        """`torch.compile` treats a module otherwise if its `forward` is no bound method."""
+        """Pose as a bound method, since `torch.compile` treats any other `forward` differently."""
         # While it traces, torch 2.6 cannot read the attributes of what it takes for a method.
         is_method = isinstance(self.__wrapped__, MethodType) and not is_called_by_dynamo()
         return MethodType if is_method else _HookedMethod
@@ -186,11 +186,11 @@ class _HookedMethod:
         return getattr(self.__wrapped__, name)
 
     def __reduce__(self) -> Any:
-        """For a module that copies its attributes itself: the copy gets its own method."""
+        """Give a copy the unhooked method, for a module that copies its attributes itself."""
         return partial, (self.__wrapped__,)
 
     def remove(self) -> None:
-        """Under another monitor's tap, this one falls silent and leaves when that one does."""
+        """Remove the hook. Under another monitor's hook, it stays inactive until that one goes."""
         self._around = None
         while (
             isinstance(top := self._attributes.get(self._name), _HookedMethod)
@@ -203,7 +203,7 @@ class _HookedMethod:
 
 
 def _unhooked_state(method: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-    """What a copy or a pickle of the module gets."""
+    """Return the module's state without the hooks, for a copy or a pickle."""
     state = method(*args, **kwargs)
     return _without_hooks(state) if isinstance(state, dict) else state
 
@@ -213,10 +213,10 @@ def _itself(module: nn.Module) -> nn.Module:
 
 
 def _unhooked_copy(method: Callable[..., Any], args: Any, kwargs: Any) -> nn.Module:
-    """What TorchScript compiles. It shares the module's weights, and the module stays tapped."""
+    """Return an unhooked copy for TorchScript to compile, which shares the module's weights."""
     module = method(*args, **kwargs)
     twin: nn.Module = object.__new__(type(module))
-    # TorchScript puts the children's twins in their places.
+    # TorchScript puts the children's copies in their places.
     vars(twin).update(_without_hooks(vars(module)), _modules=copy.copy(module._modules))
     return twin
 

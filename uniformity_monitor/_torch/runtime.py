@@ -16,20 +16,20 @@ class Runtime:
     device: torch.device
     peers: Peers
     transfer: Callable[[Any], Any]
-    """Brings a batch to the device, as it would be brought for training."""
+    """Moves a batch to the device, as training would."""
     context: Callable[[], AbstractContextManager[Any]] = nullcontext
     """Wraps each call of the model."""
     sharded_root: nn.Module | None = None
     """Under FSDP, the module that every call must go through, on all ranks together."""
     own_sampler: Callable[[Any], Any] = lambda sampler: sampler
-    """The user's sampler, from one that the framework may have wrapped."""
+    """Returns the user's sampler, given one that the framework may have wrapped."""
     progress_bar: bool = False
     loss: Any = None
     """The framework's loss object, if it has one. A diagnosis quotes its settings."""
     matryoshka_width: int | None = None
     """The fewest leading columns that the loss trains as an embedding of their own."""
     is_traceable: bool = True
-    """False if the whole training step is compiled, where a tap would see nothing."""
+    """False if the whole training step is compiled, so that hooks would see nothing."""
 
     @property
     def is_sharded(self) -> bool:
