@@ -16,16 +16,12 @@ class BoundsGuard(DispatchMode):
         self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         kwargs = kwargs or {}
-        require_in_range(func, args, kwargs)
+        for index, lowest, size in _lookups(named_arguments(func, args, kwargs)):
+            if is_ordinary(index) and index.numel() and not index.is_floating_point():
+                low, high = map(int, index.aminmax())
+                if low < lowest or high >= size:
+                    raise IndexError(f"indices from {low} to {high} do not fit a size of {size}")
         return func(*args, **kwargs)
-
-
-def require_in_range(kernel: Any, args: Any, kwargs: dict[str, Any]) -> None:
-    for index, lowest, size in _lookups(named_arguments(kernel, args, kwargs)):
-        if is_ordinary(index) and index.numel() and not index.is_floating_point():
-            low, high = map(int, index.aminmax())
-            if low < lowest or high >= size:
-                raise IndexError(f"indices from {low} to {high} do not fit a size of {size}")
 
 
 def _lookups(given: dict[str, Any]) -> Iterator[tuple[Tensor, int, int]]:

@@ -16,7 +16,7 @@ from uniformity_monitor._data.views import count_rows, take_rows
 from uniformity_monitor._embed.capture import hooks_at
 from uniformity_monitor._embed.layer import Layer
 from uniformity_monitor._embed.outputs import to_tokens
-from uniformity_monitor._embed.route import Route
+from uniformity_monitor._embed.route import Route, group_by_route
 from uniformity_monitor._embed.runner import LayerOutputs, Runner
 from uniformity_monitor._embed.token_sample import sample_tokens
 from uniformity_monitor._isolation.isolated import unfused
@@ -55,11 +55,7 @@ class RoutedLayer:
 
 
 def by_route(routed: Iterable[RoutedLayer]) -> list[tuple[Route, list[Layer]]]:
-    """Return each route once, with the layers that it runs."""
-    routes: dict[int, tuple[Route, list[Layer]]] = {}
-    for each in routed:
-        routes.setdefault(id(each.route), (each.route, []))[1].append(each.layer)
-    return list(routes.values())
+    return group_by_route((each.route, each.layer) for each in routed)
 
 
 def truncated_names(routed: Mapping[str, RoutedLayer], width: int | None) -> dict[str, str]:

@@ -1,14 +1,16 @@
 """A route computes the outputs of some layers from a view, which is one batch of inputs."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 
 from uniformity_monitor._embed.capture import capturing
 from uniformity_monitor._embed.layer import Layer, Modules
+
+_R = TypeVar("_R", bound="Route")
 
 
 @dataclass(frozen=True)
@@ -68,3 +70,11 @@ class FunctionRoute(Route):
         """Append `function(result, view)`. In its `template`, … stands for this route's text."""
         text = template.replace("…", self.text)
         return replace(self, text=text, function=lambda view: function(self.function(view), view))
+
+
+def group_by_route(pairs: Iterable[tuple[_R, Layer]]) -> list[tuple[_R, list[Layer]]]:
+    """Return each route once, with the layers that it runs."""
+    routes: dict[int, tuple[_R, list[Layer]]] = {}
+    for route, layer in pairs:
+        routes.setdefault(id(route), (route, []))[1].append(layer)
+    return list(routes.values())

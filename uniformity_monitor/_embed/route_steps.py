@@ -11,7 +11,6 @@ from uniformity_monitor._embed.capture import Address
 from uniformity_monitor._torch.containers import map_parts, named_parts, part_at
 from uniformity_monitor._torch.hooks import CALL
 
-Form = tuple[torch.dtype, int]
 USERS_FORWARD = "forward="
 """The `method` of a step that calls the user's `forward=`."""
 
@@ -58,7 +57,7 @@ class Entry:
     key: str
     dtype: torch.dtype | None = None
     shape: tuple[int, ...] | None = None
-    host_form: Form | None = None
+    host_form: tuple[torch.dtype, int] | None = None
     """The input's dtype and `ndim` in the view, if training left it on the CPU, as RNN lengths."""
 
     def read(self, view: Any) -> Any:

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -28,7 +28,7 @@ from uniformity_monitor._torch.containers import cloned
 from uniformity_monitor._torch.hooks import Hook, Hooks, call_within
 from uniformity_monitor._torch.runtime import Runtime
 
-_T = TypeVar("_T")
+_MODEL_SEED = 0x0DE1_0000
 
 
 class BatchLimit:
@@ -81,9 +81,6 @@ class BatchLimit:
 
         while not is_done:
             yield attempt()
-
-
-_MODEL_SEED = 0x0DE1_0000
 
 
 class LayerOutputs(dict[str, Any]):

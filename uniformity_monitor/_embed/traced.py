@@ -8,6 +8,7 @@ from torch import Tensor
 
 from uniformity_monitor._data.layout import ViewPath
 from uniformity_monitor._embed.layer import Layer
+from uniformity_monitor._embed.route import group_by_route
 from uniformity_monitor._embed.route_steps import Entry
 from uniformity_monitor._embed.traced_route import TracedRoute
 
@@ -65,9 +66,4 @@ class TracedStep:
 
 
 def by_traced_route(located: Iterable[TracedLayer]) -> list[tuple[TracedRoute, list[Layer]]]:
-    """Return each traced route once, with the layers that it runs."""
-    routes: dict[TracedRoute, list[Layer]] = {}
-    for each in located:
-        if each.route:
-            routes.setdefault(each.route, []).append(each.layer)
-    return list(routes.items())
+    return group_by_route((each.route, each.layer) for each in located if each.route)

@@ -65,19 +65,15 @@ def named_layer(name: str, given: str, modules: Modules) -> Layer:
     return Layer(name, online_part(modules, path) if path in modules else "", item)
 
 
-def refuse_rival_projectors(paths: list[str]) -> None:
-    if len(paths) > 1:
-        raise NeedsTraceError(
-            f"More than one module could be the online projector: {', '.join(paths)}. "
-            "Choose with layers=, or set pair= if they are two towers.",
-            paths,
-        )
-
-
 def likely_layers(name: str, modules: Modules) -> list[Layer]:
     """Guess from names: return the online projector, or else every possible encoder."""
     found = projector_candidates(modules)
-    refuse_rival_projectors(found)
+    if len(found) > 1:
+        raise NeedsTraceError(
+            f"More than one module could be the online projector: {', '.join(found)}. "
+            "Choose with layers=, or set pair= if they are two towers.",
+            found,
+        )
     if found:
         return [bottleneck_or_whole(name, online_part(modules, found[0]), modules)]
     trained = [p for p in roles.children(modules, "") if roles.is_trained(modules, p)]

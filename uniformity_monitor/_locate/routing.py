@@ -16,7 +16,7 @@ from uniformity_monitor._core.errors import (
 from uniformity_monitor._data.views import count_rows, take_rows
 from uniformity_monitor._embed.embedder import RoutedLayer, by_route
 from uniformity_monitor._embed.layer import Layer
-from uniformity_monitor._embed.outputs import RowCountError, Rows
+from uniformity_monitor._embed.outputs import RowCountError
 from uniformity_monitor._embed.route import FunctionRoute, Route
 from uniformity_monitor._embed.runner import Runner
 from uniformity_monitor._embed.traced import TracedStep, by_traced_route
@@ -119,15 +119,6 @@ def _with_last_part(runner: Runner, layer: Layer) -> Iterator[Layer]:
 def _reached(
     runner: Runner, route: Route, layers: Sequence[Layer], view: Any
 ) -> dict[str, RoutedLayer]:
-    rows = _rows(runner, route, layers, view)
-    return {
-        layer.name: RoutedLayer(layer, route, own.tensor.shape[1], own.note, own.is_by_sample)
-        for layer in layers
-        if (own := rows.get(layer.name))
-    }
-
-
-def _rows(runner: Runner, route: Route, layers: Sequence[Layer], view: Any) -> dict[str, Rows]:
     if count_rows(view) > (runner.limit.rows or math.inf):
         view = take_rows(view, slice(runner.limit.rows))
     try:
@@ -136,9 +127,12 @@ def _rows(runner: Runner, route: Route, layers: Sequence[Layer], view: Any) -> d
         if is_out_of_memory(error):
             raise
         raise _RouteError(without_frames(error)) from error
-    return {
-        layer.name: runner.pooled(layer, outputs, view) for layer in layers if layer.name in outputs
-    }
+    routed = {}
+    for layer in layers:
+        if layer.name in outputs:
+            rows, note, is_by_sample = runner.pooled(layer, outputs, view)
+            routed[layer.name] = RoutedLayer(layer, route, rows.shape[1], note, is_by_sample)
+    return routed
 
 
 def _raised(error: Exception) -> str:

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
 from typing import Any
 
 from uniformity_monitor._data.layout import ViewPath
@@ -15,7 +14,6 @@ from uniformity_monitor._locate.feeds import Feed, expected_moments
 from uniformity_monitor._locate.masks import PADDING_WORDS
 from uniformity_monitor._locate.proof import RouteProof
 from uniformity_monitor._locate.reference import Reference
-from uniformity_monitor._locate.routing import route_by_trace
 from uniformity_monitor._locate.slicing import SliceOptions, TraceSlice
 from uniformity_monitor._locate.targets import Target
 from uniformity_monitor._locate.trace import Value, inputs_of
@@ -96,7 +94,7 @@ class Search:
         if not self.trials.agree(is_unlike):
             return True
         return all(
-            self.trials.reaches(partial(route_by_trace, self.trials.runner, layers, route, second))
+            self.trials.can_run_by_trace(layers, route, second)
             for route, layers in by_traced_route(located.values())
         )
 
@@ -161,9 +159,7 @@ class Search:
         route = replace(route, graphs=graphs, is_doubtful=binding.is_doubtful)
         kept = [located[target.layer.name] for target in standing]
         layers = [each.layer for each in kept]
-        attempt = partial(route_by_trace, self.trials.runner, layers, route, binding.held_out)
-        takes_it = self.trials.reaches(attempt)
-        if takes_it:
+        if self.trials.can_run_by_trace(layers, route, binding.held_out):
             return {each.layer.name: replace(each, route=route) for each in kept}
         doubt = f"training's route cannot take the held-out view, {outline(binding.held_out)}"
         return {layer.name: TracedLayer(layer, verified=False, doubt=doubt) for layer in layers}

@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
 from typing import Any
 
 from uniformity_monitor._embed.layer import Layer
@@ -13,7 +12,6 @@ from uniformity_monitor._locate.layer_targets import resolve_layers
 from uniformity_monitor._locate.masks import mark_python_masks
 from uniformity_monitor._locate.other_passes import runs_twice
 from uniformity_monitor._locate.reference import Reference, reference_for
-from uniformity_monitor._locate.routing import route_by_function
 from uniformity_monitor._locate.search import Found, Search
 from uniformity_monitor._locate.targets import Target
 from uniformity_monitor._locate.trace import Trace
@@ -111,11 +109,7 @@ class StepAnalysis:
         )
 
     def _can_run_by_names(self, layer: Layer, views: Sequence[Any]) -> bool:
-        if not views:
-            return False
-        return self.trials.reaches(
-            partial(route_by_function, self.trials.runner, [layer], views[0])
-        )
+        return bool(views) and self.trials.can_run_by_function(layer, views[0])
 
     def _as_trained(self, located: TracedLayer, target: Target) -> TracedLayer:
         trace = self.trials.trace

@@ -5,7 +5,7 @@ from inspect import signature
 from itertools import islice
 from typing import Any
 
-from torch import Tensor, nn
+from torch import nn
 
 from uniformity_monitor._embed.layer import Layer, Modules
 from uniformity_monitor._embed.route import FunctionRoute
@@ -53,7 +53,7 @@ def tower_routes(
 
 def _is_input(part: Any) -> bool:
     texts = isinstance(part, list | tuple) and bool(part) and isinstance(part[0], str)
-    return texts or any(isinstance(leaf, Tensor) and leaf.ndim for leaf in leaves(part))
+    return texts or any(leaf.ndim for leaf in leaves(part))
 
 
 def _required(module: nn.Module) -> list[str]:

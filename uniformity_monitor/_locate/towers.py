@@ -37,7 +37,7 @@ def towers_in(choices: list[Choice], trace: Trace) -> Towers | None:
 
 def in_the_order_of(names: tuple[str, str], towers: tuple[Value, Value]) -> tuple[Value, Value]:
     """Return the towers in the order of the names, or unchanged if the names do not tell."""
-    words = [_words_of(tower) for tower in towers]
+    words = [set(_words_in_order(tower)) for tower in towers]
     own = words[0] - words[1], words[1] - words[0]
     straight, crossed = (
         sum(len(tower_words(name) & each) for name, each in zip(names, order, strict=True))
@@ -67,10 +67,6 @@ def _words_in_order(tower: Value) -> list[str]:
     names += [each.key for each in values if each.is_input]
     words = (word for name in dict.fromkeys(names) for word in sorted(tower_words(name)))
     return [word for word in dict.fromkeys(words) if word not in ("forward", "weight", "bia")]
-
-
-def _words_of(tower: Value) -> set[str]:
-    return set(_words_in_order(tower))
 
 
 def _weights(tower: Value) -> set[int]:

@@ -16,6 +16,7 @@ from uniformity_monitor._embed.route_steps import ModuleCall, StepError
 from uniformity_monitor._embed.runner import LayerOutputs, Runner
 from uniformity_monitor._embed.traced_route import TracedRoute
 from uniformity_monitor._isolation.randomness import all_streams
+from uniformity_monitor._locate.routing import route_by_function, route_by_trace
 from uniformity_monitor._locate.slicing import SliceError, SliceOptions, TraceSlice
 from uniformity_monitor._locate.targets import Target
 from uniformity_monitor._locate.trace import Call, Trace
@@ -115,7 +116,13 @@ class Trials:
             options = replace(options, inlined=options.inlined | failed)
         return None
 
-    def reaches(self, attempt: Callable[[], object]) -> bool:
+    def can_run_by_trace(self, layers: Sequence[Layer], route: TracedRoute, view: Any) -> bool:
+        return self._succeeds(partial(route_by_trace, self.runner, layers, route, view))
+
+    def can_run_by_function(self, layer: Layer, view: Any) -> bool:
+        return self._succeeds(partial(route_by_function, self.runner, [layer], view))
+
+    def _succeeds(self, attempt: Callable[[], object]) -> bool:
         """Return whether an attempt to route layers succeeds on every rank."""
         self.barrier("reaching")
         outcome = "reached"

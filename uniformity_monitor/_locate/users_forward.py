@@ -2,18 +2,15 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
 from uniformity_monitor._embed.capture import Address, capturing
-from uniformity_monitor._embed.layer import Layer
-from uniformity_monitor._embed.route import FunctionRoute, Route
+from uniformity_monitor._embed.route import FunctionRoute, group_by_route
 from uniformity_monitor._embed.traced import TracedLayer
 from uniformity_monitor._locate.feeds import Batches, Feed, Feeds
 from uniformity_monitor._locate.other_passes import inputs_behind, other_calls
 from uniformity_monitor._locate.proof import RouteProof
 from uniformity_monitor._locate.reference import Reference, reference_for
-from uniformity_monitor._locate.routing import route_by_function, route_by_trace
 from uniformity_monitor._locate.search import OTHER_ROWS, STILL_RANDOM, at_trainings_size
 from uniformity_monitor._locate.slicing import SliceError, TraceSlice
 from uniformity_monitor._locate.targets import Target, whole_output
@@ -47,7 +44,7 @@ def by_users_forward(
     }
     proof = RouteProof(trials, by_layer)
     located |= _with_trainings_pooling(trials, targets, reference, feed)
-    for route, layers in _by_route(located, forward):
+    for route, layers in group_by_route((e.route or forward, e.layer) for e in located.values()):
         matched = proof.matching(route, layers, steps)
         for name in (layer.name for layer in layers):
             if name in reference.random:
@@ -64,9 +61,7 @@ def by_users_forward(
 
 def _first_run(trials: Trials, targets: Sequence[Target], views: Sequence[Any]) -> Target | None:
     for target in targets if views else ():
-        attempt = partial(route_by_function, trials.runner, [target.layer], views[0])
-        is_run = True if len(targets) == 1 else trials.reaches(attempt)
-        if is_run:
+        if len(targets) == 1 or trials.can_run_by_function(target.layer, views[0]):
             is_returned = target.layer.untraced().is_own_output
             return whole_output(target, item=target.layer.item) if is_returned else target
     return None
@@ -101,19 +96,9 @@ def _with_trainings_pooling(
     except SliceError:
         return {}
     layers = [target.layer for target in inner]
-    attempt = partial(route_by_trace, trials.runner, layers, route, feed.binding.held_out)
-    takes_it = trials.reaches(attempt)
-    return {layer.name: TracedLayer(layer, route) for layer in layers} if takes_it else {}
-
-
-def _by_route(
-    located: Mapping[str, TracedLayer], forward: Route
-) -> list[tuple[Route, list[Layer]]]:
-    routes: dict[int, tuple[Route, list[Layer]]] = {}
-    for each in located.values():
-        route = each.route or forward
-        routes.setdefault(id(route), (route, []))[1].append(each.layer)
-    return list(routes.values())
+    if not trials.can_run_by_trace(layers, route, feed.binding.held_out):
+        return {}
+    return {layer.name: TracedLayer(layer, route) for layer in layers}
 
 
 def _parting(trials: Trials, reference: Reference, forward: FunctionRoute, view: Any) -> str:

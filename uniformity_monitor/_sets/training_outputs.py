@@ -39,10 +39,11 @@ class TrainingOutputs:
         located = [plan.traced.located[name] for name in plan.unverified]
         if not located:
             return
-        # Start two batches early, since the last may be short.
-        is_far = next_check and (next_check.batches - 2) * max(plan.batch_size, 1) > self._budget
-        if is_far and next_check and not next_check.may_come_early:
-            return
+        if next_check and not next_check.may_come_early:
+            # Start two batches early, since the last may be short.
+            rows_until_check = (next_check.batches - 2) * max(plan.batch_size, 1)
+            if rows_until_check > self._budget:
+                return
         self._trains = {each.layer.name: each.trains for each in located}
         layers = [each.layer.untraced() for each in located if each.can_be_hooked]
         self._listener.listen(self._runner.modules, layers, 1 if next_check else math.inf)
