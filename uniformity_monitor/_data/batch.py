@@ -145,7 +145,7 @@ class Reader:
             )
         rows = count_rows(views[0])
         if self.towers and self.scores is None:
-            self.scores = _clicks(raw, rows)
+            self.scores = _find_match_reader(raw, rows)
         matches = self.scores(raw) if self.scores else None
         groups, names = self._groups_of(whole, rows) or (None, {})
         labels = self._labels_of(raw, rows, groups)
@@ -163,9 +163,9 @@ class Reader:
         if (given := self.groups) is None:
             return None
         find = given if callable(given) else partial(_column, given)
-        return self._by_the_user("groups", raw, lambda: as_groups(find(raw), rows))
+        return self._read_argument("groups", raw, lambda: as_groups(find(raw), rows))
 
-    def _by_the_user(self, argument: str, raw: Any, read: Callable[[], _T]) -> _T | None:
+    def _read_argument(self, argument: str, raw: Any, read: Callable[[], _T]) -> _T | None:
         try:
             return read()
         except Exception as error:
@@ -180,7 +180,7 @@ class Reader:
 
     def _labels_of(self, raw: Any, rows: int, groups: Tensor | None) -> Tensor | None:
         if callable(find := self.labels):
-            return self._by_the_user("labels", raw, lambda: as_labels(find(raw), rows))
+            return self._read_argument("labels", raw, lambda: as_labels(find(raw), rows))
         # A tower's ids repeat as labels do.
         if self.labels is None and not self.towers:
             self._label_places = self._label_places or [_find_labels(raw, rows, groups)]
@@ -250,7 +250,7 @@ def _find_labels(batch: Any, rows: int, groups: Tensor | None) -> ViewPath | Non
     return max(found)[2] if found else None
 
 
-def _clicks(batch: Any, rows: int) -> Callable[[Any], Tensor | None]:
+def _find_match_reader(batch: Any, rows: int) -> Callable[[Any], Tensor | None]:
     """Return a reader of positive pairs, from a binary entry that is named a label or is last."""
     parts = entries(batch)
     named = [step for step in parts if words(step) & _SCORE_WORDS]

@@ -56,7 +56,7 @@ class ViewPath:
         return f"{{{items}}}" if items else path
 
 
-Found = list[tuple[ViewPath, Any]]
+SearchResult = list[tuple[ViewPath, Any]]
 
 
 def find_layout(batch: Any, *, gathers: bool) -> list[ViewPath]:
@@ -82,7 +82,7 @@ def possible_inputs(batch: Any, place: ViewPath | None = None) -> Iterator[ViewP
             yield from possible_inputs(part, place.inside(step))
 
 
-def _find(batch: Any, place: ViewPath, gathers: bool) -> Found:
+def _find(batch: Any, place: ViewPath, gathers: bool) -> SearchResult:
     if whole := _as_views(batch, place, gathers):
         return whole
     parts = {
@@ -105,7 +105,7 @@ def _find(batch: Any, place: ViewPath, gathers: bool) -> Found:
     return _views_among(chosen)
 
 
-def _as_views(batch: Any, place: ViewPath, gathers: bool) -> Found:
+def _as_views(batch: Any, place: ViewPath, gathers: bool) -> SearchResult:
     """Return the batch itself if it is a view, or else the token dicts that its entries form."""
     if isinstance(batch, Tensor) or is_graph(batch):
         return [(place, batch)] if is_graph(batch) or batch.ndim > 1 else []
@@ -140,7 +140,7 @@ def _token_groups(parts: Mapping[str, Any], *, by_name: bool) -> list[dict[str, 
     return groups
 
 
-def _views_among(parts: list[Found]) -> Found:
+def _views_among(parts: list[SearchResult]) -> SearchResult:
     """Return those candidates, from the parts of a batch, that are views of the same samples."""
     # Integer matrices are labels or masks, unless there is nothing else.
     parts = [part for part in parts if not _is_integer(part[0][1])] or parts

@@ -93,12 +93,16 @@ def take_rows(view: Any, rows: slice | list[int]) -> Any:
         return _some(view, rows)
     if type(view) in (dict, list, tuple):
         # Texts may come with tensors, for a tower that tokenises them itself.
-        def cut(part: Any) -> Any:
+        def take_texts(part: Any) -> Any:
             texts = isinstance(part, list | tuple) and all(isinstance(t, str) for t in part)
             return _some(part, rows) if texts and len(part) == total else part
 
         by_key = isinstance(view, dict)
-        view = {k: cut(v) for k, v in view.items()} if by_key else type(view)(map(cut, view))
+        view = (
+            {k: take_texts(v) for k, v in view.items()}
+            if by_key
+            else type(view)(map(take_texts, view))
+        )
 
     def take(tensor: Tensor) -> Tensor:
         if tensor.is_nested:

@@ -24,8 +24,8 @@ from uniformity_monitor.functional._stack import lines_in_a_block
 LayerStatistics = dict[str, Statistics]
 """The Statistics of each layer on one rank, by the layer's name."""
 
-_MOST_WAITING_BYTES = 2**24
-_WIDEST_JOINED = 2**14
+_MAX_BUFFERED_BYTES = 2**24
+_MAX_CONCAT_WIDTH = 2**14
 """Wider rows are not concatenated, since that copies them and their kernels are large already."""
 
 
@@ -45,7 +45,7 @@ class Outputs:
 
 
 @dataclass(frozen=True)
-class _Waiting:
+class _Buffered:
     """A buffered batch, without its views, which may be large."""
 
     outputs: Outputs
@@ -69,29 +69,29 @@ class Accumulator:
         if self._pair and set(self._pair) <= set(names):
             names.append(joint_name(self._pair))
         self._captured = {name: Statistics(runner.peers.rank) for name in names}
-        self._waiting: list[_Waiting] = []
+        self._buffered: list[_Buffered] = []
         self._hashes: dict[tuple[int, tuple[str, ...]], InputHashes] = {}
         """The input hashes, by the view's index and the entries that a tower reads from it."""
-        self._form: object = None
+        self._key: object = None
         self._bytes = 0
         self._tokens: dict[str, list[Tensor]] = {}
 
     def add(self, batch: Batch, outputs: Outputs, unpooled: Unpooled) -> None:
         for name, tokens in unpooled:
-            waiting = self._tokens.setdefault(name, [])
-            waiting.append(tokens)
-            if sum(map(len, waiting)) >= lines_in_a_block(tokens, PLACES * tokens.shape[2]):
+            buffered = self._tokens.setdefault(name, [])
+            buffered.append(tokens)
+            if sum(map(len, buffered)) >= lines_in_a_block(tokens, PLACES * tokens.shape[2]):
                 self._sum_tokens(name)
         for name in outputs.first if batch.group_names else ():
             self._captured[name].add_group_names(batch.group_names)
         kept = np.zeros(batch.rows, bool)
         kept[batch.keep] = True
-        form = _form_of(batch, outputs, int(kept.sum()))
-        is_wide = any(rows.shape[-1] > _WIDEST_JOINED for rows in outputs.first.values())
-        if form != self._form or is_wide or self._bytes > _MOST_WAITING_BYTES:
-            self._hand_over()
-        self._form = form
-        self._waiting.append(_Waiting(outputs, kept, batch.labels, batch.matches, batch.groups))
+        concat_key = _concat_key(batch, outputs, int(kept.sum()))
+        is_wide = any(rows.shape[-1] > _MAX_CONCAT_WIDTH for rows in outputs.first.values())
+        if concat_key != self._key or is_wide or self._bytes > _MAX_BUFFERED_BYTES:
+            self._flush()
+        self._key = concat_key
+        self._buffered.append(_Buffered(outputs, kept, batch.labels, batch.matches, batch.groups))
         self._bytes += sum(rows.nbytes for each in outputs.all() for rows in each.values())
         for place, view in enumerate([*batch.views, *batch.hard_negatives]):
             for parts in {self._inputs.get(name, ()) for name in outputs.first}:
@@ -100,7 +100,7 @@ class Accumulator:
                 self._hashes[place, parts].add(view)
 
     def result(self) -> LayerStatistics:
-        self._hand_over()
+        self._flush()
         for name in list(self._tokens):
             self._sum_tokens(name)
         return self._captured
@@ -109,22 +109,22 @@ class Accumulator:
         with torch.autocast(self._device.type, enabled=False):
             self._captured[name].add_tokens(token_sums(padded(self._tokens.pop(name))))
 
-    def _hand_over(self) -> None:
-        waiting, self._waiting, self._bytes = self._waiting, [], 0
+    def _flush(self) -> None:
+        buffered, self._buffered, self._bytes = self._buffered, [], 0
         hashes, self._hashes = self._hashes, {}
-        if not waiting:
+        if not buffered:
             return
         device = self._device
         with torch.autocast(device.type, enabled=False):
-            kept = np.concatenate([each.kept for each in waiting])
+            kept = np.concatenate([each.kept for each in buffered])
             chosen = None if kept.all() else torch.from_numpy(np.flatnonzero(kept))
             labels, matches, groups = (
                 None if parts[0] is None else _rows_at(torch.cat(parts), chosen)
-                for parts in zip(*((w.labels, w.matches, w.groups) for w in waiting), strict=True)
+                for parts in zip(*((w.labels, w.matches, w.groups) for w in buffered), strict=True)
             )
             inputs = {key: _rows_at(each.result(device), chosen) for key, each in hashes.items()}
-            outputs = _joined([each.outputs for each in waiting])
-            waiting.clear()
+            outputs = _concatenated([each.outputs for each in buffered])
+            buffered.clear()
             matching = None if matches is None else matches.nonzero().squeeze(1)
             self._add(outputs, inputs, labels, groups, matching, int(kept.sum()))
 
@@ -180,7 +180,7 @@ class Accumulator:
             )
 
 
-def _form_of(batch: Batch, outputs: Outputs, samples: int) -> object:
+def _concat_key(batch: Batch, outputs: Outputs, samples: int) -> object:
     """Return a key that is equal for batches that can be concatenated."""
     layers = [
         (name, rows.dtype, rows.ndim, rows.shape[-1], len(rows) == samples)
@@ -194,7 +194,7 @@ def _form_of(batch: Batch, outputs: Outputs, samples: int) -> object:
     )
 
 
-def _joined(batches: list[Outputs]) -> Outputs:
+def _concatenated(batches: list[Outputs]) -> Outputs:
     like = batches[0]
     columns = zip(*(each.all() for each in batches), strict=True)
     joined = {

@@ -37,7 +37,7 @@ class Address:
     """For a tensor inside the call: the function's name, its line, and its earlier runs there."""
 
 
-class _Enough(BaseException):
+class _AllCaptured(BaseException):
     """Ends a pass once everything is captured. The model's `except Exception` cannot catch it."""
 
 
@@ -62,10 +62,10 @@ def capturing(
     def keep(name: Hashable, value: Any) -> None:
         if may_stop and len(found) + 1 == len(addresses):
             found[name] = value
-            raise _Enough
+            raise _AllCaptured
         found[name] = snapshot(value)
 
-    with Hooks(hooks_at(addresses, modules, keep)), suppress(_Enough):
+    with Hooks(hooks_at(addresses, modules, keep)), suppress(_AllCaptured):
         yield found
 
 
@@ -79,7 +79,7 @@ def hooks_at(
     for name, address in addresses.items():
         sites.setdefault((address.path, address.method), {})[name] = address
     return [
-        Hook(modules[path], method, _Site(wanted, receive).around)
+        Hook(modules[path], method, _MethodCapture(wanted, receive).around)
         for (path, method), wanted in sites.items()
     ]
 
@@ -132,7 +132,7 @@ def masked_argument(args: Any, kwargs: Any) -> Any:
     return next((each for each in options if mask_of(each) is not None), None)
 
 
-class _Site:
+class _MethodCapture:
     def __init__(self, wanted: dict[Hashable, Address], keep: Callable[[Any, Any], None]) -> None:
         self._wanted, self._keep, self._turn = wanted, keep, 0
 
@@ -143,7 +143,7 @@ class _Site:
         for name, address in now.items():
             if address.side == "input":
                 self._offer(name, (args, kwargs) if address.key else first_argument(args, kwargs))
-        with _Operations(inside, self._offer) if inside else nullcontext():
+        with _OperationCapture(inside, self._offer) if inside else nullcontext():
             output = method(*args, **kwargs)
         for name, address in now.items():
             if address.side == "output":
@@ -155,7 +155,7 @@ class _Site:
             self._keep(name, part_at(holder, self._wanted[name].key))
 
 
-class _Operations(TorchFunctionMode):
+class _OperationCapture(TorchFunctionMode):
     def __init__(self, wanted: dict[Hashable, Address], offer: Callable[[Any, Any], None]) -> None:
         super().__init__()
         self._wanted, self._offer = wanted, offer

@@ -34,7 +34,7 @@ Unpooled = list[tuple[str, Tensor]]
 """Pairs of a layer's name and a few tokens of some samples."""
 
 # Attention applies dropout inside a fused kernel, according to its own `training` flag.
-_DROPPING = {"dropout", "drop", "attention"}
+_DROPOUT_WORDS = {"dropout", "drop", "attention"}
 
 
 @dataclass(frozen=True)
@@ -183,7 +183,7 @@ def _with_dropout(model: nn.Module) -> Iterator[None]:
     # The fused path of a transformer block in eval mode would skip its dropout.
     with unfused(), ExitStack() as stack:
         for module in model.modules():
-            if words(type(module).__name__) & _DROPPING and module is not model:
+            if words(type(module).__name__) & _DROPOUT_WORDS and module is not model:
                 stack.callback(setattr, module, "training", module.training)
                 module.training = True
         yield

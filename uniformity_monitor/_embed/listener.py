@@ -19,19 +19,19 @@ from uniformity_monitor._torch.sharding import full_tensor
 
 OnOutput = Callable[[Layer, Any, Any], None]
 """Takes a layer, its output and the arguments that hold a mask. It must copy what it keeps."""
-Counts = Callable[[Layer, nn.Module], bool]
+CallFilter = Callable[[Layer, nn.Module], bool]
 """Returns whether the current call of a layer should be captured."""
 
 
 class LayerListener:
     """Passes layers' outputs to a function. Its errors are stored, and never reach the loop."""
 
-    def __init__(self, hear: OnOutput, counts: Counts = lambda *_: True) -> None:
+    def __init__(self, on_output: OnOutput, is_selected: CallFilter = lambda *_: True) -> None:
         self.calls: Counter[str] = Counter()
         """How often each layer has run since the last call of `listen`."""
-        self._hear, self._counts = hear, counts
-        self._most_calls = 0.0
-        self._fault: Exception | None = None
+        self._on_output, self._is_selected = on_output, is_selected
+        self._max_calls = 0.0
+        self._error: Exception | None = None
         self._hooks = Hooks()
 
     def listen(
@@ -39,7 +39,7 @@ class LayerListener:
     ) -> None:
         """Capture the next `calls` calls of each layer."""
         self.pause()
-        self.calls, self._most_calls = Counter(), calls
+        self.calls, self._max_calls = Counter(), calls
         located = [(layer, modules[layer.path]) for layer in layers]
         self._hooks = Hooks(
             Hook(module, layer.method, partial(self._around, layer, module))
@@ -50,17 +50,17 @@ class LayerListener:
         self._hooks.remove()
 
     def raise_any_error(self) -> None:
-        fault, self._fault = self._fault, None
-        if fault:
-            raise fault
+        error, self._error = self._error, None
+        if error:
+            raise error
 
     def _around(
         self, layer: Layer, module: nn.Module, method: Callable[..., Any], args: Any, kwargs: Any
     ) -> Any:
-        if in_backward_pass() or not self._counts(layer, module):
+        if in_backward_pass() or not self._is_selected(layer, module):
             return method(*args, **kwargs)
         self.calls[layer.name] += 1
-        is_wanted = self.calls[layer.name] <= self._most_calls
+        is_wanted = self.calls[layer.name] <= self._max_calls
         masked = masked_argument(args, kwargs)
         if is_wanted and layer.read_input:
             self._offer(layer, first_argument(args, kwargs), masked)
@@ -72,9 +72,9 @@ class LayerListener:
     def _offer(self, layer: Layer, value: Any, masked: Any) -> None:
         try:
             with without_autograd():
-                self._hear(layer, map_tensors(_readable, value), masked)
+                self._on_output(layer, map_tensors(_readable, value), masked)
         except Exception as error:
-            self._fault = self._fault or without_frames(error)
+            self._error = self._error or without_frames(error)
 
 
 def _readable(tensor: torch.Tensor) -> torch.Tensor:

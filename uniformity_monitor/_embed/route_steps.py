@@ -25,7 +25,7 @@ class Slot:
 
 
 @dataclass(frozen=True)
-class Arithmetic:
+class TorchCall:
     name: str
     function: Callable[..., Any]
     arguments: Any
@@ -47,7 +47,7 @@ class ModuleCall:
         return all(replace(address, key="") == own for address in self.results.values())
 
 
-Step = Arithmetic | ModuleCall
+Step = TorchCall | ModuleCall
 
 
 @dataclass(frozen=True)

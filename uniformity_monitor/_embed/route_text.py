@@ -5,15 +5,15 @@ from typing import Any
 
 from uniformity_monitor._embed.route_steps import (
     USERS_FORWARD,
-    Arithmetic,
     ModuleCall,
     Slot,
     Step,
+    TorchCall,
 )
 from uniformity_monitor._torch.containers import last_key
 from uniformity_monitor._torch.hooks import CALL
 
-_LONGEST = 120
+_MAX_LENGTH = 120
 _OPERATORS = {"add": "+", "sub": "-", "mul": "*", "div": "/", "truediv": "/", "matmul": "@"}
 
 
@@ -21,8 +21,8 @@ def slot_texts(steps: Sequence[Step], given: dict[int, str], users_forward: str)
     """Return the Python that computes each slot, starting from the texts that are `given`."""
     texts = dict(given)
     for step in steps:
-        if isinstance(step, Arithmetic):
-            text = _arithmetic(step, texts)
+        if isinstance(step, TorchCall):
+            text = _torch_call(step, texts)
             texts |= {number: _short(text + key) for number, key in step.results.items()}
             continue
         text = users_forward if step.method == USERS_FORWARD else _call(step, texts)
@@ -47,7 +47,7 @@ def _call(step: ModuleCall, texts: dict[int, str]) -> str:
     return f"{name}({', '.join(given)})"
 
 
-def _arithmetic(step: Arithmetic, texts: dict[int, str]) -> str:
+def _torch_call(step: TorchCall, texts: dict[int, str]) -> str:
     args, kwargs = step.arguments
     given = [_argument(each, texts) for each in args]
     if step.name.startswith("("):
@@ -82,5 +82,5 @@ def _is_plain(part: Any) -> bool:
 
 
 def _short(text: str) -> str:
-    half = _LONGEST // 2
-    return text if len(text) <= _LONGEST else f"{text[:half]} … {text[-half:]}"
+    half = _MAX_LENGTH // 2
+    return text if len(text) <= _MAX_LENGTH else f"{text[:half]} … {text[-half:]}"

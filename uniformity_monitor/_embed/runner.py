@@ -157,7 +157,7 @@ class Runner:
         view: Any,
         hooks: Sequence[Hook] = (),
         *,
-        is_a_trial: bool = False,
+        check_bounds: bool = False,
     ) -> LayerOutputs:
         """Run the route on the view with the hooks attached, and return the layers' outputs."""
         root, modules = self.runtime.sharded_root, self.modules
@@ -175,7 +175,7 @@ class Runner:
             # The fused path runs none of a block's parts, and heeds only CUDA's autocast.
             if torch.is_autocast_enabled("cpu") or any(map(self._is_in_a_fused_block, layers)):
                 stack.enter_context(unfused())
-            if is_a_trial or (route.is_doubtful and route not in self._routes_in_range):
+            if check_bounds or (route.is_doubtful and route not in self._routes_in_range):
                 stack.enter_context(BoundsGuard())
             run = partial(route.run, context, layers)
             outputs = run(own) if root is None else call_within(root, self.model, run, own)

@@ -9,14 +9,14 @@ from typing import Any
 Shapes = tuple[tuple[int, ...], tuple[int, ...]]
 """A tensor's traced shape and its current shape."""
 
-_MAKERS = frozenset(
+_FACTORIES = frozenset(
     {"arange", "zeros", "ones", "empty", "full", "eye", "rand", "randn", "randperm"}
 )
 _RESHAPERS = frozenset({"view", "reshape", "unflatten"})
 _SHAPERS = _RESHAPERS | {"expand", "broadcast_to", "repeat"}
 
 
-def changes_in(shapes: Sequence[Shapes]) -> dict[int, int]:
+def changed_sizes(shapes: Sequence[Shapes]) -> dict[int, int]:
     """Map each traced size that has changed to its current value."""
     pairs = (pair for then, now in shapes for pair in zip(then, now, strict=False))
     return {then: now for then, now in reversed(list(pairs)) if then != now}
@@ -26,18 +26,18 @@ def resized(
     name: str, args: Sequence[Any], operands: Sequence[Shapes], changed: Mapping[int, int]
 ) -> list[Any]:
     """Adapt the positional arguments of the function `name`, given all `changed` sizes so far."""
-    changed = {**changed, **changes_in(operands)}
+    changed = {**changed, **changed_sizes(operands)}
     if not changed:
         return list(args)
     if name == "getitem" and operands:
         return [args[0], _index(args[1], *operands[0])]
-    if name in _MAKERS:
+    if name in _FACTORIES:
         return _sizes(args, (), changed)
     if name not in _SHAPERS and not name.startswith("new_"):
         return list(args)
     # `unflatten` has an axis before its sizes.
     first = 2 if name == "unflatten" else 1
-    if name in _RESHAPERS and operands and (sizes := _whole_numbers(args[first:])):
+    if name in _RESHAPERS and operands and (sizes := _integer_sizes(args[first:])):
         then, now = operands[0]
         if name == "unflatten":
             then, now = (then[args[1]],), (now[args[1]],)
@@ -50,7 +50,7 @@ def resized(
     return [*args[:first], *sizes]
 
 
-def _whole_numbers(args: Sequence[Any]) -> list[Any]:
+def _integer_sizes(args: Sequence[Any]) -> list[Any]:
     """Return the sizes, however they were passed, or [] if one is not a plain integer."""
     sizes = list(args[0] if args and isinstance(args[0], list | tuple) else args)
     return sizes if all(type(size) is int for size in sizes) else []
@@ -69,12 +69,12 @@ def _reshaped(
     free = math.prod(then) // abs(math.prod(sizes))
     recorded = [free if size == -1 else size for size in sizes]
     result = list(recorded)
-    for source, target in _axis_groups(then, recorded):
-        if then[source] != now[source]:
-            own = _resized_group(recorded[target], then[source], now[source], changed)
+    for old_axes, new_axes in _axis_groups(then, recorded):
+        if then[old_axes] != now[old_axes]:
+            own = _resized_group(recorded[new_axes], then[old_axes], now[old_axes], changed)
             if not own:
                 return []
-            result[target] = own
+            result[new_axes] = own
     return result
 
 

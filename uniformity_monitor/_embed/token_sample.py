@@ -28,11 +28,11 @@ def sample_tokens(
         tensor = outputs.pick(output, layer, None if callable(pool) else pool)[0]
     if not outputs.is_float(tensor) or texts_per_sample(view):
         return None
-    tokens = _taken(outputs.with_features_last(tensor, layer), layer, view, pool == "each")
+    tokens = _sampled(outputs.with_features_last(tensor, layer), layer, view, pool == "each")
     return None if tokens is None else outputs.kept_rows(tokens, keep)
 
 
-def _taken(tensor: Tensor, layer: Layer, view: Any, is_by_row: bool) -> Tensor | None:
+def _sampled(tensor: Tensor, layer: Layer, view: Any, is_by_row: bool) -> Tensor | None:
     samples = count_rows(view)
     if outputs.is_by_node(tensor, view):
         return _of_graphs(tensor, view.batch, samples)
@@ -62,14 +62,14 @@ def _spread_over(tokens: Tensor) -> Tensor:
 
 def _of_texts(tokens: Tensor, real: Tensor) -> Tensor:
     """Take tokens at fixed positions among the real ones. The padding may be on either side."""
-    samples, ranks = _wanted(len(tokens), tokens.device)
+    samples, ranks = _text_indices(len(tokens), tokens.device)
     # A text that is too short gets the position after its end, which holds zeros.
     places = torch.searchsorted(real.cumsum(1), ranks)
     return torch.nn.functional.pad(tokens, (0, 0, 0, 1))[samples, places]
 
 
 @lru_cache(4)
-def _wanted(samples: int, device: torch.device) -> tuple[Tensor, Tensor]:
+def _text_indices(samples: int, device: torch.device) -> tuple[Tensor, Tensor]:
     """Return the sample indices and token ranks, which are cached to save kernel launches."""
     ranks = 2 + _TEXT_STRIDE * torch.arange(PLACES, device=device)
     return torch.arange(samples, device=device).unsqueeze(1), ranks.repeat(samples, 1)

@@ -14,7 +14,7 @@ from uniformity_monitor._embed.traced_route import TracedRoute
 
 
 @dataclass(frozen=True)
-class Expected:
+class ExpectedInput:
     """The statistics of the input that training gave the route in one entry of the view."""
 
     entry: Entry
@@ -33,7 +33,7 @@ class TracedLayer:
     """Why the layer is not verified."""
     is_random: bool = False
     """Whether the route draws random numbers in eval mode too."""
-    expected: tuple[Expected, ...] = ()
+    expected: tuple[ExpectedInput, ...] = ()
     trains: bool = True
     """Whether gradients flow through the layer. They do not flow through a teacher."""
     can_be_hooked: bool = True
@@ -53,7 +53,7 @@ class TracedStep:
     """Each layer that the step ran, by name."""
     layout: list[ViewPath] | None = None
     """Where a batch keeps the routes' inputs, if they are not in its usual views."""
-    has_twins: bool = False
+    has_equal_views: bool = False
     """Whether training ran each sample twice unchanged, so that only dropout makes its views."""
     unwatched_towers: tuple[str, str] | None = None
     """Names for `pair=`, if the loss compares two towers and only one was chosen."""

@@ -17,11 +17,11 @@ from uniformity_monitor._embed.layer import Layer
 from uniformity_monitor._embed.route import FunctionRoute, Route, RouteContext
 from uniformity_monitor._embed.route_steps import (
     USERS_FORWARD,
-    Arithmetic,
     Entry,
     ModuleCall,
     Step,
     StepError,
+    TorchCall,
     fill_slots,
     slots_of,
 )
@@ -53,25 +53,25 @@ class TracedRoute(Route):
         filled = dict(self._given(context.modules[""], view, context.device))
         changed = self._changed_sizes(filled, filled)
         if self.graphs and is_graph(view):
-            changed |= sizes.changes_in([((self.graphs,), (count_rows(view),))])
+            changed |= sizes.changed_sizes([((self.graphs,), (count_rows(view),))])
         # Once an augmentation is left out, its output is the route's own input.
         found = {name: cloned(filled[n]) for name, n in self.targets.items() if n in filled}
         for index, step in enumerate(self.steps):
             args, kwargs = fill_slots(step.arguments, filled)
-            if isinstance(step, Arithmetic):
+            if isinstance(step, TorchCall):
                 if not filled.keys() >= set(slots_of(step)):
                     raise StepError(step, f"the view lacks an operand of `{step.name}`")
                 operands = self._shapes(filled, slots_of(step, numbers=False))
                 args = sizes.resized(step.name, args, operands, changed)
-                made = _computed(step, args, kwargs)
+                made = _call_function(step, args, kwargs)
             else:
                 made = _call_module(step, context, view, args, kwargs)
             filled |= made
             changed = self._changed_sizes(filled, made) | changed
             for name in (name for name, number in self.targets.items() if number in made):
                 result = made[self.targets[name]]
-                is_at_risk = isinstance(result, Tensor) and index + 1 < len(self.steps)
-                found[name] = result.clone() if is_at_risk else result
+                may_be_overwritten = isinstance(result, Tensor) and index + 1 < len(self.steps)
+                found[name] = result.clone() if may_be_overwritten else result
             for number in [n for n in filled if self._last_use.get(n, -1) <= index]:
                 del filled[number]
         return found
@@ -86,8 +86,8 @@ class TracedRoute(Route):
         return tuple(step.path for step in self.steps if isinstance(step, ModuleCall))
 
     @cached_property
-    def _has_arithmetic(self) -> bool:
-        return any(isinstance(step, Arithmetic) for step in self.steps)
+    def _has_torch_calls(self) -> bool:
+        return any(isinstance(step, TorchCall) for step in self.steps)
 
     @cached_property
     def _last_use(self) -> dict[int, int]:
@@ -115,7 +115,7 @@ class TracedRoute(Route):
 
     def _changed_sizes(self, filled: Mapping[int, Any], numbers: Any) -> dict[int, int]:
         """Return the traced sizes that differ now, which only torch operations need."""
-        return sizes.changes_in(self._shapes(filled, numbers)) if self._has_arithmetic else {}
+        return sizes.changed_sizes(self._shapes(filled, numbers)) if self._has_torch_calls else {}
 
     def _shapes(self, filled: Mapping[int, Any], numbers: Any) -> list[sizes.Shapes]:
         tensors = ((n, filled.get(n)) for n in numbers if n in self.shapes)
@@ -123,7 +123,7 @@ class TracedRoute(Route):
         return [(self.shapes[number], tuple(tensor.shape)) for number, tensor in dense]
 
 
-def _computed(step: Arithmetic, args: list[Any], kwargs: Any) -> dict[int, Any]:
+def _call_function(step: TorchCall, args: list[Any], kwargs: Any) -> dict[int, Any]:
     try:
         result = step.function(*args, **kwargs)
         written = args[0] if step.name == "setitem" else result

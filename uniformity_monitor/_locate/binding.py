@@ -94,8 +94,8 @@ def bind_to_view(
             is_free = (k for k in options if k not in keys.values() or len(parts) == 1)
             options = {k: options[k] for k in is_free if may_guess}
         if options:
-            keys[value], has_rival = _best_match(value, data, options, trace)
-            is_doubtful |= has_rival and value in starts.needed
+            keys[value], is_tied = _best_match(value, data, options, trace)
+            is_doubtful |= is_tied and value in starts.needed
     given = [
         each
         for each in views
@@ -116,8 +116,8 @@ def bind_to_entries(
         elif options := {
             k: p for k, p in parts.items() if k not in places.values() and _fits(p, data)
         }:
-            places[value], has_rival = _best_match(value, data, options, trace)
-            is_doubtful |= has_rival
+            places[value], is_tied = _best_match(value, data, options, trace)
+            is_doubtful |= is_tied
     if not places:
         return
     names = _gathered_names(places, trace)

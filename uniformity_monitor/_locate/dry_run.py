@@ -13,7 +13,7 @@ from uniformity_monitor._data.views import are_equal
 from uniformity_monitor._embed.embedder import Embedded, Embedder
 from uniformity_monitor._locate.layers import is_a_word
 from uniformity_monitor._locate.model_similarity import stated_similarity
-from uniformity_monitor._locate.tower_inputs import parts_read
+from uniformity_monitor._locate.tower_inputs import entries_read
 from uniformity_monitor._measure.on_request import requested_metric
 from uniformity_monitor._measure.similarity import COSINE, Scorer, score_strips
 from uniformity_monitor._measure.statistics import Statistics
@@ -21,28 +21,28 @@ from uniformity_monitor._settings import DROPOUT, Settings, joint_name
 from uniformity_monitor._torch.containers import map_tensors, outline
 from uniformity_monitor.rules import Threshold
 
-_GIVE_VIEWS = "needs two views of each sample. Set views= or augment=."
-_GIVE = {
+_NEEDS_VIEWS = "needs two views of each sample. Set views= or augment=."
+_NEEDS = {
     "labels": "needs labels. Set labels=.",
     "a pair": "needs two towers. Set pair=.",
     "groups": "needs groups. Set groups=.",
 }
-_DRAWS = 64
+_AUGMENT_TRIES = 64
 _PROBED_ROWS = 16
 
 
-def dry_run(embedder: Embedder, batch: Batch, *, twins: bool) -> tuple[Embedder, str]:
-    """Check the settings against what the routes give. Set `twins` if the two views are equal.
+def dry_run(embedder: Embedder, batch: Batch, *, equal_views: bool) -> tuple[Embedder, str]:
+    """Check the settings against what the routes give.
 
     Return the embedder with its second view and similarities, and a description of the batch.
     """
-    embedder, rows, has_a_pair = choose_views(embedder, batch, twins=twins)
+    embedder, rows, has_a_pair = choose_views(embedder, batch, equal_views=equal_views)
     settings, modules = embedder.runner.settings, embedder.runner.modules
     inputs = {}
     if settings.pair and set(settings.pair) <= rows.keys():
         _require_alike({name: rows[name] for name in settings.pair}, embedder)
     if settings.pair and rows:
-        inputs = parts_read(embedder, batch.take(slice(_PROBED_ROWS)).views[0])
+        inputs = entries_read(embedder, batch.take(slice(_PROBED_ROWS)).views[0])
     routed = {
         name: replace(
             each,
@@ -64,13 +64,13 @@ def dry_run(embedder: Embedder, batch: Batch, *, twins: bool) -> tuple[Embedder,
 
 
 def choose_views(
-    embedder: Embedder, batch: Batch, *, twins: bool
+    embedder: Embedder, batch: Batch, *, equal_views: bool
 ) -> tuple[Embedder, Embedded, bool]:
     """Return the embedder with its second view, the embeddings, and whether there is a pair."""
     augment = embedder.runner.settings.augment
     if callable(augment):
         _require_a_change(augment, batch.views[0])
-    by_dropout = augment == DROPOUT or (twins and augment is None)
+    by_dropout = augment == DROPOUT or (equal_views and augment is None)
     embedder = replace(embedder, second_view="dropout" if by_dropout else "given")
     rows, pair = embedder.embed(batch)
     if by_dropout and rows and are_equal(*pair):
@@ -122,7 +122,7 @@ def _require_a_change(augment: Callable[[Any], Any], view: Any) -> None:
             return augment(map_tensors(torch.clone, view))
 
     # Try many times, since the function may usually leave a whole batch unchanged.
-    if all(are_equal(augmented(), view) for _ in range(_DRAWS)):
+    if all(are_equal(augmented(), view) for _ in range(_AUGMENT_TRIES)):
         raise SetupError(
             "augment= changes nothing, so alignment would be 0 whatever the model does. Give a "
             'function that returns a changed view, or augment="dropout" if the views differ by '
@@ -145,20 +145,20 @@ def _require_alike(towers: Mapping[str, torch.Tensor], embedder: Embedder) -> No
     settings, modules = embedder.runner.settings, embedder.runner.modules
     routed = [embedder.routed[name] for name in towers]
     is_by_names = any(is_a_word(settings.layers[name], modules) for name in towers)
-    refusal = NeedsTraceError if is_by_names else SetupError
+    error_type = NeedsTraceError if is_by_names else SetupError
     first, second = towers.values()
     a, b = (each.layer for each in routed)
-    are_made = (a.is_derived or b.is_derived or a.method != b.method) and not are_equal(
+    are_computed_apart = (a.is_derived or b.is_derived or a.method != b.method) and not are_equal(
         first, second
     )
-    if modules[a.path] is modules[b.path] and a.item == b.item and not are_made:
+    if modules[a.path] is modules[b.path] and a.item == b.item and not are_computed_apart:
         is_from_a_step = all(each.route.is_traced for each in routed)
-        raise (SetupError if is_from_a_step else refusal)(
+        raise (SetupError if is_from_a_step else error_type)(
             f"pair= needs two different layers, but {a} and {b} are one module. For one network "
             "and two inputs, set views= instead."
         )
     if first.shape != second.shape or not all(each.is_by_sample for each in routed):
-        raise refusal(
+        raise error_type(
             f"pair= needs layers that give one row a sample in a shared space, but they give "
             f"{outline(towers)}. Set layers= to each tower's last projection."
         )
@@ -177,7 +177,7 @@ def _require_varied_first_tokens(z: torch.Tensor, view: Any) -> None:
 def _require_extras(settings: Settings, width: int, *, paired: bool) -> None:
     for name in settings.extra_metrics:
         if METRICS[name].needs == "two views" and not paired:
-            raise SetupError(f"{name} {_GIVE_VIEWS}")
+            raise SetupError(f"{name} {_NEEDS_VIEWS}")
         statistics = Statistics()
         statistics.add(torch.eye(min(width, 128) + 1, width) + 0.5)
         try:
@@ -200,6 +200,6 @@ def _require_thresholds(settings: Settings, *, paired: bool, labelled: bool) -> 
             continue
         remedy = f"Choose from: {', '.join(measured)}."
         if info := METRICS.get(rule.metric):
-            needs = _GIVE.get(info.needs, _GIVE_VIEWS)
+            needs = _NEEDS.get(info.needs, _NEEDS_VIEWS)
             remedy = "Add it to extra_metrics=." if info.on_request else f"It {needs}"
         raise SetupError(f"Threshold's metric {rule.metric!r} is not measured. {remedy}")

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from uniformity_monitor._core.devices import is_away
 from uniformity_monitor._embed.route_steps import Entry
-from uniformity_monitor._embed.traced import Expected
+from uniformity_monitor._embed.traced import ExpectedInput
 from uniformity_monitor._locate import operations
 from uniformity_monitor._locate.binding import (
     BatchViews,
@@ -169,14 +169,16 @@ def _is_fixed(entries: dict[Value, Any], binding: Binding) -> bool:
     )
 
 
-def expected_moments(feed: Feed, trace_slice: TraceSlice, trace: Trace) -> tuple[Expected, ...]:
+def expected_moments(
+    feed: Feed, trace_slice: TraceSlice, trace: Trace
+) -> tuple[ExpectedInput, ...]:
     """Return the statistics that a held-out view needs for the verification to apply to it."""
-    found: dict[Entry, Expected] = {}
+    found: dict[Entry, ExpectedInput] = {}
     for value, entry in feed.binding.entries.items():
         data = feed.starts.data[value]
         moments = comparison.row_moments(data) if isinstance(data, Tensor) else None
         if value in trace_slice.needed and moments is not None:
-            found.setdefault(entry, Expected(entry, _describe_input(value, trace), moments))
+            found.setdefault(entry, ExpectedInput(entry, _describe_input(value, trace), moments))
     return tuple(found.values())
 
 

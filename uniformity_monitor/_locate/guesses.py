@@ -41,7 +41,7 @@ def routes_from(
         owner = ".".join(parts[:depth])
         if _takes_input(modules, owner, path):
             yield call(modules, owner, start)
-        for features in _feeds(modules, owner, start, pool) if owner else ():
+        for features in _feature_routes(modules, owner, start, pool) if owner else ():
             for shaped in _reshapings(features, pool):
                 yield call(modules, _runnable(modules, owner, path), shaped)
 
@@ -70,7 +70,7 @@ def _takes_input(modules: Modules, owner: str, target: str) -> bool:
     return at_the_top and not _backbones(modules, owner)
 
 
-def _feeds(
+def _feature_routes(
     modules: Modules, head: str, start: FunctionRoute, pool: Pool | None
 ) -> Iterator[FunctionRoute]:
     """Yield routes that may compute what `head` is given in training."""

@@ -11,9 +11,9 @@ from uniformity_monitor._locate.choice import Choice, choices_in, is_an_embeddin
 from uniformity_monitor._locate.features import feature_path
 from uniformity_monitor._locate.targets import Target, named_target, target_at, whole_output
 from uniformity_monitor._locate.towers import (
-    in_the_order_of,
+    find_towers,
+    order_towers,
     suggested_names,
-    towers_in,
 )
 from uniformity_monitor._locate.trace import Trace, Value
 from uniformity_monitor._settings import Pool
@@ -38,10 +38,10 @@ def resolve_layers(
     pools: Mapping[str, Pool | None],
 ) -> LayerTargets:
     choices = choices_in(trace)
-    towers = towers_in(choices, trace)
+    towers = find_towers(choices, trace)
     by_name: dict[str, Value] = {}
     if pair and towers:
-        by_name = dict(zip(pair, in_the_order_of(pair, towers.embeddings), strict=True))
+        by_name = dict(zip(pair, order_towers(pair, towers.embeddings), strict=True))
     targets = {}
     for name, path in layers.items():
         if path is None:

@@ -16,8 +16,8 @@ def stated_similarity(modules: Mapping[str, nn.Module], path: str) -> Similarity
     owners = map(modules.get, [*reversed(roles.ancestor_paths(path)), ""])
     owner = next((each for each in owners if each is not None and _STATED in dir(each)), None)
     # Use a shallow copy, since reading the name sets it if it was left at the default.
-    twin = copy.copy(owner)
-    name, score = getattr(twin, _STATED, None), getattr(twin, "similarity", None)
+    copied = copy.copy(owner)
+    name, score = getattr(copied, _STATED, None), getattr(copied, "similarity", None)
     name = getattr(name, "value", name)
     if name in NAMED:
         return str(name)

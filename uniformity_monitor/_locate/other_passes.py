@@ -21,14 +21,14 @@ def other_calls(target: Target, trace: Trace) -> list[Call]:
     return [call for call in calls if not (call.spans(own.start) or own.spans(call.start))]
 
 
-def inputs_behind(call: Call) -> list[Value]:
+def step_inputs_of(call: Call) -> list[Value]:
     return [value for value in ancestors(call.outputs.values()) if value.is_input]
 
 
 def second_pass(target: Target, trace: Trace) -> list[Value]:
     """Return the step's inputs to the first other call whose inputs differ from the target's."""
-    own = inputs_behind(target.call)
-    others = (inputs_behind(call) for call in other_calls(target, trace))
+    own = step_inputs_of(target.call)
+    others = (step_inputs_of(call) for call in other_calls(target, trace))
     return next((inputs for inputs in others if inputs != own), [])
 
 
@@ -81,12 +81,14 @@ def _are_alike(first: list[Value], second: list[Value]) -> bool:
     if len(first) != len(second):
         return False
     return all(
-        are_equal(a.contents, b.contents) if a.is_input and b.is_input else _recipe(a) == _recipe(b)
+        are_equal(a.contents, b.contents)
+        if a.is_input and b.is_input
+        else _operation_key(a) == _operation_key(b)
         for a, b in zip(first, second, strict=True)
     )
 
 
-def _recipe(value: Value) -> Any:
+def _operation_key(value: Value) -> Any:
     node = value.node
     return node and (
         node.name,

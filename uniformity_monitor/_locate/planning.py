@@ -135,7 +135,7 @@ def _with_trace(plan: Plan, runner: Runner, first: EvalSet, trace: Trace) -> Pla
                 trace, batches_for(trace, first, runner), runner, plan.settings.layers
             )
     size = count_rows(views[0]) if views else 0
-    passes = max(len(traced.layout or views), 1 + traced.has_twins)
+    passes = max(len(traced.layout or views), 1 + traced.has_equal_views)
     return replace(plan, traced=traced, batch_size=size, rows_per_batch=size * passes)
 
 
@@ -163,13 +163,15 @@ def _with_first_set(plan: Plan, runner: Runner, first: EvalSet, console: Console
     if layout and layout_before != layout == first.reader.layout:
         console.say(f"Training gives the layer {layout[0]}, so that is the view.")
     view = batch.views[0]
-    twins = peers.all_of(are_equal(*batch.views) if len(batch.views) > 1 else plan.traced.has_twins)
+    equal_views = peers.all_of(
+        are_equal(*batch.views) if len(batch.views) > 1 else plan.traced.has_equal_views
+    )
 
     def try_routes() -> tuple[Embedder, str, SetupError | None]:
         with runner.isolated():
             routed, unrouted = route_layers(runner, plan.traced, view)
             try:
-                return *dry_run(Embedder(runner, routed), batch, twins=twins), unrouted
+                return *dry_run(Embedder(runner, routed), batch, equal_views=equal_views), unrouted
             except NeedsTraceError as unsettled:
                 return Embedder(runner, {}), "", unsettled
 
@@ -215,12 +217,12 @@ def _with_further_sets(plan: Plan, runner: Runner, sets: Sets, console: Console)
 
 def _further_set(plan: Plan, runner: Runner, key: str, further: EvalSet) -> SetPlan:
     batch = first_batch_like(plan.traced.layout, further, runner)
-    twins = runner.peers.all_of(len(batch.views) > 1 and are_equal(*batch.views))
+    equal_views = runner.peers.all_of(len(batch.views) > 1 and are_equal(*batch.views))
 
     def try_routes() -> SetPlan:
         with runner.isolated():
             embedder, _, has_a_pair = choose_views(
-                Embedder(runner, plan.routed), batch, twins=twins
+                Embedder(runner, plan.routed), batch, equal_views=equal_views
             )
         contents = describe_contents(embedder, batch, has_a_pair=has_a_pair)
         return _measured(plan.sets[key], embedder, batch, contents)

@@ -14,19 +14,19 @@ from uniformity_monitor._locate.masks import calls_requiring_a_mask
 from uniformity_monitor._locate.slicing import SliceOptions, TraceSlice, calls_to_inline
 from uniformity_monitor._locate.targets import Target
 from uniformity_monitor._locate.trace import Call, Node, Value, ancestors, weighted_nodes
-from uniformity_monitor._locate.trials import Run, Site, Trials
+from uniformity_monitor._locate.trials import Site, SliceRun, Trials
 from uniformity_monitor._torch import roles
 from uniformity_monitor._torch.comparison import are_close
 from uniformity_monitor._torch.containers import leaves
 
-_MOST_ROUNDS = 8
-_MOST_SKIPPED = 0.1
+_MAX_ROUNDS = 8
+_MAX_SKIPPED = 0.1
 """The share of matrices that may go unused, as an expert does that only noise had routed to."""
 
 
 @dataclass(frozen=True)
 class Reference:
-    run: Run
+    run: SliceRun
     random: frozenset[str] = frozenset()
     """The layers whose output differs from one run to the next."""
 
@@ -46,7 +46,7 @@ def _reference_with(
     trials: Trials, targets: Sequence[Target], options: SliceOptions
 ) -> Reference | None:
     random_so_far = None
-    for _ in range(_MOST_ROUNDS):
+    for _ in range(_MAX_ROUNDS):
         run = trials.run_slice(targets, options, None)
         if run is None:
             break
@@ -57,10 +57,10 @@ def _reference_with(
         if isinstance(again, Exception):
             break
         skipped = [node for path, node in weighted.items() if path not in ran]
-        takes_trainings_way = trials.agree(len(skipped) <= _MOST_SKIPPED * len(weighted))
+        takes_trainings_way = trials.agree(len(skipped) <= _MAX_SKIPPED * len(weighted))
         random = _random_layers(trials, run.outputs, again) if takes_trainings_way else None
         if random is None:
-            options = _opening(
+            options = _with_inlined(
                 run, {run.trace_slice.enclosing_call(node.outputs[0]) for node in skipped}
             )
         elif random:
@@ -112,27 +112,27 @@ def _random_layers(
     return frozenset().union(*trials.gather("random", own))
 
 
-def _without_draws(trials: Trials, run: Run) -> SliceOptions:
+def _without_draws(trials: Trials, run: SliceRun) -> SliceOptions:
     """Bypass an augmentation whose output looks like its input, and inline other random calls."""
     on_the_way = [
         call for value in run.trace_slice.needed if value.node for call in value.node.calls()
     ]
     calls = [call for call in dict.fromkeys(on_the_way) if call not in run.options.inlined]
-    drawing = trials.sites_that_draw(run, calls)
-    drawers = sorted((c for c in calls if c.site in drawing), key=lambda call: call.start)
+    drawing = trials.random_sites(run, calls)
+    random_calls = sorted((c for c in calls if c.site in drawing), key=lambda call: call.start)
     bypassed = dict(run.options.bypassed)
     inlined: set[Call | None] = set()
-    for call in drawers:
-        if call.parent in drawers and call.parent not in inlined:
+    for call in random_calls:
+        if call.parent in random_calls and call.parent not in inlined:
             continue
-        if stand_in := _stand_in(call, drawing, trials):
-            bypassed |= stand_in
+        if bypass := _bypass(call, drawing, trials):
+            bypassed |= bypass
         else:
             inlined.add(call)
-    return replace(_opening(run, inlined), bypassed=bypassed)
+    return replace(_with_inlined(run, inlined), bypassed=bypassed)
 
 
-def _stand_in(call: Call, drawing: Mapping[Site, bool], trials: Trials) -> dict[Value, Value]:
+def _bypass(call: Call, drawing: Mapping[Site, bool], trials: Trials) -> dict[Value, Value]:
     """Map the call's output to its input, if the call is only an augmentation."""
     given, made = (next(iter(each.values()), None) for each in (call.inputs, call.outputs))
     if given is None or made is None or not drawing[call.site] or not call.made(made):
@@ -141,6 +141,6 @@ def _stand_in(call: Call, drawing: Mapping[Site, bool], trials: Trials) -> dict[
     return {} if has_weights else {made: given}
 
 
-def _opening(run: Run, calls: set[Call | None]) -> SliceOptions:
-    openable = {call for call in calls if call and not call.is_leaf_module}
-    return replace(run.options, inlined=run.options.inlined | openable)
+def _with_inlined(run: SliceRun, calls: set[Call | None]) -> SliceOptions:
+    inlinable = {call for call in calls if call and not call.is_leaf_module}
+    return replace(run.options, inlined=run.options.inlined | inlinable)

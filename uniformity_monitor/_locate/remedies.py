@@ -9,12 +9,7 @@ from functools import partial
 from itertools import islice
 from typing import Any, TypeVar
 
-from uniformity_monitor._core.errors import (
-    LayerError,
-    NoRouteError,
-    SetupError,
-    UnclearViewsError,
-)
+from uniformity_monitor._core.errors import LayerError, NoRouteError, SetupError, UnclearViewsError
 from uniformity_monitor._data.layout import ViewPath, possible_inputs
 from uniformity_monitor._data.views import count_rows
 from uniformity_monitor._embed.layer import OWN_OUTPUT, Modules
@@ -27,7 +22,7 @@ from uniformity_monitor._locate.trace import Trace
 from uniformity_monitor._sets.eval_set import EvalSet
 from uniformity_monitor._torch import roles
 
-_TRIED = 12
+_MAX_TRIES = 12
 
 _T = TypeVar("_T")
 
@@ -77,8 +72,8 @@ def _other_layers(modules: Modules, likely: Iterable[str], works: Callable[[str]
     """Return a sentence that suggests values of `layers=` that work."""
     if working := _working(likely, works):
         return " Did you mean " + " or ".join(f'"{path}"' for path in working) + "?"
-    weighty = [p for p in modules if p and roles.has_parameters(modules[p]) and p.count(".") < 2]
-    paths = [p for p in weighty if not p.rpartition(".")[2].isdigit() or "." not in p]
+    weighted = [p for p in modules if p and roles.has_parameters(modules[p]) and p.count(".") < 2]
+    paths = [p for p in weighted if not p.rpartition(".")[2].isdigit() or "." not in p]
     working = _working([*sorted(paths, key=lambda path: path.count(".")), OWN_OUTPUT], works)
     return f" Candidates: {', '.join(working)}." if working else ""
 
@@ -95,7 +90,7 @@ def _other_views(raw: Any, takes: Callable[[Any], bool]) -> str:
 
 def _working(options: Iterable[_T], works: Callable[[_T], bool]) -> list[_T]:
     found = []
-    for option in islice(options, _TRIED):
+    for option in islice(options, _MAX_TRIES):
         with suppress(Exception):
             found += [option] if works(option) else []
     return found

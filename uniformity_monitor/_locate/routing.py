@@ -42,9 +42,9 @@ def route_by_trace(
 ) -> dict[str, RoutedLayer]:
     """Try a traced route on the view in one run, and return all of its layers."""
     try:
-        return _reached(runner, route, layers, view)
+        return _try_route(runner, route, layers, view)
     except _RouteError as failure:
-        result = _raised(failure.error)
+        result = _describe_error(failure.error)
         cause: Exception = failure.error
     except RowCountError as error:
         result, cause = str(error), error
@@ -59,7 +59,7 @@ def route_by_function(
     errors = []
     for layer in layers:
         try:
-            return _reach(runner, layer.untraced(), view, shared)
+            return _route_layer(runner, layer.untraced(), view, shared)
         except SetupError as error:
             errors.append(error)
     if len(errors) == 1 or not layers[0].note:
@@ -69,22 +69,24 @@ def route_by_function(
     ) from errors[0].__cause__
 
 
-def _reach(runner: Runner, layer: Layer, view: Any, shared: Sequence[FunctionRoute]) -> RoutedLayer:
+def _route_layer(
+    runner: Runner, layer: Layer, view: Any, shared: Sequence[FunctionRoute]
+) -> RoutedLayer:
     attempts: dict[str, str] = {}
     cause: Exception | None = None
     uneven: RowCountError | None = None
     for target in _with_last_part(runner, layer):
         for route in _routes(runner, layer, view, shared):
             try:
-                if reached := _reached(runner, route, [target], view):
-                    return reached[layer.name]
+                if routed := _try_route(runner, route, [target], view):
+                    return routed[layer.name]
                 attempts.setdefault(route.text, "did not run it")
             except _RouteError as failure:
                 if cause is None or isinstance(cause, NotImplementedError):
                     cause = failure.error
                 # A missing `forward` is usual, and must not crowd out what went wrong elsewhere.
                 if not isinstance(failure.error, NotImplementedError) or runner.users_route:
-                    attempts.setdefault(route.text, _raised(failure.error))
+                    attempts.setdefault(route.text, _describe_error(failure.error))
             except RowCountError as error:
                 uneven = uneven or error
                 attempts.setdefault(route.text, str(error))
@@ -116,13 +118,13 @@ def _with_last_part(runner: Runner, layer: Layer) -> Iterator[Layer]:
         yield replace(layer, path=parts[-1], method="forward")
 
 
-def _reached(
+def _try_route(
     runner: Runner, route: Route, layers: Sequence[Layer], view: Any
 ) -> dict[str, RoutedLayer]:
     if count_rows(view) > (runner.limit.rows or math.inf):
         view = take_rows(view, slice(runner.limit.rows))
     try:
-        outputs = runner.run_with_hooks(route, layers, view, is_a_trial=True)
+        outputs = runner.run_with_hooks(route, layers, view, check_bounds=True)
     except Exception as error:
         if is_out_of_memory(error):
             raise
@@ -135,7 +137,7 @@ def _reached(
     return routed
 
 
-def _raised(error: Exception) -> str:
+def _describe_error(error: Exception) -> str:
     reason = str(error).strip().partition("\n")[0][:160]
     return f"raised {type(error).__name__}: {reason}"
 

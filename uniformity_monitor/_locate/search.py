@@ -12,26 +12,26 @@ from uniformity_monitor._locate import operations
 from uniformity_monitor._locate.binding import Binding
 from uniformity_monitor._locate.feeds import Feed, expected_moments
 from uniformity_monitor._locate.masks import PADDING_WORDS
-from uniformity_monitor._locate.proof import RouteProof
 from uniformity_monitor._locate.reference import Reference
 from uniformity_monitor._locate.slicing import SliceOptions, TraceSlice
 from uniformity_monitor._locate.targets import Target
 from uniformity_monitor._locate.trace import Value, inputs_of
-from uniformity_monitor._locate.trials import Run, Trials
+from uniformity_monitor._locate.trials import SliceRun, Trials
+from uniformity_monitor._locate.verifier import RouteVerifier
 from uniformity_monitor._torch import roles
 from uniformity_monitor._torch.containers import is_graph, outline
 
-OTHER_ROWS = "it gives other rows than training's own call does"
+OUTPUTS_DIFFER = "it gives other rows than training's own call does"
 STILL_RANDOM = "it draws random numbers in eval mode too"
-_UNSURE = "another entry of the batch could be its input"
-_FIXED = (
+_AMBIGUOUS_INPUT = "another entry of the batch could be its input"
+_FROZEN_NUMBER = (
     "the step computes with a number from its batch, which the route may keep as it first was: "
     "set forward= if that matters"
 )
 
 
 @dataclass(frozen=True)
-class Found:
+class SearchResult:
     located: dict[str, TracedLayer]
     binding: Binding | None = None
     is_final: bool = False
@@ -44,10 +44,10 @@ class Found:
         return self.binding.layout if self.binding else None
 
     @property
-    def merit(self) -> tuple[int, int, int, bool]:
+    def score(self) -> tuple[int, int, int, bool]:
         verdicts = [each.verified for each in self.located.values()]
-        standing = len(verdicts) - verdicts.count(False)
-        return standing, verdicts.count(True), len(verdicts), self.takes_second_view
+        accepted = len(verdicts) - verdicts.count(False)
+        return accepted, verdicts.count(True), len(verdicts), self.takes_second_view
 
 
 @dataclass(frozen=True)
@@ -56,36 +56,38 @@ class Search:
     targets: Sequence[Target]
     reference: Reference
 
-    def best(self, feeds: Iterator[Feed]) -> Found:
-        best = Found({})
+    def best(self, feeds: Iterator[Feed]) -> SearchResult:
+        best = SearchResult({})
         for feed in feeds:
-            found = self._under(feed)
+            found = self._search_with(feed)
             if found.is_final:
                 return found
-            best = max(best, found, key=lambda each: each.merit)
+            best = max(best, found, key=lambda each: each.score)
         return best
 
-    def _under(self, feed: Feed) -> Found:
+    def _search_with(self, feed: Feed) -> SearchResult:
         """Search with one feed. Prefer one route for all layers, since each route costs a pass."""
         located: dict[str, TracedLayer] = {}
-        proven: set[str] = set()
+        accepted: set[str] = set()
         singles = [[target] for target in self.targets] if len(self.targets) > 1 else []
         for group in [self.targets, *singles]:
-            for options in self._ways(feed.binding):
-                waiting = [target for target in group if target.layer.name not in proven]
+            for options in self._slice_options(feed.binding):
+                waiting = [target for target in group if target.layer.name not in accepted]
                 if not waiting:
                     break
-                for name, each in self._tried(waiting, options, feed).items():
+                for name, each in self._try_slice(waiting, options, feed).items():
                     if each.verified is not False:
                         located[name] = each
-                        proven.add(name)
+                        accepted.add(name)
                     located.setdefault(name, each)
-        is_final = len(proven) == len(self.targets) and feed.verified is True
+        is_final = len(accepted) == len(self.targets) and feed.verified is True
         if feed.verified is not True:
-            for name in proven:
+            for name in accepted:
                 located[name] = replace(located[name], verified=feed.verified, doubt=feed.doubt)
         takes_second_view = self._takes_second_view(located, feed.binding)
-        return Found(located, feed.binding, is_final and takes_second_view, takes_second_view)
+        return SearchResult(
+            located, feed.binding, is_final and takes_second_view, takes_second_view
+        )
 
     def _takes_second_view(self, located: Mapping[str, TracedLayer], binding: Binding) -> bool:
         """Return whether the routes run on the second view, which may be a crop or actions."""
@@ -98,7 +100,7 @@ class Search:
             for route, layers in by_traced_route(located.values())
         )
 
-    def _ways(self, binding: Binding) -> Iterator[SliceOptions]:
+    def _slice_options(self, binding: Binding) -> Iterator[SliceOptions]:
         """Yield slice options, first those that run each sample once, without joining views."""
         base = replace(self.reference.run.options, given=binding.entries, omits_missing=True)
         values = self.reference.run.trace_slice.needed
@@ -112,36 +114,36 @@ class Search:
         if moves_rows:
             yield base
 
-    def _tried(
+    def _try_slice(
         self, targets: list[Target], options: SliceOptions, feed: Feed
     ) -> dict[str, TracedLayer]:
-        trials, views = self.trials, at_trainings_size(feed.views, self.reference)
+        trials, views = self.trials, in_training_chunks(feed.views, self.reference)
         run = trials.run_slice(targets, options, views[0])
         if run is None or not run.route.inputs:
             return {}
         layers = [target.layer for target in targets]
         references = {name: [output] for name, output in self.reference.run.outputs.items()}
-        proof = RouteProof(trials, references)
-        matched = proof.matching(run.route, layers, views, run.outputs)
-        arrangements = proof.arrangements(run.route, layers, views[0], run.outputs)
+        verifier = RouteVerifier(trials, references)
+        matched = verifier.matching(run.route, layers, views, run.outputs)
+        arrangements = verifier.arrangements(run.route, layers, views[0], run.outputs)
         located = {}
         for target in targets:
             name = target.layer.name
             layer = replace(target.layer, arrangement=arrangements.get(name))
-            holds = name in matched and name in arrangements
-            located[name] = self._verdict(layer, run, feed, holds=holds)
+            matches = name in matched and name in arrangements
+            located[name] = self._verdict(layer, run, feed, matches=matches)
         return self._on_held_out(located, targets, run, feed)
 
-    def _verdict(self, layer: Layer, run: Run, feed: Feed, *, holds: bool) -> TracedLayer:
+    def _verdict(self, layer: Layer, run: SliceRun, feed: Feed, *, matches: bool) -> TracedLayer:
         if layer.name in self.reference.random:
             return TracedLayer(layer, doubt=STILL_RANDOM, is_random=True)
-        if holds:
-            doubt = _FIXED if run.trace_slice.freezes_a_number() else ""
-            doubt = _UNSURE if feed.binding.is_doubtful else doubt
+        if matches:
+            doubt = _FROZEN_NUMBER if run.trace_slice.freezes_a_number() else ""
+            doubt = _AMBIGUOUS_INPUT if feed.binding.is_doubtful else doubt
             expected = expected_moments(feed, run.trace_slice, self.trials.trace)
             return TracedLayer(layer, None, None if doubt else True, doubt, expected=expected)
         if not run.trace_slice.left_out:
-            return TracedLayer(layer, verified=False, doubt=OTHER_ROWS)
+            return TracedLayer(layer, verified=False, doubt=OUTPUTS_DIFFER)
         call, name, _ = run.trace_slice.left_out[0]
         module = f"`{call.path}`" if call.path else "the model"
         if all(_hides_patches(each, value, feed) for _, each, value in run.trace_slice.left_out):
@@ -150,14 +152,14 @@ class Search:
         return TracedLayer(layer, verified=False, doubt=doubt)
 
     def _on_held_out(
-        self, located: dict[str, TracedLayer], targets: list[Target], run: Run, feed: Feed
+        self, located: dict[str, TracedLayer], targets: list[Target], run: SliceRun, feed: Feed
     ) -> dict[str, TracedLayer]:
         """Give the layers that were not rejected a route, which must run on the held-out view."""
-        standing = [t for t in targets if located[t.layer.name].verified is not False] or targets
-        route = TraceSlice(self.trials.trace, standing, run.options).route()
+        accepted = [t for t in targets if located[t.layer.name].verified is not False] or targets
+        route = TraceSlice(self.trials.trace, accepted, run.options).route()
         binding, graphs = feed.binding, count_rows(feed.views[0]) * is_graph(feed.views[0])
         route = replace(route, graphs=graphs, is_doubtful=binding.is_doubtful)
-        kept = [located[target.layer.name] for target in standing]
+        kept = [located[target.layer.name] for target in accepted]
         layers = [each.layer for each in kept]
         if self.trials.can_run_by_trace(layers, route, binding.held_out):
             return {each.layer.name: replace(each, route=route) for each in kept}
@@ -165,7 +167,7 @@ class Search:
         return {layer.name: TracedLayer(layer, verified=False, doubt=doubt) for layer in layers}
 
 
-def at_trainings_size(views: Sequence[Any], reference: Reference) -> list[Any]:
+def in_training_chunks(views: Sequence[Any], reference: Reference) -> list[Any]:
     """Return each view's first and last chunks, if training used chunks, as cached losses do."""
     given = (
         v

@@ -10,11 +10,11 @@ from typing import Any
 from uniformity_monitor._embed.capture import Address
 from uniformity_monitor._embed.route_steps import (
     USERS_FORWARD,
-    Arithmetic,
     Entry,
     ModuleCall,
     Slot,
     Step,
+    TorchCall,
 )
 from uniformity_monitor._embed.traced_route import TracedRoute
 from uniformity_monitor._locate import operations
@@ -188,13 +188,13 @@ class TraceSlice:
         starts = (each for each in ancestors([value], self._contributors) if each.is_input)
         return all(each in self._options.given for each in starts)
 
-    def _arithmetic(self, node: Node, value: Value, so_far: Step | None) -> Arithmetic:
+    def _arithmetic(self, node: Node, value: Value, so_far: Step | None) -> TorchCall:
         assert node.function is not None
         arguments = map_parts(lambda v: Slot(self._simplified(v).number), node.arguments, is_value)
         args, kwargs = self._with_numbers(arguments, node)
         kwargs = {name: _EVAL_MODE.get(name, each) for name, each in kwargs.items()}
         results: Any = {**(so_far.results if so_far else {}), value.number: value.key}
-        return Arithmetic(node.name, node.function, (args, kwargs), results)
+        return TorchCall(node.name, node.function, (args, kwargs), results)
 
     def _call(self, call: Call, value: Value, so_far: Step | None) -> ModuleCall:
         def slot(argument: Value) -> Slot | None:

@@ -12,14 +12,14 @@ from uniformity_monitor._locate.layer_targets import resolve_layers
 from uniformity_monitor._locate.masks import mark_python_masks
 from uniformity_monitor._locate.other_passes import runs_twice
 from uniformity_monitor._locate.reference import Reference, reference_for
-from uniformity_monitor._locate.search import Found, Search
+from uniformity_monitor._locate.search import Search, SearchResult
 from uniformity_monitor._locate.targets import Target
 from uniformity_monitor._locate.trace import Trace
 from uniformity_monitor._locate.trials import Trials
 from uniformity_monitor._locate.users_forward import by_users_forward
 
-_NO_WAY = "no way was found to run it as training does"
-_UNSEEN = "part of training's work on the way to it cannot be seen"
+_NO_ROUTE = "no way was found to run it as training does"
+_UNTRACED = "part of training's work on the way to it cannot be seen"
 
 
 @dataclass(frozen=True)
@@ -38,21 +38,21 @@ class StepAnalysis:
             return TracedStep()
         targets = [options[0] for options in resolved.targets.values()]
         if runner.users_route:
-            found = Found(by_users_forward(self.trials, resolved.targets, self.batches))
+            found = SearchResult(by_users_forward(self.trials, resolved.targets, self.batches))
         else:
-            found = self._by_the_step(targets, has_towers=resolved.towers is not None)
+            found = self._search_routes(targets, has_towers=resolved.towers is not None)
         located = {
-            target.layer.name: self._as_trained(found.located[target.layer.name], target)
+            target.layer.name: self._with_training_flags(found.located[target.layer.name], target)
             for target in targets
             if target.layer.name in found.located
         }
-        has_twins = self.trials.agree(not runner.settings.pair and runs_twice(targets[0], trace))
+        equal_views = self.trials.agree(not runner.settings.pair and runs_twice(targets[0], trace))
         towers = resolved.towers if None in layers.values() else None
-        return TracedStep(located, found.layout, has_twins, towers)
+        return TracedStep(located, found.layout, equal_views, towers)
 
-    def _by_the_step(self, targets: list[Target], *, has_towers: bool) -> Found:
+    def _search_routes(self, targets: list[Target], *, has_towers: bool) -> SearchResult:
         reference, seen = self._reference(targets)
-        found, feeds = Found({}), None
+        found, feeds = SearchResult({}), None
         if reference:
             feeds = Feeds(self.trials, seen, reference, self.batches, has_towers)
             found = Search(self.trials, seen, reference).best(iter(feeds))
@@ -103,15 +103,15 @@ class StepAnalysis:
             # Only the held-out batches fail, which is a mistake in the set-up.
             return TracedLayer(layer.untraced())
         if can_run and not (was_replayed or so_far):
-            return TracedLayer(layer.untraced(), doubt=_UNSEEN)
+            return TracedLayer(layer.untraced(), doubt=_UNTRACED)
         return TracedLayer(
-            layer.untraced(), verified=False, doubt=so_far.doubt if so_far else _NO_WAY
+            layer.untraced(), verified=False, doubt=so_far.doubt if so_far else _NO_ROUTE
         )
 
     def _can_run_by_names(self, layer: Layer, views: Sequence[Any]) -> bool:
         return bool(views) and self.trials.can_run_by_function(layer, views[0])
 
-    def _as_trained(self, located: TracedLayer, target: Target) -> TracedLayer:
+    def _with_training_flags(self, located: TracedLayer, target: Target) -> TracedLayer:
         trace = self.trials.trace
         return replace(
             located, trains=trace.trains(target.call), can_be_hooked=target.call in trace.calls

@@ -12,7 +12,7 @@ from uniformity_monitor._embed.embedder import Embedder
 from uniformity_monitor._torch.containers import entries, leaves, map_tensors
 
 
-def parts_read(embedder: Embedder, view: Any) -> dict[str, tuple[str, ...]]:
+def entries_read(embedder: Embedder, view: Any) -> dict[str, tuple[str, ...]]:
     """Return the entries that change each tower's output, or else those that could not be varied.
 
     Every rank runs the model equally often, whatever its samples are.

@@ -16,7 +16,7 @@ class Towers:
     """Whether neither tower is only the other's teacher, or its output before a predictor."""
 
 
-def towers_in(choices: list[Choice], trace: Trace) -> Towers | None:
+def find_towers(choices: list[Choice], trace: Trace) -> Towers | None:
     for choice in choices:
         use = choice.use
         if use.kind is not UseKind.SIMILARITY or use.other is None:
@@ -35,7 +35,7 @@ def towers_in(choices: list[Choice], trace: Trace) -> Towers | None:
     return None
 
 
-def in_the_order_of(names: tuple[str, str], towers: tuple[Value, Value]) -> tuple[Value, Value]:
+def order_towers(names: tuple[str, str], towers: tuple[Value, Value]) -> tuple[Value, Value]:
     """Return the towers in the order of the names, or unchanged if the names do not tell."""
     words = [set(_words_in_order(tower)) for tower in towers]
     own = words[0] - words[1], words[1] - words[0]

@@ -18,7 +18,7 @@ from torch.overrides import TorchFunctionMode
 from uniformity_monitor._embed.capture import calling_line
 from uniformity_monitor._isolation.randomness import python_streams
 from uniformity_monitor._locate import operations
-from uniformity_monitor._locate.dropped import with_dropped_arguments
+from uniformity_monitor._locate.dropped_arguments import with_dropped_arguments
 from uniformity_monitor._locate.fused import FUSED, around_outside_fused
 from uniformity_monitor._locate.trace import Trace, trained_by
 from uniformity_monitor._locate.trace_builder import TraceBuilder
@@ -57,7 +57,7 @@ class Tracer(TorchFunctionMode):
         `after_backward` is called once a backward pass has reached the model.
         """
         super().__init__()
-        self._fault: Exception | None = None
+        self._error: Exception | None = None
         self._model, self._after_backward = model, after_backward
         self._builder: TraceBuilder | None = None
         self._thread = threading.get_ident()
@@ -84,11 +84,11 @@ class Tracer(TorchFunctionMode):
         A mode cannot exit inside its own handler. In that case the model's next call removes it.
         """
         trace = self._builder.trace if self._builder else None
-        is_whole = trace is not None and bool(trace.losses) and self._fault is None
+        is_whole = trace is not None and bool(trace.losses) and self._error is None
         recording = TraceResult(
-            trace if is_whole else None, trace.batch if trace else None, self._fault
+            trace if is_whole else None, trace.batch if trace else None, self._error
         )
-        self._is_stopped, self._builder, self._after_backward, self._fault = True, None, None, None
+        self._is_stopped, self._builder, self._after_backward, self._error = True, None, None, None
         if not self._is_busy and threading.get_ident() == self._thread:
             self._switch(on=False)
             self._hooks.remove()
@@ -108,7 +108,7 @@ class Tracer(TorchFunctionMode):
         try:
             if func in _BACKWARD:
                 return self._backward(func, args, kwargs)
-            if self._fault:
+            if self._error:
                 return func(*args, **kwargs)
             return self._operation(self._builder, func, args, kwargs)
         finally:
@@ -135,7 +135,7 @@ class Tracer(TorchFunctionMode):
             elif name in operations.READS:
                 builder.add_reads(name, arguments, result)
         if len(builder.trace.nodes) > _MAX_OPERATIONS:
-            self._fault = RuntimeError(f"The step has over {_MAX_OPERATIONS:,} operations.")
+            self._error = RuntimeError(f"The step has over {_MAX_OPERATIONS:,} operations.")
         return result
 
     def _backward(self, func: Any, args: Any, kwargs: Any) -> Any:
@@ -146,7 +146,7 @@ class Tracer(TorchFunctionMode):
             builder.trace.losses.extend(losses)
             reaches_the_model = any(value.node and value.node.scope for value in trained_by(losses))
         result = func(*args, **kwargs)
-        if self._after_backward and (reaches_the_model or self._fault):
+        if self._after_backward and (reaches_the_model or self._error):
             self._after_backward()
         elif self._after_backward:
             builder.trace.losses.clear()
@@ -157,7 +157,7 @@ class Tracer(TorchFunctionMode):
     ) -> Any:
         if self._is_stopped:
             self.stop()
-        if self._is_stopped or self._fault or self._muted or not self._is_listening():
+        if self._is_stopped or self._error or self._muted or not self._is_listening():
             return original(*args, **kwargs)
         is_outermost = self._builder is None or self._builder.scope is None
         if is_outermost and not (
@@ -249,7 +249,7 @@ class Tracer(TorchFunctionMode):
         try:
             yield
         except Exception as error:
-            self._fault = self._fault or error
+            self._error = self._error or error
 
 
 def _is_leaf_module(module: nn.Module) -> bool:

@@ -24,7 +24,7 @@ from uniformity_monitor._torch.comparison import describe_mismatch, row_moments
 from uniformity_monitor._torch.containers import leaves
 from uniformity_monitor._torch.hooks import Hook
 
-_MOST_OPENINGS = 8
+_MAX_INLINING_ROUNDS = 8
 
 _T = TypeVar("_T")
 Site = tuple[str, str]
@@ -35,7 +35,7 @@ class RanksDifferError(Exception):
 
 
 @dataclass(frozen=True)
-class Run:
+class SliceRun:
     """A slice of the trace, its route, and the outputs of that route."""
 
     trace_slice: TraceSlice
@@ -86,7 +86,7 @@ class Trials:
         self.runner.seed(draw)
         result: LayerOutputs | Exception
         try:
-            result = self.runner.run_with_hooks(route, layers, view, hooks, is_a_trial=True)
+            result = self.runner.run_with_hooks(route, layers, view, hooks, check_bounds=True)
         except Exception as error:
             result = without_frames(error)
         ran_on_all = self.agree(not isinstance(result, Exception))
@@ -94,10 +94,12 @@ class Trials:
             return result
         return RuntimeError("It failed on another rank.")
 
-    def run_slice(self, targets: Sequence[Target], options: SliceOptions, view: Any) -> Run | None:
+    def run_slice(
+        self, targets: Sequence[Target], options: SliceOptions, view: Any
+    ) -> SliceRun | None:
         """Slice the trace and run the route. If a module call fails, inline it and try again."""
         layers = [target.layer for target in targets]
-        for _ in range(_MOST_OPENINGS):
+        for _ in range(_MAX_INLINING_ROUNDS):
             try:
                 trace_slice = TraceSlice(self.trace, targets, options)
                 route = trace_slice.route()
@@ -105,7 +107,7 @@ class Trials:
                 return None
             result = self.run(route, layers, view)
             if not isinstance(result, Exception):
-                return Run(trace_slice, options, route, result)
+                return SliceRun(trace_slice, options, route, result)
             step = result.step if isinstance(result, StepError) else None
             site = (step.path, step.method) if isinstance(step, ModuleCall) else None
             failed = {
@@ -124,25 +126,25 @@ class Trials:
 
     def _succeeds(self, attempt: Callable[[], object]) -> bool:
         """Return whether an attempt to route layers succeeds on every rank."""
-        self.barrier("reaching")
-        outcome = "reached"
+        self.barrier("routing")
+        outcome = "routed"
         try:
             attempt()
         except NoRouteError:
-            outcome = "unreached"
+            outcome = "unrouted"
         except RuntimeError as error:
             if not is_out_of_memory(error):
                 raise
             outcome = "no memory"
-        outcomes = set(self.gather("reached", outcome))
+        outcomes = set(self.gather("routed", outcome))
         if "no memory" in outcomes:
             raise torch.OutOfMemoryError("The model ran out of memory on a held-out batch.")
-        return outcomes == {"reached"}
+        return outcomes == {"routed"}
 
     def agree(self, holds: bool) -> bool:
         return all(self.gather("agreeing", holds))
 
-    def sites_that_draw(self, run: Run, calls: Sequence[Call]) -> dict[Site, bool]:
+    def random_sites(self, run: SliceRun, calls: Sequence[Call]) -> dict[Site, bool]:
         """Return the methods that draw random numbers, and if each output is like its input."""
         drawing: dict[Site, bool] = {}
         device = self.runner.device

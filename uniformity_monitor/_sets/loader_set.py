@@ -197,7 +197,7 @@ class LoaderSet(EvalSet):
             loaded = self._stream.read()
         else:
             loaded = self._index_reader.read(list(enumerate(indices))[which])
-        with closing(loaded), _naming(self.label, is_given=self.is_required):
+        with closing(loaded), _explaining_shared_iterator(self.label, is_given=self.is_required):
             for number, raw in unguarded(loaded):
                 if is_empty(raw):
                     self._skipped += self._is_mine(number)
@@ -207,7 +207,7 @@ class LoaderSet(EvalSet):
 
 
 @contextmanager
-def _naming(name: str, *, is_given: bool) -> Iterator[None]:
+def _explaining_shared_iterator(name: str, *, is_given: bool) -> Iterator[None]:
     """Name the set in a SharedIteratorError, and make it a SetupError if the user chose the set."""
     try:
         yield

@@ -19,7 +19,7 @@ from uniformity_monitor._embed.runner import Runner
 from uniformity_monitor._measure.statistics import Statistics
 from uniformity_monitor._sets.eval_set import NextCheck
 
-_FEWEST_ROWS = 64
+_MIN_ROWS = 64
 """A check with fewer new rows than this is topped up with rows from the previous check."""
 
 
@@ -28,7 +28,7 @@ class TrainingOutputs:
 
     def __init__(self, runner: Runner) -> None:
         self._runner, peers, budget = runner, runner.peers, runner.settings.max_samples
-        self._fewest, self._budget = max(peers.share(_FEWEST_ROWS), 1), peers.share(budget)
+        self._min_rows, self._budget = max(peers.share(_MIN_ROWS), 1), peers.share(budget)
         self._kept: dict[str, RecentItems[Tensor]] = defaultdict(partial(RecentItems, self._budget))
         self._new_rows: dict[str, int] = defaultdict(int)
         self._trains: dict[str, bool] = {}
@@ -57,9 +57,9 @@ class TrainingOutputs:
         self._listener.raise_any_error()
         captured = {name: Statistics(self._runner.peers.rank) for name in names}
         for name in (name for name in names if new_rows[name]):
-            count = min(max(new_rows[name], self._fewest), self._budget)
+            count = min(max(new_rows[name], self._min_rows), self._budget)
             rows = torch.cat(list(self._kept[name]))[-count:]
-            last = rows[-self._fewest :].clone()
+            last = rows[-self._min_rows :].clone()
             self._kept[name].clear()
             self._kept[name].add(last, len(last))
             captured[name].add(rows)

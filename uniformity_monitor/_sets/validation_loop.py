@@ -83,17 +83,17 @@ class ValidationLoop:
 
     def agreement(self, *, can_run: bool) -> dict[str, bool | None]:
         """Return whether each layer's route gives what the loop gave for the latest batch."""
-        heard, embedder = self._all_rows, self._embedder
-        self._compares &= not heard
-        if not (heard and can_run and self._batch) or heard.keys() != embedder.routed.keys():
-            return dict.fromkeys(heard)
+        captured, embedder = self._all_rows, self._embedder
+        self._compares &= not captured
+        if not (captured and can_run and self._batch) or captured.keys() != embedder.routed.keys():
+            return dict.fromkeys(captured)
         views = self._batch.views[:1]
         with self._runner.isolated():
             first, again = (embedder.embed(Batch(views, number=n))[0] for n in (0, 1))
         # A model that is random in eval mode cannot agree with itself either.
         return {
             name: are_close(rows, first[name]) or not are_close(again[name], first[name])
-            for name, rows in heard.items()
+            for name, rows in captured.items()
         }
 
     def result(self) -> SetResult:
@@ -114,10 +114,10 @@ class ValidationLoop:
     def _on_output(self, layer: Layer, output: Any, _: Any) -> None:
         assert self._batch is not None
         view, keep, settings = self._batch.views[0], self._batch.keep, self._runner.settings
-        giver = self._token_layers.get(layer.name, layer)
-        some = tokens_of(giver, output, settings, view, keep)
+        token_layer = self._token_layers.get(layer.name, layer)
+        some = tokens_of(token_layer, output, settings, view, keep)
         self._unpooled[layer.name] = [(name, tokens.clone()) for name, tokens in some]
-        if giver is not layer:
+        if token_layer is not layer:
             return
         pool = settings.pool.get(layer.name)
         self._kept_rows[layer.name] = to_rows(output, layer, pool, view, keep).tensor.clone()

@@ -34,7 +34,7 @@ class ValidationSet(LoaderSet):
         self._n_batches = n_batches
         self._use: tuple[Plan, Embedder] | None = None
         self._positions: list[int] = []
-        self._listens = self._is_running = self._has_heard = False
+        self._listens = self._is_running = self._has_captured = False
         self._loop: ValidationLoop | None = None
         self._agreement: dict[str, bool | None] = {}
         self._sanity_check = LayerListener(lambda *_: None)
@@ -51,11 +51,11 @@ class ValidationSet(LoaderSet):
 
     def has_seen_every_layer(self) -> bool:
         names = len(self._use[0].settings.layers) if self._use else None
-        has_seen = self._peers.any_of(self._has_heard or len(self._sanity_check.calls) == names)
+        has_seen = self._peers.any_of(self._has_captured or len(self._sanity_check.calls) == names)
         return has_seen and self._listens
 
     def on_new_plan(self, plan: Plan, embedder: Embedder) -> None:
-        self._use, self._has_heard, self._agreement = (plan, embedder), False, {}
+        self._use, self._has_captured, self._agreement = (plan, embedder), False, {}
         self._listens = False
         if self._has_a_sample and plan.sample:
             has_pairs = self._peers.any_of(len(plan.sample.views) > 1)
@@ -89,7 +89,7 @@ class ValidationSet(LoaderSet):
         plan, embedder = self._use
         with self._keeping_errors():
             if self._listens and self._loop.after_batch():
-                self._has_heard |= self._loop.seen > 0
+                self._has_captured |= self._loop.seen > 0
                 if not self._agreement:
                     self._agreement = self._loop.agreement(can_run=self._is_on_every_rank)
                 return

@@ -180,14 +180,14 @@ def _rebuilt(data: Any, parts: dict[Any, Any]) -> Any:
         return tuple.__new__(type(data) if hasattr(data, "_asdict") else tuple, parts.values())
     if isinstance(data, Mapping) and not isinstance(data, MutableMapping):
         return parts
-    twin = copy.copy(data)
-    if isinstance(twin, MutableMapping):
+    copied = copy.copy(data)
+    if isinstance(copied, MutableMapping):
         # A shallow copy may share the dict that it wraps.
-        own = getattr(twin, "__dict__", {})
+        own = getattr(copied, "__dict__", {})
         own.update({name: copy.copy(part) for name, part in own.items() if isinstance(part, dict)})
     for key, part in parts.items():
-        if isinstance(twin, MutableMapping | list | deque):
-            twin[key] = part
+        if isinstance(copied, MutableMapping | list | deque):
+            copied[key] = part
         else:
-            object.__setattr__(twin, key, part)
-    return twin
+            object.__setattr__(copied, key, part)
+    return copied

@@ -133,7 +133,7 @@ class Hooks:
         if id(module) not in self._guarded:
             self._guarded.add(id(module))
             if hasattr(module, REPLICATE):
-                self._hooks.append(_HookedMethod(module, REPLICATE, self._withdraw))
+                self._hooks.append(_HookedMethod(module, REPLICATE, self._replicate))
             self._hooks.append(_HookedMethod(module, "__getstate__", _unhooked_state))
             self._hooks.append(_HookedMethod(module, "compile", partial(self._compile, module)))
             if not isinstance(module, torch.jit.ScriptModule):
@@ -145,15 +145,15 @@ class Hooks:
     def _compile(self, module: nn.Module, method: Any, args: Any, kwargs: Any) -> Any:
         """Unhook the module's methods for `Module.compile`, then hook only its outer call."""
         inside = set(map(id, module.modules()))
-        for tap in [tap for tap in reversed(self._hooks) if tap.module_id in inside]:
-            tap.remove()
+        for hook in [hook for hook in reversed(self._hooks) if hook.module_id in inside]:
+            hook.remove()
         self._guarded -= inside
         result = method(*args, **kwargs)
         if forwards := self._forwards.get(id(module)):
             self.add_forward(module, *forwards)
         return result
 
-    def _withdraw(self, method: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    def _replicate(self, method: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         # DataParallel's replicas would share these hooks, and so run on the original's weights.
         self.remove()
         return method(*args, **kwargs)
@@ -215,10 +215,10 @@ def _itself(module: nn.Module) -> nn.Module:
 def _unhooked_copy(method: Callable[..., Any], args: Any, kwargs: Any) -> nn.Module:
     """Return an unhooked copy for TorchScript to compile, which shares the module's weights."""
     module = method(*args, **kwargs)
-    twin: nn.Module = object.__new__(type(module))
+    copied: nn.Module = object.__new__(type(module))
     # TorchScript puts the children's copies in their places.
-    vars(twin).update(_without_hooks(vars(module)), _modules=copy.copy(module._modules))
-    return twin
+    vars(copied).update(_without_hooks(vars(module)), _modules=copy.copy(module._modules))
+    return copied
 
 
 def _without_hooks(state: dict[str, Any]) -> dict[str, Any]:

@@ -14,7 +14,7 @@ from uniformity_monitor._embed.arrangement import Arrangement
 from uniformity_monitor._embed.layer import Layer
 from uniformity_monitor._embed.outputs import RowCountError, pick, with_features_last
 from uniformity_monitor._embed.route import Route
-from uniformity_monitor._embed.route_steps import Arithmetic
+from uniformity_monitor._embed.route_steps import TorchCall
 from uniformity_monitor._embed.runner import LayerOutputs
 from uniformity_monitor._embed.traced_route import TracedRoute
 from uniformity_monitor._locate.trials import Trials
@@ -23,7 +23,7 @@ from uniformity_monitor._torch.containers import is_graph, leaves, part_at
 
 
 @dataclass(frozen=True)
-class RouteProof:
+class RouteVerifier:
     trials: Trials
     references: Mapping[str, Sequence[Any]]
     """For each layer, the outputs of training's own calls. The route must match one of them."""
@@ -58,7 +58,7 @@ class RouteProof:
         rolled = self.trials.run(route, layers, take_rows(view, [rows - 1, *range(rows - 1)]))
         resized = self.trials.run(route, layers, take_rows(view, others))
         if isinstance(resized, Exception) and not any(
-            isinstance(s, Arithmetic) for s in route.steps
+            isinstance(s, TorchCall) for s in route.steps
         ):
             # The route has no hard-coded sizes, so the model itself needs this batch size.
             resized, others = outputs, list(range(rows))
@@ -107,7 +107,7 @@ class RouteProof:
             # The default pooling of a FunctionRoute may be the same as training's.
             ours.append(self.trials.runner.pooled(layer, outputs, view).tensor)
         return any(
-            share_rows(own, _as_wide(theirs, own, layer), is_coarse=self._is_coarse)
+            share_rows(own, _truncated_like(theirs, own, layer), is_coarse=self._is_coarse)
             for reference in self.references[layer.name]
             for theirs in _tensors_in(reference, layer)
             for own in ours
@@ -142,10 +142,10 @@ def _float_leaves(data: Any) -> list[Tensor]:
     return [tensor for tensor in leaves(data) if tensor.is_floating_point() and tensor.ndim > 1]
 
 
-def _as_wide(theirs: Tensor, ours: Tensor, layer: Layer) -> Tensor:
+def _truncated_like(theirs: Tensor, ours: Tensor, layer: Layer) -> Tensor:
     """Truncate training's tensor to our width, since a model may truncate its own output."""
-    is_cut = layer.is_own_output and theirs.ndim == ours.ndim == 2 and not theirs.is_sparse
-    return theirs[:, : ours.shape[1]] if is_cut else theirs
+    is_truncated = layer.is_own_output and theirs.ndim == ours.ndim == 2 and not theirs.is_sparse
+    return theirs[:, : ours.shape[1]] if is_truncated else theirs
 
 
 def _can_be_reordered(route: TracedRoute, view: Any) -> bool:
