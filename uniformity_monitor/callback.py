@@ -8,7 +8,7 @@ from contextlib import suppress
 from functools import partial
 from typing import Any, Literal
 
-from uniformity_monitor._adapters.arguments import parse_settings, require_rate
+from uniformity_monitor._adapters.arguments import parse_settings, require_learning_rate
 from uniformity_monitor._adapters.base import MonitorBase
 from uniformity_monitor._adapters.cadence import Cadence
 from uniformity_monitor._adapters.lightning.adapter import LightningAdapter
@@ -130,7 +130,7 @@ class UniformityMonitor(MonitorBase, Callback):
         self._cadence = Cadence(every_n_epochs, every_n_steps)
         self._jsonl = jsonl
         self._keeps_healthy = keep_healthy_checkpoint
-        self._resume_lr = require_rate(resume_lr)
+        self._resume_lr = require_learning_rate(resume_lr)
         self._given_rates: list[float] = []
         self._handoff = Handoff()
 

@@ -49,7 +49,7 @@ def test_copies_and_waits_are_counted_for_the_monitor_alone():
         counts = strict.count()
         X.sum().item()
         assert not counts.operations
-        waited, parked = devices.host_copy(X), devices.parked(X)
+        waited, parked = devices.host_copy(X), devices.pinned_copy(X)
         devices.moved(parked, X.device)
         assert devices.is_host(waited.device)
         assert not devices.is_host(X.device)

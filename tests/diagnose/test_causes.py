@@ -22,7 +22,12 @@ from uniformity_monitor._diagnose.evidence import Evidence
 from uniformity_monitor._diagnose.weights import weights_of
 from uniformity_monitor._record.log import read_log
 from uniformity_monitor._record.start import Weights
-from uniformity_monitor._record.training import TrainedBatch, Training, with_batches, with_settings
+from uniformity_monitor._record.training import (
+    TrainedBatch,
+    Training,
+    with_batches,
+    with_optimiser_settings,
+)
 
 EXPECTED = {
     "rate": ("learning_rate", r"rose from 0\.002 to 1 at step 48, and the weights' norm grew"),
@@ -88,7 +93,7 @@ def test_a_rate_that_a_fine_tune_has_borne_is_not_blamed(losses, is_blamed):
 
 
 def course_of(optimiser, *losses):
-    course = with_settings(Training(), [optimiser], 0, 0)
+    course = with_optimiser_settings(Training(), [optimiser], 0, 0)
     for step, loss in enumerate(losses):
         course = with_batches(course, [TrainedBatch(step, loss, has_finite_inputs=True)])
     return course
@@ -116,7 +121,7 @@ def test_a_warm_up_by_epochs_is_no_jump():
     for epoch in range(4):
         if epoch:
             optimiser.step(), schedule.step()
-        course = with_settings(course, [optimiser], epoch, 20 * epoch)
+        course = with_optimiser_settings(course, [optimiser], epoch, 20 * epoch)
         jumps.append(course.rate.jumped_at)
     assert jumps == ["", "", "", "step 60"]
 

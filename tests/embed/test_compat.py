@@ -218,7 +218,7 @@ def test_a_dispatch_mode_sees_each_kernel_and_its_arguments_names():
 
 def test_the_largest_of_each_shows_what_is_not_finite():
     tensors = [torch.tensor([1.0, v]).half() for v in (-6e4, -torch.inf, torch.nan)]
-    assert str([float(each) for each in _compat.largest_of_each(tensors)]) == "[60000.0, inf, nan]"
+    assert str([float(each) for each in _compat.max_abs_of_each(tensors)]) == "[60000.0, inf, nan]"
 
 
 def test_a_schedulers_initial_step_leaves_the_learning_rate():

@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from tests.locate.test_recorder import SEQUENCES, Net
+from tests.locate.test_tracer import SEQUENCES, Net
 from tests.models import X
 from uniformity_monitor import RepresentationMonitor
 

@@ -81,7 +81,7 @@ def require_known_stoppers(settings: Settings, set_names: Iterable[str]) -> None
     _all_among(settings.stop_on_collapse, [*settings.logged_names, *set_names], "stop_on_collapse")
 
 
-def require_rate(value: object) -> float | None:
+def require_learning_rate(value: object) -> float | None:
     """Return `resume_lr=` as a float, or raise if it is not a valid learning rate."""
     if value is None:
         return None

@@ -14,7 +14,7 @@ def is_host(device: torch.device) -> bool:
     return device.type == "cpu"
 
 
-def is_away(tensor: Tensor, device: torch.device) -> bool:
+def is_on_host_only(tensor: Tensor, device: torch.device) -> bool:
     """Return whether the tensor is on the host while `device` is an accelerator."""
     return is_host(tensor.device) and not is_host(device)
 
@@ -26,19 +26,19 @@ def on_device(device: torch.device) -> AbstractContextManager[Any]:
 
 def moved(tensor: Tensor, device: torch.device) -> Tensor:
     """Return the tensor on `device`, without a sync unless that is the host."""
-    return tensor.to(device, non_blocking=has_a_queue(device))
+    return tensor.to(device, non_blocking=supports_async_copy(device))
 
 
 def host_copy(tensor: Tensor) -> Tensor:
     return detached(tensor).to(HOST, copy=True)
 
 
-def parked(tensor: Tensor) -> Tensor:
+def pinned_copy(tensor: Tensor) -> Tensor:
     """Return a pinned host copy without a sync. It is filled later, so only copy it back."""
-    return detached(tensor).to(HOST, copy=True, non_blocking=has_a_queue(tensor.device))
+    return detached(tensor).to(HOST, copy=True, non_blocking=supports_async_copy(tensor.device))
 
 
-def has_a_queue(device: torch.device) -> bool:
+def supports_async_copy(device: torch.device) -> bool:
     """Return whether async copies stay in order with other work. On MPS they have not always."""
     return not is_host(device) and device.type != "mps"
 

@@ -17,7 +17,7 @@ class SetupError(ValueError):
         super().__init__(message)
         self.about = tuple(about)
 
-    def reworded(self, message: str) -> "SetupError":
+    def with_message(self, message: str) -> "SetupError":
         """Return the same kind of error with another message and without a traceback."""
         error = copy.copy(self)
         error.args = (message,)

@@ -116,7 +116,7 @@ class Peers:
 
 def _failure(rank: int, error: Exception) -> _Failure:
     if isinstance(error, SetupError):
-        return _Failure(error.reworded(f"On rank {rank}: {error}"))
+        return _Failure(error.with_message(f"On rank {rank}: {error}"))
     kind = torch.OutOfMemoryError if is_out_of_memory(error) else RuntimeError
     return _Failure(kind(f"On rank {rank}: {type(error).__name__}: {error}"))
 

@@ -28,7 +28,7 @@ from uniformity_monitor.rules._episodes import open_alerts
 from uniformity_monitor.rules._status import status_of
 from uniformity_monitor.rules._verdict import run_verdict
 
-NOTING = "Taking notes for a diagnosis"
+RECORDING_TRAINING = "Taking notes for a diagnosis"
 
 
 class Diagnoser:
@@ -53,20 +53,22 @@ class Diagnoser:
         A plain loop has no `next_check`, so it keeps inputs only while an alert is open.
         """
         size = plan.batch_size or 1
-        is_near = next_check and next_check.batches <= min(math.ceil(SAMPLES / size), MOST_STEPS)
-        with self._console.contained(NOTING):
+        is_near = next_check and next_check.batches_left <= min(
+            math.ceil(SAMPLES / size), MOST_STEPS
+        )
+        with self._console.contained(RECORDING_TRAINING):
             if not self._runner.runtime.is_sharded and (is_near or self._has_an_open_alert):
                 entry = entry_path(start, self._runner)
                 calls = None if next_check else max(self._calls_in_a_step[entry or ""], 1)
                 self._inputs.start(self._hookable(entry), calls)
-            if next_check and next_check.batches * size > plan.settings.max_samples:
+            if next_check and next_check.batches_left * size > plan.settings.max_samples:
                 self._losses.compact()
             if next_check:
                 self._losses.begin_batch(batch)
                 self._inputs.begin_batch(batch)
 
     def on_batch_end(self, step: int, loss: Any, accumulated: float) -> None:
-        with self._console.contained(NOTING):
+        with self._console.contained(RECORDING_TRAINING):
             self._losses.end_batch(step, loss, accumulated)
 
     def remove_hooks(self) -> None:
@@ -78,7 +80,7 @@ class Diagnoser:
     def take_batches(self) -> list[TrainedBatch]:
         """Return this rank's losses since the last check."""
         self._recent_steps = self._inputs.take()
-        with self._console.contained(NOTING):
+        with self._console.contained(RECORDING_TRAINING):
             return self._losses.take()
         return []
 

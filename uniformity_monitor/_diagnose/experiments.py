@@ -128,7 +128,10 @@ def _rows_of_call(embedder: Embedder, name: str, entry: str, call: Arguments) ->
     args, kwargs = cloned(call)
     masked = masked_argument(args, kwargs)
     output = None
-    with runner.runtime.context(), capturing(addresses, runner.modules, may_stop=True) as found:
+    with (
+        runner.runtime.forward_context(),
+        capturing(addresses, runner.modules, may_stop=True) as found,
+    ):
         output = runner.modules[entry](*args, **kwargs)
     # A module may hold a layer that only the training step calls.
     layer = replace(layer, is_picked=False) if found else Layer(name, entry)

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from uniformity_monitor._core.devices import detached
 from uniformity_monitor._data.recent import RecentItems
 from uniformity_monitor._record.training import TrainedBatch
-from uniformity_monitor._torch._compat import in_backward_pass, is_ordinary, largest_of_each
+from uniformity_monitor._torch._compat import in_backward_pass, is_ordinary, max_abs_of_each
 from uniformity_monitor._torch.containers import leaves, map_tensors
 from uniformity_monitor._torch.hooks import Hook, Hooks
 
@@ -31,7 +31,7 @@ class LossLog:
     def begin_batch(self, batch: Any) -> None:
         inputs = [t for t in leaves(batch) if t.is_floating_point() and is_ordinary(t)]
         with torch.no_grad():
-            self._largest = largest_of_each(
+            self._largest = max_abs_of_each(
                 [t for t in inputs if t.ndim > 1 and t.numel()][:_INPUTS]
             )
 

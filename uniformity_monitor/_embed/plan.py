@@ -70,7 +70,7 @@ class Keys:
         return [key for keys in self.judged_by_layer for key in keys]
 
     @cached_property
-    def stoppers(self) -> list[str]:
+    def stopping(self) -> list[str]:
         """The keys whose alerts may stop the run: those of the named layers, in the named sets."""
         named = self.settings.stop_on_collapse
         sets = [key for key in self.set_suffixes if (key or self.first_set_name) in named]

@@ -167,7 +167,12 @@ class Runner:
         for layer in layers if self.settings.pair else ():
             owners = [modules[path] for path in roles.ancestor_paths(layer.path) if layer.path]
             hooks = [*hooks, *mask_hooks(owners, masks.setdefault(layer.name, []))]
-        with self.limit.running(view), self.runtime.context(), Hooks(hooks), ExitStack() as stack:
+        with (
+            self.limit.running(view),
+            self.runtime.forward_context(),
+            Hooks(hooks),
+            ExitStack() as stack,
+        ):
             if self.autocast:
                 stack.enter_context(torch.autocast(self.device.type, self.autocast))
             # The model may write to its input, and the user may keep the batch.

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from uniformity_monitor._core.devices import HOST, is_away, moved
+from uniformity_monitor._core.devices import HOST, is_on_host_only, moved
 from uniformity_monitor._data.views import count_rows
 from uniformity_monitor._embed import sizes
 from uniformity_monitor._embed.capture import capturing, snapshot
@@ -104,7 +104,7 @@ class TracedRoute(Route):
                 continue
             if entry.host_form:
                 part = moved(part, HOST)
-            elif isinstance(part, Tensor) and is_away(part, device):
+            elif isinstance(part, Tensor) and is_on_host_only(part, device):
                 part = moved(part, device)
             yield number, part
         for number, name in self.weights.items():

@@ -11,7 +11,7 @@ from uniformity_monitor._core.metric_table import METRICS
 from uniformity_monitor._data.batch import Batch
 from uniformity_monitor._data.views import are_equal
 from uniformity_monitor._embed.embedder import Embedded, Embedder
-from uniformity_monitor._locate.layers import is_a_word
+from uniformity_monitor._locate.layers import is_tower_word
 from uniformity_monitor._locate.model_similarity import stated_similarity
 from uniformity_monitor._locate.tower_inputs import entries_read
 from uniformity_monitor._measure.on_request import requested_metric
@@ -144,7 +144,7 @@ def _require_scores(similarity: Scorer, z: torch.Tensor) -> None:
 def _require_alike(towers: Mapping[str, torch.Tensor], embedder: Embedder) -> None:
     settings, modules = embedder.runner.settings, embedder.runner.modules
     routed = [embedder.routed[name] for name in towers]
-    is_by_names = any(is_a_word(settings.layers[name], modules) for name in towers)
+    is_by_names = any(is_tower_word(settings.layers[name], modules) for name in towers)
     error_type = NeedsTraceError if is_by_names else SetupError
     first, second = towers.values()
     a, b = (each.layer for each in routed)

@@ -11,7 +11,7 @@ from typing import Any
 
 from torch import Tensor
 
-from uniformity_monitor._core.devices import is_away
+from uniformity_monitor._core.devices import is_on_host_only
 from uniformity_monitor._embed.route_steps import Entry
 from uniformity_monitor._embed.traced import ExpectedInput
 from uniformity_monitor._locate import operations
@@ -127,7 +127,9 @@ class Feeds:
         ordered = list(dict.fromkeys([*by_layer, *needed]))
         device = self.trials.runner.device
         on_host = (
-            v for v, held in data.items() if isinstance(held, Tensor) and is_away(held, device)
+            v
+            for v, held in data.items()
+            if isinstance(held, Tensor) and is_on_host_only(held, device)
         )
         second = second_pass(self.targets[0], trace)
         own = (

@@ -89,7 +89,7 @@ def _means_the_tower(name: str, path: str, tower: Value, trace: Trace) -> bool:
 
     It does unless `layers=` gives the name a path, or the module of that name ends the tower.
     """
-    if named.is_a_word(path, trace.modules):
+    if named.is_tower_word(path, trace.modules):
         return True
     ends_it = any(each.anchor in feature_path(tower) for each in _by_path(name, path, trace))
     return path == name and not ends_it

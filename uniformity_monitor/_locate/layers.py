@@ -45,13 +45,13 @@ def _tower_path(name: str, modules: Modules) -> str:
     return found[0]
 
 
-def is_a_word(given: str | None, modules: Modules) -> bool:
+def is_tower_word(given: str | None, modules: Modules) -> bool:
     """Return whether the name only describes a tower, and is not a module's path."""
     return isinstance(given, TowerName) and given not in modules and "[" not in given
 
 
 def named_layer(name: str, given: str, modules: Modules) -> Layer:
-    if is_a_word(given, modules):
+    if is_tower_word(given, modules):
         given = _tower_path(given, modules)
     picked = re.fullmatch(r"(.*)\[['\"]?(.+?)['\"]?\]", given)
     path, item = (picked[1], picked[2]) if picked else (given, None)

@@ -247,10 +247,10 @@ def _likeliest_layers(plan: Plan, runner: Runner) -> dict[str, Layer]:
 
 def _require_the_same_outcome(own: SetupError | None, peers: Peers) -> None:
     """Raise if only some ranks lack a route, since then their data is the cause."""
-    errors = peers.all_gather(lambda: own and own.reworded(str(own)))
+    errors = peers.all_gather(lambda: own and own.with_message(str(own)))
     if any(errors) and not all(errors):
         rank, error = next((rank, error) for rank, error in enumerate(errors) if error)
-        raise own or error.reworded(f"On rank {rank}: {error}")
+        raise own or error.with_message(f"On rank {rank}: {error}")
 
 
 def step_views(trace: Trace, runner: Runner) -> list[Any]:

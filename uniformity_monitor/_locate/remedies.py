@@ -35,7 +35,7 @@ def with_remedies(
         advice = _after_a_step(error, runner, first, trace)
     else:
         advice = _without_a_step(error, runner, first)
-    return error.reworded(f"{error}{advice}")
+    return error.with_message(f"{error}{advice}")
 
 
 def _after_a_step(error: SetupError, runner: Runner, first: EvalSet, trace: Trace) -> str:

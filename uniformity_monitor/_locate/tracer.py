@@ -43,7 +43,7 @@ class TraceResult:
     """The trace, or None if it does not reach from the inputs to a backward pass."""
     batch: Any
     """A copy of the batch from before the step could write to it, if the batch is known."""
-    fault: Exception | None
+    error: Exception | None
 
 
 class Tracer(TorchFunctionMode):

@@ -78,7 +78,7 @@ class TrainedBatch:
     has_finite_inputs: bool
 
 
-def with_settings(
+def with_optimiser_settings(
     training: Training, optimisers: Iterable[Any], epoch: int | None, step: int | None
 ) -> Training:
     """Add the optimisers' settings. A tensor learning rate is skipped, to avoid a device sync."""

@@ -9,7 +9,7 @@ import torch
 from uniformity_monitor._core.errors import NeedsTraceError, SetupError
 from uniformity_monitor._embed.plan import Plan
 from uniformity_monitor._embed.runner import Runner
-from uniformity_monitor._locate.layers import is_a_word, named_layer
+from uniformity_monitor._locate.layers import is_tower_word, named_layer
 from uniformity_monitor._locate.trace import Trace
 from uniformity_monitor._sets.eval_set import EvalSet
 from uniformity_monitor._settings import DEFAULT_SAMPLES, Settings
@@ -30,7 +30,7 @@ def is_users_mistake(
     # No route was found. That is the monitor's failure, unless an argument is shown to be wrong.
     modules = runner.modules
     named = {name: path for name, path in settings.layers.items() if path}
-    if settings.forward or any(is_a_word(path, modules) for path in named.values()):
+    if settings.forward or any(is_tower_word(path, modules) for path in named.values()):
         return True
     chooses_inputs = settings.held_out is not None or settings.views is not None
     if trace is None:

@@ -23,7 +23,7 @@ ResumeCommand = Callable[[str | None, float | None], str]
 """A function from the healthy checkpoint's path and a safe learning rate to a line of code."""
 
 
-def as_printed(alert: Alert, record: Record) -> str:
+def console_text(alert: Alert, record: Record) -> str:
     """Return the alert's text, without its advice if that is a repeat or a cause was found."""
     earlier = takewhile(lambda other: other is not alert, record.alerts)
     told = any(other.layer == alert.layer and other.advice == alert.advice for other in earlier)

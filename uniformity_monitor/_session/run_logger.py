@@ -81,7 +81,7 @@ class RunLogger:
     def tell(self, alerts: Sequence[Alert], record: Record) -> None:
         """Print the alerts, and pass them to `on_alert`. The sinks get them with the next check."""
         for alert in alerts:
-            self._console.say(messages.as_printed(alert, record))
+            self._console.say(messages.console_text(alert, record))
             if self._is_main and self._settings.on_alert:
                 with self._console.contained("on_alert"), preserved_rng(self._device):
                     self._settings.on_alert(alert)

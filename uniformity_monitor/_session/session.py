@@ -33,7 +33,7 @@ from uniformity_monitor._core.alert import Alert
 from uniformity_monitor._core.console import Console
 from uniformity_monitor._core.position import Position, Resume, RunLength
 from uniformity_monitor._core.private_names import warn_of_missing
-from uniformity_monitor._diagnose.diagnoser import NOTING, Diagnoser
+from uniformity_monitor._diagnose.diagnoser import RECORDING_TRAINING, Diagnoser
 from uniformity_monitor._embed.plan import FIRST, Plan
 from uniformity_monitor._embed.runner import Runner
 from uniformity_monitor._embed.traced import TracedStep
@@ -45,7 +45,7 @@ from uniformity_monitor._locate.planning import gives_the_same, sample_embedding
 from uniformity_monitor._locate.trace import Trace
 from uniformity_monitor._locate.tracer import Tracer, TraceResult
 from uniformity_monitor._record.record import Record
-from uniformity_monitor._record.training import with_settings
+from uniformity_monitor._record.training import with_optimiser_settings
 from uniformity_monitor._session import judging, messages
 from uniformity_monitor._session.checkpointer import SAVING, Checkpointer, CheckpointStore
 from uniformity_monitor._session.learning_rates import LearningRates
@@ -113,7 +113,7 @@ class Session:
         self.console = console = Console(strict=settings.strict, prints=runtime.peers.rank == 0)
         self.phase = Phase.WAITING if trains else Phase.WATCHING
         self.last_check: CheckResult | None = None
-        self.rate_limit: LearningRateLimit | None = None
+        self.lr_limit: LearningRateLimit | None = None
         self._record, self._settings, self._runtime = record, settings, runtime
         self._peers, self._runner = runtime.peers, Runner.of(model, settings, runtime)
         plan = Plan(
@@ -146,7 +146,7 @@ class Session:
     @property
     def record(self) -> Record:
         """The record, with the keys and the learning-rate limit that are in force now."""
-        record, limit, plan = self._record, self.rate_limit, self.plan
+        record, limit, plan = self._record, self.lr_limit, self.plan
         layers = plan.keys.logged if self._planner.sets or plan.error else record.layers
         rate_limit = (limit.rate, limit.peak) if limit else record.rate_limit
         return replace(record, layers=layers, rate_limit=rate_limit)
@@ -179,10 +179,10 @@ class Session:
         with self.console.contained("Applying resume_lr="), preserved_rng(self._runtime.device):
             if rates:
                 step = at.step or 0
-                self.rate_limit = limit_learning_rate(rates, resume_lr, record, step, self.console)
+                self.lr_limit = limit_learning_rate(rates, resume_lr, record, step, self.console)
         stop = self._checkpointer.earlier_stop(record, self._logger.logged_stop)
         last = record.last_report(self.logged_keys) or at
-        resume = Resume(last.epoch, last.step, stop, resume_lr if self.rate_limit else None)
+        resume = Resume(last.epoch, last.step, stop, resume_lr if self.lr_limit else None)
         self._record = record.resumed(resume)
         self._logger.on_resume(self._record, at.log_step)
 
@@ -274,16 +274,16 @@ class Session:
 
         A loop that does not tell of its batches says whether its weights have moved at all.
         """
-        recording = self._stop_tracing()
+        traced = self._stop_tracing()
         self.remove_hooks()
         if weights_moved is None or self.phase is Phase.WATCHING:
             self._planner.stop_raising()
         if self.phase is Phase.TRACING and weights_moved is None:
             # A batch without a backward pass shows nothing, so a few more are traced.
             self._untraced_batches += 1
-            has_trained = self._peers.any_of(bool(recording and recording.trace))
+            has_trained = self._peers.any_of(bool(traced and traced.trace))
             if has_trained or self._untraced_batches >= _MOST_BATCHES_WITHOUT_A_BACKWARD_PASS:
-                self._settle(recording, has_first_weights=not has_trained)
+                self._settle(traced, has_first_weights=not has_trained)
         elif self.phase is Phase.TRACING and self._peers.any_of(bool(weights_moved)):
             # The step is compiled and cannot be traced, so waiting is of no use.
             self._planner.stop_raising()
@@ -386,8 +386,8 @@ class Session:
         self._diagnoser.remove_hooks()
 
     def close(self) -> None:
-        if self.rate_limit:
-            self.rate_limit.detach()
+        if self.lr_limit:
+            self.lr_limit.detach()
         self.remove_hooks()
         self._diagnoser.forget_steps()
         self._planner.close()
@@ -404,12 +404,12 @@ class Session:
         if self.phase is Phase.WATCHING or not self.plan.fatal_error:
             self._planner.retry()
 
-    def _settle(self, recording: TraceResult | None, *, has_first_weights: bool = True) -> None:
+    def _settle(self, traced: TraceResult | None, *, has_first_weights: bool = True) -> None:
         self.phase, runner = Phase.WATCHING, self._runner
-        if recording and recording.fault:
-            self.console.report("Recording the first step", recording.fault)
-        all_have_one = self._peers.all_of(bool(recording and recording.trace))
-        if trace := recording.trace if recording and all_have_one else None:
+        if traced and traced.error:
+            self.console.report("Recording the first step", traced.error)
+        all_have_one = self._peers.all_of(bool(traced and traced.trace))
+        if trace := traced.trace if traced and all_have_one else None:
             self._diagnoser.on_trace(trace)
         # A loop may make its backward pass under autocast, which its checks are not.
         with torch.autocast(runner.device.type, enabled=False):
@@ -426,7 +426,7 @@ class Session:
         if not self._planner.sets[FIRST].is_passive:
             self._note_verified(self._position)
             self._publish_baseline()
-        self._keep_for_the_check(recording.batch if recording else None)
+        self._keep_for_the_check(traced.batch if traced else None)
 
     def _take_baseline(self, trace: Trace | None) -> None:
         plan, runner, sets = self.plan, self._runner, self._planner.sets
@@ -465,11 +465,11 @@ class Session:
     def _note_optimisers(self, optimisers: Sequence[Any], at: Position) -> None:
         if not optimisers:
             return
-        if self.rate_limit:
-            self.rate_limit.follow(optimisers)
-        in_force = self.rate_limit.shown() if self.rate_limit else nullcontext()
-        with in_force, self.console.contained(NOTING):
-            training = with_settings(self._record.training, optimisers, at.epoch, at.step)
+        if self.lr_limit:
+            self.lr_limit.follow(optimisers)
+        in_force = self.lr_limit.shown() if self.lr_limit else nullcontext()
+        with in_force, self.console.contained(RECORDING_TRAINING):
+            training = with_optimiser_settings(self._record.training, optimisers, at.epoch, at.step)
             self._record = replace(self._record, training=training)
 
     def _keep_for_the_check(self, batch: Any) -> None:

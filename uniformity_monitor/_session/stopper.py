@@ -20,7 +20,7 @@ from uniformity_monitor._record.record import Record
 from uniformity_monitor._session import judging, messages
 from uniformity_monitor._session.messages import ResumeCommand
 from uniformity_monitor._sets.eval_set import Sets
-from uniformity_monitor._torch._compat import is_ordinary, largest_of_each
+from uniformity_monitor._torch._compat import is_ordinary, max_abs_of_each
 from uniformity_monitor._torch.sharding import local_shard
 from uniformity_monitor.rules._episodes import open_alerts
 from uniformity_monitor.rules._rows import NonFinite
@@ -56,7 +56,7 @@ class Stopper:
 
     def during_training(self, record: Record, plan: Plan, sets: Sets) -> Stop | None:
         """Return a Stop if a critical alert may stop the run now. Call on every rank."""
-        peers, rules, stoppers = self._runner.peers, plan.settings.rules, plan.keys.stoppers
+        peers, rules, stoppers = self._runner.peers, plan.settings.rules, plan.keys.stopping
         ongoing = record.open_alerts(rules)
         critical = [a for a in ongoing if a.severity == "critical" and a.layer in stoppers]
         if record.stop_reason or record.stop_deferred or not critical:
@@ -130,7 +130,7 @@ def _largest_weights(model: nn.Module) -> dict[str, Tensor]:
         for name, shard in shards.items()
         if is_ordinary(shard) and shard.is_floating_point() and shard.itemsize > 1 and shard.numel()
     }
-    return dict(zip(shards, largest_of_each(list(shards.values())), strict=True))
+    return dict(zip(shards, max_abs_of_each(list(shards.values())), strict=True))
 
 
 def _non_finite(largest: dict[str, Tensor]) -> set[str]:

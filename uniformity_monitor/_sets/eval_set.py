@@ -33,7 +33,7 @@ class SetResult:
 class NextCheck:
     """How far away the next check is, as a training batch begins."""
 
-    batches: float = 0
+    batches_left: float
     may_come_early: bool = False
     """Whether it may come sooner, as in an epoch of unknown length."""
 

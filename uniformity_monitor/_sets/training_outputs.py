@@ -41,7 +41,7 @@ class TrainingOutputs:
             return
         if next_check and not next_check.may_come_early:
             # Start two batches early, since the last may be short.
-            rows_until_check = (next_check.batches - 2) * max(plan.batch_size, 1)
+            rows_until_check = (next_check.batches_left - 2) * max(plan.batch_size, 1)
             if rows_until_check > self._budget:
                 return
         self._trains = {each.layer.name: each.trains for each in located}

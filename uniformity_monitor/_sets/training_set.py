@@ -36,7 +36,7 @@ def samples_that_fit(raw: Any) -> int | None:
 
 def pinned_bytes(tensor: Tensor) -> int:
     """Return the pinned memory that a copy takes. Torch rounds each block up to a power of two."""
-    if not devices.has_a_queue(tensor.device):
+    if not devices.supports_async_copy(tensor.device):
         return 0
     return sum(1 << (size - 1).bit_length() for size in map(bytes_of, components(tensor)) if size)
 
@@ -102,7 +102,7 @@ class TrainingSet(EvalSet):
             self._first, self._pinned_by_the_first = self._on_host(self._first)
             self._is_first_on_host = True
         # One more than the budget needs, since the last batch may be short.
-        is_near = next_check.batches - 1 <= math.ceil(self._share / self._batch_size)
+        is_near = next_check.batches_left - 1 <= math.ceil(self._share / self._batch_size)
         if not (is_near or (next_check.may_come_early and not self._kept.is_full)) or is_empty(raw):
             return
         try:
@@ -132,6 +132,6 @@ class TrainingSet(EvalSet):
         pinned = sum(map(pinned_bytes, leaves(data)))
         in_use = self._pinned_by_the_first + sum(each for _, each in self._kept)
         fits = in_use + pinned <= MAX_PINNED_BYTES
-        copy = devices.parked if fits else devices.host_copy
+        copy = devices.pinned_copy if fits else devices.host_copy
         result = data.map(copy) if isinstance(data, Batch) else map_tensors(copy, data)
         return result, pinned * fits

@@ -148,7 +148,7 @@ def copies_of(tensors: list[Tensor]) -> list[Tensor]:
     return list(torch._foreach_mul(tensors, 1)) if tensors else []
 
 
-def largest_of_each(tensors: list[Tensor]) -> list[Tensor]:
+def max_abs_of_each(tensors: list[Tensor]) -> list[Tensor]:
     """Return each tensor's largest absolute value, or NaN if it holds one, in one operation."""
     if not hasattr(torch, "_foreach_norm"):
         return [torch.linalg.vector_norm(tensor, torch.inf) for tensor in tensors]

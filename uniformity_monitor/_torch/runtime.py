@@ -17,7 +17,7 @@ class Runtime:
     peers: Peers
     transfer: Callable[[Any], Any]
     """Moves a batch to the device, as training would."""
-    context: Callable[[], AbstractContextManager[Any]] = nullcontext
+    forward_context: Callable[[], AbstractContextManager[Any]] = nullcontext
     """Wraps each call of the model."""
     sharded_root: nn.Module | None = None
     """Under FSDP, the module that every call must go through, on all ranks together."""

@@ -55,7 +55,7 @@ class LightningAdapter(Adapter):
         trainer = self._trainer
         path = trainer.ckpt_path and os.fspath(trainer.ckpt_path)
         self.session.on_resume(self._now(), learning_rates_of(trainer, given_lrs), resume_lr, path)
-        if limit := self.session.rate_limit:
+        if limit := self.session.lr_limit:
             self._until_closed.enter_context(scalars.logging_limited_lr(trainer, limit))
 
     def on_train_start(self) -> None:
@@ -94,7 +94,7 @@ class LightningAdapter(Adapter):
             self._schedule.step_before, loss, accumulated=trainer.accumulate_grad_batches
         )
         self._log_baseline()
-        if (limit := session.rate_limit) and limit.latest is not None:
+        if (limit := session.lr_limit) and limit.latest is not None:
             scalars.log_learning_rate(trainer, limit.latest, self._console)
         self._schedule.batch_end(index)
         is_due = self._schedule.step_is_due() and session.can_check(at)

@@ -47,7 +47,7 @@ def runtime_of(trainer: Any) -> Runtime:
         device=trainer.strategy.root_device,
         peers=_peers_of(trainer),
         transfer=transfer,
-        context=context,
+        forward_context=context,
         sharded_root=root_if_sharded(trainer.strategy.model),
         is_traceable=not is_compiled(module),
         own_sampler=_compat.own_sampler,

@@ -47,7 +47,7 @@ class TransformersAdapter(Adapter):
         schedules = [(scheduler, trainer.state.max_steps)]
         rates = LearningRates([trainer.optimizer], schedules, [given] if is_in_use else [])
         self.session.on_resume(self._now(), rates, resume_lr, path)
-        if limit := self.session.rate_limit:
+        if limit := self.session.lr_limit:
             self._until_closed.enter_context(_compat.logging_limited_lr(trainer, limit.factor))
 
     def on_train_begin(self) -> None:

@@ -13,7 +13,7 @@ from uniformity_monitor._adapters.arguments import (
     Layers,
     parse_settings,
     require_known_stoppers,
-    require_rate,
+    require_learning_rate,
 )
 from uniformity_monitor._adapters.base import MonitorBase
 from uniformity_monitor._adapters.cadence import AUTO, Cadence, automatic_samples
@@ -122,7 +122,7 @@ class TransformersMonitor(MonitorBase, TrainerCallback):
         self._cadence = Cadence(epochs, None if by_epoch else every_n_steps)
         self._jsonl = jsonl
         self._keeps_healthy = keep_healthy_checkpoint
-        self._resume_lr = require_rate(resume_lr)
+        self._resume_lr = require_learning_rate(resume_lr)
         self._resources = ExitStack()
 
     def on_init_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:

@@ -47,7 +47,7 @@ def runtime_of(trainer: Any) -> Runtime:
         device=trainer.args.device,
         peers=peers,
         transfer=partial(_compat.to_device, trainer),
-        context=trainer.accelerator.autocast,
+        forward_context=trainer.accelerator.autocast,
         sharded_root=root_if_sharded(trainer.model_wrapped),
         progress_bar=peers.rank == 0 and not trainer.args.disable_tqdm,
         loss=getattr(trainer, "loss", None),

@@ -1,4 +1,4 @@
-"""The taps on the first step change nothing, keep little, and do not outlast it."""
+"""The hooks on the first step change nothing, keep little, and do not outlast it."""
 
 import copy
 import gc

@@ -34,7 +34,7 @@ def kept_of(batches):
     runtime = Runtime(device=torch.device("cpu"), peers=Peers(), transfer=lambda batch: batch)
     kept = training_set.TrainingSet(None, 1000, Reader(labels=False), runtime, preview=None)
     for batch in batches:
-        kept.on_train_batch(batch, NextCheck())
+        kept.on_train_batch(batch, NextCheck(batches_left=0))
     return kept
 
 
