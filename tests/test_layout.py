@@ -92,7 +92,8 @@ EXCHANGE_PLACES = {
     "reading a set": "_sets.loader_set _sets.training_set _sets.validation_set",
     "making a plan": "_locate.planning _locate.trials _session.planner",
     "a pass": "_embed.passes _embed.runner",
-    "a check": "_session.session _session.measuring _session.stopper _diagnose.probe",
+    "a check": "_session.session _session.measuring _session.stopper",
+    "a diagnosis": "_diagnose.diagnoser _diagnose.probe",
     "a checkpoint": "_session.checkpointer _adapters.plain _adapters.lightning.store "
     "_adapters.transformers.store",
     "the exchanges themselves": "_core.peers _core.gather",

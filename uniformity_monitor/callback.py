@@ -228,8 +228,7 @@ class UniformityMonitor(MonitorBase, Callback):
         self._close(trainer)
 
     def __getstate__(self) -> dict[str, Any]:
-        record = self._current_record()
-        return {**vars(self), "_record": record, "_adapter": None}
+        return self._state_for_a_copy()
 
     def _state_key_stem(self) -> str:
         return f"UniformityMonitor({dict(sorted(self._settings.layers.items()))}"

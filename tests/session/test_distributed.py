@@ -171,6 +171,16 @@ def test_a_mistake_on_one_rank_fails_all_at_the_start(ranks):
     assert ranks[0]["a mistake"].startswith("On rank 1")
 
 
+def test_a_mistake_that_is_a_lack_of_memory_on_one_rank_fails_all_too(ranks):
+    assert all("similarity= must" in rank["a mistake that is a lack of memory"] for rank in ranks)
+
+
+def test_a_rank_whose_validation_stops_running_the_layer_costs_one_check(ranks):
+    first, second = (rank["one rank stops running the layer"] for rank in ranks)
+    assert first["history"] == second["history"]
+    assert [report.epoch for report in first["history"]["projector"]] == [0, 2, 3]
+
+
 def test_the_metric_merges_ranks_of_which_one_is_empty(ranks):
     for rank in ranks:
         assert_matches(rank["metric"], X, (X, X2))

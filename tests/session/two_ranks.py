@@ -130,6 +130,12 @@ class Diverging(Model):
         return torch.pdist(self.projector(backbone(batch[0]))).neg().exp().mean()
 
 
+class StopsValidating(Validated):
+    def validation_step(self, batch, batch_idx):
+        if not (self.global_rank and self.current_epoch):
+            self.embed(batch[0])
+
+
 class WithALooseWeight(Model):
     def __init__(self):
         super().__init__()
@@ -234,6 +240,18 @@ def wrong_on_rank_one(rank):
         return str(error)
 
 
+def similarity_runs_out_on_rank_one(rank):
+    def similarity(a, b):
+        if rank:
+            raise torch.OutOfMemoryError("out of memory")
+        return a @ b.T
+
+    try:
+        RepresentationMonitor(Model(), held_out=held_out(), similarity=similarity)
+    except ValueError as error:
+        return str(error)
+
+
 SCENARIOS = {
     "held out": lambda rank: fit(strict(held_out=held_out())),
     "no monitor": lambda rank: fit(strict(held_out=held_out(), every_n_epochs=99)),
@@ -305,6 +323,13 @@ SCENARIOS = {
     ),
     "tensor parallel": lambda rank: with_and_without(TensorParallel, ModelParallelStrategy),
     "a mistake": wrong_on_rank_one,
+    "a mistake that is a lack of memory": similarity_runs_out_on_rank_one,
+    "one rank stops running the layer": lambda rank: fit(
+        UniformityMonitor(jsonl=False),
+        model=StopsValidating(),
+        validation=loader_of(X),
+        max_epochs=4,
+    ),
 }
 
 if __name__ == "__main__":

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from torch import nn
@@ -14,7 +15,7 @@ from uniformity_monitor._embed.traced import TracedStep
 from uniformity_monitor._record.record import Record
 from uniformity_monitor._record.state import from_state, to_state
 from uniformity_monitor._session.run_logger import Siblings
-from uniformity_monitor._session.session import Session
+from uniformity_monitor._session.session import Phase, Session
 from uniformity_monitor._settings import Settings
 from uniformity_monitor._torch._compat import unwrapped
 from uniformity_monitor._torch.sharding import is_sharded
@@ -157,10 +158,20 @@ class MonitorBase:
         if self._adapter:
             self._adapter.load(from_state(state_dict))
         else:
-            self._record = from_state(state_dict)
+            self._record = replace(from_state(state_dict), verified=self._record.verified)
 
     def _current_record(self) -> Record:
         return self._adapter.session.record if self._adapter else self._record
+
+    def _current_trace(self) -> TracedStep:
+        """A fit that has not reached its first step leaves the earlier fit's routes in place."""
+        session = self._adapter.session if self._adapter else None
+        return session.plan.traced if session and session.phase is Phase.WATCHING else self._traced
+
+    def _state_for_a_copy(self) -> dict[str, Any]:
+        """Return the attributes without the adapter, which holds the framework's objects."""
+        current = {"_record": self._current_record(), "_traced": self._current_trace()}
+        return {**vars(self), **current, "_adapter": None}
 
     def _siblings(self, monitors: Sequence["MonitorBase"]) -> Siblings:
         """Return this monitor's place among all the monitors of a run, which are in order."""
@@ -186,8 +197,8 @@ class MonitorBase:
 
     def _finish(self) -> None:
         if adapter := self._adapter:
-            session, self._adapter = adapter.session, None
-            self._record, self._traced = session.record, session.plan.traced
+            self._record, self._traced = self._current_record(), self._current_trace()
+            self._adapter = None
             with self._console.contained("Closing the monitor"):
                 adapter.close()
 

@@ -20,6 +20,7 @@ class Evidence:
     """A description of what the rule has seen."""
     is_pretrained: bool = False
     batch_size: int = 0
+    """The samples in a training batch, or 0 if no step was traced."""
     loss_object: str = ""
     weights: Weights | None = None
     first_weights: Weights | None = None

@@ -194,7 +194,10 @@ class Plan:
     @property
     def fatal_error(self) -> Exception | None:
         """The `error`, unless memory ran out, which is worth another try at each check."""
-        return None if self.error and is_out_of_memory(self.error) else self.error
+        # A SetupError loses its cause on the way to other ranks, which must all decide alike.
+        if self.error and not isinstance(self.error, SetupError) and is_out_of_memory(self.error):
+            return None
+        return self.error
 
     def verified(self, name: str) -> bool | None:
         """Return whether the layer's values are training's, or None if that is not known."""

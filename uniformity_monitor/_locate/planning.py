@@ -94,18 +94,18 @@ def unrouted_plan(previous: Plan, runner: Runner, sets: Sets) -> Plan:
     )
 
 
-def while_awaiting_a_step(plan: Plan, runner: Runner) -> Plan:
-    """Return a plan from names, which has an `error` only if no training step could fix it."""
+def while_awaiting_a_step(plan: Plan, runner: Runner) -> tuple[Plan, Exception | None]:
+    """Return a plan from names, with its failure if no training step could fix that."""
     settings, error = plan.settings, plan.fatal_error
     is_all_given = settings.forward and None not in settings.layers.values()
     may_wait = any(each.requires_grad for each in runner.model.parameters()) and not is_all_given
     if error and may_wait and not isinstance(error, SetupError):
         # A guess may well give the model what it cannot take, such as a batch's actions.
         message = f"A route from names raised {type(error).__name__}: {error} Set forward=."
-        return replace(plan, error=None, unrouted=NoRouteError(message))
-    if plan.unrouted and not (may_wait and isinstance(plan.unrouted, NeedsTraceError)):
-        return replace(plan, error=plan.unrouted)
-    return plan
+        return replace(plan, error=None, unrouted=NoRouteError(message)), None
+    if may_wait and isinstance(plan.unrouted, NeedsTraceError):
+        return plan, error
+    return plan, error or plan.unrouted
 
 
 def sample_embeddings(plan: Plan, runner: Runner) -> Embedded:

@@ -74,12 +74,11 @@ def _monitor_alerts(
 
 
 def blind_alerts(
-    failures: Mapping[str, Exception], keys: Iterable[str], record: Record, at: Position
+    failures: Mapping[str, str], keys: Iterable[str], record: Record, at: Position
 ) -> list[Alert]:
     """Open a `blind` alert for each key that failed, and end those of the other `keys`."""
     lead = "Checks are failing, so nothing is judged until one succeeds."
-    causes = {key: f"{type(error).__name__}: {error}".strip() for key, error in failures.items()}
-    messages = {key: f"{lead} {cause.splitlines()[0][:300]}" for key, cause in causes.items()}
+    messages = {key: f"{lead} {cause}" for key, cause in failures.items()}
     return _monitor_alerts(BLIND, messages, keys, record.alerts, at)
 
 

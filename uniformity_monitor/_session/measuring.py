@@ -30,7 +30,7 @@ from uniformity_monitor._measure.towers import with_joint
 from uniformity_monitor._measure.weights import weight_spike
 from uniformity_monitor._record.start import Start
 from uniformity_monitor._record.training import TrainedBatch, Training, with_batches
-from uniformity_monitor._session.result import CheckResult
+from uniformity_monitor._session.result import CheckResult, first_line
 from uniformity_monitor._sets.eval_set import SetResult, Sets
 from uniformity_monitor._sets.training_outputs import TrainingOutputs
 from uniformity_monitor._sinks.base import Embeddings, Projected
@@ -81,7 +81,7 @@ def measure_check(
         metrics = {**report.metrics, **counts}
         reports[key] = replace(report, epoch=at.epoch, step=at.step, metrics=metrics)
     failures = {
-        keys.of(name, set_key): result.error
+        keys.of(name, set_key): first_line(result.error)
         for set_key, result in results.items()
         for name in plan.settings.layers
         if result.error

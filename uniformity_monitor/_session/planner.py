@@ -63,8 +63,9 @@ class Planner:
         self._has_guessed = True
         with self._setting_up():
             plan = make_plan(self.plan, self._runner, self.sets, self._console)
-            self._use(while_awaiting_a_step(plan, self._runner))
-            self._raise_if(self.plan.fatal_error)
+            plan, error = while_awaiting_a_step(plan, self._runner)
+            self._use(plan)
+            self._raise_if(error)
             if not self.plan.unrouted:
                 self._announce()
                 self._prepare_device()

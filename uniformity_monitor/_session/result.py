@@ -1,7 +1,8 @@
 """What one check returns."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from traceback import format_exception
 
 from uniformity_monitor._core.alert import Alert
 from uniformity_monitor._core.position import Position
@@ -20,7 +21,16 @@ class CheckResult:
     """The values to log, such as `projector/vne`."""
     embeddings: Embeddings = field(default_factory=dict)
     """Samples for TensorBoard's embedding projector, if the user asked for them."""
-    failures: Mapping[str, Exception] = field(default_factory=dict)
-    """The keys that could not be measured, each with its error."""
-    error: Exception | None = None
-    """Why the whole check was lost, if it was."""
+    failures: Mapping[str, str] = field(default_factory=dict)
+    """The keys that could not be measured, each with the first line of its error."""
+    traceback: str | None = None
+    """Set if the whole check was lost. It is text, since an exception would keep tensors alive."""
+
+
+def lost_check(at: Position, keys: Iterable[str], error: Exception) -> CheckResult:
+    failures = dict.fromkeys(keys, first_line(error))
+    return CheckResult(at, failures=failures, traceback="".join(format_exception(error)))
+
+
+def first_line(error: Exception) -> str:
+    return f"{type(error).__name__}: {error}".strip().splitlines()[0][:300]

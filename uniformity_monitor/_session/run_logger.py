@@ -1,6 +1,5 @@
 """Tell the console, `on_alert` and the sinks whatever is new in the Record."""
 
-import traceback
 from collections.abc import Callable, Container, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -89,10 +88,10 @@ class RunLogger:
     def write_check(self, record: Record, result: CheckResult) -> None:
         at, reports = result.at, result.reports
         self._last_check, self._checks = at, self._checks + 1
-        if result.error:
+        if result.traceback:
             self._lost_checks += 1
             if len(record.alerts) > self._sent_alerts:
-                self._write(record, at, fault="".join(traceback.format_exception(result.error)))
+                self._write(record, at, fault=result.traceback)
             return
         settings = None if self._sent_settings else self._settings.as_json()
         for key, report in reports.items() if settings else ():

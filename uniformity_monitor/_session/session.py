@@ -59,7 +59,7 @@ from uniformity_monitor._session.measuring import (
     with_training_losses,
 )
 from uniformity_monitor._session.planner import Planner
-from uniformity_monitor._session.result import CheckResult
+from uniformity_monitor._session.result import CheckResult, lost_check
 from uniformity_monitor._session.run_logger import RunLogger, Siblings
 from uniformity_monitor._session.stopper import Stop, Stopper
 from uniformity_monitor._sets.eval_set import EvalSet, NextCheck, SetResult
@@ -88,6 +88,8 @@ class Phase(Enum):
 class _Baseline(Enum):
     WANTED = auto()
     TAKEN = auto()
+    LOADED = auto()
+    """A loaded record has replaced the one that this session took, and so is published too."""
     NONE = auto()
     """This session takes none, as after a resume. The record may hold an earlier one."""
 
@@ -190,7 +192,8 @@ class Session:
         """Resume from a record after training has begun. Its stop stands until a check succeeds."""
         first = None if self.last_check else self._record.saved
         self._record, self._was_loaded = replace(record, verified=self._record.verified), True
-        self._baseline = _Baseline.NONE
+        had_own = self._baseline in (_Baseline.TAKEN, _Baseline.LOADED)
+        self._baseline = _Baseline.LOADED if had_own else _Baseline.NONE
         self._logger.skip(record)
         last = record.last_report(self.logged_keys)
         self.on_resume(Position(0, 0, (last and (last.step or last.epoch)) or 0))
@@ -341,7 +344,7 @@ class Session:
             result = self._judge(self._measure(at, embedded, has_stalled))
         except Exception as error:
             self.console.report(_CHECKING, error)
-            result = CheckResult(at, failures=dict.fromkeys(self.logged_keys, error), error=error)
+            result = lost_check(at, self.logged_keys, error)
         self.last_check = replace(result, embeddings={})
         self._add_alerts(judging.blind_alerts(result.failures, self.logged_keys, self._record, at))
         self._logger.write_check(self.record, result)
@@ -445,7 +448,7 @@ class Session:
             self._checkpointer.discard(saved)
 
     def _publish_baseline(self) -> None:
-        if self._baseline is _Baseline.TAKEN:
+        if self._baseline in (_Baseline.TAKEN, _Baseline.LOADED):
             baseline = judging.comparable_baseline(self._record.baseline, self.plan)
             self._record = replace(self._record, baseline=baseline)
             self._logger.write_baseline(self.record)

@@ -32,7 +32,8 @@ class ValidationSet(LoaderSet):
         """The user's loop runs `n_batches` of the loader's batches."""
         super().__init__(loader, label, settings.max_samples, Reader.of(settings), runtime)
         self._n_batches = n_batches
-        self._use: tuple[Plan, Embedder] | None = None
+        self._plan: Plan | None = None
+        self._embedder: Embedder | None = None
         self._positions: list[int] = []
         self._listens = self._is_running = self._has_captured = False
         self._loop: ValidationLoop | None = None
@@ -50,12 +51,13 @@ class ValidationSet(LoaderSet):
         return self._listens
 
     def has_seen_every_layer(self) -> bool:
-        names = len(self._use[0].settings.layers) if self._use else None
+        names = len(self._plan.settings.layers) if self._plan else None
         has_seen = self._peers.any_of(self._has_captured or len(self._sanity_check.calls) == names)
         return has_seen and self._listens
 
     def on_new_plan(self, plan: Plan, embedder: Embedder) -> None:
-        self._use, self._has_captured, self._agreement = (plan, embedder), False, {}
+        self._plan, self._embedder = plan, embedder
+        self._has_captured, self._agreement = False, {}
         self._listens = False
         if self._has_a_sample and plan.sample:
             has_pairs = self._peers.any_of(len(plan.sample.views) > 1)
@@ -64,16 +66,16 @@ class ValidationSet(LoaderSet):
 
     def on_sanity_check_start(self) -> None:
         """Record which layers the loop runs, since those layers need no route."""
-        if self._use and not (runner := self._use[1].runner).is_compiled:
+        if self._plan and self._embedder and not (runner := self._embedder.runner).is_compiled:
             runner.refresh_modules()
-            self._sanity_check.listen(runner.modules, list(self._use[0].layers.values()), calls=0)
+            self._sanity_check.listen(runner.modules, list(self._plan.layers.values()), calls=0)
 
     def on_evaluation_start(self, embedder: Embedder) -> None:
-        if not (self._use and self._has_a_sample):
+        if not (self._plan and self._has_a_sample):
             super().on_evaluation_start(embedder)
             return
         embedder.runner.refresh_modules()
-        layers = list(self._use[0].layers.values())
+        layers = list(self._plan.layers.values())
         compares = not self._agreement
         self._loop = ValidationLoop(embedder, layers, self.reader, self._positions, compares)
         self._is_running, self._early_result = True, None
@@ -84,9 +86,9 @@ class ValidationSet(LoaderSet):
                 self._loop.before_batch(raw)
 
     def on_batch_end(self) -> None:
-        if not (self._use and self._loop and self._is_running):
+        plan, embedder = self._plan, self._embedder
+        if not (plan and embedder and self._loop and self._is_running):
             return
-        plan, embedder = self._use
         with self._keeping_errors():
             if self._listens and self._loop.after_batch():
                 self._has_captured |= self._loop.seen > 0
@@ -96,8 +98,9 @@ class ValidationSet(LoaderSet):
             self._is_running = False
             if plan.missing_route:
                 raise plan.missing_route
-            self._listens, self._agreement = False, {}
-            if self._loop.seen and self._peers.size > 1:
+            was_listening, self._listens, self._agreement = self._listens, False, {}
+            # The other ranks may still be listening, and would not join a pass.
+            if was_listening and self._has_captured and self._peers.size > 1:
                 raise RuntimeError("The layers ran on some batches but not on others.")
             # Embed now, since averaged weights may be swapped out by the end of the loop.
             self._early_result = self.embed(embedder, alone=not self._is_on_every_rank)
@@ -110,7 +113,11 @@ class ValidationSet(LoaderSet):
                 self._early_result = self._loop.result()
         result = self._early_result or SetResult()
         self.on_evaluation_end()
-        return replace(result, agreement=self._peers.from_rank_zero(lambda: self._agreement))
+        by_rank = self._peers.all_gather(lambda: (self._listens, self._agreement))
+        # If one rank cannot go on listening, all must make their own pass at the next check.
+        self._listens = all(listens for listens, _ in by_rank)
+        self._agreement = by_rank[0][1] if self._listens else {}
+        return replace(result, agreement=self._agreement)
 
     def on_evaluation_end(self) -> None:
         super().on_evaluation_end()
@@ -122,7 +129,7 @@ class ValidationSet(LoaderSet):
     @property
     def _has_a_sample(self) -> bool:
         """Whether the plan has been able to read a batch of this set."""
-        return self._use is not None and self._use[0].sample is not None and not self._use[0].error
+        return self._plan is not None and self._plan.sample is not None and not self._plan.error
 
     @contextmanager
     def _keeping_errors(self) -> Iterator[None]:

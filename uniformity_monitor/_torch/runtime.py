@@ -18,7 +18,7 @@ class Runtime:
     transfer: Callable[[Any], Any]
     """Moves a batch to the device, as training would."""
     forward_context: Callable[[], AbstractContextManager[Any]] = nullcontext
-    """Wraps each call of the model."""
+    """Wraps each call of the model, as the framework's autocast does."""
     sharded_root: nn.Module | None = None
     """Under FSDP, the module that every call must go through, on all ranks together."""
     own_sampler: Callable[[Any], Any] = lambda sampler: sampler

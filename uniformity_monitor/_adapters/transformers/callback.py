@@ -190,7 +190,7 @@ class TransformersMonitor(MonitorBase, TrainerCallback):
         self._finish()
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_adapter": None, "_resources": ExitStack()}
+        return {**self._state_for_a_copy(), "_resources": ExitStack()}
 
     def _train(self, train: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         try:
