@@ -18,6 +18,7 @@ from uniformity_monitor._embed.capture import capturing, masked_argument
 from uniformity_monitor._embed.embedder import Embedder
 from uniformity_monitor._embed.layer import Layer
 from uniformity_monitor._embed.outputs import RowCountError, to_rows
+from uniformity_monitor._embed.route import FunctionRoute
 from uniformity_monitor._isolation.isolated import running_statistics, with_statistics
 from uniformity_monitor._measure.similarity import as_rows
 from uniformity_monitor._record.start import Point
@@ -125,19 +126,15 @@ def _rows_of_call(embedder: Embedder, name: str, entry: str, call: Arguments) ->
     runner, layer = embedder.runner, embedder.routed[name].layer
     is_inside = roles.is_within(layer.path, entry) and layer.method == "forward"
     addresses = {name: layer.address} if is_inside else {}
-    args, kwargs = cloned(call)
-    masked = masked_argument(args, kwargs)
-    output = None
-    with (
-        runner.runtime.forward_context(),
-        capturing(addresses, runner.modules, may_stop=True) as found,
-    ):
-        output = runner.modules[entry](*args, **kwargs)
+    module, returned = runner.modules[entry], []
+    route = FunctionRoute(entry, lambda given: returned.append(module(*given[0], **given[1])))
+    with capturing(addresses, runner.modules, may_stop=True) as found:
+        runner.run_with_hooks(route, [], call)
     # A module may hold a layer that only the training step calls.
     layer = replace(layer, is_picked=False) if found else Layer(name, entry)
     with suppress(SetupError, RowCountError):
-        pool = runner.settings.pool.get(name)
-        return on_host([to_rows(found.get(name, output), layer, pool, masked).tensor])
+        output, pool = found[name] if found else returned[0], runner.settings.pool.get(name)
+        return on_host([to_rows(output, layer, pool, masked_argument(*call)).tensor])
     return None
 
 
