@@ -27,10 +27,10 @@ class Clustering(nn.Module):
         return self.finish(self.projector(x))
 
 
-def matching_in(model):
+def matching_in(model, layer=None):
     runtime = Runtime(device=torch.device("cpu"), peers=Peers(), transfer=lambda batch: batch)
     runner = Runner.of(model, UniformityMonitor()._settings, runtime)
-    layer = Layer("projector", "prototypes", read_input=True)
+    layer = layer or Layer("projector", "prototypes", read_input=True)
     routed = RoutedLayer(layer, FunctionRoute("model(x)", model), 3, "", True)
     embedder = Embedder(runner, {"projector": routed})
     with runner.isolated():
@@ -47,3 +47,12 @@ def test_a_layer_that_the_called_module_does_not_run_gives_way_to_its_output():
 
 def test_there_is_no_matching_if_that_output_has_no_rows():
     assert matching_in(Clustering(torch.sum)) is None
+
+
+def test_a_layer_inside_the_called_module_is_taken_as_it_runs():
+    torch.manual_seed(0)
+    model = Clustering(torch.sum)
+    cosines = F.normalize(model.projector(X)) @ F.normalize(model.projector(X2)).T
+    further = (cosines < cosines.diagonal()[:, None]).sum(1) / (len(X) - 1)
+    matching = matching_in(model, Layer("projector", "projector"))
+    assert matching.share == pytest.approx(further.mean().item(), abs=1e-3)

@@ -65,7 +65,9 @@ def capturing(
             raise _AllCaptured
         found[name] = snapshot(value)
 
-    with Hooks(hooks_at(addresses, modules, keep)), suppress(_AllCaptured):
+    # A block that may not stop lets the signal of a block around it pass.
+    stopping = suppress(_AllCaptured) if may_stop else nullcontext()
+    with Hooks(hooks_at(addresses, modules, keep)), stopping:
         yield found
 
 
