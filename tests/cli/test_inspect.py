@@ -238,7 +238,7 @@ def test_a_crash_does_not_look_like_collapse(monkeypatch, error, code):
         raise error
 
     np.save("z.npy", Z)
-    monkeypatch.setattr(inspection, "status_alone", fail)
+    monkeypatch.setattr(inspection, "snapshot_status", fail)
     assert inspect("z.npy").exit_code == code
 
 
