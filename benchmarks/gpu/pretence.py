@@ -16,7 +16,7 @@ from uniformity_monitor._core import devices
 PACKAGE = "uniformity_monitor"
 PASSING_ON = "__torch_dispatch__", "__torch_function__", "_operation", "_backward"
 """The monitor's functions that only hand another's work on."""
-REPLAYING = "_computed"
+REPLAYING = "_call_function"
 """The one that runs the step's own arithmetic again."""
 
 _FACTORIES = ("arange", "empty", "eye", "from_numpy", "full", "ones", "randint", "tensor", "zeros")
