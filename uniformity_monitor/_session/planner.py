@@ -21,7 +21,7 @@ from uniformity_monitor._sets.eval_set import EvalSet, SetResult, Sets, as_sets
 
 
 class Planner:
-    """Every rank makes the same calls. The methods that make a plan return whether it is usable.
+    """Every rank makes the same calls. `guess` and `settle` return whether the plan is usable.
 
     A mistake in the user's arguments is raised until `stop_raising`. After any other error
     there is a warning, and each check is lost until a new plan succeeds.

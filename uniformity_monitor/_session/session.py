@@ -89,9 +89,9 @@ class _Baseline(Enum):
     WANTED = auto()
     TAKEN = auto()
     LOADED = auto()
-    """A loaded record has replaced the one that this session took, and so is published too."""
+    """A loaded record has replaced the one that this Session took, and so is published too."""
     NONE = auto()
-    """This session takes none, as after a resume. The record may hold an earlier one."""
+    """This Session takes none, as after a resume. The record may hold an earlier one."""
 
 
 class Session:
