@@ -105,6 +105,14 @@ TIGHT_CLUMP = "tight_clump_share"
 DIFFERENT_INPUTS = "different_inputs"
 """In `reference`: the number of different inputs, if the rows' inputs are known."""
 
+WARNS_ONLY = "warns_only"
+"""In `reference`: 1 for a further layer that `stop_on_collapse` does not name."""
+ALLOWED_DIMS = "allowed_dims"
+"""In `reference`: the most directions that the architecture allows, if the task needs them all."""
+LAYER_ID = "layer_id"
+"""In `reference`: a hash of which tensor was found. Reports with different hashes do not compare."""
+BACKBONE = "backbone"
+"""The name of the layer that feeds the projector."""
 ON_REQUEST = tuple(name for name, info in METRICS.items() if info.on_request)
 HEADLINES = {
     name: info
