@@ -91,6 +91,7 @@ EXCHANGE_PLACES = {
     "choosing sets": "_adapters.held_out _adapters.lightning.batches",
     "reading a set": "_sets.loader_set _sets.training_set _sets.validation_set",
     "making a plan": "_locate.planning _locate.trials _session.planner",
+    "revising a plan": "_locate.revision _session.retracer",
     "a pass": "_embed.passes _embed.runner",
     "a check": "_session.session _session.measuring _session.stopper",
     "a diagnosis": "_diagnose.diagnoser _diagnose.probe",

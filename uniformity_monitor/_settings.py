@@ -7,6 +7,7 @@ from typing import Any
 from torch import Tensor
 
 from uniformity_monitor._core.alert import Alert
+from uniformity_monitor._core.metric_table import BACKBONE
 from uniformity_monitor._measure.similarity import Scorer
 from uniformity_monitor.rules import Rule
 
@@ -14,6 +15,7 @@ DEFAULT_SAMPLES = 2048
 DROPOUT = "dropout"
 """As `augment=`, it asks for two views that differ only by dropout, as in SimCSE."""
 
+FURTHER_NAMES = (BACKBONE, "embedding_2", "embedding_3", "embedding_4", "embedding_5")
 Pool = str | Callable[[Any], Tensor]
 POOLS = ("mean", "max", "cls", "last", "flatten", "each")
 
@@ -24,6 +26,8 @@ class Settings:
 
     layers: Mapping[str, str | None]
     """Each logged name, with its module's path or None for the online projector."""
+    further_names: tuple[str, ...]
+    """The names for the layers that may be found beside the projector, if it is to be found."""
     pair: tuple[str, str] | None
     held_out: Iterable[Any] | None
     """One set of batches, or a dict of named sets."""
@@ -54,11 +58,12 @@ class Settings:
 
     @property
     def names_a_layer_to_stop(self) -> bool:
-        return not set(self.stop_on_collapse).isdisjoint(self.logged_names)
+        return not set(self.stop_on_collapse).isdisjoint([*self.logged_names, *self.further_names])
 
     def as_json(self) -> dict[str, object]:
         """Return the settings for a dashboard. Data and functions appear by name only."""
         shown = {field.name: _shown(getattr(self, field.name)) for field in fields(self)}
+        del shown["further_names"]
         held_out = None if self.held_out is None else type(self.held_out).__name__
         return {**shown, "held_out": held_out, "rules": [repr(rule) for rule in self.rules]}
 

@@ -132,7 +132,7 @@ class RepresentationMonitor(MonitorBase):
             log=None if jsonl is None else os.fspath(jsonl),
             checkpoint=os.fspath(checkpoint) if checkpoint else None,
         )
-        weakref.finalize(self, self._plain.session.remove_hooks)
+        weakref.finalize(self, self._plain.remove_hooks)
 
     def check(
         self,

@@ -15,7 +15,15 @@ from uniformity_monitor._data.views import INPUT_KEYS, MASK_KEY
 from uniformity_monitor._embed.layer import OWN_OUTPUT
 from uniformity_monitor._locate.layers import TowerName
 from uniformity_monitor._measure.similarity import why_unusable
-from uniformity_monitor._settings import DEFAULT_SAMPLES, DROPOUT, POOLS, Pool, Settings, joint_name
+from uniformity_monitor._settings import (
+    DEFAULT_SAMPLES,
+    DROPOUT,
+    FURTHER_NAMES,
+    POOLS,
+    Pool,
+    Settings,
+    joint_name,
+)
 from uniformity_monitor.rules import Rule, default_rules
 from uniformity_monitor.rules._episodes import require_rules
 
@@ -61,6 +69,7 @@ def parse_settings(arguments: Mapping[str, Any], *, finds_sets: bool = False) ->
     stoppers = given["stop_on_collapse"]
     given |= {
         "layers": layers,
+        "further_names": FURTHER_NAMES if None in layers.values() else (),
         "pair": pair,
         "held_out": _sets(given["held_out"]),
         "pool": _pools(given["pool"], layers),
@@ -78,7 +87,8 @@ def parse_settings(arguments: Mapping[str, Any], *, finds_sets: bool = False) ->
 
 def require_known_stoppers(settings: Settings, set_names: Iterable[str]) -> None:
     """Raise if `stop_on_collapse` names something that is neither a layer nor one of the sets."""
-    _all_among(settings.stop_on_collapse, [*settings.logged_names, *set_names], "stop_on_collapse")
+    known = [*settings.logged_names, *settings.further_names, *set_names]
+    _all_among(settings.stop_on_collapse, known, "stop_on_collapse")
 
 
 def require_learning_rate(value: object) -> float | None:

@@ -179,6 +179,7 @@ class MonitorBase:
         clashes = sum(bool(own & other._settings.layers.keys()) for other in earlier)
         return Siblings(
             suffix=f"_{clashes + 1}" if clashes else "",
+            names={name for m in monitors for name in m._settings.layers},
             others=lambda: [
                 (m._current_record(), m._settings.rules) for m in monitors if m is not self
             ],

@@ -14,6 +14,7 @@ from torch.nn.parameter import is_lazy
 
 from uniformity_monitor._adapters.base import Adapter
 from uniformity_monitor._adapters.held_out import held_out_sets
+from uniformity_monitor._adapters.step_counter import StepCounter
 from uniformity_monitor._adapters.transformers.texts import for_a_sentence_model
 from uniformity_monitor._checkpoints.files import move_to_new_name
 from uniformity_monitor._checkpoints.reading import read_checkpoint, require_plain_weights
@@ -23,6 +24,7 @@ from uniformity_monitor._core.position import Position
 from uniformity_monitor._record.record import Record
 from uniformity_monitor._record.state import to_state
 from uniformity_monitor._session.session import Phase, Session
+from uniformity_monitor._sets.eval_set import NextCheck
 from uniformity_monitor._settings import Settings
 from uniformity_monitor._sinks.registry import Sinks, from_arguments
 from uniformity_monitor._torch._compat import is_compiled, is_ordinary, unwrapped, wrappers
@@ -63,8 +65,9 @@ class PlainAdapter(Adapter):
             with session.guard():
                 session.on_train_start(Position(0, 0), plan_now=True)
             self._resources = resources.pop_all()
-        self._first_checksum = _weight_checksum(self._model)
+        self._first_checksum = self._checked_checksum = _weight_checksum(self._model)
         self._last_checksum: float | None = None
+        self._steps = StepCounter(self._on_optimiser_step)
         self._attach_hooks()
 
     def check(self, at: Position, loss: Any, optimisers: Sequence[Any]) -> dict[str, Report]:
@@ -77,7 +80,14 @@ class PlainAdapter(Adapter):
             session.save_if_healthy(at.step)
             session.stop_if_collapsed(at)
         self._attach_hooks()
+        if self._steps.on_check() < 2 and self._has_moved():
+            # No later hook would come in time: every step is checked, or none is counted.
+            self._on_optimiser_step(1)
         return reports
+
+    def remove_hooks(self) -> None:
+        self._steps.stop()
+        self.session.remove_hooks()
 
     def load(self, record: Record) -> None:
         super().load(record)
@@ -96,6 +106,7 @@ class PlainAdapter(Adapter):
     def close(self) -> None:
         session = self.session
         with self._resources, self._console.contained("Closing the monitor"):
+            self._steps.close()
             session.remove_hooks()
             # Reading sharded weights needs every rank, and some ranks may never get here.
             if not self._is_sharded:
@@ -106,6 +117,15 @@ class PlainAdapter(Adapter):
 
     def _attach_hooks(self) -> None:
         self.session.on_batch_start(Position(None, None), None, reports_backward=False)
+
+    def _on_optimiser_step(self, steps_left: float) -> None:
+        with self.session.guard():
+            self.session.trace_if_due(None, NextCheck(steps_left), reports_backward=False)
+
+    def _has_moved(self) -> bool:
+        """Return whether any weight has moved since the last call."""
+        before, self._checked_checksum = self._checked_checksum, _weight_checksum(self._model)
+        return before != self._checked_checksum
 
     def _stays_on_host(self, tensor: Tensor) -> bool:
         return self.session.plan.traced.stays_on_host(tensor)

@@ -110,7 +110,7 @@ WARNS_ONLY = "warns_only"
 ALLOWED_DIMS = "allowed_dims"
 """In `reference`: the most directions that the architecture allows, if the task needs them all."""
 LAYER_ID = "layer_id"
-"""In `reference`: a hash of which tensor was found. Reports with different hashes do not compare."""
+"""In `reference`: a hash of the tensor that was found. It changes if training moves to another."""
 BACKBONE = "backbone"
 """The name of the layer that feeds the projector."""
 ON_REQUEST = tuple(name for name, info in METRICS.items() if info.on_request)

@@ -1,14 +1,22 @@
 """The Plan: what is measured, on which sets, by which routes and under which keys."""
 
-from collections.abc import Mapping, Sequence
+import zlib
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 import torch
 
 from uniformity_monitor._core.errors import SetupError, is_out_of_memory
+from uniformity_monitor._core.metric_table import ALLOWED_DIMS, BACKBONE, LAYER_ID, WARNS_ONLY
 from uniformity_monitor._data.batch import Batch
-from uniformity_monitor._embed.embedder import Embedder, RoutedLayer, SecondView, truncated_names
+from uniformity_monitor._embed.embedder import (
+    Embedder,
+    RoutedLayer,
+    SecondView,
+    by_route,
+    truncated_names,
+)
 from uniformity_monitor._embed.layer import Layer
 from uniformity_monitor._embed.runner import Runner
 from uniformity_monitor._embed.traced import TracedStep
@@ -28,6 +36,8 @@ class Keys:
     truncated: Mapping[str, str]
     """For each layer with a Matryoshka width, the name that its leading columns are logged as."""
     unverified: Sequence[str]
+    further: Mapping[str, bool]
+    """The layers that were found beside the projector, and whether each is judged."""
 
     def of(self, name: str, set_key: str = FIRST) -> str:
         """Return the key for a layer's embeddings of one set."""
@@ -44,7 +54,7 @@ class Keys:
 
     def origin(self, key: str) -> tuple[list[str], str]:
         """Return the layers and the set that a key's embeddings come from."""
-        layers = {name: [name] for name in self.settings.layers}
+        layers = {name: [name] for name in (*self.settings.layers, *self.further)}
         layers |= {truncated: [name] for name, truncated in self.truncated.items()}
         if pair := self.settings.pair:
             layers[joint_name(pair)] = list(pair)
@@ -57,6 +67,15 @@ class Keys:
     @cached_property
     def logged(self) -> list[str]:
         return list(dict.fromkeys([*self._of_sets, *map(self.of_training, self.unverified)]))
+
+    @cached_property
+    def optional(self) -> set[str]:
+        """The keys of further layers that `stop_on_collapse` does not name, which only warn."""
+        unnamed = (name for name in self.further if name not in self.settings.stop_on_collapse)
+        return {key for name in unnamed for key in self.of_layer(name)}
+
+    def required(self, keys: Iterable[str]) -> list[str]:
+        return [key for key in keys if key not in self.optional]
 
     @property
     def judged_by_layer(self) -> list[list[str]]:
@@ -76,7 +95,10 @@ class Keys:
         sets = [key for key in self.set_suffixes if (key or self.first_set_name) in named]
         layers = [name for name in self._judged_names if name in named]
         if sets and not self.settings.names_a_layer_to_stop:
-            layers = self._judged_names
+            layers = [name for name in self._judged_names if name not in self.further]
+        elif BACKBONE in named and not (layers or sets):
+            # In a model without a projector, the one layer that is found is the backbone.
+            layers = self._judged_names[:1]
         keys = [self.of_training(name) for name in layers if name in self.unverified]
         trusted = [name for name in layers if name not in self.unverified]
         trusted += [self.truncated[name] for name in trusted if name in self.truncated]
@@ -99,13 +121,15 @@ class Keys:
 
     @property
     def _of_sets(self) -> list[str]:
-        return [key for name in self.settings.logged_names for key in self.of_layer(name)]
+        names = *self.settings.logged_names, *self.further
+        return [key for name in names for key in self.of_layer(name)]
 
     @property
     def _judged_names(self) -> list[str]:
         """The names that alerts apply to. The pair of towers is one only if both towers are."""
         has_both = set(self.settings.pair or ()).isdisjoint(self.unverified)
-        return self.settings.logged_names if has_both else list(self.settings.layers)
+        names = self.settings.logged_names if has_both else self.settings.layers
+        return [*names, *(name for name, is_judged in self.further.items() if is_judged)]
 
 
 @dataclass(frozen=True)
@@ -165,7 +189,13 @@ class Plan:
             self.first_set_name,
             truncated_names(self.routed, self.matryoshka_width),
             self.unverified,
+            {name: self._is_judged(name) for name in self.further},
         )
+
+    @property
+    def further(self) -> list[str]:
+        """The layers that were found beside the projector. Their failure never costs a check."""
+        return [name for name in self.routed if name not in self.settings.layers]
 
     @property
     def unverified(self) -> list[str]:
@@ -210,6 +240,29 @@ class Plan:
         # A loop that disagrees with a wrong route may well be right.
         return False if own and agrees is False else None
 
+    def reference_of(self, key: str) -> dict[str, float]:
+        """Return what the reports of a key say of their layer, for the rules to read."""
+        reference = {WARNS_ONLY: 1.0} if key in self.keys.optional else {}
+        names = self.keys.origin(key)[0]
+        if len(names) != 1 or names[0] not in self.routed.keys() & self.traced.located.keys():
+            return reference
+        located, width = self.traced.located[names[0]], self.routed[names[0]].width
+        if located.allowed_dims:
+            reference[ALLOWED_DIMS] = min(located.allowed_dims, width)
+        is_found = self.settings.layers.get(names[0]) is None
+        if is_found or located.was_corrected:
+            identity = located.source, width, located.was_corrected
+            reference[LAYER_ID] = zlib.crc32(repr(identity).encode())
+        return reference
+
+    def without_further_layers(self) -> "Plan":
+        names = self.settings.layers
+        return replace(
+            self,
+            layers={name: each for name, each in self.layers.items() if name in names},
+            routed=restricted_to(self.routed, names),
+        )
+
     def failed(self, error: Exception) -> "Plan":
         """Return a plan with no routes, on which every check fails with this error."""
         return replace(self, routed={}, error=error)
@@ -219,3 +272,15 @@ class Plan:
         own = self.sets[set_key]
         runner = replace(runner, autocast=self.autocast)
         return Embedder(runner, self.routed, own.second_view, own.spare)
+
+    def _is_judged(self, name: str) -> bool:
+        return bool(self.settings.forward) or self.verified(name) is not False
+
+
+def restricted_to(
+    routed: Mapping[str, RoutedLayer], names: Collection[str]
+) -> dict[str, RoutedLayer]:
+    """Return these layers, with routes that no longer run what only the others need."""
+    kept = {name: each for name, each in routed.items() if name in names}
+    routes = {id(route): route.restricted_to(names) for route, _ in by_route(kept.values())}
+    return {name: replace(each, route=routes[id(each.route)]) for name, each in kept.items()}

@@ -1,7 +1,7 @@
 """A route computes the outputs of some layers from a view, which is one batch of inputs."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
@@ -39,6 +39,10 @@ class Route(ABC):
     @abstractmethod
     def describe(self, name: str, users_route: "FunctionRoute | None") -> str:
         """Return the route to the layer `name` as a line of Python, with the view as `x`."""
+
+    def restricted_to(self, names: Collection[str]) -> "Route":
+        """Return a route that does no more than these layers need, as far as that is known."""
+        return self
 
     @property
     def called_paths(self) -> tuple[str, ...]:

@@ -1,5 +1,6 @@
 """The steps of a traced route, whose arguments hold slots in place of tensors."""
 
+import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -22,6 +23,21 @@ class Slot:
     number: int
     plus: float | None = None
     """If the slot stands for `tensor.item()`, the number that is added to that value."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class SizeSlot(Slot):
+    """A placeholder for `times * tensor.size(axis) ** power + plus`."""
+
+    axis: int
+    traced: float
+    """The number that the traced step had. If it is an integer, the result is rounded down."""
+    times: float = 1
+    power: float = 1
+
+    def of(self, size: int) -> float:
+        number: float = self.times * size**self.power + (self.plus or 0)
+        return math.floor(number + 1e-9) if isinstance(self.traced, int) else float(number)
 
 
 @dataclass(frozen=True)
@@ -93,6 +109,8 @@ def fill_slots(arguments: Any, filled: Mapping[int, Any]) -> Any:
         if not isinstance(part, Slot):
             return part
         tensor = filled.get(part.number)
+        if isinstance(part, SizeSlot) and tensor is not None:
+            return part.of(tensor.size(part.axis))
         return tensor if part.plus is None or tensor is None else tensor.item() + part.plus
 
     return map_parts(fill, arguments, _may_be_a_slot)

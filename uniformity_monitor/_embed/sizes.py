@@ -22,6 +22,11 @@ def changed_sizes(shapes: Sequence[Shapes]) -> dict[int, int]:
     return {then: now for then, now in reversed(list(pairs)) if then != now}
 
 
+def takes_sizes(name: str) -> bool:
+    """Return whether the positional arguments of the function `name` are sizes."""
+    return name in _FACTORIES or name in _SHAPERS or name.startswith("new_")
+
+
 def resized(
     name: str, args: Sequence[Any], operands: Sequence[Shapes], changed: Mapping[int, int]
 ) -> list[Any]:
@@ -33,7 +38,7 @@ def resized(
         return [args[0], _index(args[1], *operands[0])]
     if name in _FACTORIES:
         return _sizes(args, (), changed)
-    if name not in _SHAPERS and not name.startswith("new_"):
+    if not takes_sizes(name):
         return list(args)
     # `unflatten` has an axis before its sizes.
     first = 2 if name == "unflatten" else 1

@@ -1,4 +1,4 @@
-"""What the first training step showed. It is kept after the trace, and serves a later test too."""
+"""What a traced training step showed. It is kept after the trace, and serves a later test too."""
 
 import pickle
 from collections.abc import Iterable, Mapping
@@ -37,6 +37,18 @@ class TracedLayer:
     trains: bool = True
     """Whether gradients flow through the layer. They do not flow through a teacher."""
     can_be_hooked: bool = True
+    source: str = ""
+    """The module that holds the last weights before the tensor, which identifies it in any step."""
+    allowed_dims: float | None = None
+    """For a backbone, the most directions that the layers before it can give."""
+    inlined_sites: frozenset[tuple[str, str]] = frozenset()
+    """The modules' methods whose operations the route repeats, instead of calling them."""
+    entries: tuple[str, ...] = ()
+    """The entries of the view that the tensor is computed from."""
+    awaits_varied_rows: bool = False
+    """Whether the proof must be repeated, since the embeddings were all the same."""
+    was_corrected: bool = False
+    """Whether a step of another shape has shown that the first step's route was wrong."""
 
     def __getstate__(self) -> dict[str, object]:
         """Leave out the route if it cannot be pickled, as when it holds a lambda."""
@@ -57,6 +69,14 @@ class TracedStep:
     """Whether training ran each sample twice unchanged, so that only dropout makes its views."""
     unwatched_towers: tuple[str, str] | None = None
     """Names for `pair=`, if the loss compares two towers and only one was chosen."""
+
+    @property
+    def first_source(self) -> str | None:
+        return next((each.source for each in self.located.values()), None)
+
+    @property
+    def inlined_sites(self) -> set[tuple[str, str]]:
+        return {site for each in self.located.values() for site in each.inlined_sites}
 
     def stays_on_host(self, tensor: Tensor) -> bool:
         """Return whether training gave the model such a tensor without moving it to the device."""

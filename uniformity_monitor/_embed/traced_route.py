@@ -1,8 +1,8 @@
 """A route that replays part of a traced training step."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property, reduce
 from typing import Any
 
@@ -80,6 +80,16 @@ class TracedRoute(Route):
         given = {number: f"x{entry.key}" for number, entry in self.inputs.items()}
         users_text = users_route.text if users_route else ""
         return slot_texts(self.steps, {**given, **self.weights}, users_text)[self.targets[name]]
+
+    def restricted_to(self, names: Collection[str]) -> "TracedRoute":
+        targets = {name: number for name, number in self.targets.items() if name in names}
+        needed, steps = set(targets.values()), list[Step]()
+        for step in reversed(self.steps):
+            results: Any = {n: place for n, place in step.results.items() if n in needed}
+            if results:
+                steps.append(replace(step, results=results))
+                needed.update(slots_of(step))
+        return replace(self, steps=tuple(reversed(steps)), targets=targets)
 
     @property
     def called_paths(self) -> tuple[str, ...]:

@@ -11,11 +11,13 @@ from uniformity_monitor._embed.plan import FIRST, Plan
 from uniformity_monitor._embed.route import FunctionRoute
 from uniformity_monitor._embed.runner import Runner
 from uniformity_monitor._embed.traced import TracedLayer, TracedStep
+from uniformity_monitor._locate.layers import FEEDS_THE_PROJECTOR
 from uniformity_monitor._sets.eval_set import Sets
 from uniformity_monitor._torch import comparison
 from uniformity_monitor._torch.containers import outline
 
 _OTHER_LOOP = "the validation step gives it other rows than training's route does"
+_CHOICE_IS_NOT_VERIFIED = " The choice of tensor is not verified: set layers= if you meant another."
 _FORWARDS_IN_A_STEP = 3
 """A backward pass costs about two forward passes."""
 
@@ -25,7 +27,7 @@ def describe_plan(plan: Plan, runner: Runner, sets: Sets, batches_per_check: flo
     samples = str(sets[FIRST])
     if plan.error:
         samples += "; the model ran out of memory on them, so there is no baseline"
-    parts = [_describe_layer(plan, layer, runner.users_route) for layer in plan.layers.values()]
+    parts = [describe_layer(plan, layer, runner.users_route) for layer in plan.layers.values()]
     parts += [plan.sets[FIRST].contents, samples]
     parts += [
         f"also {sets[key]} ({each.contents})"
@@ -36,7 +38,9 @@ def describe_plan(plan: Plan, runner: Runner, sets: Sets, batches_per_check: flo
         f"{name} is its first {plan.matryoshka_width} columns"
         for name in plan.keys.truncated.values()
     ]
-    return "; ".join(filter(None, [*parts, _expected_cost(plan, sets, batches_per_check)])) + "."
+    line = "; ".join(filter(None, [*parts, _expected_cost(plan, sets, batches_per_check)])) + "."
+    is_chosen = any(not path and plan.verified(name) for name, path in plan.settings.layers.items())
+    return line + _CHOICE_IS_NOT_VERIFIED * is_chosen
 
 
 def why_unverified(plan: Plan, name: str) -> str:
@@ -59,7 +63,7 @@ def why_unverified(plan: Plan, name: str) -> str:
     return " ".join(sentences)
 
 
-def cautions(traced: TracedStep) -> dict[str, str]:
+def cautions(plan: Plan) -> dict[str, str]:
     """Return the warnings that the traced step calls for, by topic."""
     warnings = {
         f"{name} is random": (
@@ -67,10 +71,17 @@ def cautions(traced: TracedStep) -> dict[str, str]:
             "that noise, with the same draws at every check. Set forward= to a function that "
             "runs it without them."
         )
-        for name, each in traced.located.items()
-        if each.is_random
+        for name, each in plan.traced.located.items()
+        if each.is_random and name in plan.settings.layers
     }
-    if towers := traced.unwatched_towers:
+    named = [name for name in plan.settings.further_names if name in plan.settings.stop_on_collapse]
+    if missing := [name for name in named if name not in plan.routed]:
+        stopping = " and ".join(plan.keys.stopping) or "no layer"
+        warnings["stoppers"] = (
+            f"stop_on_collapse= names {' and '.join(missing)}, which was not found in the first "
+            f"step. For now, {stopping} can stop the run."
+        )
+    if towers := plan.traced.unwatched_towers:
         warnings["towers"] = (
             "The loss compares two towers, and only one is watched. Either can collapse "
             f'alone, so set pair=("{towers[0]}", "{towers[1]}") to watch both.'
@@ -95,19 +106,24 @@ def mismatches(traced: TracedStep, routed: Mapping[str, RoutedLayer], view: Any)
     return {name: mismatch(each) for name, each in traced.located.items() if each.verified}
 
 
-def _describe_layer(plan: Plan, layer: Layer, users_route: FunctionRoute | None) -> str:
-    what = f"{layer.name} is {layer}" + (f", {layer.note}" if layer.note else "")
+def describe_layer(plan: Plan, layer: Layer, users_route: FunctionRoute | None) -> str:
+    is_evident = layer.read_input and layer.note == FEEDS_THE_PROJECTOR
+    what = f"{layer.name} is {layer}" + (f", {layer.note}" if layer.note and not is_evident else "")
     if (routed := plan.routed.get(layer.name)) is None:
         return what
     route = routed.route.describe(layer.name, users_route)
     how = f"d={routed.width}", routed.note, f"by {route}", _verification(plan, layer.name)
+    first, own = next(iter(plan.routed)), plan.verified(layer.name)
+    is_beside = routed.route is plan.routed[first].route and own == plan.verified(first)
+    if layer.name in plan.further and is_beside:
+        how = f"d={routed.width}", routed.note, "in the same pass", ""
     return f"{what} ({', '.join(filter(None, how))})"
 
 
 def _verification(plan: Plan, name: str) -> str:
     located, verified = plan.traced.located.get(name), plan.verified(name)
     if verified:
-        return "verified against a training step"
+        return "a route that is verified against a training step"
     if verified is False and plan.settings.forward:
         return f"taken at your word, although {_doubt(plan, name)}"
     if verified is False:

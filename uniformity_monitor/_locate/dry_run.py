@@ -57,7 +57,7 @@ def dry_run(embedder: Embedder, batch: Batch, *, equal_views: bool) -> tuple[Emb
         _require_extras(settings, z.shape[1], paired=paired)
         if callable(settings.similarity):
             _require_scores(settings.similarity, z)
-        if settings.pool[name] == "cls":
+        if settings.pool.get(name) == "cls":
             _require_varied_first_tokens(z, batch.views[0])
     _require_thresholds(settings, paired=paired, labelled=batch.labels is not None)
     return embedder, describe_contents(embedder, batch, has_a_pair=has_a_pair)

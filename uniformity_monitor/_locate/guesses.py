@@ -8,12 +8,18 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from uniformity_monitor._core.metric_table import BACKBONE
 from uniformity_monitor._data.views import main_tensor
 from uniformity_monitor._embed.capture import Address, call_hooks, capturing
 from uniformity_monitor._embed.layer import Layer, Modules
 from uniformity_monitor._embed.outputs import pick, pool_rows
 from uniformity_monitor._embed.route import FunctionRoute
-from uniformity_monitor._locate.layers import online_part, projector_candidates
+from uniformity_monitor._locate.layers import (
+    FEEDS_THE_PROJECTOR,
+    is_a_head,
+    online_part,
+    projector_candidates,
+)
 from uniformity_monitor._settings import Pool
 from uniformity_monitor._torch import roles
 from uniformity_monitor._torch._compat import unwrapped
@@ -31,6 +37,15 @@ def candidate_routes(
     for start in starts:
         yield from routes_from(modules, path, start, pool)
     yield FunctionRoute("model(x, x)", lambda x: modules[""](x, x))
+
+
+def backbone_by_names(layer: Layer, modules: Modules) -> list[Layer]:
+    """Return the input of the projector that holds the layer, if a trained network may feed it."""
+    head = next(filter(is_a_head, roles.ancestor_paths(layer.path)), None)
+    if head is None or not any(roles.is_trained(modules, p) for p in _backbones(modules, head)):
+        return []
+    path = online_part(modules, head)
+    return [Layer(BACKBONE, path, read_input=True, note=FEEDS_THE_PROJECTOR)]
 
 
 def routes_from(

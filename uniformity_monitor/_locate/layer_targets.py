@@ -9,6 +9,7 @@ from uniformity_monitor._embed.layer import Layer
 from uniformity_monitor._locate import layers as named
 from uniformity_monitor._locate.choice import Choice, choices_in, is_an_embedding, target_of
 from uniformity_monitor._locate.features import feature_path
+from uniformity_monitor._locate.further import further_targets, source_of
 from uniformity_monitor._locate.targets import Target, named_target, target_at, whole_output
 from uniformity_monitor._locate.towers import (
     find_towers,
@@ -16,7 +17,7 @@ from uniformity_monitor._locate.towers import (
     suggested_names,
 )
 from uniformity_monitor._locate.trace import Trace, Value
-from uniformity_monitor._settings import Pool
+from uniformity_monitor._settings import Settings
 from uniformity_monitor._torch import roles
 
 _TOWER = "which the loss compares with the other tower"
@@ -29,15 +30,19 @@ class LayerTargets:
     """For each layer that the step ran, its best target and then the alternatives."""
     towers: tuple[str, str] | None
     """Suggested names for two towers, if the loss compares two towers."""
+    further: list[Target]
+    """The targets to watch beside a layer that the user has not named."""
+    choices: list[Choice]
 
 
 def resolve_layers(
-    trace: Trace,
-    layers: Mapping[str, str | None],
-    pair: tuple[str, str] | None,
-    pools: Mapping[str, Pool | None],
+    trace: Trace, layers: Mapping[str, str | None], settings: Settings, source: str | None = None
 ) -> LayerTargets:
-    choices = choices_in(trace)
+    """Of equally likely embeddings, the one that is watched now is preferred, by its `source`."""
+    pair, pools, choices = settings.pair, settings.pool, choices_in(trace)
+    peers = [each for each in choices if each.reason is choices[0].reason and is_an_embedding(each)]
+    if watched := next((each for each in peers if source_of(each.value) == source), None):
+        choices = [watched, *(each for each in choices if each is not watched)]
     towers = find_towers(choices, trace)
     by_name: dict[str, Value] = {}
     if pair and towers:
@@ -52,9 +57,10 @@ def resolve_layers(
             found = _traced_targets([named.named_layer(name, path, trace.modules)], trace)
         if found:
             targets[name] = list(map(whole_output, found)) if pools.get(name) else found
-    return LayerTargets(
-        targets, suggested_names(towers.embeddings) if towers and towers.are_peers else None
-    )
+    has_further = choices and None in layers.values()
+    further = further_targets(choices, settings.further_names, trace) if has_further else []
+    names = suggested_names(towers.embeddings) if towers and towers.are_peers else None
+    return LayerTargets(targets, names, further, choices)
 
 
 def is_conclusive(trace: Trace | None, layers: Mapping[str, str | None]) -> bool:

@@ -12,6 +12,7 @@ from uniformity_monitor._embed.traced import TracedStep
 from uniformity_monitor._torch import roles
 
 NO_PROJECTOR_FOUND = "no projector was found"
+FEEDS_THE_PROJECTOR = "which feeds the projector"
 _ENCODER = f"a guess at the encoder, as {NO_PROJECTOR_FOUND}"
 
 _WIDE_OUTPUT = 16_384

@@ -58,7 +58,7 @@ def make_plan(
             plan = replace(plan, autocast=autocast, error=None)
             try:
                 plan = _with_trace(plan, runner, sets[FIRST], trace)
-                plan, failure = _with_routes(plan, runner, sets, console), None
+                plan, failure = with_routes(plan, runner, sets, console), None
             except SetupError as error:
                 return plan.failed(error)
             except Exception as error:
@@ -72,7 +72,7 @@ def make_plan(
         console.report("Studying the first step", failure)
         plan = replace(plan, traced=TracedStep())
     try:
-        return _with_routes(plan, runner, sets, console)
+        return with_routes(plan, runner, sets, console)
     except Exception as error:
         return plan.failed(error)
 
@@ -116,11 +116,12 @@ def sample_embeddings(plan: Plan, runner: Runner) -> Embedded:
     return {}
 
 
-def gives_the_same(plan: Plan, runner: Runner, earlier: Embedded) -> bool:
-    """Return whether the plan repeats another's `sample_embeddings`. Call on every rank."""
+def differing_layers(plan: Plan, runner: Runner, earlier: Embedded) -> set[str]:
+    """Return the layers that differ from another plan's `sample_embeddings`. Call on every rank."""
     now = sample_embeddings(plan, runner)
-    own = bool(earlier) and now.keys() == earlier.keys()
-    return runner.peers.all_of(own and all(are_close(now[name], earlier[name]) for name in now))
+    same = {name for name in now.keys() & earlier.keys() if are_close(now[name], earlier[name])}
+    own = (plan.routed.keys() | earlier.keys()) - same
+    return set[str]().union(*runner.peers.all_gather(lambda: own))
 
 
 def _with_trace(plan: Plan, runner: Runner, first: EvalSet, trace: Trace) -> Plan:
@@ -139,7 +140,28 @@ def _with_trace(plan: Plan, runner: Runner, first: EvalSet, trace: Trace) -> Pla
     return replace(plan, traced=traced, batch_size=size, rows_per_batch=size * passes)
 
 
-def _with_routes(plan: Plan, runner: Runner, sets: Sets, console: Console) -> Plan:
+def with_routes(plan: Plan, runner: Runner, sets: Sets, console: Console) -> Plan:
+    """Return the plan with routes that have been tried on every set. Call on every rank."""
+    try:
+        tried = _with_all_sets(plan, runner, sets, console)
+        if not (tried.error and runner.settings.further_names):
+            return tried
+        failure = str(tried.error)
+    except Exception as error:
+        if not runner.settings.further_names:
+            raise
+        failure = str(error)
+    # The further layers may be the cause, and the projector is then measured without them.
+    settings = replace(runner.settings, further_names=())
+    alone = _with_all_sets(plan, replace(runner, settings=settings), sets, console)
+    if alone.routed and len(plan.traced.located) > 1:
+        console.say_once(
+            "further", f"Only projector is watched, since other layers fail: {failure}"
+        )
+    return alone
+
+
+def _with_all_sets(plan: Plan, runner: Runner, sets: Sets, console: Console) -> Plan:
     runner = replace(runner, autocast=plan.autocast)
     try:
         for attempt in runner.limit.attempts(runner.peers):
@@ -177,6 +199,7 @@ def _with_first_set(plan: Plan, runner: Runner, first: EvalSet, console: Console
 
     embedder, contents, unrouted = peers.run_on_all(try_routes)
     _require_the_same_outcome(unrouted, peers)
+    embedder = _with_agreed_layers(embedder, plan.traced)
     return replace(
         plan,
         sets={**plan.sets, FIRST: _measured(plan.sets[FIRST], embedder, batch, contents)},
@@ -185,6 +208,17 @@ def _with_first_set(plan: Plan, runner: Runner, first: EvalSet, console: Console
         mismatches=peers.from_rank_zero(lambda: mismatches(plan.traced, embedder.routed, view)),
         unrouted=unrouted,
     )
+
+
+def _with_agreed_layers(embedder: Embedder, traced: TracedStep) -> Embedder:
+    """Keep the further layers that every rank has, and note which inputs each of them reads."""
+    by_rank = embedder.runner.peers.all_gather(lambda: set(embedder.routed))
+    routed = {n: each for n, each in embedder.routed.items() if all(n in own for own in by_rank)}
+    entries = {name: traced.located[name].entries for name in routed if name in traced.located}
+    if traced.layout and len(set(entries.values())) > 1 and not embedder.runner.settings.pair:
+        # One tower's input may repeat where the other's does not.
+        routed = {name: replace(each, inputs=entries[name]) for name, each in routed.items()}
+    return replace(embedder, routed=routed)
 
 
 def _with_further_sets(plan: Plan, runner: Runner, sets: Sets, console: Console) -> Plan:

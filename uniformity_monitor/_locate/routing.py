@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from itertools import chain
 from typing import Any
@@ -13,6 +14,7 @@ from uniformity_monitor._core.errors import (
     is_out_of_memory,
     without_frames,
 )
+from uniformity_monitor._core.metric_table import BACKBONE
 from uniformity_monitor._data.views import count_rows, take_rows
 from uniformity_monitor._embed.embedder import RoutedLayer, by_route
 from uniformity_monitor._embed.layer import Layer
@@ -21,13 +23,15 @@ from uniformity_monitor._embed.route import FunctionRoute, Route
 from uniformity_monitor._embed.runner import Runner
 from uniformity_monitor._embed.traced import TracedStep, by_traced_route
 from uniformity_monitor._embed.traced_route import TracedRoute
-from uniformity_monitor._locate.guesses import candidate_routes
+from uniformity_monitor._locate.guesses import backbone_by_names, candidate_routes
 from uniformity_monitor._locate.layers import candidates
 from uniformity_monitor._locate.tower_guesses import tower_routes
 from uniformity_monitor._torch import roles
 from uniformity_monitor._torch.containers import outline
 
 _ATTEMPTS_LISTED = 4
+_MAX_FURTHER_WIDTH = 2**15
+"""A lexical embedding over BERT's vocabulary fits. A wider one costs too much to add unasked."""
 
 
 class _RouteError(Exception):
@@ -158,7 +162,9 @@ def route_layers(
     paths = runner.settings.layers
     routed: dict[str, RoutedLayer] = {}
     errors: dict[str, SetupError] = {}
-    for route, layers in by_traced_route(e for name, e in traced.located.items() if name in paths):
+    further = [name for name in runner.settings.further_names if name in traced.located]
+    located = (traced.located[name] for name in (*paths, *further) if name in traced.located)
+    for route, layers in by_traced_route(located):
         try:
             routed |= route_by_trace(runner, layers, route, view)
         except SetupError as error:
@@ -172,8 +178,27 @@ def route_layers(
             routed[name] = route_by_function(runner, layers, view, shared)
         except SetupError as error:
             errors.setdefault(name, error)
-    unrouted = next((error for name, error in errors.items() if name not in routed), None)
-    return {name: routed[name] for name in paths if name in routed}, unrouted
+    unrouted = next((errors[name] for name in paths if name not in routed), None)
+    requested = {name: routed[name] for name in paths if name in routed}
+    if unrouted or not runner.settings.further_names:
+        return requested, unrouted
+    return requested | _further_layers(runner, traced, routed, view), None
+
+
+def _further_layers(
+    runner: Runner, traced: TracedStep, routed: dict[str, RoutedLayer], view: Any
+) -> dict[str, RoutedLayer]:
+    """Return the further layers that have a traced route, or that the first one's route runs."""
+    names, first = runner.settings.further_names, routed[next(iter(runner.settings.layers))]
+    found = {name: routed[name] for name in names if name in routed}
+    layers = [traced.located[name].layer for name in names if name in traced.located.keys() - found]
+    if not traced.located and BACKBONE in names:
+        layers = backbone_by_names(first.layer, runner.modules)
+    for layer in layers if isinstance(first.route, FunctionRoute) else ():
+        with suppress(_RouteError, RowCountError, SetupError):
+            found |= _try_route(runner, first.route, [layer.untraced()], view)
+    widest = max(first.width, _MAX_FURTHER_WIDTH)
+    return {name: found[name] for name in names if name in found and found[name].width <= widest}
 
 
 def can_run_on(runner: Runner, view: Any) -> bool:

@@ -45,7 +45,7 @@ class SearchResult:
 
     @property
     def score(self) -> tuple[int, int, int, bool]:
-        verdicts = [each.verified for each in self.located.values()]
+        verdicts = [each.awaits_varied_rows or each.verified for each in self.located.values()]
         accepted = len(verdicts) - verdicts.count(False)
         return accepted, verdicts.count(True), len(verdicts), self.takes_second_view
 
@@ -83,7 +83,12 @@ class Search:
         is_final = len(accepted) == len(self.targets) and feed.verified is True
         if feed.verified is not True:
             for name in accepted:
-                located[name] = replace(located[name], verified=feed.verified, doubt=feed.doubt)
+                located[name] = replace(
+                    located[name],
+                    verified=feed.verified,
+                    doubt=feed.doubt,
+                    awaits_varied_rows=False,
+                )
         takes_second_view = self._takes_second_view(located, feed.binding)
         return SearchResult(
             located, feed.binding, is_final and takes_second_view, takes_second_view
@@ -131,7 +136,13 @@ class Search:
             name = target.layer.name
             layer = replace(target.layer, arrangement=arrangements.get(name))
             matches = name in matched and name in arrangements
-            located[name] = self._verdict(layer, run, feed, matches=matches)
+            verdict = self._verdict(layer, run, feed, matches=matches)
+            keys = (feed.binding.entries.get(value) for value in inputs_of(target.value))
+            located[name] = replace(
+                verifier.unless_constant(verdict),
+                inlined_sites=frozenset(call.site for call in run.options.inlined),
+                entries=tuple(dict.fromkeys(entry.key for entry in keys if entry)),
+            )
         return self._on_held_out(located, targets, run, feed)
 
     def _verdict(self, layer: Layer, run: SliceRun, feed: Feed, *, matches: bool) -> TracedLayer:

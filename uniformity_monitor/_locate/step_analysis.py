@@ -4,22 +4,25 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+from uniformity_monitor._core.metric_table import BACKBONE
 from uniformity_monitor._embed.layer import Layer
 from uniformity_monitor._embed.runner import Runner
 from uniformity_monitor._embed.traced import TracedLayer, TracedStep
 from uniformity_monitor._locate.feeds import Batches, Feeds
-from uniformity_monitor._locate.layer_targets import resolve_layers
+from uniformity_monitor._locate.further import allowed_dims, source_of
+from uniformity_monitor._locate.layer_targets import LayerTargets, resolve_layers
 from uniformity_monitor._locate.masks import mark_python_masks
 from uniformity_monitor._locate.other_passes import runs_twice
 from uniformity_monitor._locate.reference import Reference, reference_for
 from uniformity_monitor._locate.search import Search, SearchResult
 from uniformity_monitor._locate.targets import Target
-from uniformity_monitor._locate.trace import Trace
+from uniformity_monitor._locate.trace import Trace, inputs_of
 from uniformity_monitor._locate.trials import Trials
 from uniformity_monitor._locate.users_forward import by_users_forward
 
 _NO_ROUTE = "no way was found to run it as training does"
 _UNTRACED = "part of training's work on the way to it cannot be seen"
+_BEST_RANK, _LEAST_USABLE_RANK = (3, True), (1, False)
 
 
 @dataclass(frozen=True)
@@ -29,26 +32,63 @@ class StepAnalysis:
     trials: Trials
     batches: Batches
 
-    def traced_step(self, layers: Mapping[str, str | None]) -> TracedStep:
+    def traced_step(self, layers: Mapping[str, str | None], source: str | None) -> TracedStep:
         trace, runner = self.trials.trace, self.trials.runner
         mark_python_masks(trace, runner.device)
-        resolved = resolve_layers(trace, layers, runner.settings.pair, runner.settings.pool)
+        resolved = resolve_layers(trace, layers, runner.settings, source)
         self.trials.barrier(tuple(resolved.targets))
         if not resolved.targets:
             return TracedStep()
         targets = [options[0] for options in resolved.targets.values()]
-        if runner.users_route:
-            found = SearchResult(by_users_forward(self.trials, resolved.targets, self.batches))
-        else:
-            found = self._search_routes(targets, has_towers=resolved.towers is not None)
+        found = self._with_further_layers(resolved)
         located = {
-            target.layer.name: self._with_training_flags(found.located[target.layer.name], target)
-            for target in targets
+            target.layer.name: self._described(found.located[target.layer.name], target, resolved)
+            for target in (*targets, *resolved.further)
             if target.layer.name in found.located
         }
         equal_views = self.trials.agree(not runner.settings.pair and runs_twice(targets[0], trace))
-        towers = resolved.towers if None in layers.values() else None
+        others = [t for t in resolved.further if not _shares_inputs(t, targets[0])]
+        is_watched = any(target.layer.name in located for target in others)
+        towers = resolved.towers if None in layers.values() and not is_watched else None
         return TracedStep(located, found.layout, equal_views, towers)
+
+    def _with_further_layers(self, resolved: LayerTargets) -> SearchResult:
+        """Search for all layers at once, and leave out further ones that harm the first's route."""
+        first = next(iter(resolved.targets.values()))[0]
+        nearby = [target for target in resolved.further if _shares_inputs(target, first)]
+        names = tuple(tuple(t.layer.name for t in group) for group in (resolved.further, nearby))
+        is_agreed = len(set(self.trials.gather("further layers", names))) == 1
+        groups = {len(group): group for group in (resolved.further, nearby) if group and is_agreed}
+        name, alone = first.layer.name, None
+        for group in groups.values():
+            found = self._search(resolved, group)
+            if _rank(found, name) < _BEST_RANK:
+                alone = alone or self._search(resolved, [])
+                if _rank(found, name) < max(_rank(alone, name), _LEAST_USABLE_RANK):
+                    continue
+            return self._without_unproven(found, name)
+        return alone or self._search(resolved, [])
+
+    def _search(self, resolved: LayerTargets, further: list[Target]) -> SearchResult:
+        options = {**resolved.targets, **{target.layer.name: [target] for target in further}}
+        if self.trials.runner.users_route:
+            return SearchResult(by_users_forward(self.trials, options, self.batches))
+        targets = [each[0] for each in options.values()]
+        return self._search_routes(targets, has_towers=resolved.towers is not None)
+
+    def _without_unproven(self, found: SearchResult, first: str) -> SearchResult:
+        """Keep the further layers that have a sound route, or that the user's `forward=` runs."""
+        located, has_forward = found.located, self.trials.runner.users_route is not None
+
+        def is_kept(name: str, each: TracedLayer) -> bool:
+            # A backbone is not worth a pass of its own.
+            is_free = name != BACKBONE or each.route is located[first].route
+            return has_forward or (bool(each.route) and each.verified is not False and is_free)
+
+        kept = {
+            name: each for name, each in located.items() if name == first or is_kept(name, each)
+        }
+        return replace(found, located=kept)
 
     def _search_routes(self, targets: list[Target], *, has_towers: bool) -> SearchResult:
         reference, seen = self._reference(targets)
@@ -80,7 +120,7 @@ class StepAnalysis:
             tokens = [replace(target, layer=layer, value=target.anchor)]
             ways = (feed for feed in replace(feeds, targets=tokens) if not feed.binding.layout)
             found = Search(self.trials, tokens, feeds.reference).best(ways).located.get(layer.name)
-            if found and found.verified:
+            if found and (found.verified or found.awaits_varied_rows):
                 return found
         return None
 
@@ -111,17 +151,44 @@ class StepAnalysis:
     def _can_run_by_names(self, layer: Layer, views: Sequence[Any]) -> bool:
         return bool(views) and self.trials.can_run_by_function(layer, views[0])
 
-    def _with_training_flags(self, located: TracedLayer, target: Target) -> TracedLayer:
+    def _described(
+        self, located: TracedLayer, target: Target, resolved: LayerTargets
+    ) -> TracedLayer:
+        """Add what the trace itself shows of the layer."""
         trace = self.trials.trace
         return replace(
-            located, trains=trace.trains(target.call), can_be_hooked=target.call in trace.calls
+            located,
+            trains=trace.trains(target.call),
+            can_be_hooked=target.call in trace.calls,
+            source=source_of(target.value),
+            allowed_dims=allowed_dims(target, resolved.choices),
         )
 
 
 def analyse_step(
-    trace: Trace, batches: Batches, runner: Runner, layers: Mapping[str, str | None]
+    trace: Trace,
+    batches: Batches,
+    runner: Runner,
+    layers: Mapping[str, str | None],
+    source: str | None = None,
 ) -> TracedStep:
-    """Return what the traced step shows of these layers. Call on every rank."""
+    """Return what the traced step shows of these layers. Call on every rank.
+
+    `source` is that of the layer that has been watched so far, if there is one.
+    """
     trials = Trials(runner, trace)
     with runner.isolated(), trials.together():
-        return StepAnalysis(trials, batches).traced_step(layers)
+        return StepAnalysis(trials, batches).traced_step(layers, source)
+
+
+def _shares_inputs(target: Target, first: Target) -> bool:
+    return set(inputs_of(target.value)) <= set(inputs_of(first.value))
+
+
+def _rank(found: SearchResult, name: str) -> tuple[int, bool]:
+    """Return a key that sorts searches by how good the layer's route is."""
+    own = found.located.get(name)
+    if own is None or own.verified is False:
+        return 0, False
+    is_proven = own.verified or own.awaits_varied_rows
+    return 3 if is_proven else 2 if own.route else 1, found.takes_second_view

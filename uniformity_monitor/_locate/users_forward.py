@@ -50,7 +50,7 @@ def by_users_forward(
             if name in reference.random:
                 located[name] = replace(located[name], doubt=STILL_RANDOM, is_random=True)
             elif name in matched:
-                located[name] = replace(located[name], verified=True)
+                located[name] = verifier.unless_constant(replace(located[name], verified=True))
             elif given:
                 outcome = trials.run(route, layers, steps[0])
                 if not isinstance(outcome, Exception):

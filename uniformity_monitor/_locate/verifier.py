@@ -16,10 +16,13 @@ from uniformity_monitor._embed.outputs import RowCountError, pick, with_features
 from uniformity_monitor._embed.route import Route
 from uniformity_monitor._embed.route_steps import TorchCall
 from uniformity_monitor._embed.runner import LayerOutputs
+from uniformity_monitor._embed.traced import TracedLayer
 from uniformity_monitor._embed.traced_route import TracedRoute
 from uniformity_monitor._locate.trials import Trials
 from uniformity_monitor._torch.comparison import HALF_PRECISION, are_close, share_rows
 from uniformity_monitor._torch.containers import is_graph, leaves, part_at
+
+_ALL_THE_SAME = "its embeddings are all the same so far, so that any route would match"
 
 
 @dataclass(frozen=True)
@@ -45,6 +48,17 @@ class RouteVerifier:
             if len(matched) == len(layers):
                 break
         return matched
+
+    def unless_constant(self, located: TracedLayer) -> TracedLayer:
+        """Withdraw a proof on embeddings that are all the same, which any route would match."""
+        if not located.verified:
+            return located
+        layer = located.layer
+        tensors = [t for each in self.references[layer.name] for t in _tensors_in(each, layer)]
+        is_constant = all(map(self._is_constant, tensors))
+        if not self.trials.agree(is_constant):
+            return located
+        return replace(located, verified=None, doubt=_ALL_THE_SAME, awaits_varied_rows=True)
 
     def arrangements(
         self, route: TracedRoute, layers: Sequence[Layer], view: Any, outputs: LayerOutputs
@@ -92,6 +106,11 @@ class RouteVerifier:
                         copies, has_copies=each > 1 and self._repeats(copies, first, rows)
                     )
         return None
+
+    def _is_constant(self, tensor: Tensor) -> bool:
+        if tensor.is_nested or tensor.is_sparse or len(tensor) < 2:
+            return False
+        return self._are_close(tensor[1:], tensor[:1].expand_as(tensor[1:]))
 
     def _repeats(self, arrangement: Arrangement, tensor: Tensor, samples: int) -> bool:
         """Return whether all of a sample's rows are equal. Some may be by chance, if empty."""

@@ -144,6 +144,7 @@ def _with_report(record: Record, layer: str, report: Report) -> Record:
     def is_replaced(entry: Report | Alert | Resume) -> bool:
         return order(entry.epoch, entry.step) >= order(report.epoch, report.step)
 
+    record = record.before_adding({layer: report})
     reports = record.history.setdefault(layer, [])
     if is_from_training(report):
         # Another monitor's report of the same weights does not undo a stop.

@@ -13,7 +13,7 @@ from uniformity_monitor._record.training import Training
 from uniformity_monitor.report import Report
 from uniformity_monitor.rules import Rule
 from uniformity_monitor.rules._episodes import open_alerts
-from uniformity_monitor.rules._history import History, Track
+from uniformity_monitor.rules._history import History, Track, are_of_one_layer
 from uniformity_monitor.rules._status import BLIND, UNVERIFIED
 from uniformity_monitor.rules._verdict import VerdictInputs, verdict_inputs
 
@@ -68,6 +68,22 @@ class Record:
                 history[index] = thin
                 self._track(layer).refresh(index)
         self.alerts.extend(alerts)
+
+    def before_adding(self, reports: Mapping[str, Report]) -> "Record":
+        """Drop the baseline and best qualities of each key whose report is of another tensor."""
+        moved = {
+            key
+            for key, report in reports.items()
+            for earlier in (self.baseline.get(key), *self.history.get(key, [])[-1:])
+            if earlier and is_from_training(report) and not are_of_one_layer(earlier, report)
+        }
+        if not moved:
+            return self
+        return replace(
+            self,
+            baseline={key: each for key, each in self.baseline.items() if key not in moved},
+            best_kept={key: each for key, each in self.best_kept.items() if key not in moved},
+        )
 
     def restarted(self) -> "Record":
         """Return the record of a run that trains on after its stop."""

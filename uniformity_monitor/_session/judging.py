@@ -14,6 +14,9 @@ from uniformity_monitor.rules._episodes import open_alerts, restate, review
 from uniformity_monitor.rules._intact import is_intact
 from uniformity_monitor.rules._status import BLIND, UNVERIFIED, status_of
 
+_LASTING_RULE = "unused_directions"
+"""Its warning may last for the whole of a usable run, which must still get newer checkpoints."""
+
 
 def new_alerts(
     record: Record, layers: Iterable[str], rules: Sequence[Rule], console: Console
@@ -92,9 +95,9 @@ def unverified_alerts(plan: Plan, record: Record, at: Position) -> list[Alert]:
 def is_healthy(record: Record, plan: Plan) -> bool:
     """Return whether the judged layers have no alert, and show no sign of one to come."""
     # Unverified values stop nothing, but a fall in them is reason enough to keep older weights.
-    keys = {*plan.keys.judged, *record.history.keys() & plan.keys.logged}
+    keys = plan.keys.required({*plan.keys.judged, *record.history.keys() & plan.keys.logged})
     alerts = record.open_alerts(plan.settings.rules)
-    is_quiet = all(status_of(alert) == "cannot_judge" for alert in alerts)
+    is_quiet = all(status_of(a) == "cannot_judge" or a.rule == _LASTING_RULE for a in alerts)
     return is_quiet and all(is_intact(record.history_of(key)) for key in keys)
 
 

@@ -89,6 +89,14 @@ def measure_check(
     return CheckResult(at, reports, embeddings=embeddings, failures=failures)
 
 
+def described(reports: Mapping[str, Report], plan: Plan) -> dict[str, Report]:
+    """Add to each report what the plan knows of its layer."""
+    return {
+        key: replace(report, reference={**report.reference, **plan.reference_of(key)})
+        for key, report in reports.items()
+    }
+
+
 def with_lost_steps(result: CheckResult, share: float) -> CheckResult:
     """Add to each report the share of training batches whose loss was not finite, if any were."""
     if not share:
@@ -124,7 +132,8 @@ def _make_reports(
         return {key: each.to(target) for key, each in (captured | trained).items()}
 
     def combine(by_rank: list[LayerStatistics]) -> tuple[dict[str, Report], Embeddings]:
-        return _reports(peers.one_for_each_shard(by_rank), plan, device, console)
+        reports, embeddings = _reports(peers.one_for_each_shard(by_rank), plan, device, console)
+        return described(reports, plan), embeddings
 
     with without_autograd(), on_device(device):
         mine = peers.run_on_all(own)
@@ -205,7 +214,7 @@ def _reports(
 
     reports: dict[str, Report] = {}
     embeddings = {}
-    for key in by_shard[0]:
+    for key in (key for key in by_shard[0] if all(key in part for part in by_shard)):
         merged = Statistics.merged((part[key] for part in by_shard), device)
         if key in towers:
             first, second = towers[key]

@@ -14,6 +14,7 @@ from uniformity_monitor._embed.runner import Runner
 from uniformity_monitor._locate.description import describe_plan
 from uniformity_monitor._locate.planning import make_plan, unrouted_plan, while_awaiting_a_step
 from uniformity_monitor._locate.remedies import with_remedies
+from uniformity_monitor._locate.revision import revise_plan
 from uniformity_monitor._locate.trace import Trace
 from uniformity_monitor._session.blame import is_users_mistake
 from uniformity_monitor._session.readiness import prepare_device, why_no_room
@@ -91,6 +92,16 @@ class Planner:
                 self._require_routes()
                 self._prepare_device()
 
+    def revise(self, trace: Trace) -> bool:
+        """Follow a later training step, and return whether training may go on changing."""
+        revision = revise_plan(self.plan, self._runner, self.sets, self._console, trace)
+        plan = self._that_fits(revision.plan)
+        if plan is not self.plan:
+            plan.keys.require_distinct()
+            self._use(plan)
+        self._console.say_once(revision.topic, revision.message)
+        return revision.may_change_again
+
     def require_routes(self) -> None:
         """Object to a layer that has no route, and that the user's own loop has not run."""
         if self.sets and not self.plan.error:
@@ -106,8 +117,17 @@ class Planner:
             each.close()
 
     def _replan(self, trace: Trace | None = None) -> None:
-        self._use(make_plan(self.plan, self._runner, self.sets, self._console, trace))
+        plan = make_plan(self.plan, self._runner, self.sets, self._console, trace)
+        self._use(self._that_fits(plan))
         self._raise_if(self.plan.fatal_error, trace)
+
+    def _that_fits(self, plan: Plan) -> Plan:
+        """Leave out the further layers if a check has no room for them."""
+        first, runtime = self.sets[FIRST], self._runner.runtime
+        if not plan.further:
+            return plan
+        is_full = runtime.peers.from_rank_zero(lambda: bool(why_no_room(plan, first, runtime)))
+        return plan.without_further_layers() if is_full else plan
 
     def _use(self, plan: Plan) -> None:
         for key in self.sets.keys() - plan.sets.keys():

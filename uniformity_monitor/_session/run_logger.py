@@ -28,6 +28,8 @@ class Siblings:
 
     suffix: str = ""
     """What it adds to its layers' names, if an earlier monitor has taken them."""
+    names: Container[str] = ()
+    """The layers' names that the run's monitors were given, which no further layer may take."""
     others: Callable[[], Sequence[tuple[Record, Sequence[Rule]]]] = tuple
     """Returns each other monitor's record and rules, which count in the run's verdict."""
     prints_verdict: bool = True

@@ -6,7 +6,7 @@ An adapter sends these events on every rank, each inside `guard()`:
     on_resume(at)                    only if the run goes on from a checkpoint
     on_train_start(at)               the first weights are saved
     for each training batch:
-        on_batch_start(at, batch)    the first batch is traced
+        on_batch_start(at, batch)    the first batch is traced, and often the last before a check
         on_backward()                the plan is made from the trace, and the baseline is taken
         on_batch_end(step, loss)
         if a check is due and can_check(at):
@@ -19,7 +19,7 @@ An adapter sends these events on every rank, each inside `guard()`:
 An evaluation that ends in a check lies between `on_evaluation_start` and `on_evaluation_end`.
 """
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from enum import Enum, auto
@@ -41,7 +41,7 @@ from uniformity_monitor._isolation.isolated import has_lazy_tensors
 from uniformity_monitor._isolation.randomness import preserved_rng
 from uniformity_monitor._locate.description import cautions
 from uniformity_monitor._locate.layer_targets import is_conclusive
-from uniformity_monitor._locate.planning import gives_the_same, sample_embeddings
+from uniformity_monitor._locate.planning import differing_layers, sample_embeddings
 from uniformity_monitor._locate.trace import Trace
 from uniformity_monitor._locate.tracer import Tracer, TraceResult
 from uniformity_monitor._record.record import Record
@@ -51,6 +51,7 @@ from uniformity_monitor._session.checkpointer import SAVING, Checkpointer, Check
 from uniformity_monitor._session.learning_rates import LearningRates
 from uniformity_monitor._session.lr_limit import LearningRateLimit, limit_learning_rate
 from uniformity_monitor._session.measuring import (
+    described,
     embed_sets,
     measure_baseline,
     measure_check,
@@ -60,6 +61,7 @@ from uniformity_monitor._session.measuring import (
 )
 from uniformity_monitor._session.planner import Planner
 from uniformity_monitor._session.result import CheckResult, lost_check
+from uniformity_monitor._session.retracer import Retracer
 from uniformity_monitor._session.run_logger import RunLogger, Siblings
 from uniformity_monitor._session.stopper import Stop, Stopper
 from uniformity_monitor._sets.eval_set import EvalSet, NextCheck, SetResult
@@ -74,6 +76,7 @@ from uniformity_monitor.rules._verdict import has_a_fit
 
 _MOST_BATCHES_WITHOUT_A_BACKWARD_PASS = 8
 _CHECKING = "A check"
+_RETRACING = "Comparing a later training step with the first"
 
 
 class Phase(Enum):
@@ -112,6 +115,8 @@ class Session:
     ) -> None:
         """For an evaluation outside training, `evaluates_with` holds what an earlier fit traced."""
         siblings, trains = siblings or Siblings(), evaluates_with is None
+        further = tuple(name for name in settings.further_names if name not in siblings.names)
+        settings = replace(settings, further_names=further)
         self.console = console = Console(strict=settings.strict, prints=runtime.peers.rank == 0)
         self.phase = Phase.WAITING if trains else Phase.WATCHING
         self.last_check: CheckResult | None = None
@@ -131,6 +136,7 @@ class Session:
         self._logger = RunLogger(sinks, record, self._runner, console, siblings)
         self._stopper = Stopper(self._runner, self._diagnoser, console, store.resume_command)
         self._tracer: Tracer | None = None
+        self._retracer = Retracer(self._runner)
         self._position = Position(0, 0)
         self._next_check: NextCheck | None = None
         self._untraced_batches = 0
@@ -251,6 +257,17 @@ class Session:
         elif self.phase is Phase.WATCHING:
             self._keep_for_the_check(batch)
             self._diagnoser.on_batch_start(batch, next_check, self.plan, self._record.start)
+            if next_check:
+                self.trace_if_due(batch, next_check, reports_backward=reports_backward)
+
+    def traces(self, next_check: NextCheck) -> bool:
+        """Return whether the coming batch will be traced."""
+        return self.phase is Phase.TRACING or self._retracer.is_due(next_check.batches_left)
+
+    def trace_if_due(self, batch: Any, next_check: NextCheck, *, reports_backward: bool) -> None:
+        """Trace the coming batch, if the next check is to compare the plan with a later step."""
+        if self._retracer.is_due(next_check.batches_left):
+            self._retracer.start(batch, self.plan, reports_backward=reports_backward)
 
     def on_backward(self, *, is_the_last: bool = True) -> None:
         """Settle the plan and take the baseline, since no weight has moved yet.
@@ -258,6 +275,8 @@ class Session:
         With several optimisers, an earlier pass may only train a probe or a discriminator.
         """
         if self.phase is not Phase.TRACING:
+            if is_the_last:
+                self._retracer.stop()
             return
         if not is_the_last and self._tracer:
             so_far = self._tracer.so_far()
@@ -297,7 +316,7 @@ class Session:
         """Prepare for a check at the end of this evaluation, and return whether to make it."""
         if not self._is_new(at):
             return False
-        self._retry()
+        self._update_plan()
         self._guess()
         plan, sets = self.plan, self._planner.sets
         if sets and not why_unmeasurable(plan, sets):
@@ -336,21 +355,23 @@ class Session:
         """
         self.remove_hooks()
         self._note_optimisers(optimisers, at)
-        self._retry()
-        self.last_check = CheckResult(at)
+        self._update_plan()
+        self.last_check, alerts_before = CheckResult(at), len(self._record.alerts)
         self._position = self._position if at.is_evaluation else at
         try:
             embedded = embed_sets(self.plan, self._runner, self._planner.sets)
             result = self._judge(self._measure(at, embedded, has_stalled))
         except Exception as error:
             self.console.report(_CHECKING, error)
-            result = lost_check(at, self.logged_keys, error)
+            result = lost_check(at, self.plan.keys.required(self.logged_keys), error)
         self.last_check = replace(result, embeddings={})
         self._add_alerts(judging.blind_alerts(result.failures, self.logged_keys, self._record, at))
+        self._retracer.on_check(has_new_alerts=len(self._record.alerts) > alerts_before)
         self._logger.write_check(self.record, result)
         if result.reports and self._checkpointer.saves and not at.is_evaluation:
             is_healthy = judging.is_healthy(self.record, self.plan)
-            self._checkpointer.schedule(at if is_healthy else None, result.reports, self._record)
+            reports = {key: result.reports[key] for key in self.plan.keys.required(result.reports)}
+            self._checkpointer.schedule(at if is_healthy else None, reports, self._record)
         return result
 
     def take_baseline_scalars(self) -> dict[str, float]:
@@ -385,6 +406,7 @@ class Session:
     def remove_hooks(self) -> None:
         """Take the hooks that follow training off the model."""
         self._stop_tracing()
+        self._retracer.stop()
         self._training_outputs.remove_hooks()
         self._diagnoser.remove_hooks()
 
@@ -402,10 +424,13 @@ class Session:
         if self.phase is Phase.TRACING and self._planner.guess():
             self._take_baseline(so_far)
 
-    def _retry(self) -> None:
+    def _update_plan(self) -> None:
+        """Make a plan that has failed again, and revise it if a later step differs."""
         # While a step is awaited, only a lack of memory is worth another try.
         if self.phase is Phase.WATCHING or not self.plan.fatal_error:
             self._planner.retry()
+        with self.console.contained(_RETRACING):
+            self._retracer.compare(self._planner)
 
     def _settle(self, traced: TraceResult | None, *, has_first_weights: bool = True) -> None:
         self.phase, runner = Phase.WATCHING, self._runner
@@ -418,18 +443,38 @@ class Session:
         with torch.autocast(runner.device.type, enabled=False):
             was_guessed = self._baseline is _Baseline.TAKEN
             guessed = sample_embeddings(self.plan, runner) if was_guessed else {}
-            has_a_plan = self._planner.settle(trace)
-            if has_a_plan and was_guessed and not gives_the_same(self.plan, runner, guessed):
-                self._record, self._baseline = replace(self._record, baseline={}), _Baseline.WANTED
+            before, has_a_plan = self.plan, self._planner.settle(trace)
+            if has_a_plan and was_guessed:
+                stale = differing_layers(self.plan, runner, guessed)
+                has_other_views = before.sets[FIRST].contents != self.plan.sets[FIRST].contents
+                is_retaken = (
+                    self._peers.any_of(bool(stale) or has_other_views) and has_first_weights
+                )
+                self._drop_baseline(before, before.routed if is_retaken else stale)
             if has_a_plan and has_first_weights:
                 self._take_baseline(trace)
-        for topic, caution in cautions(self.plan.traced).items() if self._peers.rank == 0 else ():
+        if self._baseline is _Baseline.TAKEN:
+            self._record = replace(
+                self._record, baseline=described(self._record.baseline, self.plan)
+            )
+        with self.console.contained(_RETRACING):
+            if trace:
+                self._retracer.on_first_trace(trace, self.plan)
+        for topic, caution in cautions(self.plan).items() if self._peers.rank == 0 else ():
             self.console.warn(topic, caution)
         # If the user's loop supplies the embeddings, the first check shows whether they agree.
         if not self._planner.sets[FIRST].is_passive:
             self._note_verified(self._position)
             self._publish_baseline()
         self._keep_for_the_check(traced.batch if traced else None)
+
+    def _drop_baseline(self, plan: Plan, names: Iterable[str]) -> None:
+        """Drop these layers' reports. If nothing is left, the baseline may be taken again."""
+        stale = set(names)
+        baseline = self._record.baseline.items()
+        kept = {key: each for key, each in baseline if stale.isdisjoint(plan.keys.origin(key)[0])}
+        self._record = replace(self._record, baseline=kept)
+        self._baseline = self._baseline if kept else _Baseline.WANTED
 
     def _take_baseline(self, trace: Trace | None) -> None:
         plan, runner, sets = self.plan, self._runner, self._planner.sets
@@ -443,7 +488,14 @@ class Session:
             self._baseline = _Baseline.TAKEN if baseline else _Baseline.WANTED
         saved = self._record.saved
         # The first weights are saved before they can be measured, and may turn out to be bad.
-        if saved and saved.step == 0 and not all(map(is_usable, self._record.baseline.values())):
+        if (
+            saved
+            and saved.step == 0
+            and not all(
+                is_usable(self._record.baseline[key])
+                for key in plan.keys.required(self._record.baseline)
+            )
+        ):
             self._record = replace(self._record, saved=None, healthy_checkpoint=None)
             self._checkpointer.discard(saved)
 
@@ -507,7 +559,11 @@ class Session:
         self._publish_baseline()
         if self._was_loaded:
             self._record, self._was_loaded = self._record.restarted(), False
-        record, plan, rules = self.record, self.plan, self._settings.rules
+        record, plan, rules = (
+            self.record.before_adding(result.reports),
+            self.plan,
+            self._settings.rules,
+        )
         record.add(result.reports)
         # Rank 0 alone judges, so that a rule with a bug cannot make the ranks disagree.
         judged = [key for key in plan.keys.judged if key in result.reports]
@@ -523,7 +579,10 @@ class Session:
 
     def _note_verified(self, at: Position) -> None:
         plan = self.plan
-        verified = {plan.keys.of(name): plan.verified(name) for name in self._settings.layers}
+        verified = {
+            plan.keys.of(name): plan.verified(name)
+            for name in (*self._settings.layers, *plan.further)
+        }
         self._record = replace(self._record, verified={**self._record.verified, **verified})
         self._add_alerts(judging.unverified_alerts(plan, self._record, at))
 

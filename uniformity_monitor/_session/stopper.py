@@ -89,7 +89,7 @@ class Stopper:
         if not broken:
             return None
         found = f"{len(broken)} of the model's tensors, such as {broken[0]}, hold NaN or infinity."
-        alerts = _non_finite_alerts(record, plan.keys.judged, found, at)
+        alerts = _non_finite_alerts(record, plan.keys.required(plan.keys.judged), found, at)
         reason = messages.why_it_ended(record, found, at, self._resume_command)
         return Stop(reason, record.diagnosis, alerts, ran_to_end=True)
 

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Generator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from uniformity_monitor._core.errors import without_frames
@@ -11,7 +11,7 @@ from uniformity_monitor._data.batch import Batch, Reader
 from uniformity_monitor._embed.accumulator import LayerStatistics
 from uniformity_monitor._embed.embedder import Embedder
 from uniformity_monitor._embed.passes import OnBatch, RunningStatistics, run_pass
-from uniformity_monitor._embed.plan import FIRST, Plan
+from uniformity_monitor._embed.plan import FIRST, Plan, restricted_to
 from uniformity_monitor._torch.runtime import Runtime
 
 
@@ -122,7 +122,13 @@ class EvalSet(ABC):
                     )
             return self._result_of_pass(captured, skipped)
         except Exception as error:
-            return SetResult(error=without_frames(error))
+            failure = without_frames(error)
+        requested = embedder.runner.settings.layers
+        if embedder.routed.keys() <= requested.keys():
+            return SetResult(error=failure)
+        # A further layer may be the cause, and must not cost the others their check.
+        fewer = replace(embedder, routed=restricted_to(embedder.routed, requested))
+        return self.embed(fewer, statistics=statistics, on_batch=on_batch, alone=alone)
 
     def take_early_result(self) -> SetResult | None:
         """Return what was embedded during an evaluation, if anything. Call on every rank."""

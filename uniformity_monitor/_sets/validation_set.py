@@ -51,8 +51,10 @@ class ValidationSet(LoaderSet):
         return self._listens
 
     def has_seen_every_layer(self) -> bool:
-        names = len(self._plan.settings.layers) if self._plan else None
-        has_seen = self._peers.any_of(self._has_captured or len(self._sanity_check.calls) == names)
+        has_run = (
+            self._plan and self._sanity_check.calls.keys() >= self._plan.settings.layers.keys()
+        )
+        has_seen = self._peers.any_of(self._has_captured or bool(has_run))
         return has_seen and self._listens
 
     def on_new_plan(self, plan: Plan, embedder: Embedder) -> None:
@@ -160,6 +162,8 @@ def _loop_can_supply(plan: Plan, embedder: Embedder) -> bool:
     settings, layers = plan.settings, plan.layers.values()
     by_dropout = embedder.second_view == "dropout"
     needs_own_pass = settings.forward or settings.augment or settings.pair or by_dropout
-    are_outputs = len(layers) == len(settings.layers) and not any(e.is_derived for e in layers)
+    are_outputs = plan.layers.keys() >= settings.layers.keys() and not any(
+        e.is_derived for e in layers
+    )
     # A hook would make a compiled model compile again.
     return are_outputs and not (needs_own_pass or embedder.runner.is_compiled)

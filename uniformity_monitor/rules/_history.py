@@ -7,6 +7,7 @@ from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any, TypeVar
 
 from uniformity_monitor._core.measurement import Measurement
+from uniformity_monitor._core.metric_table import LAYER_ID
 from uniformity_monitor._core.position import is_from_training
 from uniformity_monitor.rules._readings import rows_seen
 
@@ -85,7 +86,7 @@ class Track:
             kind[place] = self.reports[index]
 
     def _kind_of(self, report: Measurement) -> History:
-        kind = next((kind for kind in self._kinds if _are_alike(kind[0], report)), None)
+        kind = next((kind for kind in self._kinds if _continues(kind, report)), None)
         if kind is None:
             comparable = self.baseline is not None and _are_alike(self.baseline, report)
             kind = History(baseline=self.baseline if comparable else None)
@@ -93,7 +94,20 @@ class Track:
         return kind
 
 
+def _continues(kind: History, report: Measurement) -> bool:
+    # The first reports may be from before a step was traced, and then say nothing of their layer.
+    return _are_alike(kind[0], report) and are_of_one_layer(kind[-1], report)
+
+
 def _are_alike(first: Measurement, second: Measurement) -> bool:
     fewer, more = sorted(map(rows_seen, (first, second)))
     same_kind = first.dim == second.dim and is_from_training(first) == is_from_training(second)
-    return same_kind and more <= _MOST_ROWS * fewer
+    return same_kind and are_of_one_layer(first, second) and more <= _MOST_ROWS * fewer
+
+
+def are_of_one_layer(first: Measurement, second: Measurement) -> bool:
+    """Return False if training has moved to another tensor between two reports of one key."""
+    return (
+        len({each.reference[LAYER_ID] for each in (first, second) if LAYER_ID in each.reference})
+        < 2
+    )

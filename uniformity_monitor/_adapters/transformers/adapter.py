@@ -34,7 +34,7 @@ class TransformersAdapter(Adapter):
         """`key` is the name of the monitor's record in the Trainer's state."""
         super().__init__(session)
         self._trainer, self._runtime, self._cadence, self._key = trainer, runtime, cadence, key
-        self._layers = session.plan.settings.layers
+        self._layers = *session.plan.settings.layers, *session.plan.settings.further_names
         self._until_step_end = ExitStack()
         self._stored_rate_limit: tuple[float, float] | None = None
 
@@ -109,10 +109,11 @@ class TransformersAdapter(Adapter):
     ) -> Any:
         trainer, session = self._trainer, self.session
         accumulated = trainer.args.gradient_accumulation_steps
-        if is_traced := session.phase is Phase.TRACING:
+        next_check = NextCheck((self._steps_to_check() - 1) * accumulated)
+        is_traced = session.phase is Phase.TRACING
+        if session.traces(next_check):
             inputs = self._runtime.transfer(inputs)
         with session.guard():
-            next_check = NextCheck((self._steps_to_check() - 1) * accumulated)
             # DeepSpeed steps its optimiser before `training_step` returns.
             reports_backward = not trainer.is_deepspeed_enabled
             session.on_batch_start(

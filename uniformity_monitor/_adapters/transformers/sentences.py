@@ -67,6 +67,8 @@ def for_sentences(settings: Settings, views: Callable[[Any], Any]) -> Settings:
     return replace(
         settings,
         layers=layers,
+        # The sentence embedding is itself what people keep of such a model.
+        further_names=(),
         views=settings.views or views,
         forward=settings.forward or _Encode(),
     )

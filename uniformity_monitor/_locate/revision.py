@@ -1,0 +1,167 @@
+"""Revise a Plan from a later training step, since training may change as it goes."""
+
+from dataclasses import dataclass, replace
+
+from uniformity_monitor._core.console import Console
+from uniformity_monitor._embed.plan import FIRST, Plan
+from uniformity_monitor._embed.runner import Runner
+from uniformity_monitor._embed.traced import TracedLayer, TracedStep
+from uniformity_monitor._locate.description import describe_layer
+from uniformity_monitor._locate.planning import (
+    batches_for,
+    differing_layers,
+    sample_embeddings,
+    with_routes,
+)
+from uniformity_monitor._locate.route_changes import RouteChange, compare_routes
+from uniformity_monitor._locate.step_analysis import analyse_step
+from uniformity_monitor._locate.trace import Trace
+from uniformity_monitor._sets.eval_set import Sets
+
+_RUN_ANOTHER_WAY = "a later step ran it in a way that the route does not repeat"
+_FOLLOWS_THE_BATCH = (
+    "steps of different shapes give different routes, which forward= would make one"
+)
+
+
+@dataclass(frozen=True)
+class Revision:
+    plan: Plan
+    topic: str = ""
+    """What kind of change was found, if any. The user is told of each kind once."""
+    message: str = ""
+    may_change_again: bool = False
+
+
+def revise_plan(plan: Plan, runner: Runner, sets: Sets, console: Console, trace: Trace) -> Revision:
+    """Return the plan that follows the traced step. Call on every rank."""
+    runner, old = replace(runner, autocast=plan.autocast), plan.traced
+    batches = batches_for(trace, sets[FIRST], runner)
+    new = analyse_step(trace, batches, runner, plan.settings.layers, old.first_source)
+    requested = [name for name in plan.settings.layers if name in old.located]
+    if not new.located.keys() >= set(requested):
+        return Revision(plan)
+    kept = [name for name, each in new.located.items() if _is_same(old.located.get(name), each)]
+    lost = [n for n in requested if n in kept and _is_lost(old.located[n], new.located[n])]
+    is_lost = runner.peers.any_of(bool(lost))
+    if is_lost and not plan.settings.forward:
+        # The step may be another task's, so the route that has been proven stays.
+        return _announced(plan, _doubted(plan, lost, _RUN_ANOTHER_WAY), runner)
+    new, changes = _with_sizes(old, new, kept)
+    revised = _routed(replace(plan, traced=new), plan, runner, sets, console)
+    if revised is plan:
+        return Revision(plan)
+    differing = differing_layers(revised, runner, sample_embeddings(plan, runner))
+    moved = [name for name in kept if name in differing]
+    corrected = [name for name in moved if name in changes and changes[name].reads_new_sizes]
+    unclear = [name for name in moved if name in changes and changes[name].may_follow_the_batch]
+    located = {
+        name: _with_history(old.located[name], each, name in moved, name in corrected)
+        if name in kept
+        else each
+        for name, each in new.located.items()
+    }
+    revised = replace(revised, traced=replace(new, located=located))
+    revised = _doubted(revised, [n for n in unclear if n not in corrected], _FOLLOWS_THE_BATCH)
+    is_alike = all(_differs_only_in_sizes(change) for change in changes.values())
+    is_alike &= not differing and _verdicts(revised) == _verdicts(plan) and new.layout == old.layout
+    # The first step's batch is seldom a short one, so its route is the safer of two equal ones.
+    is_unchanged = runner.peers.all_of(is_alike and bool(changes))
+    return Revision(plan) if is_unchanged else _announced(plan, revised, runner, moved, corrected)
+
+
+def _is_same(old: TracedLayer | None, new: TracedLayer) -> bool:
+    return old is not None and old.source == new.source
+
+
+def _is_lost(old: TracedLayer, new: TracedLayer) -> bool:
+    return old.verified is not False and (
+        new.verified is False or bool(old.route and not new.route)
+    )
+
+
+def _differs_only_in_sizes(change: RouteChange) -> bool:
+    return not (change.reads_new_sizes or change.has_other_steps or change.has_other_values)
+
+
+def _verdicts(plan: Plan) -> dict[str, tuple[str, bool | None]]:
+    return {name: (each.source, each.verified) for name, each in plan.traced.located.items()}
+
+
+def _with_sizes(
+    old: TracedStep, new: TracedStep, names: list[str]
+) -> tuple[TracedStep, dict[str, RouteChange]]:
+    """Return the step with routes that read the batch's sizes, and how each layer's has changed."""
+    by_route, changes = {}, {}
+    for name in names:
+        if (earlier := old.located[name].route) and (later := new.located[name].route):
+            if later not in by_route:
+                by_route[later] = compare_routes(earlier, later)
+            changes[name] = by_route[later]
+    located = {
+        name: replace(each, route=by_route[each.route].route) if each.route in by_route else each
+        for name, each in new.located.items()
+    }
+    return replace(new, located=located), changes
+
+
+def _with_history(
+    old: TracedLayer, new: TracedLayer, has_moved: bool, is_corrected: bool
+) -> TracedLayer:
+    """Carry over what the earlier steps have shown of the same tensor."""
+    if new.awaits_varied_rows and not has_moved:
+        new = replace(new, verified=old.verified, doubt=old.doubt)
+        new = replace(new, awaits_varied_rows=old.awaits_varied_rows)
+    return replace(new, was_corrected=old.was_corrected or is_corrected)
+
+
+def _routed(candidate: Plan, plan: Plan, runner: Runner, sets: Sets, console: Console) -> Plan:
+    """Try the candidate's routes on every set, and return `plan` if it then measures less."""
+    layouts = {key: each.reader.layout for key, each in sets.items()}
+    revised = plan
+    try:
+        tried = with_routes(replace(candidate, error=None), runner, sets, console)
+        routed = (name in tried.routed for name in plan.settings.layers if name in plan.routed)
+        measures_all = runner.peers.all_of(all(routed) and tried.sets.keys() == plan.sets.keys())
+        revised = tried if measures_all and not tried.error else plan
+    finally:
+        for key, each in sets.items() if revised is plan else ():
+            each.reader.use_layout(layouts[key])
+    return revised
+
+
+def _doubted(plan: Plan, names: list[str], doubt: str) -> Plan:
+    located = {
+        name: replace(each, verified=None, doubt=doubt) if name in names and each.verified else each
+        for name, each in plan.traced.located.items()
+    }
+    return replace(plan, traced=replace(plan.traced, located=located))
+
+
+def _announced(
+    before: Plan,
+    plan: Plan,
+    runner: Runner,
+    moved: list[str] | None = None,
+    corrected: list[str] | None = None,
+) -> Revision:
+    """Return the plan with a message about the layers that have changed, if any have."""
+    old, new = _verdicts(before), _verdicts(plan)
+    sources = {name: source for name, (source, _) in old.items()}
+    replaced = [name for name in plan.routed if name in new and new[name][0] != sources.get(name)]
+    gone = [name for name in before.routed if name not in plan.routed]
+    judged_anew = [name for name in plan.routed if new.get(name) != old.get(name)]
+    names = list(dict.fromkeys([*replaced, *(moved or ()), *judged_anew]))
+    if not (names or gone):
+        return Revision(plan)
+    parts = [describe_layer(plan, plan.layers[name], runner.users_route) for name in names]
+    parts += [f"{name} is no longer watched" for name in gone]
+    lead = "Training has changed" if replaced or gone or moved else "A later step was compared"
+    if corrected:
+        lead = "A step of another shape has shown that training computes with a size of its batch"
+    afresh = [name for name in [*replaced, *(corrected or ())] if name in before.routed]
+    topic = repr((lead, [(name, new[name]) for name in names if name in new], gone))
+    message = f"{lead}: {'; '.join(parts)}."
+    if afresh:
+        message += f" Earlier values of {' and '.join(afresh)} are not compared with later ones."
+    return Revision(plan, topic, message, may_change_again=bool(moved))
