@@ -19,6 +19,7 @@ ITEMS = {
     "stream": metrics.stream,
     "losses": metrics.loss_steps,
     "epoch": training.epoch,
+    "tracing": training.tracing,
     "weights": training.many_weights,
     "finetune": training.finetune,
     "drawing": outputs.drawing,

@@ -16,6 +16,11 @@ from torch.utils.data import DataLoader, TensorDataset
 
 from benchmarks.speed.tools import finish_background_work, gaussian, in_turns, now, seconds, table
 from uniformity_monitor import RepresentationMonitor, UniformityMonitor
+from uniformity_monitor._adapters.arguments import parse_settings
+from uniformity_monitor._embed.traced import TracedStep
+from uniformity_monitor._locate.further import trained_sources
+from uniformity_monitor._locate.signature import signature_of
+from uniformity_monitor._locate.tracer import Tracer
 from uniformity_monitor.losses import AlignmentUniformityLoss
 
 _BATCH, _EPOCH, _PAIRS = 256, 50_000, 100_000
@@ -107,6 +112,32 @@ def epoch(device: torch.device) -> None:
     header = f"What | Time | To the forward passes, {floor:.1f} s | Of an epoch, {length:.0f} s"
     table("ResNet-18, with 50,000 samples in two views", header, rows)
     print(f"\nBetween checks, a hook takes {statistics.median(times['hooks']) * 1e6:.0f} µs.")
+
+
+def tracing(device: torch.device) -> None:
+    """What tracing adds does not depend on the batch, so it is timed on a small one."""
+    times, model = Times(list), ResNet()
+    images = gaussian(16, 3 * 32 * 32, torch.device("cpu")).view(-1, 3, 32, 32).to(device)
+    batch, settings = [images[:8], images[8:]], parse_settings({})
+    large = [view.repeat(_BATCH // 8, 1, 1, 1) for view in batch]
+
+    def step(views: list[Tensor] = batch) -> None:
+        model.training_step(views, 0).backward()
+
+    def traced_step() -> None:
+        tracer = Tracer(model, batch)
+        step()
+        trace = tracer.stop().trace
+        trained_sources(trace)
+        signature_of(trace, settings, TracedStep())
+        times["operations"].append(len(trace.nodes) + len(trace.calls))
+
+    model.to(device)
+    traced, plain = in_turns([traced_step, step], budget=15)
+    added, length = traced - plain, seconds(lambda: step(large), most=3) * _EPOCH / _BATCH
+    row = [f"{times['operations'][0]}", f"{added * 1e3:.0f} ms", f"{length:.0f} s"]
+    header = "Operations and calls | Tracing and comparing a step | An epoch | Share"
+    table("Tracing ResNet-18 again", header, [[*row, f"**{added / length:.3%}**"]])
 
 
 def many_weights(device: torch.device) -> None:

@@ -62,7 +62,7 @@ def test_packed_texts_are_loaded_again_in_smaller_batches():
     monitor = RepresentationMonitor(model, held_out=DataLoader(TEXTS, 32, collate_fn=pack))
     repel(model(**pack(TEXTS[:8]))).backward()
     assert_matches(monitor.check()["projector"].metrics, model(**pack(TEXTS)))
-    assert monitor.verified == {"projector": True}
+    assert set(monitor.verified.values()) == {True}
 
 
 @pytest.mark.filterwarnings("ignore:.*failed with OutOfMemoryError")

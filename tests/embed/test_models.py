@@ -150,7 +150,7 @@ def test_model(form):
     model = MODELS[form]()
     metrics, monitor = fit(model)
     assert_measured(metrics, model, prefix="projector/")
-    assert monitor.verified == {"projector": True}
+    assert set(monitor.verified.values()) == {True}
 
 
 def test_several_layers_share_one_pass():

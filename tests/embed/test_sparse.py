@@ -76,7 +76,7 @@ def test_a_plain_loop_with_sparse_batches_and_a_sparse_buffer(layout):
     monitor = RepresentationMonitor(model, held_out=sparse_loader(layout), strict=True)
     model.loss(next(iter(sparse_loader(layout)))).backward()
     assert_measured(monitor.check()["projector"].metrics, model, None, A, B)
-    assert monitor.verified == {"projector": True}
+    assert set(monitor.verified.values()) == {True}
 
 
 @pytest.mark.parametrize("rows", [slice(2, 7), [5, 0, 5]], ids=str)

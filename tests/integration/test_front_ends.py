@@ -38,7 +38,7 @@ def steps_of(monitor):
 def test_values_baseline_and_proof(run):
     model, monitor = run(8, STRICT)
     assert steps_of(monitor) == [4, 8]
-    assert monitor.verified == {"projector": True}
+    assert set(monitor.verified.values()) == {True}
     assert_measured(monitor.history["projector"][-1].metrics, model)
     assert_measured(monitor.baseline["projector"].metrics, Network())
 

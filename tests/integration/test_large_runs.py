@@ -21,7 +21,7 @@ def test_zero_is_measured_and_unharmed(ranks, stage):
     for rank in ranks:
         watched, alone = rank[stage, True], rank[stage, False]
         assert watched["losses"] == alone["losses"]
-        assert watched["verified"] == {"projector": True}
+        assert set(watched["verified"].values()) == {True}
         assert_matches(watched["reports"]["projector"].metrics, alone["z"], tolerance=1e-4)
 
 

@@ -248,7 +248,7 @@ def test_the_tensor_and_the_reason_for_it(make, why, capsys):
     torch.manual_seed(0)
     model, batch, loss, embed = make()
     monitor, reports = watched(model, batch, loss)
-    assert monitor.verified == {"projector": True}
+    assert set(monitor.verified.values()) == {True}
     assert why in capsys.readouterr().out
     assert_matches_one_view(reports["projector"].metrics, embed(batch[0]).detach())
 

@@ -49,7 +49,7 @@ def frame_by_frame(encoder, x):
 
 def assert_measures_the_encoder(result, encoder, x):
     monitor, reports = result
-    assert monitor.verified == {"projector": True}
+    assert set(monitor.verified.values()) == {True}
     assert_matches(reports["projector"].metrics, frame_by_frame(encoder, x).mean(1).detach())
 
 
@@ -118,7 +118,7 @@ def test_a_transition_whose_target_has_a_gradient():
 
     monitor, reports = fitted(m, (before, after, ACTIONS[:, 0]), loss)
     pair = m.f(before).detach(), m.f(after).detach()
-    assert monitor.verified == {"projector": True}
+    assert set(monitor.verified.values()) == {True}
     assert_matches(reports["projector"].metrics, pair[0], pair)
 
 

@@ -1,4 +1,4 @@
-"""With no layers=, the backbone and the loss's other embeddings are watched beside the projector."""
+"""With no layers=, the backbone and the loss's other embeddings are watched too."""
 
 import pytest
 import torch

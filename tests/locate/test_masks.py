@@ -82,7 +82,7 @@ def test_a_masked_autoencoder_is_measured_on_whole_inputs(draw, method):
         return F.l1_loss(m.decoder(getattr(m.encoder, method)(x, mask)), x)
 
     monitor, reports = fitted(m, (TOKENS,), loss)
-    assert monitor.verified == {"projector": True}
+    assert set(monitor.verified.values()) == {True}
     assert_matches(reports["projector"].metrics, m.encoder(TOKENS).mean(1).detach())
 
 
@@ -109,7 +109,7 @@ def test_one_head_for_the_class_token_the_masked_patches_and_small_crops(draw):
     crops = TOKENS[:, :2], TOKENS[:, 2:], TOKENS_2[:, :2], TOKENS_2[:, 2:]
     monitor, reports = fitted(m, (TOKENS, TOKENS_2, *crops), loss)
     first, second = (m.head(m.student(x)[:, 0]).detach() for x in (TOKENS, TOKENS_2))
-    assert monitor.verified == {"projector": True}
+    assert set(monitor.verified.values()) == {True}
     assert_matches(reports["projector"].metrics, first, (first, second))
 
 
@@ -122,7 +122,7 @@ def test_a_mask_that_the_step_writes_out_the_same_each_time_is_kept():
         return m.encoder(x, mask)
 
     monitor, reports = fitted(m, (TOKENS,), lambda x: F.l1_loss(m.decoder(encode(x)), x))
-    assert monitor.verified == {"projector": True}
+    assert set(monitor.verified.values()) == {True}
     assert_matches(reports["projector"].metrics, encode(TOKENS).mean(1).detach())
 
 
@@ -150,5 +150,5 @@ def test_an_augmenting_module_that_is_given_the_batch_itself():
         return contrast(*(m.projector(m.augmentation(x)) for _ in range(2)))
 
     monitor, reports = fitted(m, (X2,), loss)
-    assert monitor.verified == {"projector": True}
+    assert set(monitor.verified.values()) == {True}
     assert_matches(reports["projector"].metrics, m.projector(X2).detach())

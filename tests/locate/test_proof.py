@@ -36,7 +36,7 @@ def fitted(model, x, held_out=None, plugins=None, **options):
 
 def assert_right(model, x):
     monitor = fitted(model, x)
-    assert monitor.verified == {"projector": True}
+    assert set(monitor.verified.values()) == {True}
     report = monitor.history["projector"][-1]
     assert_matches_one_view(report.metrics, model.eval().embedded(x).detach())
 
@@ -75,7 +75,7 @@ def test_a_number_that_the_step_takes_from_its_batch_is_taken_afresh():
     x = torch.randn(96, 8, 4) * (torch.arange(8) < lengths[:, None])[..., None]
     model = Repelling(embed, projector=nn.Linear(4, 8))
     monitor = fitted(model, x)
-    assert monitor.verified == {"projector": True}
+    assert set(monitor.verified.values()) == {True}
     expected = torch.cat([model.embedded(batch) for batch in x.split(32)]).detach()
     assert_matches_one_view(monitor.history["projector"][-1].metrics, expected)
 
@@ -84,7 +84,7 @@ def test_one_that_it_computes_with_is_not_called_verified(capsys):
     model = Repelling(
         lambda m, x: m.projector(x * (1 / x.max().item())), projector=nn.Linear(16, 8)
     )
-    assert fitted(model, X).verified == {"projector": None}
+    assert set(fitted(model, X).verified.values()) == {None}
     assert "computes with a number from its batch" in capsys.readouterr().out
 
 
@@ -149,7 +149,7 @@ def test_a_route_that_is_random_in_eval_mode_is_said_to_be():
         monitor, _ = watched(
             model, (TOKENS,), lambda x: repel(model.projector(model.encoder(x).mean(1)))
         )
-    assert monitor.verified == {"projector": None}
+    assert set(monitor.verified.values()) == {None}
 
 
 class _Noise(nn.Module):
@@ -175,7 +175,7 @@ def test_a_plain_loop_tells_entries_of_one_shape_apart_by_their_moments():
     m, counts = Net(f=nn.Linear(16, 8), g=nn.Linear(16, 8), h=nn.Linear(8, 6)), 50 + 10 * X.flip(0)
     options = {"views": lambda batch: [tuple(batch)]}
     monitor, reports = watched(m, (counts, X), lambda a, b: repel(m.h(m.f(b) + m.g(a))), **options)
-    assert monitor.verified == {"projector": True}
+    assert set(monitor.verified.values()) == {True}
     assert_matches_one_view(reports["projector"].metrics, m.h(m.f(X) + m.g(counts)).detach())
 
 
@@ -194,7 +194,7 @@ def test_a_first_step_that_overflows_changes_nothing():
         torch.manual_seed(0)
         model = Repelling(lambda m, x: m.body(x).amax(1), body=nn.Linear(4, 12))
         monitor = fitted(model, TOKENS, plugins=plugins)
-        assert monitor.verified == {"projector": True}
+        assert set(monitor.verified.values()) == {True}
         spreads.append(monitor.baseline["projector"].metrics["spread"])
     assert scaler.get_scale() < 2.0**40
     assert spreads[1] == pytest.approx(spreads[0], abs=0.005)

@@ -237,7 +237,7 @@ def test_the_route_is_trainings(form, capsys):
     model = (PROJECTORS | ENCODERS)[form]()
     metrics, monitor = fit(model)
     line = capsys.readouterr().out
-    assert monitor.verified == {"projector": True}, line
+    assert set(monitor.verified.values()) == {True}, line
     assert ("no projector was found" in line) == (form in ENCODERS), line
     assert_measured(metrics, model, prefix="projector/")
 
@@ -254,10 +254,10 @@ def test_a_plain_loop_learns_the_route_from_its_first_step(form):
     model = PROJECTORS[form]()
     monitor = RepresentationMonitor(model, held_out=loader_of(X, X2), strict=True)
     monitor.check(0)
-    assert monitor.verified == {"projector": None}
+    assert set(monitor.verified.values()) == {None}
     model.loss([X2[:32], X[:32]]).backward()
     report = monitor.check(1)["projector"]
-    assert monitor.verified == {"projector": True}
+    assert set(monitor.verified.values()) == {True}
     assert_measured(report.metrics, model)
 
 

@@ -65,7 +65,7 @@ def test_a_model_that_is_compiled_whole_trains_and_is_not_compared():
     torch.compile(model, backend="eager", fullgraph=True)(SEQUENCES).sum().backward()
     optimiser.step()
     assert monitor.check()
-    assert monitor.verified == {"projector": None}
+    assert set(monitor.verified.values()) == {None}
     assert is_unhooked(model)
 
 
@@ -99,7 +99,7 @@ def test_activation_checkpointing(reentrant):
         trainer_with(*monitors).fit(model, train_loader())
         weights.append(model.state_dict())
     torch.testing.assert_close(*weights, rtol=0, atol=0)
-    assert monitors[0].verified == {"projector": True}
+    assert set(monitors[0].verified.values()) == {True}
 
 
 @pytest.mark.filterwarnings("ignore:.*returned `None`")
@@ -108,7 +108,7 @@ def test_a_step_that_is_skipped_is_not_the_one_observed():
         def training_step(self, batch, batch_idx):
             return self.loss(batch) if batch_idx else None
 
-    assert fit(Skipping())[1].verified == {"projector": True}
+    assert set(fit(Skipping())[1].verified.values()) == {True}
 
 
 def test_a_step_that_raises_leaves_no_tap():

@@ -62,7 +62,7 @@ def test_a_tapped_model_can_be_scripted_and_is_still_verified(make, x):
     assert list(map(id, scripted.parameters())) == list(map(id, model.parameters()))
     torch.testing.assert_close(scripted(x), output := model(x))
     output.square().mean().backward()
-    assert monitor.verified == {"projector": True}
+    assert set(monitor.verified.values()) == {True}
 
 
 def test_a_fused_teacher_outside_the_model_keeps_its_kernel():
@@ -77,7 +77,7 @@ def test_a_fused_teacher_outside_the_model_keeps_its_kernel():
     F.mse_loss(output, target).backward()
     assert torch.equal(target, expected)
     assert monitor.check()
-    assert monitor.verified == {"projector": True}
+    assert set(monitor.verified.values()) == {True}
     assert not nn.modules.module._global_forward_hooks
 
 

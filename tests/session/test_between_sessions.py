@@ -59,7 +59,7 @@ def test_loading_a_state_keeps_what_this_process_verified():
     monitor = UniformityMonitor(strict=True)
     trainer_with(monitor).fit(Model(), train_loader())
     monitor.load_state_dict(monitor.state_dict())
-    assert monitor.verified == {"projector_train": True}
+    assert set(monitor.verified.values()) == {True}
 
 
 def test_a_loaded_baseline_replaces_the_new_one_in_the_log():

@@ -162,7 +162,7 @@ def test_what_a_collective_writes_to_a_buffer_is_undone(ranks):
 def test_ranks_whose_steps_differ_say_so_and_go_on_by_names(ranks):
     first, second = (rank["steps that differ"] for rank in ranks)
     assert first["history"] == second["history"]
-    assert first["verified"] == {"projector": None}
+    assert set(first["verified"].values()) == {None}
     assert "first steps differ" in first["warnings"][0]
 
 
@@ -195,7 +195,7 @@ def test_the_record_comes_back_to_the_parent(strategy, monkeypatch):
     assert "complete_collapse" in monitor.stop_reason
     assert monitor.history["projector"][-1].n_samples == len(X)
     assert trainer.callback_metrics["projector/collapsed"] == 1
-    assert monitor.verified == {"projector": True}
+    assert set(monitor.verified.values()) == {True}
 
 
 def test_sets_and_their_parts_are_those_of_one_process(ranks):
@@ -226,3 +226,12 @@ def test_all_ranks_have_one_diagnosis(ranks, scenario, cause, module):
     assert cause is None or first.causes[0] == cause
     assert module in (None, first.module)
     assert len(set(first.samples)) == 20
+
+
+def test_every_rank_follows_a_head_that_joins_and_a_schedule(ranks):
+    first, second = (each["training changes"] for each in ranks)
+    assert first["history"] == second["history"]
+    assert [report.dim for report in first["history"]["projector"]] == [24, 12, 12, 12]
+    model = trained(first)
+    metrics = first["history"]["projector"][-1].metrics
+    assert_measured(metrics, model, lambda x: model.embed(x) + 0.7)

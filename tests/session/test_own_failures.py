@@ -64,7 +64,7 @@ def test_names_give_the_route_if_the_step_fails_to(target, monkeypatch):
     monitor = UniformityMonitor(held_out=held_out())
     with pytest.warns(RuntimeWarning, match="the first step failed with KeyError"):
         model = fit_as_without(monitor)
-    assert monitor.verified == {"projector": None}
+    assert set(monitor.verified.values()) == {None}
     assert_measured(monitor.history["projector"][-1].metrics, model)
 
 

@@ -68,7 +68,7 @@ def test_the_baseline_is_of_the_first_weights_and_training_is_unchanged(kind):
         trainer_with(*monitors).fit(model, train_loader())
         weights.append(model.state_dict())
     torch.testing.assert_close(*weights, rtol=0, atol=0)
-    assert monitor.verified == {"projector": True}
+    assert set(monitor.verified.values()) == {True}
     assert_measured(monitor.baseline["projector"].metrics, kind())
     assert_measured(monitor.history["projector"][-1].metrics, model)
 
@@ -108,7 +108,7 @@ def test_a_model_can_be_traced_while_the_monitor_waits_for_a_step():
         writer.add_graph(model, X)
         torch.pdist(model(X2)).mean().backward()
         monitor.check(0)
-    assert monitor.verified == {"projector": True}
+    assert set(monitor.verified.values()) == {True}
 
 
 @pytest.mark.filterwarnings("ignore:.*torch.jit")

@@ -98,7 +98,7 @@ def test_rival_projectors_are_in_the_way_only_where_no_step_tells_them_apart():
     with pytest.warns(RuntimeWarning, match=r'text_projector. Choose with layers=.*"projector"'):
         trainer_with(monitor).validate(model, loader_of(X))
     trainer_with(monitor).fit(model, train_loader(), loader_of(X))
-    assert monitor.verified == {"projector": True}
+    assert set(monitor.verified.values()) == {True}
 
 
 def test_a_fit_without_a_check_says_so(capsys):

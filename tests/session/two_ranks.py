@@ -252,7 +252,21 @@ def similarity_runs_out_on_rank_one(rank):
         return str(error)
 
 
+class Changing(Model):
+    """Its projector joins after an epoch, with an offset that follows a schedule."""
+
+    def training_step(self, batch, batch_idx):
+        step, features = self.global_step, self.backbone(batch[0][self.global_rank :])
+        return torch.pdist(features if step < 2 else self.projector(features) + step / 10).mean()
+
+
 SCENARIOS = {
+    "training changes": lambda rank: fit(
+        strict(held_out=held_out()),
+        model=Changing(),
+        strategy=DDPStrategy(timeout=TIMEOUT, find_unused_parameters=True),
+        max_epochs=4,
+    ),
     "held out": lambda rank: fit(strict(held_out=held_out())),
     "no monitor": lambda rank: fit(strict(held_out=held_out(), every_n_epochs=99)),
     "one batch": lambda rank: fit(strict(held_out=held_out(batch_size=90))),

@@ -1,5 +1,6 @@
 """Revise a Plan from a later training step, since training may change as it goes."""
 
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
 
 from uniformity_monitor._core.console import Console
@@ -35,38 +36,40 @@ class Revision:
 
 def revise_plan(plan: Plan, runner: Runner, sets: Sets, console: Console, trace: Trace) -> Revision:
     """Return the plan that follows the traced step. Call on every rank."""
-    runner, old = replace(runner, autocast=plan.autocast), plan.traced
+    runner, peers, old = replace(runner, autocast=plan.autocast), runner.peers, plan.traced
     batches = batches_for(trace, sets[FIRST], runner)
     new = analyse_step(trace, batches, runner, plan.settings.layers, old.first_source)
     requested = [name for name in plan.settings.layers if name in old.located]
-    if not new.located.keys() >= set(requested):
-        return Revision(plan)
     kept = [name for name, each in new.located.items() if _is_same(old.located.get(name), each)]
     lost = [n for n in requested if n in kept and _is_lost(old.located[n], new.located[n])]
-    is_lost = runner.peers.any_of(bool(lost))
-    if is_lost and not plan.settings.forward:
-        # The step may be another task's, so the route that has been proven stays.
+
+    # In these two cases the step may be another task's, so the proven routes stay.
+    is_lost = peers.any_of(bool(lost) and not plan.settings.forward)
+    if is_lost:
         return _announced(plan, _doubted(plan, lost, _RUN_ANOTHER_WAY), runner)
-    new, changes = _with_sizes(old, new, kept)
-    revised = _routed(replace(plan, traced=new), plan, runner, sets, console)
+    has_other_inputs = new.layout != old.layout and kept == list(old.located) == list(new.located)
+    is_unusable = peers.any_of(has_other_inputs or not new.located.keys() >= set(requested))
+    if is_unusable:
+        return Revision(plan)
+
+    changes = _route_changes(old, new, kept)
+    revised = _routed(
+        replace(plan, traced=_continued(old, new, changes)), plan, runner, sets, console
+    )
     if revised is plan:
         return Revision(plan)
     differing = differing_layers(revised, runner, sample_embeddings(plan, runner))
     moved = [name for name in kept if name in differing]
     corrected = [name for name in moved if name in changes and changes[name].reads_new_sizes]
     unclear = [name for name in moved if name in changes and changes[name].may_follow_the_batch]
-    located = {
-        name: _with_history(old.located[name], each, name in moved, name in corrected)
-        if name in kept
-        else each
-        for name, each in new.located.items()
-    }
-    revised = replace(revised, traced=replace(new, located=located))
-    revised = _doubted(revised, [n for n in unclear if n not in corrected], _FOLLOWS_THE_BATCH)
-    is_alike = all(_differs_only_in_sizes(change) for change in changes.values())
-    is_alike &= not differing and _verdicts(revised) == _verdicts(plan) and new.layout == old.layout
+    revised = _with_verdicts(revised, old, set(kept) - differing, corrected)
+    revised = _doubted(revised, set(unclear) - set(corrected), _FOLLOWS_THE_BATCH)
+
     # The first step's batch is seldom a short one, so its route is the safer of two equal ones.
-    is_unchanged = runner.peers.all_of(is_alike and bool(changes))
+    is_alike = bool(changes) and all(map(_differs_only_in_sizes, changes.values()))
+    is_unchanged = peers.all_of(
+        is_alike and not differing and _verdicts(revised) == _verdicts(plan)
+    )
     return Revision(plan) if is_unchanged else _announced(plan, revised, runner, moved, corrected)
 
 
@@ -88,31 +91,40 @@ def _verdicts(plan: Plan) -> dict[str, tuple[str, bool | None]]:
     return {name: (each.source, each.verified) for name, each in plan.traced.located.items()}
 
 
-def _with_sizes(
-    old: TracedStep, new: TracedStep, names: list[str]
-) -> tuple[TracedStep, dict[str, RouteChange]]:
-    """Return the step with routes that read the batch's sizes, and how each layer's has changed."""
+def _route_changes(old: TracedStep, new: TracedStep, names: list[str]) -> dict[str, RouteChange]:
+    """Return how each layer's route has changed. Layers that share a route share the result."""
     by_route, changes = {}, {}
     for name in names:
         if (earlier := old.located[name].route) and (later := new.located[name].route):
             if later not in by_route:
                 by_route[later] = compare_routes(earlier, later)
             changes[name] = by_route[later]
-    located = {
-        name: replace(each, route=by_route[each.route].route) if each.route in by_route else each
-        for name, each in new.located.items()
-    }
-    return replace(new, located=located), changes
+    return changes
 
 
-def _with_history(
-    old: TracedLayer, new: TracedLayer, has_moved: bool, is_corrected: bool
-) -> TracedLayer:
-    """Carry over what the earlier steps have shown of the same tensor."""
-    if new.awaits_varied_rows and not has_moved:
-        new = replace(new, verified=old.verified, doubt=old.doubt)
-        new = replace(new, awaits_varied_rows=old.awaits_varied_rows)
-    return replace(new, was_corrected=old.was_corrected or is_corrected)
+def _continued(old: TracedStep, new: TracedStep, changes: Mapping[str, RouteChange]) -> TracedStep:
+    """Return the new step with what the old one has shown of the same routes."""
+    routes = {new.located[name].route: change.route for name, change in changes.items()}
+    located = {n: replace(e, route=routes.get(e.route, e.route)) for n, e in new.located.items()}
+    for name in changes:
+        # One later batch, which may be short, says less of training's inputs than the first did.
+        expected = old.located[name].expected or located[name].expected
+        was_corrected = old.located[name].was_corrected
+        located[name] = replace(located[name], expected=expected, was_corrected=was_corrected)
+    return replace(new, located=located)
+
+
+def _with_verdicts(plan: Plan, old: TracedStep, unmoved: set[str], corrected: list[str]) -> Plan:
+    located = dict(plan.traced.located)
+    for name in corrected:
+        located[name] = replace(located[name], was_corrected=True)
+    for name in unmoved:
+        # A collapse does not undo a proof that was made before it.
+        if located[name].awaits_varied_rows and old.located[name].verified:
+            located[name] = replace(
+                located[name], verified=True, doubt="", awaits_varied_rows=False
+            )
+    return replace(plan, traced=replace(plan.traced, located=located))
 
 
 def _routed(candidate: Plan, plan: Plan, runner: Runner, sets: Sets, console: Console) -> Plan:
@@ -130,7 +142,7 @@ def _routed(candidate: Plan, plan: Plan, runner: Runner, sets: Sets, console: Co
     return revised
 
 
-def _doubted(plan: Plan, names: list[str], doubt: str) -> Plan:
+def _doubted(plan: Plan, names: Collection[str], doubt: str) -> Plan:
     located = {
         name: replace(each, verified=None, doubt=doubt) if name in names and each.verified else each
         for name, each in plan.traced.located.items()
@@ -142,8 +154,8 @@ def _announced(
     before: Plan,
     plan: Plan,
     runner: Runner,
-    moved: list[str] | None = None,
-    corrected: list[str] | None = None,
+    moved: Collection[str] = (),
+    corrected: Collection[str] = (),
 ) -> Revision:
     """Return the plan with a message about the layers that have changed, if any have."""
     old, new = _verdicts(before), _verdicts(plan)
@@ -151,7 +163,7 @@ def _announced(
     replaced = [name for name in plan.routed if name in new and new[name][0] != sources.get(name)]
     gone = [name for name in before.routed if name not in plan.routed]
     judged_anew = [name for name in plan.routed if new.get(name) != old.get(name)]
-    names = list(dict.fromkeys([*replaced, *(moved or ()), *judged_anew]))
+    names = list(dict.fromkeys([*replaced, *moved, *judged_anew]))
     if not (names or gone):
         return Revision(plan)
     parts = [describe_layer(plan, plan.layers[name], runner.users_route) for name in names]
@@ -159,7 +171,7 @@ def _announced(
     lead = "Training has changed" if replaced or gone or moved else "A later step was compared"
     if corrected:
         lead = "A step of another shape has shown that training computes with a size of its batch"
-    afresh = [name for name in [*replaced, *(corrected or ())] if name in before.routed]
+    afresh = [name for name in [*replaced, *corrected] if name in before.routed]
     topic = repr((lead, [(name, new[name]) for name in names if name in new], gone))
     message = f"{lead}: {'; '.join(parts)}."
     if afresh:

@@ -33,17 +33,19 @@ class RouteChange:
     """The later route, which reads the sizes that the two steps have shown."""
     reads_new_sizes: bool = False
     has_other_steps: bool = False
-    has_other_integers: bool = False
     has_other_values: bool = False
     """Whether a float, a flag, a text or a constant tensor differs, or may differ."""
+    has_other_shapes: bool = False
     has_other_lengths: bool = False
     """Whether the steps' inputs differ in more than their number of samples."""
 
     @property
     def may_follow_the_batch(self) -> bool:
         """Whether the batches' shapes could explain a difference in what the routes give."""
-        is_scheduled = self.has_other_values and not self.has_other_steps
-        return self.has_other_lengths and not is_scheduled
+        if self.has_other_steps:
+            # A Python loop over a sequence is traced as one step for each position.
+            return self.has_other_lengths
+        return self.has_other_shapes and not self.has_other_values
 
 
 def compare_routes(earlier: TracedRoute, later: TracedRoute) -> RouteChange:
@@ -52,7 +54,11 @@ def compare_routes(earlier: TracedRoute, later: TracedRoute) -> RouteChange:
         n: old_inputs[entry.key] for n, entry in later.inputs.items() if entry.key in old_inputs
     }
     known = _shapes(slots, earlier, later)
-    change = RouteChange(later, has_other_lengths=any(a[1:] != b[1:] for _, a, b in known))
+    change = RouteChange(
+        later,
+        has_other_shapes=any(old != new for _, old, new in known),
+        has_other_lengths=any(old[1:] != new[1:] for _, old, new in known),
+    )
     if list(map(_form, earlier.steps)) != list(map(_form, later.steps)):
         return replace(change, has_other_steps=True)
     steps, unexplained, reads_new_sizes = [], [], False
@@ -70,7 +76,6 @@ def compare_routes(earlier: TracedRoute, later: TracedRoute) -> RouteChange:
         change,
         route=replace(later, steps=tuple(steps)),
         reads_new_sizes=reads_new_sizes,
-        has_other_integers=any(type(each) is int for each in unexplained),
         has_other_values=bool(later.constants) or any(type(e) is not int for e in unexplained),
     )
 

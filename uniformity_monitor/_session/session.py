@@ -76,7 +76,6 @@ from uniformity_monitor.rules._verdict import has_a_fit
 
 _MOST_BATCHES_WITHOUT_A_BACKWARD_PASS = 8
 _CHECKING = "A check"
-_RETRACING = "Comparing a later training step with the first"
 
 
 class Phase(Enum):
@@ -136,7 +135,7 @@ class Session:
         self._logger = RunLogger(sinks, record, self._runner, console, siblings)
         self._stopper = Stopper(self._runner, self._diagnoser, console, store.resume_command)
         self._tracer: Tracer | None = None
-        self._retracer = Retracer(self._runner)
+        self._retracer = Retracer(self._runner, console)
         self._position = Position(0, 0)
         self._next_check: NextCheck | None = None
         self._untraced_batches = 0
@@ -429,8 +428,7 @@ class Session:
         # While a step is awaited, only a lack of memory is worth another try.
         if self.phase is Phase.WATCHING or not self.plan.fatal_error:
             self._planner.retry()
-        with self.console.contained(_RETRACING):
-            self._retracer.compare(self._planner)
+        self._retracer.compare(self._planner)
 
     def _settle(self, traced: TraceResult | None, *, has_first_weights: bool = True) -> None:
         self.phase, runner = Phase.WATCHING, self._runner
@@ -457,9 +455,8 @@ class Session:
             self._record = replace(
                 self._record, baseline=described(self._record.baseline, self.plan)
             )
-        with self.console.contained(_RETRACING):
-            if trace:
-                self._retracer.on_first_trace(trace, self.plan)
+        if trace:
+            self._retracer.on_first_trace(trace, self.plan)
         for topic, caution in cautions(self.plan).items() if self._peers.rank == 0 else ():
             self.console.warn(topic, caution)
         # If the user's loop supplies the embeddings, the first check shows whether they agree.

@@ -90,7 +90,7 @@ def test_groups_and_sets_in_a_plain_trainer(is_tokenised):
     assert [(group.name, group.n_samples) for group in domain.groups] == [("en", 40), ("sw", 40)]
     assert (general.n_samples, general.groups) == (40, ())
     assert "knn_accuracy" in domain.metrics
-    assert monitor.verified == {"projector": True}
+    assert set(monitor.verified.values()) == {True}
 
 
 def test_an_evaluation_of_sets_of_which_one_has_no_groups():

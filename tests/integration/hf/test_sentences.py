@@ -71,7 +71,7 @@ def test_the_real_minilm():
     monitor = TransformersMonitor(stop_on_collapse=True, strict=True)
     data = pairs(first, second)
     trainer_of(monitor, model, train=data, test=data, learning_rate=2e-5).train()
-    assert monitor.verified == {"projector": True}
+    assert set(monitor.verified.values()) == {True}
     assert not monitor.alerts
     assert_encodes(monitor.history["projector"][-1], model, first, second)
     untrained = SentenceTransformer(name, device="cpu")
@@ -99,7 +99,7 @@ def test_losses_are_measured_and_left_alone(loss):
     trainer.train()
     assert all(map(torch.equal, alone.model.parameters(), trainer.model.parameters()))
     assert [report.step for report in monitor.history["projector"]] == [1, 2, 3, 4]
-    assert monitor.verified == {"projector": True}
+    assert set(monitor.verified.values()) == {True}
     assert_encodes(monitor.history["projector"][-1], trainer.model)
     replaced = {name for name in vars(trainer) if callable(getattr(type(trainer), name, None))}
     assert replaced == {"train"}

@@ -31,7 +31,7 @@ def results_of(folder, kind):
 def test_training_is_unchanged_and_the_route_is_verified(folder, kind):
     alone, watched = (torch.load(folder / f"{kind}-{run}.pt") for run in ("alone", "watched"))
     torch.testing.assert_close(watched, alone, rtol=0, atol=0)
-    assert results_of(folder, kind)["verified"] == {"projector": True}
+    assert set(results_of(folder, kind)["verified"].values()) == {True}
 
 
 def assert_measured(folder, kind, model, embed):

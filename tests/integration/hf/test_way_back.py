@@ -258,4 +258,4 @@ def test_a_plain_loop_takes_texts_for_a_sentence_model(form):
     MultipleNegativesRankingLoss(model)(features, None).backward()
     a, b = (model.encode(list(PAIRS[c]), convert_to_tensor=True) for c in PAIRS.column_names)
     assert_matches(monitor.check()["projector"].metrics, a, (a, b), tolerance=1e-4, relative=1e-4)
-    assert monitor.verified == {"projector": True}
+    assert set(monitor.verified.values()) == {True}
