@@ -93,7 +93,7 @@ EXCHANGE_PLACES = {
     "making a plan": "_locate.planning _locate.trials _session.planner",
     "revising a plan": "_locate.revision _session.retracer",
     "a pass": "_embed.passes _embed.runner",
-    "a check": "_session.session _session.measuring _session.stopper",
+    "a check": "_session.session _session.baseline _session.measuring _session.stopper",
     "a diagnosis": "_diagnose.diagnoser _diagnose.probe",
     "a checkpoint": "_session.checkpointer _adapters.plain _adapters.lightning.store "
     "_adapters.transformers.store",

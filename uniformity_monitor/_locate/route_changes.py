@@ -15,13 +15,13 @@ from uniformity_monitor._embed.route_steps import ModuleCall, SizeSlot, Slot, St
 from uniformity_monitor._embed.traced_route import TracedRoute
 from uniformity_monitor._torch.containers import map_parts, named_parts
 
-_INTEGER_FORMS = [
+_INTEGER_FORMS: list[dict[str, Any]] = [
     *({"plus": offset} for offset in (0, -1, 1, -2, 2)),
     *({"times": factor} for whole in (2, 3, 4) for factor in (whole, 1 / whole)),
     {"times": -1},
     {"power": 0.5},
 ]
-_FLOAT_FORMS = [{"power": power} for power in (1, -1, 0.5, -0.5)]
+_FLOAT_FORMS: list[dict[str, Any]] = [{"power": power} for power in (1, -1, 0.5, -0.5)]
 
 _Shapes = list[tuple[int, tuple[int, ...], tuple[int, ...]]]
 """Slots of the later route, each with its shape in the earlier step and in the later one."""

@@ -5,10 +5,10 @@ from dataclasses import replace
 
 from uniformity_monitor._core.console import Console
 from uniformity_monitor._core.position import Position
-from uniformity_monitor._embed.plan import FIRST, TRAINING_SUFFIX, Plan
+from uniformity_monitor._embed.plan import Plan
 from uniformity_monitor._locate.description import why_unverified
 from uniformity_monitor._record.record import Record
-from uniformity_monitor.report import Alert, Report
+from uniformity_monitor.report import Alert
 from uniformity_monitor.rules import Rule
 from uniformity_monitor.rules._episodes import open_alerts, restate, review
 from uniformity_monitor.rules._intact import is_intact
@@ -99,12 +99,3 @@ def is_healthy(record: Record, plan: Plan) -> bool:
     alerts = record.open_alerts(plan.settings.rules)
     is_quiet = all(status_of(a) == "cannot_judge" or a.rule == _LASTING_RULE for a in alerts)
     return is_quiet and all(is_intact(record.history_of(key)) for key in keys)
-
-
-def comparable_baseline(baseline: dict[str, Report], plan: Plan) -> dict[str, Report]:
-    """Drop the baseline of each layer whose checks do not match the monitor's own route."""
-    foreign = [name for name, agrees in plan.agreement.items() if not agrees]
-    if plan.sets[FIRST].key_suffix == TRAINING_SUFFIX:
-        foreign += plan.unverified
-    left_out = {key for name in foreign for key in plan.keys.of_layer(name)}
-    return {key: report for key, report in baseline.items() if key not in left_out}

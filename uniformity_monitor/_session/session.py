@@ -19,7 +19,7 @@ An adapter sends these events on every rank, each inside `guard()`:
 An evaluation that ends in a check lies between `on_evaluation_start` and `on_evaluation_end`.
 """
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from enum import Enum, auto
@@ -41,12 +41,18 @@ from uniformity_monitor._isolation.isolated import has_lazy_tensors
 from uniformity_monitor._isolation.randomness import preserved_rng
 from uniformity_monitor._locate.description import cautions
 from uniformity_monitor._locate.layer_targets import is_conclusive
-from uniformity_monitor._locate.planning import differing_layers, sample_embeddings
+from uniformity_monitor._locate.planning import sample_embeddings
 from uniformity_monitor._locate.trace import Trace
 from uniformity_monitor._locate.tracer import Tracer, TraceResult
 from uniformity_monitor._record.record import Record
 from uniformity_monitor._record.training import with_optimiser_settings
 from uniformity_monitor._session import judging, messages
+from uniformity_monitor._session.baseline import (
+    comparable_baseline,
+    is_a_usable_start,
+    stale_layers,
+    without_layers,
+)
 from uniformity_monitor._session.checkpointer import SAVING, Checkpointer, CheckpointStore
 from uniformity_monitor._session.learning_rates import LearningRates
 from uniformity_monitor._session.lr_limit import LearningRateLimit, limit_learning_rate
@@ -71,7 +77,6 @@ from uniformity_monitor._sinks.base import scalars_of
 from uniformity_monitor._sinks.registry import Sinks
 from uniformity_monitor._torch._compat import missing_names
 from uniformity_monitor._torch.runtime import Runtime
-from uniformity_monitor.rules._intact import is_usable
 from uniformity_monitor.rules._verdict import has_a_fit
 
 _MOST_BATCHES_WITHOUT_A_BACKWARD_PASS = 8
@@ -443,18 +448,14 @@ class Session:
             guessed = sample_embeddings(self.plan, runner) if was_guessed else {}
             before, has_a_plan = self.plan, self._planner.settle(trace)
             if has_a_plan and was_guessed:
-                stale = differing_layers(self.plan, runner, guessed)
-                has_other_views = before.sets[FIRST].contents != self.plan.sets[FIRST].contents
-                is_retaken = (
-                    self._peers.any_of(bool(stale) or has_other_views) and has_first_weights
+                stale = stale_layers(
+                    before, self.plan, runner, guessed, can_retake=has_first_weights
                 )
-                self._drop_baseline(before, before.routed if is_retaken else stale)
+                kept = without_layers(self._record.baseline, before, stale)
+                self._record = replace(self._record, baseline=described(kept, self.plan))
+                self._baseline = _Baseline.TAKEN if kept else _Baseline.WANTED
             if has_a_plan and has_first_weights:
                 self._take_baseline(trace)
-        if self._baseline is _Baseline.TAKEN:
-            self._record = replace(
-                self._record, baseline=described(self._record.baseline, self.plan)
-            )
         if trace:
             self._retracer.on_first_trace(trace, self.plan)
         for topic, caution in cautions(self.plan).items() if self._peers.rank == 0 else ():
@@ -464,14 +465,6 @@ class Session:
             self._note_verified(self._position)
             self._publish_baseline()
         self._keep_for_the_check(traced.batch if traced else None)
-
-    def _drop_baseline(self, plan: Plan, names: Iterable[str]) -> None:
-        """Drop these layers' reports. If nothing is left, the baseline may be taken again."""
-        stale = set(names)
-        baseline = self._record.baseline.items()
-        kept = {key: each for key, each in baseline if stale.isdisjoint(plan.keys.origin(key)[0])}
-        self._record = replace(self._record, baseline=kept)
-        self._baseline = self._baseline if kept else _Baseline.WANTED
 
     def _take_baseline(self, trace: Trace | None) -> None:
         plan, runner, sets = self.plan, self._runner, self._planner.sets
@@ -485,20 +478,13 @@ class Session:
             self._baseline = _Baseline.TAKEN if baseline else _Baseline.WANTED
         saved = self._record.saved
         # The first weights are saved before they can be measured, and may turn out to be bad.
-        if (
-            saved
-            and saved.step == 0
-            and not all(
-                is_usable(self._record.baseline[key])
-                for key in plan.keys.required(self._record.baseline)
-            )
-        ):
+        if saved and saved.step == 0 and not is_a_usable_start(self._record.baseline, plan):
             self._record = replace(self._record, saved=None, healthy_checkpoint=None)
             self._checkpointer.discard(saved)
 
     def _publish_baseline(self) -> None:
         if self._baseline in (_Baseline.TAKEN, _Baseline.LOADED):
-            baseline = judging.comparable_baseline(self._record.baseline, self.plan)
+            baseline = comparable_baseline(self._record.baseline, self.plan)
             self._record = replace(self._record, baseline=baseline)
             self._logger.write_baseline(self.record)
 
