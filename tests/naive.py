@@ -27,6 +27,7 @@ def naive_metrics(z, pair=None):
         "rankme": np.exp(entropy(raw)),
         "spread": sigma.sum(),
         "isoscore": (sigma.sum() ** 2 / (sigma**2).sum() - 1) / (d - 1),
+        "active_dims": (np.sqrt(sigma) >= 0.01 * np.sqrt(sigma.mean())).sum(),
         "dims_95": np.searchsorted(sigma.cumsum(), 0.95 * sigma.sum()) + 1,
     }
     if pair is not None:

@@ -16,6 +16,7 @@ FUNCTIONS = {
     "spread": F.spread,
     "isoscore": F.isoscore,
     "dims_95": F.dims_95,
+    "active_dims": F.active_dims,
 }
 
 

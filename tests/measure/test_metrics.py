@@ -211,7 +211,7 @@ def test_two_opposite_points():
 
 @pytest.mark.parametrize("z", [rows(1).repeat(777, 1), rows(1).repeat(3, 1), torch.zeros(9, 16)])
 def test_equal_or_zero_rows_are_a_single_point(z):
-    expected = SINGLE_POINT | {"rankme": 1, "isoscore": 0, "dims_95": 0}
+    expected = SINGLE_POINT | {"rankme": 1, "isoscore": 0, "dims_95": 0, "active_dims": 0}
     assert by_function(z) == pytest.approx(expected, abs=1e-6)
     metrics = analyze(z).metrics
     assert {name: metrics[name] for name in expected} == pytest.approx(expected, abs=1e-6)

@@ -55,6 +55,7 @@ METRICS = {
     "spread": MetricInfo("spread", "higher", headline=6, reading="0 is one point"),
     "isoscore": MetricInfo("IsoScore", "higher"),
     "dims_95": MetricInfo("dimensions for 95% of the variance", "higher"),
+    "active_dims": MetricInfo("active dimensions", "higher"),
     "dead_dims": MetricInfo("dead dimensions", "lower"),
     "zero_rows": MetricInfo("zero rows", "lower"),
     "non_finite_rows": MetricInfo("non-finite rows", "lower"),
@@ -110,7 +111,7 @@ WARNS_ONLY = "warns_only"
 ALLOWED_DIMS = "allowed_dims"
 """In `reference`: the most directions that the architecture allows, if the task needs them all."""
 LAYER_ID = "layer_id"
-"""In `reference`: a hash of which tensor was found. Reports with different hashes do not compare."""
+"""In `reference`: a hash of which tensor was found. Only reports with equal hashes compare."""
 BACKBONE = "backbone"
 """The name of the layer that feeds the projector."""
 ON_REQUEST = tuple(name for name, info in METRICS.items() if info.on_request)
@@ -125,3 +126,25 @@ CHARTED = {name: info for name, info in HEADLINES.items() if info.reading}
 def is_joint(report: Measurement) -> bool:
     """Return whether the report is of a pair of towers, and so has no spectrum and few metrics."""
     return "modality_gap" in report.metrics
+
+
+def different_samples(report: Measurement) -> int:
+    """Return how many different samples a report rests on. Repeats add no direction."""
+    # Equal embeddings of different inputs are the model's doing, so known inputs come first.
+    different = report.reference.get(DIFFERENT_INPUTS, report.n_samples)
+    return int(min(different, report.n_samples))
+
+
+def directions_used(report: Measurement) -> str:
+    """Return "uses 405 of 512 directions", or "" if the report has no such count."""
+    if "active_dims" not in report.metrics or not report.n_samples:
+        return ""
+    used, samples = int(report.metrics["active_dims"]), different_samples(report)
+    # A monitor's dropout or augmentation can make the rows of equal inputs differ.
+    samples = samples if used < samples else report.n_samples
+    if samples > report.dim:
+        return f"uses {used:,} of {report.dim:,} direction{'s' * (report.dim != 1)}"
+    return (
+        f"uses {used:,} of the {samples - 1:,} direction{'s' * (samples != 2)} that {samples:,} "
+        f"sample{'s' * (samples != 1)} can show (the width is {report.dim:,})"
+    )

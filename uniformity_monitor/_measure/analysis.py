@@ -111,7 +111,9 @@ def _summarise(statistics: Statistics, dim: int, similarity: Similarity) -> Repo
         metrics["uniformity_stderr"] = _standard_error(by_row, by_pair, sampled, count)
     if "alignment" in host and host["alignment"][1]:
         metrics["alignment"] = float(host["alignment"][0] / host["alignment"][1])
-    metrics |= _spectra.spectral_metrics(spectrum, centred, singular_values, mean_square, dim)
+    metrics |= _spectra.spectral_metrics(
+        spectrum, centred, singular_values, mean_square, dim, statistics.rows.dtype
+    )
     metrics["dead_dims"] = float(host["dead"])
     metrics["zero_rows"] = statistics.seen - count - non_finite
     metrics["non_finite_rows"] = non_finite

@@ -127,6 +127,12 @@ class RowStore:
             self.add(batch, capacity)
         return self
 
+    @property
+    def dtype(self) -> torch.dtype:
+        """The least precise dtype of the rows that are held."""
+        held = [*self.waiting, *([self.folded.sample] if self.folded else [])]
+        return max({batch.rows.dtype for batch in held}, key=lambda dtype: torch.finfo(dtype).eps)
+
     def contents(self, capacity: int) -> Stack | Summary:
         if self.folded is None:
             return Stack.of(*(batch.rows for batch in self.waiting))

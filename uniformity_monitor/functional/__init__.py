@@ -5,6 +5,7 @@ On the sphere, zero rows are left out. A non-finite input gives NaN, in value an
 """
 
 from uniformity_monitor.functional._core import (
+    active_dims,
     alignment,
     dims_95,
     effective_rank,
@@ -28,6 +29,7 @@ from uniformity_monitor.functional._quality import (
 from uniformity_monitor.functional._ranks import alpha_req, lidar, stable_rank
 
 __all__ = [
+    "active_dims",
     "alignment",
     "alpha_req",
     "bhattacharyya",

@@ -9,6 +9,7 @@ from uniformity_monitor.functional import _pairs, _spectra
 from uniformity_monitor.functional._rows import (
     Rows,
     as_result,
+    measured_dtype,
     prepare,
     require_matrix,
     require_views,
@@ -100,6 +101,23 @@ def dims_95(z: Tensor, *, normalize: bool = True) -> Tensor:
     """How many eigenvalues of Σ make up 95% of its trace. A count, so its gradient is zero."""
     rows = prepare(require_matrix(z), normalize=normalize)
     return as_result(_spectra.dims_95(mean_and_covariance_spectrum(rows)[1]), z, rows.finite)
+
+
+def active_dims(z: Tensor, *, normalize: bool = True) -> Tensor:
+    """How many singular values of the centred rows reach 1% of their root mean square.
+
+    Directions that hold only the rounding error of `z`'s dtype do not count. N rows have at most
+    N − 1 directions. A count, so its gradient is zero.
+
+    >>> active_dims(torch.eye(4)).item()
+    3.0
+    """
+    rows = prepare(require_matrix(z), normalize=normalize)
+    mean, spectrum = mean_and_covariance_spectrum(rows)
+    side, dtype = rows.count.clamp_max(z.shape[1]), measured_dtype(z)
+    return as_result(
+        _spectra.active_dims(spectrum, side, mean.square().sum(), dtype), z, rows.finite
+    )
 
 
 def mean_and_covariance_spectrum(rows: Rows) -> tuple[Tensor, Tensor]:

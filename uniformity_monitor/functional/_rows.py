@@ -58,10 +58,14 @@ def require_view_list(views: object, *, min_rows: int = 2) -> list[Tensor]:
     return checked
 
 
+def measured_dtype(z: Tensor) -> torch.dtype:
+    """Return the dtype in which `z` is kept. float8 can be converted, and little else."""
+    return torch.float32 if z.element_size() == 1 else z.dtype
+
+
 def where_float64_works(z: Tensor) -> Tensor:
     """Return `z`, moved to the CPU if it is on MPS, which has no float64 and no eigensolver."""
-    # float8 can be stored and converted, and little else.
-    z = z.float() if z.element_size() == 1 else z
+    z = z if z.dtype == measured_dtype(z) else z.float()
     return z.cpu() if z.device.type == "mps" else z
 
 

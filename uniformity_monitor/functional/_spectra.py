@@ -14,6 +14,8 @@ NOISE = 4 * EPS
 """Eigenvalues below this share of the largest are the solver's rounding error."""
 POINT_VARIANCE = (64 * EPS) ** 2
 """Variance this small, relative to the squared mean, is the rounding error of equal rows."""
+ACTIVE_SHARE = 0.01
+"""A direction is active if its singular value reaches this share of their root mean square."""
 
 _GRAM_BLOCKS = 8
 _LEAST_ON_THE_HOST, _LEAST_ON_A_DEVICE = 128, 512
@@ -127,10 +129,29 @@ def dims_95(covariance_spectrum: Tensor) -> Tensor:
     return ((p.cumsum(0) - p < 0.95 - 1e-12) & (p > 0)).sum()
 
 
+def active_dims(
+    covariance_spectrum: Tensor, side: Tensor | int, mean_square: Tensor, dtype: torch.dtype
+) -> Tensor:
+    """Return how many of the `side` = min(N, d) singular values reach `ACTIVE_SHARE` of their RMS.
+
+    Rounding the rows to `dtype` adds variance in every direction. That must not count, and would
+    if the rows were close to their mean.
+    """
+    variance = covariance_spectrum.sum()
+    rounding = (torch.finfo(dtype).eps / 2) ** 2 * (mean_square + variance)
+    least = torch.maximum(ACTIVE_SHARE**2 * variance, rounding) / side
+    return ((covariance_spectrum >= least) & (variance > rounding)).sum()
+
+
 def spectral_metrics(
-    spectrum: Tensor, centred: Tensor, singular_values: Tensor, mean_square: Tensor, dim: int
+    spectrum: Tensor,
+    centred: Tensor,
+    singular_values: Tensor,
+    mean_square: Tensor,
+    dim: int,
+    dtype: torch.dtype = torch.float64,
 ) -> dict[str, float]:
-    """Return the metrics of a report that follow from eig ρ, eig Σ, σ(Z) and ‖μ‖²."""
+    """Return the metrics that follow from eig ρ, eig Σ, σ(Z) and ‖μ‖² of rows of type `dtype`."""
     vne = entropy(shares(spectrum))
     values = {
         "wasserstein": wasserstein(mean_square, centred, dim),
@@ -141,5 +162,6 @@ def spectral_metrics(
         "spread": centred.sum(),
         "isoscore": isoscore(centred, dim),
         "dims_95": dims_95(centred),
+        "active_dims": active_dims(centred, max(len(spectrum), 1), mean_square, dtype),
     }
     return {name: float(value) for name, value in values.items()}
