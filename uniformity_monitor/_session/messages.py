@@ -6,18 +6,16 @@ from dataclasses import replace
 from itertools import takewhile
 
 from uniformity_monitor._core.alert import without_advice
-from uniformity_monitor._core.metric_table import METRICS
+from uniformity_monitor._core.metric_table import METRICS, directions_used
 from uniformity_monitor._core.parts import FEWEST_IN_A_GROUP
 from uniformity_monitor._core.position import Position, describe_resumes, moment, order
-from uniformity_monitor._embed.plan import Keys
 from uniformity_monitor._record.record import Record
 from uniformity_monitor._settings import Settings
 from uniformity_monitor._sinks.scenes import Scene
 from uniformity_monitor.report import Alert, Report
-from uniformity_monitor.rules._readings import QUALITIES
 from uniformity_monitor.rules._standing import last_healthy, worst_problem
 from uniformity_monitor.rules._status import status_of
-from uniformity_monitor.rules._verdict import Quality, has_a_fit, training_reports
+from uniformity_monitor.rules._verdict import has_a_fit, training_reports
 
 ResumeCommand = Callable[[str | None, float | None], str]
 """A function from the healthy checkpoint's path and a safe learning rate to a line of code."""
@@ -64,6 +62,8 @@ def why_it_stops(
     sentences = [f"Stopped at {moment(history[-1].epoch, history[-1].step)}."]
     sentences += [str(record.diagnosis)] if record.diagnosis else []
     sentences += [f"Critical: {a.layer}, {a.rule}. {without_advice(a)}" for a in causes]
+    if directions := directions_used(history[-1]):
+        sentences.append(f"{layer} {directions}.")
     if last := last_healthy(before, fall):
         sentences.append(f"The last healthy check was at {moment(last.epoch, last.step)}.")
         if fall and fall.metric in last.metrics:
@@ -100,41 +100,10 @@ def what_next(
     ]
 
 
-def _after_a_fit(scene: Scene, judged: Sequence[Sequence[str]]) -> str:
-    """Return the verdict, with the metric that fell or else the quality of a judged layer.
-
-    `judged` holds each layer's keys. All of a layer's sets are shown, since one may improve while
-    another gets worse.
-    """
-    verdict = scene.verdict
-    alert, fall = verdict.alert, verdict.fall
-    alerted = [keys for keys in judged if alert and alert.layer in keys]
-    qualities = [
-        changes
-        for keys in alerted or reversed(judged)
-        if (changes := [each for key in keys if (each := _change_in_quality(scene, key))])
-    ]
-    shown = qualities[0] if qualities else []
-    # The alert may be another monitor's.
-    is_ours = alert and alert.layer in scene.history
-    if alert and is_ours and fall and fall.level is not None and fall.metric not in QUALITIES:
-        now = training_reports(scene.history[alert.layer])[-1].metrics[fall.metric]
-        change = f"{alert.layer}: {METRICS[fall.metric].label} {fall.level:.3g} to {now:.3g}"
-        shown = [*(shown if len(shown) > 1 else []), change]
-    figures = f"{'; '.join(shown)}." * bool(shown)
-    return " ".join(filter(None, [f"Verdict: {verdict}", figures, describe_resumes(scene.resumes)]))
-
-
-def _change_in_quality(scene: Scene, key: str) -> str:
-    reports = scene.history.get(key)
-    quality = Quality.of(reports[-1], scene.baseline.get(key)) if reports else None
-    return f"{key}: {quality.label} {quality.change}" if quality else ""
-
-
-def conclusion(scene: Scene, keys: Keys, last_check: Position) -> str:
+def conclusion(scene: Scene, last_check: Position) -> str:
     """Return the closing line. After a fit, an evaluation has none, since the verdict stands."""
     if not last_check.is_evaluation:
-        return _after_a_fit(scene, keys.judged_by_layer)
+        return f"Verdict: {scene.verdict} {describe_resumes(scene.resumes)}".rstrip()
     return "" if has_a_fit(scene.history) else f"Evaluation: {scene.verdict}"
 
 

@@ -2,21 +2,20 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import TypeVar
 
 from uniformity_monitor._core.alert import Alert, without_advice
 from uniformity_monitor._core.measurement import Measurement
-from uniformity_monitor._core.metric_table import METRICS
+from uniformity_monitor._core.metric_table import METRICS, WARNS_ONLY
 from uniformity_monitor._core.position import is_from_training, moment
 from uniformity_monitor.rules._conditions import Problem
 from uniformity_monitor.rules._episodes import open_alerts
 from uniformity_monitor.rules._history import History
+from uniformity_monitor.rules._outcome import Layer, Outcome, describe, leading_layers, trusted
 from uniformity_monitor.rules._snapshot import snapshot_alerts
 from uniformity_monitor.rules._standing import standing_alerts, worst_problem
-from uniformity_monitor.rules._status import BEST_TO_WORST, Status, status_of
-
-SHOWN_QUALITIES = ("knn_accuracy", "view_retrieval", "pair_retrieval")
-"""The quality metrics that summarise a layer, and that logs of every release hold."""
+from uniformity_monitor.rules._status import BEST_TO_WORST, UNVERIFIED, Status, status_of
 
 _Report = TypeVar("_Report", bound=Measurement)
 
@@ -41,6 +40,7 @@ class RunVerdict:
     """The metric that the alert is about, and the value that it fell from."""
     ran_to_end: bool = False
     """Whether `stop_reason` is that of a fit that reached its own end with non-finite weights."""
+    outcomes: Sequence[Outcome] = field(default=(), compare=False)
 
     @property
     def since(self) -> str:
@@ -61,14 +61,43 @@ class RunVerdict:
     def reason(self) -> str:
         return without_advice(self.alert) if self.alert else self.stop_reason or ""
 
+    @cached_property
+    def leading(self) -> list[Layer]:
+        alerted = self.alert.layer if self.alert and self.status != "cannot_judge" else None
+        return leading_layers(self.outcomes, alerted)
+
+    @property
+    def scored(self) -> Outcome | None:
+        """The outcome whose quality speaks for the run."""
+        return next((each for layer in self.leading for each in layer if each.quality), None)
+
+    @property
+    def summary(self) -> str:
+        """A sentence on the quality of the leading layer, and the directions that it uses."""
+        return describe(self.leading)
+
+    @property
+    def _fallen(self) -> str:
+        fall, layer = self.fall, self.alert and self.alert.layer
+        now = next((each.report.metrics for each in self.outcomes if each.key == layer), {})
+        if fall is None or fall.level is None or fall.metric not in now:
+            return ""
+        level, value = (_number(each) for each in (fall.level, now[fall.metric]))
+        return f" ({METRICS[fall.metric].label} {level} to {value})"
+
     def __str__(self) -> str:
-        stopped = " The run was stopped." if self.stop_reason and not self.ran_to_end else ""
-        return self.headline + (f": {self.cause}." if self.cause else ".") + stopped
+        cause = f": {self.cause}{self._fallen}" if self.cause else ""
+        stopped = "The run was stopped." if self.stop_reason and not self.ran_to_end else ""
+        return " ".join(filter(None, [f"{self.headline}{cause}.", stopped, self.summary]))
+
+
+def _number(value: float) -> str:
+    return f"{value:.0f}" if abs(value) >= 1000 else f"{value:.3g}"
 
 
 @dataclass(frozen=True)
 class VerdictInputs:
-    """The alerts and fallen metrics from which a verdict is made."""
+    """The alerts, fallen metrics and latest reports from which a verdict is made."""
 
     alerts: Sequence[Alert] = ()
     """The fit's alerts or, if there was no fit, those of the latest evaluation."""
@@ -76,18 +105,23 @@ class VerdictInputs:
     """The open alerts, and notes on the layers that cannot be judged."""
     falls: Mapping[tuple[str, str], Problem] = field(default_factory=dict)
     """The metric that is at fault, by layer and rule."""
+    outcomes: Sequence[Outcome] = ()
+    """Where each key stands, unless its values are unverified."""
 
     def __add__(self, other: "VerdictInputs") -> "VerdictInputs":
         return VerdictInputs(
             [*self.alerts, *other.alerts],
             [*self.standing, *other.standing],
             {**self.falls, **other.falls},
+            [*self.outcomes, *other.outcomes],
         )
 
     def verdict(self, stop_reason: str | None = None, *, ran_to_end: bool = False) -> RunVerdict:
-        verdict = run_verdict(self.standing, stop_reason)
+        # Of equal alerts, that of a layer which can stop the run decides.
+        further = {each.key for each in self.outcomes if each.report.reference.get(WARNS_ONLY)}
+        verdict = run_verdict(sorted(self.standing, key=lambda a: a.layer in further), stop_reason)
         fall = self.falls.get((verdict.alert.layer, verdict.alert.rule)) if verdict.alert else None
-        return replace(verdict, fall=fall, ran_to_end=ran_to_end)
+        return replace(verdict, fall=fall, ran_to_end=ran_to_end, outcomes=self.outcomes)
 
     def status_of(self, layer: str) -> Status:
         return run_verdict(alert for alert in self.standing if alert.layer == layer).status
@@ -111,7 +145,10 @@ def verdict_inputs(alerts: Iterable[Alert], histories: Mapping[str, History]) ->
         (a.layer, a.rule): worst_problem(histories.get(a.layer, History()), a.rule)
         for a in standing
     }
-    return VerdictInputs(raised, standing, {key: fall for key, fall in found.items() if fall})
+    falls = {key: fall for key, fall in found.items() if fall}
+    outcomes = [Outcome(key, report, histories[key].baseline) for key, report in latest.items()]
+    unverified = [alert.layer for alert in standing if alert.rule == UNVERIFIED]
+    return VerdictInputs(raised, standing, falls, trusted(outcomes, unverified))
 
 
 def has_a_fit(history: Mapping[str, Sequence[Measurement]]) -> bool:
@@ -140,28 +177,3 @@ def training_reports(reports: Iterable[_Report]) -> list[_Report]:
     """Return a layer's reports from training or, if there are none, all its reports."""
     every = list(reports)
     return list(filter(is_from_training, every)) or every
-
-
-@dataclass(frozen=True)
-class Quality:
-    """A layer's main quality metric, now and before training."""
-
-    metric: str
-    now: float
-    start: float | None
-
-    @staticmethod
-    def of(report: Measurement, baseline: Measurement | None) -> "Quality | None":
-        metric = next((name for name in SHOWN_QUALITIES if name in report.metrics), None)
-        if metric is None:
-            return None
-        start = baseline.metrics.get(metric) if baseline else None
-        return Quality(metric, report.metrics[metric], start)
-
-    @property
-    def label(self) -> str:
-        return METRICS[self.metric].label
-
-    @property
-    def change(self) -> str:
-        return ("" if self.start is None else f"{self.start:.3f} to ") + f"{self.now:.3f}"
