@@ -15,8 +15,8 @@ from examples.demo import train
 from uniformity_monitor import _plots as plots
 from uniformity_monitor._plots.canvas import BLUE, GREY, ORANGE, VERMILION
 from uniformity_monitor.rules import default_rules
+from uniformity_monitor.rules._outcome import Quality
 from uniformity_monitor.rules._thresholds import QUALITY_LOST, WARNING_SHARE
-from uniformity_monitor.rules._verdict import Quality
 
 IMAGES = Path(__file__).parents[1] / "docs" / "images"
 FINE_TUNES = {

@@ -63,7 +63,7 @@ def test_one_alert_gives_the_numbers_and_nothing_is_stopped(capsys):
     assert (monitor.verified, monitor.stop_reason) == ({"projector": False}, None)
     last_line = capsys.readouterr().out.splitlines()[-1]
     assert "Cannot judge" in last_line
-    assert "projector: view retrieval" not in last_line
+    assert re.findall(r"(\w+) (?:scores|has|uses) ", last_line) == ["projector_train"]
     assert trainer.callback_metrics["projector/spread"] < 0.1
     assert trainer.callback_metrics["projector_train/spread"] > 0.5
     replayed = CliRunner().invoke(main, ["replay", "log.jsonl"]).output

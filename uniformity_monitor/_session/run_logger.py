@@ -7,7 +7,6 @@ from typing import Any
 from uniformity_monitor._core.alert import Alert
 from uniformity_monitor._core.console import Console
 from uniformity_monitor._core.position import Position, describe_resumes
-from uniformity_monitor._embed.plan import Keys
 from uniformity_monitor._embed.runner import Runner
 from uniformity_monitor._isolation.randomness import preserved_rng
 from uniformity_monitor._record.record import Record
@@ -104,7 +103,7 @@ class RunLogger:
         self._console.say(str(record.stop_reason))
         self._write(record, self._last or at, stop_reason=record.stop_reason)
 
-    def close(self, record: Record, keys: Keys) -> None:
+    def close(self, record: Record) -> None:
         """Send the last pictures, wait for the sinks, and print the verdict."""
         embeddings, self._embeddings = self._embeddings, {}
         if self._last:
@@ -112,7 +111,7 @@ class RunLogger:
         self._publisher.close()
         with self._console.contained("Publishing"):
             if self._last_check and self._siblings.prints_verdict:
-                self._console.say(messages.conclusion(self._scene(record), keys, self._last_check))
+                self._console.say(messages.conclusion(self._scene(record), self._last_check))
         if self._lost_checks:
             self._console.say(f"{self._lost_checks} of {self._checks} checks were lost to faults.")
         self._last_check, self._checks, self._lost_checks = None, 0, 0
@@ -161,8 +160,9 @@ class RunLogger:
 
     def _update(self, record: Record, step: int, **news: Any) -> Update:
         own, story = record.verdict_inputs(self._settings.rules), describe_resumes(record.resumes)
+        layers, given = record.layers or (), self._settings.logged_names
         return Update(
-            step=step, layers=record.layers or (), verdict_inputs=own, story=story, **news
+            step=step, layers=layers, given_names=given, verdict_inputs=own, story=story, **news
         )
 
     def _send(self, update: Update, scene: Scene) -> None:

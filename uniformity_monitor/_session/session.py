@@ -394,7 +394,7 @@ class Session:
         self.remove_hooks()
         self._diagnoser.forget_steps()
         self._planner.close()
-        self._logger.close(self.record, self.plan.keys)
+        self._logger.close(self.record)
 
     # The plan and the baseline
 

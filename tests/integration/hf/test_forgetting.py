@@ -20,8 +20,8 @@ def test_a_hard_fine_tune_keeps_its_domain_and_loses_the_rest(data, capsys):
     assert {alert.layer for alert in monitor.alerts} == {"projector_general"}
     assert change(monitor, "projector") > 0 > change(monitor, "projector_general") + 0.05
     verdict = capsys.readouterr().out.partition("Verdict: ")[2]
-    assert "projector: view retrieval" in verdict
-    assert "projector_general: view retrieval" in verdict
+    assert "projector scores " in verdict
+    assert "projector_general scores worse than at the start (view retrieval" in verdict
 
 
 def test_a_gentle_one_is_quiet(data):
