@@ -6,6 +6,7 @@ import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from itertools import combinations
 
 import matplotlib
 import matplotlib.style
@@ -18,7 +19,8 @@ from uniformity_monitor import Alert, Report, analyze
 from uniformity_monitor import _plots as plots
 from uniformity_monitor._measure.isotropic import isotropic_spectrum
 from uniformity_monitor._record.record import thinned
-from uniformity_monitor.rules._verdict import run_verdict
+from uniformity_monitor.rules._outcome import Outcome
+from uniformity_monitor.rules._verdict import VerdictInputs, run_verdict
 
 pytestmark = pytest.mark.filterwarnings("error")
 
@@ -227,3 +229,36 @@ def test_close_qualities_fill_their_chart_beside_a_collapsed_run():
     title, figure = next(iter(plots.comparison_charts([*map(run, (0.95, 0.97, 0.1))]).items()))
     assert (title, figure.axes[0].get_ylim()) == ("View retrieval", pytest.approx((0.948, 0.972)))
     assert "near the best" in words(figure)
+
+
+def test_every_spectrum_marks_the_directions_in_use():
+    history = [thinned(power_law(1, 0, active_dims=250)), power_law(2, 1, active_dims=37)]
+    spectrum = plots.spectrum_figure("projector", history)
+    heatmap = plots.heatmap_figure("projector", history, [])
+    assert spectrum.axes[0].collections[-1].get_segments()[0][:, 0].tolist() == [37, 37]
+    (dotted,) = (line for line in heatmap.axes[0].lines if line.get_linestyle() == ":")
+    assert dotted.get_ydata().tolist() == [250, 37]
+    for figure in (spectrum, heatmap, plots.summary_figure("projector", history, [])):
+        assert "uses 37 of 256 directions" in words(figure)
+    runs = plots.comparison_charts([history[:1], HISTORY, history])["Latest spectrum"]
+    assert [mark.get_segments()[0][0, 0] for mark in runs.axes[0].collections] == [250, 37]
+
+
+def test_older_reports_get_no_mark():
+    assert not any("directions" in words(figure) for figure in all_figures("projector", HISTORY))
+
+
+@pytest.mark.parametrize("name", ["backbone", "text_model.encoder.layer.11.output.dense"])
+def test_the_card_scores_the_leading_layer_and_its_lines_stay_apart(name):
+    start, now = (
+        power_law(1, epoch, dim=2048, knn_accuracy=accuracy, active_dims=511)
+        for epoch, accuracy in enumerate((0.5, 0.7))
+    )
+    alerts = [replace(alert("warning", 1), message="It fell by a great deal. " * 20)]
+    inputs = VerdictInputs(alerts, alerts, outcomes=[Outcome(name, now, start)])
+    figure = plots.summary_figure("projector", [now], alerts, inputs.verdict())
+    assert "scores better than at the start\n(kNN accuracy 0.500 to 0.700)" in words(figure)
+    plots.to_array(figure)
+    boxes = [text.get_window_extent() for text in figure.texts if text.get_text()]
+    assert all(box.x1 < figure.bbox.width for box in boxes)
+    assert not any(a.overlaps(b) for a, b in combinations(boxes, 2))

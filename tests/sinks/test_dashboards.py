@@ -26,6 +26,7 @@ from uniformity_monitor._record.log import read_log
 from uniformity_monitor._sinks.base import Projected, Update
 from uniformity_monitor._sinks.mlflow import REPORTS_FOLDER, MLflowSink
 from uniformity_monitor._sinks.tensorboard import TensorBoardSink
+from uniformity_monitor.rules._outcome import Outcome
 from uniformity_monitor.rules._verdict import VerdictInputs
 
 PICTURE = np.arange(6 * 8 * 3, dtype=np.uint8).reshape(6, 8, 3)
@@ -242,6 +243,32 @@ def test_the_latest_summary_has_a_fixed_place(run):
         sink.write(check(step, pictures={"projector/summary": PICTURE + step}))
     latest = Image.open(run.files / "uniformity_monitor/verdict/projector.png")
     np.testing.assert_array_equal(latest, PICTURE + 2)
+
+
+def test_further_layers_do_not_rename_a_monitors_files(run):
+    sink = run.sink()
+    for step, further in enumerate([["backbone"], ["backbone", "head"]]):
+        layers = ["projector", "projector_general", *further]
+        sink.write(replace(check(step), layers=layers, given_names=["projector"]))
+    names = [file.name for file in run.files.glob("uniformity_monitor/alerts/*")]
+    assert names == ["projector-projector_general.txt"]
+
+
+def test_the_quality_tag_goes_with_the_baseline(run):
+    start, now = (replace(REPORT, metrics={"knn_accuracy": value}) for value in (0, 1))
+    sink = run.sink()
+    for step, (baseline, tag) in enumerate([(start, "better"), (None, None)]):
+        verdict = VerdictInputs(outcomes=[Outcome("backbone", now, baseline)]).verdict()
+        sink.write(check(step, run_verdict=verdict))
+        assert run.tag("quality") == tag
+    assert run.tag("summary") == "backbone has kNN accuracy 1.000."
+
+
+def test_a_resumed_monitor_takes_back_its_stop_while_a_layer_is_still_collapsed(run):
+    critical, reason = alert("critical", 3), "Stopped at step 3. Critical: projector, a_rule. Flat."
+    run.sink().write(replace(stop(3, critical), stop_reason=reason))
+    run.sink().write(check(4, critical))
+    assert (run.tag("status"), run.tag("stop_reason")) == ("collapsed", None)
 
 
 def test_too_few_samples_is_not_tagged_as_trouble(run):

@@ -84,6 +84,7 @@ def test_a_stopped_run_in_both_dashboards(store):
         for event in events.Tensors(tag)
     )
     assert b"last healthy check" in text
+    assert "projector uses 0 of 12 directions." in monitor.stop_reason
 
     run = client.get_run(flow.run_id)
     assert run.data.tags["uniformity_monitor.stop_reason"] == monitor.stop_reason
@@ -131,12 +132,41 @@ def test_one_verdict_through_a_stop_a_test_and_a_resume(store, capsys):
     assert tags["mlflow.note.content"].count("**Embeddings") == 1
 
 
+def test_the_console_and_both_dashboards_say_how_the_backbone_has_fared(store, capsys):
+    class Forgetting(Model):
+        def on_train_epoch_end(self):
+            self.backbone[0].weight.data[:, 1:] = 0
+
+    board, flow = TensorBoardLogger("logs"), MLFlowLogger("tests", tracking_uri=store)
+    # The line covers the whole run, although the last monitor prints it.
+    monitors = [UniformityMonitor(name, held_out=held_out()) for name in ("backbone", "projector")]
+    trainer_with(*monitors, logger=[board, flow]).fit(Forgetting(), train_loader())
+    start, now = (
+        monitors[0].baseline["backbone"].metrics,
+        monitors[0].history["backbone"][-1].metrics,
+    )
+    summary = (
+        f"backbone scores worse than at the start (view retrieval {start['view_retrieval']:.3f} "
+        f"to {now['view_retrieval']:.3f}) and uses {now['active_dims']:.0f} of 24 directions."
+    )
+    assert capsys.readouterr().out.endswith(f"{summary}\n")
+    text = events_in(board.log_dir).Tensors("uniformity_monitor/summary/text_summary")[-1]
+    assert summary in text.tensor_proto.string_val[0].decode()
+    tags = MlflowClient(store).get_run(flow.run_id).data.tags
+    assert tags["uniformity_monitor.summary"] == summary
+    assert tags["uniformity_monitor.quality"] == "worse"
+    assert summary in tags["mlflow.note.content"]
+
+
 def test_one_verdict_on_a_run_that_was_only_evaluated(store, capsys):
     model, logger = Collapsing(bad=()), MLFlowLogger("tests", tracking_uri=store)
     model.projector[1].collapsed.fill_(True)
     trainer = trainer_with(UniformityMonitor(held_out=held_out(), strict=True), logger=logger)
     trainer.validate(model, held_out(), verbose=False)
-    verdict = "Collapsed: complete_collapse in projector."
+    verdict = (
+        "Collapsed: complete_collapse in projector. projector has view retrieval "
+        f"{1 / len(X):.3f} and uses 0 of 12 directions."
+    )
     assert f"Evaluation: {verdict}" in capsys.readouterr().out
     for command in ("report", "replay"):
         shown = CliRunner().invoke(main, [command, logger.run_id, "--tracking-uri", store]).stdout

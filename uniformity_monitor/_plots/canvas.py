@@ -24,6 +24,8 @@ from uniformity_monitor.rules._status import Status
 # Okabe and Ito's palette, which stays distinct under colour blindness.
 BLUE, VERMILION, GREEN, ORANGE = "#0072B2", "#D55E00", "#009E73", "#E69F00"
 PALETTE = (BLUE, VERMILION, GREEN, ORANGE, "#CC79A7", "#56B4E9", "#000000")
+PURPLE = "#A0287D"
+"""For the directions in use. It is dark enough for text."""
 INK, GREY, FAINT = "#1A1A1A", "#666666", "#E4E4E4"
 STATUS_COLOURS: Mapping[Status, str] = {
     "healthy": GREEN,

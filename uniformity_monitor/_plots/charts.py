@@ -10,6 +10,7 @@ from uniformity_monitor._plots import panels
 from uniformity_monitor._plots.canvas import (
     GREY,
     INK,
+    PURPLE,
     add_text,
     annotate,
     label_axis,
@@ -20,7 +21,8 @@ from uniformity_monitor._plots.canvas import (
 from uniformity_monitor._plots.series import FLOOR, TimeScale, latest, rank_limit
 from uniformity_monitor.report import Alert, Report
 
-_TOP, _HEIGHT = 56, 190
+_TOP, _HEIGHT = 74, 190
+_BEHIND = {"facecolor": "white", "edgecolor": "none", "alpha": 0.8, "pad": 1}
 
 
 def spectrum_figure(layer: str, reports: Sequence[Report]) -> Figure:
@@ -30,7 +32,8 @@ def spectrum_figure(layer: str, reports: Sequence[Report]) -> Figure:
     panels.spectrum_panel(axes, reports)
     rank = reports[-1].metrics.get("effective_rank")
     if rank is not None and reports[-1].spectrum:
-        annotate(axes, 0.99, 0.9, f"effective rank {rank:.1f}", ha="right", color=INK)
+        annotate(axes, 0.99, 0.9, f"effective rank {rank:.1f}", ha="right", color=INK, bbox=_BEHIND)
+    _directions_key(figure, reports[-1])
     return figure
 
 
@@ -39,6 +42,7 @@ def heatmap_figure(layer: str, reports: Sequence[Report], alerts: Sequence[Alert
     key = "— effective rank  ▼ warning  ✖ critical  ● recovered"
     figure, axes = _chart(layer, reports, key, width=250)
     panels.heat_panel(axes, reports, [alert for alert in alerts if alert.layer == layer])
+    _directions_key(figure, reports[-1])
 
     bar = new_axes(figure, 380, _TOP, 12, _HEIGHT)
     levels = np.linspace(np.log10(FLOOR), 0, 65)
@@ -65,12 +69,18 @@ def path_figure(layer: str, reports: Sequence[Report]) -> Figure:
     return figure
 
 
+def _directions_key(figure: Figure, now: Report) -> None:
+    if used := panels.directions_label(now):
+        text = f"dotted: {used}"
+        add_text(figure, 10, 47, text, size=min(10, 510 / len(text)), color=PURPLE)
+
+
 def _chart(
     layer: str, reports: Sequence[Report], key: str, width: int = 310
 ) -> tuple[Figure, Axes]:
     now, unit = latest(reports), TimeScale.of(reports).unit
     when = "" if unit == "check" else f" at {unit} {getattr(now, unit):,}"
-    figure = new_figure(400, 295, zoom=1.4)
+    figure = new_figure(400, _TOP + _HEIGHT + 49, zoom=1.4)
     add_text(figure, 10, 7, printable(layer, 35 - len(when)) + when, size=12, weight="bold")
     add_text(figure, 10, 29, key, size=10, color=GREY)
     return figure, new_axes(figure, 68, _TOP, width, _HEIGHT)

@@ -23,8 +23,8 @@ from uniformity_monitor._plots.canvas import (
 )
 from uniformity_monitor._plots.series import TimeScale, eigenvalues, latest, rank_limit, values
 from uniformity_monitor.report import Report
+from uniformity_monitor.rules._outcome import SHOWN_QUALITIES
 from uniformity_monitor.rules._readings import QUALITIES
-from uniformity_monitor.rules._verdict import Quality
 
 Histories = Sequence[Sequence[Report]]
 
@@ -81,8 +81,8 @@ def from_the_start(histories: Histories, baselines: Sequence[Report | None]) -> 
 
 
 def _kinds(histories: Histories) -> list[str]:
-    found = [Quality.of(latest(reports), None) for reports in histories]
-    quality = [each.metric for each in found if each][:1]
+    found = [name for name in SHOWN_QUALITIES for each in histories if name in latest(each).metrics]
+    quality = [max(found, key=found.count)] if found else []
     return [*quality, "effective_rank", "uniformity", "spectrum", "path"][:4]
 
 
@@ -102,11 +102,15 @@ def _chart(figure: Figure, left: int, top: int, kind: str, histories: Histories)
         panels.metric_axes(axes, kind, limit)
         panels.padded_time_axis(axes, time_scale, *histories)
     is_cut = kind in QUALITIES and len(histories) > 1 and _zoom_to_best_runs(axes, kind, histories)
-    add_text(figure, left + 66, top + 8, title + ", near the best" * is_cut, weight="bold")
+    is_marked = kind == "spectrum" and any(panels.ACTIVE in each[-1].metrics for each in histories)
+    remark = ", near the best" * is_cut + " (dotted: directions used)" * is_marked
+    add_text(figure, left + 66, top + 8, title + remark, weight="bold")
     for index, reports in enumerate(histories):
         style, now = style_of(index), reports[-1]
         if kind == "spectrum":
             panels.line(axes, now.spectrum_ranks, eigenvalues(now), **style)
+            # Lower for each curve, so that equal counts do not hide one another.
+            panels.mark_active_dims(axes, now, style["color"], 1 - index / len(histories))
         elif kind == "path":
             panels.path(axes, reports, against, **style)
         else:

@@ -9,9 +9,17 @@ from matplotlib.axes import Axes
 from matplotlib.collections import LineCollection
 from matplotlib.ticker import MaxNLocator
 
-from uniformity_monitor._core.metric_table import METRICS
+from uniformity_monitor._core.metric_table import METRICS, directions_used
 from uniformity_monitor._measure.isotropic import isotropic_spectrum
-from uniformity_monitor._plots.canvas import BLUE, GREY, INK, STATUS_COLOURS, annotate, label_axis
+from uniformity_monitor._plots.canvas import (
+    BLUE,
+    GREY,
+    INK,
+    PURPLE,
+    STATUS_COLOURS,
+    annotate,
+    label_axis,
+)
 from uniformity_monitor._plots.series import (
     FLOOR,
     MOST_POINTS,
@@ -25,6 +33,7 @@ from uniformity_monitor.report import Alert, Report
 from uniformity_monitor.rules._readings import QUALITIES, RANK
 from uniformity_monitor.rules._status import Status, status_of
 
+ACTIVE = "active_dims"
 EIGENVALUE_TICKS = {FLOOR: "≤1e-8", 1e-6: "1e-6", 1e-4: "1e-4", 1e-2: "0.01", 1.0: "1"}
 HEAT: dict[str, Any] = {"cmap": "cividis", "vmin": math.log10(FLOOR), "vmax": 0}
 ALERT_MARKERS: dict[Status, str] = {"warning": "v", "collapsed": "X", "healthy": "o"}
@@ -66,6 +75,21 @@ def spectrum_panel(axes: Axes, reports: Sequence[Report]) -> None:
     reference = isotropic_spectrum(now.n_samples, now.dim)
     axes.plot(np.arange(1, len(reference) + 1), np.maximum(reference, FLOOR), **DASHED)
     line(axes, now.spectrum_ranks, eigenvalues(now), linewidth=2.5)
+    mark_active_dims(axes, now, PURPLE)
+
+
+def directions_label(report: Report) -> str:
+    """Return the words for the directions in use, without a remark that no picture has room for."""
+    return directions_used(report).partition(" (")[0]
+
+
+def mark_active_dims(axes: Axes, report: Report, colour: str, height: float = 1) -> None:
+    """Draw a dotted line up from the x-axis at the last direction in use, if that is known."""
+    if report.n_samples and ACTIVE in report.metrics:
+        used = max(report.metrics[ACTIVE], 1)
+        style: Any = {"colors": colour, "linewidths": 2, "transform": axes.get_xaxis_transform()}
+        mark = LineCollection([[(used, 0), (used, height)]], linestyles=":", **style)
+        axes.add_collection(mark, autolim=False)
 
 
 def time_axis(axes: Axes, time_scale: TimeScale, first: float, last: float) -> None:
@@ -87,7 +111,7 @@ def padded_time_axis(axes: Axes, time_scale: TimeScale, *histories: Sequence[Rep
 def metric_axes(axes: Axes, metric: str, limit: int) -> None:
     """Set up the y-axis for a quality, an effective rank, spread, uniformity or alignment."""
     label = METRICS[metric].label
-    if metric in ("effective_rank", RANK):
+    if metric in ("effective_rank", RANK, ACTIVE):
         axes.set_yscale("log")
         label_axis(axes.yaxis, label, _rank_ticks(limit))
         axes.set_ylim(1 / 1.2, limit * 1.2)
@@ -144,6 +168,11 @@ def heat_panel(axes: Axes, reports: Sequence[Report], alerts: Sequence[Alert]) -
     axes.grid(False)
     axes.set_yscale("log")
     axes.pcolormesh(time_edges, rank_edges, np.transpose(columns), shading="flat", **HEAT)
+    if any(ACTIVE in report.metrics for report in reports):
+        # With every direction in use, the curve lies on the upper edge.
+        edge: Any = {"clip_on": False, "zorder": 3, "markersize": 4}
+        curve(axes, time_scale, reports, ACTIVE, color="white", linewidth=3.5, **edge)
+        curve(axes, time_scale, reports, ACTIVE, color=PURPLE, linestyle=":", **edge)
     curve(axes, time_scale, reports, "effective_rank", color="black", linewidth=3.5, markersize=6)
     curve(axes, time_scale, reports, "effective_rank", color="white", linewidth=1.5, markersize=4)
     label_axis(axes.yaxis, "eigenvalue number", _rank_ticks(limit))
@@ -177,7 +206,7 @@ def _log_spectrum_at(ranks: Any, report: Report) -> Any:
 
 
 def _on_axis(reports: Sequence[Report], metric: str) -> Any:
-    lowest = {"uniformity": _UNIFORMITY_LIMITS[0], "effective_rank": 1}.get(metric, 0)
+    lowest = {"uniformity": _UNIFORMITY_LIMITS[0], "effective_rank": 1, ACTIVE: 1}.get(metric, 0)
     return np.maximum(values(reports, metric), lowest)
 
 

@@ -4,6 +4,7 @@ import textwrap
 from collections.abc import Mapping, Sequence
 
 from matplotlib.figure import Figure
+from matplotlib.lines import Line2D
 from matplotlib.patches import Rectangle
 
 from uniformity_monitor._core.alert import without_onset
@@ -11,6 +12,7 @@ from uniformity_monitor._core.metric_table import METRICS
 from uniformity_monitor._core.position import is_from_training, moment
 from uniformity_monitor._plots import panels
 from uniformity_monitor._plots.canvas import (
+    FAINT,
     GREY,
     INK,
     STATUS_COLOURS,
@@ -23,10 +25,16 @@ from uniformity_monitor._plots.canvas import (
 from uniformity_monitor._plots.series import TimeScale, latest, rank_limit
 from uniformity_monitor._text.tables import shown
 from uniformity_monitor.report import Alert, Report
+from uniformity_monitor.rules._outcome import Quality
 from uniformity_monitor.rules._readings import RANK
-from uniformity_monitor.rules._verdict import Quality, RunVerdict, run_verdict
+from uniformity_monitor.rules._verdict import RunVerdict, run_verdict
 
-_WIDTH, _HEIGHT, _BANNER, _MARGIN = 420, 370, 52, 10
+_WIDTH, _HEIGHT, _BANNER, _MARGIN = 420, 437, 52, 10
+_LINE, _LINE_HEIGHT = 52, 17
+"""The characters in a line of text, and its pixels."""
+_BOLD_LINE = 46
+_LAYER_TOP = 172
+"""What lies above is about the run, and what lies below is about the layer."""
 _SHAPE = ("effective_rank", "spread", "uniformity", "modality_gap", "alignment")
 _UNCHARTED = ("mean_norm", "modality_gap")
 """These metrics have no fixed range to draw an axis for."""
@@ -54,8 +62,10 @@ def summary_figure(
     reason = without_onset(verdict.alert) if verdict.alert else verdict.reason
     reason = " ".join(filter(None, [reason or "No alert is open.", story]))
     text = printable(f"{verdict.cause}. {reason}" if elsewhere else reason, 1000)
-    lines = textwrap.wrap(text, 52, max_lines=4, placeholder=" …")
+    lines = textwrap.wrap(text, _LINE, max_lines=4, placeholder=" …")
     add_text(figure, _MARGIN, _BANNER + 7, "\n".join(lines), size=10, linespacing=1.2)
+    _run_quality(figure, verdict, _BANNER + 9 + _LINE_HEIGHT * len(lines))
+    _layer_heading(figure, layer, now)
     quality = Quality.of(now, baseline)
     usual = [quality.metric, *_SHAPE] if quality else list(_SHAPE)
     fall = None if elsewhere else verdict.fall
@@ -69,7 +79,7 @@ def summary_figure(
     _numbers(figure, now, metrics[:3], levels)
 
     metric = next(name for name in metrics if name not in _UNCHARTED)
-    axes, time_scale = new_axes(figure, 66, 205, 340, 118), TimeScale.of(reports)
+    axes, time_scale = new_axes(figure, 66, _LAYER_TOP + 100, 340, 118), TimeScale.of(reports)
     panels.metric_axes(axes, metric, rank_limit(now))
     # The longest label must stay below the numbers.
     axes.yaxis.label.set(size=9.5, y=0.4 if len(METRICS[metric].label) > 16 else 0.5)
@@ -103,6 +113,27 @@ def _banner(figure: Figure, layer: str, now: Report, verdict: RunVerdict, captio
     add_text(figure, _MARGIN, 32, " · ".join(filter(None, facts)), size=10, color=ink)
 
 
+def _run_quality(figure: Figure, verdict: RunVerdict, top: int) -> None:
+    """Say how the run's leading layer has fared, whichever layer the card is of."""
+    if (scored := verdict.scored) is None:
+        return
+    words, bracket, numbers = str(scored.quality).partition(" (")
+    _heading(figure, top, f"{printable(scored.key, 20)} {words}")
+    add_text(figure, _MARGIN, top + _LINE_HEIGHT, (bracket + numbers).strip(), size=10)
+
+
+def _layer_heading(figure: Figure, layer: str, now: Report) -> None:
+    height = 1 - _LAYER_TOP / _HEIGHT
+    figure.add_artist(Line2D([0, 1], [height, height], color=FAINT, linewidth=1, linestyle="-"))
+    _heading(figure, _LAYER_TOP + 8, f"{printable(layer, 20)} {panels.directions_label(now)}")
+
+
+def _heading(figure: Figure, top: int, text: str) -> None:
+    """Write one line. A long one is not bold, which leaves room for larger letters."""
+    weight = "bold" if len(text) <= _BOLD_LINE else "normal"
+    add_text(figure, _MARGIN, top, text, size=min(10, 10 * _LINE / len(text)), weight=weight)
+
+
 def _numbers(
     figure: Figure, now: Report, metrics: Sequence[str], levels: Mapping[str, float]
 ) -> None:
@@ -115,11 +146,10 @@ def _numbers(
         else:
             beside = ""
         value = _number(now.metrics[metric]) if now.n_samples else shown(now, metric)
-        add_text(
-            figure, left, 145, label, size=min(10, 180 / len(label)), color=GREY, va="baseline"
-        )
-        add_text(figure, left, 167, value, size=15, weight="bold", va="baseline")
-        add_text(figure, left, 184, beside, size=10, color=GREY, va="baseline")
+        top, size = _LAYER_TOP + 42, min(10, 180 / len(label))
+        add_text(figure, left, top, label, size=size, color=GREY, va="baseline")
+        add_text(figure, left, top + 22, value, size=15, weight="bold", va="baseline")
+        add_text(figure, left, top + 39, beside, size=10, color=GREY, va="baseline")
 
 
 def _number(value: float) -> str:

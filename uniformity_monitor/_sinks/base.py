@@ -10,7 +10,8 @@ from typing import TYPE_CHECKING, Protocol
 from uniformity_monitor._core.diagnosis import Diagnosis
 from uniformity_monitor._core.position import Resume
 from uniformity_monitor.report import Alert, Report
-from uniformity_monitor.rules._verdict import VerdictInputs
+from uniformity_monitor.rules._outcome import is_key_of
+from uniformity_monitor.rules._verdict import RunVerdict, VerdictInputs
 
 if TYPE_CHECKING:
     import numpy as np
@@ -48,12 +49,16 @@ class Update:
     """The step of the scalars, which pictures and text must share."""
     layers: Sequence[str]
     """Every layer that this monitor logs."""
+    given_names: Sequence[str] = ()
+    """The names in the monitor's settings. It may log further layers, which it finds itself."""
     reports: Mapping[str, Report] = field(default_factory=dict)
     baseline: Mapping[str, Report] = field(default_factory=dict)
     """Set in an update of its own, at step 0."""
     new_alerts: Sequence[Alert] = ()
     verdict_inputs: VerdictInputs = field(default_factory=VerdictInputs)
     """The grounds of the monitor's verdict, including the new alerts."""
+    run_verdict: RunVerdict | None = None
+    """The verdict of all the run's monitors, as the latest summary card gives it."""
     diagnosis: Diagnosis | None = None
     """Set when a new diagnosis has been made."""
     rewind: Rewind | None = None
@@ -77,6 +82,12 @@ class Update:
     """Rows by layer, if the user asked for the embedding projector."""
     settings: Mapping[str, object] | None = None
     """The monitor's settings as JSON types, in its first update."""
+
+    @property
+    def monitor(self) -> str:
+        """The monitor's name in files and keys. Further layers come and go, and are left out."""
+        given = [k for k in self.layers if any(is_key_of(k, name) for name in self.given_names)]
+        return "-".join(given or self.layers)
 
 
 def scalars_of(reports: Mapping[str, Report], collapsed: Container[str] = ()) -> dict[str, float]:

@@ -71,7 +71,7 @@ class MLflowSink:
         self._stop_reason = update.stop_reason or (self._stop_reason if update.stopped else None)
         if update.settings is not None:
             self._settings = update.settings
-        monitor = safe_name(self._prefix + "-".join(update.layers))
+        monitor = safe_name(self._prefix + update.monitor)
         self._unsent_lines += update_lines(update)
         self._rewind = update.rewind or self._rewind
         # The tags come first, since they matter most and the wait at the end of a run is short.

@@ -20,7 +20,7 @@ from uniformity_monitor._sinks.jsonl import JsonlSink
 from uniformity_monitor._sinks.painter import Job, painter_of
 from uniformity_monitor._sinks.registry import Sinks
 from uniformity_monitor._sinks.scenes import Scene, jobs_for
-from uniformity_monitor.rules._verdict import RunVerdict
+from uniformity_monitor.rules._verdict import RunVerdict, has_a_fit
 
 
 class Worker:
@@ -102,6 +102,7 @@ class Publisher:
         self._overview_time: float | None = None
         self._overview_step: int | None = None
         self._drawn_verdict: RunVerdict | None = None
+        self._run_verdict: RunVerdict | None = None
         self._has_begun = self._has_drawn = False
         self._painter, self._session = painter_of(os.getpid()), ExitStack()
 
@@ -126,7 +127,13 @@ class Publisher:
         if update.baseline and not any(map(_opens_at_step_zero, (s for s, _ in self._sinks))):
             jobs = {}
         else:
-            jobs = jobs_for(update, scene, overview=self._is_overview_due(update, scene))
+            overview = self._is_overview_due(update, scene)
+            jobs = jobs_for(update, scene, overview=overview)
+            # Its numbers change at every check, and a new tag costs several requests.
+            if overview or update.is_last:
+                self._run_verdict = scene.verdict
+        if not (update.evaluation and has_a_fit(scene.history)):
+            update = replace(update, run_verdict=self._run_verdict)
         if first:
             self._session.enter_context(self._painter.session())
         if jobs or update.baseline:

@@ -17,6 +17,8 @@ _LAYER_STATUS = "uniformity_monitor.status_of."
 _FIRST_ALERT = "uniformity_monitor.first_alert"
 _STOP_REASON = "uniformity_monitor.stop_reason"
 _STORY = "uniformity_monitor.story"
+_SUMMARY = "uniformity_monitor.summary"
+_QUALITY = "uniformity_monitor.quality"
 _CAUSE = "uniformity_monitor.cause"
 _EVALUATION = "uniformity_monitor.evaluation_of."
 _ONLY_EVALUATED = "uniformity_monitor.only_evaluated"
@@ -43,7 +45,7 @@ def headline(alert: Alert) -> str:
 
 
 def own_tags(update: Update, prefix: str, stop_reason: str | None) -> dict[str, str]:
-    """Return the tags that follow from this monitor alone."""
+    """Return the tags that this monitor can set without reading the stored ones."""
     tags: dict[str, str] = {
         _LAYER_STATUS + safe_name(prefix + layer): update.verdict_inputs.status_of(layer)
         for layer in update.layers
@@ -56,6 +58,10 @@ def own_tags(update: Update, prefix: str, stop_reason: str | None) -> dict[str, 
         tags[_FIRST_ALERT] = headline(first)
     if lead := next((alert.diagnosis for alert in reversed(alerts) if alert.diagnosis), None):
         tags[_CAUSE] = lead
+    if (verdict := update.run_verdict) and verdict.summary:
+        tags[_SUMMARY] = verdict.summary
+        if (quality := verdict.scored and verdict.scored.quality) and quality.trend:
+            tags[_QUALITY] = quality.trend
     if update.story:
         tags[_STORY] = update.story
     if stop_reason:
@@ -79,6 +85,8 @@ def tag_changes(
         return {k: v for k, v in own.items() if k.startswith(_EVALUATION) and v != stored.get(k)}
     wanted: dict[str, str | None] = {**stored, **own}
     wanted[_ONLY_EVALUATED] = "true" if update.evaluation else None
+    if update.run_verdict:
+        wanted[_SUMMARY], wanted[_QUALITY] = own.get(_SUMMARY), own.get(_QUALITY)
     owns_first_alert, owns_stop = _read_ownership(stored, update.layers)
     if update.rewind and owns_first_alert:
         wanted[_FIRST_ALERT], wanted[_CAUSE] = own.get(_FIRST_ALERT), own.get(_CAUSE)
@@ -102,7 +110,7 @@ def _read_ownership(stored: Mapping[str, str], layers: Sequence[str]) -> tuple[b
     first_alert, stop_reason = stored.get(_FIRST_ALERT, ""), stored.get(_STOP_REASON, "")
     return (
         any(f" in {layer} at " in first_alert for layer in layers),
-        any(f". {layer}, " in stop_reason for layer in layers),
+        any(f"{mark} {layer}, " in stop_reason for layer in layers for mark in ".:"),
     )
 
 
@@ -120,7 +128,7 @@ def description_with_verdict(note: str, tags: Mapping[str, str | None], verdict:
         else f"See {', '.join(elsewhere)}."
     )
     reason = tags.get(_STOP_REASON) or ("No alert is open." if status == "healthy" else why)
-    reason = f"{tags.get(_STORY) or ''} {reason}"
+    reason = " ".join(filter(None, [tags.get(_SUMMARY), tags.get(_STORY), reason]))
     plain = re.sub(r"([\\`*_\[\]<>#|~])", r"\\\1", " ".join(reason.split())[:_LONGEST_REASON])
     ours = f"{_PARAGRAPH_START}{status.replace('_', ' ')}.** {plain}"
     theirs = re.sub(rf"(\n\n)?{re.escape(_PARAGRAPH_START)}.*", "", note)

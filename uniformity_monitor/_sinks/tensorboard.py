@@ -23,6 +23,7 @@ _LOG_EIGENVALUE_BINS = np.linspace(-8.125, 0.125, 34)
 _CHARTS = {"Collapsed (0 or 1)": "collapsed"} | {m.chart_title: key for key, m in CHARTED.items()}
 _LAYOUT = {"Embeddings": {title: ["Multiline", [f".+/{key}$"]] for title, key in _CHARTS.items()}}
 _STOP_REASON = "uniformity_monitor/stop_reason"
+_SUMMARY, _EVALUATION = "uniformity_monitor/summary", "uniformity_monitor/evaluation"
 _LAYOUT_TAG = b"custom_scalars__config__"
 _LONGEST_SCALAR = 512
 _CARD_WIDTH = 244
@@ -35,6 +36,7 @@ class TensorBoardSink:
     def __init__(self, writer: Any, prefix: str = "") -> None:
         self._writer = writer
         self._prefix = prefix
+        self._sent_verdict = ""
 
     def write(self, update: Update) -> None:
         writer, prefix, step = self._writer, self._prefix, update.step
@@ -44,6 +46,7 @@ class TensorBoardSink:
             self._overwrite_earlier_attempt(update.rewind, update)
         for tag, text in _texts(update).items():
             writer.add_text(prefix + tag, text, step)
+        self._write_verdict(update)
         for key, value in update.scalars.items():
             writer.add_scalar(prefix + key, value, step)
         for key, picture in update.pictures.items():
@@ -56,6 +59,14 @@ class TensorBoardSink:
         for layer, projected in update.embeddings.items():
             self._project(layer, projected, step)
         writer.flush()
+
+    def _write_verdict(self, update: Update) -> None:
+        verdict = str(update.run_verdict or "")
+        if verdict and verdict != self._sent_verdict:
+            # The folder may hold a fit that this monitor knows nothing of.
+            tag = _EVALUATION if update.evaluation else _SUMMARY
+            self._writer.add_text(self._prefix + tag, _code_span(verdict), update.step)
+            self._sent_verdict = verdict
 
     def _overwrite_earlier_attempt(self, rewind: Rewind, update: Update) -> None:
         """Write at the resumed step, since TensorBoard then drops a tag's later points."""

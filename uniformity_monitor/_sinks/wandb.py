@@ -63,7 +63,7 @@ class WandbSink:
 
     def _write_summary(self, update: Update) -> None:
         summary, tags = self._run.summary, own_tags(update, self._prefix, self._stop_reason)
-        monitor = safe_name(self._prefix + "-".join(update.layers))
+        monitor = safe_name(self._prefix + update.monitor)
         tags[f"uniformity_monitor.alerts.{monitor}"] = alert_log(
             update.verdict_inputs.alerts, self._stop_reason, update.story
         )
