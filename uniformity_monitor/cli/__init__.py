@@ -86,7 +86,11 @@ def inspect(file: tuple[Path, ...], **options: Any) -> None:
 @click.option(
     "-o", "--output", type=_OUTPUT, default="report.html", show_default=True, help="The page."
 )
-@click.option("--layer", metavar="NAME", help="The layer to compare; by default, a shared one.")
+@click.option(
+    "--layer",
+    metavar="NAME",
+    help="The layer to compare; by default the backbone for a quality, or else a shared one.",
+)
 @click.option(
     "--by",
     type=click.Choice([name for name, info in METRICS.items() if info.ranks_runs]),

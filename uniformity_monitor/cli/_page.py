@@ -16,7 +16,14 @@ from uniformity_monitor._core.metric_table import HEADLINES, METRICS
 from uniformity_monitor._core.position import describe_resumes, is_from_training, moment
 from uniformity_monitor._text.tables import group_rows, shown, snapshot_status
 from uniformity_monitor.cli._console import note, print_table, require_writable
-from uniformity_monitor.cli._ranking import RankedRun, caveats, default_metric, rank
+from uniformity_monitor.cli._ranking import (
+    RankedRun,
+    caveats,
+    default_metric,
+    rank,
+    ranked_by,
+    why_not_the_backbone,
+)
 from uniformity_monitor.cli._runs import load_runs
 from uniformity_monitor.report import Report
 from uniformity_monitor.rules._readings import QUALITIES
@@ -41,24 +48,35 @@ def write_page(
     """Write the page, and print the ranking."""
     require_writable(output, map(Path, runs))
     standings = rank(load_runs(runs, tracking_uri), layer, by)
+    notes = [*(why_not_the_backbone(standings, by) if layer is None else []), *caveats(standings)]
     by = by or default_metric(standings)
-    output.write_text(_render(standings, by), encoding="utf-8", errors="backslashreplace")
-    rows = [
-        (str(place), s.run.name, s.layer, s.status, shown(s.latest, by), _start(s, by))
-        for place, s in enumerate(standings, 1)
-    ]
-    header = "#", "run", "layer", "status", by, "at the start" * any(row[-1] for row in rows)
-    print_table([header, *rows])
+    output.write_text(_render(standings, by, notes), encoding="utf-8", errors="backslashreplace")
+    _print_ranking(standings, by)
     for s in standings:
         # The status is the whole run's, but the table suggests that it is the compared layer's.
         if (verdict := s.run.verdict).alert and verdict.alert.layer != s.layer:
             note(f"The status of {s.run.name} comes from another layer: {verdict.cause}.")
-    for caveat in caveats(standings):
+    for caveat in notes:
         note(caveat)
     click.echo(f"Wrote {output}")
 
 
-def _render(standings: Sequence[RankedRun], by: str) -> str:
+def _print_ranking(standings: Sequence[RankedRun], by: str) -> None:
+    columns = {
+        "#": [str(place) for place in range(1, len(standings) + 1)],
+        "run": [s.run.name for s in standings],
+        "layer": [s.layer for s in standings],
+        "status": [str(s.status) for s in standings],
+        by: [shown(s.latest, by) for s in standings],
+        "at the start": [shown(s.baseline, by) if s.baseline else "" for s in standings],
+        "change": [s.trend(by) for s in standings],
+    }
+    filled = [[title, *cells] for title, cells in columns.items() if title == by or any(cells)]
+    print_table(list(zip(*filled, strict=True)))
+    click.echo(f"Ranked by {ranked_by(standings, by)}.")
+
+
+def _render(standings: Sequence[RankedRun], by: str, notes: Sequence[str]) -> str:
     from uniformity_monitor import _plots as plots
 
     environment = jinja2.Environment(
@@ -82,7 +100,8 @@ def _render(standings: Sequence[RankedRun], by: str) -> str:
             plots.from_the_start([s.reports for s in standings], baselines)
         ),
         layers=list(dict.fromkeys(s.layer for s in standings)),
-        caveats=caveats(standings),
+        caveats=notes,
+        ranked_by=ranked_by(standings, by),
         settings=_differences([s.run.log.hyperparameters for s in standings]),
         metrics=list(dict.fromkeys([by, *_columns([s.latest for s in standings])])),
         info=METRICS,
@@ -112,11 +131,6 @@ def _value(text: str) -> str:
 def _short(text: str, limit: int = _LONGEST_NAME) -> str:
     """Shorten `text` in the middle, since names tend to differ at the end."""
     return text if len(text) <= limit else f"{text[: limit // 3]}…{text[-2 * limit // 3 :]}"
-
-
-def _start(standing: RankedRun, metric: str) -> str:
-    baseline = standing.run.log.baseline.get(standing.layer)
-    return shown(baseline, metric) if baseline else ""
 
 
 def _columns(reports: Sequence[Report]) -> list[str]:

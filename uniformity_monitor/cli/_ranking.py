@@ -5,12 +5,16 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
-from uniformity_monitor._core.metric_table import METRICS
+from uniformity_monitor._core.measurement import Measurement
+from uniformity_monitor._core.metric_table import METRICS, directions_used
 from uniformity_monitor._core.position import is_from_training
+from uniformity_monitor.cli._console import listing
 from uniformity_monitor.cli._runs import LoggedRun
 from uniformity_monitor.report import Report
+from uniformity_monitor.rules._outcome import SHOWN_QUALITIES, Quality, backbone_key
+from uniformity_monitor.rules._readings import QUALITIES
 from uniformity_monitor.rules._status import Status
-from uniformity_monitor.rules._verdict import Quality, training_reports
+from uniformity_monitor.rules._verdict import training_reports
 
 
 @dataclass(frozen=True)
@@ -51,13 +55,24 @@ class RankedRun:
         return self.run.verdict.status
 
     @property
-    def quality(self) -> Quality | None:
-        return Quality.of(self.latest, self.run.log.baseline.get(self.layer))
+    def baseline(self) -> Measurement | None:
+        """The report from before training, if the latest check can be compared with it."""
+        return self.run.histories[self.layer].baseline
+
+    @property
+    def directions(self) -> str:
+        return directions_used(self.latest)
+
+    def trend(self, metric: str) -> str:
+        """Return "better", "worse" or "within noise", or "" if that cannot be said of `metric`."""
+        quality = Quality.of(self.latest, self.baseline, [metric]) if metric in QUALITIES else None
+        return (quality.trend or "").replace("_", " ") if quality else ""
 
 
 def rank(runs: Sequence[LoggedRun], layer: str | None, metric: str | None) -> list[RankedRun]:
     """Return the runs from best to worst. Ties stay in the order given."""
-    standings = list(map(RankedRun, runs, _layers(runs, layer)))
+    backbones = _backbones(runs, metric) if layer is None else []
+    standings = backbones or list(map(RankedRun, runs, _layers(runs, layer)))
     by = metric or default_metric(standings)
 
     def position(standing: RankedRun) -> tuple[bool, bool, float]:
@@ -73,10 +88,27 @@ def rank(runs: Sequence[LoggedRun], layer: str | None, metric: str | None) -> li
 
 
 def default_metric(standings: Sequence[RankedRun]) -> str:
-    """Return the quality metric that all usable runs had from the start, or effective_rank."""
-    found = [s.quality for s in standings if s.latest.n_samples]
-    names = {each.metric if each and each.start is not None else None for each in found}
-    return (len(names) == 1 and names.pop()) or "effective_rank"
+    """Return the first quality metric that all usable runs have, or effective_rank."""
+    return _shared(standings, SHOWN_QUALITIES) or "effective_rank"
+
+
+def ranked_by(standings: Sequence[RankedRun], metric: str) -> str:
+    """Return words such as "the kNN accuracy of backbone at the latest check, highest first"."""
+    layers, info = dict.fromkeys(s.layer for s in standings), METRICS[metric]
+    first = "highest" if info.better == "higher" else "lowest"
+    return f"the {info.label} of {' or '.join(layers)} at the latest check, {first} first"
+
+
+def why_not_the_backbone(standings: Sequence[RankedRun], metric: str | None) -> list[str]:
+    """Return a sentence if runs that lack a backbone keep the others from being ranked by it."""
+    runs = [s.run for s in standings]
+    lacking = [run.name for run in runs if not _backbones([run], metric)]
+    if not 0 < len(lacking) < len(runs) or _backbones(runs, metric):
+        return []
+    return [
+        f"The runs are not ranked by their backbones, since {listing(lacking, 3)} logged no "
+        "quality for one."
+    ]
 
 
 def caveats(standings: Sequence[RankedRun]) -> list[str]:
@@ -94,6 +126,20 @@ def caveats(standings: Sequence[RankedRun]) -> list[str]:
         },
     }
     return [f"The runs are {how}." for how, values in differences.items() if len(values) > 1]
+
+
+def _shared(standings: Sequence[RankedRun], metrics: Sequence[str]) -> str | None:
+    """Return the first of the metrics that every run with usable rows has."""
+    usable = [s.latest.metrics for s in standings if s.latest.n_samples]
+    return next((m for m in metrics if usable and all(m in each for each in usable)), None)
+
+
+def _backbones(runs: Sequence[LoggedRun], metric: str | None) -> list[RankedRun]:
+    """Return the runs at their backbones, if those can all be ranked by quality, or else []."""
+    keys = [backbone_key(each.key for each in run.verdict.outcomes) for run in runs]
+    found = [RankedRun(run, key) for run, key in zip(runs, keys, strict=True) if key]
+    qualities = SHOWN_QUALITIES if metric is None else [m for m in QUALITIES if m == metric]
+    return found if len(found) == len(runs) and _shared(found, qualities) else []
 
 
 def _layers(runs: Sequence[LoggedRun], layer: str | None) -> list[str]:

@@ -20,7 +20,7 @@ from uniformity_monitor._sinks.mlflow import REPORTS_FOLDER
 from uniformity_monitor._sinks.tags import logged_status
 from uniformity_monitor.cli._console import BadInput, listing, note
 from uniformity_monitor.cli._matrix import LOADED_LIMIT
-from uniformity_monitor.rules._history import Track
+from uniformity_monitor.rules._history import History, Track
 from uniformity_monitor.rules._verdict import RunVerdict, VerdictInputs, has_a_fit, verdict_inputs
 
 _RUN_ID = re.compile(r"[0-9a-f]{32}")
@@ -47,12 +47,16 @@ class LoggedRun:
         return has_a_fit(self.log.history)
 
     @cached_property
-    def verdict_inputs(self) -> VerdictInputs:
+    def histories(self) -> dict[str, History]:
+        """Each layer's reports as the rules judge them."""
         log = self.log
-        tracks = {k: Track(reports, log.baseline.get(k)) for k, reports in log.history.items()}
-        return verdict_inputs(
-            log.alerts, {layer: track.history() for layer, track in tracks.items()}
-        )
+        return {
+            key: Track(own, log.baseline.get(key)).history() for key, own in log.history.items()
+        }
+
+    @cached_property
+    def verdict_inputs(self) -> VerdictInputs:
+        return verdict_inputs(self.log.alerts, self.histories)
 
     @cached_property
     def verdict(self) -> RunVerdict:
