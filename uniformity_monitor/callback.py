@@ -44,7 +44,8 @@ class UniformityMonitor(MonitorBase, Callback):
     Args:
         layers: A dotted module path, several, or a mapping from logged names to paths.
             `head[1]` picks from a tuple or dict. "output" is the model's own. None finds the
-            online projector, or else the encoder.
+            online projector, or else the encoder, and also watches `backbone` and any other
+            embedding that the loss compares. Those only warn, unless `stop_on_collapse` names them.
         pair: The names of two layers whose rows belong together, such as ("image", "text").
             Their matching is logged as `image_text/…`.
         held_out: A DataLoader, Dataset or re-iterable of batches. Without it, the validation

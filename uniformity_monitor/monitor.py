@@ -40,7 +40,8 @@ class RepresentationMonitor(MonitorBase):
     Args:
         model: The model, which may be wrapped in DDP or FSDP, or compiled.
         layers: A dotted module path, several, or a mapping from logged names to paths. None finds
-            the online projector, or else the encoder.
+            the online projector, or else the encoder, and also watches `backbone` and any other
+            embedding that the loss compares. Those only warn, unless `stop_on_collapse` names them.
         held_out: A DataLoader, Dataset or re-iterable of batches; or a dict of several by name.
         pair: Two layers whose rows belong together, such as ("image", "text").
         views: From a batch to the list of its views, where its layout does not show them.
