@@ -21,9 +21,9 @@ from uniformity_monitor._locate.features import (
 from uniformity_monitor._locate.loss_uses import Use, UseKind, uses_in
 from uniformity_monitor._locate.predictors import (
     features_into,
-    inferred_predictor_input,
     is_in_named_predictor,
     named_predictor_input,
+    predictor_input,
 )
 from uniformity_monitor._locate.targets import Target, named_target, target_at
 from uniformity_monitor._locate.trace import (
@@ -153,7 +153,7 @@ def _chosen_by(use: Use, trace: Trace) -> Choice:
         return _choose_head_input(use, given, trace)
     operand = _last_module_output(use.chain, trace) if use.kind is UseKind.UNKNOWN else use.operand
     value = embedding_behind(operand, trace)
-    earlier = named_predictor_input(value) or inferred_predictor_input(value, use)
+    earlier = predictor_input(value, use)
     return Choice(
         _projector_output(earlier, trace) if earlier else value, _REASON_OF_A_USE[use.kind], use
     )

@@ -19,6 +19,8 @@ def feature_path(value: Value) -> list[Value]:
         if not encoded:
             break
         encoded = encoded[:1] if node.name == operations.SAME else encoded
+        if (mean := operations.gaussian_mean(chain[-1])) in encoded:
+            encoded = [mean]
         # Of views that are joined, the first is the one that a check measures.
         order = -1 if node.name in operations.JOINS or node.name == "stack" else 1
         if node.name in operations.JOINS and all(
@@ -80,12 +82,16 @@ def feature_axis(value: Value) -> int | None:
 def embedding_on(chain: list[Value], trace: Trace) -> Value:
     """Return the last value on the path that does more to a sample's features than rescale them."""
     best, unsplit = chain[0], None
-    for before, value in pairwise(chain):
+    for place, (before, value) in enumerate(pairwise(chain), 1):
         node = value.node
         assert node is not None
         if node.name == operations.UNTRACED or node.weight_shape is not None:
             break
-        if node.name.startswith(operations.SCATTERS):
+        if value.number <= best.number or operations.gaussian_mean(value):
+            continue
+        if aggregated := _after_message_passing(before, chain[place:]):
+            best = aggregated
+        elif node.name.startswith(operations.SCATTERS):
             best = value
         elif best.ndim == 2 and _splits_the_features(value, best):
             best, unsplit = value, best
@@ -107,6 +113,17 @@ def embedding_on(chain: list[Value], trace: Trace) -> Value:
         ):
             best = value
     return unsplit if unsplit and best.ndim > 2 else best
+
+
+def _after_message_passing(nodes: Value, later: list[Value]) -> Value | None:
+    """Return the nodes' new rows, if the path looks up their neighbours and then combines those."""
+    for value in later[1:] if operations.looks_up_rows(later[0]) else ():
+        node = value.node
+        if node is None or node.name == operations.UNTRACED or node.weight_shape is not None:
+            break
+        if node.name.startswith(operations.SCATTERS) or node.name in operations.REDUCTIONS:
+            return value if value.shape == nodes.shape else None
+    return None
 
 
 def _splits_the_features(value: Value, flat: Value) -> bool:
@@ -142,6 +159,15 @@ def with_all_frames(value: Value) -> Value:
         if after.node.name in operations.RESHAPES and after.shape[2:] == before.shape[1:]:
             return before if 1 not in after.shape[:2] else value
     return value
+
+
+def picks_frames(value: Value) -> bool:
+    """Return whether the value's node takes some of each sample's frames, with all features."""
+    if value.node is None or value.node.name not in _SLICES | {"select", "unbind"}:
+        return False
+    before = value.parents[0]
+    keeps_the_ends = (before.shape[:1], before.shape[-1:]) == (value.shape[:1], value.shape[-1:])
+    return before.ndim == 3 and keeps_the_ends and value.size < before.size
 
 
 def with_all_tokens(value: Value) -> Value:

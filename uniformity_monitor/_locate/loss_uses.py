@@ -9,6 +9,7 @@ from uniformity_monitor._locate.features import (
     axis_after,
     feature_path,
     output_feature_axis,
+    picks_frames,
     with_all_frames,
 )
 from uniformity_monitor._locate.trace import (
@@ -78,7 +79,23 @@ def uses_in(trace: Trace) -> list[Use]:
         if axis is not None and not ends_them:
             axes[value] = axis
         behind[value] = earlier.union(uses.get(node, ()))
-    return [use for found in uses.values() for use in found if use not in superseded]
+    last = [use for found in uses.values() for use in found if use not in superseded]
+    scales = _noise_scales(trace)
+    return [use for use in last if scales.isdisjoint(_both_paths(use))] or last
+
+
+def _noise_scales(trace: Trace) -> set[Value]:
+    """Return the values that only set the size of Gaussian noise, such as a VAE's log-variances."""
+    scales: set[Value] = set()
+    for drawn in (value for node in trace.nodes for value in node.outputs):
+        if mean := operations.gaussian_mean(drawn):
+            others = (each for each in drawn.parents if each.is_encoded and each is not mean)
+            scales |= {v for each in others for v in feature_path(each)} - set(ancestors([mean]))
+    return scales
+
+
+def _both_paths(use: Use) -> Iterable[Value]:
+    return (v for end in (use.operand, use.other) if end for v in feature_path(end))
 
 
 def _applies_model_weights(node: Node) -> bool:
@@ -153,7 +170,21 @@ def _compares(node: Node, operand: Value, axis: int, *, keeps_features: bool) ->
     pair = [each for each in node.inputs if each.is_encoded and each.ndim == operand.ndim]
     if len(pair) != 2 or any(each.shape[axis] != width for each in pair):
         return False
-    return not _describe_same_rows(*pair)
+    return (is_a_distance(node) and _predicts_other_frames(*pair)) or not _describe_same_rows(*pair)
+
+
+def is_a_distance(node: Node) -> bool:
+    return node.name == "sub" or node.name.endswith("_loss")
+
+
+def _predicts_other_frames(first: Value, second: Value) -> bool:
+    """Return whether one value is a slice of the frames that further weights made the other of."""
+    for target, prediction in ((first, second), (second, first)):
+        frames, before = feature_path(target), set(ancestors([prediction]))
+        is_sliced = any(each not in before and picks_frames(each) for each in frames)
+        if is_sliced and frames[0] in before and frames[0] is not feature_path(prediction)[0]:
+            return True
+    return False
 
 
 def _is_gram_matrix(node: Node, alike: list[Value]) -> bool:
@@ -170,10 +201,7 @@ def _describe_same_rows(first: Value, second: Value) -> bool:
     if not shared or any(map(_picks_stacked_frames, (first, second))):
         return False
     rows = max(shared, key=lambda node: node.time).outputs[0].shape[0]
-    chains = [*feature_path(first), *feature_path(second)]
-    is_picked = any(
-        v.node and v.node.name == "getitem" and len(v.node.inputs) > 1 for v in chains[-1:]
-    )
+    is_picked = operations.looks_up_rows(second)
     return not is_picked and (rows in (first.shape[0], second.shape[0]) or first.shape[0] > rows)
 
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from uniformity_monitor._locate.trace import Node, Value
+from uniformity_monitor._locate.trace import Node, Value, ancestors
 
 UNTRACED, SAME = "(unseen)", "(same)"
 """The names of the nodes for untraced work, and for a tensor that was changed indirectly."""
@@ -34,6 +34,8 @@ REDUCTIONS = frozenset(
     | {"var", "std", "logsumexp", "prod"}
 )
 SCATTERS = ("scatter", "index_add", "index_reduce", "segment")
+LOOKUPS = frozenset({"getitem", "index_select"})
+_GAUSSIAN_DRAWS = frozenset({"randn", "randn_like", "normal"})
 NUMBERS = frozenset({"item", "tolist", "int", "float", "index"})
 READS = NUMBERS | {"bool", "numpy", "array", "equal"}
 """Functions that hand a tensor's contents to Python, whenever they return no tensor."""
@@ -90,6 +92,24 @@ def without_noise(value: Value) -> Value | None:
         return next(iter(unscaled or clean), None)
     is_noisy = node.name == "normal" or any(each.is_noise for each in node.inputs)
     return clean[0] if clean and is_noisy and node.weight_shape is None else None
+
+
+def gaussian_mean(value: Value) -> Value | None:
+    """Return the mean, if the value is drawn from a Gaussian around it, as a VAE's code is."""
+    node = value.node
+    if node is None or not value.is_random or node.name not in SUMS | {"addcmul"}:
+        return None
+    mean = without_noise(value)
+    others = [each for each in node.inputs if each is not mean]
+    # A residual branch that is dropped at random is also a sum with noise.
+    noise = [v for each in others for v in (each, *each.parents) if v.is_noise] if mean else []
+    is_gaussian = any(v.node and v.node.name in _GAUSSIAN_DRAWS for v in ancestors(noise))
+    return mean if is_gaussian else None
+
+
+def looks_up_rows(value: Value) -> bool:
+    """Return whether the value's node picks rows by a tensor, such as the ends of edges."""
+    return value.node is not None and value.node.name in LOOKUPS and len(value.node.inputs) > 1
 
 
 def with_all_rows(value: Value) -> Value | None:

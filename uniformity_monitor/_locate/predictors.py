@@ -2,8 +2,15 @@
 
 from uniformity_monitor._locate import operations
 from uniformity_monitor._locate.features import head_input, with_all_frames, with_all_tokens
-from uniformity_monitor._locate.loss_uses import Use
-from uniformity_monitor._locate.trace import Node, Value, ancestors, depth_of, weighted_nodes
+from uniformity_monitor._locate.loss_uses import Use, is_a_distance
+from uniformity_monitor._locate.trace import (
+    Node,
+    Value,
+    ancestors,
+    depth_of,
+    inputs_of,
+    weighted_nodes,
+)
 
 _PREDICTOR_WORDS = frozenset({"predictor", "prediction", "pred", "decoder", "dec"})
 
@@ -32,7 +39,19 @@ def named_predictor_input(value: Value) -> Value | None:
     return None
 
 
-def inferred_predictor_input(value: Value, use: Use) -> Value | None:
+def predictor_input(value: Value, use: Use) -> Value | None:
+    """Return the embedding that the value is predicted from, if a predictor made the value."""
+    named = named_predictor_input(value)
+    if named is None:
+        return _inferred_predictor_input(value, use)
+    # The step may join the action to the embedding before it calls the predictor.
+    state = use.other and _conditioned_predictor_input(value, use.other, use)
+    if state and set(inputs_of(state)) < set(inputs_of(named)):
+        return _all_frames_or_tokens(state)
+    return named
+
+
+def _inferred_predictor_input(value: Value, use: Use) -> Value | None:
     """Return the input of the layers that the value has passed and its target has not."""
     if use.other is None:
         return None
@@ -64,9 +83,8 @@ def _conditioned_predictor_input(value: Value, target: Value, use: Use) -> Value
     Unlike the target of a plain predictor, this target may have a gradient.
     """
     theirs = _matrices(target)
-    is_a_distance = use.node.name == "sub" or use.node.name.endswith("_loss")
     if all("embedding" in node.name for node in theirs) or (
-        target.has_gradient and not is_a_distance
+        target.has_gradient and not is_a_distance(use.node)
     ):
         # A recommender scores its users against the same items that their histories are made of.
         return None
@@ -81,7 +99,11 @@ def _conditioned_predictor_input(value: Value, target: Value, use: Use) -> Value
         if each.node is None or len(others) == len(operands):
             continue
         is_a_join = each.node.name in operations.JOINS
-        is_conditioned |= any(other.is_encoded or is_a_join for other in others)
+        # A recurrent cell or a bilinear layer takes the action as it is. A mask is not an action.
+        is_mixed = each.node.weight_shape is not None
+        is_conditioned |= any(
+            v.is_encoded or is_a_join or (is_mixed and v.is_float) for v in others
+        )
         is_predicted = (
             others or each.node.weight_shape is not None or not later.isdisjoint(operands)
         )
