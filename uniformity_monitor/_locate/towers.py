@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from uniformity_monitor._locate.choice import Choice, embedding_behind
+from uniformity_monitor._locate.choice import Choice, Reason, embedding_behind
 from uniformity_monitor._locate.layers import tower_words
 from uniformity_monitor._locate.loss_uses import UseKind
 from uniformity_monitor._locate.trace import Trace, Value, ancestors, inputs_of, weighted_nodes
@@ -21,18 +21,39 @@ def find_towers(choices: list[Choice], trace: Trace) -> Towers | None:
         use = choice.use
         if use.kind is not UseKind.SIMILARITY or use.other is None:
             continue
-        first, second = sorted(
-            (embedding_behind(v, trace) for v in (use.operand, use.other)), key=_place
-        )
-        ours, theirs = _weights(first), _weights(second)
-        if ours != theirs:
-            are_apart = not (ours <= theirs or theirs <= ours)
+        own, other = (embedding_behind(v, trace) for v in (use.operand, use.other))
+        if original := _trained_original(other, choice.value, choices):
+            first, second = sorted((choice.value, original), key=_place)
+            return Towers((first, second), are_peers=True)
+        first, second = sorted((own, other), key=_place)
+        if _weights(first) != _weights(second):
             both_learn = use.operand.has_gradient and use.other.has_gradient
             # An input that only a predictor takes, such as an action, is not a second modality.
-            differ = _forms(choice.value) != _forms(embedding_behind(use.other, trace))
-            are_peers = are_apart and (both_learn or differ)
+            differ = _forms(choice.value) != _forms(other)
+            are_peers = _are_apart(first, second) and (both_learn or differ)
             return Towers((first, second), are_peers)
     return None
+
+
+def _trained_original(copy: Value, own: Value, choices: list[Choice]) -> Value | None:
+    """Return the trained tower that `copy` is a momentum copy of, unless that tower is `own`."""
+    if copy.has_gradient:
+        return None
+    compared = dict.fromkeys(each.value for each in choices if each.reason is Reason.COMPARED)
+    form = _architecture(copy)
+    alike = [each for each in compared if each.has_gradient and _architecture(each) == form]
+    # Two towers may be built alike, but a copy is given the inputs of its own.
+    alike = [each for each in alike if inputs_of(each) == inputs_of(copy)] or alike
+    return next(iter(alike), None) if all(_are_apart(each, own) for each in alike) else None
+
+
+def _architecture(tower: Value) -> object:
+    return _forms(tower), [node.weight_shape for node in weighted_nodes(ancestors([tower]))]
+
+
+def _are_apart(first: Value, second: Value) -> bool:
+    ours, theirs = _weights(first), _weights(second)
+    return not (ours <= theirs or theirs <= ours)
 
 
 def order_towers(names: tuple[str, str], towers: tuple[Value, Value]) -> tuple[Value, Value]:
