@@ -15,6 +15,7 @@ from torch.nn.utils.rnn import PackedSequence
 
 from uniformity_monitor._core import devices
 from uniformity_monitor._core.devices import moved
+from uniformity_monitor._torch import batch_classes
 from uniformity_monitor._torch._compat import copies_of, is_ordinary, is_pytree
 
 _MAX_DEPTH = 6
@@ -41,12 +42,34 @@ def is_input(data: Any) -> bool:
 
 
 def named_as_dict(data: Any) -> Any:
-    """Convert a mapping, dataclass or named tuple to a dict, and return anything else as it is."""
+    """Convert a container whose entries have names to a dict. Return anything else as it is."""
     if isinstance(data, Mapping):
         return dict(data)
+    if batch_classes.is_registered(data):
+        return batch_classes.attributes_of(data)
     if is_dataclass(data) and not isinstance(data, type):
         return {each.name: getattr(data, each.name, None) for each in fields(data)}
     return data._asdict() if isinstance(data, tuple) and hasattr(data, "_asdict") else data
+
+
+def register_batch(batch: Any) -> None:
+    """Treat the classes of the user's own that hold this batch's tensors as containers."""
+    _holds_tensors(batch, "", [], _MAX_DEPTH)
+
+
+def _holds_tensors(data: Any, name: str, beside: list[Tensor], depth: int) -> bool:
+    if is_tensor(data) or is_graph(data):
+        return True
+    if not depth or data is None or isinstance(data, str | int | float):
+        return False
+    parts = _parts(data)
+    is_new = not parts and batch_classes.may_hold_samples(data, name, beside)
+    parts = batch_classes.attributes_of(data) if is_new else parts
+    own = [*filter(is_tensor, parts.values())] or beside
+    found = [_holds_tensors(part, str(key), own, depth - 1) for key, part in parts.items()]
+    if is_new and any(found):
+        batch_classes.register(type(data))
+    return any(found)
 
 
 def entries(data: Any) -> dict[str, Any]:
@@ -180,6 +203,8 @@ def _rebuilt(data: Any, parts: dict[Any, Any]) -> Any:
         return tuple.__new__(type(data) if hasattr(data, "_asdict") else tuple, parts.values())
     if isinstance(data, Mapping) and not isinstance(data, MutableMapping):
         return parts
+    if batch_classes.is_registered(data):
+        return batch_classes.with_attributes(type(data), parts)
     copied = copy.copy(data)
     if isinstance(copied, MutableMapping):
         # A shallow copy may share the dict that it wraps.
