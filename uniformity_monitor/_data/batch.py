@@ -17,6 +17,7 @@ from uniformity_monitor._core.errors import SetupError, blamed_on
 from uniformity_monitor._data.layout import CLASS_WORDS, ViewPath, find_layout
 from uniformity_monitor._data.views import count_rows, take_rows
 from uniformity_monitor._settings import Settings
+from uniformity_monitor._torch.batch_classes import is_registered
 from uniformity_monitor._torch.containers import (
     entries,
     is_graph,
@@ -24,6 +25,7 @@ from uniformity_monitor._torch.containers import (
     map_tensors,
     named_as_dict,
     outline,
+    register_batch,
     to_device,
 )
 from uniformity_monitor._torch.roles import words
@@ -127,6 +129,7 @@ class Reader:
         self._may_lack = (*self._may_lack, *arguments)
 
     def __call__(self, raw: Any) -> Batch:
+        register_batch(raw)
         whole = raw
         if isinstance(raw, Mapping) and GROUPS_KEY in raw:
             raw = {key: value for key, value in raw.items() if key != GROUPS_KEY}
@@ -192,7 +195,7 @@ class Reader:
 
     def _views_of(self, raw: Any) -> list[Any]:
         if self.views is None and self.towers:
-            return [named_as_dict(raw)]
+            return [raw if is_registered(raw) else named_as_dict(raw)]
         if self.views is None:
             self.layout = self.layout or find_layout(raw, gathers=self.gathers)
             try:

@@ -32,7 +32,7 @@ from uniformity_monitor._torch._compat import (
     watch_workers,
     workers_are_alive,
 )
-from uniformity_monitor._torch.containers import cloned, leaves, map_tensors
+from uniformity_monitor._torch.containers import cloned, leaves, map_tensors, register_batch
 from uniformity_monitor._torch.sparse import bytes_of, components
 
 BATCH_SIZE = 64
@@ -214,6 +214,7 @@ def read_in_order(batches: Iterable[Any]) -> Generator[tuple[int, Any], None, No
             batch = next(iterator, _END)
             if batch is _END:
                 return
+            register_batch(batch)
             yield number, batch
 
 
@@ -344,6 +345,7 @@ class _SeededBatches(data.Dataset[Any]):
         fetch = getattr(self.dataset, "__getitems__", None)
         with seeded_for_now(self._generators, _loading_seed(number)):
             batch = self.collate(fetch(indices) if fetch else [self.dataset[i] for i in indices])
+        register_batch(batch)
         # Batches are kept for a while, and a custom collate function may reuse its memory.
         is_fresh = self.collate is data.default_collate
         return batch if is_fresh else cloned(batch)

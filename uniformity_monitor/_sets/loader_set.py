@@ -19,7 +19,7 @@ from uniformity_monitor._isolation.copies import SharedIteratorError
 from uniformity_monitor._isolation.randomness import seed
 from uniformity_monitor._isolation.writes import unguarded
 from uniformity_monitor._sets.eval_set import EvalSet, SetResult
-from uniformity_monitor._torch.containers import leaves
+from uniformity_monitor._torch.containers import leaves, register_batch
 from uniformity_monitor._torch.runtime import Runtime
 
 _TRANSFER_SEED = 0x7A11_0000
@@ -199,6 +199,7 @@ class LoaderSet(EvalSet):
             loaded = self._index_reader.read(list(enumerate(indices))[which])
         with closing(loaded), _explaining_shared_iterator(self.label, is_given=self.is_required):
             for number, raw in unguarded(loaded):
+                register_batch(raw)
                 if is_empty(raw):
                     self._skipped += self._is_mine(number)
                     continue

@@ -19,7 +19,7 @@ from uniformity_monitor._sets.loader_set import LoaderSet
 from uniformity_monitor._sets.training_set import TrainingSet, samples_that_fit
 from uniformity_monitor._sets.validation_set import ValidationSet
 from uniformity_monitor._settings import Settings
-from uniformity_monitor._torch.containers import leaves
+from uniformity_monitor._torch.containers import leaves, register_batch
 from uniformity_monitor._torch.runtime import Runtime
 
 _VALIDATION = "the validation loader"
@@ -75,6 +75,7 @@ def _first_of(loaders: Any) -> Any:
 def _training_set(runner: Runner, trainer: Any, batch: Any, batches_per_check: float) -> EvalSet:
     settings, runtime = runner.settings, runner.runtime
     reader, preview = Reader.of(settings), None
+    register_batch(batch)
     fitting = runtime.peers.all_gather(lambda: samples_that_fit(batch))
     most = min([settings.max_samples, *(each * runtime.peers.shards for each in fitting if each)])
     if (loader := independent_copy(trainer.train_dataloader)) is not None:
