@@ -16,15 +16,19 @@ from uniformity_monitor._isolation.randomness import (
     preserved_rng,
     seeded_for_now,
 )
-from uniformity_monitor._isolation.writes import undone_array_writes, undone_writes
-from uniformity_monitor._torch._compat import compiler_is_loaded, is_ordinary
+from uniformity_monitor._isolation.writes import (
+    restored_small_buffers,
+    undone_array_writes,
+    undone_writes,
+)
+from uniformity_monitor._torch._compat import compiler_is_loaded, is_ordinary, without_transforms
 from uniformity_monitor._torch.sharding import reshard
 
 
 @contextmanager
 def without_autograd() -> Iterator[None]:
     """Turn gradients off, but also inference mode, whose cached tensors would break training."""
-    with torch.inference_mode(False), torch.no_grad():
+    with without_transforms(), torch.inference_mode(False), torch.no_grad():
         yield
 
 
@@ -59,6 +63,30 @@ def isolated(
         # A sharded model may cast its buffers for good on its first forward pass.
         stack.enter_context(undone_writes(tensors, may_be_rebound=sharded))
         yield
+
+
+@contextmanager
+def repeatable(model: nn.Module) -> Iterator[None]:
+    """Inside `isolated`, undo what a pass learns in eval mode, as a quantiser's observers do."""
+    buffers = [
+        (module, name, buffer)
+        for module in model.modules()
+        for name, buffer in module.named_buffers(recurse=False)
+    ]
+    with restored_small_buffers([buffer for _, _, buffer in buffers]):
+        try:
+            yield
+        finally:
+            for module, name, buffer in buffers:
+                now = getattr(module, name, None)
+                # A cache that has grown stays, since other attributes may record its size.
+                if now is not buffer and _form(now) == _form(buffer):
+                    setattr(module, name, buffer)
+
+
+def _form(buffer: Any) -> object:
+    is_plain = type(buffer) is Tensor and is_ordinary(buffer)
+    return (buffer.shape, buffer.dtype, buffer.device) if is_plain else id(buffer)
 
 
 @contextmanager

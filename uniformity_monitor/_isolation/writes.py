@@ -74,6 +74,17 @@ def undone_writes(tensors: Iterable[Tensor], *, may_be_rebound: bool) -> Iterato
         yield
 
 
+@contextmanager
+def restored_small_buffers(tensors: Iterable[Tensor]) -> Iterator[None]:
+    """Restore the values of the smallest tensors on exit. Use it inside `undone_writes`."""
+    small = _small_buffers([tensor for tensor in tensors if _has_memory(tensor)])
+    copies = copies_of(small)
+    try:
+        yield
+    finally:
+        _restore_buffers(small, copies)
+
+
 def unguarded(items: Iterator[_T]) -> Iterator[_T]:
     """Read a loader without the write guard: its kernels are not the model's, and it may fork."""
     while True:

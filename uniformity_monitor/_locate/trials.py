@@ -15,6 +15,7 @@ from uniformity_monitor._embed.route import Route
 from uniformity_monitor._embed.route_steps import ModuleCall, StepError
 from uniformity_monitor._embed.runner import LayerOutputs, Runner
 from uniformity_monitor._embed.traced_route import TracedRoute
+from uniformity_monitor._isolation.isolated import repeatable
 from uniformity_monitor._isolation.randomness import all_streams
 from uniformity_monitor._locate.routing import route_by_function, route_by_trace
 from uniformity_monitor._locate.slicing import SliceError, SliceOptions, TraceSlice
@@ -86,7 +87,8 @@ class Trials:
         self.runner.seed(draw)
         result: LayerOutputs | Exception
         try:
-            result = self.runner.run_with_hooks(route, layers, view, hooks, check_bounds=True)
+            with repeatable(self.runner.model):
+                result = self.runner.run_with_hooks(route, layers, view, hooks, check_bounds=True)
         except Exception as error:
             result = without_frames(error)
         ran_on_all = self.agree(not isinstance(result, Exception))
@@ -129,7 +131,8 @@ class Trials:
         self.barrier("routing")
         outcome = "routed"
         try:
-            attempt()
+            with repeatable(self.runner.model):
+                attempt()
         except NoRouteError:
             outcome = "unrouted"
         except RuntimeError as error:

@@ -34,6 +34,13 @@ _WORKER_SIGNALS = (
     "utils.data._utils.signal_handling._set_worker_pids",
     "utils.data._utils.signal_handling._remove_worker_pids",
 )
+_UNWRAPPING = (
+    "_C._functorch.is_functorch_wrapped_tensor",
+    "_C._functorch.get_unwrapped",
+    "_C._functorch.maybe_get_bdim",
+)
+_TRANSFORMS = "_C._functorch.get_interpreter_stack"
+_CLEAR_TRANSFORMS = "_functorch.pyfunctorch.temporarily_clear_interpreter_stack"
 PRIVATE_NAMES = (
     *_MODE_STACK,
     *_DISPATCH,
@@ -42,7 +49,9 @@ PRIVATE_NAMES = (
     _PRESERVE_VERSION,
     *_WORKER_SIGNALS,
     "_C._current_graph_task_id",
-    "_C._functorch.is_functorch_wrapped_tensor",
+    *_UNWRAPPING,
+    _TRANSFORMS,
+    _CLEAR_TRANSFORMS,
     "_C._is_tracing",
     "_foreach_mul",
     "_foreach_norm",
@@ -129,6 +138,26 @@ def is_ordinary(tensor: Tensor) -> bool:
     is_wrapped = getattr(getattr(torch._C, "_functorch", None), "is_functorch_wrapped_tensor", None)
     wrapped = is_wrapped is not None and is_wrapped(tensor)
     return dense and not wrapped and not hasattr(tensor, "__tensor_flatten__")
+
+
+def active_transforms() -> list[str]:
+    """Return the kinds of `torch.func` transform that are running, such as "Jvp" or "Vmap"."""
+    stack = getattr(getattr(torch._C, "_functorch", None), "get_interpreter_stack", None)
+    return [each.key().name for each in (stack and stack()) or ()]
+
+
+def without_transforms() -> AbstractContextManager[Any]:
+    """Suspend the transforms of `torch.func`, which would wrap the result of any operation."""
+    clear = attribute(torch, _CLEAR_TRANSFORMS) if active_transforms() else None
+    return clear() if clear else nullcontext()
+
+
+def inside_wrapper(tensor: Tensor) -> tuple[Tensor, int | None]:
+    """Return what a transform has wrapped, or else the tensor, and the axis that `vmap` hides."""
+    if missing(torch, _UNWRAPPING) or not torch._C._functorch.is_functorch_wrapped_tensor(tensor):
+        return tensor, None
+    axis = torch._C._functorch.maybe_get_bdim(tensor)
+    return torch._C._functorch.get_unwrapped(tensor), None if axis < 0 else axis
 
 
 def is_pytree(data: Any) -> bool:
