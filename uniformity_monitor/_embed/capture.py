@@ -13,12 +13,13 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from uniformity_monitor._core.devices import detached
-from uniformity_monitor._data.views import mask_of
-from uniformity_monitor._torch._compat import unwrapped
+from uniformity_monitor._data.views import mask_of, packed_starts
+from uniformity_monitor._torch._compat import unwrapped, without_transforms
 from uniformity_monitor._torch.containers import map_tensors, named_tensors, part_at
 from uniformity_monitor._torch.hooks import Hook, Hooks
 from uniformity_monitor._torch.roles import words
 from uniformity_monitor._torch.sharding import full_tensor
+from uniformity_monitor._torch.transforms import plain_tensor
 
 Line = tuple[str, int]
 _NOT_THE_MODEL = ("torch", "uniformity_monitor", "contextlib")
@@ -61,7 +62,7 @@ def capturing(
 
     def keep(name: Hashable, value: Any) -> None:
         if may_stop and len(found) + 1 == len(addresses):
-            found[name] = value
+            found[name] = map_tensors(plain_tensor, value)
             raise _AllCaptured
         found[name] = snapshot(value)
 
@@ -129,9 +130,11 @@ def first_argument(args: Any, kwargs: Any) -> Any:
 
 
 def masked_argument(args: Any, kwargs: Any) -> Any:
-    """Return the keyword arguments or the first argument, whichever holds an attention mask."""
+    """Return the keyword arguments or the first argument, whichever says where texts end."""
     options = kwargs, first_argument(args, kwargs)
-    return next((each for each in options if mask_of(each) is not None), None)
+    return next(
+        (e for e in options if mask_of(e) is not None or packed_starts(e) is not None), None
+    )
 
 
 class _MethodCapture:
@@ -180,4 +183,5 @@ class _OperationCapture(TorchFunctionMode):
 
 def snapshot(value: Any) -> Any:
     """Copy the tensors in a module's output, since an in-place activation may overwrite them."""
-    return map_tensors(lambda tensor: full_tensor(detached(tensor)).clone(), value)
+    with without_transforms():
+        return map_tensors(lambda tensor: detached(full_tensor(tensor)).clone(), value)

@@ -268,7 +268,7 @@ def _axis_order(node: Node, ndim: int) -> list[int]:
         return []
     axes, order = [each % ndim for each in given], list(range(ndim))
     if node.name == "permute":
-        return axes
+        return axes if len(axes) == ndim else []
     if len(axes) != 2:
         return []
     if node.name == "movedim":

@@ -34,6 +34,8 @@ REDUCTIONS = frozenset(
     | {"var", "std", "logsumexp", "prod"}
 )
 SCATTERS = ("scatter", "index_add", "index_reduce", "segment")
+DUALS = frozenset({"make_dual", "unpack_dual"})
+"""Forward-mode differentiation attaches a tangent with these, and takes it off again."""
 LOOKUPS = frozenset({"getitem", "index_select"})
 _GAUSSIAN_DRAWS = frozenset({"randn", "randn_like", "normal"})
 NUMBERS = frozenset({"item", "tolist", "int", "float", "index"})

@@ -158,6 +158,8 @@ class TraceSlice:
         if value.node is None or value in self._options.given:
             return []
         if call := self.enclosing_call(value):
+            if call.is_vmapped:
+                raise SliceError
             self.calls.setdefault(call, []).append(value)
             given = [each for each in self._arguments_of(call).values() if each]
             return [*given, *map(self._simplified, self._sources_of(call))]

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor, nn
 
 from uniformity_monitor._torch import roles
-from uniformity_monitor._torch.containers import named_parts
+from uniformity_monitor._torch.containers import last_key, named_parts
 from uniformity_monitor._torch.hooks import CALL
 
 
@@ -116,6 +116,8 @@ class Call:
     end: int = 0
     is_leaf_module: bool = False
     """Whether this is a leaf module, such as a compiled one, whose operations are not traced."""
+    is_vmapped: bool = False
+    """Whether `vmap` hid an axis from the call, so that it cannot be repeated on its values."""
 
     @property
     def site(self) -> tuple[str, str]:
@@ -154,6 +156,19 @@ class PythonNumber:
 
 
 @dataclass(frozen=True, eq=False)
+class GivenNumber:
+    """A Python number that came with the samples, such as the greatest length of packed texts."""
+
+    time: int
+    source: Value
+    """An input whose contents are the number."""
+
+    @property
+    def name(self) -> str:
+        return last_key(self.source.key)
+
+
+@dataclass(frozen=True, eq=False)
 class Trace:
     modules: dict[str, nn.Module]
     batch: Any = None
@@ -166,6 +181,7 @@ class Trace:
     reads: list[tuple[int, Value]] = field(default_factory=list)
     """The times at which Python code read the contents of an input, and that input."""
     numbers: list[PythonNumber] = field(default_factory=list)
+    given_numbers: list[GivenNumber] = field(default_factory=list)
     first_python_draw: float = math.inf
     """The time at which Python code first had a random number, which no node shows."""
     statistics: dict[str, Tensor] = field(default_factory=dict)

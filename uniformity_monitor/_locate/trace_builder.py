@@ -26,17 +26,26 @@ from uniformity_monitor._locate.trace import (
     values_in,
 )
 from uniformity_monitor._torch import roles
-from uniformity_monitor._torch._compat import base_of, is_ordinary, version_of
+from uniformity_monitor._torch._compat import (
+    active_transforms,
+    base_of,
+    is_ordinary,
+    version_of,
+    without_transforms,
+)
 from uniformity_monitor._torch.containers import (
     is_graph,
     is_input,
     is_tensor,
+    leaves,
     map_parts,
     map_tensors,
     named_inputs,
     named_parts,
     named_tensors,
+    register_batch,
 )
+from uniformity_monitor._torch.transforms import is_under_vmap, underlying
 
 _MAX_AUTOGRAD_SEARCH = 4096
 _MAX_MARKED_CHAIN = 4096
@@ -70,6 +79,7 @@ class TraceBuilder:
 
     def enter_batch(self, batch: Any) -> None:
         if batch is not None:
+            register_batch(batch)
             self.trace = replace(self.trace, batch=map_tensors(self._copy, batch))
             self._enter_inputs(batch, self.trace.batch, in_batch=True)
 
@@ -109,13 +119,21 @@ class TraceBuilder:
     def add_node(self, function: Any, arguments: Any, written: Any, line: tuple[str, int]) -> None:
         """Record an operation. `written` is its result, or the tensor that it wrote to."""
         name, operands = operations.name_of(function), values_in(arguments)
+        if name in operations.DUALS and operands:
+            self._add_alias(leaves(written)[0], operands[0], [])
+            return
         inputs = operations.data_operands(name, operands) or self._texts()
+        # Under `vmap` the arguments refer to other axes than the values have.
+        function = None if is_under_vmap() else function
         node = Node(next(self._clock), name, self.scope, inputs, function, arguments, line)
         if operations.mixes_features(name) and any(each.from_samples for each in inputs):
             node = _with_weight_matrix(node)
         for index, (key, tensor) in enumerate(named_tensors(written).items()):
             entry = self._entry(tensor)
             if entry and entry.version is None:
+                continue
+            if entry and entry.version == version_of(tensor) and active_transforms():
+                # Only the transform's wrapper has changed, as when it is made differentiable.
                 continue
             if name == "broadcast_tensors":
                 node = Node(
@@ -150,14 +168,15 @@ class TraceBuilder:
     ) -> Call:
         """Return the record of a module call that is about to run on `given`, (args, kwargs)."""
         arguments = self.to_values(given, from_outside=self.scope is None)
-        call = Call(
-            path, method, self.scope, next(self._clock), arguments, is_leaf_module=is_leaf_module
-        )
+        self._enter_adapted_weights(path, module)
+        call = Call(path, method, self.scope, next(self._clock), arguments)
         declared = parameters_of(module, call.site[1])
         for name, value in by_name(declared, *arguments).items():
             call.inputs.update(named_parts(value, is_value, name))
         optional = frozenset(n for n, p in declared.items() if p.default is not p.empty)
-        return replace(call, optional=optional)
+        return replace(
+            call, optional=optional, is_leaf_module=is_leaf_module, is_vmapped=is_under_vmap()
+        )
 
     @contextmanager
     def inside(self, call: Call) -> Iterator[None]:
@@ -174,6 +193,20 @@ class TraceBuilder:
         if call.is_leaf_module:
             self._add_leaf_module(call, output)
         call.outputs.update({key: self.value_of(t) for key, t in named_tensors(output).items()})
+
+    def _enter_adapted_weights(self, path: str, module: nn.Module) -> None:
+        """Take a weight or buffer that the step has updated from its samples for the original.
+
+        MAML puts one in the module by `functional_call`, and a running average by assignment.
+        A hypernetwork's output is no update of the weight that it replaces.
+        """
+        held = module.named_parameters(path, recurse=False), module.named_buffers(path, False)
+        for name, given in chain(*held):
+            entry = None if _is_weight(given) else self._entry(underlying(given))
+            if entry and entry.value.from_samples:
+                updates = ancestors([entry.value], _parents_of_the_same_shape)
+                if own := next((v for v in updates if v.weight_name == name), None):
+                    self._entries[id(entry.reference())] = _Entry(entry.reference, own, None)
 
     def _add_leaf_module(self, call: Call, output: Any) -> None:
         """Record a leaf module's outputs as the result of one untraced node."""
@@ -319,7 +352,7 @@ class TraceBuilder:
         if not is_ordinary(tensor):
             return tensor
         self.copied_bytes += tensor.nbytes
-        with torch.no_grad():
+        with without_transforms(), torch.no_grad():
             return tensor.detach().clone()
 
 
@@ -329,6 +362,10 @@ def first_of(*tensors: Tensor) -> Tensor:
 
 def _is_weight(part: Any) -> bool:
     return isinstance(part, nn.Parameter)
+
+
+def _parents_of_the_same_shape(value: Value) -> Iterable[Value]:
+    return (each for each in value.parents if each.shape == value.shape)
 
 
 def _shape_of(tensor: Tensor) -> tuple[int, ...]:

@@ -27,9 +27,11 @@ from uniformity_monitor._torch._compat import (
     in_backward_pass,
     is_tracing,
     switch_mode,
+    without_transforms,
 )
 from uniformity_monitor._torch.containers import is_input, leaves, named_parts
 from uniformity_monitor._torch.hooks import CALL, Hooks, hookable, is_compiled_or_scripted
+from uniformity_monitor._torch.transforms import underlying
 
 _MAX_OPERATIONS = 200_000
 _MAX_COPIED_BYTES = 2**30
@@ -121,15 +123,16 @@ class Tracer(TorchFunctionMode):
     def _operation(self, builder: TraceBuilder, func: Any, args: Any, kwargs: Any) -> Any:
         name, arguments = operations.name_of(func), None
         with self._contained():
-            tensors = leaves((args, kwargs))
+            given = underlying((args, kwargs))
+            tensors = leaves(given)
             is_ours = builder.scope or not tensors or any(map(builder.is_known, tensors))
             if is_ours and not any(map(is_lazy, tensors)):
-                arguments = builder.to_values((args, kwargs))
+                arguments = builder.to_values(given)
         result = func(*args, **kwargs)
         if arguments is None:
             return result
         with self._contained():
-            written = args[0] if name == "setitem" else result
+            written = underlying(args[0] if name == "setitem" else result)
             if leaves(written):
                 builder.add_node(func, arguments, written, calling_line())
             elif name in operations.READS:
@@ -182,7 +185,7 @@ class Tracer(TorchFunctionMode):
             if builder.trace.first_python_draw == math.inf and self._streams != python_streams():
                 builder.add_python_draw()
             call = builder.new_call(
-                path, module, method, (args, kwargs), is_leaf_module=is_leaf_module
+                path, module, method, underlying((args, kwargs)), is_leaf_module=is_leaf_module
             )
         if call is None:
             with self._mode(on=not is_leaf_module):
@@ -191,13 +194,13 @@ class Tracer(TorchFunctionMode):
             with self._mode(on=not is_leaf_module):
                 output = original(*args, **kwargs)
             with self._mode(on=False), self._contained():
-                builder.add_outputs(call, output)
+                builder.add_outputs(call, underlying(output))
         return output
 
     def _begin(self, batch: Any) -> None:
         self._switch(on=False)
         self._builder, self._streams = TraceBuilder(self._model), python_streams()
-        with self._contained():
+        with self._contained(), without_transforms():
             self._outside_hooks.close()
             self._outside_hooks.enter_context(around_outside_fused(self._model, self._unrecorded))
             self._builder.enter_batch(batch)
@@ -214,8 +217,9 @@ class Tracer(TorchFunctionMode):
             yield
             with self._contained():
                 if self._builder and leaves(outputs):
-                    arguments = self._builder.to_values((args, {}))
-                    self._builder.add_node(module.forward, arguments, outputs[0], calling_line())
+                    given, made = underlying(((args, {}), outputs[0]))
+                    arguments = self._builder.to_values(given)
+                    self._builder.add_node(module.forward, arguments, made, calling_line())
 
     def _has_run_long(self) -> bool:
         """Return whether to start again, as a plain loop may run the model often untrained."""

@@ -6,6 +6,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from uniformity_monitor._torch._compat import can_free_gathered, free_gathered
+from uniformity_monitor._torch.transforms import plain_tensor
 
 XLA = "XLA, which would compile a graph for every shape in a check"
 _UNSUPPORTED = {
@@ -54,7 +55,8 @@ def is_tensor_parallel(model: nn.Module) -> bool:
 
 
 def full_tensor(tensor: Tensor) -> Tensor:
-    """Gather the full output of a tensor-parallel layer. Call on every rank."""
+    """Gather what tensor parallelism splits, or `vmap` hides, of an output. Call on every rank."""
+    tensor = plain_tensor(tensor)
     return tensor.full_tensor() if hasattr(tensor, "full_tensor") else tensor
 
 
