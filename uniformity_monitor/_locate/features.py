@@ -81,17 +81,16 @@ def feature_axis(value: Value) -> int | None:
 
 def embedding_on(chain: list[Value], trace: Trace) -> Value:
     """Return the last value on the path that does more to a sample's features than rescale them."""
-    best, unsplit = chain[0], None
-    for place, (before, value) in enumerate(pairwise(chain), 1):
+    start = _after_message_passing(chain)
+    best, unsplit = chain[start], None
+    for before, value in pairwise(chain[start:]):
         node = value.node
         assert node is not None
         if node.name == operations.UNTRACED or node.weight_shape is not None:
             break
-        if value.number <= best.number or operations.gaussian_mean(value):
+        if operations.gaussian_mean(value):
             continue
-        if aggregated := _after_message_passing(before, chain[place:]):
-            best = aggregated
-        elif node.name.startswith(operations.SCATTERS):
+        if node.name.startswith(operations.SCATTERS):
             best = value
         elif best.ndim == 2 and _splits_the_features(value, best):
             best, unsplit = value, best
@@ -115,15 +114,18 @@ def embedding_on(chain: list[Value], trace: Trace) -> Value:
     return unsplit if unsplit and best.ndim > 2 else best
 
 
-def _after_message_passing(nodes: Value, later: list[Value]) -> Value | None:
-    """Return the nodes' new rows, if the path looks up their neighbours and then combines those."""
-    for value in later[1:] if operations.looks_up_rows(later[0]) else ():
+def _after_message_passing(chain: list[Value]) -> int:
+    """Return the last place on the path where rows that were looked up are combined per node."""
+    last, nodes = 0, None
+    for place, (before, value) in enumerate(pairwise(chain), 1):
         node = value.node
         if node is None or node.name == operations.UNTRACED or node.weight_shape is not None:
             break
-        if node.name.startswith(operations.SCATTERS) or node.name in operations.REDUCTIONS:
-            return value if value.shape == nodes.shape else None
-    return None
+        if operations.looks_up_rows(value):
+            nodes = before if before.shape[0] == chain[0].shape[0] else None
+        elif node.name.startswith(operations.SCATTERS) or node.name in operations.REDUCTIONS:
+            last, nodes = place if nodes and value.shape == nodes.shape else last, None
+    return last
 
 
 def _splits_the_features(value: Value, flat: Value) -> bool:
