@@ -9,10 +9,12 @@ from torch import Tensor
 from uniformity_monitor._core import devices
 from uniformity_monitor._core.errors import NeedsTraceError, SetupError, blamed_on
 from uniformity_monitor._data.views import (
+    MASK_KEY,
     count_kept,
     count_rows,
     mask_of,
     node_to_graph,
+    packed_starts,
     texts_per_sample,
 )
 from uniformity_monitor._embed.layer import Layer
@@ -51,6 +53,8 @@ def to_rows(
         if texts_per_sample(view) and is_float(tensor):
             tensor, view = _of_first_texts(tensor, view)
         tensor = with_features_last(tensor, layer)
+        if (packed := packed_tokens(tensor, view)) is not None:
+            tensor, view = _padded_texts(*packed)
         if layer.arrangement and is_float(tensor) and view is not None:
             tensor = layer.arrangement.by_sample(tensor, count_rows(view))
         how = pool or layer.pool or ("each" if is_by_node(tensor, view) else "mean")
@@ -81,12 +85,41 @@ def with_features_last(tensor: Any, layer: Layer) -> Any:
 def to_tokens(output: Any, layer: Layer, view: Any, keep: Any) -> Tensor | None:
     """Return the N×T×d tokens of the samples in `keep` with zeros as padding, if there are any."""
     tokens = pick(output, layer, "each")[0]
+    if (packed := packed_tokens(tokens, view)) is not None:
+        return kept_rows(_padded_texts(*packed)[0], keep)
     if not is_float(tokens) or tokens.ndim != 3 or tokens.is_nested:
         return None
     # A model may narrow the mask to the tokens that it scores.
     real = real_tokens(tokens, view if mask_of(output) is None else output)
     unpadded: Tensor = tokens if real is None else tokens.masked_fill(~real.unsqueeze(2), 0)
     return kept_rows(unpadded, keep)
+
+
+def packed_tokens(tensor: Any, view: Any) -> tuple[Tensor, Tensor] | None:
+    """Return the T×d tokens and the N+1 bounds of their texts, if these lie end to end."""
+    if (starts := packed_starts(view)) is None or not is_float(tensor) or tensor.is_nested:
+        return None
+    total = view["input_ids"].numel()
+    # If each text is one token, a matrix may as well be the pooled rows.
+    is_flat = tensor.shape[:-1] == (total,) and total > len(starts)
+    if not (is_flat or tensor.shape[:-1] == (1, total)):
+        return None
+    bounds = torch.nn.functional.pad(devices.moved(starts, tensor.device), (0, 1), value=total)
+    return tensor.flatten(0, -2), bounds.long()
+
+
+def tokens_at(tokens: Tensor, bounds: Tensor, ranks: Tensor) -> Tensor:
+    """Return each packed text's tokens at these ranks, with zeros where the text is too short."""
+    places = bounds[:-1, None] + ranks
+    beyond = places >= bounds[1:, None]
+    return tokens[places.clamp_max(len(tokens) - 1)].masked_fill(beyond.unsqueeze(2), 0)
+
+
+def _padded_texts(tokens: Tensor, bounds: Tensor) -> tuple[Tensor, dict[str, Tensor]]:
+    """Return packed texts as padded ones, and a view that holds their mask."""
+    lengths = bounds.diff()
+    ranks = torch.arange(int(lengths.max()), device=tokens.device)
+    return tokens_at(tokens, bounds, ranks), {MASK_KEY: ranks < lengths[:, None]}
 
 
 def kept_rows(rows: Tensor, keep: slice | list[int]) -> Tensor:

@@ -36,6 +36,9 @@ def _sampled(tensor: Tensor, layer: Layer, view: Any, is_by_row: bool) -> Tensor
     samples = count_rows(view)
     if outputs.is_by_node(tensor, view):
         return _of_graphs(tensor, view.batch, samples)
+    if (packed := outputs.packed_tokens(tensor, view)) is not None:
+        ranks = 1 + _TEXT_STRIDE * torch.arange(PLACES, device=tensor.device)
+        return outputs.tokens_at(*packed, ranks)
     if tensor.is_nested:
         padded: Tensor = torch.nested.to_padded_tensor(tensor, 0)
         return padded[:, 1::_TEXT_STRIDE][:, :PLACES]
