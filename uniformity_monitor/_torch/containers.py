@@ -9,13 +9,14 @@ from collections.abc import Callable, Mapping, MutableMapping
 from dataclasses import fields, is_dataclass
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
 from uniformity_monitor._core import devices
 from uniformity_monitor._core.devices import moved
-from uniformity_monitor._torch import batch_classes
+from uniformity_monitor._torch import batch_classes, tensordicts
 from uniformity_monitor._torch._compat import copies_of, is_ordinary, is_pytree
 
 _MAX_DEPTH = 6
@@ -34,6 +35,10 @@ def is_texts(data: Any) -> bool:
 
 def is_tensor(data: Any) -> bool:
     return isinstance(data, Tensor)
+
+
+def is_number(data: Any) -> bool:
+    return isinstance(data, int | float | np.integer) and not isinstance(data, bool)
 
 
 def is_input(data: Any) -> bool:
@@ -102,6 +107,17 @@ def named_tensors(data: Any, name: str = "", depth: int = _MAX_DEPTH) -> dict[st
 def named_inputs(data: Any) -> dict[str, Any]:
     """Return each tensor, list of texts and graph, and each graph's own tensors, by accessor."""
     return named_parts(data, is_input) | named_tensors(data)
+
+
+def named_numbers(data: Any) -> dict[str, Any]:
+    """Return the Python numbers that describe a whole batch, and not those of each sample."""
+
+    def is_leaf(part: Any) -> bool:
+        is_a_list = _is_sequence(part) and all(map(is_number, part))
+        return is_a_list or is_number(part) or is_input(part)
+
+    parts = named_parts(data, is_leaf, depth=2)
+    return {key: part for key, part in parts.items() if key and is_number(part)}
 
 
 def leaves(data: Any) -> list[Tensor]:
@@ -201,6 +217,8 @@ def _rebuilt(data: Any, parts: dict[Any, Any]) -> Any:
     if isinstance(data, tuple):
         # Bypass the constructor, which may inspect the parts.
         return tuple.__new__(type(data) if hasattr(data, "_asdict") else tuple, parts.values())
+    if tensordicts.is_tensordict(data):
+        return tensordicts.rebuilt(data, parts)
     if isinstance(data, Mapping) and not isinstance(data, MutableMapping):
         return parts
     if batch_classes.is_registered(data):
