@@ -19,10 +19,12 @@ from uniformity_monitor._embed.route_steps import (
 from uniformity_monitor._embed.traced_route import TracedRoute
 from uniformity_monitor._locate import operations
 from uniformity_monitor._locate.python_numbers import (
+    given_numbers_in,
     is_an_argument,
     match_numbers,
     numbers_read_before,
     numeric_arguments,
+    with_given_numbers,
 )
 from uniformity_monitor._locate.targets import Target
 from uniformity_monitor._locate.trace import (
@@ -100,7 +102,8 @@ class TraceSlice:
         steps = {self.enclosing_call(value) or value.node for value in self.values if value.node}
         taken = {s: numbers_read_before(s, self._trace, self._options.inlined) for s in steps if s}
         followed = {each for step in taken for each in self._numbers_of(step).values()}
-        return any(
+        passed = (v for s in taken for v in given_numbers_in(s, self._trace.given_numbers).values())
+        return any(v.in_batch and v not in self._options.given for v in passed) or any(
             numeric_arguments(s) and not followed.issuperset(own) for s, own in taken.items()
         )
 
@@ -137,11 +140,20 @@ class TraceSlice:
     def _numbers_of(self, step: Node | Call) -> dict[Any, PythonNumber]:
         return match_numbers(step, numbers_read_before(step, self._trace, self._options.inlined))
 
+    def _given_numbers_of(self, step: Node | Call) -> dict[str, Value]:
+        """Return the batch's numbers that the step takes. One that the view lacks is kept."""
+        options, found = self._options, given_numbers_in(step, self._trace.given_numbers)
+        return {
+            key: v for key, v in found.items() if v in options.given or not options.omits_missing
+        }
+
     def _sources_of(self, step: Node | Call) -> list[Value]:
-        return [each.source for each in self._numbers_of(step).values()]
+        read = [each.source for each in self._numbers_of(step).values()]
+        return [*read, *self._given_numbers_of(step).values()]
 
     def _with_numbers(self, arguments: Any, step: Node | Call) -> Any:
         """Replace each number read from the batch once, as a second match is likelier a width."""
+        arguments = with_given_numbers(arguments, self._given_numbers_of(step))
         left = self._numbers_of(step)
 
         def replaced(part: Any) -> Any:

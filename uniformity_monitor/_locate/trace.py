@@ -15,7 +15,7 @@ import torch
 from torch import Tensor, nn
 
 from uniformity_monitor._torch import roles
-from uniformity_monitor._torch.containers import last_key, named_parts
+from uniformity_monitor._torch.containers import named_parts
 from uniformity_monitor._torch.hooks import CALL
 
 
@@ -108,6 +108,8 @@ class Call:
     parent: Call | None
     start: int
     arguments: Any = ((), {})
+    parameters: tuple[str, ...] = ()
+    """The names of the method's parameters, in order."""
     inputs: dict[str, Value] = field(default_factory=dict)
     """The values given to the call, by parameter name and accessor, such as `x[0]`."""
     optional: frozenset[str] = frozenset()
@@ -156,19 +158,6 @@ class PythonNumber:
 
 
 @dataclass(frozen=True, eq=False)
-class GivenNumber:
-    """A Python number that came with the samples, such as the greatest length of packed texts."""
-
-    time: int
-    source: Value
-    """An input whose contents are the number."""
-
-    @property
-    def name(self) -> str:
-        return last_key(self.source.key)
-
-
-@dataclass(frozen=True, eq=False)
 class Trace:
     modules: dict[str, nn.Module]
     batch: Any = None
@@ -181,7 +170,8 @@ class Trace:
     reads: list[tuple[int, Value]] = field(default_factory=list)
     """The times at which Python code read the contents of an input, and that input."""
     numbers: list[PythonNumber] = field(default_factory=list)
-    given_numbers: list[GivenNumber] = field(default_factory=list)
+    given_numbers: list[Value] = field(default_factory=list)
+    """The Python numbers that came with the samples, such as packed texts' greatest length."""
     first_python_draw: float = math.inf
     """The time at which Python code first had a random number, which no node shows."""
     statistics: dict[str, Tensor] = field(default_factory=dict)

@@ -41,10 +41,12 @@ from uniformity_monitor._torch.containers import (
     map_parts,
     map_tensors,
     named_inputs,
+    named_numbers,
     named_parts,
     named_tensors,
     register_batch,
 )
+from uniformity_monitor._torch.hooks import CALL
 from uniformity_monitor._torch.transforms import is_under_vmap, underlying
 
 _MAX_AUTOGRAD_SEARCH = 4096
@@ -82,6 +84,7 @@ class TraceBuilder:
             register_batch(batch)
             self.trace = replace(self.trace, batch=map_tensors(self._copy, batch))
             self._enter_inputs(batch, self.trace.batch, in_batch=True)
+            self._enter_numbers(batch, in_batch=True)
 
     def save_statistics(self) -> None:
         for name, tensor in running_statistics(self.trace.modules[""]).items():
@@ -169,8 +172,11 @@ class TraceBuilder:
         """Return the record of a module call that is about to run on `given`, (args, kwargs)."""
         arguments = self.to_values(given, from_outside=self.scope is None)
         self._enter_adapted_weights(path, module)
-        call = Call(path, method, self.scope, next(self._clock), arguments)
-        declared = parameters_of(module, call.site[1])
+        declared = parameters_of(module, "forward" if method == CALL else method)
+        if self.scope is None and self.trace.batch is None:
+            # In a loop whose batch is not known, any of these may have come with the samples.
+            self._enter_numbers(by_name(declared, *given), in_batch=False)
+        call = Call(path, method, self.scope, next(self._clock), arguments, tuple(declared))
         for name, value in by_name(declared, *arguments).items():
             call.inputs.update(named_parts(value, is_value, name))
         optional = frozenset(n for n, p in declared.items() if p.default is not p.empty)
@@ -291,6 +297,14 @@ class TraceBuilder:
                     from_samples=True,
                 )
                 self._rows.update(value.shape[:1])
+
+    def _enter_numbers(self, data: Any, *, in_batch: bool) -> None:
+        for key, number in named_numbers(data).items():
+            now = next(self._clock)
+            source = Value(
+                now, key=key, contents=number, is_input=True, in_batch=in_batch, from_samples=True
+            )
+            self.trace.given_numbers.append(source)
 
     def _new_value(self, part: Any, *, is_weight: bool = False, **fields: Any) -> Value:
         if is_tensor(part):
