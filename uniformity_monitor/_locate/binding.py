@@ -16,17 +16,20 @@ from uniformity_monitor._data.layout import ViewPath
 from uniformity_monitor._data.views import is_mask
 from uniformity_monitor._embed.route_steps import Entry
 from uniformity_monitor._locate.layers import tower_words
+from uniformity_monitor._locate.python_numbers import counterpart, number_keys, with_numbers_at
 from uniformity_monitor._locate.trace import Trace, Value
 from uniformity_monitor._torch import roles
 from uniformity_monitor._torch.comparison import is_index, look_alike
 from uniformity_monitor._torch.containers import (
     is_graph,
     is_input,
+    is_number,
     is_texts,
     last_key,
     map_parts,
     map_tensors,
     named_inputs,
+    named_numbers,
 )
 
 
@@ -101,7 +104,8 @@ def bind_to_view(
         for each in views
         if named_inputs(each).keys() >= {keys.get(v) for v in starts.needed} - {None}
     ]
-    yield _binding(keys, starts, held.views, given, None, is_doubtful=is_doubtful)
+    numbers = number_keys(starts.data, view, next(iter(given), None))
+    yield _binding(keys | numbers, starts, held.views, given, None, is_doubtful=is_doubtful)
 
 
 def bind_to_entries(
@@ -120,9 +124,12 @@ def bind_to_entries(
             is_doubtful |= is_tied
     if not places:
         return
+    second = _second_view(places, starts.second_pass, parts)
+    numbers = number_keys(starts.needed, held.raw, step and step.raw)
+    second += [counterpart(key, second[0], held.raw) for key in numbers.values()] if second else []
+    places |= numbers
     names = _gathered_names(places, trace)
     first = _place(names, list(places.values()))
-    second = _second_view(places, starts.second_pass, parts)
     keys = {
         v: f"[{name!r}]" if len(places) > 1 else "" for v, name in zip(places, names, strict=True)
     }
@@ -145,7 +152,8 @@ def _binding(
     is_doubtful: bool,
 ) -> Binding:
     view, second = views[0], next(iter(views[1:]), None)
-    parts = named_inputs(view)
+    parts = named_inputs(view) | named_numbers(view)
+    numbers = {value: key for value, key in keys.items() if is_number(parts[key])}
     entries = {value: _entry(key, parts[key], starts.data[value]) for value, key in keys.items()}
     for value in entries.keys() & starts.on_host:
         part = parts[keys[value]]
@@ -159,7 +167,7 @@ def _binding(
     def rebuilt(part: Any) -> Any:
         return own[id(part)] if id(part) in own else map_tensors(lambda t: own.get(id(t), t), part)
 
-    rebuilt_view = map_parts(rebuilt, view, is_input)
+    rebuilt_view = with_numbers_at(map_parts(rebuilt, view, is_input), numbers)
     return Binding(entries, view, given, rebuilt_view, layout, is_doubtful, second)
 
 

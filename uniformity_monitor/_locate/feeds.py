@@ -23,12 +23,14 @@ from uniformity_monitor._locate.binding import (
     bind_to_view,
 )
 from uniformity_monitor._locate.other_passes import second_pass
+from uniformity_monitor._locate.python_numbers import number_keys
 from uniformity_monitor._locate.reference import Reference, entry_values
 from uniformity_monitor._locate.slicing import TraceSlice
 from uniformity_monitor._locate.targets import Target
 from uniformity_monitor._locate.trace import Trace, Value, ancestors
 from uniformity_monitor._locate.trials import Trials
 from uniformity_monitor._torch import comparison
+from uniformity_monitor._torch.containers import named_numbers
 
 _OTHER_VIEWS = "views= gives other values than the step gives the model"
 
@@ -105,6 +107,8 @@ class Feeds:
         own = bind_to_entries(*given) if batches.may_gather else iter(())
         usual = bind_to_view(*given)
         is_misread = self.has_towers and len(batches.held_out.views) > 1
+        in_raw = number_keys(starts.needed, batches.held_out.raw, batches.step and batches.step.raw)
+        is_misread |= bool(in_raw) and not any(map(named_numbers, batches.held_out.views))
         return chain(own, usual) if is_misread else chain(usual, own)
 
     def _starts(self, entries: dict[Value, Any]) -> StartValues:

@@ -19,7 +19,7 @@ from uniformity_monitor._embed.runner import LayerOutputs
 from uniformity_monitor._embed.traced_route import TracedRoute
 from uniformity_monitor._locate.trials import Trials
 from uniformity_monitor._torch.comparison import HALF_PRECISION, are_close, share_rows
-from uniformity_monitor._torch.containers import is_graph, leaves, part_at
+from uniformity_monitor._torch.containers import is_graph, is_number, leaves, part_at
 
 
 @dataclass(frozen=True)
@@ -156,5 +156,5 @@ def _can_be_reordered(route: TracedRoute, view: Any) -> bool:
             parts.append(part_at(view, entry.key))
     if rows < 2 or texts_per_sample(view) or take_rows(view, slice(1)) is view:
         return False
-    sized = [part for part in parts if getattr(part, "ndim", 1)]
+    sized = [part for part in parts if getattr(part, "ndim", not is_number(part))]
     return not is_graph(view) and all(not is_graph(p) and count_rows(p) == rows for p in sized)
