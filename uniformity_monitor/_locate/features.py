@@ -107,6 +107,8 @@ def embedding_on(chain: list[Value], trace: Trace) -> Value:
             best = value if is_returned or not is_neutral(value, before) else best
         elif picks_tokens(value, before):
             break
+        elif before is not chain[0] and _undoes_a_stack(value, before):
+            best = embedding_on(chain[: chain.index(before)], trace)
         elif value.ndim == 2 or not (
             is_neutral(value, before) or node.name in operations.TRANSPOSES
         ):
@@ -126,6 +128,13 @@ def _after_message_passing(chain: list[Value]) -> int:
         elif node.name.startswith(operations.SCATTERS) or node.name in operations.REDUCTIONS:
             last, nodes = place if nodes and value.shape == nodes.shape else last, None
     return last
+
+
+def _undoes_a_stack(value: Value, before: Value) -> bool:
+    """Return whether the value is one of the tensors that were stacked, such as one column's."""
+    is_stacked = before.node is not None and before.node.name == "stack"
+    is_taken = value.node is not None and value.node.name in ("getitem", "select", "unbind")
+    return is_stacked and is_taken and value.shape == before.parents[0].shape
 
 
 def _splits_the_features(value: Value, flat: Value) -> bool:

@@ -1,7 +1,8 @@
 """Find random masks, which a check leaves out so that it measures whole inputs.
 
 The trace shows torch's own random draws. A mask that is drawn with `random` or NumPy looks like a
-constant, so it is recognised by how it is built and by what it contains.
+constant, so it is recognised by how it is built and by what it contains. One that the loader has
+drawn is recognised by the learnt token that it puts in.
 """
 
 from collections.abc import Collection
@@ -11,25 +12,35 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from uniformity_monitor._locate.trace import Call, Trace, Value, ancestors, is_value
+from uniformity_monitor._locate.trace import (
+    Call,
+    Node,
+    Trace,
+    Value,
+    ancestors,
+    inputs_of,
+    is_value,
+)
 from uniformity_monitor._torch import roles
 from uniformity_monitor._torch._compat import is_ordinary
 from uniformity_monitor._torch.containers import is_texts, map_parts, named_parts, part_at
 
 PADDING_WORDS = frozenset({"pad", "padding", "attention", "attn", "pixel", "valid"})
 
+_GAP_WORDS = frozenset({"missing", "observed", "present", "available", "nan"})
+"""A mask of gaps in the data is a part of the sample, whatever fills the gaps."""
 _FROM_PYTHON = frozenset({"tensor", "as_tensor", "asarray", "new_tensor", "setitem", "fill"})
 
 
 def mark_python_masks(trace: Trace, device: torch.device) -> None:
-    """Mark as random the masks that Python code drew, and everything computed from them."""
+    """Mark as random the masks that Python code or the loader drew, and all that they lead to."""
     attributes = {id(part) for module in trace.modules.values() for part in vars(module).values()}
     drawn: list[Value] = []
     for value, time in _per_sample_constants(trace).items():
         written = [each for each in ancestors([value]) if _is_from_python(each, attributes)]
         if written and _is_drawn(value, time, trace, device):
             drawn += written
-    for value in trace.descendants(drawn):
+    for value in trace.descendants([*drawn, *_loaded_masks(trace)]):
         value.mark_as_random()
 
 
@@ -43,6 +54,32 @@ def calls_requiring_a_mask(values: Collection[Value]) -> frozenset[Call]:
         if not call.is_leaf_module and name not in call.optional
         if value in values and _is_a_random_mask(value)
     )
+
+
+def _loaded_masks(trace: Trace) -> list[Value]:
+    """Return the optional inputs that say which tokens a learnt one replaces."""
+    masks = set()
+    for node in filter(_places_a_learnt_token, trace.nodes):
+        deciding = [v for v in node.inputs if v.from_samples and not v.is_encoded and v.ndim > 1]
+        masks |= {each for value in deciding for each in inputs_of(value)}
+    encoded = {v for n in trace.nodes if n.weight_shape for v in n.inputs if not v.is_encoded}
+    return [v for v in masks - set(ancestors(encoded)) if _is_an_optional_mask(v, trace)]
+
+
+def _places_a_learnt_token(node: Node) -> bool:
+    if node.name not in ("setitem", "where", "mul"):
+        return False
+    weights = (v for v in node.inputs if v.from_weights and not v.from_samples)
+    origins = [each for each in ancestors(weights) if each.node is None and each.from_weights]
+    return len(origins) == 1 and origins[0].size == max(origins[0].shape, default=0) > 1
+
+
+def _is_an_optional_mask(value: Value, trace: Trace) -> bool:
+    taken = [(c, n) for c in trace.calls_taking(value) for n, v in c.inputs.items() if v is value]
+    words = roles.words(" ".join([value.key, *(name for _, name in taken)]))
+    is_optional = any(name in call.optional for call, name in taken)
+    is_binary = value.dtype == torch.bool or (not value.is_float and "mask" in words)
+    return is_optional and is_binary and not words & (PADDING_WORDS | _GAP_WORDS)
 
 
 def _is_a_random_mask(value: Value) -> bool:

@@ -1,6 +1,7 @@
 """Torch's functions, grouped by the kind of work that they do."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import cache
 from typing import Any
 
@@ -112,6 +113,20 @@ def gaussian_mean(value: Value) -> Value | None:
 def looks_up_rows(value: Value) -> bool:
     """Return whether the value's node picks rows by a tensor, such as the ends of edges."""
     return value.node is not None and value.node.name in LOOKUPS and len(value.node.inputs) > 1
+
+
+def with_every_token(node: Node) -> Node:
+    """Return a node that takes every token as a row, if this one takes those of a random mask."""
+    if node.name != "getitem" or node.function is None or len(node.inputs) != 2:
+        return node
+    tokens, mask = node.inputs
+    is_a_selection = mask.dtype == torch.bool and argument(node, "", 1) is mask
+    if not (is_a_selection and mask.is_noise and tokens.is_encoded and 1 < mask.ndim < tokens.ndim):
+        return node
+    arguments: Any = (tokens, 0, mask.ndim - 1), {}
+    return replace(
+        node, name="flatten", inputs=[tokens], function=torch.flatten, arguments=arguments
+    )
 
 
 def with_all_rows(value: Value) -> Value | None:

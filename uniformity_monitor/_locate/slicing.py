@@ -135,7 +135,9 @@ class TraceSlice:
         earlier = self._without_extras(value)
         if earlier or value.node is None:
             return [earlier] if earlier else []
-        return [*value.parents, *self._sources_of(self.enclosing_call(value) or value.node)]
+        if call := self.enclosing_call(value):
+            return [*value.parents, *self._sources_of(call)]
+        return [*operations.with_every_token(value.node).inputs, *self._sources_of(value.node)]
 
     def _numbers_of(self, step: Node | Call) -> dict[Any, PythonNumber]:
         return match_numbers(step, numbers_read_before(step, self._trace, self._options.inlined))
@@ -177,7 +179,7 @@ class TraceSlice:
             return [*given, *map(self._simplified, self._sources_of(call))]
         if value.node.function is None:
             raise SliceError
-        operands = values_in(value.node.arguments)
+        operands = values_in(operations.with_every_token(value.node).arguments)
         return [self._simplified(each) for each in (*operands, *self._sources_of(value.node))]
 
     def _arguments_of(self, call: Call) -> dict[Value, Value | None]:
@@ -203,6 +205,7 @@ class TraceSlice:
         return all(each in self._options.given for each in starts)
 
     def _arithmetic(self, node: Node, value: Value, so_far: Step | None) -> TorchCall:
+        node = operations.with_every_token(node)
         assert node.function is not None
         arguments = map_parts(lambda v: Slot(self._simplified(v).number), node.arguments, is_value)
         args, kwargs = self._with_numbers(arguments, node)
