@@ -10,6 +10,8 @@ from torch.nn import functional as F
 from tests.locate.steps import LABELS, Net, contrast, fitted, mlp, repel, watched
 from tests.models import X2, X
 from tests.naive import assert_matches, assert_matches_one_view
+from uniformity_monitor._embed.capture import snapshot
+from uniformity_monitor._torch._compat import active_transforms, is_ordinary
 
 
 def model():
@@ -126,3 +128,21 @@ def test_weights_adapted_in_an_inner_loop_stand_for_the_models_own(by_transform)
     monitor, reports = fitted(m, (X, LABELS), loss)
     assert monitor.verified["projector"] is True
     assert_matches_one_view(reports["projector"].metrics, m.net[0](X).detach())
+
+
+def test_a_wrapped_tensor_is_copied_with_its_hidden_axes_in_front():
+    seen = []
+
+    def keep(row):
+        seen.append((active_transforms(), snapshot(row)))
+        return row
+
+    def along_columns(matrix):
+        return jvp(vmap(keep, 1), (matrix,), (matrix,))[0]
+
+    cube = X.view(-1, 2, 4, 2)
+    vmap(along_columns, 1)(cube)
+    ((kinds, copy),) = seen
+    assert kinds == ["Vmap", "Jvp", "Vmap"]
+    assert is_ordinary(copy)
+    assert torch.equal(copy, cube.permute(1, 2, 0, 3))

@@ -128,7 +128,7 @@ def _is_same(first: Any, second: Any) -> bool:
 
 
 def _numbers_by_accessor(arguments: Any) -> dict[str, Any]:
-    found = {}
+    found: dict[str, Any] = {}
     for key, part in named_parts(arguments, is_an_argument).items():
         is_slice = isinstance(part, slice)
         ends = {f"{key}.start": part.start, f"{key}.stop": part.stop} if is_slice else {key: part}

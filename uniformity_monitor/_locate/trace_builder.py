@@ -2,7 +2,7 @@
 
 import math
 import weakref
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from itertools import chain, count
@@ -21,9 +21,14 @@ from uniformity_monitor._locate.trace import (
     PythonNumber,
     Trace,
     Value,
-    ancestors,
     is_value,
     values_in,
+)
+from uniformity_monitor._locate.weights import (
+    is_parameter,
+    propagate_gradient,
+    weight_updated_to,
+    with_weight_matrix,
 )
 from uniformity_monitor._torch import roles
 from uniformity_monitor._torch._compat import (
@@ -91,7 +96,7 @@ class TraceBuilder:
             self.trace.statistics[name] = tensor.detach().clone()
 
     def is_known(self, part: Any) -> bool:
-        return self._entry(part) is not None or id(part) in self._weights or _is_weight(part)
+        return self._entry(part) is not None or id(part) in self._weights or is_parameter(part)
 
     def to_values(self, arguments: Any, *, from_outside: bool = False) -> Any:
         """Replace each tensor by its Value. New tensors `from_outside` the model are inputs."""
@@ -115,7 +120,7 @@ class TraceBuilder:
         grad_fn = self._grad_fn_of(tensor)
         if grad_fn is not None and self._mark not in grad_fn.metadata:
             # The tensor comes from an autograd Function, whose forward ran without gradients.
-            _propagate_gradient(value)
+            propagate_gradient(value)
             return self._add_alias(tensor, value, self._autograd_parents(tensor))
         return value
 
@@ -130,7 +135,7 @@ class TraceBuilder:
         function = None if is_under_vmap() else function
         node = Node(next(self._clock), name, self.scope, inputs, function, arguments, line)
         if operations.mixes_features(name) and any(each.from_samples for each in inputs):
-            node = _with_weight_matrix(node)
+            node = with_weight_matrix(node)
         for index, (key, tensor) in enumerate(named_tensors(written).items()):
             entry = self._entry(tensor)
             if entry and entry.version is None:
@@ -148,7 +153,7 @@ class TraceBuilder:
                 self._add_output(node, key, tensor)
             if name == "requires_grad":
                 # Gradients that accumulate here reach the model in a second pass.
-                _propagate_gradient(node.outputs[-1])
+                propagate_gradient(node.outputs[-1])
 
     def add_reads(self, name: str, arguments: Any, result: Any) -> None:
         """Record an operation that hands the contents of tensors to Python, such as `item`."""
@@ -201,18 +206,12 @@ class TraceBuilder:
         call.outputs.update({key: self.value_of(t) for key, t in named_tensors(output).items()})
 
     def _enter_adapted_weights(self, path: str, module: nn.Module) -> None:
-        """Take a weight or buffer that the step has updated from its samples for the original.
-
-        MAML puts one in the module by `functional_call`, and a running average by assignment.
-        A hypernetwork's output is no update of the weight that it replaces.
-        """
+        """Take a weight or buffer that the step has updated from its samples for the original."""
         held = module.named_parameters(path, recurse=False), module.named_buffers(path, False)
         for name, given in chain(*held):
-            entry = None if _is_weight(given) else self._entry(underlying(given))
-            if entry and entry.value.from_samples:
-                updates = ancestors([entry.value], _parents_of_the_same_shape)
-                if own := next((v for v in updates if v.weight_name == name), None):
-                    self._entries[id(entry.reference())] = _Entry(entry.reference, own, None)
+            entry = None if is_parameter(given) else self._entry(underlying(given))
+            if entry and (own := weight_updated_to(entry.value, name)):
+                self._entries[id(entry.reference())] = _Entry(entry.reference, own, None)
 
     def _add_leaf_module(self, call: Call, output: Any) -> None:
         """Record a leaf module's outputs as the result of one untraced node."""
@@ -258,14 +257,14 @@ class TraceBuilder:
         return self._add_output(node, "", tensor)
 
     def _first_seen(self, tensor: Tensor) -> Value:
-        if id(tensor) in self._weights or _is_weight(tensor):
+        if id(tensor) in self._weights or is_parameter(tensor):
             name = self._weights.get(id(tensor), (None,))[0]
             return self._new_value(
                 tensor,
                 is_weight=True,
                 weight_name=name,
                 contents=tensor,
-                from_weights=_is_weight(tensor),
+                from_weights=is_parameter(tensor),
             )
         if self.scope and self.scope.is_leaf_module:
             return self._add_output(
@@ -374,40 +373,7 @@ def first_of(*tensors: Tensor) -> Tensor:
     return tensors[0]
 
 
-def _is_weight(part: Any) -> bool:
-    return isinstance(part, nn.Parameter)
-
-
-def _parents_of_the_same_shape(value: Value) -> Iterable[Value]:
-    return (each for each in value.parents if each.shape == value.shape)
-
-
 def _shape_of(tensor: Tensor) -> tuple[int, ...]:
     if tensor.is_nested:
         return (tensor.size(0),) + (-1,) * (tensor.ndim - 1)
     return tuple(tensor.shape)
-
-
-def _with_weight_matrix(node: Node) -> Node:
-    """Return the node with a description of its weight matrix, if an operand is one."""
-    for each in node.inputs:
-        if not each.from_weights or each.from_samples or each.ndim < 2:
-            continue
-        if origins := [v for v in ancestors([each]) if v.node is None and v.from_weights]:
-            weight = max(origins, key=lambda origin: origin.size)
-            return replace(
-                node,
-                weight_shape=each.shape,
-                weight_id=id(weight.contents),
-                is_in_model=node.scope is not None or weight.weight_name is not None,
-                is_trained=any(origin.has_gradient for origin in origins),
-            )
-    return node
-
-
-def _propagate_gradient(value: Value) -> None:
-    def without_gradients(each: Value) -> Iterable[Value]:
-        return (p for p in each.parents if p.is_encoded and p.is_float and not p.has_gradient)
-
-    for each in ancestors([value], without_gradients):
-        each.mark_as_having_a_gradient()

@@ -80,7 +80,7 @@ def _rows(tensors: Iterable[Tensor]) -> list[int]:
 @lru_cache(maxsize=256)
 def _is_plain(kind: type) -> bool:
     """Return whether an instance is no more than its attributes, so that it can be copied."""
-    if issubclass(kind, nn.Module) or _allocator(kind) not in (object, SimpleNamespace):
+    if _allocator(kind) not in (object, SimpleNamespace) or issubclass(kind, nn.Module):
         return False
     names = {name for base in kind.__mro__ for name in vars(base)}
     is_torchs = any(base.__module__.partition(".")[0] == "torch" for base in kind.__mro__)

@@ -7,6 +7,7 @@ import copy
 from collections import deque
 from collections.abc import Callable, Mapping, MutableMapping
 from dataclasses import fields, is_dataclass
+from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -20,6 +21,8 @@ from uniformity_monitor._torch import batch_classes, tensordicts
 from uniformity_monitor._torch._compat import copies_of, is_ordinary, is_pytree
 
 _MAX_DEPTH = 6
+_MAX_SEARCHED, _MAX_SEARCHED_ENTRIES = 1024, 128
+"""A batch may refer to something large, such as a vocabulary, and is searched at every read."""
 
 
 def is_graph(data: Any) -> bool:
@@ -59,22 +62,26 @@ def named_as_dict(data: Any) -> Any:
 
 def register_batch(batch: Any) -> None:
     """Treat the classes of the user's own that hold this batch's tensors as containers."""
-    _holds_tensors(batch, "", [], _MAX_DEPTH)
+    left = _MAX_SEARCHED
 
+    def holds_tensors(data: Any, name: str, beside: list[Tensor], depth: int) -> bool:
+        nonlocal left
+        if is_tensor(data) or is_graph(data):
+            return True
+        if not depth or left <= 0 or data is None or isinstance(data, str | int | float):
+            return False
+        left -= 1
+        parts = _parts(data)
+        is_new = not parts and batch_classes.may_hold_samples(data, name, beside)
+        parts = batch_classes.attributes_of(data) if is_new else parts
+        some = dict(islice(parts.items(), _MAX_SEARCHED_ENTRIES))
+        own = [*filter(is_tensor, some.values())] or beside
+        found = [holds_tensors(part, str(key), own, depth - 1) for key, part in some.items()]
+        if is_new and any(found):
+            batch_classes.register(type(data))
+        return any(found)
 
-def _holds_tensors(data: Any, name: str, beside: list[Tensor], depth: int) -> bool:
-    if is_tensor(data) or is_graph(data):
-        return True
-    if not depth or data is None or isinstance(data, str | int | float):
-        return False
-    parts = _parts(data)
-    is_new = not parts and batch_classes.may_hold_samples(data, name, beside)
-    parts = batch_classes.attributes_of(data) if is_new else parts
-    own = [*filter(is_tensor, parts.values())] or beside
-    found = [_holds_tensors(part, str(key), own, depth - 1) for key, part in parts.items()]
-    if is_new and any(found):
-        batch_classes.register(type(data))
-    return any(found)
+    holds_tensors(batch, "", [], _MAX_DEPTH)
 
 
 def entries(data: Any) -> dict[str, Any]:
