@@ -51,11 +51,13 @@ def test_a_pair_is_the_trained_towers(are_alike, train):
 
 
 @pytest.mark.parametrize("are_alike", [False, True])
-def test_without_a_pair_a_trained_tower_is_measured_and_both_are_named(are_alike):
+@pytest.mark.filterwarnings("ignore:.*pair=")
+def test_without_a_pair_no_copy_is_measured(are_alike):
     m, batch, loss = towers(are_alike)
-    with pytest.warns(RuntimeWarning, match=r'pair=\("image", "text"\)'):
-        _, reports = fitted(m, batch, loss)
-    assert_matches_one_view(reports["projector"].metrics, m.image(X).detach())
+    _, reports = fitted(m, batch, loss)
+    assert_matches_one_view(reports.pop("projector").metrics, m.image(X).detach())
+    for further in reports.values():
+        assert_matches_one_view(further.metrics, m.text(batch[1]).detach())
 
 
 @pytest.mark.filterwarnings("error:.*pair=")
