@@ -19,6 +19,8 @@ def feature_path(value: Value) -> list[Value]:
         if not encoded:
             break
         encoded = encoded[:1] if node.name == operations.SAME else encoded
+        if (mean := operations.gaussian_mean(chain[-1])) in encoded:
+            encoded = [mean]
         # Of views that are joined, the first is the one that a check measures.
         order = -1 if node.name in operations.JOINS or node.name == "stack" else 1
         if node.name in operations.JOINS and all(
@@ -79,12 +81,15 @@ def feature_axis(value: Value) -> int | None:
 
 def embedding_on(chain: list[Value], trace: Trace) -> Value:
     """Return the last value on the path that does more to a sample's features than rescale them."""
-    best, unsplit = chain[0], None
-    for before, value in pairwise(chain):
+    start = _after_message_passing(chain)
+    best, unsplit = chain[start], None
+    for before, value in pairwise(chain[start:]):
         node = value.node
         assert node is not None
         if node.name == operations.UNTRACED or node.weight_shape is not None:
             break
+        if operations.gaussian_mean(value):
+            continue
         if node.name.startswith(operations.SCATTERS):
             best = value
         elif best.ndim == 2 and _splits_the_features(value, best):
@@ -102,11 +107,34 @@ def embedding_on(chain: list[Value], trace: Trace) -> Value:
             best = value if is_returned or not is_neutral(value, before) else best
         elif picks_tokens(value, before):
             break
+        elif before is not chain[0] and _undoes_a_stack(value, before):
+            best = embedding_on(chain[: chain.index(before)], trace)
         elif value.ndim == 2 or not (
             is_neutral(value, before) or node.name in operations.TRANSPOSES
         ):
             best = value
     return unsplit if unsplit and best.ndim > 2 else best
+
+
+def _after_message_passing(chain: list[Value]) -> int:
+    """Return the last place on the path where rows that were looked up are combined per node."""
+    last, nodes = 0, None
+    for place, (before, value) in enumerate(pairwise(chain), 1):
+        node = value.node
+        if node is None or node.name == operations.UNTRACED or node.weight_shape is not None:
+            break
+        if operations.looks_up_rows(value):
+            nodes = before if before.shape[0] == chain[0].shape[0] else None
+        elif node.name.startswith(operations.SCATTERS) or node.name in operations.REDUCTIONS:
+            last, nodes = place if nodes and value.shape == nodes.shape else last, None
+    return last
+
+
+def _undoes_a_stack(value: Value, before: Value) -> bool:
+    """Return whether the value is one of the tensors that were stacked, such as one column's."""
+    is_stacked = before.node is not None and before.node.name == "stack"
+    is_taken = value.node is not None and value.node.name in ("getitem", "select", "unbind")
+    return is_stacked and is_taken and value.shape == before.parents[0].shape
 
 
 def _splits_the_features(value: Value, flat: Value) -> bool:
@@ -142,6 +170,15 @@ def with_all_frames(value: Value) -> Value:
         if after.node.name in operations.RESHAPES and after.shape[2:] == before.shape[1:]:
             return before if 1 not in after.shape[:2] else value
     return value
+
+
+def picks_frames(value: Value) -> bool:
+    """Return whether the value's node takes some of each sample's frames, with all features."""
+    if value.node is None or value.node.name not in _SLICES | {"select", "unbind"}:
+        return False
+    before = value.parents[0]
+    keeps_the_ends = (before.shape[:1], before.shape[-1:]) == (value.shape[:1], value.shape[-1:])
+    return before.ndim == 3 and keeps_the_ends and value.size < before.size
 
 
 def with_all_tokens(value: Value) -> Value:
@@ -242,7 +279,7 @@ def _axis_order(node: Node, ndim: int) -> list[int]:
         return []
     axes, order = [each % ndim for each in given], list(range(ndim))
     if node.name == "permute":
-        return axes
+        return axes if len(axes) == ndim else []
     if len(axes) != 2:
         return []
     if node.name == "movedim":

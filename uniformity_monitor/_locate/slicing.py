@@ -19,10 +19,12 @@ from uniformity_monitor._embed.route_steps import (
 from uniformity_monitor._embed.traced_route import TracedRoute
 from uniformity_monitor._locate import operations
 from uniformity_monitor._locate.python_numbers import (
+    given_numbers_in,
     is_an_argument,
     match_numbers,
     numbers_read_before,
     numeric_arguments,
+    with_given_numbers,
 )
 from uniformity_monitor._locate.targets import Target
 from uniformity_monitor._locate.trace import (
@@ -100,7 +102,8 @@ class TraceSlice:
         steps = {self.enclosing_call(value) or value.node for value in self.values if value.node}
         taken = {s: numbers_read_before(s, self._trace, self._options.inlined) for s in steps if s}
         followed = {each for step in taken for each in self._numbers_of(step).values()}
-        return any(
+        passed = (v for s in taken for v in given_numbers_in(s, self._trace.given_numbers).values())
+        return any(v.in_batch and v not in self._options.given for v in passed) or any(
             numeric_arguments(s) and not followed.issuperset(own) for s, own in taken.items()
         )
 
@@ -132,16 +135,27 @@ class TraceSlice:
         earlier = self._without_extras(value)
         if earlier or value.node is None:
             return [earlier] if earlier else []
-        return [*value.parents, *self._sources_of(self.enclosing_call(value) or value.node)]
+        if call := self.enclosing_call(value):
+            return [*value.parents, *self._sources_of(call)]
+        return [*operations.with_every_token(value.node).inputs, *self._sources_of(value.node)]
 
     def _numbers_of(self, step: Node | Call) -> dict[Any, PythonNumber]:
         return match_numbers(step, numbers_read_before(step, self._trace, self._options.inlined))
 
+    def _given_numbers_of(self, step: Node | Call) -> dict[str, Value]:
+        """Return the batch's numbers that the step takes. One that the view lacks is kept."""
+        options, found = self._options, given_numbers_in(step, self._trace.given_numbers)
+        return {
+            key: v for key, v in found.items() if v in options.given or not options.omits_missing
+        }
+
     def _sources_of(self, step: Node | Call) -> list[Value]:
-        return [each.source for each in self._numbers_of(step).values()]
+        read = [each.source for each in self._numbers_of(step).values()]
+        return [*read, *self._given_numbers_of(step).values()]
 
     def _with_numbers(self, arguments: Any, step: Node | Call) -> Any:
         """Replace each number read from the batch once, as a second match is likelier a width."""
+        arguments = with_given_numbers(arguments, self._given_numbers_of(step))
         left = self._numbers_of(step)
 
         def replaced(part: Any) -> Any:
@@ -158,12 +172,14 @@ class TraceSlice:
         if value.node is None or value in self._options.given:
             return []
         if call := self.enclosing_call(value):
+            if call.is_vmapped:
+                raise SliceError
             self.calls.setdefault(call, []).append(value)
             given = [each for each in self._arguments_of(call).values() if each]
             return [*given, *map(self._simplified, self._sources_of(call))]
         if value.node.function is None:
             raise SliceError
-        operands = values_in(value.node.arguments)
+        operands = values_in(operations.with_every_token(value.node).arguments)
         return [self._simplified(each) for each in (*operands, *self._sources_of(value.node))]
 
     def _arguments_of(self, call: Call) -> dict[Value, Value | None]:
@@ -189,6 +205,7 @@ class TraceSlice:
         return all(each in self._options.given for each in starts)
 
     def _arithmetic(self, node: Node, value: Value, so_far: Step | None) -> TorchCall:
+        node = operations.with_every_token(node)
         assert node.function is not None
         arguments = map_parts(lambda v: Slot(self._simplified(v).number), node.arguments, is_value)
         args, kwargs = self._with_numbers(arguments, node)

@@ -108,6 +108,8 @@ class Call:
     parent: Call | None
     start: int
     arguments: Any = ((), {})
+    parameters: tuple[str, ...] = ()
+    """The names of the method's parameters, in order."""
     inputs: dict[str, Value] = field(default_factory=dict)
     """The values given to the call, by parameter name and accessor, such as `x[0]`."""
     optional: frozenset[str] = frozenset()
@@ -116,6 +118,8 @@ class Call:
     end: int = 0
     is_leaf_module: bool = False
     """Whether this is a leaf module, such as a compiled one, whose operations are not traced."""
+    is_vmapped: bool = False
+    """Whether `vmap` hid an axis from the call, so that it cannot be repeated on its values."""
 
     @property
     def site(self) -> tuple[str, str]:
@@ -166,6 +170,8 @@ class Trace:
     reads: list[tuple[int, Value]] = field(default_factory=list)
     """The times at which Python code read the contents of an input, and that input."""
     numbers: list[PythonNumber] = field(default_factory=list)
+    given_numbers: list[Value] = field(default_factory=list)
+    """The Python numbers that came with the samples, such as packed texts' greatest length."""
     first_python_draw: float = math.inf
     """The time at which Python code first had a random number, which no node shows."""
     statistics: dict[str, Tensor] = field(default_factory=dict)

@@ -2,7 +2,7 @@
 
 import math
 import weakref
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from itertools import chain, count
@@ -21,22 +21,38 @@ from uniformity_monitor._locate.trace import (
     PythonNumber,
     Trace,
     Value,
-    ancestors,
     is_value,
     values_in,
 )
+from uniformity_monitor._locate.weights import (
+    is_parameter,
+    propagate_gradient,
+    weight_updated_to,
+    with_weight_matrix,
+)
 from uniformity_monitor._torch import roles
-from uniformity_monitor._torch._compat import base_of, is_ordinary, version_of
+from uniformity_monitor._torch._compat import (
+    active_transforms,
+    base_of,
+    is_ordinary,
+    version_of,
+    without_transforms,
+)
 from uniformity_monitor._torch.containers import (
     is_graph,
     is_input,
     is_tensor,
+    leaves,
     map_parts,
     map_tensors,
     named_inputs,
+    named_numbers,
     named_parts,
     named_tensors,
+    register_batch,
 )
+from uniformity_monitor._torch.hooks import CALL
+from uniformity_monitor._torch.transforms import is_under_vmap, underlying
 
 _MAX_AUTOGRAD_SEARCH = 4096
 _MAX_MARKED_CHAIN = 4096
@@ -70,15 +86,17 @@ class TraceBuilder:
 
     def enter_batch(self, batch: Any) -> None:
         if batch is not None:
+            register_batch(batch)
             self.trace = replace(self.trace, batch=map_tensors(self._copy, batch))
             self._enter_inputs(batch, self.trace.batch, in_batch=True)
+            self._enter_numbers(batch, in_batch=True)
 
     def save_statistics(self) -> None:
         for name, tensor in running_statistics(self.trace.modules[""]).items():
             self.trace.statistics[name] = tensor.detach().clone()
 
     def is_known(self, part: Any) -> bool:
-        return self._entry(part) is not None or id(part) in self._weights or _is_weight(part)
+        return self._entry(part) is not None or id(part) in self._weights or is_parameter(part)
 
     def to_values(self, arguments: Any, *, from_outside: bool = False) -> Any:
         """Replace each tensor by its Value. New tensors `from_outside` the model are inputs."""
@@ -102,20 +120,28 @@ class TraceBuilder:
         grad_fn = self._grad_fn_of(tensor)
         if grad_fn is not None and self._mark not in grad_fn.metadata:
             # The tensor comes from an autograd Function, whose forward ran without gradients.
-            _propagate_gradient(value)
+            propagate_gradient(value)
             return self._add_alias(tensor, value, self._autograd_parents(tensor))
         return value
 
     def add_node(self, function: Any, arguments: Any, written: Any, line: tuple[str, int]) -> None:
         """Record an operation. `written` is its result, or the tensor that it wrote to."""
         name, operands = operations.name_of(function), values_in(arguments)
+        if name in operations.DUALS and operands:
+            self._add_alias(leaves(written)[0], operands[0], [])
+            return
         inputs = operations.data_operands(name, operands) or self._texts()
+        # Under `vmap` the arguments refer to other axes than the values have.
+        function = None if is_under_vmap() else function
         node = Node(next(self._clock), name, self.scope, inputs, function, arguments, line)
         if operations.mixes_features(name) and any(each.from_samples for each in inputs):
-            node = _with_weight_matrix(node)
+            node = with_weight_matrix(node)
         for index, (key, tensor) in enumerate(named_tensors(written).items()):
             entry = self._entry(tensor)
             if entry and entry.version is None:
+                continue
+            if entry and entry.version == version_of(tensor) and active_transforms():
+                # Only the transform's wrapper has changed, as when it is made differentiable.
                 continue
             if name == "broadcast_tensors":
                 node = Node(
@@ -127,7 +153,7 @@ class TraceBuilder:
                 self._add_output(node, key, tensor)
             if name == "requires_grad":
                 # Gradients that accumulate here reach the model in a second pass.
-                _propagate_gradient(node.outputs[-1])
+                propagate_gradient(node.outputs[-1])
 
     def add_reads(self, name: str, arguments: Any, result: Any) -> None:
         """Record an operation that hands the contents of tensors to Python, such as `item`."""
@@ -150,14 +176,18 @@ class TraceBuilder:
     ) -> Call:
         """Return the record of a module call that is about to run on `given`, (args, kwargs)."""
         arguments = self.to_values(given, from_outside=self.scope is None)
-        call = Call(
-            path, method, self.scope, next(self._clock), arguments, is_leaf_module=is_leaf_module
-        )
-        declared = parameters_of(module, call.site[1])
+        self._enter_adapted_weights(path, module)
+        declared = parameters_of(module, "forward" if method == CALL else method)
+        if self.scope is None and self.trace.batch is None:
+            # In a loop whose batch is not known, any of these may have come with the samples.
+            self._enter_numbers(by_name(declared, *given), in_batch=False)
+        call = Call(path, method, self.scope, next(self._clock), arguments, tuple(declared))
         for name, value in by_name(declared, *arguments).items():
             call.inputs.update(named_parts(value, is_value, name))
         optional = frozenset(n for n, p in declared.items() if p.default is not p.empty)
-        return replace(call, optional=optional)
+        return replace(
+            call, optional=optional, is_leaf_module=is_leaf_module, is_vmapped=is_under_vmap()
+        )
 
     @contextmanager
     def inside(self, call: Call) -> Iterator[None]:
@@ -174,6 +204,14 @@ class TraceBuilder:
         if call.is_leaf_module:
             self._add_leaf_module(call, output)
         call.outputs.update({key: self.value_of(t) for key, t in named_tensors(output).items()})
+
+    def _enter_adapted_weights(self, path: str, module: nn.Module) -> None:
+        """Take a weight or buffer that the step has updated from its samples for the original."""
+        held = module.named_parameters(path, recurse=False), module.named_buffers(path, False)
+        for name, given in chain(*held):
+            entry = None if is_parameter(given) else self._entry(underlying(given))
+            if entry and (own := weight_updated_to(entry.value, name)):
+                self._entries[id(entry.reference())] = _Entry(entry.reference, own, None)
 
     def _add_leaf_module(self, call: Call, output: Any) -> None:
         """Record a leaf module's outputs as the result of one untraced node."""
@@ -219,14 +257,14 @@ class TraceBuilder:
         return self._add_output(node, "", tensor)
 
     def _first_seen(self, tensor: Tensor) -> Value:
-        if id(tensor) in self._weights or _is_weight(tensor):
+        if id(tensor) in self._weights or is_parameter(tensor):
             name = self._weights.get(id(tensor), (None,))[0]
             return self._new_value(
                 tensor,
                 is_weight=True,
                 weight_name=name,
                 contents=tensor,
-                from_weights=_is_weight(tensor),
+                from_weights=is_parameter(tensor),
             )
         if self.scope and self.scope.is_leaf_module:
             return self._add_output(
@@ -258,6 +296,14 @@ class TraceBuilder:
                     from_samples=True,
                 )
                 self._rows.update(value.shape[:1])
+
+    def _enter_numbers(self, data: Any, *, in_batch: bool) -> None:
+        for key, number in named_numbers(data).items():
+            now = next(self._clock)
+            source = Value(
+                now, key=key, contents=number, is_input=True, in_batch=in_batch, from_samples=True
+            )
+            self.trace.given_numbers.append(source)
 
     def _new_value(self, part: Any, *, is_weight: bool = False, **fields: Any) -> Value:
         if is_tensor(part):
@@ -319,7 +365,7 @@ class TraceBuilder:
         if not is_ordinary(tensor):
             return tensor
         self.copied_bytes += tensor.nbytes
-        with torch.no_grad():
+        with without_transforms(), torch.no_grad():
             return tensor.detach().clone()
 
 
@@ -327,36 +373,7 @@ def first_of(*tensors: Tensor) -> Tensor:
     return tensors[0]
 
 
-def _is_weight(part: Any) -> bool:
-    return isinstance(part, nn.Parameter)
-
-
 def _shape_of(tensor: Tensor) -> tuple[int, ...]:
     if tensor.is_nested:
         return (tensor.size(0),) + (-1,) * (tensor.ndim - 1)
     return tuple(tensor.shape)
-
-
-def _with_weight_matrix(node: Node) -> Node:
-    """Return the node with a description of its weight matrix, if an operand is one."""
-    for each in node.inputs:
-        if not each.from_weights or each.from_samples or each.ndim < 2:
-            continue
-        if origins := [v for v in ancestors([each]) if v.node is None and v.from_weights]:
-            weight = max(origins, key=lambda origin: origin.size)
-            return replace(
-                node,
-                weight_shape=each.shape,
-                weight_id=id(weight.contents),
-                is_in_model=node.scope is not None or weight.weight_name is not None,
-                is_trained=any(origin.has_gradient for origin in origins),
-            )
-    return node
-
-
-def _propagate_gradient(value: Value) -> None:
-    def without_gradients(each: Value) -> Iterable[Value]:
-        return (p for p in each.parents if p.is_encoded and p.is_float and not p.has_gradient)
-
-    for each in ancestors([value], without_gradients):
-        each.mark_as_having_a_gradient()

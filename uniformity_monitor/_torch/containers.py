@@ -7,17 +7,22 @@ import copy
 from collections import deque
 from collections.abc import Callable, Mapping, MutableMapping
 from dataclasses import fields, is_dataclass
+from itertools import islice
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
 from uniformity_monitor._core import devices
 from uniformity_monitor._core.devices import moved
+from uniformity_monitor._torch import batch_classes, tensordicts
 from uniformity_monitor._torch._compat import copies_of, is_ordinary, is_pytree
 
 _MAX_DEPTH = 6
+_MAX_SEARCHED, _MAX_SEARCHED_ENTRIES = 1024, 128
+"""A batch may refer to something large, such as a vocabulary, and is searched at every read."""
 
 
 def is_graph(data: Any) -> bool:
@@ -35,18 +40,48 @@ def is_tensor(data: Any) -> bool:
     return isinstance(data, Tensor)
 
 
+def is_number(data: Any) -> bool:
+    return isinstance(data, int | float | np.integer) and not isinstance(data, bool)
+
+
 def is_input(data: Any) -> bool:
     """Return whether a model takes this object as a whole, and not part by part."""
     return is_tensor(data) or is_texts(data) or is_graph(data)
 
 
 def named_as_dict(data: Any) -> Any:
-    """Convert a mapping, dataclass or named tuple to a dict, and return anything else as it is."""
+    """Convert a container whose entries have names to a dict. Return anything else as it is."""
     if isinstance(data, Mapping):
         return dict(data)
+    if batch_classes.is_registered(data):
+        return batch_classes.attributes_of(data)
     if is_dataclass(data) and not isinstance(data, type):
         return {each.name: getattr(data, each.name, None) for each in fields(data)}
     return data._asdict() if isinstance(data, tuple) and hasattr(data, "_asdict") else data
+
+
+def register_batch(batch: Any) -> None:
+    """Treat the classes of the user's own that hold this batch's tensors as containers."""
+    left = _MAX_SEARCHED
+
+    def holds_tensors(data: Any, name: str, beside: list[Tensor], depth: int) -> bool:
+        nonlocal left
+        if is_tensor(data) or is_graph(data):
+            return True
+        if not depth or left <= 0 or data is None or isinstance(data, str | int | float):
+            return False
+        left -= 1
+        parts = _parts(data)
+        is_new = not parts and batch_classes.may_hold_samples(data, name, beside)
+        parts = batch_classes.attributes_of(data) if is_new else parts
+        some = dict(islice(parts.items(), _MAX_SEARCHED_ENTRIES))
+        own = [*filter(is_tensor, some.values())] or beside
+        found = [holds_tensors(part, str(key), own, depth - 1) for key, part in some.items()]
+        if is_new and any(found):
+            batch_classes.register(type(data))
+        return any(found)
+
+    holds_tensors(batch, "", [], _MAX_DEPTH)
 
 
 def entries(data: Any) -> dict[str, Any]:
@@ -79,6 +114,17 @@ def named_tensors(data: Any, name: str = "", depth: int = _MAX_DEPTH) -> dict[st
 def named_inputs(data: Any) -> dict[str, Any]:
     """Return each tensor, list of texts and graph, and each graph's own tensors, by accessor."""
     return named_parts(data, is_input) | named_tensors(data)
+
+
+def named_numbers(data: Any) -> dict[str, Any]:
+    """Return the Python numbers that describe a whole batch, and not those of each sample."""
+
+    def is_leaf(part: Any) -> bool:
+        is_a_list = _is_sequence(part) and all(map(is_number, part))
+        return is_a_list or is_number(part) or is_input(part)
+
+    parts = named_parts(data, is_leaf, depth=2)
+    return {key: part for key, part in parts.items() if key and is_number(part)}
 
 
 def leaves(data: Any) -> list[Tensor]:
@@ -178,8 +224,12 @@ def _rebuilt(data: Any, parts: dict[Any, Any]) -> Any:
     if isinstance(data, tuple):
         # Bypass the constructor, which may inspect the parts.
         return tuple.__new__(type(data) if hasattr(data, "_asdict") else tuple, parts.values())
+    if tensordicts.is_tensordict(data):
+        return tensordicts.rebuilt(data, parts)
     if isinstance(data, Mapping) and not isinstance(data, MutableMapping):
         return parts
+    if batch_classes.is_registered(data):
+        return batch_classes.with_attributes(type(data), parts)
     copied = copy.copy(data)
     if isinstance(copied, MutableMapping):
         # A shallow copy may share the dict that it wraps.
