@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
 
@@ -57,7 +57,7 @@ class Matrix:
     dimensions: tuple[str, ...] = ()
 
     def floats(self, block: slice) -> "Tensor":
-        """Return a block of rows as float32, or as float64 if float32 would round them."""
+        """Return a block of rows as bfloat16 or float32, or as float64 if those would round."""
         import torch
 
         values = self.source(block)
@@ -66,6 +66,9 @@ class Matrix:
             return torch.from_numpy(
                 np.array(values, np.float32 if narrow else np.float64, order="C")
             )
+        if values.dtype == torch.bfloat16:
+            # `active_dims` needs the dtype to tell this much rounding from a direction.
+            return cast("Tensor", values)
         narrow = values.element_size() < 4 or values.dtype == torch.float32
         z: Tensor = values.to(torch.float32 if narrow else torch.float64)
         return z
