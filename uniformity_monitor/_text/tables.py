@@ -7,6 +7,7 @@ from html import escape
 
 from uniformity_monitor._core.alert import Alert
 from uniformity_monitor._core.measurement import Measurement
+from uniformity_monitor._core.metric_table import directions_used
 from uniformity_monitor._core.position import is_from_training, moment
 from uniformity_monitor.rules._readings import QUALITIES, count
 from uniformity_monitor.rules._snapshot import snapshot_alerts
@@ -125,4 +126,6 @@ def _verdict(
         return [f"No verdict, since the report lacks {error}."]
     scope = f" on {name}" if name else " on this check alone" if is_from_training(report) else ""
     verdict = _VERDICTS[run_verdict(alerts).status]
-    return [f"Verdict{scope}: {verdict}", *(alert.message for alert in alerts)]
+    messages, used = [alert.message for alert in alerts], directions_used(report)
+    is_stated = not used or any(used in message for message in messages)
+    return [f"Verdict{scope}: {verdict}", *messages, *([] if is_stated else [f"It {used}."])]
