@@ -7,7 +7,7 @@ import torch
 
 from uniformity_monitor import analyze
 from uniformity_monitor import functional as F
-from uniformity_monitor._core.metric_table import DIFFERENT_INPUTS, directions_used
+from uniformity_monitor._core.metric_table import directions_used
 from uniformity_monitor._measure.analysis import summarise
 from uniformity_monitor._measure.statistics import Statistics
 
@@ -74,5 +74,7 @@ def test_the_wording_says_when_the_samples_limit_the_count():
     assert directions_used(report) == "uses 12 of 64 directions"
     limited = "uses 12 of the 29 directions that 30 samples can show (the width is 64)"
     assert directions_used(analyze(rows(30, 64, 12))) == limited
-    assert directions_used(replace(report, reference={DIFFERENT_INPUTS: 30})) == limited
+    repeated = analyze(rows(30, 64, 12).repeat(9, 1))
+    assert directions_used(repeated) == limited.replace("samples", "different samples")
+    assert directions_used(analyze(torch.ones(400, 64))) == "uses 0 of 64 directions"
     assert directions_used(replace(report, metrics={"spread": 1})) == ""

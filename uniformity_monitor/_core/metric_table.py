@@ -112,6 +112,8 @@ ALLOWED_DIMS = "allowed_dims"
 """In `reference`: the most directions that the architecture allows, if the task needs them all."""
 LAYER_ID = "layer_id"
 """In `reference`: a hash of which tensor was found. Only reports with equal hashes compare."""
+SAVED_ROWS = "saved_rows"
+"""In `reference`: 1 if the rows were given to `analyze` or `inspect`, so their layer is unknown."""
 BACKBONE = "backbone"
 """The name of the layer that feeds the projector."""
 ON_REQUEST = tuple(name for name, info in METRICS.items() if info.on_request)
@@ -128,23 +130,30 @@ def is_joint(report: Measurement) -> bool:
     return "modality_gap" in report.metrics
 
 
-def different_samples(report: Measurement) -> int:
+def warns_only(report: Measurement) -> bool:
+    """Return whether the report is of a further layer, whose alerts are never critical."""
+    return bool(report.reference.get(WARNS_ONLY))
+
+
+def different_rows(report: Measurement) -> int:
     """Return how many different samples a report rests on. Repeats add no direction."""
     # Equal embeddings of different inputs are the model's doing, so known inputs come first.
-    different = report.reference.get(DIFFERENT_INPUTS, report.n_samples)
-    return int(min(different, report.n_samples))
+    if DIFFERENT_INPUTS in report.reference:
+        return int(report.reference.get("distinct_rows", report.n_samples))
+    return int(report.metrics.get("distinct_rows", report.n_samples))
 
 
 def directions_used(report: Measurement) -> str:
     """Return "uses 405 of 512 directions", or "" if the report has no such count."""
     if "active_dims" not in report.metrics or not report.n_samples:
         return ""
-    used, samples = int(report.metrics["active_dims"]), different_samples(report)
-    # A monitor's dropout or augmentation can make the rows of equal inputs differ.
-    samples = samples if used < samples else report.n_samples
+    used, different = int(report.metrics["active_dims"]), different_rows(report)
+    # Dropout can make equal inputs differ, and one point is a collapse rather than a small sample.
+    samples = different if 0 < used < different else report.n_samples
     if samples > report.dim:
         return f"uses {used:,} of {report.dim:,} direction{'s' * (report.dim != 1)}"
+    kind = "different " * (samples < report.n_samples) + "sample" + "s" * (samples != 1)
     return (
         f"uses {used:,} of the {samples - 1:,} direction{'s' * (samples != 2)} that {samples:,} "
-        f"sample{'s' * (samples != 1)} can show (the width is {report.dim:,})"
+        f"{kind} can show (the width is {report.dim:,})"
     )

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from uniformity_monitor._core.devices import HOST
 from uniformity_monitor._core.errors import without_frames
-from uniformity_monitor._core.metric_table import EXACT_ROWS
+from uniformity_monitor._core.metric_table import EXACT_ROWS, SAVED_ROWS
 from uniformity_monitor._measure.device import measure
 from uniformity_monitor._measure.isotropic import isotropic_metrics
 from uniformity_monitor._measure.parts.clumps import clump_metrics, probe
@@ -63,7 +63,12 @@ def analyze(
             RuntimeWarning,
             stacklevel=2,
         )
-    return report
+    return as_saved_rows(report)
+
+
+def as_saved_rows(report: Report) -> Report:
+    """Mark a report as that of rows from no known layer, which should use their whole width."""
+    return replace(report, reference={**report.reference, SAVED_ROWS: 1})
 
 
 def unpaired_rows(statistics: Statistics, report: Report) -> int:

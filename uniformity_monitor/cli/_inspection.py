@@ -219,7 +219,7 @@ def measure(
     # Imported late, so that bad input is refused without waiting for torch.
     from tqdm import tqdm
 
-    from uniformity_monitor._measure.analysis import summarise, unpaired_rows
+    from uniformity_monitor._measure.analysis import as_saved_rows, summarise, unpaired_rows
     from uniformity_monitor._measure.statistics import Statistics
     from uniformity_monitor.functional._labels import as_groups, as_labels
 
@@ -235,7 +235,7 @@ def measure(
         statistics.add(z, classes, groups=owners)
         if second:
             statistics.add_pairs(z, second.floats(block), groups=owners)
-    report = summarise(statistics)
+    report = as_saved_rows(summarise(statistics))
     if lost := unpaired_rows(statistics, report):
         what = f"The second view is zero or not finite in {lost:,} of {report.n_samples:,} samples"
         if lost == report.n_samples:

@@ -13,6 +13,7 @@ from uniformity_monitor.rules._misalignment import Misalignment
 from uniformity_monitor.rules._partial import PartialCollapse
 from uniformity_monitor.rules._rows import NonFinite, RepeatedRows, TooFewSamples
 from uniformity_monitor.rules._threshold import Threshold
+from uniformity_monitor.rules._unused import UnusedDirections
 
 __all__ = [
     "CompleteCollapse",
@@ -26,6 +27,7 @@ __all__ = [
     "Rule",
     "Threshold",
     "TooFewSamples",
+    "UnusedDirections",
     "default_rules",
     "replay",
 ]
@@ -40,6 +42,7 @@ def default_rules() -> list[Rule]:
         DimensionalCollapse(),
         Misalignment(),
         PartialCollapse(),
+        UnusedDirections(),
         RepeatedRows(),
         TooFewSamples(),
     ]

@@ -13,6 +13,10 @@ _OR_ADD = " (or add WassersteinLoss or VNELoss)"
 USUAL_ADVICE: Mapping[str, tuple[str, ...]] = {
     "complete_collapse": (f"that whatever keeps samples apart gets a gradient{_OR_ADD}",),
     "dimensional_collapse": (f"the stop-gradient, predictor or covariance term{_OR_ADD}",),
+    "unused_directions": (
+        "whether a narrower layer, few classes or simple inputs explain it, as in many projectors",
+        "the weight decay, dead units, and the loss's term against collapse",
+    ),
     "degraded": ("whether the held-out samples are of the task that you train for",),
     "misalignment": (
         "that both views are of one sample, and that augmentation leaves its content",

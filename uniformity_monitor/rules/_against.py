@@ -27,6 +27,7 @@ from uniformity_monitor.rules._run_state import RunState, run_state
 from uniformity_monitor.rules._snapshot import snapshot_alerts
 from uniformity_monitor.rules._status import NOT_CHECKED
 from uniformity_monitor.rules._thresholds import CLUMP_SHARE, PATIENCE, WARMUP
+from uniformity_monitor.rules._unused import ACTIVE, UnusedDirections, has_unused_directions
 
 _LOST_ROWS = (
     (NonFinite.name, "non_finite_rows", "hold NaN or infinity"),
@@ -43,6 +44,9 @@ def alerts_against(layer: str, report: Measurement, baseline: Measurement) -> li
     )
     rules = Degraded(), CompleteCollapse(), DimensionalCollapse(), PartialCollapse()
     alerts = {alert.rule: alert for alert in snapshot_alerts(layer, report)}
+    if not has_unused_directions(report, count(baseline, ACTIVE)):
+        # It has about as many directions as the baseline, whatever its own width would allow.
+        alerts.pop(UnusedDirections.name, None)
     run = run_state(history)
     for rule in rules:
         found, alone = rule(history), alerts.get(rule.name)

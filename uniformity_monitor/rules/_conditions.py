@@ -8,13 +8,14 @@ from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
 from uniformity_monitor._core.measurement import Measurement
+from uniformity_monitor._core.metric_table import warns_only
 from uniformity_monitor.rules._advice import USUAL_ADVICE, with_advice
 from uniformity_monitor.rules._episodes import Finding
 from uniformity_monitor.rules._history import History
 from uniformity_monitor.rules._quality import describe_drop
-from uniformity_monitor.rules._readings import QUALITIES, is_measurable
+from uniformity_monitor.rules._readings import QUALITIES, is_measurable, is_point
 from uniformity_monitor.rules._run_state import RunState, advance, checks_between
-from uniformity_monitor.rules._thresholds import STEPS_APART, WARNING_SHARE
+from uniformity_monitor.rules._thresholds import PATIENCE, STEPS_APART, WARNING_SHARE
 from uniformity_monitor.rules._warmup import is_warming_up
 
 NEVER = math.inf
@@ -83,6 +84,7 @@ class Conditional:
     name: ClassVar[str]
     drop_prefix: ClassVar[str] = ""
     """The words before the whole layer's drop in quality, if the problem is only in a part."""
+    judges_further_layers: ClassVar[bool] = True
     patience: int
     warmup: int
 
@@ -92,6 +94,10 @@ class Conditional:
             return None
         run, problems = state.run, state.problems
         stopping = [problems[name] for name in problems if _has_lasted(self, state, name)]
+        if warns_only(run.report) and not stopping:
+            problems = _of_a_further_layer(run, problems)
+        if not problems:
+            return None
         problem = next(iter(stopping or problems.values()))
         title = self.title if stopping else f"Possible {self.title.lower()}"
         lost = "" if problem.metric in QUALITIES else describe_drop(run)
@@ -111,6 +117,16 @@ class Conditional:
     def has_problem(self, history: Sequence[Measurement]) -> bool:
         """Return whether any condition holds at the latest check, even if it raises no alert."""
         return bool(History.of(history).folded(self, _step).problems)
+
+
+def _of_a_further_layer(run: RunState, problems: Mapping[str, Problem]) -> dict[str, Problem]:
+    """Return the problems that a further layer is warned of before they would stop a run.
+
+    The loss does not act on a backbone directly, and from scratch it often dips and recovers.
+    """
+    is_trained = run.pretrained or run.past.healthy_checks >= PATIENCE
+    counts = is_trained or is_point(run.report)
+    return {name: problem for name, problem in problems.items() if counts and problem.is_severe}
 
 
 def problems_at(

@@ -7,7 +7,7 @@ from typing import Any, Literal, Protocol, runtime_checkable
 
 from uniformity_monitor._core.alert import Alert, onset_prefix
 from uniformity_monitor._core.measurement import Measurement
-from uniformity_monitor._core.metric_table import is_joint
+from uniformity_monitor._core.metric_table import is_joint, warns_only
 from uniformity_monitor._core.position import moment
 from uniformity_monitor.rules._history import LOOK_BACK, History
 
@@ -43,6 +43,8 @@ class Rule(Protocol):
     A rule may also have `metrics`, the names of the metrics to quote when a run recovers, and
     `can_judge(report)`, which keeps an episode open through the checks for which it is false.
     With `judges_pairs = True` it also gets the joint reports of two towers, which have few metrics.
+    With `judges_further_layers = True` it also gets the layers that a monitor adds by itself, such
+    as `backbone`. Its alerts on them are warnings, unless `stop_on_collapse` names the layer.
     """
 
     @property
@@ -73,8 +75,15 @@ def require_rules(rules: Iterable[Rule]) -> list[Rule]:
 
 
 def applies_to(rule: object, report: Measurement) -> bool:
-    """Return whether the rule judges this report. It must opt in to two towers' joint reports."""
+    """Return whether the rule judges this report. It must opt in to pairs and further layers."""
+    if warns_only(report) and not getattr(rule, "judges_further_layers", False):
+        return False
     return not is_joint(report) or getattr(rule, "judges_pairs", False)
+
+
+def severity_of(finding: Finding, report: Measurement) -> Literal["warning", "critical"]:
+    """Return the severity of the alert that a finding on this report raises."""
+    return "warning" if warns_only(report) else finding.severity
 
 
 def review(
@@ -93,7 +102,7 @@ def review(
                 alerts.append(_recovery(rule, history, episode))
         elif not isinstance(finding, Finding):
             raise TypeError(f"Rule {rule.name!r} must return a Finding or None, not {finding!r}.")
-        elif not episode or (episode.severity, finding.severity) == _ESCALATION:
+        elif not episode or (episode.severity, severity_of(finding, history[-1])) == _ESCALATION:
             alerts.append(_alert(layer, rule, history, finding, episode))
     return alerts
 
@@ -112,7 +121,7 @@ def _alert(
     return Alert(
         layer=layer,
         rule=rule.name,
-        severity=finding.severity,
+        severity=severity_of(finding, now),
         message=onset_prefix(*since) + finding.message,
         advice=finding.advice,
         epoch=now.epoch,

@@ -41,6 +41,7 @@ class NonFinite:
 
     name: ClassVar[str] = "non_finite"
     metrics: ClassVar[tuple[str, ...]] = ("non_finite_rows",)
+    judges_further_layers: ClassVar[bool] = True
 
     share: float = 0.5
     patience: int = 2
@@ -108,6 +109,7 @@ class RepeatedRows:
 
     name: ClassVar[str] = "repeated_rows"
     metrics: ClassVar[tuple[str, ...]] = ("distinct_rows", "row_perplexity", "zero_rows")
+    judges_further_layers: ClassVar[bool] = True
 
     share: float = REPEATED_SHARE
 

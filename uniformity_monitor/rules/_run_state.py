@@ -74,7 +74,7 @@ CLOSENESS = "closeness"
 """The inverse of the distance between views, so that higher is better for every followed metric."""
 _FOLLOWED: tuple[str, ...] = ("spread", RANK, "mean_norm", "row_perplexity", CLOSENESS, *QUALITIES)
 GROUP_SHAPES = ("worst_group_spread", "worst_group_rank")
-_FOLLOWED += (*TOKEN_SHARES.values(), *GROUP_SHAPES)
+_FOLLOWED += (*TOKEN_SHARES.values(), *GROUP_SHAPES, "active_dims")
 
 
 @dataclass(frozen=True)
@@ -101,8 +101,10 @@ class Past:
     """The lowest rank since the spread last grew, and the spread then."""
     widest: float = 0.0
     """The highest spread of the baseline or any check."""
+    began_healthy: bool = False
+    """Whether there is a baseline that does not look collapsed."""
     healthy_checks: int = 0
-    """How many checks were clearly healthy. A baseline that is not collapsed counts as enough."""
+    """How many checks were clearly healthy."""
     recalls: Mapping[int, float] = field(default_factory=dict)
     """Each class's highest recall that two consecutive checks have reached."""
 
@@ -184,7 +186,7 @@ def _before_training(baseline: Measurement, *, pretrained: bool) -> Past:
         return past
     best = {**past.best, "spread": baseline.metrics["spread"]}
     trained = Level(baseline.metrics[RANK], baseline) if pretrained else Level()
-    return replace(past, best=best, trained_rank=trained, healthy_checks=PATIENCE)
+    return replace(past, best=best, trained_rank=trained, began_healthy=True)
 
 
 def _updated_past(run: RunState, warmup: int) -> Past:

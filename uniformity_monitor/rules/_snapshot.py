@@ -2,12 +2,12 @@
 
 from uniformity_monitor._core.alert import Alert
 from uniformity_monitor._core.measurement import Measurement
-from uniformity_monitor._core.metric_table import is_joint
+from uniformity_monitor._core.metric_table import SAVED_ROWS, is_joint, warns_only
 from uniformity_monitor.rules import _complete as complete
 from uniformity_monitor.rules import _dimensional as dimensional
 from uniformity_monitor.rules import _misalignment as misalignment
 from uniformity_monitor.rules._advice import SUBTRACT_MEAN, USUAL_ADVICE, with_advice
-from uniformity_monitor.rules._episodes import Finding
+from uniformity_monitor.rules._episodes import Finding, severity_of
 from uniformity_monitor.rules._partial import PartialCollapse, collapsed_part_in
 from uniformity_monitor.rules._readings import (
     count,
@@ -21,6 +21,7 @@ from uniformity_monitor.rules._readings import (
     separates_classes,
 )
 from uniformity_monitor.rules._rows import NonFinite, RepeatedRows, TooFewSamples
+from uniformity_monitor.rules._unused import UnusedDirections, has_unused_directions, unused_finding
 
 
 def snapshot_alerts(layer: str, report: Measurement) -> list[Alert]:
@@ -28,7 +29,7 @@ def snapshot_alerts(layer: str, report: Measurement) -> list[Alert]:
         Alert(
             layer=layer,
             rule=rule,
-            severity=found.severity,
+            severity=severity_of(found, report),
             message=found.message,
             advice=found.advice,
         )
@@ -50,7 +51,23 @@ def diagnose(report: Measurement) -> list[tuple[str, Finding]]:
         RepeatedRows.name: RepeatedRows()([report]),
         TooFewSamples.name: TooFewSamples()([report]),
     }
+    if warns_only(report):
+        # The milder findings are usual in a backbone, such as a large mean after a ReLU.
+        found = {
+            name: finding
+            for name, finding in found.items()
+            if finding and (finding.severity == "critical" or name == NonFinite.name)
+        }
+    is_collapsed = any(finding and finding.severity == "critical" for finding in found.values())
+    if not is_collapsed and not found.get(dimensional.DimensionalCollapse.name):
+        found[UnusedDirections.name] = _unused(report)
     return [(name, finding) for name, finding in found.items() if finding]
+
+
+def _unused(report: Measurement) -> Finding | None:
+    if SAVED_ROWS in report.reference:
+        return unused_finding(report) if has_unused_directions(report, report.dim) else None
+    return UnusedDirections(patience=1)([report])
 
 
 def _complete(report: Measurement) -> Finding | None:

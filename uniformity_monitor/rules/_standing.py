@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from uniformity_monitor._core.alert import Alert
 from uniformity_monitor._core.measurement import Measurement
-from uniformity_monitor._core.metric_table import METRICS, is_joint
+from uniformity_monitor._core.metric_table import METRICS, is_joint, warns_only
 from uniformity_monitor._core.position import is_from_training
 from uniformity_monitor.rules._advice import facts_of
 from uniformity_monitor.rules._complete import CompleteCollapse
@@ -20,7 +20,7 @@ from uniformity_monitor.rules._quality import quality_holds
 from uniformity_monitor.rules._readings import QUALITIES, is_point, looks_collapsed, sampling_noise
 from uniformity_monitor.rules._run_state import run_state
 from uniformity_monitor.rules._snapshot import diagnose
-from uniformity_monitor.rules._status import NOT_CHECKED, WARMING_UP
+from uniformity_monitor.rules._status import NOT_CHECKED, WARMING_UP, status_of
 from uniformity_monitor.rules._thresholds import LARGE_CHANGE, WARMUP
 from uniformity_monitor.rules._warmup import is_warming_up
 
@@ -39,8 +39,10 @@ _BUILT_IN: Mapping[str, Conditional] = {
 def standing_alerts(alerts: Iterable[Alert], histories: Mapping[str, History]) -> list[Alert]:
     """Return the open alerts, and a note on each other layer that cannot be called healthy.
 
-    Notes are derived from the reports, so they are neither published nor stored.
+    Notes are derived from the reports, so they are neither published nor stored. A further layer
+    can only make the verdict a warning.
     """
+    further = {layer for layer, history in histories.items() if _is_further_layer(history)}
     standing = [
         _escalated_if_one_point(alert, histories.get(alert.layer)) for alert in open_alerts(alerts)
     ]
@@ -50,7 +52,16 @@ def standing_alerts(alerts: Iterable[Alert], histories: Mapping[str, History]) -
         ):
             rule = WARMING_UP if history else NOT_CHECKED
             standing.append(Alert(layer=layer, rule=rule, severity="warning", message=reason))
-    return standing
+    return [
+        replace(alert, severity="warning") if alert.layer in further else alert
+        for alert in standing
+        if alert.layer not in further or status_of(alert) != "cannot_judge"
+    ]
+
+
+def _is_further_layer(history: History) -> bool:
+    latest = history[-1] if history else history.baseline
+    return latest is not None and warns_only(latest)
 
 
 def worst_problem(history: History, rule: str) -> Problem | None:

@@ -31,6 +31,17 @@ RANK_LEFT = 0.33
 LOW_RANKME = 10.0
 """A healthy layer of low effective rank keeps a tail of small directions, which RankMe counts."""
 
+# Active dimensions.
+
+UNUSED_SHARE = 0.1
+"""* Sound encoders leave up to 2% of their directions unused, and partly collapsed ones 14%."""
+DIRECTIONS_IN_A_SAMPLE = 0.75
+"""N samples show this share of N directions reliably. Further singular values shrink by chance."""
+NEARLY_DEAD = 1.25
+"""The directions that a ReLU layer loses for each dead unit, since others then hardly ever fire."""
+NORMALISED_AWAY = 2
+"""LayerNorm removes one direction, and scaling to unit length can remove another."""
+
 # Quality, as a share of the way from chance to perfect.
 
 QUALITY_LOST = 0.25

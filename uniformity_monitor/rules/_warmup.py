@@ -24,7 +24,7 @@ def is_warming_up(run: RunState, warmup: int) -> bool:
 
 
 def has_been_healthy(run: RunState) -> bool:
-    return run.past.healthy_checks >= PATIENCE
+    return run.past.began_healthy or run.past.healthy_checks >= PATIENCE
 
 
 def has_been_spread_out(run: RunState) -> bool:
