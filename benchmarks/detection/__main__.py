@@ -15,6 +15,7 @@ TABLES = {
     "finetune": tables.finetune_table,
     "wide": tables.wide_table,
     "parts": tables.parts_table,
+    "backbones": tables.backbones_table,
 }
 
 _record_option = click.option(
@@ -33,7 +34,7 @@ def main() -> None:
 @click.argument("suite", type=click.Choice(list(TABLES)))
 @_record_option
 def train(suite: str, record: Path | None) -> None:
-    """Train and record the runs that are missing. All suites but scratch download encoders."""
+    """Train and record the missing runs. All but scratch and backbones download encoders."""
     torch.set_num_threads(1)
     # Runs with heavy weight decay would otherwise crawl through denormal numbers.
     torch.set_flush_denormal(True)

@@ -12,6 +12,7 @@ from benchmarks.scratch import runs as scratch
 from benchmarks.scratch.scripted import scripted_runs
 from benchmarks.wide import runs as wide
 from uniformity_monitor import Alert, Report
+from uniformity_monitor._core.metric_table import BACKBONE
 from uniformity_monitor.rules import PartialCollapse, replay
 from uniformity_monitor.rules._history import Track
 from uniformity_monitor.rules._verdict import verdict_inputs
@@ -139,6 +140,11 @@ def scratch_outcomes(
         reports = _as_seen(recorded[run.name].layers[layer], given)
         outcomes.append(by_the_rules(run.name, reports, run.onset(_checks(reports))))
     return outcomes
+
+
+def backbone_outcomes(recorded: Recorded, runs: Sequence[scratch.Run], given: str) -> list[Outcome]:
+    """Replay the default rules on each run's backbone, as a layer that only warns."""
+    return scratch_outcomes(recorded, runs, given, BACKBONE)
 
 
 def scripted_outcomes() -> list[Outcome]:

@@ -22,6 +22,7 @@ FILES = {
     "finetune": _FIXTURES / "finetunes.jsonl.gz",
     "wide": _FIXTURES / "wide.jsonl.gz",
     "parts": _FIXTURES / "parts.jsonl.gz",
+    "backbones": _FIXTURES / "backbones.jsonl.gz",
 }
 
 _ROW_FIELDS = ("n_samples", "dim", "epoch", "step")

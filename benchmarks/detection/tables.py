@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 
+from benchmarks.backbones import runs as backbones
 from benchmarks.detection import score
 from benchmarks.detection.score import LearningRates
 from benchmarks.detection.store import Recorded
@@ -41,7 +42,9 @@ def scratch_table(recorded: Recorded) -> Iterator[str]:
         "Test": learning_rates_of(test),
         "Test, new methods only": learning_rates_of(new),
         "Test, one view": learning_rates_of(test, given="one view"),
-        "Test, healthy backbones": learning_rates_of(healthy, layer="backbone"),
+        "Test, healthy backbones that may stop the run": learning_rates_of(
+            healthy, layer="backbone"
+        ),
         "Last seen seeds": learning_rates_of(scratch.last_seen()),
         "All seen seeds": learning_rates_of(scratch.labelled("seen")),
         "Tuning": learning_rates_of(scratch.labelled("tune")),
@@ -129,6 +132,30 @@ def parts_table(recorded: Recorded) -> Iterator[str]:
         if raised:
             first = raised[0]
             yield f"- {run.name}: [{first.severity}] {first.layer}: {without_advice(first)}"
+
+
+def backbones_table(recorded: Recorded) -> Iterator[str]:
+    found = {
+        f"{split}, {given}": score.backbone_outcomes(recorded, runs, given)
+        for split, runs in backbones.SPLITS.items()
+        for given in score.HIDDEN
+    }
+    yield _header("Runs", "Healthy runs warned", "Faulty runs warned", "Collapsed backbones warned")
+    for title, outcomes in found.items():
+        healthy = [o for o in outcomes if o.onset is None]
+        faulty = [o for o in outcomes if o.onset is not None]
+        collapsed = [o for o in outcomes if o.collapsed]
+        yield _row(title, *map(_share_warned, (healthy, faulty, collapsed)))
+    for title, outcomes in found.items():
+        for o in outcomes:
+            if o.onset is None and o.warned is not None:
+                yield f"- Warned. {title}: {o.name}"
+            elif o.collapsed and o.warned is None:
+                yield f"- Missed. {title}: {o.name}"
+
+
+def _share_warned(outcomes: Sequence[score.Outcome]) -> str:
+    return f"{sum(o.warned is not None for o in outcomes)} of {len(outcomes)}" if outcomes else "-"
 
 
 def rates_row(title: str, rates: LearningRates) -> str:

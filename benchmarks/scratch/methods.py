@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from benchmarks.scratch.runs import Run
 
-WIDTH = 128
+WIDTH, TOKEN_WIDTH = 128, 32
 
 
 class Learner(nn.Module):
@@ -112,7 +112,7 @@ class Learner(nn.Module):
 class Transformer(nn.Module):
     """A ViT of two blocks on four patches. LayerScale starts it as nearly a constant function."""
 
-    def __init__(self, side: int, layer_scale: float, width: int = 32) -> None:
+    def __init__(self, side: int, layer_scale: float, width: int = TOKEN_WIDTH) -> None:
         super().__init__()
         self.patches = nn.Conv2d(1, width, side // 2, side // 2)
         self.positions = nn.Parameter(0.02 * torch.randn(5, width))

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 import torch
@@ -28,7 +28,9 @@ Measure = Callable[..., Report]
 """From a layer's rows, two augmented views of them, and `labels=`."""
 
 
-def record(run: Run, measure: Measure | None = None) -> Recording:
+def record(
+    run: Run, measure: Measure | None = None, layers: Sequence[str] = ("projector", "backbone")
+) -> Recording:
     """Train the run, and return each layer's baseline at step 0 and its checks."""
     measure = measure or _measure
     torch.manual_seed(run.seed)
@@ -43,7 +45,7 @@ def record(run: Run, measure: Measure | None = None) -> Recording:
 
     history: dict[str, list[Report]] = {
         layer: [replace(report, epoch=0, step=0)]
-        for layer, report in _check(learner, views, labels, measure).items()
+        for layer, report in _check(learner, views, labels, measure, layers).items()
     }
     steps_per_epoch, step = len(images) // BATCH_SIZE[run.dataset], 0
     for epoch in range(run.epochs):
@@ -58,7 +60,7 @@ def record(run: Run, measure: Measure | None = None) -> Recording:
             learner.loss(augment(batch), augment(other), fault).backward()
             optimiser.step()
             if step % (run.every_n_steps or steps_per_epoch) == 0:
-                for layer, report in _check(learner, views, labels, measure).items():
+                for layer, report in _check(learner, views, labels, measure, layers).items():
                     history[layer].append(replace(report, epoch=epoch, step=step))
     return Recording(history)
 
@@ -75,16 +77,18 @@ def _rate(run: Run, epochs_done: float) -> float:
 
 @torch.no_grad()
 def _check(
-    learner: Learner, views: tuple[Tensor, ...], labels: Tensor, measure: Measure
+    learner: Learner,
+    views: tuple[Tensor, ...],
+    labels: Tensor,
+    measure: Measure,
+    layers: Sequence[str],
 ) -> dict[str, Report]:
     learner.eval()
     features = [learner.backbone(view) for view in views]
     projections = [learner.projector(feature) for feature in features]
     learner.train()
-    return {
-        "projector": measure(*projections, labels=labels),
-        "backbone": measure(*features, labels=labels),
-    }
+    rows = {"projector": projections, "backbone": features}
+    return {layer: measure(*rows[layer], labels=labels) for layer in layers}
 
 
 def _measure(clean: Tensor, first: Tensor, second: Tensor, labels: Tensor) -> Report:

@@ -1,0 +1,1 @@
+"""The backbones of the runs from scratch, as a monitor with no `layers=` reports them."""
