@@ -1,14 +1,11 @@
 """Batches that are TensorDicts, which the model takes whole."""
 
-import pytest
 import tensordict
 from torch.nn import functional as F
 
 from tests.embed.test_batch_classes import Classifier, assert_measured, loader_of
 from tests.models import trainer_with
 from uniformity_monitor import UniformityMonitor
-
-
 
 
 class ByKey(Classifier):

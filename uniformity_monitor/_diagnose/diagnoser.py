@@ -24,6 +24,7 @@ from uniformity_monitor._record.start import Start
 from uniformity_monitor._record.training import TrainedBatch
 from uniformity_monitor._sets.eval_set import NextCheck, Sets
 from uniformity_monitor._torch._compat import is_compiled
+from uniformity_monitor.rules import UnusedDirections
 from uniformity_monitor.rules._episodes import open_alerts
 from uniformity_monitor.rules._status import status_of
 from uniformity_monitor.rules._verdict import run_verdict
@@ -150,4 +151,6 @@ def _diagnosis(
 
 
 def _problems(alerts: Sequence[Alert]) -> list[Alert]:
-    return [alert for alert in alerts if status_of(alert) in ("warning", "collapsed")]
+    """Return the alerts that have a cause to look for. Unused directions are no sudden fault."""
+    raised = (alert for alert in alerts if status_of(alert) in ("warning", "collapsed"))
+    return [alert for alert in raised if alert.rule != UnusedDirections.name]

@@ -9,13 +9,10 @@ from uniformity_monitor._embed.plan import Plan
 from uniformity_monitor._locate.description import why_unverified
 from uniformity_monitor._record.record import Record
 from uniformity_monitor.report import Alert
-from uniformity_monitor.rules import Rule
+from uniformity_monitor.rules import Rule, UnusedDirections
 from uniformity_monitor.rules._episodes import open_alerts, restate, review
 from uniformity_monitor.rules._intact import is_intact
 from uniformity_monitor.rules._status import BLIND, UNVERIFIED, status_of
-
-_LASTING_RULE = "unused_directions"
-"""Its warning may last for the whole of a usable run, which must still get newer checkpoints."""
 
 
 def new_alerts(
@@ -97,5 +94,7 @@ def is_healthy(record: Record, plan: Plan) -> bool:
     # Unverified values stop nothing, but a fall in them is reason enough to keep older weights.
     keys = plan.keys.required({*plan.keys.judged, *record.history.keys() & plan.keys.logged})
     alerts = record.open_alerts(plan.settings.rules)
-    is_quiet = all(status_of(a) == "cannot_judge" or a.rule == _LASTING_RULE for a in alerts)
+    # Directions may be unused for the whole of a usable run, which must get newer checkpoints.
+    harmful = (alert for alert in alerts if alert.rule != UnusedDirections.name)
+    is_quiet = all(status_of(alert) == "cannot_judge" for alert in harmful)
     return is_quiet and all(is_intact(record.history_of(key)) for key in keys)
