@@ -16,7 +16,7 @@ from uniformity_monitor._data.layout import ViewPath
 from uniformity_monitor._data.views import is_mask
 from uniformity_monitor._embed.route_steps import Entry
 from uniformity_monitor._locate.layers import tower_words
-from uniformity_monitor._locate.trace import Trace, Value
+from uniformity_monitor._locate.trace import Trace, Value, inputs_of
 from uniformity_monitor._torch import roles
 from uniformity_monitor._torch.comparison import is_index, look_alike
 from uniformity_monitor._torch.containers import (
@@ -78,24 +78,33 @@ def bind_to_view(
     known = {id(part): key for each in views for key, part in named_inputs(each).items()}
     is_a_selection = any(id(data) in known for data in starts.data.values())
     keys: dict[Value, str] = {}
-    is_doubtful = False
-    for value in dict.fromkeys([*starts.needed, *starts.data]):
+
+    def options_for(value: Value) -> dict[str, Any]:
         data, key = starts.data[value], known.get(id(starts.data[value]))
         if key in parts and _fits(parts[key], data, is_known=True):
-            keys[value] = key
-            continue
-        is_elsewhere = value.in_batch and is_a_selection and key is None
-        is_a_further_view = value.is_float and value.ndim > 1 and len(parts) == 1
+            return {key: parts[key]}
+        if same_name := [k for k in parts if k and last_key(k) in names_of(value, trace)]:
+            # Two towers each have an `input_ids` of their own.
+            free = [k for k in same_name if k not in keys.values()] or same_name
+            return {k: parts[k] for k in free if _fits(parts[k], data, is_known=True)}
         options = {k: part for k, part in parts.items() if _fits(part, data)}
-        if same_name := [k for k in parts if k and last_key(k) in _names(value, trace)]:
-            options = {k: parts[k] for k in same_name if _fits(parts[k], data, is_known=True)}
-        elif not is_a_further_view:
-            may_guess = value in starts.needed and not is_elsewhere
-            is_free = (k for k in options if k not in keys.values() or len(parts) == 1)
-            options = {k: options[k] for k in is_free if may_guess}
-        if options:
-            keys[value], is_tied = _best_match(value, data, options, trace)
-            is_doubtful |= is_tied and value in starts.needed
+        if value.is_float and value.ndim > 1 and len(parts) == 1:
+            return options
+        is_elsewhere = value.in_batch and is_a_selection and key is None
+        may_guess = value in starts.needed and not is_elsewhere
+        is_free = (k for k in options if k not in keys.values() or len(parts) == 1)
+        return {k: options[k] for k in is_free if may_guess}
+
+    order = list(dict.fromkeys([*starts.needed, *starts.data]))
+    is_doubtful = False
+    # A tie is left until the clear matches have taken their entries, which may settle it.
+    for may_tie in (False, True):
+        for value in (each for each in order if each not in keys):
+            if options := options_for(value):
+                key, is_tied = _best_match(value, starts.data[value], options, trace)
+                keys |= {value: key} if may_tie or not is_tied else {}
+                is_doubtful |= may_tie and is_tied and value in starts.needed
+    keys = {value: keys[value] for value in order if value in keys}
     given = [
         each
         for each in views
@@ -133,6 +142,16 @@ def bind_to_entries(
                 given = [place.read(step.raw) for place in layout]
         views = [place.read(held.raw) for place in layout]
         yield _binding(keys, starts, views, given, layout, is_doubtful=is_doubtful)
+
+
+def input_entries(binding: Binding) -> dict[Value, Entry]:
+    """Return where the view has each input, even if the route starts after the step's own work."""
+    found = {
+        inputs[0]: Entry(entry.key)
+        for value, entry in binding.entries.items()
+        if len(inputs := inputs_of(value)) == 1
+    }
+    return found | {value: entry for value, entry in binding.entries.items() if value.is_input}
 
 
 def _binding(
@@ -212,7 +231,7 @@ def _best_match(
     value: Value, data: Any, options: Mapping[str, Any], trace: Trace
 ) -> tuple[str, bool]:
     """Return the key of the first best-matching option, and whether another is as good."""
-    names = _names(value, trace)
+    names = names_of(value, trace)
     users = [call.path for call in trace.calls_taking(value)]
     words = tower_words(" ".join([*names, *users])) | roles.words(" ".join(names))
 
@@ -238,7 +257,7 @@ def _trailing(part: Any) -> tuple[int, ...] | None:
     return tuple(part.shape[1:]) if is_dense else None
 
 
-def _names(value: Value, trace: Trace) -> list[str]:
+def names_of(value: Value, trace: Trace) -> list[str]:
     """Return the value's key in the batch, and the names of the parameters that took it."""
     calls = trace.calls_taking(value)
     given_as = [name for call in calls for name, each in call.inputs.items() if each is value]
@@ -249,7 +268,7 @@ def _names(value: Value, trace: Trace) -> list[str]:
 def _gathered_names(places: Mapping[Value, str], trace: Trace) -> list[str]:
     names: list[str] = []
     for value, key in places.items():
-        options = [last_key(key), *_names(value, trace), f"entry_{len(names)}"]
+        options = [last_key(key), *names_of(value, trace), f"entry_{len(names)}"]
         names.append(next(name for name in options if name.isidentifier() and name not in names))
     return names
 
