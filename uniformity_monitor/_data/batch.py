@@ -14,7 +14,8 @@ from torch import Tensor
 
 from uniformity_monitor._core.devices import host_copy
 from uniformity_monitor._core.errors import SetupError, blamed_on
-from uniformity_monitor._data.layout import CLASS_WORDS, ViewPath, find_layout
+from uniformity_monitor._data.columns import CLASS_WORDS, UnevenGroupsError, find_scores
+from uniformity_monitor._data.layout import ViewPath, find_layout
 from uniformity_monitor._data.views import count_rows, take_rows
 from uniformity_monitor._settings import Settings
 from uniformity_monitor._torch.containers import (
@@ -29,8 +30,6 @@ from uniformity_monitor._torch.containers import (
 from uniformity_monitor._torch.roles import words
 from uniformity_monitor._torch.sparse import is_sparse
 from uniformity_monitor.functional._labels import as_groups, as_labels, is_one_partition
-
-_SCORE_WORDS = CLASS_WORDS | {"click", "clicked", "score", "scores", "match", "relevant"}
 
 GROUPS_KEY = "uniformity_monitor.groups"
 """The key under which an adapter stores the column of groups, which its collator would drop."""
@@ -120,7 +119,7 @@ class Reader:
 
     def use_layout(self, layout: list[ViewPath] | None) -> None:
         """Read the views from these paths. With None, the next batch decides again."""
-        self.layout = layout
+        self.layout, self._label_places = layout, []
 
     def allow_missing(self, *arguments: str) -> None:
         """Leave out "labels" or "groups", instead of raising, if the first batch has none."""
@@ -130,7 +129,9 @@ class Reader:
         whole = raw
         if isinstance(raw, Mapping) and GROUPS_KEY in raw:
             raw = {key: value for key, value in raw.items() if key != GROUPS_KEY}
-        views, hard_negatives = self._views_of(raw), self.negatives(raw) if self.negatives else []
+        views = self._views_of(raw)
+        in_layout = views[2:] if self.views is None else []
+        hard_negatives = self.negatives(raw) if self.negatives else in_layout
         if self.towers and len(views) > 1:
             views, hard_negatives = (
                 [tuple(views)],
@@ -145,8 +146,8 @@ class Reader:
             )
         rows = count_rows(views[0])
         if self.towers and self.scores is None:
-            self.scores = _find_match_reader(raw, rows)
-        matches = self.scores(raw) if self.scores else None
+            self.scores = find_scores(raw, rows) or _no_scores
+        matches = self.scores(raw) if self.scores else self._matches_in_layout(raw)
         groups, names = self._groups_of(whole, rows) or (None, {})
         labels = self._labels_of(raw, rows, groups)
         self._has_read = True
@@ -158,6 +159,13 @@ class Reader:
             groups=groups,
             group_names=names,
         )
+
+    def _matches_in_layout(self, raw: Any) -> Tensor | None:
+        for scores in (place.scores for place in self.layout or () if place.scores):
+            # A further set may hold matching pairs only.
+            with suppress(KeyError):
+                return scores(raw)
+        return None
 
     def _groups_of(self, raw: Any, rows: int) -> tuple[Tensor, dict[int, str]] | None:
         if (given := self.groups) is None:
@@ -181,8 +189,9 @@ class Reader:
     def _labels_of(self, raw: Any, rows: int, groups: Tensor | None) -> Tensor | None:
         if callable(find := self.labels):
             return self._read_argument("labels", raw, lambda: as_labels(find(raw), rows))
-        # A tower's ids repeat as labels do.
-        if self.labels is None and not self.towers:
+        # A tower's ids repeat as labels do, and a pair's label says nothing of either side alone.
+        is_scored = any(place.scores for place in self.layout or ())
+        if self.labels is None and not (self.towers or is_scored):
             self._label_places = self._label_places or [_find_labels(raw, rows, groups)]
             # Labels that were only guessed should not make a check fail.
             with suppress(KeyError, TypeError, ValueError):
@@ -196,7 +205,7 @@ class Reader:
         if self.views is None:
             self.layout = self.layout or find_layout(raw, gathers=self.gathers)
             try:
-                return [place.read(raw) for place in self.layout]
+                return _columns_of(raw, self.layout)
             except KeyError as error:
                 raise SetupError(
                     f"A batch of the form {outline(raw)} lacks {error}, which the first one had. "
@@ -218,6 +227,16 @@ def is_empty(raw: Any) -> bool:
         sized = [leaf for leaf in leaves(raw) if leaf.ndim]
         return all(map(is_empty, sized or entries(raw).values()))
     return raw is None
+
+
+def _columns_of(raw: Any, layout: list[ViewPath]) -> list[Any]:
+    """Return the views. A batch whose groups are not all of one size gives only the first."""
+    try:
+        views = [place.read(raw) for place in layout]
+    except UnevenGroupsError:
+        return [layout[0].read(raw)]
+    is_found_by_a_step = len(layout) > 2 or any(place.member for place in layout)
+    return views[:1] if is_found_by_a_step and len(set(map(count_rows, views))) > 1 else views
 
 
 def _column(name: str, batch: Any) -> Any:
@@ -248,28 +267,6 @@ def _find_labels(batch: Any, rows: int, groups: Tensor | None) -> ViewPath | Non
         if len(part) == rows and not are_the_groups(part)
     ]
     return max(found)[2] if found else None
-
-
-def _find_match_reader(batch: Any, rows: int) -> Callable[[Any], Tensor | None]:
-    """Return a reader of positive pairs, from a binary entry that is named a label or is last."""
-    parts = entries(batch)
-    named = [step for step in parts if words(step) & _SCORE_WORDS]
-    unnamed = list(parts)[2:][-1:] if isinstance(named_as_dict(batch), list | tuple) else []
-    for step in named or unnamed:
-        part = parts[step]
-        is_vector = isinstance(part, Tensor) and part.shape in ((rows,), (rows, 1))
-        if (
-            is_vector
-            and not is_sparse(part)
-            and bool(((part == 0) | (part.float().abs() == 1)).all())
-        ):
-            return partial(_is_positive, step)
-    return _no_scores
-
-
-def _is_positive(step: str, batch: Any) -> Tensor:
-    positive: Tensor = entries(batch)[step].flatten() > 0
-    return positive
 
 
 def _no_scores(batch: Any) -> None:

@@ -10,50 +10,56 @@ import torch
 from torch import Tensor
 
 from uniformity_monitor._core.errors import UnclearViewsError
-from uniformity_monitor._data.views import INPUT_KEYS, MASK_KEY, is_mask, texts_per_sample
+from uniformity_monitor._data.columns import CLASS_WORDS, Member, Scores
+from uniformity_monitor._data.views import (
+    INPUT_KEYS,
+    MASK_KEY,
+    count_rows,
+    is_mask,
+    texts_per_sample,
+)
 from uniformity_monitor._torch.containers import (
     entries,
     is_graph,
     last_key,
-    map_tensors,
     named_as_dict,
     outline,
     part_at,
 )
 from uniformity_monitor._torch.roles import words
 
-CLASS_WORDS = {"label", "labels", "target", "targets", "y"}
 _INPUT_WORDS = {"image", "images", "img", "x", "input", "inputs", "pixel", "view", "views", "crops"}
 _LABEL_WORDS = CLASS_WORDS | {"mask", "masks", "index", "idx"}
 
 
 @dataclass(frozen=True)
 class ViewPath:
-    """The position of one view in a batch."""
+    """The position of one view in a batch. A layout's third and later ones are hard negatives."""
 
     steps: tuple[str, ...] = ()
     """The accessor for each level, such as `[0]` or `.image`."""
     gathered: tuple[tuple[str, str], ...] = ()
     """If the view is a dict of several entries at that level, each key and its entry's accessor."""
-    rolled: bool = False
-    """Whether to move each sample's second text to the front, if a sample has several texts."""
+    member: Member | None = None
+    """Which of each sample's rows to take, if a sample has several there."""
+    scores: Scores | None = None
+    """The column that says which rows are matching pairs, if not all are."""
 
     def inside(self, step: str) -> ViewPath:
         return ViewPath((*self.steps, step))
 
     def read(self, batch: Any) -> Any:
-        for step in self.steps:
-            batch = part_at(batch, step)
-        if self.rolled:
-            return map_tensors(lambda t: t.roll(-1, 1) if t.ndim == 3 else t, named_as_dict(batch))
+        view = part_at(batch, "".join(self.steps))
         if self.gathered:
-            return {key: part_at(batch, step) for key, step in self.gathered}
-        return batch if isinstance(batch, Tensor) else named_as_dict(batch)
+            view = {key: part_at(view, step) for key, step in self.gathered}
+        view = view if isinstance(view, Tensor) else named_as_dict(view)
+        return self.member.read(view, batch) if self.member else view
 
     def __str__(self) -> str:
         path = "batch" + "".join(self.steps)
         items = ", ".join(f"{key!r}: {path}{step}" for key, step in self.gathered)
-        return f"{{{items}}}" if items else path
+        whole = f"{{{items}}}" if items else path
+        return self.member.describe(whole) if self.member else whole
 
 
 SearchResult = list[tuple[ViewPath, Any]]
@@ -67,6 +73,9 @@ def find_layout(batch: Any, *, gathers: bool) -> list[ViewPath]:
             f"No input was found in a batch of the form {outline(batch)}. Set views= to a "
             "function from a batch to the list of its views, or held_out= to a loader of tensors."
         )
+    if len({count_rows(view) for _, view in found[:2]}) > 1:
+        # Only a training step shows which of a query's several passages is its positive.
+        return [min(found[:2], key=lambda each: count_rows(each[1]))[0]]
     return [place for place, _ in found[:2]]
 
 
@@ -74,7 +83,7 @@ def possible_inputs(batch: Any, place: ViewPath | None = None) -> Iterator[ViewP
     """Yield the path of every part of the batch that a model could take."""
     place = place or ViewPath()
     if whole := _as_views(batch, place, gathers=True):
-        yield from (each for each, _ in whole if not each.rolled)
+        yield from (each for each, _ in whole if not each.member)
     elif isinstance(batch, Tensor):
         yield from [place] if batch.ndim else []
     if not is_graph(batch):
@@ -111,7 +120,7 @@ def _as_views(batch: Any, place: ViewPath, gathers: bool) -> SearchResult:
         return [(place, batch)] if is_graph(batch) or batch.ndim > 1 else []
     named = named_as_dict(batch)
     if isinstance(named, dict) and "input_ids" in named:
-        second = [replace(place, rolled=True)] if texts_per_sample(named) else []
+        second = [replace(place, member=Member(1, "rolled"))] if texts_per_sample(named) else []
         return [(place, named), *((each, replace(each, steps=()).read(named)) for each in second)]
     groups = _token_groups(entries(batch), by_name=isinstance(named, dict)) if gathers else []
     here = [ViewPath(gathered=tuple(group.items())) for group in groups]

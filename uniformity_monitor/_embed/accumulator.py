@@ -61,7 +61,7 @@ class Accumulator:
 
     def __init__(self, embedder: Embedder, names: Iterable[str]) -> None:
         runner, routed = embedder.runner, embedder.routed
-        self._embedder, self._device, self._pair = embedder, runner.device, runner.settings.pair
+        self._embedder, self._device, self._pair = embedder, runner.device, embedder.pair
         self._width = runner.runtime.matryoshka_width
         self._truncated = truncated_names(routed, self._width)
         self._inputs = {name: each.inputs for name, each in routed.items()}
@@ -161,10 +161,12 @@ class Accumulator:
                 return
             captured[key].add(as_rows(z), labels, inputs(0, name), groups)
             captured[key].add_group_names(captured[name].group_names)
-            if pair and embedder.compares_given_views:
+            if not pair or name not in pair[0]:
+                return
+            if embedder.compares_given_views:
                 known = [inputs(view, name) for view in range(views)]
                 add_search(key, rows_of(*pair, *hard_negatives), known)
-            elif pair:
+            else:
                 add_search(key, rows_of(*pair), [inputs(0, name)] * 2)
 
         for name in first:

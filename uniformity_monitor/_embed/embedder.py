@@ -4,15 +4,17 @@ import math
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, Literal
 
 import numpy as np
 from torch import Tensor, nn
 
+from uniformity_monitor._core.errors import is_out_of_memory
 from uniformity_monitor._data.batch import Batch
 from uniformity_monitor._data.views import count_rows, take_rows
+from uniformity_monitor._embed.augmentation import Augmentation, Pairing
 from uniformity_monitor._embed.capture import hooks_at
 from uniformity_monitor._embed.layer import Layer
 from uniformity_monitor._embed.outputs import to_tokens
@@ -27,11 +29,13 @@ from uniformity_monitor._torch.containers import cloned
 from uniformity_monitor._torch.hooks import Hook
 from uniformity_monitor._torch.roles import words
 
-SecondView = Literal["given", "dropout", "none"]
+SecondView = Literal["given", "dropout", "augmented", "none"]
 Embedded = dict[str, Tensor]
 """The embeddings of each layer, by the layer's name."""
 Unpooled = list[tuple[str, Tensor]]
 """Pairs of a layer's name and a few tokens of some samples."""
+
+_Routes = Sequence[tuple[Route, list[Layer]]]
 
 # Attention applies dropout inside a fused kernel, according to its own `training` flag.
 _DROPOUT_WORDS = {"dropout", "drop", "attention"}
@@ -73,6 +77,12 @@ class Embedder:
     second_view: SecondView = "given"
     spare: Batch | None = None
     """With several ranks, a batch that this rank runs and discards once its own are used up."""
+    pairing: Pairing = field(default_factory=Pairing)
+    pair: tuple[str, str] | None = None
+    """Two layers whose rows are searched for each other. By default, those of `pair=`."""
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "pair", self.pair or self.runner.settings.pair)
 
     @property
     def compares_given_views(self) -> bool:
@@ -97,6 +107,8 @@ class Embedder:
         if self.second_view == "dropout":
             with _with_dropout(self.runner.model):
                 return first, [embed(clean), embed(clean)]
+        if self.second_view == "augmented" and (augmentation := self.pairing.augmentation):
+            return first, self._embed_copies(augmentation, clean, batch.keep, tokens=tokens)
         is_paired = others and self.second_view == "given"
         return first, [first, embed(others[0])] if is_paired else []
 
@@ -108,10 +120,49 @@ class Embedder:
     def _embed_view(
         self, view: Any, keep: slice | list[int], *, tokens: bool, unpooled: Unpooled | None = None
     ) -> Embedded:
+        routes, parts = by_route(self.routed.values()), _split(view, keep, self.runner.limit.rows)
+        return self._embed_parts([(*each, routes) for each in parts], tokens, unpooled)
+
+    def _embed_copies(
+        self, augmentation: Augmentation, view: Any, keep: slice | list[int], *, tokens: bool
+    ) -> list[Embedded]:
+        """Return the embeddings of two augmented copies, or none if this batch cannot have them."""
+        runner = self.runner
+        layers = [
+            e.layer for name, e in self.routed.items() if name in augmentation.network.targets
+        ]
+        parts = _split(view, keep, runner.limit.rows)
+        try:
+            drawn = [augmentation.inputs(runner, part) for part, _ in parts]
+        except Exception as error:
+            if is_out_of_memory(error):
+                raise
+            # The model may exchange data with the other ranks, which run it twice more.
+            for _ in range(2 * (runner.peers.size > 1)):
+                self._embed_view(view, keep, tokens=tokens)
+            return []
+        copies = [
+            [
+                (*part, [(augmentation.route_from(inputs), layers)])
+                for part, inputs in zip(parts, own, strict=True)
+            ]
+            for own in zip(*drawn, strict=True)
+        ]
+        try:
+            return [self._embed_parts(each, tokens, None) for each in copies]
+        except Exception as error:
+            if is_out_of_memory(error):
+                raise
+            return []
+
+    def _embed_parts(
+        self, work: Sequence[tuple[Any, Any, _Routes]], tokens: bool, unpooled: Unpooled | None
+    ) -> Embedded:
+        """Embed a view's parts, each given with the rows to keep and the routes to run."""
         runner = self.runner
         parts: dict[str, list[Tensor]] = defaultdict(list)
-        for part, kept in _split(view, keep, runner.limit.rows):
-            for route, layers in by_route(self.routed.values()):
+        for part, kept, routes in work:
+            for route, layers in routes:
                 hooks = [] if unpooled is None else self._token_hooks(layers, part, kept, unpooled)
                 outputs = runner.run_with_hooks(route, layers, part, hooks)
                 for layer in layers:

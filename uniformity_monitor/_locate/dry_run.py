@@ -41,7 +41,7 @@ def dry_run(embedder: Embedder, batch: Batch, *, equal_views: bool) -> tuple[Emb
     inputs = {}
     if settings.pair and set(settings.pair) <= rows.keys():
         _require_alike({name: rows[name] for name in settings.pair}, embedder)
-    if settings.pair and rows:
+    if embedder.pair and rows:
         inputs = entries_read(embedder, batch.take(slice(_PROBED_ROWS)).views[0])
     routed = {
         name: replace(
@@ -59,7 +59,9 @@ def dry_run(embedder: Embedder, batch: Batch, *, equal_views: bool) -> tuple[Emb
             _require_scores(settings.similarity, z)
         if settings.pool[name] == "cls":
             _require_varied_first_tokens(z, batch.views[0])
-    _require_thresholds(settings, paired=paired, labelled=batch.labels is not None)
+    _require_thresholds(
+        settings, paired=paired, labelled=batch.labels is not None, towers=bool(embedder.pair)
+    )
     return embedder, describe_contents(embedder, batch, has_a_pair=has_a_pair)
 
 
@@ -71,15 +73,21 @@ def choose_views(
     if callable(augment):
         _require_a_change(augment, batch.views[0])
     by_dropout = augment == DROPOUT or (equal_views and augment is None)
-    embedder = replace(embedder, second_view="dropout" if by_dropout else "given")
-    rows, pair = embedder.embed(batch)
-    if by_dropout and rows and are_equal(*pair):
+    if by_dropout:
+        with_dropout = replace(embedder, second_view="dropout")
+        rows, pair = with_dropout.embed(batch)
+        if not (rows and are_equal(*pair)):
+            return with_dropout, rows, bool(pair)
         if augment:
             raise SetupError(
                 'augment="dropout" changes nothing, since no dropout comes before the layer. '
                 "Remove it, or set augment= to a function."
             )
-        return replace(embedder, second_view="none"), rows, False
+    if augment is None and len(batch.views) == 1 and embedder.pairing.augmentation:
+        embedder = replace(embedder, second_view="augmented")
+    else:
+        embedder = replace(embedder, second_view="none" if by_dropout else "given")
+    rows, pair = embedder.embed(batch)
     return embedder, rows, bool(pair)
 
 
@@ -98,13 +106,20 @@ def describe_contents(embedder: Embedder, batch: Batch, *, has_a_pair: bool) -> 
     labels += _how_it_is_scored(embedder, batch)
     if embedder.second_view == "dropout":
         return f"2 views that differ by dropout{labels}"
-    if settings.pair:
+    if embedder.pair:
         scored = ", where its score says that they match" * (batch.matches is not None)
-        return f"{joint_name(settings.pair)} pairs their rows{scored}{labels}"
+        return f"{joint_name(embedder.pair)} pairs their rows{scored}{labels}"
     if settings.augment is not None:
         return f"1 view, and 2 augmented copies for alignment{labels}"
     scored = ", paired where their score says that they match" * (batch.matches is not None)
-    return (f"2 views{scored}" if has_a_pair else "1 view, so no alignment") + labels
+    pairing = embedder.pairing
+    note = pairing.note if pairing.is_paired == has_a_pair else ""
+    if has_a_pair and embedder.second_view == "augmented":
+        return f"1 view, and 2 copies for alignment, {note}{labels}"
+    if has_a_pair:
+        note = "" if pairing.augmentation else note
+        return f"2 views{note and f' ({note})'}{scored}{labels}"
+    return f"1 view, so no alignment{note and f', since {note}'}{labels}"
 
 
 def _how_it_is_scored(embedder: Embedder, batch: Batch) -> str:
@@ -186,8 +201,7 @@ def _require_extras(settings: Settings, width: int, *, paired: bool) -> None:
             raise SetupError(f"Remove {name} from extra_metrics=: {error}") from error
 
 
-def _require_thresholds(settings: Settings, *, paired: bool, labelled: bool) -> None:
-    towers = bool(settings.pair)
+def _require_thresholds(settings: Settings, *, paired: bool, labelled: bool, towers: bool) -> None:
     has = {"two views": paired or towers, "labels": labelled, "a pair": towers}
     has["groups"] = settings.groups is not None
     measured = [

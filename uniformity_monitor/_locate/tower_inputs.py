@@ -18,9 +18,7 @@ def entries_read(embedder: Embedder, view: Any) -> dict[str, tuple[str, ...]]:
     Every rank runs the model equally often, whatever its samples are.
     """
     before = embedder.embed(Batch([view]))[0]
-    moving: dict[str, list[str]] = {
-        name: [] for name in embedder.runner.settings.pair or () if name in before
-    }
+    moving: dict[str, list[str]] = {name: [] for name in embedder.pair or () if name in before}
     untried = []
     for step, part in entries(view).items():
         other, after = _rolled(view, part), None
