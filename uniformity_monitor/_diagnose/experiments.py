@@ -70,7 +70,7 @@ def matching_of_batches(embedder: Embedder, name: str, batches: Sequence[Batch])
     for batch in batches:
         first, views = embedder.embed(batch)
         both = [first[tower] for tower in towers]
-        both = both or [each[name] for each in views]
+        both = both or [each[name] for each in views if name in each]
         kept = slice(None) if batch.matches is None else batch.matches.tolist()
         pairs += [[on_host([as_rows(rows)])[kept] for rows in both]] if both else []
     return _matching(pairs)

@@ -41,7 +41,7 @@ class PerSampleScores:
             known = self._places.setdefault(name, [])
             if places and len(rows) == len(places) and len(known) < _MOST_SAMPLES:
                 known += places
-                views = [outputs.first, *outputs.pair]
+                views = [each for each in (outputs.first, *outputs.pair) if name in each]
                 kept = [thin_columns(as_rows(each[name]), _WIDTH).contiguous() for each in views]
                 self._views.setdefault(name, []).append(kept)
 

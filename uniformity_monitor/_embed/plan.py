@@ -177,7 +177,7 @@ class Plan:
     def passes(self) -> int:
         """How often a check runs the model on each sample of the first set."""
         second_view = self.sets[FIRST].second_view
-        if callable(self.settings.augment) or second_view == "dropout":
+        if callable(self.settings.augment) or second_view in ("dropout", "augmented"):
             return 3
         if self.sample is None or second_view != "given":
             return 1
@@ -218,4 +218,4 @@ class Plan:
         """Return the Embedder for one of the sets."""
         own = self.sets[set_key]
         runner = replace(runner, autocast=self.autocast)
-        return Embedder(runner, self.routed, own.second_view, own.spare)
+        return Embedder(runner, self.routed, own.second_view, own.spare, self.traced.pairing)

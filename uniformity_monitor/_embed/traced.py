@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from torch import Tensor
 
 from uniformity_monitor._data.layout import ViewPath
+from uniformity_monitor._embed.augmentation import Pairing
 from uniformity_monitor._embed.layer import Layer
 from uniformity_monitor._embed.route import group_by_route
 from uniformity_monitor._embed.route_steps import Entry
@@ -57,6 +58,7 @@ class TracedStep:
     """Whether training ran each sample twice unchanged, so that only dropout makes its views."""
     unwatched_towers: tuple[str, str] | None = None
     """Names for `pair=`, if the loss compares two towers and only one was chosen."""
+    pairing: Pairing = field(default_factory=Pairing)
 
     def stays_on_host(self, tensor: Tensor) -> bool:
         """Return whether training gave the model such a tensor without moving it to the device."""

@@ -135,7 +135,9 @@ def _with_trace(plan: Plan, runner: Runner, first: EvalSet, trace: Trace) -> Pla
                 trace, batches_for(trace, first, runner), runner, plan.settings.layers
             )
     size = count_rows(views[0]) if views else 0
-    passes = max(len(traced.layout or views), 1 + traced.has_equal_views)
+    passes = max(
+        len(traced.layout or views), 1 + (traced.has_equal_views or traced.pairing.is_paired)
+    )
     return replace(plan, traced=traced, batch_size=size, rows_per_batch=size * passes)
 
 
@@ -171,7 +173,8 @@ def _with_first_set(plan: Plan, runner: Runner, first: EvalSet, console: Console
         with runner.isolated():
             routed, unrouted = route_layers(runner, plan.traced, view)
             try:
-                return *dry_run(Embedder(runner, routed), batch, equal_views=equal_views), unrouted
+                embedder = Embedder(runner, routed, pairing=plan.traced.pairing)
+                return *dry_run(embedder, batch, equal_views=equal_views), unrouted
             except NeedsTraceError as unsettled:
                 return Embedder(runner, {}), "", unsettled
 
@@ -222,7 +225,9 @@ def _further_set(plan: Plan, runner: Runner, key: str, further: EvalSet) -> SetP
     def try_routes() -> SetPlan:
         with runner.isolated():
             embedder, _, has_a_pair = choose_views(
-                Embedder(runner, plan.routed), batch, equal_views=equal_views
+                Embedder(runner, plan.routed, pairing=plan.traced.pairing),
+                batch,
+                equal_views=equal_views,
             )
         contents = describe_contents(embedder, batch, has_a_pair=has_a_pair)
         return _measured(plan.sets[key], embedder, batch, contents)

@@ -11,6 +11,7 @@ from uniformity_monitor._locate.feeds import Batches, Feeds
 from uniformity_monitor._locate.layer_targets import resolve_layers
 from uniformity_monitor._locate.masks import mark_python_masks
 from uniformity_monitor._locate.other_passes import runs_twice
+from uniformity_monitor._locate.pairs import with_pairs
 from uniformity_monitor._locate.reference import Reference, reference_for
 from uniformity_monitor._locate.search import Search, SearchResult
 from uniformity_monitor._locate.targets import Target
@@ -41,6 +42,7 @@ class StepAnalysis:
             found = SearchResult(by_users_forward(self.trials, resolved.targets, self.batches))
         else:
             found = self._search_routes(targets, has_towers=resolved.towers is not None)
+        found, pairing = with_pairs(self.trials, self.batches, targets, found)
         located = {
             target.layer.name: self._with_training_flags(found.located[target.layer.name], target)
             for target in targets
@@ -48,7 +50,7 @@ class StepAnalysis:
         }
         equal_views = self.trials.agree(not runner.settings.pair and runs_twice(targets[0], trace))
         towers = resolved.towers if None in layers.values() else None
-        return TracedStep(located, found.layout, equal_views, towers)
+        return TracedStep(located, found.layout, equal_views, towers, pairing)
 
     def _search_routes(self, targets: list[Target], *, has_towers: bool) -> SearchResult:
         reference, seen = self._reference(targets)

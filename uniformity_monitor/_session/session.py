@@ -419,7 +419,12 @@ class Session:
             was_guessed = self._baseline is _Baseline.TAKEN
             guessed = sample_embeddings(self.plan, runner) if was_guessed else {}
             has_a_plan = self._planner.settle(trace)
-            if has_a_plan and was_guessed and not gives_the_same(self.plan, runner, guessed):
+            has_other_pairs = bool(self.plan.traced.pairing.note)
+            if (
+                has_a_plan
+                and was_guessed
+                and (has_other_pairs or not gives_the_same(self.plan, runner, guessed))
+            ):
                 self._record, self._baseline = replace(self._record, baseline={}), _Baseline.WANTED
             if has_a_plan and has_first_weights:
                 self._take_baseline(trace)

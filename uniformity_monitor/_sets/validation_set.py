@@ -158,8 +158,8 @@ class ValidationSet(LoaderSet):
 def _loop_can_supply(plan: Plan, embedder: Embedder) -> bool:
     """Return whether a loop over the same batches could give all that a check needs."""
     settings, layers = plan.settings, plan.layers.values()
-    by_dropout = embedder.second_view == "dropout"
-    needs_own_pass = settings.forward or settings.augment or settings.pair or by_dropout
+    makes_copies = embedder.second_view in ("dropout", "augmented")
+    needs_own_pass = settings.forward or settings.augment or settings.pair or makes_copies
     are_outputs = len(layers) == len(settings.layers) and not any(e.is_derived for e in layers)
     # A hook would make a compiled model compile again.
     return are_outputs and not (needs_own_pass or embedder.runner.is_compiled)
