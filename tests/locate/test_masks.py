@@ -11,7 +11,7 @@ from torch.nn import functional as F
 
 from tests.locate.steps import TOKENS, Net, contrast, fitted, mlp
 from tests.models import X2
-from tests.naive import assert_matches
+from tests.naive import assert_matches, assert_matches_one_view
 
 TOKENS_2 = X2.view(-1, 4, 4)
 
@@ -151,4 +151,5 @@ def test_an_augmenting_module_that_is_given_the_batch_itself():
 
     monitor, reports = fitted(m, (X2,), loss)
     assert monitor.verified == {"projector": True}
-    assert_matches(reports["projector"].metrics, m.projector(X2).detach())
+    assert_matches_one_view(reports["projector"].metrics, m.projector(X2).detach())
+    assert reports["projector"].metrics["alignment"] > 0

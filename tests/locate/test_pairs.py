@@ -14,7 +14,20 @@ from tests.locate.loops import (
 )
 from tests.locate.steps import Net, contrast, mlp
 from tests.models import rows
-from uniformity_monitor import analyze
+from uniformity_monitor import UniformityMonitor, analyze
+from uniformity_monitor._core.peers import Peers
+from uniformity_monitor._data.batch import Reader
+from uniformity_monitor._data.columns import find_scores
+from uniformity_monitor._data.layout import ViewPath
+from uniformity_monitor._embed.embedder import Embedder, RoutedLayer
+from uniformity_monitor._embed.layer import Layer
+from uniformity_monitor._embed.passes import run_pass
+from uniformity_monitor._embed.route import FunctionRoute
+from uniformity_monitor._embed.runner import Runner
+from uniformity_monitor._measure.analysis import summarise
+from uniformity_monitor._measure.similarity import COSINE
+from uniformity_monitor._measure.towers import with_joint
+from uniformity_monitor._torch.runtime import Runtime
 
 A = rows(56, seed=1)
 P, N, M = A + 0.8 * rows(56, seed=2), rows(56, seed=3), rows(56, seed=4)
@@ -115,6 +128,15 @@ def test_a_negative_is_a_candidate_and_no_positive(order, loop):
     assert_paired(reports, a, p, n)
 
 
+def test_the_anchor_is_the_column_that_the_negative_is_pushed_from():
+    def loss(encoder, batch):
+        positive, anchor, negative = map(encoder, batch)
+        return F.triplet_margin_loss(anchor, positive, negative)
+
+    reports, (a, p, n, _) = run(in_lightning, lambda a, p, n, *_: (p, a, n), loss)
+    assert_paired(reports, a, p, n)
+
+
 NO_PAIRS = {
     "only a negative": lambda e, b: F.cosine_similarity(e(b[0]), e(b[1])).mean(),
     "a loss for each": lambda e, b: sum(torch.pdist(e(x)).neg().exp().mean() for x in b),
@@ -152,9 +174,8 @@ SCORED = {
 }
 
 
-@pytest.mark.parametrize(
-    ("case", "loop"), [*((case, "lightning") for case in SCORED), ("1 and -1", "plain")]
-)
+@pytest.mark.parametrize("loop", LOOPS)
+@pytest.mark.parametrize("case", SCORED)
 def test_only_pairs_whose_label_says_so_are_positives(case, loop):
     scores, loss = SCORED[case]
     columns = A, torch.where(Y[:, None] == 1, P, N), N, M, scores
@@ -295,3 +316,20 @@ def test_two_text_towers_in_a_plain_loop_each_get_their_own_tokens(names):
     )
     for name, z in embed(model, batch).items():
         assert_embeds(monitor.history[name], z.detach())
+
+
+def test_an_embedder_searches_between_two_layers_without_the_argument():
+    model, raw = Net(user=mlp(16, 12), item=mlp(16, 12)), {"u": A, "i": P, "clicked": Y}
+    runtime = Runtime(device=torch.device("cpu"), peers=Peers(), transfer=lambda batch: batch)
+    runner = Runner.of(model, UniformityMonitor()._settings, runtime)
+    route = FunctionRoute("both", lambda x: (model.user(x["u"]), model.item(x["i"])))
+    routed = {
+        name: RoutedLayer(Layer(name, name), route, 12, "", True) for name in ("user", "item")
+    }
+    path = ViewPath(gathered=(("u", "['u']"), ("i", "['i']")), scores=find_scores(raw, len(A)))
+    batches = (Reader(layout=[path])(each) for each in [raw])
+    found = run_pass(Embedder(runner, routed, pair=("user", "item")), batches, Peers())[0]
+    towers = (summarise(found[name], COSINE) for name in routed)
+    joint = with_joint(*towers, found["user_item"], COSINE)[2]
+    users, items = model.user(A[Y == 1]).detach(), model.item(P[Y == 1]).detach()
+    assert joint.metrics["view_retrieval"] == pytest.approx(reciprocal_rank(users, items), abs=1e-5)

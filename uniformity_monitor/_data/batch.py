@@ -190,12 +190,12 @@ class Reader:
         if callable(find := self.labels):
             return self._read_argument("labels", raw, lambda: as_labels(find(raw), rows))
         # A tower's ids repeat as labels do, and a pair's label says nothing of either side alone.
-        is_scored = any(place.scores for place in self.layout or ())
-        if self.labels is None and not (self.towers or is_scored):
+        scored = [place.scores.key for place in self.layout or () if place.scores]
+        if self.labels is None and not self.towers:
             self._label_places = self._label_places or [_find_labels(raw, rows, groups)]
             # Labels that were only guessed should not make a check fail.
             with suppress(KeyError, TypeError, ValueError):
-                if place := self._label_places[0]:
+                if (place := self._label_places[0]) and "".join(place.steps) not in scored:
                     return as_labels(place.read(raw), rows)
         return None
 

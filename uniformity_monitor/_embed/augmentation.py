@@ -10,7 +10,6 @@ import torch
 from torch import Tensor, nn
 
 from uniformity_monitor._data.views import count_rows, take_rows
-from uniformity_monitor._embed.route_steps import ModuleCall
 from uniformity_monitor._embed.runner import Runner
 from uniformity_monitor._embed.traced_route import TracedRoute
 
@@ -66,7 +65,7 @@ class Augmentation:
         return replace(self.network, constants={**self.network.constants, **inputs})
 
     def _draw(self, runner: Runner, view: Any) -> list[dict[int, Any]]:
-        called = [runner.modules[s.path] for s in self.route.steps if isinstance(s, ModuleCall)]
+        called = [runner.modules[path] for path in self.route.called_paths]
         with _in_train_mode(called):
             # A drawn index may have training's batch size as its bound.
             results = runner.run_with_hooks(self.route, [], view, check_bounds=True)

@@ -89,6 +89,13 @@ class Embedder:
         """Whether a pair is a batch's own two views, and not two copies of the first."""
         return not callable(self.runner.settings.augment) and self.second_view == "given"
 
+    @property
+    def augments_by_a_module(self) -> bool:
+        """Whether training's augmentation calls a module that is not a kind of dropout."""
+        augmentation, modules = self.pairing.augmentation, self.runner.modules
+        paths = augmentation.route.called_paths if augmentation else ()
+        return not all(_is_dropout(modules[path]) for path in paths)
+
     def embed(
         self, batch: Batch, *, tokens: bool = False, unpooled: Unpooled | None = None
     ) -> tuple[Embedded, list[Embedded]]:
@@ -117,51 +124,43 @@ class Embedder:
             self._embed_view(negative, batch.keep, tokens=True) for negative in batch.hard_negatives
         ]
 
-    def _embed_view(
-        self, view: Any, keep: slice | list[int], *, tokens: bool, unpooled: Unpooled | None = None
-    ) -> Embedded:
-        routes, parts = by_route(self.routed.values()), _split(view, keep, self.runner.limit.rows)
-        return self._embed_parts([(*each, routes) for each in parts], tokens, unpooled)
-
     def _embed_copies(
         self, augmentation: Augmentation, view: Any, keep: slice | list[int], *, tokens: bool
     ) -> list[Embedded]:
         """Return the embeddings of two augmented copies, or none if this batch cannot have them."""
-        runner = self.runner
-        layers = [
-            e.layer for name, e in self.routed.items() if name in augmentation.network.targets
-        ]
-        parts = _split(view, keep, runner.limit.rows)
-        try:
+        runner, reached = self.runner, augmentation.network.targets
+        layers = [each.layer for name, each in self.routed.items() if name in reached]
+        embed = partial(self._embed_view, view, keep, tokens=tokens)
+        drawn = None
+        with _unless_it_fails():
+            parts = _split(view, keep, runner.limit.rows)
             drawn = [augmentation.inputs(runner, part) for part, _ in parts]
-        except Exception as error:
-            if is_out_of_memory(error):
-                raise
+        if drawn is None:
             # The model may exchange data with the other ranks, which run it twice more.
             for _ in range(2 * (runner.peers.size > 1)):
-                self._embed_view(view, keep, tokens=tokens)
+                embed()
             return []
-        copies = [
-            [
-                (*part, [(augmentation.route_from(inputs), layers)])
-                for part, inputs in zip(parts, own, strict=True)
+        with _unless_it_fails():
+            return [
+                embed(by_part=[[(augmentation.route_from(inputs), layers)] for inputs in copy])
+                for copy in zip(*drawn, strict=True)
             ]
-            for own in zip(*drawn, strict=True)
-        ]
-        try:
-            return [self._embed_parts(each, tokens, None) for each in copies]
-        except Exception as error:
-            if is_out_of_memory(error):
-                raise
-            return []
+        return []
 
-    def _embed_parts(
-        self, work: Sequence[tuple[Any, Any, _Routes]], tokens: bool, unpooled: Unpooled | None
+    def _embed_view(
+        self,
+        view: Any,
+        keep: slice | list[int],
+        *,
+        tokens: bool,
+        unpooled: Unpooled | None = None,
+        by_part: Sequence[_Routes] = (),
     ) -> Embedded:
-        """Embed a view's parts, each given with the rows to keep and the routes to run."""
+        """`by_part` has, for each part that the view is split into, routes to run instead."""
         runner = self.runner
         parts: dict[str, list[Tensor]] = defaultdict(list)
-        for part, kept, routes in work:
+        for index, (part, kept) in enumerate(_split(view, keep, runner.limit.rows)):
+            routes = by_part[index] if by_part else by_route(self.routed.values())
             for route, layers in routes:
                 hooks = [] if unpooled is None else self._token_hooks(layers, part, kept, unpooled)
                 outputs = runner.run_with_hooks(route, layers, part, hooks)
@@ -229,12 +228,26 @@ def _split(view: Any, keep: Any, most: int | None) -> list[tuple[Any, Any]]:
 
 
 @contextmanager
+def _unless_it_fails() -> Iterator[None]:
+    """Suppress an error, unless memory ran out, which smaller batches may mend."""
+    try:
+        yield
+    except Exception as error:
+        if is_out_of_memory(error):
+            raise
+
+
+def _is_dropout(module: nn.Module) -> bool:
+    return bool(words(type(module).__name__) & _DROPOUT_WORDS)
+
+
+@contextmanager
 def _with_dropout(model: nn.Module) -> Iterator[None]:
     """Turn on dropout alone, so that BatchNorm and the model's own branches stay in eval mode."""
     # The fused path of a transformer block in eval mode would skip its dropout.
     with unfused(), ExitStack() as stack:
         for module in model.modules():
-            if words(type(module).__name__) & _DROPOUT_WORDS and module is not model:
+            if _is_dropout(module) and module is not model:
                 stack.callback(setattr, module, "training", module.training)
                 module.training = True
         yield

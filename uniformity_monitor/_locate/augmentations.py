@@ -45,6 +45,7 @@ class Cutter:
     copies: tuple[Copy, Copy]
     entries: Mapping[Value, Entry]
     """Where a held-out view has each of the step's inputs."""
+    targets: Sequence[Value]
 
     def cuts(self) -> Iterator[Cut]:
         """Yield the ways to cut, the likeliest first."""
@@ -108,6 +109,9 @@ class Cutter:
         first, second = (_network_inputs(own, inlined) for own in self._passes)
         if [(v.dtype, v.ndim) for v in first] != [(v.dtype, v.ndim) for v in second]:
             raise SliceError
+        wanted = set(ancestors(self.targets))
+        second = [value for ours, value in zip(first, second, strict=True) if ours in wanted]
+        first = [value for value in first if value in wanted]
         copies = [
             {ours: _made(value, copy) for ours, value in zip(first, own, strict=True)}
             for copy, own in zip(self.copies, (first, second), strict=True)
@@ -167,8 +171,20 @@ def _network_inputs(values: list[Value], inlined: frozenset[Call]) -> list[Value
     for node in dict.fromkeys(value.node for value in values if value.node and value.is_encoded):
         call = next((call for call in node.calls() if call not in inlined), None)
         given = call.inputs.values() if call else node.inputs
-        found += [v for v in given if v in own and v.from_samples and not v.is_encoded]
-    return [value for value in dict.fromkeys(found) if not value.is_noise]
+        found += [v for each in given if each in own for v in _before_any_weights(each)]
+    return list(dict.fromkeys(found))
+
+
+def _before_any_weights(value: Value) -> list[Value]:
+    """Return the value, or its operands if it takes its shape from an output of the network."""
+    if value.is_encoded or value.is_noise or not value.from_samples:
+        return []
+    operands = ancestors(
+        [value], lambda v: values_in(v.node.arguments) if v.node and not v.is_encoded else ()
+    )
+    if not any(each.is_encoded for each in operands):
+        return [value]
+    return [each for parent in value.parents for each in _before_any_weights(parent)]
 
 
 def _made(value: Value, copy: Copy) -> Made:

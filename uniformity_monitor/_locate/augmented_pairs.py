@@ -42,7 +42,8 @@ class AugmentationSearch:
         if not trials.agree(copies is not None):
             return Pairing()
         assert copies is not None
-        cutter = Cutter(self.finder.origins, copies, input_entries(self.binding))
+        values = [target.value for target in self.targets]
+        cutter = Cutter(self.finder.origins, copies, input_entries(self.binding), values)
         cuts = or_none(lambda: list(cutter.cuts())) or []
         if trials.agree(bool(cuts) and all(cut.changes_nothing for cut in cuts)):
             return Pairing()

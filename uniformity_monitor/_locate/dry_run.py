@@ -72,6 +72,7 @@ def choose_views(
     augment = embedder.runner.settings.augment
     if callable(augment):
         _require_a_change(augment, batch.views[0])
+    equal_views &= len(batch.views) > 1 or not embedder.augments_by_a_module
     by_dropout = augment == DROPOUT or (equal_views and augment is None)
     if by_dropout:
         with_dropout = replace(embedder, second_view="dropout")
@@ -83,7 +84,8 @@ def choose_views(
                 'augment="dropout" changes nothing, since no dropout comes before the layer. '
                 "Remove it, or set augment= to a function."
             )
-    if augment is None and len(batch.views) == 1 and embedder.pairing.augmentation:
+    can_pair = any(each.is_by_sample for each in embedder.routed.values())
+    if augment is None and len(batch.views) == 1 and embedder.pairing.augmentation and can_pair:
         embedder = replace(embedder, second_view="augmented")
     else:
         embedder = replace(embedder, second_view="none" if by_dropout else "given")

@@ -12,6 +12,7 @@ from typing import Any
 from torch import Tensor
 
 from uniformity_monitor._core.devices import is_on_host_only
+from uniformity_monitor._data.layout import ViewPath
 from uniformity_monitor._embed.route_steps import Entry
 from uniformity_monitor._embed.traced import ExpectedInput
 from uniformity_monitor._locate import operations
@@ -41,6 +42,8 @@ class Batches:
     has_users_views: bool
     may_gather: bool
     """Whether a different view may be built. The user's functions expect the view as it is."""
+    layout: list[ViewPath] | None = None
+    """Where the held-out views were read from, which an earlier plan may have decided."""
 
 
 @dataclass(frozen=True)

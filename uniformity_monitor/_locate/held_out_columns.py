@@ -10,13 +10,21 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from uniformity_monitor._data.columns import SCORE_WORDS, Form, Member, Scores, is_binary, is_vector
+from uniformity_monitor._data.columns import (
+    CLASS_WORDS,
+    SCORE_WORDS,
+    Form,
+    Member,
+    Scores,
+    is_binary,
+    is_vector,
+)
 from uniformity_monitor._data.layout import ViewPath
-from uniformity_monitor._data.views import count_rows, is_mask, texts_per_sample
+from uniformity_monitor._data.views import count_rows, is_mask, take_rows, texts_per_sample
 from uniformity_monitor._locate.binding import names_of
 from uniformity_monitor._locate.layers import tower_words
 from uniformity_monitor._locate.trace import Trace, Value
-from uniformity_monitor._locate.trained_pairs import Column, TrainedPairs, threshold_of
+from uniformity_monitor._locate.trained_pairs import Column, Label, TrainedPairs, threshold_of
 from uniformity_monitor._torch._compat import is_ordinary
 from uniformity_monitor._torch.comparison import is_index, look_alike
 from uniformity_monitor._torch.containers import (
@@ -72,14 +80,16 @@ class HeldOutColumns:
         keys = {slots[column].key for column in pairs.negatives if column in slots}
         is_all_paired = len(pairs.columns) == 2 + len(pairs.negatives)
         more = [s for s in self._slots(pairs) if s.key in keys and is_all_paired]
-        paths = [self._path(slot) for slot in dict.fromkeys([*slots.values(), *more])]
-        if paths[0] is None or paths[1] is None:
+        order = list(dict.fromkeys([*slots.values(), *more]))
+        if len(order) == 2 and order[1] == Slot(self._places[self.main]):
+            # Either side may be the anchor, so the first view stays the first.
+            order.reverse()
+        first, second, *negatives = map(self._path, order)
+        if first is None or second is None:
             return None
         if pairs.label:
-            paths[1] = replace(
-                paths[1], scores=self._scores(pairs, count_rows(paths[0].read(self.raw)))
-            )
-        return [path for path in paths if path]
+            second = replace(second, scores=self._scores(pairs.label, order))
+        return [first, second, *filter(None, negatives)]
 
     def folds(self, source: Value) -> set[int]:
         """Return the numbers of columns that this input may hold, if it is the step's only one."""
@@ -111,7 +121,7 @@ class HeldOutColumns:
         if anchor and all(column.source is pairs.anchor.source for column in pairs.columns):
             if anchor.form == "stacked":
                 # The route takes the stack apart itself.
-                form = "rolled" if texts_per_sample(self.first.read(self.raw)) else "sliced"
+                form: Form = "rolled" if texts_per_sample(self.first.read(self.raw)) else "sliced"
                 return [Slot(own, Member(index, form)) for index in range(like.shape[1])]
             if pairs.anchor.source.in_batch:
                 return [Slot(own, column.member) for column in pairs.columns]
@@ -172,6 +182,9 @@ class HeldOutColumns:
             )
 
         options = [s for s in free if look_alike(s.read(self.raw), _contents(column))]
+        if column.source.in_batch:
+            # Held-out batches have another form than training's, so names are all there is.
+            options = [slot for slot in options if not words(slot.key) & CLASS_WORDS]
         # The loop may have made this column itself, and the entry may be something else.
         options = [s for s in options if trained <= _RELATED or held(s) >= _UNRELATED]
         return max(options, key=score, default=None)
@@ -218,21 +231,32 @@ class HeldOutColumns:
                 return key
         return None
 
-    def _scores(self, pairs: TrainedPairs, samples: int) -> Scores | None:
-        assert pairs.label is not None
-        value, is_graded = pairs.label.value, not is_binary(pairs.label.value.contents)
+    def _scores(self, label: Label, slots: Sequence[Slot]) -> Scores | None:
+        value, is_graded = label.value, not is_binary(label.value.contents)
+        sides = [slot.read(self.raw) for slot in slots[:2]]
+        samples = count_rows(sides[0])
         vectors = {k: t for k, t in named_tensors(self.raw).items() if is_vector(t, samples)}
         fitting = [k for k, t in vectors.items() if t.is_floating_point() or not is_graded]
         fitting = [key for key in fitting if is_graded or is_binary(vectors[key])]
         by_name = sorted(fitting, key=lambda key: bool(words(key) & SCORE_WORDS))[-1:]
         keys = [value.key] if value.in_batch and value.key in vectors else by_name
+        keys = [key for key in keys if key in fitting]
         if not keys:
             return None
         scores = torch.cat(
             [each.flatten().float().cpu() for each in (vectors[keys[0]], value.contents)]
         )
         threshold = threshold_of(scores.detach().numpy()) if is_graded else 0.0
-        return Scores(keys[0], threshold, pairs.label.match_above)
+        found = Scores(keys[0], threshold, label.match_above)
+        if value.in_batch or is_graded:
+            return found
+        # A plain loop may have inverted the label before the trace saw it.
+        matching, others = (
+            relatedness(*(take_rows(side, rows.nonzero().flatten().tolist()) for side in sides))
+            for rows in (found(self.raw), ~found(self.raw))
+        )
+        is_inverted = others > _RELATED and matching < _UNRELATED
+        return replace(found, match_above=label.match_above != is_inverted)
 
 
 def relatedness(first: Any, second: Any) -> float:
@@ -252,7 +276,7 @@ def are_related(first: Any, second: Any) -> bool:
 
 def _features(data: Any) -> Tensor | None:
     """Return centred unit rows: some of the values, or else which tokens occur."""
-    if not isinstance(data, Tensor) or not is_ordinary(data) or data.ndim < 2:
+    if not isinstance(data, Tensor) or not is_ordinary(data) or data.ndim < 2 or not len(data):
         return None
     rows = data.detach()[:_COMPARED_ROWS].flatten(1)
     if is_index(rows.dtype):

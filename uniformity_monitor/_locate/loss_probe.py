@@ -31,7 +31,8 @@ _T = TypeVar("_T")
 _ROUNDING = 1e-4
 _DRAWS = 5
 _LEAST_SHARE = 0.05
-_MAX_OPERATIONS = 2000
+_MAX_OPERATIONS, _MAX_ELEMENTS = 2000, 2**26
+"""A larger loss, such as one over a language model's logits, costs too much to repeat."""
 _CLEAR_LEAD = 2
 """How many times a row's own partner must be drawn more strongly than another row is."""
 
@@ -64,6 +65,9 @@ class LossProbe:
 
         Without `may_attract`, only a repulsion is looked into.
         """
+        size = sum(value.size for value in self.embeddings)
+        if len(self.values) > _MAX_OPERATIONS or size > _MAX_ELEMENTS:
+            return Relation.UNKNOWN, 0.0
         pull = partial(self._attraction, first, second)
         try:
             own = pull(samples)
@@ -119,8 +123,6 @@ class LossProbe:
             shape = [len(rows), *[1] * (value.ndim - 1)]
             shape[axis] = width
             made[value] = rows.view(shape).expand(value.shape).contiguous()
-        if len(self.values) > _MAX_OPERATIONS:
-            raise OverflowError
         self.runner.seed(0)
         results: dict[Node, Any] = {}
         with BoundsGuard(), torch.autocast(self.runner.device.type, enabled=False):

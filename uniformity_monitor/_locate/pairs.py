@@ -68,7 +68,9 @@ class _ColumnSearch:
             layout = self._layout_for(found)
         if layout is None or found.binding is None:
             return None
-        if self.trials.agree(bool(or_none(lambda: self._is_usual(layout, found)))):
+        is_usual = self.trials.agree(bool(or_none(lambda: self._is_usual(layout, found))))
+        is_in_use = self._layout_in_use(found) == or_none(lambda: self._usual_layout(found))
+        if is_usual and self.trials.agree(is_in_use):
             return (found, Pairing()) if is_new else None
         found = replace(found, binding=replace(found.binding, layout=layout))
         if len(layout) == 1:
@@ -84,7 +86,7 @@ class _ColumnSearch:
         layout = paired[0] if paired else proposals[0] if all(proposals) else None
         if layout is None:
             return None
-        if self.trials.agree(layout == or_none(lambda: self._usual_layout(found))):
+        if self.trials.agree(layout == self._layout_in_use(found)):
             return layout
         views = or_none(lambda: self._views(layout)) or []
         if not self.trials.agree(len(set(map(count_rows, views))) == 1):
@@ -99,7 +101,7 @@ class _ColumnSearch:
 
     def _own_layout(self, found: SearchResult) -> Layout | None:
         assert found.binding is not None
-        target, origins, usual = self.targets[0], self.finder.origins, self._usual_layout(found)
+        target, origins, first = self.targets[0], self.finder.origins, self._layout_in_use(found)[0]
         entries = input_entries(found.binding)
         source = origins.values[origins.grids[target.value][0, 0, SOURCE]]
         needed = [entries[value].key for value in inputs_of(target.value) if value in entries]
@@ -109,10 +111,11 @@ class _ColumnSearch:
             route = found.located[target.layer.name].route
             needed = [entry.key for entry in route.inputs.values()] if route else []
         raw = self.batches.held_out.raw
-        columns = HeldOutColumns(self.trials.trace, raw, usual[0], entries[source].key, needed)
+        columns = HeldOutColumns(self.trials.trace, raw, first, entries[source].key, needed)
         pairs = self.finder.columns(columns.folds(source))
         if pairs is None or pairs.positive:
-            return pairs and columns.layout(pairs)
+            return columns.layout(pairs) if pairs else None
+        usual = self._usual_layout(found)
         mains = list(map(main_tensor, self._views(usual)))
         # Two views of a sample stay a pair, since a loss that does not align them may be at fault.
         return usual if len(mains) < 2 or are_related(*mains) else usual[:1]
@@ -152,7 +155,11 @@ class _ColumnSearch:
         )
         return inner if is_as_good else SearchResult({})
 
+    def _layout_in_use(self, found: SearchResult) -> Layout:
+        return found.layout or self.batches.layout or []
+
     def _usual_layout(self, found: SearchResult) -> Layout:
+        """Return the layout that batches would be read by if the loss were not studied."""
         return found.layout or find_layout(self.batches.held_out.raw, gathers=True)
 
     def _is_usual(self, layout: Layout, found: SearchResult) -> bool:

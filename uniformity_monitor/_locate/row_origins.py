@@ -146,11 +146,11 @@ def _shuffles(value: Value, node: Node) -> bool:
 def _moved(value: Value, node: Node, grids: Mapping[Value, np.ndarray]) -> np.ndarray:
     """Run the node on small tensors that hold positions, to see where it puts them."""
     operands = list(dict.fromkeys(values_in(node.arguments)))
-    table, tensors = [], dict[Value, Tensor]()
+    table, tensors = list[np.ndarray](), dict[Value, Tensor]()
     for each in operands:
         if len(grids[each]) != each.shape[0] or node.function is None:
             raise ValueError
-        start, shape = sum(map(len, table)), grids[each].shape[:2]
+        start, shape = sum(len(part) for part in table), grids[each].shape[:2]
         positions = torch.arange(start, start + math.prod(shape), device="cpu").view(shape)
         # A network's own axes are not followed, which keeps these tensors small.
         width = each.shape[1] if not each.is_encoded and each.shape[1] <= _MAX_STACKED else 1

@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 
 import numpy as np
 
@@ -182,7 +182,7 @@ class PairFinder:
         source = self.origins.values[self.origins.grids[self.target][0, 0, SOURCE]]
         sizes = Counter(column.source for column in columns)
         lone = [column for column in columns if sizes[column.source] == 1] or columns[:1]
-        anchors = sorted(lone, key=lambda column: column.source is not source)[:_MAX_ANCHORS]
+        anchors = lone[:_MAX_ANCHORS]
         is_sure = True
         for anchor in anchors:
             pairs, strength = TrainedPairs(anchor, None, (), None, columns), 0.0
@@ -193,11 +193,23 @@ class PairFinder:
                     pairs, strength = replace(pairs, positive=other, label=label), own
                 elif relation is Relation.REPELLED:
                     pairs = replace(pairs, negatives=(*pairs.negatives, other))
+            if pairs.positive in lone and not pairs.negatives:
+                pairs = self._from_the_other_side(pairs)
             # The pairs of another loader's batch say nothing of the target's own samples.
             used = (anchor, pairs.positive, *pairs.negatives) if pairs.positive else ()
             if any(column.source is source for column in used):
                 return pairs, strength
         return (TrainedPairs(anchors[0], None), 0.0) if is_sure else None
+
+    def _from_the_other_side(self, pairs: TrainedPairs) -> TrainedPairs:
+        """Swap the two columns if it is the positive that the others are pushed away from."""
+        anchor, samples = pairs.positive, np.arange(pairs.anchor.samples)
+        assert anchor is not None
+        relation = partial(self.probe.relation, anchor.rows, samples=samples, may_attract=False)
+        others = (column for column in pairs.columns if column not in (anchor, pairs.anchor))
+        negatives = [column for column in others if relation(column.rows)[0] is Relation.REPELLED]
+        swapped = replace(pairs, anchor=anchor, positive=pairs.anchor, negatives=negatives)
+        return swapped if negatives else pairs
 
     def _relation(
         self, anchor: Column, other: Column, *, is_open: bool
