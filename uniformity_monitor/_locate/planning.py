@@ -283,6 +283,7 @@ def batches_for(trace: Trace, eval_set: EvalSet, runner: Runner) -> Batches:
         step=None if trace.batch is None else BatchViews(trace.batch, step_views(trace, runner)),
         has_users_views=runner.settings.views is not None,
         may_gather=reader.gathers and not (reader.views or reader.towers),
+        layout=reader.layout,
     )
 
 
