@@ -16,8 +16,9 @@ from tests.locate.loops import (
     reciprocal_rank,
 )
 from tests.locate.steps import Net, contrast, mlp
-from tests.models import rows
-from uniformity_monitor import analyze
+from tests.models import Validated, loader_of, rows, trainer_with
+from tests.naive import assert_matches_one_view
+from uniformity_monitor import UniformityMonitor, analyze
 
 X = rows(500, seed=1)
 TRAIN = [{"x": X[:20]}, {"x": X[20:40]}]
@@ -130,6 +131,7 @@ STEPS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("case", STEPS)
 def test_operations_in_the_step(case, capsys):
     model, (loss, *copies) = net(), STEPS[case]
@@ -144,6 +146,7 @@ def test_a_fixed_scaling_is_applied_once():
     assert_pairs_like(monitor, lambda x: model.encoder(x / 3), noisy, noisy)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("loop", [in_lightning, in_a_plain_loop, in_a_transformers_trainer])
 @pytest.mark.parametrize("module", [InTrainMode, ByPython])
 def test_an_augmenting_module_is_called_again(module, loop, capsys):
@@ -153,6 +156,7 @@ def test_an_augmenting_module_is_called_again(module, loop, capsys):
     assert "augmented as in training;" in capsys.readouterr().out
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("loop", [in_lightning, in_a_plain_loop])
 @pytest.mark.parametrize("encoder", [Augmenting, lambda: nn.Sequential(InTrainMode(), mlp(16, 12))])
 def test_an_encoder_that_augments_in_train_mode(encoder, loop):
@@ -231,3 +235,16 @@ def test_training_is_bit_identical():
         return model.state_dict()
 
     torch.testing.assert_close(trained(HELD_OUT), trained(None), rtol=0, atol=0)
+
+
+def test_a_validation_loop_gives_way_to_a_pass_with_copies():
+    class Validating(Validated):
+        def loss(self, batch):
+            return super().loss([noisy(batch[0]), noisy(batch[0])])
+
+    model, monitor = Validating(), UniformityMonitor(strict=True)
+    trainer_with(monitor).fit(model, loader_of(X[:32]), loader_of(X[:64]))
+    assert all("view_retrieval" in report.metrics for report in monitor.history["projector"])
+    assert_matches_one_view(
+        monitor.history["projector"][-1].metrics, model.eval().embed(X[:64]).detach()
+    )

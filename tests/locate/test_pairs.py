@@ -92,6 +92,7 @@ STACKS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("loop", LOOPS)
 @pytest.mark.parametrize("case", TWO_COLUMNS)
 def test_two_columns(case, loop):
@@ -144,6 +145,7 @@ NO_PAIRS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("loop", LOOPS)
 @pytest.mark.parametrize("case", NO_PAIRS)
 def test_columns_that_training_does_not_pair(case, loop, capsys):
@@ -174,6 +176,7 @@ SCORED = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("loop", LOOPS)
 @pytest.mark.parametrize("case", SCORED)
 def test_only_pairs_whose_label_says_so_are_positives(case, loop):
@@ -218,6 +221,7 @@ PASSAGES = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("loop", LOOPS)
 @pytest.mark.parametrize("case", PASSAGES)
 def test_several_passages_for_a_query(case, loop):
@@ -280,6 +284,7 @@ TOKENS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("loop", [*LOOPS.values(), in_a_transformers_trainer])
 @pytest.mark.parametrize("case", TOKENS)
 def test_passages_of_tokens(case, loop):

@@ -4,6 +4,7 @@ Each rank studies its own step alone. The ranks then agree, and try the result o
 """
 
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -37,6 +38,15 @@ def with_pairs(
     targets = [target for target in targets if target.layer.name in found.located]
     if not targets or settings.pair or settings.forward or settings.augment is not None:
         return found, Pairing()
+    # Pairs are never worth a route. An error on one rank is raised on all, so all go on alike.
+    with suppress(Exception), trials.together():
+        return _with_pairs(trials, batches, targets, found)
+    return found, Pairing()
+
+
+def _with_pairs(
+    trials: Trials, batches: Batches, targets: Sequence[Target], found: SearchResult
+) -> tuple[SearchResult, Pairing]:
     finder = PairFinder(RowOrigins(trials.trace), trials.runner, targets[0].value)
     search = _ColumnSearch(trials, batches, targets, finder)
     if batches.may_gather and (paired := search.best(found)):
