@@ -230,6 +230,19 @@ def test_several_passages_for_a_query(case, loop):
     assert_embeds(reports, embeddings[0])
 
 
+def test_under_a_teachers_scores_the_first_passage_is_the_positive():
+    def form(a, p, n, m, _):
+        return {"q": a, "d": torch.stack([p, n], 1).flatten(0, 1), "margin": 2 + m[:, 0]}
+
+    def loss(encoder, batch):
+        queries, passages = encoder(batch["q"]), encoder(batch["d"]).view(-1, 2, 12)
+        scores = (queries[:, None] * passages).sum(2)
+        return F.mse_loss(scores[:, 0] - scores[:, 1], batch["margin"])
+
+    reports, (a, p, n, _) = run(in_lightning, form, loss)
+    assert_paired(reports, a, p, n)
+
+
 class Texts(nn.Module):
     def __init__(self):
         super().__init__()

@@ -183,7 +183,7 @@ class PairFinder:
         sizes = Counter(column.source for column in columns)
         lone = [column for column in columns if sizes[column.source] == 1] or columns[:1]
         anchors = lone[:_MAX_ANCHORS]
-        is_sure = True
+        is_sure, unpaired = True, []
         for anchor in anchors:
             pairs, strength = TrainedPairs(anchor, None, (), None, columns), 0.0
             for other in (column for column in columns if column is not anchor):
@@ -199,7 +199,20 @@ class PairFinder:
             used = (anchor, pairs.positive, *pairs.negatives) if pairs.positive else ()
             if any(column.source is source for column in used):
                 return pairs, strength
-        return (TrainedPairs(anchors[0], None), 0.0) if is_sure else None
+            unpaired.append(pairs)
+        if not self._fits_scores(anchors[0].samples):
+            return (TrainedPairs(anchors[0], None), 0.0) if is_sure else None
+        # Equal rows overshoot a teacher's score, so every column is repelled, the positive too.
+        pairs = unpaired[0]
+        others = [column for column in columns if column is not pairs.anchor]
+        if len(others) < 2 or list(pairs.negatives) != others:
+            return None
+        return replace(pairs, positive=others[0], negatives=others[1:]), 0.0
+
+    def _fits_scores(self, samples: int) -> bool:
+        """Return whether the loss reads graded scores, as in distillation from a cross-encoder."""
+        given = (v for v in self.probe.values if v.is_input and v.is_float and v.ndim in (1, 2))
+        return any(v.shape[0] == samples and not is_binary(v.contents) for v in given)
 
     def _from_the_other_side(self, pairs: TrainedPairs) -> TrainedPairs:
         """Swap the two columns if it is the positive that the others are pushed away from."""
