@@ -4,15 +4,17 @@ import math
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, Literal
 
 import numpy as np
 from torch import Tensor, nn
 
+from uniformity_monitor._core.errors import is_out_of_memory
 from uniformity_monitor._data.batch import Batch
 from uniformity_monitor._data.views import count_rows, take_rows
+from uniformity_monitor._embed.augmentation import Augmentation, Pairing
 from uniformity_monitor._embed.capture import hooks_at
 from uniformity_monitor._embed.layer import Layer
 from uniformity_monitor._embed.outputs import to_tokens
@@ -27,11 +29,13 @@ from uniformity_monitor._torch.containers import cloned
 from uniformity_monitor._torch.hooks import Hook
 from uniformity_monitor._torch.roles import words
 
-SecondView = Literal["given", "dropout", "none"]
+SecondView = Literal["given", "dropout", "augmented", "none"]
 Embedded = dict[str, Tensor]
 """The embeddings of each layer, by the layer's name."""
 Unpooled = list[tuple[str, Tensor]]
 """Pairs of a layer's name and a few tokens of some samples."""
+
+_Routes = Sequence[tuple[Route, list[Layer]]]
 
 # Attention applies dropout inside a fused kernel, according to its own `training` flag.
 _DROPOUT_WORDS = {"dropout", "drop", "attention"}
@@ -73,11 +77,24 @@ class Embedder:
     second_view: SecondView = "given"
     spare: Batch | None = None
     """With several ranks, a batch that this rank runs and discards once its own are used up."""
+    pairing: Pairing = field(default_factory=Pairing)
+    pair: tuple[str, str] | None = None
+    """Two layers whose rows are searched for each other. By default, those of `pair=`."""
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "pair", self.pair or self.runner.settings.pair)
 
     @property
     def compares_given_views(self) -> bool:
         """Whether a pair is a batch's own two views, and not two copies of the first."""
         return not callable(self.runner.settings.augment) and self.second_view == "given"
+
+    @property
+    def augments_by_a_module(self) -> bool:
+        """Whether training's augmentation calls a module that is not a kind of dropout."""
+        augmentation, modules = self.pairing.augmentation, self.runner.modules
+        paths = augmentation.route.called_paths if augmentation else ()
+        return not all(_is_dropout(modules[path]) for path in paths)
 
     def embed(
         self, batch: Batch, *, tokens: bool = False, unpooled: Unpooled | None = None
@@ -97,6 +114,8 @@ class Embedder:
         if self.second_view == "dropout":
             with _with_dropout(self.runner.model):
                 return first, [embed(clean), embed(clean)]
+        if self.second_view == "augmented" and (augmentation := self.pairing.augmentation):
+            return first, self._embed_copies(augmentation, clean, batch.keep, tokens=tokens)
         is_paired = others and self.second_view == "given"
         return first, [first, embed(others[0])] if is_paired else []
 
@@ -105,13 +124,44 @@ class Embedder:
             self._embed_view(negative, batch.keep, tokens=True) for negative in batch.hard_negatives
         ]
 
+    def _embed_copies(
+        self, augmentation: Augmentation, view: Any, keep: slice | list[int], *, tokens: bool
+    ) -> list[Embedded]:
+        """Return the embeddings of two augmented copies, or none if this batch cannot have them."""
+        runner, reached = self.runner, augmentation.network.targets
+        layers = [each.layer for name, each in self.routed.items() if name in reached]
+        embed = partial(self._embed_view, view, keep, tokens=tokens)
+        drawn = None
+        with _unless_it_fails():
+            parts = _split(view, keep, runner.limit.rows)
+            drawn = [augmentation.inputs(runner, part) for part, _ in parts]
+        if drawn is None:
+            # The model may exchange data with the other ranks, which run it twice more.
+            for _ in range(2 * (runner.peers.size > 1)):
+                embed()
+            return []
+        with _unless_it_fails():
+            return [
+                embed(by_part=[[(augmentation.route_from(inputs), layers)] for inputs in copy])
+                for copy in zip(*drawn, strict=True)
+            ]
+        return []
+
     def _embed_view(
-        self, view: Any, keep: slice | list[int], *, tokens: bool, unpooled: Unpooled | None = None
+        self,
+        view: Any,
+        keep: slice | list[int],
+        *,
+        tokens: bool,
+        unpooled: Unpooled | None = None,
+        by_part: Sequence[_Routes] = (),
     ) -> Embedded:
+        """`by_part` has, for each part that the view is split into, routes to run instead."""
         runner = self.runner
         parts: dict[str, list[Tensor]] = defaultdict(list)
-        for part, kept in _split(view, keep, runner.limit.rows):
-            for route, layers in by_route(self.routed.values()):
+        for index, (part, kept) in enumerate(_split(view, keep, runner.limit.rows)):
+            routes = by_part[index] if by_part else by_route(self.routed.values())
+            for route, layers in routes:
                 hooks = [] if unpooled is None else self._token_hooks(layers, part, kept, unpooled)
                 outputs = runner.run_with_hooks(route, layers, part, hooks)
                 for layer in layers:
@@ -178,12 +228,26 @@ def _split(view: Any, keep: Any, most: int | None) -> list[tuple[Any, Any]]:
 
 
 @contextmanager
+def _unless_it_fails() -> Iterator[None]:
+    """Suppress an error, unless memory ran out, which smaller batches may mend."""
+    try:
+        yield
+    except Exception as error:
+        if is_out_of_memory(error):
+            raise
+
+
+def _is_dropout(module: nn.Module) -> bool:
+    return bool(words(type(module).__name__) & _DROPOUT_WORDS)
+
+
+@contextmanager
 def _with_dropout(model: nn.Module) -> Iterator[None]:
     """Turn on dropout alone, so that BatchNorm and the model's own branches stay in eval mode."""
     # The fused path of a transformer block in eval mode would skip its dropout.
     with unfused(), ExitStack() as stack:
         for module in model.modules():
-            if words(type(module).__name__) & _DROPOUT_WORDS and module is not model:
+            if _is_dropout(module) and module is not model:
                 stack.callback(setattr, module, "training", module.training)
                 module.training = True
         yield

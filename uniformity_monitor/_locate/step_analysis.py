@@ -13,6 +13,7 @@ from uniformity_monitor._locate.further import allowed_dims, source_of
 from uniformity_monitor._locate.layer_targets import LayerTargets, resolve_layers
 from uniformity_monitor._locate.masks import mark_python_masks
 from uniformity_monitor._locate.other_passes import runs_twice
+from uniformity_monitor._locate.pairs import with_pairs
 from uniformity_monitor._locate.reference import Reference, reference_for
 from uniformity_monitor._locate.search import Search, SearchResult
 from uniformity_monitor._locate.targets import Target
@@ -41,6 +42,7 @@ class StepAnalysis:
             return TracedStep()
         targets = [options[0] for options in resolved.targets.values()]
         found = self._with_further_layers(resolved)
+        found, pairing = with_pairs(self.trials, self.batches, [*targets, *resolved.further], found)
         located = {
             target.layer.name: self._described(found.located[target.layer.name], target, resolved)
             for target in (*targets, *resolved.further)
@@ -50,7 +52,7 @@ class StepAnalysis:
         others = [t for t in resolved.further if not _shares_inputs(t, targets[0])]
         is_watched = any(target.layer.name in located for target in others)
         towers = resolved.towers if None in layers.values() and not is_watched else None
-        return TracedStep(located, found.layout, equal_views, towers)
+        return TracedStep(located, found.layout, equal_views, towers, pairing)
 
     def _with_further_layers(self, resolved: LayerTargets) -> SearchResult:
         """Search for all layers at once, and leave out further ones that harm the first's route."""
