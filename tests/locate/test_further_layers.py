@@ -139,6 +139,13 @@ def test_a_second_tower_is_watched_on_its_own_input(front_end, recwarn):
     assert monitor.verified == {"projector": True, "embedding_2": True}
     assert_matches_one_view(reports["projector"].metrics, model.image(X).detach())
     assert_matches_one_view(reports["embedding_2"].metrics, model.text(texts).detach())
+    scores = F.normalize(model.image(X)) @ F.normalize(model.text(texts)).T
+    for name, own in (("projector", scores), ("embedding_2", scores.T)):
+        ranks = (own >= own.diagonal()[:, None]).sum(1)
+        assert reports[name].metrics["pair_retrieval"] == pytest.approx(
+            (1 / ranks).mean(), abs=1e-6
+        )
+    assert list(reports) == ["projector", "embedding_2"]
     assert not [each for each in recwarn if "only one is watched" in str(each.message)]
 
 

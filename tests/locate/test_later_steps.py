@@ -252,3 +252,26 @@ def test_a_loop_that_ends_with_a_check_leaves_nothing_on_the_model():
     assert not torch.overrides.has_torch_function([X])
     assert "forward" not in vars(model.projector)
     monitor.close()
+
+
+@FRONT_ENDS
+def test_a_schedule_is_followed_for_two_towers_with_inputs_of_their_own(train):
+    def loss(model, batch, step):
+        return contrast(faded(model, batch[0], step), model.text(batch[1]))
+
+    model, texts = Changing(loss), rows(90, seed=5, width=6)
+    model.text = mlp(6, 8)
+    monitor = train(model, loader_of(X, texts, batch_size=32), loader_of(X, texts), 4)
+    assert_latest(monitor, faded(model, X, 11))
+    assert_latest(monitor, model.text(texts), "embedding_2")
+
+
+@FRONT_ENDS
+def test_a_schedule_is_followed_for_pairs_that_the_step_augments(train):
+    def loss(model, batch, step):
+        return contrast(*(faded(model, batch[0] + torch.randn_like(batch[0]), step) for _ in "ab"))
+
+    model = Changing(loss)
+    monitor = train(model, loader_of(X, batch_size=32), loader_of(X), 4)
+    assert_latest(monitor, faded(model, X, 11))
+    assert all("view_retrieval" in each.metrics for each in monitor.history["projector"])

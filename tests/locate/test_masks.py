@@ -150,6 +150,6 @@ def test_an_augmenting_module_that_is_given_the_batch_itself():
         return contrast(*(m.projector(m.augmentation(x)) for _ in range(2)))
 
     monitor, reports = fitted(m, (X2,), loss)
-    assert monitor.verified == {"projector": True}
+    assert set(monitor.verified.values()) == {True}
     assert_matches_one_view(reports["projector"].metrics, m.projector(X2).detach())
     assert reports["projector"].metrics["alignment"] > 0

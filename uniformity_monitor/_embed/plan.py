@@ -38,6 +38,7 @@ class Keys:
     unverified: Sequence[str]
     further: Mapping[str, bool]
     """The layers that were found beside the projector, and whether each is judged."""
+    found_towers: tuple[str, str] | None
 
     def of(self, name: str, set_key: str = FIRST) -> str:
         """Return the key for a layer's embeddings of one set."""
@@ -107,7 +108,7 @@ class Keys:
     @property
     def towers(self) -> dict[str, tuple[str, str]]:
         """For each set, the key of the pair of towers, with the keys of the two towers."""
-        if not (pair := self.settings.pair):
+        if not (pair := self.settings.pair or self.found_towers):
             return {}
         return {
             self.of(joint_name(pair), key): (self.of(pair[0], key), self.of(pair[1], key))
@@ -190,6 +191,17 @@ class Plan:
             truncated_names(self.routed, self.matryoshka_width),
             self.unverified,
             {name: self._is_judged(name) for name in self.further},
+            self.found_towers,
+        )
+
+    @property
+    def found_towers(self) -> tuple[str, str] | None:
+        """Two found layers whose retrieval of each other is measured. They have no joint key."""
+        towers = [self.routed.get(name) for name in self.traced.towers or ()]
+        widths = {each.width if each and each.is_by_sample else None for each in towers}
+        has_one_view = self.sample is not None and len(self.sample.views) == 1
+        return (
+            self.traced.towers if has_one_view and len(widths) == 1 and None not in widths else None
         )
 
     @property
@@ -271,7 +283,9 @@ class Plan:
         """Return the Embedder for one of the sets."""
         own = self.sets[set_key]
         runner = replace(runner, autocast=self.autocast)
-        return Embedder(runner, self.routed, own.second_view, own.spare, self.traced.pairing)
+        return Embedder(
+            runner, self.routed, own.second_view, own.spare, self.traced.pairing, self.found_towers
+        )
 
     def _is_judged(self, name: str) -> bool:
         return bool(self.settings.forward) or self.verified(name) is not False

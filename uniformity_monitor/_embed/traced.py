@@ -71,6 +71,8 @@ class TracedStep:
     unwatched_towers: tuple[str, str] | None = None
     """Names for `pair=`, if the loss compares two towers and only one was chosen."""
     pairing: Pairing = field(default_factory=Pairing)
+    towers: tuple[str, str] | None = None
+    """The names of the two layers that are towers, if both were found without `pair=`."""
 
     @property
     def first_source(self) -> str | None:

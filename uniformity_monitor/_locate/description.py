@@ -28,6 +28,8 @@ def describe_plan(plan: Plan, runner: Runner, sets: Sets, batches_per_check: flo
     if plan.error:
         samples += "; the model ran out of memory on them, so there is no baseline"
     parts = [describe_layer(plan, layer, runner.users_route) for layer in plan.layers.values()]
+    if towers := plan.found_towers:
+        parts.append(f"retrieval between {towers[0]} and {towers[1]}")
     parts += [plan.sets[FIRST].contents, samples]
     parts += [
         f"also {sets[key]} ({each.contents})"

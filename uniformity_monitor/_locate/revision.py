@@ -47,11 +47,20 @@ def revise_plan(plan: Plan, runner: Runner, sets: Sets, console: Console, trace:
     is_lost = peers.any_of(bool(lost) and not plan.settings.forward)
     if is_lost:
         return _announced(plan, _doubted(plan, lost, _RUN_ANOTHER_WAY), runner)
-    has_other_inputs = new.layout != old.layout and kept == list(old.located) == list(new.located)
+    has_same_layers = peers.all_of(kept == list(old.located) == list(new.located))
+    first_views = ((each or batches.layout or [None])[0] for each in (new.layout, old.layout))
+    has_other_inputs = has_same_layers and len(set(first_views)) > 1
     is_unusable = peers.any_of(has_other_inputs or not new.located.keys() >= set(requested))
     if is_unusable:
         return Revision(plan)
 
+    if has_same_layers:
+        # The pairs stay as they are, so that quality can be compared from check to check.
+        pairing = (
+            new.pairing if new.pairing.augmentation and old.pairing.augmentation else old.pairing
+        )
+        new = replace(new, layout=old.layout, pairing=pairing)
+    new = replace(new, layout=new.layout or old.layout)
     changes = _route_changes(old, new, kept)
     revised = _routed(
         replace(plan, traced=_continued(old, new, changes)), plan, runner, sets, console

@@ -5,6 +5,9 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from uniformity_monitor._core.metric_table import BACKBONE
+from uniformity_monitor._data.columns import find_scores
+from uniformity_monitor._data.layout import ViewPath
+from uniformity_monitor._data.views import count_rows
 from uniformity_monitor._embed.layer import Layer
 from uniformity_monitor._embed.runner import Runner
 from uniformity_monitor._embed.traced import TracedLayer, TracedStep
@@ -49,10 +52,22 @@ class StepAnalysis:
             if target.layer.name in found.located
         }
         equal_views = self.trials.agree(not runner.settings.pair and runs_twice(targets[0], trace))
-        others = [t for t in resolved.further if not _shares_inputs(t, targets[0])]
-        is_watched = any(target.layer.name in located for target in others)
-        towers = resolved.towers if None in layers.values() and not is_watched else None
-        return TracedStep(located, found.layout, equal_views, towers, pairing)
+        step = TracedStep(located, found.layout, equal_views, pairing=pairing)
+        if resolved.towers is None or None not in layers.values():
+            return step
+        others = (t.layer.name for t in resolved.further if not _shares_inputs(t, targets[0]))
+        if (other := next((name for name in others if name in located), None)) is None:
+            return replace(step, unwatched_towers=resolved.towers)
+        layout = self._with_scores(found.layout)
+        return replace(step, layout=layout, towers=(targets[0].layer.name, other))
+
+    def _with_scores(self, layout: list[ViewPath] | None) -> list[ViewPath] | None:
+        """Add the column that says which rows of two towers match. Call on every rank."""
+        if layout is None or len(layout) > 1:
+            return layout
+        raw = self.batches.held_out.raw
+        own = find_scores(raw, count_rows(layout[0].read(raw)))
+        return [replace(layout[0], scores=self.trials.gather("scores", own)[0])]
 
     def _with_further_layers(self, resolved: LayerTargets) -> SearchResult:
         """Search for all layers at once, and leave out further ones that harm the first's route."""

@@ -220,7 +220,8 @@ def _reports(
             first, second = towers[key]
             if first in reports and second in reports:
                 joined = with_joint(reports[first], reports[second], merged, similarity(first))
-                reports |= zip((first, second, key), joined, strict=True)
+                names = (first, second, key) if settings.pair else (first, second)
+                reports |= zip(names, joined, strict=False)
         elif merged.seen or key not in optional:
             report = summarise(merged, similarity(key))
             metrics = dict(report.metrics)
