@@ -143,7 +143,7 @@ def test_a_second_tower_is_watched_on_its_own_input(front_end, recwarn):
     for name, own in (("projector", scores), ("embedding_2", scores.T)):
         ranks = (own >= own.diagonal()[:, None]).sum(1)
         assert reports[name].metrics["pair_retrieval"] == pytest.approx(
-            (1 / ranks).mean(), abs=1e-6
+            (1 / ranks).mean().item(), abs=1e-6
         )
     assert list(reports) == ["projector", "embedding_2"]
     assert not [each for each in recwarn if "only one is watched" in str(each.message)]

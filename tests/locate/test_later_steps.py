@@ -274,4 +274,4 @@ def test_a_schedule_is_followed_for_pairs_that_the_step_augments(train):
     model = Changing(loss)
     monitor = train(model, loader_of(X, batch_size=32), loader_of(X), 4)
     assert_latest(monitor, faded(model, X, 11))
-    assert all("view_retrieval" in each.metrics for each in monitor.history["projector"])
+    assert "view_retrieval" in monitor.history["projector"][-1].metrics

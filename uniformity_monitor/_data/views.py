@@ -86,6 +86,9 @@ def take_rows(view: Any, rows: slice | list[int]) -> Any:
     total = count_rows(view)
     if packed_starts(view) is not None or isinstance(view, PackedSequence):
         return view
+    if isinstance(view, Mapping) and "edge_index" in view:
+        # Its edges would point past the nodes that are kept.
+        return view
     if is_graph(view):
         whole = not hasattr(view, "num_graphs") or len(_some(range(total), rows)) == total
         return view if whole else type(view).from_data_list(view[rows])

@@ -55,10 +55,8 @@ def revise_plan(plan: Plan, runner: Runner, sets: Sets, console: Console, trace:
         return Revision(plan)
 
     if has_same_layers:
-        # The pairs stay as they are, so that quality can be compared from check to check.
-        pairing = (
-            new.pairing if new.pairing.augmentation and old.pairing.augmentation else old.pairing
-        )
+        # The columns stay as they are, so that quality can be compared from check to check.
+        pairing = new.pairing if new.pairing.augmentation else old.pairing
         new = replace(new, layout=old.layout, pairing=pairing)
     new = replace(new, layout=new.layout or old.layout)
     changes = _route_changes(old, new, kept)
@@ -76,6 +74,7 @@ def revise_plan(plan: Plan, runner: Runner, sets: Sets, console: Console, trace:
 
     # The first step's batch is seldom a short one, so its route is the safer of two equal ones.
     is_alike = bool(changes) and all(map(_differs_only_in_sizes, changes.values()))
+    is_alike &= new.pairing.is_paired == old.pairing.is_paired
     is_unchanged = peers.all_of(
         is_alike and not differing and _verdicts(revised) == _verdicts(plan)
     )
