@@ -87,7 +87,11 @@ def test_it_verifies_measures_and_keeps_a_checkpoint():
     optimiser, logged = torch.optim.SGD(model.parameters(), 0.01), []
     monitor.fit(model, train_loader(), optimiser, epochs=2, log=logged.append)
     assert logged[-1]["projector/vne"] == monitor.history["projector"][-1].metrics["vne"]
-    assert (monitor.verified, list(monitor.baseline)) == ({"projector": True}, ["projector"])
+    assert (
+        monitor.verified
+        == dict.fromkeys(monitor.baseline, True)
+        == {"projector": True, "backbone": True}
+    )
     assert [report.step for report in monitor.history["projector"]] == [4, 8]
     assert_measured(monitor.history["projector"][-1].metrics, model)
     monitor.restore(restored := Model())

@@ -26,7 +26,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:.*exists", "ignore:You defined a
 def test_restore_gives_the_weights_of_the_kept_check():
     monitor, _ = fit(model := Faulty("rate"), **KEEP)
     monitor.restore(model)
-    (report,) = RepresentationMonitor(model, held_out=faults.held_out()).baseline.values()
+    report = RepresentationMonitor(model, held_out=faults.held_out()).baseline["projector"]
     kept = monitor.history["projector"][torch.load("healthy.ckpt")["epoch"]]
     assert dict(report.metrics) == pytest.approx(dict(kept.metrics), abs=1e-5)
     assert kept.epoch == faults.EPOCH - 1

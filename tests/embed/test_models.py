@@ -255,9 +255,10 @@ def test_one_line_says_what_was_chosen(capsys):
     fit(MODELS["tokens"]())
     assert capsys.readouterr().out.splitlines()[0] == (
         "uniformity_monitor: projector is what training makes of `projector`, which the loss "
-        "compares between samples (d=4, by projector(backbone(x)).mean(1), verified against a "
-        "training step); 2 views; 90 samples of held_out; its forward passes add about 47% to "
-        "training."
+        "compares between samples (d=4, by projector(backbone(x)).mean(1), a route that is "
+        "verified against a training step); backbone is the input of `projector` (d=24, in the "
+        "same pass); 2 views; 90 samples of held_out; its forward passes add about 47% to "
+        "training. The choice of tensor is not verified: set layers= if you meant another."
     )
 
 

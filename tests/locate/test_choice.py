@@ -10,6 +10,7 @@ from torch.nn import functional as F
 from tests.locate.steps import IMAGES, LABELS, TOKENS, Net, contrast, mlp, repel, watched
 from tests.models import X2, X
 from tests.naive import assert_matches_one_view
+from uniformity_monitor import RepresentationMonitor
 
 
 class Margin(nn.Module):
@@ -273,8 +274,9 @@ def two_towers():
 
 def test_the_pair_that_a_warning_names_watches_both_towers():
     model, batch, loss, text = two_towers()
-    with pytest.warns(RuntimeWarning, match=r'pair=\("image", "table"\)'):
-        watched(model, batch, loss)
+    with RepresentationMonitor(model, held_out=[X], strict=True):
+        with pytest.warns(RuntimeWarning, match=r'pair=\("image", "table"\)'):
+            loss(*batch).backward()
     monitor, reports = watched(model, batch, loss, pair=("image", "table"))
     assert monitor.verified == {"image": True, "table": True}
     assert_matches_one_view(reports["image"].metrics, model.visual(X).detach())

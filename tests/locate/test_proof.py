@@ -205,6 +205,7 @@ def test_the_work_grows_linearly_with_the_layers():
         calls = []
         model = Net(body=nn.Sequential(*(nn.Linear(16, 16) for _ in range(20))))
         for block in model.body:
+            nn.init.orthogonal_(block.weight)
             block.register_forward_hook(lambda *_: calls.append(None))
         layers = [f"body.{index}" for index in range(20 - blocks, 20)]
         monitor, _ = watched(model, (X,), lambda x: repel(model.body(x)), layers=layers)

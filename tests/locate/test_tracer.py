@@ -36,7 +36,9 @@ def test_a_plain_loop_is_untapped_once_it_has_trained():
     for _ in range(2):
         model(SEQUENCES).sum().backward()
     assert is_unhooked(model)
-    assert [m.check() and m.verified for m in monitors] == [{"projector": True}] * 2
+    assert [m.check() and m.verified for m in monitors] == [
+        {"projector": True, "backbone": True}
+    ] * 2
 
 
 def test_a_monitor_that_is_dropped_takes_its_taps_along():

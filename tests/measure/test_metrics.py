@@ -268,8 +268,9 @@ def test_uniformity_over_several_tiles_with_gradients(t, normalize):
 @pytest.mark.parametrize(("n", "d"), [(256, 2048), (2000, 64), (500, 500)])
 def test_the_isotropic_reference_is_what_gaussian_rows_score(n, d):
     report = analyze(rows(n, width=d))
-    assert dict(report.reference) == pytest.approx(
-        {name: report.metrics[name] for name in report.reference}, rel=0.03, abs=1e-4
+    scores = {name: value for name, value in report.reference.items() if name != "saved_rows"}
+    assert scores == pytest.approx(
+        {name: report.metrics[name] for name in scores}, rel=0.03, abs=1e-4
     )
     assert report.reference["uniformity"] == pytest.approx(-4 + math.log(hyp0f1(d / 2, 4)))
     m, big = sorted((n, d))

@@ -53,7 +53,8 @@ def test_it_is_of_the_first_weights_on_trainings_route(make, source):
         given = held_out() if source == "held out" else None
         monitor = UniformityMonitor(held_out=given, strict=True, jsonl="log.jsonl")
         trainer_with(monitor).fit(model, held_out())
-    ((key, baseline),) = monitor.baseline.items()
+    (key, baseline), (other, _) = monitor.baseline.items()
+    assert other == key.replace("projector", "backbone")
     assert baseline.step == 0
     assert_measured(baseline.metrics, make())
     assert all(report.step for report in monitor.history[key])

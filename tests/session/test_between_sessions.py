@@ -51,7 +51,10 @@ def test_a_copy_that_is_made_during_the_fit_has_its_record_and_its_routes():
         on_train_end=lambda *_: copies.append(copy.deepcopy(monitor))
     )
     trainer_with(monitor, copier).fit(model, train_loader(), held_out())
-    assert (copies[0].baseline, copies[0].verified) == (monitor.baseline, {"projector": True})
+    assert (copies[0].baseline, copies[0].verified) == (
+        monitor.baseline,
+        {"projector": True, "backbone": True},
+    )
     assert_a_test_takes_the_traced_route(copies[0], model)
 
 

@@ -87,7 +87,7 @@ def test_a_check_that_will_not_fit_is_said_at_the_start(monkeypatch, capsys):
     assert "needs about" not in capsys.readouterr().out
     monkeypatch.setattr(readiness, "free_bytes", lambda device: X.nbytes)
     RepresentationMonitor(Model(), held_out=X)
-    assert "90 rows of width 12 needs about" in capsys.readouterr().out
+    assert "90 rows of width 24 needs about" in capsys.readouterr().out
 
 
 def test_a_strategy_that_cannot_be_served_is_named_and_left_alone(capsys):
@@ -121,9 +121,8 @@ def test_a_remote_log_is_written_through_fsspec(jsonl, root):
     (log,) = (path for path in files.find(root or "memory://given") if path.endswith(".jsonl"))
     assert [json.loads(line)["type"] for line in files.cat(log).splitlines()] == [
         "hyperparameters",
-        "baseline",
-        "report",
-        "report",
+        *["baseline"] * 2,
+        *["report"] * 4,
     ]
     assert list(Path().iterdir()) == []
 

@@ -173,7 +173,11 @@ def test_a_model_that_runs_only_under_its_own_autocast():
     model, monitor = build(half_precision_backbone, under_autocast), UniformityMonitor(held_out=X)
     trainer_with(monitor).fit(model, train_loader())
     assert_measured(monitor.history["projector"][-1].metrics, model, x2=None, tolerance=1e-3)
-    assert (monitor.verified, list(monitor.baseline)) == ({"projector": True}, ["projector"])
+    assert (
+        monitor.verified
+        == dict.fromkeys(monitor.baseline, True)
+        == {"projector": True, "backbone": True}
+    )
 
 
 @pytest.mark.parametrize("is_built_under_it", [True, False])

@@ -82,7 +82,7 @@ def test_an_unreachable_layer_fails_at_once_without_held_out_too(options):
         ({"every_n_steps": 2.5}, "every_n_steps=.*got 2.5"),
         ({"pool": "median"}, "pool=.*'median'"),
         ({"views": 2}, "views= must be a function"),
-        ({"stop_on_collapse": ["head"]}, r"'head'.*\['projector'\]"),
+        ({"stop_on_collapse": ["head"]}, r"'head'.*\['projector', 'backbone', "),
         ({"extra_metrics": ["vendi"]}, "'vendi'.*lidar"),
         ({"rules": [rules.NonFinite]}, r"Pass NonFinite\(\)"),
         ({"rules": [rules.NonFinite(), rules.NonFinite()]}, "Two rules are named"),

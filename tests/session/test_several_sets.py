@@ -48,7 +48,8 @@ def test_each_set_is_measured_in_its_own_form():
     model, monitor = Model(), UniformityMonitor(held_out=sets(), strict=True)
     trainer = trainer_with(monitor)
     trainer.fit(model, train_loader())
-    assert list(monitor.history) == list(monitor.baseline) == ["projector", "projector_general"]
+    keys = ["projector", "backbone", "projector_general", "backbone_general"]
+    assert list(monitor.history) == list(monitor.baseline) == keys
     assert_measured(trainer.callback_metrics, model, prefix="projector/")
     assert_measured(
         trainer.callback_metrics, model, x=GENERAL, x2=None, prefix="projector_general/"
@@ -72,7 +73,7 @@ def test_a_set_that_collapses_decides_the_one_verdict(stoppers, stops):
         held_out=sets(), stop_on_collapse=stoppers, keep_healthy_checkpoint=True, strict=True
     )
     trainer_with(monitor, max_epochs=8).fit(Forgetting(), train_loader())
-    assert {alert.layer for alert in monitor.alerts} == {"projector_general"}
+    assert {alert.layer for alert in monitor.alerts} == {"projector_general", "backbone_general"}
     assert monitor.status == "collapsed"
     assert ("projector_general, complete_collapse" in (monitor.stop_reason or "")) == stops
     assert monitor.state_dict()["healthy_checkpoint"][0] < 3

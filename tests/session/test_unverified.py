@@ -60,7 +60,10 @@ def test_one_alert_gives_the_numbers_and_nothing_is_stopped(capsys):
     (alert,) = monitor.alerts
     assert (alert.layer, alert.rule, alert.severity) == ("projector", "unverified", "warning")
     assert re.search(r"input of `backbone` has mean 0.0 in training and 1\d\d here", alert.message)
-    assert (monitor.verified, monitor.stop_reason) == ({"projector": False}, None)
+    assert (monitor.verified, monitor.stop_reason) == (
+        {"projector": False, "backbone": False},
+        None,
+    )
     last_line = capsys.readouterr().out.splitlines()[-1]
     assert "Cannot judge" in last_line
     assert re.findall(r"(\w+) (?:scores|has|uses) ", last_line) == ["projector_train"]
@@ -142,7 +145,7 @@ def test_rows_from_a_validation_step(training, validation, verified):
             self.embed((batch[0] - 120 * validation) / 10**validation)
 
     monitor, _ = fit(Stepping(), loader_of(120 + 10 * X), epochs=2)
-    assert monitor.verified == {"projector": verified}
+    assert monitor.verified == {"projector": verified, "backbone": verified}
     assert ("projector_train" in monitor.history) == (verified is False)
 
 

@@ -161,7 +161,9 @@ def test_the_console_and_both_dashboards_say_how_the_backbone_has_fared(store, c
 def test_one_verdict_on_a_run_that_was_only_evaluated(store, capsys):
     model, logger = Collapsing(bad=()), MLFlowLogger("tests", tracking_uri=store)
     model.projector[1].collapsed.fill_(True)
-    trainer = trainer_with(UniformityMonitor(held_out=held_out(), strict=True), logger=logger)
+    trainer = trainer_with(
+        UniformityMonitor("projector", held_out=held_out(), strict=True), logger=logger
+    )
     trainer.validate(model, held_out(), verbose=False)
     verdict = (
         "Collapsed: complete_collapse in projector. projector has view retrieval "

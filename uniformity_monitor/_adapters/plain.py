@@ -27,7 +27,13 @@ from uniformity_monitor._session.session import Phase, Session
 from uniformity_monitor._sets.eval_set import NextCheck
 from uniformity_monitor._settings import Settings
 from uniformity_monitor._sinks.registry import Sinks, from_arguments
-from uniformity_monitor._torch._compat import is_compiled, is_ordinary, unwrapped, wrappers
+from uniformity_monitor._torch._compat import (
+    is_compiled,
+    is_ordinary,
+    unwrapped,
+    version_of,
+    wrappers,
+)
 from uniformity_monitor._torch.containers import to_device
 from uniformity_monitor._torch.runtime import Runtime
 from uniformity_monitor._torch.sharding import is_tensor_parallel, root_if_sharded
@@ -65,7 +71,8 @@ class PlainAdapter(Adapter):
             with session.guard():
                 session.on_train_start(Position(0, 0), plan_now=True)
             self._resources = resources.pop_all()
-        self._first_checksum = self._checked_checksum = _weight_checksum(self._model)
+        self._first_checksum = _weight_checksum(self._model)
+        self._writes = _count_writes(self._model)
         self._last_checksum: float | None = None
         self._steps = StepCounter(self._on_optimiser_step)
         self._attach_hooks()
@@ -123,9 +130,9 @@ class PlainAdapter(Adapter):
             self.session.trace_if_due(None, NextCheck(steps_left), reports_backward=False)
 
     def _has_moved(self) -> bool:
-        """Return whether any weight has moved since the last call."""
-        before, self._checked_checksum = self._checked_checksum, _weight_checksum(self._model)
-        return before != self._checked_checksum
+        """Return whether any weight has been written to since the last call."""
+        before, self._writes = self._writes, _count_writes(self._model)
+        return before != self._writes
 
     def _stays_on_host(self, tensor: Tensor) -> bool:
         return self.session.plan.traced.stays_on_host(tensor)
@@ -185,6 +192,10 @@ def load_weights(model: nn.Module, path: str) -> None:
     weights = read_checkpoint(path)["state_dict"]
     require_plain_weights(weights, path)
     model.load_state_dict(weights)
+
+
+def _count_writes(model: nn.Module) -> int:
+    return sum(version_of(p) for p in model.parameters() if p.requires_grad and not is_lazy(p))
 
 
 def _weight_checksum(model: nn.Module) -> float:

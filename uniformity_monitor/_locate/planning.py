@@ -116,12 +116,10 @@ def sample_embeddings(plan: Plan, runner: Runner) -> Embedded:
     return {}
 
 
-def differing_layers(plan: Plan, runner: Runner, earlier: Embedded) -> set[str]:
-    """Return the layers that differ from another plan's `sample_embeddings`. Call on every rank."""
-    now = sample_embeddings(plan, runner)
+def differing_layers(now: Embedded, earlier: Embedded, peers: Peers) -> set[str]:
+    """Return the layers whose `sample_embeddings` differ or are missing. Call on every rank."""
     same = {name for name in now.keys() & earlier.keys() if are_close(now[name], earlier[name])}
-    own = (plan.routed.keys() | earlier.keys()) - same
-    return set[str]().union(*runner.peers.all_gather(lambda: own))
+    return set[str]().union(*peers.all_gather(lambda: (now.keys() | earlier.keys()) - same))
 
 
 def _with_trace(plan: Plan, runner: Runner, first: EvalSet, trace: Trace) -> Plan:

@@ -3,6 +3,8 @@
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
 
+from torch import Tensor
+
 from uniformity_monitor._core.console import Console
 from uniformity_monitor._embed.plan import FIRST, Plan
 from uniformity_monitor._embed.runner import Runner
@@ -18,6 +20,7 @@ from uniformity_monitor._locate.route_changes import RouteChange, compare_routes
 from uniformity_monitor._locate.step_analysis import analyse_step
 from uniformity_monitor._locate.trace import Trace
 from uniformity_monitor._sets.eval_set import Sets
+from uniformity_monitor._torch.comparison import is_constant
 
 _RUN_ANOTHER_WAY = "a later step ran it in a way that the route does not repeat"
 _FOLLOWS_THE_BATCH = (
@@ -65,7 +68,14 @@ def revise_plan(plan: Plan, runner: Runner, sets: Sets, console: Console, trace:
     )
     if revised is plan:
         return Revision(plan)
-    differing = differing_layers(revised, runner, sample_embeddings(plan, runner))
+    before, now = sample_embeddings(plan, runner), sample_embeddings(revised, runner)
+    # Blank or NaN inputs are a fault to diagnose, which must not be repeated on held-out samples.
+    prepared = [name for name, change in changes.items() if change.prepares_otherwise]
+    spoilt = [n for n in prepared if _are_usable(before.get(n)) and not _are_usable(now.get(n))]
+    has_bad_inputs = peers.any_of(bool(spoilt))
+    if has_bad_inputs:
+        return Revision(plan)
+    differing = differing_layers(now, before, peers)
     moved = [name for name in kept if name in differing]
     corrected = [name for name in moved if name in changes and changes[name].reads_new_sizes]
     unclear = [name for name in moved if name in changes and changes[name].may_follow_the_batch]
@@ -89,6 +99,10 @@ def _is_lost(old: TracedLayer, new: TracedLayer) -> bool:
     return old.verified is not False and (
         new.verified is False or bool(old.route and not new.route)
     )
+
+
+def _are_usable(rows: Tensor | None) -> bool:
+    return rows is not None and bool(rows.isfinite().all()) and not is_constant(rows)
 
 
 def _differs_only_in_sizes(change: RouteChange) -> bool:

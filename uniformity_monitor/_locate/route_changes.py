@@ -7,7 +7,7 @@ which size it is, and the route then reads that size from each held-out batch.
 import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
-from itertools import product
+from itertools import product, takewhile
 from typing import Any
 
 from uniformity_monitor._embed import sizes
@@ -33,6 +33,8 @@ class RouteChange:
     """The later route, which reads the sizes that the two steps have shown."""
     reads_new_sizes: bool = False
     has_other_steps: bool = False
+    prepares_otherwise: bool = False
+    """Whether the operations before the first call of a module differ."""
     has_other_values: bool = False
     """Whether a float, a flag, a text or a constant tensor differs, or may differ."""
     has_other_shapes: bool = False
@@ -56,6 +58,7 @@ def compare_routes(earlier: TracedRoute, later: TracedRoute) -> RouteChange:
     known = _shapes(slots, earlier, later)
     change = RouteChange(
         later,
+        prepares_otherwise=_preparation(earlier) != _preparation(later),
         has_other_shapes=any(old != new for _, old, new in known),
         has_other_lengths=any(old[1:] != new[1:] for _, old, new in known),
     )
@@ -87,6 +90,13 @@ def _shapes(slots: Mapping[int, int], earlier: TracedRoute, later: TracedRoute) 
         for new, old in slots.items()
         if old in earlier.shapes and new in later.shapes
     ]
+
+
+def _preparation(route: TracedRoute) -> str:
+    steps = takewhile(lambda step: isinstance(step, TorchCall), route.steps)
+    return repr(
+        [(_form(s), [a for _, a in _arguments(s) if not isinstance(a, Slot)]) for s in steps]
+    )
 
 
 def _form(step: Step) -> object:

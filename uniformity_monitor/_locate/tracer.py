@@ -52,7 +52,12 @@ class Tracer(TorchFunctionMode):
     """Traces the model from construction until `stop`, without changing what the model computes."""
 
     def __init__(
-        self, model: nn.Module, batch: Any = None, after_backward: Callable[[], None] | None = None
+        self,
+        model: nn.Module,
+        batch: Any = None,
+        after_backward: Callable[[], None] | None = None,
+        *,
+        saves_statistics: bool = True,
     ) -> None:
         """Start tracing now if the step's `batch` is given, or else at the first training call.
 
@@ -60,6 +65,7 @@ class Tracer(TorchFunctionMode):
         """
         super().__init__()
         self._error: Exception | None = None
+        self._saves_statistics = saves_statistics
         self._model, self._after_backward = model, after_backward
         self._builder: TraceBuilder | None = None
         self._thread = threading.get_ident()
@@ -204,7 +210,8 @@ class Tracer(TorchFunctionMode):
             self._outside_hooks.close()
             self._outside_hooks.enter_context(around_outside_fused(self._model, self._unrecorded))
             self._builder.enter_batch(batch)
-            self._builder.save_statistics()
+            if self._saves_statistics:
+                self._builder.save_statistics()
         self._switch(on=True)
 
     @contextmanager

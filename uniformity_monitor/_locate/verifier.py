@@ -19,7 +19,7 @@ from uniformity_monitor._embed.runner import LayerOutputs
 from uniformity_monitor._embed.traced import TracedLayer
 from uniformity_monitor._embed.traced_route import TracedRoute
 from uniformity_monitor._locate.trials import Trials
-from uniformity_monitor._torch.comparison import HALF_PRECISION, are_close, share_rows
+from uniformity_monitor._torch.comparison import HALF_PRECISION, are_close, is_constant, share_rows
 from uniformity_monitor._torch.containers import is_graph, is_number, leaves, part_at
 
 _ALL_THE_SAME = "its embeddings are all the same so far, so that any route would match"
@@ -55,8 +55,7 @@ class RouteVerifier:
             return located
         layer = located.layer
         tensors = [t for each in self.references[layer.name] for t in _tensors_in(each, layer)]
-        is_constant = all(map(self._is_constant, tensors))
-        if not self.trials.agree(is_constant):
+        if not self.trials.agree(all(is_constant(t, is_coarse=self._is_coarse) for t in tensors)):
             return located
         return replace(located, verified=None, doubt=_ALL_THE_SAME, awaits_varied_rows=True)
 
@@ -106,11 +105,6 @@ class RouteVerifier:
                         copies, has_copies=each > 1 and self._repeats(copies, first, rows)
                     )
         return None
-
-    def _is_constant(self, tensor: Tensor) -> bool:
-        if tensor.is_nested or tensor.is_sparse or len(tensor) < 2:
-            return False
-        return self._are_close(tensor[1:], tensor[:1].expand_as(tensor[1:]))
 
     def _repeats(self, arrangement: Arrangement, tensor: Tensor, samples: int) -> bool:
         """Return whether all of a sample's rows are equal. Some may be by chance, if empty."""

@@ -5,7 +5,7 @@ from collections.abc import Collection, Mapping
 from uniformity_monitor._embed.embedder import Embedded
 from uniformity_monitor._embed.plan import FIRST, TRAINING_SUFFIX, Plan
 from uniformity_monitor._embed.runner import Runner
-from uniformity_monitor._locate.planning import differing_layers
+from uniformity_monitor._locate.planning import differing_layers, sample_embeddings
 from uniformity_monitor.report import Report
 from uniformity_monitor.rules._intact import is_usable
 
@@ -17,7 +17,10 @@ def stale_layers(
 
     While the weights are the first ones, all go if the plan measures anything differently or more.
     """
-    differing = differing_layers(plan, runner, guessed)
+    now = sample_embeddings(plan, runner)
+    # If neither plan can embed the sample, nothing shows that they agree.
+    differing = differing_layers(now, guessed, runner.peers)
+    differing = set(guess.routed) if runner.peers.any_of(not now) else differing
     has_other_views = guess.sets[FIRST].contents != plan.sets[FIRST].contents
     is_outdated = runner.peers.any_of(bool(differing) or has_other_views)
     return set(guess.routed) if is_outdated and can_retake else differing

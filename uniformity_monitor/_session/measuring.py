@@ -10,7 +10,13 @@ import torch
 from uniformity_monitor._core.console import Console
 from uniformity_monitor._core.devices import HOST, on_device
 from uniformity_monitor._core.errors import SetupError
-from uniformity_monitor._core.metric_table import LOST_STEPS, WEIGHT_SPIKE
+from uniformity_monitor._core.metric_table import (
+    ALLOWED_DIMS,
+    LAYER_ID,
+    LOST_STEPS,
+    WEIGHT_SPIKE,
+    warns_only,
+)
 from uniformity_monitor._core.peers import Peers
 from uniformity_monitor._core.position import Position
 from uniformity_monitor._data.loaders import CACHE_BYTES
@@ -97,6 +103,15 @@ def described(reports: Mapping[str, Report], plan: Plan) -> dict[str, Report]:
     }
 
 
+def with_earlier_layers(result: CheckResult, earlier: Mapping[str, Report]) -> CheckResult:
+    """Keep what is known of each layer, in a resumed run's check before any step is traced."""
+    reports = dict(result.reports)
+    for key in (key for key in reports if key in earlier and earlier[key].dim == reports[key].dim):
+        known = {n: v for n, v in earlier[key].reference.items() if n in (ALLOWED_DIMS, LAYER_ID)}
+        reports[key] = replace(reports[key], reference={**reports[key].reference, **known})
+    return replace(result, reports=reports)
+
+
 def with_lost_steps(result: CheckResult, share: float) -> CheckResult:
     """Add to each report the share of training batches whose loss was not finite, if any were."""
     if not share:
@@ -104,8 +119,9 @@ def with_lost_steps(result: CheckResult, share: float) -> CheckResult:
     reports = {
         key: replace(report, metrics={**report.metrics, LOST_STEPS: share})
         for key, report in result.reports.items()
+        if not warns_only(report)
     }
-    return replace(result, reports=reports)
+    return replace(result, reports=result.reports | reports)
 
 
 def _make_reports(

@@ -13,6 +13,7 @@ from uniformity_monitor._record.record import Record
 from uniformity_monitor._settings import Settings
 from uniformity_monitor._sinks.scenes import Scene
 from uniformity_monitor.report import Alert, Report
+from uniformity_monitor.rules import UnusedDirections
 from uniformity_monitor.rules._standing import last_healthy, worst_problem
 from uniformity_monitor.rules._status import status_of
 from uniformity_monitor.rules._verdict import has_a_fit, training_reports
@@ -24,8 +25,14 @@ ResumeCommand = Callable[[str | None, float | None], str]
 def console_text(alert: Alert, record: Record) -> str:
     """Return the alert's text, without its advice if that is a repeat or a cause was found."""
     earlier = takewhile(lambda other: other is not alert, record.alerts)
-    told = any(other.layer == alert.layer and other.advice == alert.advice for other in earlier)
-    has_a_cause = alert.diagnosis and record.diagnosis and record.diagnosis.causes
+    # Unused directions come with any fall in rank, whose alert has given advice already.
+    is_minor = alert.rule == UnusedDirections.name
+    told = any(other.advice == alert.advice or (is_minor and other.advice) for other in earlier)
+    found = record.diagnosis
+    is_diagnosed = found and (
+        alert.diagnosis or (found.epoch, found.step) == (alert.epoch, alert.step)
+    )
+    has_a_cause = is_diagnosed and found and found.causes
     return str(replace(alert, message=without_advice(alert)) if told or has_a_cause else alert)
 
 

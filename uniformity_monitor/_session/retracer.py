@@ -67,7 +67,7 @@ class Retracer:
         self._tries += 1
         with self._contained():
             after_backward = None if reports_backward else self._end
-            self._tracer = Tracer(self._runner.model, batch, after_backward)
+            self._tracer = Tracer(self._runner.model, batch, after_backward, saves_statistics=False)
 
     def stop(self) -> None:
         if self._tracer:

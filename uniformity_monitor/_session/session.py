@@ -62,6 +62,7 @@ from uniformity_monitor._session.measuring import (
     measure_baseline,
     measure_check,
     why_unmeasurable,
+    with_earlier_layers,
     with_lost_steps,
     with_training_losses,
 )
@@ -533,6 +534,8 @@ class Session:
             self._note_verified(at)
         outputs = self._training_outputs
         result = measure_check(at, embedded, self.plan, self._runner, self.console, outputs)
+        if self.phase is Phase.TRACING:
+            result = with_earlier_layers(result, self._record.latest())
         is_non_finite = any(r.metrics.get("non_finite_rows") for r in result.reports.values())
         if is_non_finite and has_stalled and self._peers.all_of(has_stalled()):
             lost_steps = 1.0

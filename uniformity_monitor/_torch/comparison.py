@@ -32,6 +32,13 @@ def are_close(ours: Tensor, theirs: Tensor, *, is_coarse: bool = False) -> bool:
     return not len(close) or float(close.float().mean()) >= _MIN_MATCHING_SHARE
 
 
+def is_constant(tensor: Tensor, *, is_coarse: bool = False) -> bool:
+    """Return whether there are several rows, and most equal the first up to rounding."""
+    if tensor.is_nested or is_sparse(tensor) or len(tensor) < 2:
+        return False
+    return are_close(tensor[1:], tensor[:1].expand_as(tensor[1:]), is_coarse=is_coarse)
+
+
 def share_rows(ours: Tensor, theirs: Tensor, *, is_coarse: bool = False) -> bool:
     """Return whether the smaller tensor's rows are among the other's, in any order."""
     tolerance, is_same_batch = _tolerance(ours, theirs, is_coarse), ours.shape == theirs.shape

@@ -32,7 +32,7 @@ def fit(monitor, *callbacks, model=None, validation=None, resume=None, **options
 
 
 def epochs(monitor):
-    return [report.epoch for reports in monitor.history.values() for report in reports]
+    return [report.epoch for report in next(iter(monitor.history.values()), [])]
 
 
 def events(monitor):

@@ -170,7 +170,8 @@ def test_training_batches(data, cadence, capsys):
     trainer = trainer_with(monitor)
     trainer.fit(model, data())
     assert [report.n_samples for report in monitor.history["projector_train"]] == [40, 40]
-    assert all(key.startswith("projector_train/") for key in trainer.callback_metrics)
+    layers = {key.partition("/")[0] for key in trainer.callback_metrics}
+    assert layers == {"projector_train", "backbone_train"}
     assert_measured(trainer.callback_metrics, model, None, X[-40:], X2[-40:], "projector_train/")
     assert "Set held_out=" in capsys.readouterr().out
 
