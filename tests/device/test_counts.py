@@ -89,8 +89,8 @@ def counts_of_each_step(model, data, **settings):
 
 def test_between_checks_of_held_out_samples_a_step_takes_one_operation():
     later = counts_of_each_step(Validated(), loader_of(rows(), rows()), held_out=held_out())[1:]
-    # The last step before each check is traced, and copies the two tensors of its batch.
-    assert [step.operations.total() for step in later] == [1] * 4 + [3] + [1] * 5 + [3]
+    # The last step before each check is traced, and detaches and copies its two tensors.
+    assert [step.operations.total() for step in later] == [1] * 4 + [5] + [1] * 5 + [5]
     assert not any(step.waits or step.bytes_to_host for step in later)
 
 
@@ -106,7 +106,7 @@ def test_of_trainings_batches_only_those_for_the_check_go_to_the_host(is_a_strea
     for steps in (first_epoch, second_epoch):
         *others, traced = sorted(step.operations.total() for step in steps)
         assert max(others) <= 5
-        assert traced <= 5 + 2
+        assert traced <= 5 + 4
         assert not any(step.waits for step in steps)
         # One batch to spare, since the last may be short.
         assert sum(step.bytes_to_host for step in steps) <= 2 * x[: 64 + 16].nbytes

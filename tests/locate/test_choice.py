@@ -274,9 +274,9 @@ def two_towers():
 
 def test_the_pair_that_a_warning_names_watches_both_towers():
     model, batch, loss, text = two_towers()
-    with RepresentationMonitor(model, held_out=[X], strict=True):
-        with pytest.warns(RuntimeWarning, match=r'pair=\("image", "table"\)'):
-            loss(*batch).backward()
+    one_tower = RepresentationMonitor(model, held_out=[X], strict=True)
+    with one_tower, pytest.warns(RuntimeWarning, match=r'pair=\("image", "table"\)'):
+        loss(*batch).backward()
     monitor, reports = watched(model, batch, loss, pair=("image", "table"))
     assert monitor.verified == {"image": True, "table": True}
     assert_matches_one_view(reports["image"].metrics, model.visual(X).detach())

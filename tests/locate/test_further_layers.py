@@ -242,3 +242,14 @@ def test_a_narrow_linear_layer_limits_the_directions_of_a_backbone(backbone, all
     if allowed < 40:
         h = model.backbone(X)
         assert torch.linalg.matrix_rank(h - h.mean(0), rtol=1e-4) == allowed
+
+
+def test_two_towers_behind_a_forward_whose_second_input_is_optional():
+    class Both(Net):
+        def forward(self, image=None, text=None):
+            return self.image(image), None if text is None else self.text(text)
+
+    model, ids = Both(image=mlp(16, 8), text=nn.EmbeddingBag(50, 8)), torch.randint(50, (90, 5))
+    monitor, reports = watched(model, [X, ids], lambda *batch: contrast(*model(*batch)))
+    assert monitor.verified == {"projector": True, "embedding_2": True}
+    assert_matches_one_view(reports["embedding_2"].metrics, model.text(ids).detach())

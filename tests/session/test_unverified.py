@@ -66,6 +66,7 @@ def test_one_alert_gives_the_numbers_and_nothing_is_stopped(capsys):
     )
     last_line = capsys.readouterr().out.splitlines()[-1]
     assert "Cannot judge" in last_line
+    assert list(monitor.history) == ["projector", "projector_train"]
     assert re.findall(r"(\w+) (?:scores|has|uses) ", last_line) == ["projector_train"]
     assert trainer.callback_metrics["projector/spread"] < 0.1
     assert trainer.callback_metrics["projector_train/spread"] > 0.5

@@ -36,8 +36,8 @@ class Keys:
     truncated: Mapping[str, str]
     """For each layer with a Matryoshka width, the name that its leading columns are logged as."""
     unverified: Sequence[str]
-    further: Mapping[str, bool]
-    """The layers that were found beside the projector, and whether each is judged."""
+    further: Sequence[str]
+    """The layers that were found beside the projector, unless their values are not training's."""
     found_towers: tuple[str, str] | None
 
     def of(self, name: str, set_key: str = FIRST) -> str:
@@ -130,7 +130,7 @@ class Keys:
         """The names that alerts apply to. The pair of towers is one only if both towers are."""
         has_both = set(self.settings.pair or ()).isdisjoint(self.unverified)
         names = self.settings.logged_names if has_both else self.settings.layers
-        return [*names, *(name for name, is_judged in self.further.items() if is_judged)]
+        return [*names, *self.further]
 
 
 @dataclass(frozen=True)
@@ -190,7 +190,7 @@ class Plan:
             self.first_set_name,
             truncated_names(self.routed, self.matryoshka_width),
             self.unverified,
-            {name: self._is_judged(name) for name in self.further},
+            [name for name in self.further if self._is_trusted(name)],
             self.found_towers,
         )
 
@@ -287,7 +287,7 @@ class Plan:
             runner, self.routed, own.second_view, own.spare, self.traced.pairing, self.found_towers
         )
 
-    def _is_judged(self, name: str) -> bool:
+    def _is_trusted(self, name: str) -> bool:
         return bool(self.settings.forward) or self.verified(name) is not False
 
 

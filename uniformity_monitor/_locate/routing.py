@@ -136,7 +136,13 @@ def _try_route(
     routed = {}
     for layer in layers:
         if layer.name in outputs:
-            rows, note, is_by_sample = runner.pooled(layer, outputs, view)
+            try:
+                rows, note, is_by_sample = runner.pooled(layer, outputs, view)
+            except SetupError as error:
+                # No argument of the user's can be at fault for a layer that the monitor added.
+                if layer.name in runner.settings.further_names:
+                    raise _RouteError(error) from error
+                raise
             routed[layer.name] = RoutedLayer(layer, route, rows.shape[1], note, is_by_sample)
     return routed
 

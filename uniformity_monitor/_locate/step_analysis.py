@@ -1,6 +1,7 @@
 """Turn a trace into a TracedStep: each layer's tensor, its route, and whether that is verified."""
 
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -78,7 +79,9 @@ class StepAnalysis:
         groups = {len(group): group for group in (resolved.further, nearby) if group and is_agreed}
         name, alone = first.layer.name, None
         for group in groups.values():
-            found = self._search(resolved, group)
+            found = SearchResult({})
+            with suppress(Exception), self.trials.together():
+                found = self._search(resolved, group)
             if _rank(found, name) < _BEST_RANK:
                 alone = alone or self._search(resolved, [])
                 if _rank(found, name) < max(_rank(alone, name), _LEAST_USABLE_RANK):

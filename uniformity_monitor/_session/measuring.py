@@ -144,6 +144,10 @@ def _make_reports(
             if result.error and (set_key == FIRST or plan.settings.strict):
                 raise result.error
             captured |= {keys.of(name, set_key): each for name, each in result.statistics.items()}
+        for name in (name for name in plan.further if name not in keys.further):
+            captured = {
+                key: each for key, each in captured.items() if key not in keys.of_layer(name)
+            }
         target = device if peers.size == 1 else HOST
         return {key: each.to(target) for key, each in (captured | trained).items()}
 
