@@ -51,8 +51,8 @@ def revise_plan(plan: Plan, runner: Runner, sets: Sets, console: Console, trace:
     if is_lost:
         return _announced(plan, _doubted(plan, lost, _RUN_ANOTHER_WAY), runner)
     has_same_layers = peers.all_of(kept == list(old.located) == list(new.located))
-    first_views = ((each or batches.layout or [None])[0] for each in (new.layout, old.layout))
-    has_other_inputs = has_same_layers and len(set(first_views)) > 1
+    first_views = {tuple((each or batches.layout or [])[:1]) for each in (new.layout, old.layout)}
+    has_other_inputs = has_same_layers and len(first_views) > 1
     is_unusable = peers.any_of(has_other_inputs or not new.located.keys() >= set(requested))
     if is_unusable:
         return Revision(plan)
