@@ -253,3 +253,19 @@ def test_two_towers_behind_a_forward_whose_second_input_is_optional():
     monitor, reports = watched(model, [X, ids], lambda *batch: contrast(*model(*batch)))
     assert monitor.verified == {"projector": True, "embedding_2": True}
     assert_matches_one_view(reports["embedding_2"].metrics, model.text(ids).detach())
+
+
+def test_a_local_head_that_the_loss_matches_across_views_leaves_the_views_as_they_are():
+    model = Net(backbone=mlp(4, 20), projector=mlp(20, 8), local=nn.Linear(20, 6))
+
+    def loss(*views):
+        tokens = [model.backbone(view) for view in views]
+        a, b = (model.local(each) for each in tokens)
+        nearest = torch.cdist(a.detach(), b.detach()).argmin(2, keepdim=True).expand_as(b)
+        local = repel(a.gather(1, nearest).mean(1))
+        return contrast(*(model.projector(each.mean(1)) for each in tokens)) + local
+
+    _, reports = fitted(model, [TOKENS, X2.view_as(TOKENS)], loss)
+    assert all("alignment" in report.metrics for report in reports.values())
+    expected = model.local(model.backbone(TOKENS)).mean(1).detach()
+    assert_matches_one_view(reports["embedding_2"].metrics, expected)

@@ -351,3 +351,13 @@ def test_an_embedder_searches_between_two_layers_without_the_argument():
     joint = with_joint(*towers, found["user_item"], COSINE)[2]
     users, items = model.user(A[Y == 1]).detach(), model.item(P[Y == 1]).detach()
     assert joint.metrics["view_retrieval"] == pytest.approx(reciprocal_rank(users, items), abs=1e-5)
+
+
+def test_two_large_crops_stay_the_pair_if_the_loss_draws_each_only_to_a_small_one():
+    def loss(encoder, batch):
+        *large, small = map(encoder, batch)
+        return (torch.stack(large).mean(0) - small).square().mean()
+
+    columns = A, P, A + 0.8 * M, M
+    reports, (a, p, *_) = run(in_lightning, lambda *each: each[:3], loss, columns)
+    assert_paired(reports, a, p)

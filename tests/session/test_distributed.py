@@ -60,8 +60,10 @@ def trained(result, kind=Model):
 def test_each_sample_counts_once_and_all_ranks_agree(ranks, scenario, x, x2):
     first, second = (rank[scenario] for rank in ranks)
     assert first["history"] == second["history"]
-    ((*_, report),) = first["history"].values()
-    assert report.n_samples == len(x)
+    (*_, report), (*_, backbone) = first["history"].values()
+    assert report.n_samples == backbone.n_samples == len(x)
+    model = trained(first)
+    assert_measured(backbone.metrics, model, model.backbone, x=x, x2=x2)
     assert_measured(report.metrics, trained(first), x=x, x2=x2)
 
 
@@ -69,7 +71,9 @@ def test_each_sample_counts_once_and_all_ranks_agree(ranks, scenario, x, x2):
     "scenario", ["held out", "an empty shard", "a collective", "FSDP", "FSDP2"]
 )
 def test_the_route_is_verified_on_all_ranks(ranks, scenario):
-    assert [rank[scenario]["verified"] for rank in ranks] == [{"projector": True}] * 2
+    assert [rank[scenario]["verified"] for rank in ranks] == [
+        {"projector": True, "backbone": True}
+    ] * 2
 
 
 def test_trainings_own_rows_are_merged_where_it_is_not(ranks):
@@ -143,7 +147,7 @@ def test_all_ranks_stop_on_the_same_step_and_one_writes(ranks, folder):
     assert "complete_collapse" in first["stop_reason"]
     assert first["step"] < 20
     (log,) = folder.glob("**/*.jsonl")
-    assert log.read_text().count('"type": "report"') == len(first["history"]["projector"])
+    assert log.read_text().count('"type": "report"') == sum(map(len, first["history"].values()))
     assert read_log(log).stop_reason == first["stop_reason"]
     assert log.with_name("healthy.ckpt").exists()
 
@@ -203,7 +207,7 @@ def test_sets_and_their_parts_are_those_of_one_process(ranks):
     assert first["history"] == second["history"]
     alone = in_parts()
     trainer_with(alone).validate(trained(first, Validated), loader_of(X), verbose=False)
-    assert list(first["history"]) == ["projector", "projector_bare"]
+    assert list(first["history"]) == ["projector", "backbone", "projector_bare", "backbone_bare"]
     for key, (expected,) in alone.history.items():
         report = first["history"][key][-1]
         assert dict(report.metrics) == pytest.approx(dict(expected.metrics), abs=1e-6)

@@ -51,7 +51,7 @@ def test_under_lightning_each_set_has_its_own_curve(store, cadence, validation, 
     model = Model() if validation is None else Validated()
     trainer_with(monitor, stopper, logger=[flow, board]).fit(model, train_loader(), validation)
     logged, events = curves(flow.experiment, flow.run_id), events_in(board.log_dir)
-    assert len(logged) == len(monitor.history) == len(SETS)
+    assert len(logged) == len(monitor.history) == 2 * len(SETS)
     steps = [point.step for point in events.Scalars("projector/vne")]
     for layer, reports in monitor.history.items():
         values = [report.metrics["vne"] for report in [monitor.baseline[layer], *reports]]

@@ -13,6 +13,7 @@ from uniformity_monitor._locate.features import feature_path, head_input, is_neu
 from uniformity_monitor._locate.layers import FEEDS_THE_PROJECTOR, is_a_head
 from uniformity_monitor._locate.predictors import features_into
 from uniformity_monitor._locate.targets import Target, target_at
+from uniformity_monitor._locate.towers import Towers
 from uniformity_monitor._locate.trace import (
     Node,
     Trace,
@@ -31,11 +32,17 @@ _KEEPS_A_SUBSPACE = operations.TRANSPOSES | {"mean", "sum", "getitem", "select",
 _KEEPS_A_SUBSPACE |= {"layer_norm", "rms_norm", "adaptive_avg_pool1d", "adaptive_avg_pool2d"}
 
 
-def further_targets(choices: Sequence[Choice], names: Sequence[str], trace: Trace) -> list[Target]:
+def further_targets(
+    choices: Sequence[Choice], towers: Towers | None, names: Sequence[str], trace: Trace
+) -> list[Target]:
     """Return targets for as many of the `names` as the step has. The first choice is watched."""
     first, targets = choices[0], []
     features, head = _projector_input(first) or (None, None)
-    others = list(_other_embeddings(choices))
+    others = list(_other_embeddings(choices, trace))
+    own = map(_weights_of, towers.embeddings) if towers and towers.are_peers else ()
+    if _weights_of(first.value) not in own:
+        # Only two towers are given their inputs together. Any other layer would lose its views.
+        others = [c for c in others if set(inputs_of(c.value)) <= set(inputs_of(first.value))]
     if features and features.has_gradient and BACKBONE in names:
         targets.append(target_at(features, BACKBONE, FEEDS_THE_PROJECTOR, trace, head))
         others = [each for each in others if _weights_of(each.value) != _weights_of(features)]
@@ -138,14 +145,15 @@ def _ends_a_network(features: Value, reader: Node) -> bool:
     return len([call for call in last.calls() if call not in reader.calls() and call.path]) > 1
 
 
-def _other_embeddings(choices: Sequence[Choice]) -> Iterator[Choice]:
+def _other_embeddings(choices: Sequence[Choice], trace: Trace) -> Iterator[Choice]:
     """Yield each further embedding once, from the pass that has most in common with the first's."""
     first = choices[0].value
     shared, inputs = set(ancestors([first])), set(inputs_of(first))
     alike: dict[object, list[Choice]] = {}
     for choice in choices[1:]:
         if choice.reason in _BY_COMPARING and is_an_embedding(choice) and _is_trained(choice.value):
-            alike.setdefault(_weights_of(choice.value), []).append(choice)
+            own = replace(choice, value=_before_other_passes(choice.value, trace))
+            alike.setdefault(_weights_of(own.value), []).append(own)
     alike.pop(_weights_of(first), None)
 
     def likeness(choice: Choice) -> tuple[bool, int]:
@@ -154,6 +162,17 @@ def _other_embeddings(choices: Sequence[Choice]) -> Iterator[Choice]:
 
     for options in alike.values():
         yield max(options, key=likeness)
+
+
+def _before_other_passes(value: Value, trace: Trace) -> Value:
+    """Return the network's own output, if the loss then matches its rows with another view's."""
+    path = feature_path(value)
+    inputs = set(inputs_of(path[0]))
+    operands = (parent for each in path[1:] for parent in each.parents if parent.is_encoded)
+    if all(inputs.issuperset(inputs_of(operand)) for operand in operands):
+        return value
+    outputs = (v for v in path if any(call.made(path[0]) for call in trace.returned_by.get(v, ())))
+    return next((v for v in reversed(list(outputs)) if inputs.issuperset(inputs_of(v))), path[0])
 
 
 def _is_trained(value: Value) -> bool:

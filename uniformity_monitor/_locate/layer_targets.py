@@ -58,7 +58,7 @@ def resolve_layers(
         if found:
             targets[name] = list(map(whole_output, found)) if pools.get(name) else found
     has_further = choices and None in layers.values()
-    further = further_targets(choices, settings.further_names, trace) if has_further else []
+    further = further_targets(choices, towers, settings.further_names, trace) if has_further else []
     names = suggested_names(towers.embeddings) if towers and towers.are_peers else None
     return LayerTargets(targets, names, further, choices)
 

@@ -19,6 +19,7 @@ from uniformity_monitor._locate.planning import (
 from uniformity_monitor._locate.route_changes import RouteChange, compare_routes
 from uniformity_monitor._locate.step_analysis import analyse_step
 from uniformity_monitor._locate.trace import Trace
+from uniformity_monitor._locate.trials import RanksDifferError
 from uniformity_monitor._sets.eval_set import Sets
 from uniformity_monitor._torch.comparison import is_constant
 
@@ -41,7 +42,11 @@ def revise_plan(plan: Plan, runner: Runner, sets: Sets, console: Console, trace:
     """Return the plan that follows the traced step. Call on every rank."""
     runner, peers, old = replace(runner, autocast=plan.autocast), runner.peers, plan.traced
     batches = batches_for(trace, sets[FIRST], runner)
-    new = analyse_step(trace, batches, runner, plan.settings.layers, old.first_source)
+    try:
+        new = analyse_step(trace, batches, runner, plan.settings.layers, old.first_source)
+    except RanksDifferError:
+        # Each rank may draw its own task or branch for a step.
+        return Revision(plan)
     requested = [name for name in plan.settings.layers if name in old.located]
     kept = [name for name, each in new.located.items() if _is_same(old.located.get(name), each)]
     lost = [n for n in requested if n in kept and _is_lost(old.located[n], new.located[n])]

@@ -1,5 +1,6 @@
 """Find the columns of a traced step that go through a layer, and which of them the loss pairs."""
 
+import math
 from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -193,6 +194,7 @@ class PairFinder:
                     pairs, strength = replace(pairs, positive=other, label=label), own
                 elif relation is Relation.REPELLED:
                     pairs = replace(pairs, negatives=(*pairs.negatives, other))
+            pairs = self._with_further_views(pairs, strength)
             if pairs.positive in lone and not pairs.negatives:
                 pairs = self._from_the_other_side(pairs)
             # The pairs of another loader's batch say nothing of the target's own samples.
@@ -213,6 +215,25 @@ class PairFinder:
         """Return whether the loss reads graded scores, as in distillation from a cross-encoder."""
         given = (v for v in self.probe.values if v.is_input and v.is_float and v.ndim in (1, 2))
         return any(v.shape[0] == samples and not is_binary(v.contents) for v in given)
+
+    def _with_further_views(self, pairs: TrainedPairs, strength: float) -> TrainedPairs:
+        """Take a column that is drawn to the positive as strongly as the anchor for another view.
+
+        Some multi-crop losses draw each large crop to the small ones, but not to each other.
+        """
+        if (positive := pairs.positive) is None or pairs.label:
+            return pairs
+        relation = partial(self.probe.relation, positive.rows, samples=np.arange(positive.samples))
+        earlier = pairs.columns[: pairs.columns.index(positive)]
+        doubtful = [c for c in dict.fromkeys([*earlier, *pairs.negatives]) if c is not pairs.anchor]
+        found = {column: relation(column.rows) for column in doubtful}
+        attracted = {c: own for c, (kind, own) in found.items() if kind is Relation.ATTRACTED}
+        views = [c for c, own in attracted.items() if math.isclose(own, strength, rel_tol=0.25)]
+        return replace(
+            pairs,
+            positive=min([positive, *views], key=pairs.columns.index),
+            negatives=[column for column in pairs.negatives if column not in views],
+        )
 
     def _from_the_other_side(self, pairs: TrainedPairs) -> TrainedPairs:
         """Swap the two columns if it is the positive that the others are pushed away from."""

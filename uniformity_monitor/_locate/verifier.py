@@ -40,7 +40,7 @@ class RouteVerifier:
     ) -> set[str]:
         """Return the layers that match on one of the views. `first` is the first view's outputs."""
         matched: set[str] = set()
-        for index, view in enumerate(views):
+        for index, view in enumerate(views[: min(self.trials.gather("views", len(views)))]):
             outputs = first if first and not index else self.trials.run(route, layers, view)
             if not isinstance(outputs, Exception):
                 own = {each.name for each in layers if self._matches(each, outputs, view)}
