@@ -18,7 +18,6 @@ from benchmarks.speed.tools import finish_background_work, gaussian, in_turns, n
 from uniformity_monitor import RepresentationMonitor, UniformityMonitor
 from uniformity_monitor._adapters.arguments import parse_settings
 from uniformity_monitor._embed.traced import TracedStep
-from uniformity_monitor._locate.further import trained_sources
 from uniformity_monitor._locate.signature import signature_of
 from uniformity_monitor._locate.tracer import Tracer
 from uniformity_monitor.losses import AlignmentUniformityLoss
@@ -128,7 +127,6 @@ def tracing(device: torch.device) -> None:
         tracer = Tracer(model, batch)
         step()
         trace = tracer.stop().trace
-        trained_sources(trace)
         signature_of(trace, settings, TracedStep())
         times["operations"].append(len(trace.nodes) + len(trace.calls))
 

@@ -1,8 +1,10 @@
 """Later steps are traced too, so that the route follows training as it changes."""
 
 import copy
+from functools import partial
 
 import lightning.pytorch as L
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -12,7 +14,7 @@ from torch.utils.data import DataLoader
 from tests.locate.steps import contrast, mlp, repel
 from tests.models import X2, X, held_out, loader_of, rows, train_loader, trainer_with
 from tests.naive import assert_matches_one_view
-from uniformity_monitor import RepresentationMonitor, UniformityMonitor
+from uniformity_monitor import RepresentationMonitor, TransformersMonitor, UniformityMonitor
 from uniformity_monitor._record.log import read_log
 from uniformity_monitor._session import retracer
 from uniformity_monitor.rules import replay
@@ -100,7 +102,8 @@ def head_after_a_warm_up(model, batch, step):
 def test_a_head_that_joins_later_is_watched_and_is_not_compared_with_the_first(train, tmp_path):
     model, log = Changing(head_after_a_warm_up), tmp_path / "log.jsonl"
     monitor = train(model, train_loader(), held_out(), 8, jsonl=log, stop_on_collapse=True)
-    assert [report.dim for report in monitor.history["projector"]][:3] == [20, 20, 8]
+    widths = [report.dim for report in monitor.history["projector"]]
+    assert (widths[:4], widths[5:]) == ([20] * 4, [8] * 3)
     assert_latest(monitor, model.projector(model.backbone(X)))
     assert_latest(monitor, model.backbone(X), "backbone")
     assert monitor.stop_reason is None
@@ -114,10 +117,10 @@ def test_a_head_of_the_same_width_starts_a_history_of_its_own():
 
     model = Changing(loss)
     model.projector = nn.Sequential(nn.Linear(20, 4), nn.Linear(4, 20))
-    monitor = under_lightning(model, train_loader(), held_out(), 9, stop_on_collapse=True)
+    monitor = under_lightning(model, train_loader(), held_out(), 11, stop_on_collapse=True)
     history = monitor.history["projector"]
     ranks = [report.metrics["centred_effective_rank"] for report in history]
-    assert ranks[3] > 2.5 * ranks[4]
+    assert ranks[5] > 2.5 * ranks[6]
     assert (
         [alert for alert in monitor.alerts if alert.layer == "projector"] == replay(history) == []
     )
@@ -171,9 +174,10 @@ def test_a_route_that_depends_on_the_length_in_no_known_way_is_not_verified(caps
     def loss(model, batch, _):
         return repel(model.projector(sum(model.backbone(token) for token in batch["x"].unbind(1))))
 
-    monitor = under_lightning(Changing(loss, 4), sequences([3, 5]), sequences([8, 8], 9), 1)
+    data, held = sequences(range(2, 14)), sequences([8, 8], 9)
+    monitor = under_lightning(Changing(loss, 4), data, held, 1, every_n_steps=3)
     assert monitor.verified["projector"] is None
-    assert "steps of different shapes give different routes" in capsys.readouterr().out
+    assert "differently from step to step" in capsys.readouterr().out
 
 
 @FRONT_ENDS
@@ -266,12 +270,121 @@ def test_a_schedule_is_followed_for_two_towers_with_inputs_of_their_own(train):
     assert_latest(monitor, model.text(texts), "embedding_2")
 
 
-@FRONT_ENDS
-def test_a_schedule_is_followed_for_pairs_that_the_step_augments(train):
+def test_a_schedule_is_followed_for_pairs_that_the_step_augments():
     def loss(model, batch, step):
         return contrast(*(faded(model, batch[0] + torch.randn_like(batch[0]), step) for _ in "ab"))
 
     model = Changing(loss)
-    monitor = train(model, loader_of(X, batch_size=32), loader_of(X), 4)
+    monitor = under_lightning(model, loader_of(X, batch_size=32), loader_of(X), 4)
     assert_latest(monitor, faded(model, X, 11))
     assert "view_retrieval" in monitor.history["projector"][-1].metrics
+
+
+def test_a_transformers_trainer_follows_a_schedule_under_accumulation():
+    transformers = pytest.importorskip("transformers")
+
+    class Model(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.backbone, self.projector, self.adapter = mlp(16, 20), mlp(20, 8), nn.Linear(8, 8)
+
+        def embed(self, x, step):
+            return faded(self, x, step)
+
+    class Trainer(transformers.Trainer):
+        def compute_loss(self, model, inputs, **_):
+            return repel(model.embed(inputs["x"], self.state.global_step))
+
+    quiet = {"report_to": [], "save_strategy": "no", "disable_tqdm": True, "use_cpu": True}
+    arguments = transformers.TrainingArguments(
+        "out", max_steps=9, gradient_accumulation_steps=2, remove_unused_columns=False, **quiet
+    )
+    model, data = Model(), [{"x": x} for x in X]
+    monitor = TransformersMonitor(held_out=DataLoader(data, 30), every_n_steps=3, strict=True)
+    Trainer(model, arguments, train_dataset=data, callbacks=[monitor]).train()
+    assert_latest(monitor, model.embed(X, 8))
+
+
+def sometimes_mixed(model, batch, step, generator):
+    h = model.backbone(batch[0])
+    if step and generator.random() < 0.5:
+        h = 0.6 * h + 0.4 * h.roll(1, 0)
+    return repel(model.projector(h))
+
+
+def with_a_drawn_gain(model, batch, step, generator):
+    gain = generator.uniform(0.5, 2) if step else 1.0
+    return repel(model.projector(model.backbone(batch[0] * gain)))
+
+
+@FRONT_ENDS
+@pytest.mark.parametrize("loss", [sometimes_mixed, with_a_drawn_gain])
+def test_what_a_private_generator_decides_does_not_enter_the_route(loss, train, capsys):
+    model = Changing(partial(loss, generator=np.random.default_rng(0)))
+    assert_latest(train(model, train_loader(), [X], 8), model.projector(model.backbone(X)))
+    assert "Training has changed" not in capsys.readouterr().out
+
+
+def test_a_number_on_the_inputs_is_followed_once_it_has_moved_steadily():
+    model = Changing(lambda m, b, step: repel(m.projector(m.backbone(b[0] * (1 + step / 100)))))
+    monitor = under_lightning(model, train_loader(), [X], 5)
+    assert_latest(monitor, model.projector(model.backbone(X * 1.19)))
+
+
+def test_heads_in_a_list_are_told_apart():
+    model = Changing(lambda m, b, step: repel(m.heads[step % 2](m.backbone(b[0]))))
+    model.heads = nn.ModuleList([mlp(20, 8), mlp(20, 8)])
+    monitor = under_lightning(model, train_loader(), [X], 6)
+    assert_latest(monitor, model.heads[0](model.backbone(X)))
+
+
+def test_a_head_after_the_projector_leaves_the_backbone_and_its_baseline():
+    def loss(model, batch, step):
+        z = model.projector(model.backbone(batch[0]))
+        return repel(z if step < 4 else model.head(z))
+
+    model = Changing(loss)
+    model.head = mlp(8, 5)
+    monitor = under_lightning(model, train_loader(), [X], 6)
+    assert_latest(monitor, model.head(model.projector(model.backbone(X))))
+    assert_latest(monitor, model.backbone(X), "backbone")
+    assert list(monitor.baseline) == ["backbone"]
+
+
+def test_pairs_keep_the_first_steps_augmentation_while_the_network_follows_a_schedule():
+    def loss(model, batch, step):
+        views = (batch[0] + (0.01 + step) * torch.randn_like(batch[0]) for _ in range(2))
+        return contrast(*(faded(model, view, step + 8) for view in views))
+
+    model = Changing(loss)
+    monitor = under_lightning(model, loader_of(X, batch_size=32), loader_of(X), 3)
+    assert_latest(monitor, faded(model, X, 16))
+    assert monitor.history["projector"][-1].metrics["view_retrieval"] == 1
+
+
+def test_two_optimisers_that_follow_one_backward_pass():
+    model = Changing(fading_in)
+    parts = model.backbone, nn.ModuleList([model.projector, model.adapter])
+    optimisers = [torch.optim.SGD(part.parameters(), 1e-3) for part in parts]
+    with RepresentationMonitor(model, held_out=[X], strict=True) as monitor:
+        for step in range(12):
+            fading_in(model, (X, X2), step).backward()
+            for optimiser in optimisers:
+                optimiser.step()
+            if step % 4 == 3:
+                monitor.check(step=step)
+    assert_latest(monitor, faded(model, X, 11))
+
+
+def test_two_monitors_of_a_plain_loop_leave_no_hook():
+    model = Changing(fading_in)
+    optimiser, attributes = model.configure_optimizers(), set(vars(model.backbone))
+    monitors = [RepresentationMonitor(model, held_out=[X], strict=True) for _ in range(2)]
+    for step in range(12):
+        fading_in(model, (X, X2), step).backward()
+        optimiser.step()
+        for monitor in monitors if step % 3 == 2 else ():
+            monitor.check(step=step)
+    for monitor in monitors:
+        monitor.close()
+    assert set(vars(model.backbone)) == attributes

@@ -235,7 +235,7 @@ def test_all_ranks_have_one_diagnosis(ranks, scenario, cause, module):
 def test_every_rank_follows_a_head_that_joins_and_a_schedule(ranks):
     first, second = (each["training changes"] for each in ranks)
     assert first["history"] == second["history"]
-    assert [report.dim for report in first["history"]["projector"]] == [24, 12, 12, 12]
+    assert [report.dim for report in first["history"]["projector"]] == [24] * 5 + [12] * 2
     model = trained(first)
     metrics = first["history"]["projector"][-1].metrics
-    assert_measured(metrics, model, lambda x: model.embed(x) + 0.7)
+    assert_measured(metrics, model, lambda x: model.embed(x) + 1.3)

@@ -265,7 +265,7 @@ SCENARIOS = {
         strict(held_out=held_out()),
         model=Changing(),
         strategy=DDPStrategy(timeout=TIMEOUT, find_unused_parameters=True),
-        max_epochs=4,
+        max_epochs=7,
     ),
     "held out": lambda rank: fit(strict(held_out=held_out())),
     "no monitor": lambda rank: fit(strict(held_out=held_out(), every_n_epochs=99)),

@@ -61,6 +61,13 @@ class Augmentation:
             for own in zip(*parts, strict=True)
         ]
 
+    def before(self, later: "Augmentation") -> "Augmentation":
+        """Return this augmentation with a later step's network, if that takes as many inputs."""
+        if len(self.copies[0]) != len(later.copies[0]):
+            return self
+        copies = [dict(zip(later.copies[0], own.values(), strict=True)) for own in self.copies]
+        return replace(self, copies=copies, network=later.network)
+
     def route_from(self, inputs: Mapping[int, Any]) -> TracedRoute:
         return replace(self.network, constants={**self.network.constants, **inputs})
 

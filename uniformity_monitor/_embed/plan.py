@@ -263,7 +263,7 @@ class Plan:
             reference[ALLOWED_DIMS] = min(located.allowed_dims, width)
         is_found = self.settings.layers.get(names[0]) is None
         if is_found or located.was_corrected:
-            identity = located.source, width, located.was_corrected
+            identity = located.identity, width, located.was_corrected
             reference[LAYER_ID] = zlib.crc32(repr(identity).encode())
         return reference
 

@@ -39,7 +39,9 @@ class TracedLayer:
     """Whether gradients flow through the layer. They do not flow through a teacher."""
     can_be_hooked: bool = True
     source: str = ""
-    """The module that holds the last weights before the tensor, which identifies it in any step."""
+    """The module that holds the last weight matrix before the tensor."""
+    identity: str = ""
+    """A name for the tensor that is the same in every step that computes it."""
     allowed_dims: float | None = None
     """For a backbone, the most directions that the layers before it can give."""
     inlined_sites: frozenset[tuple[str, str]] = frozenset()

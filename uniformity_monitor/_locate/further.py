@@ -27,6 +27,8 @@ from uniformity_monitor._torch import roles
 _ALSO_COMPARED = "which the loss also compares"
 _BY_COMPARING = Reason.COMPARED, Reason.PROTOTYPES
 _MAX_PROJECTOR_LAYERS = 4
+_PROJECTOR = 3
+"""The `head_name_score` of a projector. A backbone may itself end in a `head`."""
 _DENSE = operations.MATRIX_PRODUCTS | {"linear"}
 _KEEPS_A_SUBSPACE = operations.TRANSPOSES | {"mean", "sum", "getitem", "select", "batch_norm"}
 _KEEPS_A_SUBSPACE |= {"layer_norm", "rms_norm", "adaptive_avg_pool1d", "adaptive_avg_pool2d"}
@@ -36,25 +38,40 @@ def further_targets(
     choices: Sequence[Choice], towers: Towers | None, names: Sequence[str], trace: Trace
 ) -> list[Target]:
     """Return targets for as many of the `names` as the step has. The first choice is watched."""
-    first, targets = choices[0], []
-    features, head = _projector_input(first) or (None, None)
+    first = choices[0]
+    backbone = backbone_of(first.value, first.reason, trace) if BACKBONE in names else None
     others = list(_other_embeddings(choices, trace))
     own = map(_weights_of, towers.embeddings) if towers and towers.are_peers else ()
     if _weights_of(first.value) not in own:
         # Only two towers are given their inputs together. Any other layer would lose its views.
         others = [c for c in others if set(inputs_of(c.value)) <= set(inputs_of(first.value))]
-    if features and features.has_gradient and BACKBONE in names:
-        targets.append(target_at(features, BACKBONE, FEEDS_THE_PROJECTOR, trace, head))
-        others = [each for each in others if _weights_of(each.value) != _weights_of(features)]
+    if backbone:
+        others = [each for each in others if _weights_of(each.value) != _weights_of(backbone.value)]
+    targets = [backbone] if backbone else []
     for name, choice in zip((name for name in names if name != BACKBONE), others, strict=False):
         target = target_of(choice, name, trace)
         targets.append(replace(target, layer=replace(target.layer, note=_ALSO_COMPARED)))
     return targets
 
 
+def backbone_of(value: Value, reason: Reason, trace: Trace) -> Target | None:
+    """Return the trained features that feed the projector of a value chosen for this reason."""
+    features, head = _projector_input(value, reason) or (None, None)
+    if features is None or not features.has_gradient:
+        return None
+    return target_at(features, BACKBONE, FEEDS_THE_PROJECTOR, trace, head)
+
+
 def source_of(value: Value) -> str:
-    """Return a name for the tensor that is the same in every step that computes it."""
+    """Return the path of the module that holds the last weight matrix before the value."""
     return _source_of_node(_last_matrix(value))
+
+
+def identity_of(target: Target) -> str:
+    """Return a name for the tensor that is the same in every step that computes it."""
+    # Which block of a stack, or which expert, runs last may differ from step to step.
+    stack = re.split(r"(?:^|\.)\d", source_of(target.value))[0]
+    return stack if target.layer.read_input else f"{stack} {target.layer.path}"
 
 
 def trained_sources(trace: Trace) -> set[str]:
@@ -70,15 +87,14 @@ def allowed_dims(target: Target, choices: Sequence[Choice]) -> float | None:
     """
     if not choices or choices[0].reason not in _BY_COMPARING:
         return None
-    backbone = (_projector_input(choices[0]) or [choices[0].value])[0]
+    backbone = (_projector_input(choices[0].value, choices[0].reason) or [choices[0].value])[0]
     last, own = _last_matrix(backbone), _last_matrix(target.value)
     is_the_backbone = last is not None and own is not None and last.weight_id == own.weight_id
     return _narrowest_before(backbone) if is_the_backbone and backbone.has_gradient else None
 
 
 def _source_of_node(node: Node | None) -> str:
-    # Which block of a stack, or which expert, runs last may differ from step to step.
-    return re.split(r"(?:^|\.)\d", node.scope.path)[0] if node and node.scope else ""
+    return node.scope.path if node and node.scope else ""
 
 
 def _last_matrix(value: Value) -> Node | None:
@@ -90,16 +106,22 @@ def _last_matrix(value: Value) -> Node | None:
     return node
 
 
-def _projector_input(choice: Choice) -> tuple[Value, Node] | None:
-    """Return the features that feed the choice's projector, and that projector's first matrix."""
-    node = _last_matrix(choice.value)
-    for _ in range(_MAX_PROJECTOR_LAYERS) if choice.reason is not Reason.BOTTLENECK else ():
+def _projector_input(value: Value, reason: Reason) -> tuple[Value, Node] | None:
+    """Return the features that feed the value's projector, and that projector's first matrix."""
+    node = _last_matrix(value)
+    for _ in range(_MAX_PROJECTOR_LAYERS) if reason is not Reason.BOTTLENECK else ():
         if node is None or (given := features_into(node)) is None:
             break
         if head := _named_head(node):
-            return _input_of_head(head, node)
+            found = _input_of_head(head, node)
+            # One projector may follow another.
+            earlier = _last_matrix(found[0]) if found else None
+            if earlier is None or roles.head_name_score(_named_head(earlier) or "") < _PROJECTOR:
+                return found
+            node = earlier
+            continue
         is_dense = node.name in _DENSE and given.ndim == 2
-        if not is_dense or choice.reason not in (*_BY_COMPARING, Reason.MATCHED):
+        if not is_dense or reason not in (*_BY_COMPARING, Reason.MATCHED):
             break
         if _ends_a_network(given, node):
             return _input_of_head(_outermost_module_taking(given, node), node)

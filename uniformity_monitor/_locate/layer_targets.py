@@ -5,11 +5,12 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 
 from uniformity_monitor._core.errors import NeedsTraceError
+from uniformity_monitor._core.metric_table import BACKBONE
 from uniformity_monitor._embed.layer import Layer
 from uniformity_monitor._locate import layers as named
-from uniformity_monitor._locate.choice import Choice, choices_in, is_an_embedding, target_of
+from uniformity_monitor._locate.choice import Choice, Reason, choices_in, is_an_embedding, target_of
 from uniformity_monitor._locate.features import feature_path
-from uniformity_monitor._locate.further import further_targets, source_of
+from uniformity_monitor._locate.further import backbone_of, further_targets, source_of
 from uniformity_monitor._locate.targets import Target, named_target, target_at, whole_output
 from uniformity_monitor._locate.towers import (
     find_towers,
@@ -57,8 +58,12 @@ def resolve_layers(
             found = _traced_targets([named.named_layer(name, path, trace.modules)], trace)
         if found:
             targets[name] = list(map(whole_output, found)) if pools.get(name) else found
-    has_further = choices and None in layers.values()
-    further = further_targets(choices, towers, settings.further_names, trace) if has_further else []
+    further = []
+    found = [targets[name][0] for name, path in layers.items() if path is None and name in targets]
+    if found and choices:
+        further = further_targets(choices, towers, settings.further_names, trace)
+    elif found and BACKBONE in settings.further_names:
+        further = list(filter(None, [backbone_of(found[0].value, Reason.GUESS, trace)]))
     names = suggested_names(towers.embeddings) if towers and towers.are_peers else None
     return LayerTargets(targets, names, further, choices)
 

@@ -23,6 +23,7 @@ from uniformity_monitor._locate.trials import RanksDifferError
 from uniformity_monitor._sets.eval_set import Sets
 from uniformity_monitor._torch.comparison import is_constant
 
+_UNSTEADY = "training computes it differently from step to step: set forward= for one way"
 _RUN_ANOTHER_WAY = "a later step ran it in a way that the route does not repeat"
 _FOLLOWS_THE_BATCH = (
     "steps of different shapes give different routes, which forward= would make one"
@@ -63,9 +64,12 @@ def revise_plan(plan: Plan, runner: Runner, sets: Sets, console: Console, trace:
         return Revision(plan)
 
     if has_same_layers:
-        # The columns stay as they are, so that quality can be compared from check to check.
-        pairing = new.pairing if new.pairing.augmentation else old.pairing
-        new = replace(new, layout=old.layout, pairing=pairing)
+        # The pairs stay as they are, so that quality can be compared from check to check.
+        new = replace(
+            new, layout=old.layout, pairing=new.pairing if new.pairing.augmentation else old.pairing
+        )
+    if (first := old.pairing.augmentation) and (later := new.pairing.augmentation):
+        new = replace(new, pairing=replace(old.pairing, augmentation=first.before(later)))
     new = replace(new, layout=new.layout or old.layout)
     changes = _route_changes(old, new, kept)
     revised = _routed(
@@ -96,8 +100,14 @@ def revise_plan(plan: Plan, runner: Runner, sets: Sets, console: Console, trace:
     return Revision(plan) if is_unchanged else _announced(plan, revised, runner, moved, corrected)
 
 
+def with_unsteady_steps(plan: Plan, runner: Runner) -> Revision:
+    """Return the plan for training whose steps keep differing, so that no one route is right."""
+    names = [] if plan.settings.forward else list(plan.traced.located)
+    return _announced(plan, _doubted(plan, names, _UNSTEADY), runner)
+
+
 def _is_same(old: TracedLayer | None, new: TracedLayer) -> bool:
-    return old is not None and old.source == new.source
+    return old is not None and (old.source == new.source or old.identity == new.identity)
 
 
 def _is_lost(old: TracedLayer, new: TracedLayer) -> bool:
@@ -115,7 +125,7 @@ def _differs_only_in_sizes(change: RouteChange) -> bool:
 
 
 def _verdicts(plan: Plan) -> dict[str, tuple[str, bool | None]]:
-    return {name: (each.source, each.verified) for name, each in plan.traced.located.items()}
+    return {name: (each.identity, each.verified) for name, each in plan.traced.located.items()}
 
 
 def _route_changes(old: TracedStep, new: TracedStep, names: list[str]) -> dict[str, RouteChange]:
@@ -133,6 +143,8 @@ def _continued(old: TracedStep, new: TracedStep, changes: Mapping[str, RouteChan
     """Return the new step with what the old one has shown of the same routes."""
     routes = {new.located[name].route: change.route for name, change in changes.items()}
     located = {n: replace(e, route=routes.get(e.route, e.route)) for n, e in new.located.items()}
+    for name in (name for name, each in located.items() if _is_same(old.located.get(name), each)):
+        located[name] = replace(located[name], identity=old.located[name].identity)
     for name in changes:
         # One later batch, which may be short, says less of training's inputs than the first did.
         expected = old.located[name].expected or located[name].expected
@@ -186,8 +198,10 @@ def _announced(
 ) -> Revision:
     """Return the plan with a message about the layers that have changed, if any have."""
     old, new = _verdicts(before), _verdicts(plan)
-    sources = {name: source for name, (source, _) in old.items()}
-    replaced = [name for name in plan.routed if name in new and new[name][0] != sources.get(name)]
+    identities = {name: identity for name, (identity, _) in old.items()}
+    replaced = [
+        name for name in plan.routed if name in new and new[name][0] != identities.get(name)
+    ]
     gone = [name for name in before.routed if name not in plan.routed]
     judged_anew = [name for name in plan.routed if new.get(name) != old.get(name)]
     names = list(dict.fromkeys([*replaced, *moved, *judged_anew]))

@@ -4,12 +4,15 @@ Two steps with the same signature have the same routes, whatever the shapes of t
 """
 
 import math
-from collections.abc import Hashable
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from itertools import pairwise
 from typing import Any
 
 from torch import Tensor
 
 from uniformity_monitor._embed.traced import TracedStep
+from uniformity_monitor._locate.further import identity_of, trained_sources
 from uniformity_monitor._locate.layer_targets import resolve_layers
 from uniformity_monitor._locate.slicing import calls_to_inline
 from uniformity_monitor._locate.trace import Call, Node, Trace, Value, ancestors
@@ -21,45 +24,87 @@ _MAX_READ_CONSTANT = 64
 _PLAIN = (int, float, str, slice, range)
 
 
-def signature_of(trace: Trace, settings: Settings, traced: TracedStep) -> Hashable:
+@dataclass(frozen=True)
+class Signature:
+    structure: tuple[object, ...]
+    """The tensors that would be watched, and the calls and operations on the way to them."""
+    arguments: tuple[object, ...]
+    floats: tuple[float, ...]
+    input_floats: tuple[float, ...]
+    """Those of the `floats` that are applied to the inputs, as an augmentation's would be."""
+    draws_in_python: bool = field(compare=False)
+    trains_every_layer: bool = field(compare=False)
+    """Whether the step trains all the tensors that are watched now."""
+
+    def could_be_chance(self, earlier: "Signature") -> bool:
+        """Return whether a random draw, or another task, could explain a difference."""
+        if self.structure != earlier.structure or not self.trains_every_layer:
+            return True
+        is_drawn = self.draws_in_python and self.floats != earlier.floats
+        return is_drawn or self.input_floats != earlier.input_floats
+
+
+def are_steady(steps: Sequence[Signature]) -> bool:
+    """Return whether the steps have one structure, and numbers that a schedule could give."""
+    if len({(each.structure, len(each.floats)) for each in steps}) > 1:
+        return False
+    for numbers in zip(*(each.floats for each in steps), strict=True):
+        rises = [after > before for before, after in pairwise(numbers) if after != before]
+        if sum(a != b for a, b in pairwise(rises)) > 1:
+            return False
+    return True
+
+
+def signature_of(trace: Trace, settings: Settings, traced: TracedStep) -> Signature:
     """Return the step's calls and operations up to the layers, inlined as in `traced`."""
     resolved = resolve_layers(trace, settings.layers, settings, traced.first_source)
     targets = [*(options[0] for options in resolved.targets.values()), *resolved.further]
     values = ancestors(target.value for target in targets)
     inlined, sites = calls_to_inline(values), traced.inlined_sites
-    steps: dict[Node | Call, None] = {}
+    steps: dict[Node | Call, Value] = {}
     for value in values:
         if (node := value.node) is None:
             continue
         whole = (call for call in node.calls() if call not in inlined and call.site not in sites)
         if (call := next(whole, None)) or not _is_augmentation(value, trace):
-            steps[call or node] = None
-    return tuple(target.layer for target in targets), tuple(map(_summary, steps))
+            steps[call or node] = value
+    constants = {step: _constants(step) for step in steps}
+    floats = {s: [c for c in own if isinstance(c, float)] for s, own in constants.items()}
+    names = (step.site if isinstance(step, Call) else step.name for step in steps)
+    watched = {each.source for each in traced.located.values() if each.trains and each.source}
+    return Signature(
+        structure=(*((t.layer.name, identity_of(t)) for t in targets), *names),
+        arguments=tuple(map(repr, constants.values())),
+        floats=tuple(number for own in floats.values() for number in own),
+        input_floats=tuple(n for s, own in floats.items() if _is_an_input(steps[s]) for n in own),
+        draws_in_python=trace.first_python_draw < math.inf,
+        trains_every_layer=watched <= trained_sources(trace),
+    )
+
+
+def _is_an_input(value: Value) -> bool:
+    return value.from_samples and not value.is_encoded
 
 
 def _is_augmentation(value: Value, trace: Trace) -> bool:
     """Return whether the value may depend on a random draw, and is left out of a route."""
-    is_an_input = value.from_samples and not value.is_encoded
     is_drawn = value.is_random or trace.first_python_draw < math.inf
-    return value.is_noise or (is_an_input and is_drawn)
+    return value.is_noise or (_is_an_input(value) and is_drawn)
 
 
-def _summary(step: Node | Call) -> Hashable:
+def _constants(step: Node | Call) -> list[Any]:
+    """Return the arguments that a route keeps as they were traced."""
     parts = named_parts(step.arguments, lambda part: isinstance(part, (Value, *_PLAIN)))
-    name = step.site if isinstance(step, Call) else step.name
-    return name, tuple((key, _contents(part)) for key, part in parts.items())
+    return [each for part in parts.values() for each in _contents(part)]
 
 
-def _contents(part: Any) -> str:
-    """Return the argument as text if a route keeps it as a constant, and otherwise ""."""
+def _contents(part: Any) -> list[Any]:
+    if isinstance(part, slice):
+        return [end for end in (part.start, part.stop, part.step) if isinstance(end, int)]
     if not isinstance(part, Value):
-        return repr(part) if not isinstance(part, slice) else repr(_ends(part))
+        return [part]
     held = part.contents
     if part.is_input or part.weight_name or part.from_weights or not isinstance(held, Tensor):
-        return ""
+        return [None]
     is_small = is_ordinary(held) and held.numel() <= _MAX_READ_CONSTANT
-    return repr(held.tolist()) if is_small else f"the tensor {id(held)}"
-
-
-def _ends(part: slice) -> list[object]:
-    return [end if isinstance(end, int) else None for end in (part.start, part.stop, part.step)]
+    return held.flatten().tolist() if is_small else [f"the tensor {id(held)}"]

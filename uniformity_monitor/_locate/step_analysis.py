@@ -13,7 +13,7 @@ from uniformity_monitor._embed.layer import Layer
 from uniformity_monitor._embed.runner import Runner
 from uniformity_monitor._embed.traced import TracedLayer, TracedStep
 from uniformity_monitor._locate.feeds import Batches, Feeds
-from uniformity_monitor._locate.further import allowed_dims, source_of
+from uniformity_monitor._locate.further import allowed_dims, identity_of, source_of
 from uniformity_monitor._locate.layer_targets import LayerTargets, resolve_layers
 from uniformity_monitor._locate.masks import mark_python_masks
 from uniformity_monitor._locate.other_passes import runs_twice
@@ -181,6 +181,7 @@ class StepAnalysis:
             trains=trace.trains(target.call),
             can_be_hooked=target.call in trace.calls,
             source=source_of(target.value),
+            identity=identity_of(target),
             allowed_dims=allowed_dims(target, resolved.choices),
         )
 

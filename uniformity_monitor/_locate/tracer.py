@@ -164,8 +164,11 @@ class Tracer(TorchFunctionMode):
     def _around(
         self, path: str, module: nn.Module, method: str, original: Any, args: Any, kwargs: Any
     ) -> Any:
-        if self._is_stopped:
+        if self._is_stopped and torch.is_grad_enabled():
             self.stop()
+        elif self._is_stopped and not self._is_busy and threading.get_ident() == self._thread:
+            # This may be another monitor's check, which would put removed hooks back.
+            self._switch(on=False)
         if self._is_stopped or self._error or self._muted or not self._is_listening():
             return original(*args, **kwargs)
         is_outermost = self._builder is None or self._builder.scope is None

@@ -14,7 +14,7 @@ from uniformity_monitor._embed.runner import Runner
 from uniformity_monitor._locate.description import describe_plan
 from uniformity_monitor._locate.planning import make_plan, unrouted_plan, while_awaiting_a_step
 from uniformity_monitor._locate.remedies import with_remedies
-from uniformity_monitor._locate.revision import revise_plan
+from uniformity_monitor._locate.revision import Revision, revise_plan, with_unsteady_steps
 from uniformity_monitor._locate.trace import Trace
 from uniformity_monitor._session.blame import is_users_mistake
 from uniformity_monitor._session.readiness import prepare_device, why_no_room
@@ -94,13 +94,10 @@ class Planner:
 
     def revise(self, trace: Trace) -> bool:
         """Follow a later training step, and return whether training may go on changing."""
-        revision = revise_plan(self.plan, self._runner, self.sets, self._console, trace)
-        plan = self._that_fits(revision.plan)
-        if plan is not self.plan:
-            plan.keys.require_distinct()
-            self._use(plan)
-        self._console.say_once(revision.topic, revision.message)
-        return revision.may_change_again
+        return self._adopt(revise_plan(self.plan, self._runner, self.sets, self._console, trace))
+
+    def note_unsteady_steps(self) -> None:
+        self._adopt(with_unsteady_steps(self.plan, self._runner))
 
     def require_routes(self) -> None:
         """Object to a layer that has no route, and that the user's own loop has not run."""
@@ -120,6 +117,14 @@ class Planner:
         plan = make_plan(self.plan, self._runner, self.sets, self._console, trace)
         self._use(self._that_fits(plan))
         self._raise_if(self.plan.fatal_error, trace)
+
+    def _adopt(self, revision: Revision) -> bool:
+        plan = self._that_fits(revision.plan)
+        if plan is not self.plan:
+            plan.keys.require_distinct()
+            self._use(plan)
+        self._console.say_once(revision.topic, revision.message)
+        return revision.may_change_again
 
     def _that_fits(self, plan: Plan) -> Plan:
         """Leave out the further layers if a check has no room for them."""

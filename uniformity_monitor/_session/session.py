@@ -272,7 +272,9 @@ class Session:
     def trace_if_due(self, batch: Any, next_check: NextCheck, *, reports_backward: bool) -> None:
         """Trace the coming batch, if the next check is to compare the plan with a later step."""
         if self._retracer.is_due(next_check.batches_left):
-            self._retracer.start(batch, self.plan, reports_backward=reports_backward)
+            self._retracer.start(
+                batch, self.plan, next_check.batches_left, reports_backward=reports_backward
+            )
 
     def on_backward(self, *, is_the_last: bool = True) -> None:
         """Settle the plan and take the baseline, since no weight has moved yet.
