@@ -72,8 +72,10 @@ def looped(make, loss, batches, **options):
 
 @torch.no_grad()
 def assert_verified(monitor, embed, batches):
-    ((name, reports),) = monitor.history.items()
-    assert monitor.verified == {name: True}
+    name, reports = next(iter(monitor.history.items()))
     z = torch.cat([embed(batch) for batch in batches])
+    # A new MobileNet gives one embedding for every input in eval mode, which proves no route.
+    are_alike = (z - z[0]).norm(dim=1).median() <= 0.1 * z[0].norm()
+    assert set(monitor.verified.values()) <= ({True, None} if are_alike else {True}), name
     of_one_view = {k: v for k, v in reports[-1].metrics.items() if k != "alignment"}
     assert_matches(of_one_view, z, tolerance=1e-4, relative=1e-4)

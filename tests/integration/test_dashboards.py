@@ -102,7 +102,7 @@ def expect_picture(image):
 
 
 def test_tensorboard_shows_the_curves_of_both_runs(page, sweep):
-    page.goto(f"{sweep.tensorboard}/?tagFilter=/effective_rank#timeseries")
+    page.goto(f"{sweep.tensorboard}/?tagFilter=projector/effective_rank#timeseries")
     rows = page.locator("scalar-card", has_text="effective_rank").locator(
         "tb-data-table-content-row"
     )
@@ -116,11 +116,11 @@ def test_tensorboard_groups_the_main_curves(page, sweep):
     charts = page.locator("tf-custom-scalar-multi-line-chart-card")
     expect(charts).to_have_count(6)
     for chart in charts.all():
-        expect(chart).to_contain_text("Matches (2)")
+        expect(chart).to_contain_text("Matches (4)")
 
 
 def test_tensorboard_shows_every_picture(page, sweep):
-    page.goto(f"{sweep.tensorboard}/?tagFilter=spectrum|path|summary#timeseries")
+    page.goto(f"{sweep.tensorboard}/?tagFilter=projector/(spectrum|path|summary)#timeseries")
     cards = page.locator("metrics-filtered-view card-view")
     expect(cards).to_have_count(8)
     for card in cards.all():
@@ -131,7 +131,7 @@ def test_tensorboard_shows_every_picture(page, sweep):
 
 
 def test_tensorboard_shows_eigenvalue_histograms(page, sweep):
-    page.goto(f"{sweep.tensorboard}/?tagFilter=log10_eigenvalues#timeseries")
+    page.goto(f"{sweep.tensorboard}/?tagFilter=projector/log10_eigenvalues#timeseries")
     ridges = page.locator("histogram-card", has_text="collapsing").locator("g.histogram")
     expect(ridges).to_have_count(len(sweep.monitor.history["projector"]))
 

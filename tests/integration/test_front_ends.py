@@ -85,7 +85,7 @@ def test_a_stop_reaches_every_dashboard(run):
     assert 28 <= model.steps == steps_of(monitor)[-1] <= 40
     assert "The last healthy check was at" in monitor.stop_reason
     spreads = [
-        r.metrics["spread"] for r in [*monitor.baseline.values(), *monitor.history["projector"]]
+        r.metrics["spread"] for r in [monitor.baseline["projector"], *monitor.history["projector"]]
     ]
     spreads = pytest.approx(spreads, abs=1e-6)
 
@@ -113,7 +113,7 @@ def test_a_stop_reaches_every_dashboard(run):
     last = [
         row["projector/summary:path"] for row in stored.rows if "projector/summary:path" in row
     ][-1]
-    assert Image.open(stored.folder / last).size == (630, 555)
+    assert Image.open(stored.folder / last).size == (630, 655)
 
 
 @pytest.mark.parametrize("front_end", ["lightning", "transformers"])

@@ -28,7 +28,7 @@ def show(page, *logs):
 
 
 def test_a_test_after_a_stop_is_shown_apart(page):
-    monitor, log = fit("stopped", Collapsing(), stop_on_collapse=True)
+    monitor, log = fit("stopped", Collapsing(), layers="projector", stop_on_collapse=True)
     last = monitor.history["projector"][-1]
     trainer_with(monitor).test(Collapsing(), held_out(), verbose=False)
     show(page, log)

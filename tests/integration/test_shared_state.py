@@ -23,7 +23,7 @@ def test_timms_multi_epochs_loader(is_held_out, options):
 
     outcome, _, monitor = iterators.fitted(make_loader, make_monitor)
     assert outcome == iterators.fitted(make_loader)[0]
-    assert [report.n_samples for report in monitor.baseline.values()] == [90]
+    assert [report.n_samples for report in monitor.baseline.values()] == [90, 90]
 
 
 def test_a_loader_that_accelerate_has_prepared():

@@ -388,3 +388,9 @@ def test_two_monitors_of_a_plain_loop_leave_no_hook():
     for monitor in monitors:
         monitor.close()
     assert set(vars(model.backbone)) == attributes
+
+
+def test_the_last_step_before_a_check_by_steps_is_the_one_that_is_traced():
+    model = Changing(fading_in)
+    monitor = under_lightning(model, train_loader(), [X], 3, every_n_steps=6)
+    assert_latest(monitor, faded(model, X, 11))

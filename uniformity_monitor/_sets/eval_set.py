@@ -34,7 +34,7 @@ class NextCheck:
     """How far away the next check is, as a training batch begins."""
 
     batches_left: float
-    """0 means that a check may follow this batch. Training's inputs are kept only near a check."""
+    """The batches until the check, counting this one. Training's inputs are kept only near one."""
     may_come_early: bool = False
     """Whether it may come sooner, as in an epoch of unknown length."""
 

@@ -65,7 +65,8 @@ class CheckSchedule:
     def batches_to_check(self, *, epoch_is_due: bool) -> float:
         """Return the number of batches until the next expected check, counting this one."""
         trainer, step = self._trainer, self._trainer.global_step
-        steps = -step % self._every_n_steps if self._every_n_steps else math.inf
+        interval = self._every_n_steps
+        steps = interval - step % interval if interval else math.inf
         batches = math.inf
         if epoch_is_due:
             batches = self.epoch_length - self._batches_done

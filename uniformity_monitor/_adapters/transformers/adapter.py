@@ -109,7 +109,7 @@ class TransformersAdapter(Adapter):
     ) -> Any:
         trainer, session = self._trainer, self.session
         accumulated = trainer.args.gradient_accumulation_steps
-        next_check = NextCheck((self._steps_to_check() - 1) * accumulated)
+        next_check = NextCheck(1 + (self._steps_to_check() - 1) * accumulated)
         is_traced = session.phase is Phase.TRACING
         if session.traces(next_check):
             inputs = self._runtime.transfer(inputs)
