@@ -157,9 +157,15 @@ def test_mlflow_filters_a_sweep_by_status(page, sweep):
     expect(page.get_by_role("link", name="collapsing")).to_be_visible()
 
 
-def test_mlflow_compares_curves(page, sweep):
+def show_the_projectors_charts(page, sweep, search):
+    # MLflow draws only the charts that are in view, and the backbone's pictures come first.
+    page.set_viewport_size({"width": 1400, "height": 2400})
     page.goto(f"{sweep.runs}?compareRunsMode=CHART")
-    page.get_by_placeholder("Search metric charts").fill("projector/uniformity")
+    page.get_by_placeholder("Search metric charts").fill(search)
+
+
+def test_mlflow_compares_curves(page, sweep):
+    show_the_projectors_charts(page, sweep, "projector/uniformity")
     expect(page.locator(".js-plotly-plot")).to_have_count(1)
     expect(page.locator(".js-plotly-plot .scatterlayer .js-line").first).to_be_attached()
     for name in ("healthy", "collapsing"):
@@ -167,9 +173,8 @@ def test_mlflow_compares_curves(page, sweep):
 
 
 def test_mlflow_shows_stepped_pictures_in_the_image_grid(page, sweep):
-    page.goto(f"{sweep.runs}?compareRunsMode=CHART")
-    page.get_by_placeholder("Search metric charts").fill("no curve, so only the image grids")
-    cards = page.get_by_test_id("experiment-view-compare-runs-card")
+    show_the_projectors_charts(page, sweep, "no curve, so only the image grids")
+    cards = page.get_by_test_id("experiment-view-compare-runs-card").filter(has_text="projector/")
     expect(cards).to_have_count(6)
     expect(cards.filter(has_text="projector/diagnosis")).to_have_count(1)
     for card in cards.filter(has_not_text="evaluation").all():

@@ -39,8 +39,13 @@ class Revision:
     may_change_again: bool = False
 
 
-def revise_plan(plan: Plan, runner: Runner, sets: Sets, console: Console, trace: Trace) -> Revision:
-    """Return the plan that follows the traced step. Call on every rank."""
+def revise_plan(
+    plan: Plan, runner: Runner, sets: Sets, console: Console, trace: Trace, *, is_alike: bool
+) -> Revision:
+    """Return the plan that follows the traced step. Call on every rank.
+
+    `is_alike` says that the step has the same calls and operations as the plan's.
+    """
     runner, peers, old = replace(runner, autocast=plan.autocast), runner.peers, plan.traced
     batches = batches_for(trace, sets[FIRST], runner)
     try:
@@ -55,7 +60,9 @@ def revise_plan(plan: Plan, runner: Runner, sets: Sets, console: Console, trace:
     # In these two cases the step may be another task's, so the proven routes stay.
     is_lost = peers.any_of(bool(lost) and not plan.settings.forward)
     if is_lost:
-        return _announced(plan, _doubted(plan, lost, _RUN_ANOTHER_WAY), runner)
+        # In a step of the same operations, sizes that coincide may have misled the search.
+        doubted = _doubted(plan, lost, _RUN_ANOTHER_WAY)
+        return Revision(plan) if is_alike else _announced(plan, doubted, runner)
     has_same_layers = peers.all_of(kept == list(old.located) == list(new.located))
     first_views = {tuple((each or batches.layout or [])[:1]) for each in (new.layout, old.layout)}
     has_other_inputs = has_same_layers and len(first_views) > 1
@@ -92,10 +99,10 @@ def revise_plan(plan: Plan, runner: Runner, sets: Sets, console: Console, trace:
     revised = _doubted(revised, set(unclear) - set(corrected), _FOLLOWS_THE_BATCH)
 
     # The first step's batch is seldom a short one, so its route is the safer of two equal ones.
-    is_alike = bool(changes) and all(map(_differs_only_in_sizes, changes.values()))
-    is_alike &= new.pairing.is_paired == old.pairing.is_paired
+    is_resized = bool(changes) and all(map(_differs_only_in_sizes, changes.values()))
+    is_resized &= new.pairing.is_paired == old.pairing.is_paired
     is_unchanged = peers.all_of(
-        is_alike and not differing and _verdicts(revised) == _verdicts(plan)
+        is_resized and not differing and _verdicts(revised) == _verdicts(plan)
     )
     return Revision(plan) if is_unchanged else _announced(plan, revised, runner, moved, corrected)
 

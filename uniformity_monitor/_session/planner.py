@@ -92,9 +92,10 @@ class Planner:
                 self._require_routes()
                 self._prepare_device()
 
-    def revise(self, trace: Trace) -> bool:
+    def revise(self, trace: Trace, *, is_alike: bool) -> bool:
         """Follow a later training step, and return whether training may go on changing."""
-        return self._adopt(revise_plan(self.plan, self._runner, self.sets, self._console, trace))
+        given = self.plan, self._runner, self.sets, self._console, trace
+        return self._adopt(revise_plan(*given, is_alike=is_alike))
 
     def note_unsteady_steps(self) -> None:
         self._adopt(with_unsteady_steps(self.plan, self._runner))

@@ -101,9 +101,10 @@ class Retracer:
         accepted, traced = self._accepted, planner.plan.traced
         is_unproven = any(each.awaits_varied_rows for each in traced.located.values())
         differs = accepted is not None and (is_unproven or accepted[1] != steps.planned)
-        own = accepted is not None, differs, steps.are_unsteady
+        is_alike = accepted is not None and accepted[1].structure == steps.planned.structure
+        own = accepted is not None, differs, is_alike, steps.are_unsteady
         by_rank = self._runner.peers.all_gather(lambda: own)
-        have_one, differ, are_unsteady = zip(*by_rank, strict=True)
+        have_one, differ, are_alike, are_unsteady = zip(*by_rank, strict=True)
         if any(are_unsteady):
             self._is_changing = False
             planner.note_unsteady_steps()
@@ -114,7 +115,7 @@ class Retracer:
         self._accepted, self._is_changing = None, False
         steps.on_comparison(accepted[1])
         if any(differ):
-            self._is_changing = planner.revise(accepted[0])
+            self._is_changing = planner.revise(accepted[0], is_alike=all(are_alike))
             # The new routes may look into other calls.
             plan = planner.plan
             steps.on_comparison(signature_of(accepted[0], plan.settings, plan.traced))
