@@ -101,7 +101,7 @@ class Publisher:
         ]
         self._overview_time: float | None = None
         self._overview_step: int | None = None
-        self._drawn_verdict: RunVerdict | None = None
+        self._drawn_verdict: str | None = None
         self._run_verdict: RunVerdict | None = None
         self._has_begun = self._has_drawn = False
         self._painter, self._session = painter_of(os.getpid()), ExitStack()
@@ -179,7 +179,8 @@ class Publisher:
     def _is_overview_due(self, update: Update, scene: Scene) -> bool:
         if not scene.history:
             return False
-        now, verdict = time.monotonic(), scene.verdict
+        # A note on a layer that is still untrained is new at each check, unlike these words.
+        now, verdict = time.monotonic(), str(scene.verdict)
         stale = self._overview_time is None or now - self._overview_time > _OVERVIEW_EVERY_SECONDS
         wanted = (
             stale or update.is_last or bool(update.new_alerts)

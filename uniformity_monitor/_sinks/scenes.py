@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
-from uniformity_monitor._core.metric_table import is_joint
+from uniformity_monitor._core.metric_table import is_joint, warns_only
 from uniformity_monitor._core.position import Resume, describe_resumes, is_from_training
 from uniformity_monitor._sinks.base import Update
 from uniformity_monitor._sinks.painter import Job
@@ -39,7 +39,10 @@ class Scene:
 
 
 def jobs_for(update: Update, scene: Scene, *, overview: bool) -> dict[str, Job]:
-    """Return the drawing jobs: the spectrum and, with `overview`, the slower whole-run pictures."""
+    """Return the drawing jobs: the spectrum and, with `overview`, the slower whole-run pictures.
+
+    A further layer's spectrum is drawn only with those, so that it adds little to a check.
+    """
     jobs: dict[str, Job] = {}
     for layer, report in update.baseline.items():
         jobs |= _layer_jobs(layer, [report], Scene(), spectrum=True, caption="Before training")
@@ -51,9 +54,8 @@ def jobs_for(update: Update, scene: Scene, *, overview: bool) -> dict[str, Job]:
             apart = {f"{layer}/evaluation": _evaluation_job(layer, reports[-1:], scene)}
             jobs |= apart if layer in update.reports else {}
         elif overview:
-            jobs |= _layer_jobs(
-                layer, training_reports(reports), scene, spectrum=layer in update.reports
-            )
+            spectrum = layer in update.reports or (update.is_last and warns_only(reports[-1]))
+            jobs |= _layer_jobs(layer, training_reports(reports), scene, spectrum=spectrum)
             alerted = any(alert.layer == layer for alert in scene.verdict_inputs.alerts)
             if place >= _FULLY_DRAWN and len(reports) > 1 and not alerted:
                 for kind in ("spectrum_history", "path"):
@@ -61,7 +63,7 @@ def jobs_for(update: Update, scene: Scene, *, overview: bool) -> dict[str, Job]:
             if update.evaluation:
                 # The run may hold a fit that this monitor knows nothing of.
                 jobs[f"{layer}/summary"] = _evaluation_job(layer, reports, scene)
-        elif layer in update.reports and not is_joint(reports[-1]):
+        elif layer in update.reports and not (is_joint(reports[-1]) or warns_only(reports[-1])):
             jobs[f"{layer}/spectrum"] = (
                 "spectrum_figure",
                 (layer, _subsample(reports, _SPECTRA)),
