@@ -80,8 +80,11 @@ def epoch(device: torch.device) -> None:
                 super().on_train_batch_end(*args)
 
         def on_train_epoch_end(self, *args: Any) -> None:
+            before = len(self.alerts)
             with times.of("check"):
                 super().on_train_epoch_end(*args)
+            if len(self.alerts) > before:
+                times["diagnosis"].append(times["check"].pop())
             times["floor"].append(seconds(forward_passes, most=1))
 
     with tempfile.TemporaryDirectory() as folder:
@@ -103,6 +106,10 @@ def epoch(device: torch.device) -> None:
         "The first check, with all four pictures": times["check"][0],
         "A later check, with the spectrum": statistics.median(times["check"][1:]),
     }
+    if times["diagnosis"]:
+        costs["A check that raises an alert, and diagnoses it"] = statistics.median(
+            times["diagnosis"]
+        )
     length = step * _EPOCH / _BATCH
     rows = (
         [name, f"{cost:.1f} s", f"**{cost / floor:.2f}×**", f"**{cost / length:.2%}**"]
@@ -110,7 +117,8 @@ def epoch(device: torch.device) -> None:
     )
     header = f"What | Time | To the forward passes, {floor:.1f} s | Of an epoch, {length:.0f} s"
     table("ResNet-18, with 50,000 samples in two views", header, rows)
-    print(f"\nBetween checks, a hook takes {statistics.median(times['hooks']) * 1e6:.0f} µs.")
+    starts, ends = (statistics.median(times["hooks"][first::2]) for first in (0, 1))
+    print(f"\nBetween checks, the hooks of a step take {(starts + ends) * 1e3:.1f} ms.")
 
 
 def tracing(device: torch.device) -> None:
