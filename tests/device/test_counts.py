@@ -12,6 +12,7 @@ from tests.locate.steps import repel
 from tests.models import Model, Stream, Validated, held_out, loader_of, rows, trainer_with
 from uniformity_monitor import RepresentationMonitor, UniformityMonitor
 from uniformity_monitor._measure.limits import working_bytes
+from uniformity_monitor._session import retracer
 
 CPU = torch.device("cpu")
 
@@ -87,7 +88,8 @@ def counts_of_each_step(model, data, **settings):
     return each_step
 
 
-def test_between_checks_of_held_out_samples_a_step_takes_one_operation():
+def test_between_checks_of_held_out_samples_a_step_takes_one_operation(monkeypatch):
+    monkeypatch.setattr(retracer, "_FREE_SECONDS", 1e9)
     later = counts_of_each_step(Validated(), loader_of(rows(), rows()), held_out=held_out())[1:]
     # The last step before each check is traced, and detaches and copies its two tensors.
     assert [step.operations.total() for step in later] == [1] * 4 + [5] + [1] * 5 + [5]

@@ -35,6 +35,7 @@ from tests.models import (
     trainer_with,
 )
 from uniformity_monitor import RepresentationMetric, RepresentationMonitor, UniformityMonitor
+from uniformity_monitor._session import retracer
 
 TIMEOUT = timedelta(seconds=60)
 
@@ -348,6 +349,8 @@ SCENARIOS = {
 
 if __name__ == "__main__":
     dist.init_process_group("gloo", timeout=TIMEOUT)
+    # A busy machine must trace as often as an idle one.
+    retracer._FREE_SECONDS = 1e9
     results = {}
     for name, scenario in SCENARIOS.items():
         try:

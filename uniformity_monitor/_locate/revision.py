@@ -108,9 +108,10 @@ def revise_plan(
 
 
 def with_unsteady_steps(plan: Plan, runner: Runner) -> Revision:
-    """Return the plan for training whose steps keep differing, so that no one route is right."""
-    names = [] if plan.settings.forward else list(plan.traced.located)
-    return _announced(plan, _doubted(plan, names, _UNSTEADY), runner)
+    """Return the plan for steps that keep differing from each other. Call on every rank."""
+    names = [name for name, each in plan.traced.located.items() if each.verified]
+    is_news = runner.peers.any_of(bool(names) and not plan.settings.forward)
+    return _announced(plan, _doubted(plan, names, _UNSTEADY), runner) if is_news else Revision(plan)
 
 
 def _is_same(old: TracedLayer | None, new: TracedLayer) -> bool:
