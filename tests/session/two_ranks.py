@@ -257,7 +257,7 @@ class Changing(Model):
     """Its projector joins after an epoch, with an offset that follows a schedule."""
 
     def training_step(self, batch, batch_idx):
-        step, features = self.global_step, self.backbone(batch[0][self.global_rank :])
+        step, features = self.global_step, self.backbone(batch[0])
         return torch.pdist(features if step < 2 else self.projector(features) + step / 10).mean()
 
 

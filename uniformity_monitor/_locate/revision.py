@@ -225,4 +225,4 @@ def _announced(
     message = f"{lead}: {'; '.join(parts)}."
     if afresh:
         message += f" Earlier values of {' and '.join(afresh)} are not compared with later ones."
-    return Revision(plan, topic, message, may_change_again=bool(moved))
+    return Revision(plan, topic, message, may_change_again=bool(moved or replaced))

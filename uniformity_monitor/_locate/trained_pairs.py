@@ -194,6 +194,8 @@ class PairFinder:
                     pairs, strength = replace(pairs, positive=other, label=label), own
                 elif relation is Relation.REPELLED:
                     pairs = replace(pairs, negatives=(*pairs.negatives, other))
+            if self._is_a_sequence(pairs):
+                return None
             pairs = self._with_further_views(pairs, strength)
             if pairs.positive in lone and not pairs.negatives:
                 pairs = self._from_the_other_side(pairs)
@@ -215,6 +217,21 @@ class PairFinder:
         """Return whether the loss reads graded scores, as in distillation from a cross-encoder."""
         given = (v for v in self.probe.values if v.is_input and v.is_float and v.ndim in (1, 2))
         return any(v.shape[0] == samples and not is_binary(v.contents) for v in given)
+
+    def _is_a_sequence(self, pairs: TrainedPairs) -> bool:
+        """Return whether a stack holds frames, each of which is drawn only to its neighbours."""
+        anchor, positive = pairs.anchor, pairs.positive
+        if positive is None or positive.source is not anchor.source or pairs.label:
+            return False
+        later = pairs.columns[pairs.columns.index(positive) + 1 :]
+        third = next((column for column in later if column.source is anchor.source), None)
+        if third is None:
+            return False
+        relation = partial(self.probe.relation, third.rows, samples=np.arange(anchor.samples))
+        (to_first, _), (to_second, own) = relation(anchor.rows), relation(positive.rows)
+        first = self.probe.relation(anchor.rows, positive.rows, np.arange(anchor.samples))[1]
+        is_chained = to_second is Relation.ATTRACTED and math.isclose(own, first, rel_tol=0.25)
+        return is_chained and to_first is not Relation.ATTRACTED
 
     def _with_further_views(self, pairs: TrainedPairs, strength: float) -> TrainedPairs:
         """Take a column that is drawn to the positive as strongly as the anchor for another view.
