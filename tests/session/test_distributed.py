@@ -238,4 +238,4 @@ def test_every_rank_follows_a_head_that_joins_and_a_schedule(ranks):
     assert [report.dim for report in first["history"]["projector"]] == [24] * 5 + [12] * 2
     model = trained(first)
     metrics = first["history"]["projector"][-1].metrics
-    assert_measured(metrics, model, lambda x: model.embed(x) + 1.3)
+    assert_measured(metrics, model, lambda x: model.projector(model.backbone(x) + 1.3))

@@ -258,7 +258,7 @@ class Changing(Model):
 
     def training_step(self, batch, batch_idx):
         step, features = self.global_step, self.backbone(batch[0])
-        return torch.pdist(features if step < 2 else self.projector(features) + step / 10).mean()
+        return -torch.pdist(features if step < 2 else self.projector(features + step / 10)).mean()
 
 
 SCENARIOS = {
