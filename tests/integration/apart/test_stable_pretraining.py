@@ -113,6 +113,6 @@ def test_normalisation_in_the_datasets_gpu_transform_is_noticed():
         "views": [v | {"image": (v["image"] - 120) / 10} for v in batch["views"]]
     }
     monitor = fit(simclr(), data)
-    assert monitor.verified == {"projector": False}
+    assert monitor.verified == {"projector": False, "backbone": False}
     assert [alert.rule for alert in monitor.alerts] == ["unverified"]
     assert [report.n_samples for report in monitor.history["projector_train"]] == [32, 64]
