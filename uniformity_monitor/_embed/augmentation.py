@@ -1,6 +1,5 @@
 """Make two augmented copies of a view, by the part of a training step that makes them."""
 
-import pickle
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
@@ -10,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from uniformity_monitor._data.views import count_rows, take_rows
+from uniformity_monitor._embed.pickling import can_be_pickled
 from uniformity_monitor._embed.runner import Runner
 from uniformity_monitor._embed.traced_route import TracedRoute
 
@@ -91,9 +91,7 @@ class Pairing:
 
     def __getstate__(self) -> dict[str, object]:
         """Leave out an augmentation that cannot be pickled, as when it holds a lambda."""
-        try:
-            pickle.dumps(self.augmentation)
-        except (pickle.PicklingError, TypeError, AttributeError, RuntimeError):
+        if not can_be_pickled(self.augmentation):
             return vars(Pairing())
         return vars(self)
 

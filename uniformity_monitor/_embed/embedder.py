@@ -229,7 +229,7 @@ def _split(view: Any, keep: Any, most: int | None) -> list[tuple[Any, Any]]:
 
 @contextmanager
 def _unless_it_fails() -> Iterator[None]:
-    """Suppress an error, unless memory ran out, which smaller batches may mend."""
+    """Suppress an error, unless memory ran out, which smaller batches may fix."""
     try:
         yield
     except Exception as error:

@@ -1,6 +1,5 @@
 """What a traced training step showed. It is kept after the trace, and serves a later test too."""
 
-import pickle
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 
@@ -9,6 +8,7 @@ from torch import Tensor
 from uniformity_monitor._data.layout import ViewPath
 from uniformity_monitor._embed.augmentation import Pairing
 from uniformity_monitor._embed.layer import Layer
+from uniformity_monitor._embed.pickling import can_be_pickled
 from uniformity_monitor._embed.route import group_by_route
 from uniformity_monitor._embed.route_steps import Entry
 from uniformity_monitor._embed.traced_route import TracedRoute
@@ -55,9 +55,7 @@ class TracedLayer:
 
     def __getstate__(self) -> dict[str, object]:
         """Leave out the route if it cannot be pickled, as when it holds a lambda."""
-        try:
-            pickle.dumps(self.route)
-        except (pickle.PicklingError, TypeError, AttributeError, RuntimeError):
+        if not can_be_pickled(self.route):
             return {**vars(self), "route": None, "verified": None}
         return vars(self)
 
