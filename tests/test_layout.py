@@ -95,6 +95,7 @@ EXCHANGE_PLACES = {
     "revising a plan": "_locate.revision _session.retracer",
     "a pass": "_embed.passes _embed.runner",
     "a check": "_session.session _session.baseline _session.measuring _session.stopper",
+    "the evidence": "_session.evidence",
     "the wiring": "_session.wiring",
     "a diagnosis": "_diagnose.diagnoser _diagnose.probe",
     "a checkpoint": "_session.checkpointer _adapters.plain _adapters.lightning.store "

@@ -51,8 +51,8 @@ def test_with_labels(new, verdict, code):
 @pytest.mark.parametrize(
     ("old", "new", "verdict"),
     [
-        (np.nan * OLD, NOISE, "cannot judge"),
-        (NOISE, NOISE + 0.3 * OLD[::-1, ::-1], "cannot judge"),
+        (np.nan * OLD, OLD, "cannot judge"),
+        (NOISE, NOISE + 0.3 * OLD[::-1, ::-1], "warning\n  Quality is at chance"),
         (NOISE, 2 * NOISE + 3 * np.eye(48)[LABELS], "healthy"),
     ],
     ids=["NaN", "both at chance", "better than chance"],

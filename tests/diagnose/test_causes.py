@@ -54,7 +54,8 @@ def test_lightning_names_the_cause_with_its_numbers(fault):
     assert tuple(found.evidence) == found.causes
     assert re.search(words, found.evidence[cause])
     assert found.module == PLACES.get(fault, found.module)
-    assert monitor.alerts[-1].message.startswith("Cause: ")
+    own = [alert for alert in monitor.alerts if alert.layer == "projector"]
+    assert own[-1].message.startswith("Cause: ")
 
 
 def test_the_weights_growth_is_that_of_their_norm():

@@ -105,7 +105,10 @@ def test_it_is_whole_under_a_plugin_that_writes_later():
     assert torch.load("healthy.ckpt")["global_step"] == 8
 
 
-STORY = "Stopped at epoch 8 (step 72), and resumed from epoch 5 (step 48) at a peak rate of 0.002."
+STORY = (
+    "Stopped at epoch 8 (step 72), and resumed from epoch 5 (step 48) "
+    "at a peak learning rate of 0.002."
+)
 
 
 @pytest.mark.parametrize("log", ["first.jsonl", "another.jsonl"])

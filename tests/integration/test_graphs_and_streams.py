@@ -112,5 +112,10 @@ def test_nodes_that_become_alike_under_the_models_own_pooling():
     within = [pdist(nn.Linear.forward(model.nodes, g.x).detach(), "cosine").mean() for g in graphs]
     assert monitor.check(0)["projector"].metrics["token_spread"] == pytest.approx(sum(within) / 64)
     model.nodes.mixed = 0.95
-    monitor.check(1)
+    optimiser = torch.optim.SGD(model.parameters(), 1e-3)
+    for epoch in range(1, 5):
+        optimiser.step()
+        optimiser.zero_grad()
+        nn.functional.cross_entropy(model(next(iter(loader))), torch.arange(16) % 2).backward()
+        monitor.check(epoch)
     assert [alert.rule for alert in monitor.alerts] == ["partial_collapse"]

@@ -116,7 +116,7 @@ def test_a_head_of_the_same_width_starts_a_history_of_its_own():
         return contrast(*(z if step < 16 else map(model.projector, z)))
 
     model = Changing(loss)
-    model.projector = nn.Sequential(nn.Linear(20, 4), nn.Linear(4, 20))
+    model.projector = nn.Sequential(nn.Linear(20, 5), nn.Linear(5, 20))
     monitor = under_lightning(model, train_loader(), held_out(), 11, stop_on_collapse=True)
     history = monitor.history["projector"]
     ranks = [report.metrics["centred_effective_rank"] for report in history]

@@ -55,6 +55,9 @@ def work(rank, folder):
     except ValueError as error:
         results["error"] = str(error)
     torch.save(results, folder / f"{rank}.pt")
+    # Gloo can abort at exit if a rank leaves early, or if DDP outlives the group.
+    dist.barrier()
+    del model
     dist.destroy_process_group()
 
 

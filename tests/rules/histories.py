@@ -1,16 +1,24 @@
 """Runs made from formulas, and what the default rules say of them."""
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from random import Random
 
-from benchmarks.scratch.scripted import report, stamped
+from tests.rules.scripted import report, stamped
 from uniformity_monitor.rules import replay
 from uniformity_monitor.rules._history import Track
 from uniformity_monitor.rules._verdict import verdict_inputs
 
 ROWS, CLASSES = 512, 5
 CHANCE = {"knn_accuracy": 1 / CLASSES, "view_retrieval": 0.013}
+
+# The evidence that a monitor gathers of each kind of loss.
+_LOSS = {"needed_dims": 256, "supervised": 0, "compares_embeddings": 1, "ignores_mean": 0}
+CONTRASTIVE = {**_LOSS, "ignores_scale": 1}
+DOT_PRODUCT = {**_LOSS, "ignores_scale": 0}
+BARLOW = {**CONTRASTIVE, "ignores_mean": 1}
+CLASSIFIER = {**DOT_PRODUCT, "needed_dims": 9, "supervised": 1, "compares_embeddings": 0}
+VAE = {**DOT_PRODUCT, "compares_embeddings": 0, "latent_dims": 256}
 
 
 @dataclass(frozen=True)
@@ -23,6 +31,7 @@ class State:
     view_retrieval: float | None = None
     view_distance: float = 0.1
     majority: float = CHANCE["knn_accuracy"]
+    size: float = 1.0
 
     def report(self, **reference):
         plain = report(self.rank, self.spread, ROWS, 256)
@@ -30,6 +39,7 @@ class State:
         chance = {name: (CHANCE | {"knn_accuracy": self.majority})[name] for name in scores}
         if self.view_retrieval is not None:
             scores["alignment"] = 2 * self.spread * self.view_distance
+        scores["mean_norm"] = self.size / math.sqrt(self.spread or 1)
         return replace(
             plain,
             metrics={**plain.metrics, **scores},
@@ -44,6 +54,9 @@ class Run:
     pretrained: bool = False
     steps: int = 100
     checks_an_epoch: int = 1
+    evidence: dict = field(default_factory=dict)
+    rising: int = 0
+    """The checks at which the learning rate is still warming up."""
 
     @property
     def baseline(self):
@@ -52,7 +65,11 @@ class Run:
 
     @property
     def reports(self):
-        return stamped([state.report() for state in self.states], self.steps, self.checks_an_epoch)
+        reports = [
+            state.report(**self.evidence, lr_rising=index < self.rising)
+            for index, state in enumerate(self.states)
+        ]
+        return stamped(reports, self.steps, self.checks_an_epoch)
 
     @property
     def alerts(self):
@@ -63,12 +80,27 @@ class Run:
         return [alert.severity for alert in self.alerts]
 
     @property
+    def events(self):
+        """Each alert's severity, with its check counted from 1."""
+        return [(alert.severity, alert.step // self.steps) for alert in self.alerts]
+
+    @property
+    def stop(self):
+        return next((check for severity, check in self.events if severity == "critical"), None)
+
+    @property
     def status(self):
         history = Track(self.reports, self.baseline).history()
         return verdict_inputs(self.alerts, {"projector": history}).verdict().status
 
     def up_to(self, checks):
         return replace(self, states=self.states[:checks])
+
+
+def after(sound, changed, evidence):
+    """The events of a run from scratch that changes after 8 checks, counted from that change."""
+    run = Run(None, [sound] * 8 + [changed] * 8, evidence=evidence)
+    return [(severity, check - 8) for severity, check in run.events]
 
 
 def random_run(seed):
@@ -96,4 +128,6 @@ def random_run(seed):
         ramp = draw.choice([1, checks])
         states += [towards(last, goal, min((i + 1) / ramp, 1)) for i in range(checks)]
     cadence = draw.choice([(100, 1), (100, 1), (8, 1000), (500, 1000)])
-    return Run(start if draw.random() < 0.85 else None, states, draw.random() < 0.4, *cadence)
+    run = Run(start if draw.random() < 0.85 else None, states, draw.random() < 0.4, *cadence)
+    evidence = draw.choice([{}, {}, CONTRASTIVE, CONTRASTIVE, DOT_PRODUCT, BARLOW, CLASSIFIER])
+    return replace(run, evidence=evidence, rising=draw.choice([0, 0, 8]))

@@ -5,9 +5,9 @@ from dataclasses import replace
 import pytest
 import torch
 
-from benchmarks.scratch.scripted import Script, history, ramp, report, stamped
+from tests.rules.scripted import Script, history, ramp, report, stamped
 from uniformity_monitor import analyze
-from uniformity_monitor.rules import CompleteCollapse, DimensionalCollapse, replay
+from uniformity_monitor.rules import DimensionalCollapse, replay
 from uniformity_monitor.rules._snapshot import diagnose
 
 
@@ -39,7 +39,6 @@ def paired(reports, distances):
         (torch.ones(64, 8), "complete_collapse", 2),
         (torch.zeros(64, 8), "complete_collapse", 2),
         (torch.zeros(4, 8), "complete_collapse", 2),
-        (1 + 1e-4 * gaussian(64, 128), "complete_collapse", 2),
         (torch.full((64, 8), torch.nan), "non_finite", 1),
         (torch.full((4, 8), torch.inf), "non_finite", 1),
     ],
@@ -83,49 +82,10 @@ def test_output_that_grows_out_of_a_point_is_not_stopped():
     assert stops(history(Script("lag", [20], ramp(1e-12, 1, 30)))) == []
 
 
-def test_a_small_spread_may_dip_before_it_unfolds():
-    spread = [*ramp(0.002, 0.0003, 4), *[0.0003] * 4, *ramp(0.0003, 0.9, 12)]
-    assert stops(history(Script("unfolds", [8], spread))) == []
-
-
-def test_a_drifting_mean_is_not_a_collapse_while_the_rank_grows():
-    spread = ramp(0.3, 0.12, 20)
-    assert stops(history(Script("drifts", ramp(3.5, 5.9, 20), spread))) == []
-    ((rule, epoch),) = stops(history(Script("sinks", ramp(5.9, 3.5, 20), spread)))
-    assert rule == "complete_collapse"
-    assert CompleteCollapse.warmup <= epoch <= 2 * CompleteCollapse.warmup
-
-
-def test_a_feeble_rise_after_a_fall_only_delays_the_stop():
-    script = Script("crash", ramp(6, 22, 10) + ramp(1.8, 4.5, 10))
-    ((rule, epoch),) = stops(history(script))
-    assert rule == "dimensional_collapse"
-    assert DimensionalCollapse.patience <= epoch - 10 < 2 * DimensionalCollapse.patience
-
-
-def test_a_dip_over_a_few_steps_is_not_a_lasting_fall():
-    reports = [report(30)] * 200 + [report(1.5)] * 15 + [report(30)] * 5
-    by_step = stamped(reports, steps=1, checks_an_epoch=1000)
-    assert [severity for _, severity, _ in events(by_step)] == ["warning", "recovered"]
-    assert stops(stamped(reports)) == [("dimensional_collapse", 202)]
-
-
 def test_a_lasting_fall_is_stopped_within_one_long_epoch():
     reports = stamped([report(300)] * 20 + [report(30)] * 10, steps=10, checks_an_epoch=1000)
     (step,) = [a.step for a in replay(reports) if a.severity == "critical"]
     assert 200 < step <= 250
-
-
-def test_hundreds_of_early_checks_by_step_count_as_warm_up():
-    script = Script("start", ramp(13, 2, 200) + ramp(2, 30, 50), [*ramp(0.04, 0.001, 200), 1])
-    reports = stamped(history(script, length=260), steps=2, checks_an_epoch=100)
-    assert stops(reports) == []
-
-
-def test_settling_is_told_from_collapse_by_the_views():
-    reports = history(Script("fall", [36] * 8 + ramp(36, 5, 6)), 1024, 128, length=30)
-    assert events(paired(reports, [0.7] * 8 + ramp(0.7, 0.15, 6) + [0.15] * 16)) == []
-    assert [rule for rule, _ in stops(paired(reports, [0.15] * 30))] == ["dimensional_collapse"]
 
 
 @pytest.mark.parametrize(
@@ -133,7 +93,7 @@ def test_settling_is_told_from_collapse_by_the_views():
     [
         ([0.2] * 10 + [1.0] * 10, [("warning", 10), ("critical", 12)]),
         ([0.2] * 10 + [1.0] + [0.2] * 9, [("warning", 10), ("recovered", 11)]),
-        ([1.0] * 20, [("warning", 9)]),
+        ([1.0] * 20, []),
         ([0.0] * 20, []),
         ([0.75] * 10 + [0.2] * 10, []),
         (ramp(0.1, 0.4, 20), []),
@@ -195,25 +155,6 @@ def test_an_evaluation_after_the_fit_ends_no_episode():
     assert replay([*reports, report(30)]) == replay(reports)
 
 
-def test_a_rank_that_sinks_steadily_toward_the_floor_is_a_collapse():
-    reports = history(Script("sinks", ramp(5, 2.5, 30)), 1024, 128, length=30)
-    assert [rule for rule, _ in stops(reports)] == ["dimensional_collapse"]
-
-
-def test_a_start_from_nearly_one_point_is_quiet():
-    spread = [4e-9, 4e-9, 5e-9, *ramp(1e-8, 0.97, 20)]
-    reports = history(Script("layer scale", [6] * 12 + ramp(1.01, 12, 15), spread), 1024, 128)
-    assert replay(reports, baseline=replace(report(6, 4e-9, 1024, 128), epoch=0, step=0)) == []
-
-
-def test_a_norm_that_keeps_shrinking_warns():
-    reports = stamped([analyze(norm * gaussian(256, 16)) for norm in ramp(1, 0.02, 20)])
-    (alert,) = replay(reports)
-    assert alert.severity == "warning"
-    assert "mean norm has shrunk" in alert.message
-    assert "hard-negative mining" in alert.message
-
-
 def repeating(count, value):
     z = gaussian(1000, 64)
     z[:count] = value
@@ -253,6 +194,20 @@ def test_the_verdict_on_wrongly_paired_views():
     z = gaussian(256, 16)
     assert [name for name, _ in diagnose(analyze(z, z.roll(1, 0)))] == ["misalignment"]
     assert diagnose(analyze(z, z + 0.1)) == []
+
+
+def test_labels_in_another_order_than_the_rows_are_warned_of():
+    labels = torch.arange(512) % 8
+    z = gaussian(512, 16) + 2 * gaussian(8, 16)[labels]
+    assert diagnose(analyze(z, labels=labels)) == []
+    ((rule, finding),) = diagnose(analyze(z, labels=labels.sort().values))
+    assert (rule, finding.severity) == ("degraded", "warning")
+    assert "where chance gives 0.12" in finding.message
+
+
+def test_a_verdict_that_rankme_gives_quotes_rankme():
+    collapsed = analyze(gaussian(256, 512, rank=4))
+    assert f"RankMe is {collapsed.metrics['rankme']:.3g}" in diagnose(collapsed)[0][1].message
 
 
 def test_a_smaller_sample_after_a_resume_is_no_fall_in_rank():

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 import pytest
 import torch
 
-from benchmarks.scratch.scripted import report, stamped
+from tests.rules.scripted import report, stamped
 from uniformity_monitor import analyze
 from uniformity_monitor.rules import (
     CompleteCollapse,

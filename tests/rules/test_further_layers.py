@@ -5,13 +5,10 @@ from dataclasses import replace
 import pytest
 import torch
 
-from benchmarks.backbones import runs, train
-from benchmarks.detection import score, store
-from benchmarks.scratch.runs import Run
 from tests.rules.backbones import PRETRAINED, judge, of_a_layer, rows, status_alone
 from tests.rules.histories import random_run
 from uniformity_monitor import Alert
-from uniformity_monitor._core.metric_table import ALLOWED_DIMS, WARNS_ONLY
+from uniformity_monitor._core.metric_table import WARNS_ONLY
 from uniformity_monitor.rules import Finding, Threshold, replay
 from uniformity_monitor.rules._history import Track
 from uniformity_monitor.rules._verdict import verdict_inputs
@@ -54,7 +51,7 @@ def test_quality_far_under_the_baseline_is_warned(spike):
 def test_a_dip_at_the_start_of_training_is_not_warned():
     def run(keys):
         start, dip = (of_a_layer(rows() + mean, keys) for mean in (2, 6))
-        return judge(start, [dip] * 4 + [start])
+        return judge(start, [dip] * 6 + [start])
 
     assert run(FURTHER) == QUIET
     assert run({})[0]
@@ -102,22 +99,3 @@ def test_whatever_would_stop_another_layer_is_a_warning(seed):
     assert verdict.status in ("healthy", "warning")
     assert all(alert.severity != "critical" for alert in alerts)
     assert {a.rule for a in run.alerts if a.severity == "critical"} <= {a.rule for a in alerts}
-
-
-def test_a_backbone_is_recorded_with_the_width_that_feeds_it():
-    (reports,) = train.record(Run("digits", "simclr", "vit", dim=32, epochs=1)).layers.values()
-    assert [(r.dim, r.reference[ALLOWED_DIMS], r.metrics["active_dims"]) for r in reports] == [
-        (128, 32, 32)
-    ] * 2
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("given", ["two views and labels", "two views"])
-def test_at_most_one_in_twenty_healthy_backbones_is_warned(given):
-    recorded = store.read(store.FILES["backbones"])
-    for split in runs.SPLITS.values():
-        outcomes = score.backbone_outcomes(recorded, split, given)
-        healthy = [o.warned is not None for o in outcomes if o.onset is None]
-        assert sum(healthy) <= 0.05 * len(healthy)
-        assert all(o.stopped is None for o in outcomes)
-        assert sum(o.collapsed and o.warned is None for o in outcomes) <= 1

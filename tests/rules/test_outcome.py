@@ -124,3 +124,16 @@ def test_an_unverified_backbone_is_not_scored_on_any_set():
 def test_of_equal_alerts_the_projectors_decides_before_a_further_layers():
     tracks = {"projector": track(0.5, 0.5), "backbone": track(0.5, 0.5, reference={WARNS_ONLY: 1})}
     assert verdict(tracks, alert("backbone"), alert("projector")).alert.layer == "projector"
+
+
+@pytest.mark.parametrize(
+    ("second", "words"), [(0.74, "slightly worse than"), (0.76, "within noise")]
+)
+def test_a_run_under_its_start_at_every_check_is_said_to_be_worse(second, words):
+    checks = [report(accuracy, step) for step, accuracy in enumerate([0.74, second, 0.745], 1)]
+    assert f"scores {words}" in verdict({"projector": Track(checks, report(0.75, 0))}).summary
+
+
+def test_a_quality_at_chance_is_said_to_be():
+    chance = {"reference": {"knn_accuracy": 0.1}}
+    assert "scores at chance" in verdict({"projector": track(0.1, 0.105, **chance)}).summary

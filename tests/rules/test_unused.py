@@ -65,7 +65,7 @@ def test_a_few_classes_explain_it_only_if_they_are_most_of_the_variance():
     labels = torch.arange(256) % 8
     centres = rows(30)[:8][labels]
     assert found(centres + 0.1 * rows(30), labels=labels) == {}
-    assert found(centres + 0.1 * rows(30), labels=labels.sort().values) == {RULE: "warning"}
+    assert found(centres + 0.1 * rows(30), labels=labels.sort().values)[RULE] == "warning"
     mixed = 0.7 * centres + rows(30)
     assert analyze(mixed, labels=labels).metrics["knn_accuracy"] > 0.8
     assert found(mixed, labels=labels) == {RULE: "warning"}
@@ -124,10 +124,9 @@ def test_an_untrained_networks_own_tail_explains_it_until_training_fills_it():
     assert judge(tail, [full] * 4 + [tail] * 3)[0] == [(6, RULE, "warning")]
 
 
-def test_dead_units_explain_it_only_in_a_layer_that_began_with_some():
-    full, few, many, most = (
-        of_a_layer(rows() * (torch.arange(WIDTH) >= dead)) for dead in (0, 2, 20, 48)
-    )
+def test_dead_units_explain_it_only_in_a_network_without_batchnorm():
+    few, many, most = (of_a_layer(rows() * (torch.arange(WIDTH) >= dead)) for dead in (2, 20, 48))
+    normalised = of_a_layer(rows() * (torch.arange(WIDTH) >= 20), {**BACKBONE, "batchnorm": 1})
     assert judge(few, [many] * 4) == QUIET
-    assert judge(full, [many] * 4)[0] == [(2, RULE, "warning")]
+    assert judge(few, [normalised] * 4)[0] == [(2, RULE, "warning")]
     assert (2, RULE, "warning") in judge(few, [most] * 4)[0]

@@ -8,7 +8,6 @@ from torch.utils.data import DataLoader
 from benchmarks.detection import score, store
 from benchmarks.gpu import counts
 from benchmarks.gpu.strict import StrictDevice
-from benchmarks.parts.runs import RUNS
 from tests.models import loader_of, rows
 from uniformity_monitor import RepresentationMonitor
 from uniformity_monitor.rules import replay
@@ -82,13 +81,13 @@ def test_a_group_that_comes_back_is_not_stopped():
     assert "knn_accuracy" not in monitor.history["output"][-1].metrics
 
 
-@pytest.mark.parametrize(("jitter", "growth", "stop"), [(0.1, 1, 6), (0.1, 1.1, 9), (1e-3, 1.1, 6)])
-def test_a_group_that_is_mending_gets_twice_as_long_unless_it_is_a_point(jitter, growth, stop):
+@pytest.mark.parametrize(("jitter", "growth"), [(0.1, 1), (0.1, 1.1), (1e-3, 1.1)])
+def test_a_group_is_stopped_at_its_third_bad_check(jitter, growth):
     def after(checks):
         return drawn_in(healthy(), PLACES % 8 == 0, jitter * growth**checks)
 
     monitor = watch(healthy(), after, PLACES % 8, groups=last_column)
-    assert story(monitor) == [*WARNED, ("partial_collapse", "critical", stop)]
+    assert story(monitor) == [*WARNED, ("partial_collapse", "critical", 6)]
 
 
 def test_a_list_that_is_sorted_by_group_is_sampled_all_over():
@@ -219,9 +218,11 @@ def test_groups_and_tokens_stay_within_a_devices_counts():
 
 
 def test_few_recorded_healthy_runs_get_the_alert():
-    recorded = store.read(store.FILES["parts"])
-    alerts = [score.partial_collapse_alerts(recorded[run.name]) for run in RUNS]
-    assert sum(map(bool, alerts)) <= 0.05 * len(RUNS)
+    judged = score.judge_all(store.read("tuning"))
+    healthy = [each for each in judged if each.label == "good" and not each.run.fault]
+    alerts = [[a for a in each.alerts if a.rule == "partial_collapse"] for each in healthy]
+    assert any(each.run.groups for each in healthy)
+    assert sum(map(bool, alerts)) <= 0.05 * len(healthy)
     assert not any(alert.severity == "critical" for each in alerts for alert in each)
 
 
@@ -253,7 +254,8 @@ def test_rows_that_fall_to_zero():
 
 def test_a_common_class_does_not_explain_any_clump():
     after = drawn_in(healthy(), PLACES % 7 == 3, 0)
-    assert story(watch(healthy(), after, (PLACES % 10 == 0).long())) == WARNED
+    at_chance = "degraded", "warning", 9
+    assert story(watch(healthy(), after, (PLACES % 10 == 0).long())) == [*WARNED, at_chance]
 
 
 def test_a_group_of_one_class_with_noisy_labels_is_healthy():

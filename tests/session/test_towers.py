@@ -165,9 +165,8 @@ def test_what_stops_a_run(ruin, critical):
     trainer.fit(Ruined(ruin), loader(batches))
     found = {alert.layer for alert in monitor.alerts if alert.severity == "critical"}
     assert found <= critical
-    # At this rate the item tower's spread first dips from 0.6 to 0.07, which is warned of.
-    dip = [(alert.layer, alert.severity) for alert in monitor.alerts if alert.epoch < 10]
-    assert dip == [("item", "warning"), ("item", "recovered")]
+    # At this rate the item tower's spread dips from 0.6 to 0.07 in the warm-up, and comes back.
+    assert [alert for alert in monitor.alerts if alert.epoch < 10] == []
     assert {alert.layer for alert in monitor.alerts if alert.epoch >= 10} == critical
     assert (monitor.stop_reason is not None) == (trainer.current_epoch < 18) == bool(ruin)
     for layer, history in monitor.history.items():

@@ -167,7 +167,7 @@ def test_one_verdict_on_a_run_that_was_only_evaluated(store, capsys):
     trainer.validate(model, held_out(), verbose=False)
     verdict = (
         "Collapsed: complete_collapse in projector. projector has view retrieval "
-        f"{1 / len(X):.3f} and uses 0 of 12 directions."
+        f"{1 / len(X):.3f} (chance) and uses 0 of 12 directions."
     )
     assert f"Evaluation: {verdict}" in capsys.readouterr().out
     for command in ("report", "replay"):

@@ -384,3 +384,13 @@ def a_predictor_that_is_computed_from_the_batch(m, a, b):
 @sound()
 def neighbouring_samples_as_partners(m, a):
     return info_nce(m.encoder(a[:-1]), m.encoder(a[1:]))
+
+
+@sound("twin", "predictor")
+def byol_with_stacked_views(m, a, b):
+    z = torch.stack([m.encoder(a), m.encoder(b)])
+    with torch.no_grad():
+        follow(m.twin, m.encoder)
+        targets = torch.stack([m.twin(a), m.twin(b)])
+    predictions = torch.stack([m.predictor(view) for view in z])
+    return -F.cosine_similarity(predictions, targets.flip(0), dim=-1).mean()

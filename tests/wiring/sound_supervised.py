@@ -143,6 +143,13 @@ def bpr(m, user, item, unseen):
 
 
 @sound("table", "items")
+def bpr_with_negatives_drawn_in_the_step(m, user, item):
+    u, i = m.encoder(user), m.items(item)
+    j = m.items(torch.randint(m.items.num_embeddings, item.shape))
+    return -F.logsigmoid((u * i).sum(1) - (u * j).sum(1)).mean()
+
+
+@sound("table", "items")
 def sampled_softmax_with_duplicates_masked(m, user, item):
     logits = m.encoder(user) @ m.items(item).T - (1 + item / 100).log()
     duplicate = (item[:, None] == item).fill_diagonal_(False)

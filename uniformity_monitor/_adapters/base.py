@@ -17,6 +17,7 @@ from uniformity_monitor._record.state import from_state, to_state
 from uniformity_monitor._session.run_logger import Siblings
 from uniformity_monitor._session.session import Phase, Session
 from uniformity_monitor._settings import Settings
+from uniformity_monitor._text.explanation import explanation
 from uniformity_monitor._torch._compat import unwrapped
 from uniformity_monitor._torch.sharding import is_sharded
 from uniformity_monitor.report import Alert, Report
@@ -102,6 +103,14 @@ class MonitorBase:
         """The path of this run's healthy checkpoint, or None while there is no such file."""
         kept = self._current_record().saved
         return kept.path if kept and kept.is_intact() else None
+
+    def explain(self) -> str:
+        """Return the status, what it rests on, and what must still happen before a stop."""
+        record, settings = self._current_record(), self._settings
+        inputs = record.verdict_inputs(settings.rules)
+        verdict = inputs.verdict(record.stop_reason, ran_to_end=record.ran_to_end)
+        stops = bool(settings.stop_on_collapse)
+        return explanation(verdict, inputs, record.histories(), settings.rules, stops=stops)
 
     def restore(self, model: nn.Module) -> None:
         """Load the weights that the healthy checkpoint's check measured into the model.

@@ -114,6 +114,28 @@ LAYER_ID = "layer_id"
 """In `reference`: a hash of the tensor that was found. It changes if training moves to another."""
 SAVED_ROWS = "saved_rows"
 """In `reference`: 1 if the rows were given to `analyze` or `inspect`, so their layer is unknown."""
+
+# The evidence about training, which a monitor adds to `reference` where it could measure it.
+NEEDED_DIMS = "needed_dims"
+"""How many directions the loss needs."""
+SUPERVISED = "supervised"
+"""1 if the loss reads labels or targets that the model does not get."""
+COMPARES = "compares_embeddings"
+"""1 if the loss compares embeddings with each other, and 0 if it only scores a head's output."""
+IGNORES_MEAN, IGNORES_SCALE = "ignores_mean", "ignores_scale"
+"""1 if the loss stays the same when all embeddings are shifted, or when they are scaled."""
+LATENT_DIMS = "latent_dims"
+"""The width of the code that the step draws from a learnt Gaussian, as a VAE does."""
+OF_THE_LOSS = (NEEDED_DIMS, SUPERVISED, COMPARES, IGNORES_MEAN, IGNORES_SCALE, LATENT_DIMS)
+BATCHNORM = "batchnorm"
+"""1 if training has updated a BatchNorm's running statistics since the check before."""
+LR_RISING = "lr_rising"
+"""1 if the learning rate is still warming up."""
+TRAIN_MODE_SPREAD, TRAIN_MODE_RANK = "train_mode_spread", "train_mode_rank"
+"""The spread and the centred effective rank when BatchNorm uses each batch's own statistics."""
+CLASSES = "classes"
+"""How many different labels the sample holds."""
+
 BACKBONE = "backbone"
 """The name of the layer that feeds the projector."""
 ON_REQUEST = tuple(name for name, info in METRICS.items() if info.on_request)

@@ -61,11 +61,11 @@ class Resume:
 
     def __str__(self) -> str:
         point = "the start" if self.step == 0 else moment(self.epoch, self.step)
-        rate = f" at a peak rate of {self.rate:.3g}" if self.rate else ""
+        rate = f" at a peak learning rate of {self.rate:.3g}" if self.rate else ""
         if self.after is None:
             return f"Resumed from {point}{rate}."
         stop = self.after.partition(". ")[0]
-        return f"{stop}, and resumed from {point}{rate}. What lay between is set aside."
+        return f"{stop}, and resumed from {point}{rate}. The checks in between no longer count."
 
 
 def describe_resumes(resumes: Sequence[Resume]) -> str:

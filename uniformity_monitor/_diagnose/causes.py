@@ -249,7 +249,7 @@ def remedy_for(cause: str, e: Evidence) -> str:
     if cause == "loss" and (weakness := _weakness_of_the_loss(e)):
         return weakness.remedy
     if cause == "learning_rate" and e.has_just_jumped(e.training.rate):
-        return "Mend whatever raises the rate there."
+        return "Fix the code that raises the learning rate there."
     return CAUSES[cause].remedy
 
 

@@ -1,21 +1,30 @@
 """Forward passes that a diagnosis makes on a few samples. The model must be isolated for each."""
 
 import math
-from collections.abc import Callable, Sequence
-from contextlib import suppress
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
+from itertools import product
 from typing import Any
 
 import numpy as np
+from torch import nn
 
 from uniformity_monitor._core.errors import SetupError
 from uniformity_monitor._data.batch import Batch
 from uniformity_monitor._data.views import main_tensor
 from uniformity_monitor._diagnose.depth import profile_of
-from uniformity_monitor._diagnose.matrices import Matrix, nearer_than_partner, on_host
+from uniformity_monitor._diagnose.matrices import (
+    Matrix,
+    nearer_than_partner,
+    on_host,
+    spread_and_rank,
+    thin_columns,
+)
 from uniformity_monitor._diagnose.notes import Arguments
 from uniformity_monitor._embed.capture import capturing, masked_argument
-from uniformity_monitor._embed.embedder import Embedder
+from uniformity_monitor._embed.embedder import Embedder, by_route
 from uniformity_monitor._embed.layer import Layer
 from uniformity_monitor._embed.outputs import RowCountError, to_rows
 from uniformity_monitor._embed.route import FunctionRoute
@@ -27,6 +36,7 @@ from uniformity_monitor._torch.containers import cloned
 from uniformity_monitor._torch.hooks import Hook, Hooks
 
 _FEWEST_ROWS = 3
+_WIDTH = 128
 
 
 @dataclass(frozen=True)
@@ -55,13 +65,36 @@ class Inputs:
 def with_batch_statistics(embedder: Embedder, name: str, views: Sequence[Any]) -> Point | None:
     """Measure the layer with BatchNorm in train mode, or return None if there is no BatchNorm."""
     model = embedder.runner.model
-    copies = {key: tensor.clone() for key, tensor in running_statistics(model).items()}
-    if not copies:
+    if not (norms := [key.rpartition(".")[0] for key in running_statistics(model)]):
         return None
-    for key in copies:
-        model.get_submodule(key.rpartition(".")[0]).training = True
-    with with_statistics(model, copies):
+    with _in_train_mode(model, norms):
         return profile_of(embedder, views, name).points[-1]
+
+
+def train_mode_shapes(
+    embedder: Embedder, views: Sequence[Any], norms: Sequence[str]
+) -> dict[str, tuple[float, float]]:
+    """Return each finite layer's spread and rank, with the modules at these paths in train mode."""
+    runner, parts = embedder.runner, defaultdict(list)
+    with _in_train_mode(runner.model, norms):
+        for view, (route, layers) in product(views, by_route(embedder.routed.values())):
+            runner.seed(0)
+            outputs = runner.run_with_hooks(route, layers, view, [])
+            for layer in layers:
+                rows = runner.pooled(layer, outputs, view).tensor
+                parts[layer.name].append(thin_columns(rows, _WIDTH))
+    matrices = {name: on_host(each) for name, each in parts.items()}
+    return {name: spread_and_rank(m) for name, m in matrices.items() if np.isfinite(m).all()}
+
+
+@contextmanager
+def _in_train_mode(model: nn.Module, norms: Sequence[str]) -> Iterator[None]:
+    """Normalise by each batch's statistics. Isolation puts the modules' flags back."""
+    copies = {key: tensor.clone() for key, tensor in running_statistics(model).items()}
+    for path in norms:
+        model.get_submodule(path).training = True
+    with with_statistics(model, copies):
+        yield
 
 
 def matching_of_batches(embedder: Embedder, name: str, batches: Sequence[Batch]) -> Matching | None:

@@ -1,7 +1,7 @@
 """Run the model on a few samples, to gather the Evidence that causes are read from."""
 
 import pickle
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass, replace
 from functools import partial
@@ -91,6 +91,25 @@ class Probe:
             if self.plan.routed and not self.runner.runtime.is_sharded:
                 evidence = self._with_training_inputs(evidence, steps, record.start)
         return evidence, samples
+
+    def train_mode_shapes(
+        self, keys: Iterable[str], norms: Sequence[str]
+    ) -> dict[str, tuple[float, float]]:
+        """Return each key's spread and rank, with the modules named in `norms` in train mode."""
+        wanted: dict[str, dict[str, str]] = {}
+        for key in keys:
+            names, set_key = self.plan.keys.origin(key)
+            if len(names) == 1 and names[0] in self.plan.routed:
+                wanted.setdefault(set_key, {})[key] = names[0]
+        found: dict[str, tuple[float, float]] = {}
+        for set_key, layers in wanted.items():
+            with self.console.contained(_DIAGNOSING):
+                views = [batch.views[0] for batch in self._sample(self._baseline_set(set_key))]
+                embedder = self.plan.embedder(self.runner, set_key)
+                measure = partial(experiments.train_mode_shapes, embedder, views, norms)
+                shapes = (self._attempt(measure) if views else None) or {}
+                found |= {key: shapes[name] for key, name in layers.items() if name in shapes}
+        return self.runner.peers.from_rank_zero(lambda: found)
 
     def _with_layer(
         self, evidence: Evidence, key: str, start: Start

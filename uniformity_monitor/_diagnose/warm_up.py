@@ -6,11 +6,11 @@ from typing import Any
 from torch import Tensor, nn
 
 from uniformity_monitor._core.console import Console
+from uniformity_monitor._core.param_groups import groups_with_float_lr
 from uniformity_monitor._diagnose.diagnoser import RECORDING_TRAINING
 from uniformity_monitor._torch._compat import max_abs_of_each
 from uniformity_monitor._torch.optimiser_steps import StepListener
 from uniformity_monitor._torch.sharding import local_shard
-from uniformity_monitor._wiring.updates import groups_of
 from uniformity_monitor._wiring.weights import is_readable
 
 _RISE, _BLOWN_UP = 1.1, 10
@@ -35,7 +35,7 @@ class WarmUpLog(StepListener):
         return failed
 
     def _note(self, optimiser: Any) -> None:
-        groups = [g for g in groups_of([optimiser]) if isinstance(g.get("lr"), int | float)]
+        groups = groups_with_float_lr([optimiser])
         rate = max((group["lr"] for group in groups), default=0)
         if rate <= _RISE * self._peaks.get(id(optimiser), 0):
             return

@@ -3,7 +3,7 @@
 from itertools import pairwise
 
 from uniformity_monitor._locate import operations
-from uniformity_monitor._locate.trace import Call, Node, Trace, Value
+from uniformity_monitor._locate.trace import Call, Node, Trace, Value, ancestors
 
 _SLICES = frozenset({"getitem", "narrow", "chunk", "split"})
 _REARRANGEMENTS = (
@@ -151,12 +151,22 @@ def head_input(value: Value, head: Node | None = None) -> Value:
         is_argument = head is not None and any(value in c.inputs.values() for c in head.calls())
         earlier = operations.without_noise(value) or operations.with_all_rows(value)
         rescales = value.shape == before.shape and is_neutral(value, before)
-        if earlier is None and (picks_tokens(value, before) or (rescales and not is_argument)):
+        is_the_same = _stacks_two_views(value) or (rescales and not is_argument)
+        if earlier is None and (picks_tokens(value, before) or is_the_same):
             earlier = before
         if earlier is None:
             break
         value, head = earlier, None
     return value
+
+
+def _stacks_two_views(value: Value) -> bool:
+    """Return whether the first axis holds the rows of two separate passes, and not tokens."""
+    if value.node is None or value.node.name != "stack" or len(value.parents) != 2:
+        return False
+    first, second = ({v for v in ancestors([each]) if v.is_encoded} for each in value.parents)
+    is_in_front = value.ndim == 3 and value.shape[1:] == value.parents[0].shape
+    return is_in_front and bool(first and second) and first.isdisjoint(second)
 
 
 def with_all_frames(value: Value) -> Value:

@@ -153,7 +153,8 @@ def _moved(value: Value, node: Node, grids: Mapping[Value, np.ndarray]) -> np.nd
         start, shape = sum(len(part) for part in table), grids[each].shape[:2]
         positions = torch.arange(start, start + math.prod(shape), device="cpu").view(shape)
         # A network's own axes are not followed, which keeps these tensors small.
-        width = each.shape[1] if not each.is_encoded and each.shape[1] <= _MAX_STACKED else 1
+        is_a_stack = not each.is_encoded and each.shape[1] <= _MAX_STACKED
+        width = each.shape[1] if is_a_stack else shape[1]
         tensors[each] = positions.expand(-1, width)[(..., *[None] * (each.ndim - 2))]
         table.append(grids[each].reshape(-1, 5))
     args, kwargs = map_parts(tensors.__getitem__, node.arguments, is_value)

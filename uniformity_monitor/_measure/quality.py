@@ -10,7 +10,13 @@ import torch
 from torch import Tensor
 
 from uniformity_monitor._core import devices
-from uniformity_monitor._core.metric_table import BALANCED, BALANCED_ROWS, EXACT_ROWS, PAIRS
+from uniformity_monitor._core.metric_table import (
+    BALANCED,
+    BALANCED_ROWS,
+    CLASSES,
+    EXACT_ROWS,
+    PAIRS,
+)
 from uniformity_monitor._measure.similarity import (
     COSINE,
     Similarity,
@@ -61,8 +67,9 @@ def quality_metrics(
         metrics["view_retrieval"] = total / pairs
         chance["view_retrieval"] = by_chance / pairs
         chance |= {PAIRS: pairs} if pairs < min(count, EXACT_ROWS) else {}
-    votes = host["knn"].tolist() if "knn" in host else [0] * 6
-    right, rows, largest, classes, recalls, rarity = votes
+    votes = host["knn"].tolist() if "knn" in host else [0] * 7
+    right, rows, largest, classes, recalls, rarity, in_the_sample = votes
+    chance |= {CLASSES: in_the_sample} if in_the_sample else {}
     if classes > 1:
         metrics["knn_accuracy"], chance["knn_accuracy"] = right / rows, largest / rows
         metrics[BALANCED], chance[BALANCED] = recalls / classes, 1 / classes

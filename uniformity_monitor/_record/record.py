@@ -122,8 +122,12 @@ class Record:
 
     def verdict_inputs(self, rules: Iterable[Rule]) -> VerdictInputs:
         """Return what the run's verdict rests on."""
+        return verdict_inputs(self._current_alerts(rules), self.histories())
+
+    def histories(self) -> dict[str, History]:
+        """Return the history of each key that is logged now."""
         layers = self.history if self.layers is None else self.layers
-        return verdict_inputs(self._current_alerts(rules), {k: self.history_of(k) for k in layers})
+        return {key: self.history_of(key) for key in layers}
 
     def _current_alerts(self, rules: Iterable[Rule]) -> list[Alert]:
         """Leave out the alerts of layers and rules that a resumed run no longer has."""

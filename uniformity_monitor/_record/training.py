@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from statistics import median
 from typing import Any
 
+from uniformity_monitor._core.param_groups import groups_with_float_lr, planned_lr
 from uniformity_monitor._core.position import moment
 
 JUMP = 4
@@ -89,8 +90,7 @@ def with_optimiser_settings(
     training: Training, optimisers: Iterable[Any], epoch: int | None, step: int | None
 ) -> Training:
     """Add the optimisers' settings. A tensor learning rate is skipped, to avoid a device sync."""
-    groups = [group for each in optimisers for group in getattr(each, "param_groups", ())]
-    groups = [group for group in groups if isinstance(group.get("lr"), int | float)]
+    groups = groups_with_float_lr(optimisers)
     if not groups:
         return training
     fastest = max(groups, key=lambda group: group["lr"])
@@ -103,12 +103,9 @@ def with_optimiser_settings(
         when, counts = moment(epoch if step is None else None, step), may_jump and value > planned
         return (setting or Setting()).updated(float(value), when, training.checks, may_jump=counts)
 
-    planned = fastest.get("max_lr", fastest.get("initial_lr"))
-    planned = _ROUNDING * planned if isinstance(planned, int | float) else 0
-
     return replace(
         training,
-        rate=later(training.rate, fastest["lr"], planned),
+        rate=later(training.rate, fastest["lr"], _ROUNDING * planned_lr(fastest)),
         decay=later(training.decay, decay),
         is_adaptive="betas" in fastest or "eps" in fastest,
     )

@@ -9,7 +9,7 @@ from uniformity_monitor._embed.plan import Plan
 from uniformity_monitor._locate.description import why_unverified
 from uniformity_monitor._record.record import Record
 from uniformity_monitor.report import Alert
-from uniformity_monitor.rules import Rule, UnusedDirections
+from uniformity_monitor.rules import Degraded, Rule, UnusedDirections
 from uniformity_monitor.rules._episodes import open_alerts, restate, review
 from uniformity_monitor.rules._intact import is_intact
 from uniformity_monitor.rules._status import BLIND, MISWIRED, UNVERIFIED, status_of
@@ -94,7 +94,9 @@ def is_healthy(record: Record, plan: Plan) -> bool:
     # Unverified values stop nothing, but a fall in them is reason enough to keep older weights.
     keys = plan.keys.required({*plan.keys.judged, *record.history.keys() & plan.keys.logged})
     alerts = record.open_alerts(plan.settings.rules)
-    # These two may stay open for the whole of a usable run, which must get newer checkpoints.
-    harmful = (alert for alert in alerts if alert.rule not in (UnusedDirections.name, MISWIRED))
+    # These may stay open for the whole of a usable run, which must get newer checkpoints.
+    # `is_intact` is stricter about a loss of quality than a warning of `Degraded` is.
+    lasting = UnusedDirections.name, MISWIRED, Degraded.name
+    harmful = (a for a in alerts if a.rule not in lasting or a.severity == "critical")
     is_quiet = all(status_of(alert) == "cannot_judge" for alert in harmful)
     return is_quiet and all(is_intact(record.history_of(key)) for key in keys)

@@ -11,6 +11,7 @@ from typing import Any
 
 from torch import Tensor
 
+from uniformity_monitor._core.param_groups import groups_with_lr
 from uniformity_monitor._record.training import Setting
 from uniformity_monitor._torch._compat import mark_initial_step
 
@@ -27,7 +28,7 @@ class LearningRates:
 
     def bases(self) -> list[float]:
         """Return each group's learning rate as the user set it, before any schedule."""
-        groups = groups_of(self.optimisers)
+        groups = groups_with_lr(self.optimisers)
         return [float(g.get("max_lr", g.get("initial_lr", g["lr"]))) for g in groups]
 
     def peak(self, step: int) -> float:
@@ -36,18 +37,12 @@ class LearningRates:
         A schedule that is written by hand, or that follows a metric, cannot be predicted. Before
         its first step, the groups still hold the learning rate that it will warm up to.
         """
-        groups = groups_of(self.optimisers)
+        groups = groups_with_lr(self.optimisers)
         now = max((float(group["lr"]) for group in groups), default=0)
         planned = max((_simulated_peak(*each) for each in self.schedulers), default=0)
         # A scheduler that cannot be simulated, such as timm's, may still have noted its base.
         planned = planned or max((float(group.get("initial_lr", 0)) for group in groups), default=0)
         return max(now, planned) if planned or step == 0 else 0
-
-
-def groups_of(optimisers: Iterable[Any]) -> list[dict[str, Any]]:
-    """Return the parameter groups that have a learning rate."""
-    groups = (group for each in optimisers for group in getattr(each, "param_groups", ()))
-    return [group for group in groups if group.get("lr") is not None]
 
 
 def ignored_lr_note(given: Iterable[float], restored: Sequence[float], seen: Setting | None) -> str:

@@ -13,9 +13,10 @@ from weakref import WeakKeyDictionary
 from torch.optim import Optimizer
 
 from uniformity_monitor._core.console import Console
+from uniformity_monitor._core.param_groups import groups_with_lr
 from uniformity_monitor._record.record import Record
 from uniformity_monitor._record.training import JUMP
-from uniformity_monitor._session.learning_rates import LearningRates, groups_of, ignored_lr_note
+from uniformity_monitor._session.learning_rates import LearningRates, ignored_lr_note
 from uniformity_monitor._torch._compat import takes_step_hooks
 
 _LIMITS: WeakKeyDictionary[Optimizer, "LearningRateLimit"] = WeakKeyDictionary()
@@ -73,7 +74,7 @@ class LearningRateLimit:
     def shown(self) -> Iterator[None]:
         """Let code that only reads the groups see the learning rates that are in force."""
         self._unscale()
-        self._scale(groups_of(self._optimisers), self.factor())
+        self._scale(groups_with_lr(self._optimisers), self.factor())
         try:
             yield
         finally:
@@ -106,13 +107,15 @@ class LearningRateLimit:
     def _begin_step(self, optimiser: Any, *, is_final: bool) -> None:
         """Scale the learning rates, which are not final while a closure is still to run."""
         self._unscale()
-        self._scale_for_a_step(groups_of([optimiser]), self._highest(), is_final=is_final)
+        self._scale_for_a_step(groups_with_lr([optimiser]), self._highest(), is_final=is_final)
         self._stepping = optimiser
 
     def _begin_inner_step(self, optimiser: Any, *, is_final: bool) -> None:
         """Scale only the learning rates that a wrapper has set itself, as a Noam wrapper does."""
         scaled = {id(value) for *_, value in self._scaled}
-        if groups := [group for group in groups_of([optimiser]) if id(group["lr"]) not in scaled]:
+        if groups := [
+            group for group in groups_with_lr([optimiser]) if id(group["lr"]) not in scaled
+        ]:
             highest = max(float(group["lr"]) for group in groups)
             self._scale_for_a_step(groups, highest, is_final=is_final)
 
@@ -130,7 +133,7 @@ class LearningRateLimit:
         return self.rate / (max(self.peak, highest) or self.rate)
 
     def _highest(self) -> float:
-        return max((float(group["lr"]) for group in groups_of(self._optimisers)), default=0)
+        return max((float(group["lr"]) for group in groups_with_lr(self._optimisers)), default=0)
 
     def _scale(self, groups: list[dict[str, Any]], factor: float) -> None:
         for group in groups:
@@ -151,7 +154,7 @@ def _optimisers_in(outermost: Any) -> list[Optimizer]:
     for each in found:
         for value in getattr(each, "__dict__", {}).values():
             for part in value.values() if isinstance(value, Mapping) else [value]:
-                if id(part) not in seen and hasattr(type(part), "step") and groups_of([part]):
+                if id(part) not in seen and hasattr(type(part), "step") and groups_with_lr([part]):
                     seen.add(id(part))
                     found.append(part)
     return [each for each in found if isinstance(each, Optimizer) and takes_step_hooks(each)]

@@ -6,14 +6,22 @@ from dataclasses import replace
 from itertools import takewhile
 
 from uniformity_monitor._core.alert import without_advice
-from uniformity_monitor._core.metric_table import METRICS, directions_used
+from uniformity_monitor._core.metric_table import METRICS, directions_used, warns_only
 from uniformity_monitor._core.parts import FEWEST_IN_A_GROUP
-from uniformity_monitor._core.position import Position, describe_resumes, moment, order
+from uniformity_monitor._core.position import (
+    Position,
+    describe_resumes,
+    is_from_training,
+    moment,
+    order,
+)
 from uniformity_monitor._record.record import Record
+from uniformity_monitor._session.result import CheckResult
 from uniformity_monitor._settings import Settings
 from uniformity_monitor._sinks.scenes import Scene
 from uniformity_monitor.report import Alert, Report
-from uniformity_monitor.rules import UnusedDirections
+from uniformity_monitor.rules import Rule, UnusedDirections
+from uniformity_monitor.rules._counting import CountingRule
 from uniformity_monitor.rules._standing import last_healthy, worst_problem
 from uniformity_monitor.rules._status import MISWIRED, status_of
 from uniformity_monitor.rules._verdict import has_a_fit, training_reports
@@ -34,6 +42,20 @@ def console_text(alert: Alert, record: Record) -> str:
     )
     has_a_cause = is_diagnosed and found and found.causes
     return str(replace(alert, message=without_advice(alert)) if told or has_a_cause else alert)
+
+
+def counts_of_bad_checks(record: Record, rules: Sequence[Rule], result: CheckResult) -> list[str]:
+    """Return a line for each earlier warning that this check has brought nearer to a stop."""
+    counting = {rule.name: rule for rule in rules if isinstance(rule, CountingRule)}
+    lines = []
+    for alert in record.open_alerts(rules):
+        rule, report = counting.get(alert.rule), result.reports.get(alert.layer)
+        is_waiting = alert.severity == "warning" and alert not in result.alerts
+        if rule and report and is_waiting and is_from_training(report) and not warns_only(report):
+            bad = rule.count(record.history_of(alert.layer)).bad_checks
+            count = f"{alert.layer}, {alert.rule}: bad check {bad} of {rule.patience}."
+            lines += [count] * (0 < bad < rule.patience)
+    return lines
 
 
 def small_groups(layer: str, report: Report) -> str:
@@ -95,15 +117,16 @@ def what_next(
     """Return sentences about the healthy checkpoint, ending with the line of code to run."""
     rate, kept = record.diagnosis.safe_rate if record.diagnosis else None, record.saved
     if kept is None or not kept.is_intact():
-        lower = f" at a rate of {rate:g}" if rate else ""
-        return [f"Start again{lower}, and keep a way back:", resume_command(None, rate)]
+        lower = f" at a learning rate of {rate:g}" if rate else ""
+        lead = f"Start again{lower}, and keep a checkpoint to resume from:"
+        return [lead, resume_command(None, rate)]
     is_late = is_after_the_onset and kept.step != 0
     return [
         f"The checkpoint of {moment(kept.epoch, kept.step)} is kept at {kept.path} "
         "(monitor.healthy_checkpoint).",
         *["It is from before the first warning, but after the onset."] * is_late,
         "Before you save the model, put those weights back with monitor.restore(model).",
-        "To go on at a lower rate:" if rate else "Mend the cause, and go on with:",
+        "To resume at a lower learning rate:" if rate else "Fix the cause, and then resume with:",
         resume_command(kept.path, rate),
     ]
 

@@ -100,6 +100,8 @@ class RunLogger:
         self._sent_settings, self._embeddings = True, result.embeddings
         self._write(record, at, reports=reports, scalars=result.scalars, settings=settings)
         self.tell(result.alerts, record)
+        for line in messages.counts_of_bad_checks(record, self._settings.rules, result):
+            self._console.say(line)
 
     def write_alerts(self, alerts: Sequence[Alert], record: Record, at: Position) -> None:
         """Print alerts that cannot wait for the next check, and send those that the record has."""

@@ -34,6 +34,7 @@ from uniformity_monitor._core.console import Console
 from uniformity_monitor._core.position import Position, Resume, RunLength
 from uniformity_monitor._core.private_names import warn_of_missing
 from uniformity_monitor._diagnose.diagnoser import RECORDING_TRAINING, Diagnoser, problems_among
+from uniformity_monitor._diagnose.probe import Probe
 from uniformity_monitor._embed.plan import FIRST, Plan
 from uniformity_monitor._embed.runner import Runner
 from uniformity_monitor._embed.traced import TracedStep
@@ -53,6 +54,7 @@ from uniformity_monitor._session.baseline import (
     is_a_usable_start,
 )
 from uniformity_monitor._session.checkpointer import SAVING, Checkpointer, CheckpointStore
+from uniformity_monitor._session.evidence import EvidenceCollector
 from uniformity_monitor._session.learning_rates import LearningRates
 from uniformity_monitor._session.lr_limit import LearningRateLimit, limit_learning_rate
 from uniformity_monitor._session.measuring import (
@@ -133,6 +135,7 @@ class Session:
         self._tracer: Tracer | None = None
         self._retracer = Retracer(self._runner, console)
         self._wiring = WiringChecks(self._runner, console, self._tell_faults)
+        self._evidence = EvidenceCollector(self._runner, settings.rules)
         self._position = self._batch_position = Position(0, 0)
         self._next_check: NextCheck | None = None
         self._untraced_batches = 0
@@ -224,6 +227,7 @@ class Session:
         if not (at.step or self._record.history):
             self._record = replace(self._record, fingerprints=self._wiring.first_fingerprints())
         self._stopper.on_train_start()
+        self._evidence.on_train_start()
         # Only training may initialise a lazy module, since that draws from the random stream.
         if not has_lazy_tensors(model):
             if self._baseline.is_wanted:
@@ -566,7 +570,10 @@ class Session:
         is_non_finite = any(r.metrics.get("non_finite_rows") for r in result.reports.values())
         if is_non_finite and has_stalled and self._peers.all_of(has_stalled()):
             lost_steps = 1.0
-        return with_lost_steps(result, lost_steps)
+        probe = Probe(self.plan, self._runner, self._planner.sets, self.console)
+        facts = self._wiring.needs, self._wiring.updates
+        reports = self._evidence.added_to(result.reports, at, self._record, probe, *facts)
+        return with_lost_steps(replace(result, reports=reports), lost_steps)
 
     def _judge(self, result: CheckResult) -> CheckResult:
         self._publish_baseline()

@@ -20,6 +20,8 @@ from uniformity_monitor._torch.optimiser_steps import StepListener
 from uniformity_monitor._wiring import fingerprints
 from uniformity_monitor._wiring.fault import Fault
 from uniformity_monitor._wiring.inspector import Inspector
+from uniformity_monitor._wiring.needs import Needs
+from uniformity_monitor._wiring.updates import Updates
 from uniformity_monitor.report import Report
 from uniformity_monitor.rules._readings import is_pretrained
 
@@ -61,6 +63,14 @@ class WiringChecks:
     @property
     def steps_since_the_check(self) -> int:
         return self._inspector.steps - self._checked_steps
+
+    @property
+    def needs(self) -> Needs | None:
+        return self._inspector.loss.needs
+
+    @property
+    def updates(self) -> Updates:
+        return self._inspector.updates
 
     def on_train_start(self) -> None:
         self._listener = self._listener or StepListener(self._on_step)
@@ -146,7 +156,7 @@ class WiringChecks:
                 inspector.on_later_trace(later)
             inspector.review(self._optimisers, epochs=len(self._epochs))
         self._of_other_ranks, loss = {}, inspector.loss
-        at_chance = _at_chance(record.training, loss.reading.chance, inspector.steady_steps)
+        at_chance = _at_chance(record.training, loss.reading.chance, self.updates.steady_steps)
         own = Wiring(self.faults, at_chance, loss.suspicion or loss.reading.doubt, loss.hazard)
         by_rank = peers.all_gather(lambda: (own, self._told, self._held))
         faults = [each[0].faults for each in by_rank]

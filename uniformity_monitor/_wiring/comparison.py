@@ -200,6 +200,12 @@ class Comparison:
             if value.is_float and value.size > max(value.shape) and self.widths & set(value.shape)
         ]
 
+    @property
+    def has_sampled_negatives(self) -> bool:
+        """Whether it compares the batch with trained rows that are drawn at random, as BPR does."""
+        drawn = (v for _, v in self.constants if v.is_random and v.has_gradient and v.ndim > 1)
+        return any(value.shape[-1] in self.widths for value in drawn)
+
     @cached_property
     def looks_up_neighbours(self) -> bool:
         """Whether embeddings are replaced by stored ones, which made-up rows are not near."""

@@ -11,6 +11,7 @@ import numpy as np
 import torch
 
 from uniformity_monitor._core.devices import on_device
+from uniformity_monitor._core.param_groups import groups_of
 from uniformity_monitor._embed.runner import Runner
 from uniformity_monitor._isolation.isolated import without_autograd
 from uniformity_monitor._isolation.randomness import preserved_rng
@@ -38,7 +39,7 @@ from uniformity_monitor._wiring.update_faults import (
     stuck_weights,
     zero_epsilon,
 )
-from uniformity_monitor._wiring.updates import LAST_STEP, UpdateWatch, groups_of
+from uniformity_monitor._wiring.updates import LAST_STEP, Updates, UpdateWatch
 from uniformity_monitor._wiring.weights import largest_gradients, samples_of
 
 
@@ -72,13 +73,13 @@ class Inspector:
         return self._watch is not None
 
     @property
-    def steps(self) -> int:
-        updates = self._watch.updates if self._watch else None
-        return updates.steps + updates.idle_steps if updates else 0
+    def updates(self) -> Updates:
+        return self._watch.updates if self._watch else Updates()
 
     @property
-    def steady_steps(self) -> int:
-        return self._watch.updates.steady_steps if self._watch else 0
+    def steps(self) -> int:
+        updates = self.updates
+        return updates.steps + updates.idle_steps
 
     def on_trace(self, trace: Trace, *, is_pretrained: bool) -> None:
         """Read the first step, after its backward pass and before any weight has moved."""

@@ -149,6 +149,8 @@ def _sound(scores: Scores, words: str, *, is_contrastive: bool) -> LossReading:
 def _guard_of(comparison: Comparison) -> str:
     if comparison.memory:
         return "a queue of negatives"
+    if comparison.has_sampled_negatives:
+        return "sampled negatives"
     if comparison.has_stop_gradient and comparison.has_predictor:
         return "a stop-gradient and a predictor"
     is_centred = comparison.has_stop_gradient and comparison.centres

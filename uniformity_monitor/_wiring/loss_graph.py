@@ -7,7 +7,7 @@ from pathlib import PurePath
 
 from uniformity_monitor._embed.runner import Runner
 from uniformity_monitor._locate import operations
-from uniformity_monitor._locate.features import feature_path
+from uniformity_monitor._locate.features import axis_after, feature_path, output_feature_axis
 from uniformity_monitor._locate.replay import Dataflow, Replay
 from uniformity_monitor._locate.row_origins import RowOrigins
 from uniformity_monitor._locate.trace import Node, Trace, Value, ancestors
@@ -95,7 +95,10 @@ class LossGraph:
             return True
         wider = (each for each in value.parents if each.is_encoded and each.ndim > 2)
         # Rows that are pooled already may be stacked, and taken apart again.
-        is_dense = (all(v.ndim > 2 for v in feature_path(each)) for each in wider)
+        is_dense = (
+            all(v.ndim > 2 for v in feature_path(each)) and not _sums_the_features(value, each)
+            for each in wider
+        )
         is_pooled = value.ndim == 2 and any(is_dense)
         return is_pooled and value not in self.origins.compared
 
@@ -115,6 +118,15 @@ class LossGraph:
                 break
             loss = trained[0]
         return loss
+
+
+def _sums_the_features(value: Value, operand: Value) -> bool:
+    """Return whether the value is a loss for each token or view, and not a pooled embedding."""
+    if value.node is None or value.node.name != "sum" or feature_path(operand)[0].ndim != 3:
+        return False
+    first = feature_path(operand)[0]
+    is_last = output_feature_axis(first) == 2 and operand.shape == first.shape
+    return is_last and axis_after(value, operand, 2) is None
 
 
 def union(groups: Iterable[Iterable[Value]]) -> Embeddings:

@@ -11,9 +11,8 @@ from uniformity_monitor._wiring.fault import Fault
 from uniformity_monitor._wiring.gradients import FurtherLosses
 from uniformity_monitor._wiring.loss_check import LossReading, read_loss
 from uniformity_monitor._wiring.loss_graph import LossGraph
-from uniformity_monitor._wiring.traced_weights import (
-    has_fixed_target,
-)
+from uniformity_monitor._wiring.needs import Needs, measure_needs
+from uniformity_monitor._wiring.traced_weights import has_fixed_target
 
 _NO_TRACE = LossReading(unchecked="no training step could be recorded")
 _NOT_REPLAYED = LossReading(unchecked="it cannot be replayed")
@@ -24,6 +23,7 @@ class LossInspector:
         self.reading = _NO_TRACE
         self.hazard: Fault | None = None
         """An operation of the loss that is not finite for good embeddings, if one was found."""
+        self.needs: Needs | None = None
         self._runner = runner
         self._followers: set[int] = set()
         self._is_pretrained = self._is_warming_up = self._is_excused = False
@@ -71,6 +71,7 @@ class LossInspector:
             self._further.remove()
 
     def _read(self, comparison: Comparison) -> LossReading:
+        self.needs = or_none(partial(measure_needs, comparison)) or self.needs
         is_fixed = has_fixed_target(comparison, self._followers)
         read = partial(read_loss, has_fixed_target=is_fixed, is_pretrained=self._is_pretrained)
         # Other embeddings may break an assumption of the recorded step, such as a shape.

@@ -8,11 +8,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from uniformity_monitor._core.param_groups import groups_of
 from uniformity_monitor._torch.roles import is_within
 from uniformity_monitor._wiring.fault import Fault, listed
 from uniformity_monitor._wiring.traced_weights import TracedWeights
 from uniformity_monitor._wiring.untrained import looks_trained
-from uniformity_monitor._wiring.updates import LAST_STEP, Updates, groups_of
+from uniformity_monitor._wiring.updates import LAST_STEP, Updates
 from uniformity_monitor._wiring.weights import described, names_of, outermost_paths
 
 EPOCHS_WITHOUT_A_STEP = 2

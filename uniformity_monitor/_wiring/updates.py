@@ -9,10 +9,12 @@ from weakref import WeakValueDictionary
 
 from torch import Tensor, nn
 
+from uniformity_monitor._core.param_groups import groups_of, planned_lr
 from uniformity_monitor._wiring.weights import checksums_of, is_readable, largest_gradients
 
 LAST_STEP = 1024
 """Weights are read at steps 1, 2, 4 and so on up to this one, and only until they have moved."""
+_NEARLY = 0.99
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -25,6 +27,10 @@ class Updates:
     """The steps at a learning rate of zero."""
     steady_steps: int = 0
     """The steps since the learning rate last rose."""
+    rises: int = 0
+    """How many steps had a higher learning rate than any step before them."""
+    is_below_its_plan: bool = False
+    """Whether a learning rate has neither reached its scheduler's base value nor begun to decay."""
     still: Mapping[int, Tensor] = field(default_factory=dict)
     """The weights that have not moved."""
     has_moved: bool = False
@@ -46,6 +52,8 @@ class UpdateWatch:
         self.add({id(w): w for w in model.parameters() if w.requires_grad and is_readable(w)})
         self._steps, self._idle_steps = Counter[int](), Counter[int]()
         self._peaks: dict[int, tuple[float, int]] = {}
+        self._rises = 0
+        self._below_their_plan: dict[int, bool] = {}
         self._seen = Updates()
 
     @property
@@ -56,6 +64,8 @@ class UpdateWatch:
             steps=max(steps.values(), default=0),
             idle_steps=max(self._idle_steps.values(), default=0),
             steady_steps=min((steps[key] - at for key, (_, at) in self._peaks.items()), default=0),
+            rises=self._rises,
+            is_below_its_plan=any(self._below_their_plan.values()),
             still={key: own for key, own in self.weights.items() if key in self._checksums},
         )
 
@@ -77,8 +87,12 @@ class UpdateWatch:
         rates = [_learning_rate(group) for group in groups]
         counts = self._steps if any(rates) else self._idle_steps
         counts[key] += 1
-        if max(rates, default=0) > self._peaks.get(key, (0, 0))[0]:
-            self._peaks[key] = max(rates), counts[key]
+        rate, peak = max(rates, default=0), self._peaks.get(key, (0, 0))[0]
+        if rate > peak:
+            self._peaks[key] = rate, counts[key]
+            self._rises += key in self._below_their_plan
+        planned = max(map(planned_lr, groups), default=0)
+        self._below_their_plan[key] = peak <= rate < _NEARLY * planned
         is_due = counts[key].bit_count() == 1 or (is_idle and not self._seen.with_gradient)
         if counts[key] > LAST_STEP or not is_due:
             return False
@@ -112,10 +126,6 @@ class UpdateWatch:
     def keep_only(self, keys: Iterable[int]) -> None:
         """Read no other weights from now on."""
         self._checksums = {key: self._checksums[key] for key in keys if key in self._checksums}
-
-
-def groups_of(optimisers: Iterable[Any]) -> list[dict[str, Any]]:
-    return [group for each in optimisers for group in getattr(each, "param_groups", ())]
 
 
 def _learning_rate(group: Mapping[str, Any]) -> float:

@@ -120,7 +120,8 @@ def _equal_columns(table: RowTable, pairing: Pairing) -> Iterator[tuple[int, int
     columns, groups = table.split(pairing.columns), table.split(pairing.groups)
     samples: list[tuple[int, bool, Tensor]] = []
     for embedding in columns:
-        alike = [v for v in ancestors([embedding]) if v in kept and v.shape == embedding.shape]
+        before = ancestors([embedding], _within_one_view)
+        alike = [v for v in before if v in kept and v.shape == embedding.shape]
         for column in np.unique(columns[embedding]).tolist():
             own = np.flatnonzero(columns[embedding] == column)
             own = own[np.argsort(groups[embedding][own], kind="stable")][:_ROWS].tolist()
@@ -136,6 +137,11 @@ def _equal_columns(table: RowTable, pairing: Pairing) -> Iterator[tuple[int, int
     for (first, x), (second, y) in combinations(given, 2):
         if x is not None and y is not None and torch.equal(x, y):
             yield first, second
+
+
+def _within_one_view(value: Value) -> list[Value]:
+    """Views that are joined and taken apart again would each seem to come from all of them."""
+    return [] if value.node and value.node.name in operations.JOINS | {"stack"} else value.parents
 
 
 def _plain_input(embedding: Value, table: RowTable) -> Tensor | None:

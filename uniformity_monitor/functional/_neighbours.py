@@ -42,7 +42,8 @@ _NEGLIGIBLE = 1e-6
 class Votes(NamedTuple):
     counts: Tensor
     """The numbers of correct rows, of usable rows and of rows in the largest class. Then, for the
-    classes with several rows: their number, the sum of their recalls, and the sum of 1/size."""
+    classes with several rows: their number, the sum of their recalls, and the sum of 1/size. Last,
+    the number of such classes if the unusable rows count too."""
     right: Tensor
     """For each row, whether its class wins its neighbours' vote."""
 
@@ -128,7 +129,9 @@ def _with_classes(right: Tensor, usable: Tensor, labels: Tensor) -> Votes:
     weights = (sizes > 1) / sizes.clamp_min(1)
     plain = (right & usable).sum().double(), usable.sum().double(), sizes.amax()
     by_class = weights.sum().round(), (weights * right).sum(), weights.square().sum()
-    return Votes(torch.stack([*plain, *by_class]), right)
+    given = group_sizes(labels, torch.ones_like(usable))
+    in_the_sample = ((given > 1) / given).sum().round()
+    return Votes(torch.stack([*plain, *by_class, in_the_sample]), right)
 
 
 def with_positions(strips: Iterable[Tensor], places: Tensor) -> Iterator[tuple[Tensor, Tensor]]:

@@ -4,14 +4,16 @@ from collections.abc import Iterable
 
 from uniformity_monitor._core.alert import Alert
 from uniformity_monitor._core.measurement import Measurement
-from uniformity_monitor.rules._complete import CompleteCollapse
-from uniformity_monitor.rules._degraded import Degraded
-from uniformity_monitor.rules._dimensional import DimensionalCollapse
 from uniformity_monitor.rules._episodes import Finding, Rule, review
 from uniformity_monitor.rules._history import Track
-from uniformity_monitor.rules._misalignment import Misalignment
 from uniformity_monitor.rules._partial import PartialCollapse
 from uniformity_monitor.rules._rows import NonFinite, RepeatedRows, TooFewSamples
+from uniformity_monitor.rules._table import (
+    CompleteCollapse,
+    Degraded,
+    DimensionalCollapse,
+    Misalignment,
+)
 from uniformity_monitor.rules._threshold import Threshold
 from uniformity_monitor.rules._unused import UnusedDirections
 

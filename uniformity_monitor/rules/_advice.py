@@ -9,9 +9,15 @@ SUBTRACT_MEAN = (
     "Its rows are still told apart, so subtract their mean before you compare them by cosine"
 )
 
+CHECK_THE_KL_TERM = ("the KL term's weight, and that both terms are summed over the same axes",)
+CHECK_THE_MEAN = ("that you subtract their mean before you compare the embeddings by cosine",)
+CHECK_THE_ORDER = ("that the labels or second views are in the order of their samples",)
+
 USUAL_ADVICE: Mapping[str, tuple[str, ...]] = {
     "complete_collapse": ("that whatever keeps samples apart gets a gradient",),
-    "dimensional_collapse": ("the stop-gradient, predictor or covariance term",),
+    "dimensional_collapse": (
+        "the learning rate, and any stop-gradient, predictor or covariance term",
+    ),
     "unused_directions": (
         "whether a narrower layer, few classes or simple inputs explain it, as in many projectors",
         "the weight decay, dead units, and the loss's term against collapse",

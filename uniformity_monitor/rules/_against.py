@@ -7,14 +7,10 @@ from uniformity_monitor._core.alert import Alert
 from uniformity_monitor._core.measurement import Measurement
 from uniformity_monitor._core.metric_table import WEIGHT_SPIKE
 from uniformity_monitor.rules._advice import facts_of
-from uniformity_monitor.rules._complete import CompleteCollapse
-from uniformity_monitor.rules._degraded import Degraded
-from uniformity_monitor.rules._dimensional import DimensionalCollapse
 from uniformity_monitor.rules._history import History
 from uniformity_monitor.rules._partial import PartialCollapse
-from uniformity_monitor.rules._quality import quality_drops, quality_holds
+from uniformity_monitor.rules._quality import keeps_pretrained_quality
 from uniformity_monitor.rules._readings import (
-    QUALITIES,
     RANK,
     OtherModel,
     count,
@@ -23,10 +19,11 @@ from uniformity_monitor.rules._readings import (
     rows_seen,
 )
 from uniformity_monitor.rules._rows import NonFinite, RepeatedRows
-from uniformity_monitor.rules._run_state import RunState, run_state
+from uniformity_monitor.rules._run_state import run_state
 from uniformity_monitor.rules._snapshot import snapshot_alerts
 from uniformity_monitor.rules._status import NOT_CHECKED
-from uniformity_monitor.rules._thresholds import CLUMP_SHARE, PATIENCE, WARMUP
+from uniformity_monitor.rules._table import CompleteCollapse, Degraded, DimensionalCollapse
+from uniformity_monitor.rules._thresholds import CLUMP_SHARE, PATIENCE
 from uniformity_monitor.rules._unused import ACTIVE, UnusedDirections, has_unused_directions
 
 _LOST_ROWS = (
@@ -38,7 +35,7 @@ _LOST_ROWS = (
 
 def alerts_against(layer: str, report: Measurement, baseline: Measurement) -> list[Alert]:
     """Return the alerts of a fine-tune that began at `baseline` and has stayed at `report`."""
-    checks = range(1, 2 * (WARMUP + PATIENCE))
+    checks = range(1, PATIENCE + 1)
     history = History(
         (replace(report, epoch=n) for n in checks), _as_pretrained_baseline(baseline, report)
     )
@@ -51,7 +48,7 @@ def alerts_against(layer: str, report: Measurement, baseline: Measurement) -> li
     for rule in rules:
         found, alone = rule(history), alerts.get(rule.name)
         # A report that is collapsed on its own stays critical, unless quality has held.
-        stands = alone and alone.severity == "critical" and not quality_holds(run)
+        stands = alone and alone.severity == "critical" and not keeps_pretrained_quality(run)
         if found and (found.severity == "critical" or not stands):
             message = facts_of(found)
             alerts[rule.name] = Alert(
@@ -62,20 +59,10 @@ def alerts_against(layer: str, report: Measurement, baseline: Measurement) -> li
         if now - before >= CLUMP_SHARE * rows_seen(report):
             message = f"{now} of {rows_seen(report)} rows {kind}, and {before} in the baseline."
             alerts[name] = Alert(layer=layer, rule=name, severity="critical", message=message)
-    if not alerts and (reason := _why_no_harm_could_show(run)):
+    if not alerts and not is_measurable(baseline):
+        reason = f"The baseline has {baseline.n_samples} usable rows, too few to compare with."
         return [Alert(layer=layer, rule=NOT_CHECKED, severity="warning", message=reason)]
     return list(alerts.values())
-
-
-def _why_no_harm_could_show(run: RunState) -> str:
-    if not is_measurable(run.start):
-        return f"The baseline has {run.start.n_samples} usable rows, too few to compare with."
-    if any(metric in run.report.metrics for metric in QUALITIES) and not quality_drops(run):
-        return (
-            "Quality is near chance in both, so a loss would not show. Check that the labels or "
-            "second views are in the order of the rows."
-        )
-    return ""
 
 
 def _as_pretrained_baseline(baseline: Measurement, report: Measurement) -> Measurement:

@@ -14,6 +14,9 @@ from uniformity_monitor.rules._history import LOOK_BACK, History
 _ESCALATION = ("warning", "critical")
 _USUAL_METRICS = ("effective_rank", "spread")
 
+ONLY_WARNS = "This never stops a run."
+FURTHER_LAYER = "This layer never stops a run."
+
 
 @dataclass(frozen=True)
 class Finding:
@@ -24,12 +27,14 @@ class Finding:
         message: What happened, with the numbers.
         checks: How many of the latest checks the problem has lasted.
         advice: The end of the message that says what to check, if it has one.
+        outlook: A sentence on what must still happen before a stop, which a warning adds.
     """
 
     severity: Literal["warning", "critical"]
     message: str
     checks: int = 1
     advice: str = field(default="", kw_only=True, compare=False, repr=False)
+    outlook: str = field(default="", kw_only=True, compare=False, repr=False)
 
     def __post_init__(self) -> None:
         if self.severity not in _ESCALATION:
@@ -52,6 +57,10 @@ class Rule(Protocol):
 
     def __call__(self, history: Any) -> Finding | None:
         """`history` is a sequence of Reports."""
+
+
+def bad_check(count: int, patience: int) -> str:
+    return f"This is bad check {count} of {patience}."
 
 
 def open_alerts(alerts: Iterable[Alert]) -> list[Alert]:
@@ -86,6 +95,13 @@ def severity_of(finding: Finding, report: Measurement) -> Literal["warning", "cr
     return "warning" if warns_only(report) else finding.severity
 
 
+def outlook_of(finding: Finding, report: Measurement) -> str:
+    """Return the sentence that says where the count stands, or "" once it is complete."""
+    if warns_only(report):
+        return finding.outlook and FURTHER_LAYER
+    return "" if finding.severity == "critical" else finding.outlook
+
+
 def review(
     layer: str, history: Sequence[Measurement], earlier: Iterable[Alert], rules: Iterable[Rule]
 ) -> list[Alert]:
@@ -118,11 +134,13 @@ def _alert(
 ) -> Alert:
     now, first = history[-1], history[-min(max(finding.checks, 1), len(history))]
     since = (episode.since_epoch, episode.since_step) if episode else (first.epoch, first.step)
+    facts = finding.message.removesuffix(f" {finding.advice}")
+    sentences = [facts, outlook_of(finding, now), finding.advice * (facts != finding.message)]
     return Alert(
         layer=layer,
         rule=rule.name,
         severity=severity_of(finding, now),
-        message=onset_prefix(*since) + finding.message,
+        message=onset_prefix(*since) + " ".join(filter(None, sentences)),
         advice=finding.advice,
         epoch=now.epoch,
         step=now.step,

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 from uniformity_monitor._core.measurement import Measurement
 from uniformity_monitor.rules._history import LOOK_BACK, History
-from uniformity_monitor.rules._quality import is_retrieval_at_its_ceiling, quality_drops
+from uniformity_monitor.rules._quality import drop_from_best, is_too_easy
 from uniformity_monitor.rules._readings import (
     QUALITIES,
     RANK,
@@ -28,10 +28,12 @@ def is_intact(history: History) -> bool:
     if not history or not is_usable(now := history[-1]):
         return False
     run = run_state(history)
-    drops = [drop for drop in quality_drops(run) if drop.must_keep or not drop.from_baseline]
-    if any(drop.share for drop in drops):
+    drop = drop_from_best(run)
+    # A network often loses what its random weights scored before it has learnt anything.
+    is_the_baselines = drop and run.reference(drop.metric).report is run.baseline
+    if drop and drop.is_beyond_noise and (run.must_keep_its_quality or not is_the_baselines):
         return False
-    if run.pretrained and drops and not is_retrieval_at_its_ceiling(run):
+    if run.pretrained and drop and not is_too_easy(run):
         return True
     recent = [*([run.start] if run.pretrained else []), *history[-LOOK_BACK:]][-LOOK_BACK:]
     return all(

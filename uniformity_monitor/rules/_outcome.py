@@ -3,12 +3,19 @@
 import math
 import re
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 from uniformity_monitor._core.measurement import Measurement
 from uniformity_monitor._core.metric_table import BACKBONE, METRICS, directions_used, is_joint
-from uniformity_monitor.rules._readings import sampling_noise
+from uniformity_monitor.rules._history import History
+from uniformity_monitor.rules._readings import (
+    BY_LABELS,
+    label_metric,
+    qualities_at_chance,
+    sampling_noise,
+)
+from uniformity_monitor.rules._thresholds import PATIENCE
 
 SHOWN_QUALITIES = ("knn_accuracy", "view_retrieval", "pair_retrieval")
 """The quality metrics that summarise a layer, and that logs of every release hold."""
@@ -33,6 +40,9 @@ class Quality:
     start: float | None = None
     noise: float = 0.0
     """The largest difference between the two that sampling could explain."""
+    is_at_chance: bool = False
+    was_always_lower: bool = False
+    """Whether each of at least three checks was below the start, which noise would not explain."""
 
     @staticmethod
     def of(
@@ -42,12 +52,14 @@ class Quality:
         if metric is None:
             return None
         now = report.metrics[metric]
+        judged = label_metric(report) if metric in BY_LABELS else metric
+        is_at_chance = judged in qualities_at_chance(report)
         if baseline is None or metric not in baseline.metrics:
-            return Quality(metric, now)
+            return Quality(metric, now, is_at_chance=is_at_chance)
         start = baseline.metrics[metric]
         # Both values are estimates, so their variances add.
         noises = (sampling_noise(each, metric, (now + start) / 2) for each in (report, baseline))
-        return Quality(metric, now, start, math.hypot(*noises))
+        return Quality(metric, now, start, math.hypot(*noises), is_at_chance)
 
     @property
     def label(self) -> str:
@@ -64,8 +76,13 @@ class Quality:
     def __str__(self) -> str:
         """Return the words that follow a layer's name."""
         if self.trend is None:
-            return f"has {self.label} {self.now:.3f}"
-        return f"scores {_TRENDS[self.trend]} ({self.label} {self.start:.3f} to {self.now:.3f})"
+            return f"has {self.label} {self.now:.3f}" + " (chance)" * self.is_at_chance
+        words = _TRENDS[self.trend]
+        if self.is_at_chance and self.trend != "worse":
+            words = "at chance"
+        elif self.was_always_lower and self.trend == "within_noise":
+            words = "slightly worse than at the start, at every check"
+        return f"scores {words} ({self.label} {self.start:.3f} to {self.now:.3f})"
 
 
 @dataclass(frozen=True)
@@ -75,14 +92,28 @@ class Outcome:
     key: str
     report: Measurement
     baseline: Measurement | None
+    was_always_lower: bool = False
+
+    @staticmethod
+    def of(key: str, history: History) -> "Outcome":
+        is_lower = len(history) >= PATIENCE and history.folded(None, _is_still_lower)
+        return Outcome(key, history[-1], history.baseline, is_lower)
 
     @property
     def quality(self) -> Quality | None:
-        return Quality.of(self.report, self.baseline)
+        quality = Quality.of(self.report, self.baseline)
+        return quality and replace(quality, was_always_lower=self.was_always_lower)
 
     @property
     def directions(self) -> str:
         return directions_used(self.report)
+
+
+def _is_still_lower(
+    key: None, was_lower: bool | None, report: Measurement, baseline: Measurement | None
+) -> bool:
+    quality = Quality.of(report, baseline)
+    return was_lower is not False and quality is not None and quality.now < (quality.start or 0)
 
 
 Layer = Sequence[Outcome]

@@ -8,7 +8,12 @@ from uniformity_monitor._core.measurement import Measurement
 from uniformity_monitor._core.metric_table import (
     BALANCED,
     BALANCED_ROWS,
+    CLASSES,
+    IGNORES_MEAN,
+    LATENT_DIMS,
+    NEEDED_DIMS,
     PAIRS,
+    SUPERVISED,
     WEIGHT_SPIKE,
     is_joint,
 )
@@ -29,6 +34,9 @@ from uniformity_monitor.rules._thresholds import (
 )
 
 RANK = "centred_effective_rank"
+SIZE = "size"
+CLOSENESS = "closeness"
+"""The inverse of the distance between views, so that higher is better for every measure."""
 BY_LABELS = (BALANCED, "knn_accuracy")
 """The quality metrics that need labels. Reports in older logs have only the second."""
 BY_VIEWS = ("view_retrieval", "pair_retrieval")
@@ -64,7 +72,8 @@ def is_measurable(report: Measurement) -> bool:
 
 def has_measurable_rank(report: Measurement) -> bool:
     """Return whether the rank is meaningful. Near one point, only CompleteCollapse applies."""
-    return is_measurable(report) and report.metrics["spread"] >= SPREAD_FLOOR
+    least = POINT_SPREAD if report.reference.get(IGNORES_MEAN) else SPREAD_FLOOR
+    return is_measurable(report) and report.metrics["spread"] >= least
 
 
 def is_spread_out(report: Measurement) -> bool:
@@ -92,10 +101,34 @@ def isotropic_rank(report: Measurement) -> float:
     return report.reference.get(RANK, min(report.n_samples, report.dim))
 
 
+def is_supervised(report: Measurement) -> bool:
+    """Where the loss is not known, labels with one view are taken for a classifier's."""
+    is_labelled = label_metric(report) is not None and "alignment" not in report.metrics
+    return bool(report.reference.get(SUPERVISED, is_labelled))
+
+
+def is_a_vaes_code(report: Measurement) -> bool:
+    return report.reference.get(LATENT_DIMS) == report.dim
+
+
+def directions_needed(report: Measurement) -> float:
+    """Return how many directions the loss needs for these samples, or infinity if unknown."""
+    evidence, metric = report.reference, label_metric(report)
+    classes = evidence.get(CLASSES, 1 / evidence[metric] if metric else math.inf)
+    by_classes = max(classes - 1, 1) if is_supervised(report) else math.inf
+    return min(evidence.get(NEEDED_DIMS, math.inf), by_classes)
+
+
 def scaled_floor(report: Measurement, floor: float) -> float:
-    """Return a floor on the rank, lowered if the width or the distinct inputs are few."""
-    room = min(isotropic_rank(report), report.reference.get("row_perplexity", math.inf) - 1)
+    """Return a floor on the rank, lowered if the width, the inputs or the loss allow no more."""
+    inputs = report.reference.get("row_perplexity", math.inf) - 1
+    room = min(isotropic_rank(report), inputs, directions_needed(report))
     return min(floor, 1 + (room - 1) / 4)
+
+
+def size(report: Measurement) -> float:
+    """Return about how far the embeddings are from their mean, in their own units."""
+    return report.metrics.get("mean_norm", 0) * math.sqrt(report.metrics["spread"])
 
 
 def is_paired(report: Measurement) -> bool:
@@ -112,12 +145,24 @@ def view_distance(report: Measurement) -> float:
     return max(report.metrics["alignment"] - gap**2, 0) / (2 * report.metrics["spread"])
 
 
+def are_views_unrelated(report: Measurement) -> bool:
+    return is_paired(report) and view_distance(report) > CEILING
+
+
 def token_shares(report: Measurement) -> dict[str, float]:
     """Return each token metric as a share of the larger, or {} if the tokens are one point."""
     larger = max(report.metrics.get(metric, 0) for metric in TOKEN_SHARES)
     if larger < SPREAD_FLOOR:
         return {}
     return {name: report.metrics[metric] / larger for metric, name in TOKEN_SHARES.items()}
+
+
+def followed_values(report: Measurement) -> dict[str, float]:
+    """Return the report's metrics, with the measures that the rules derive from them."""
+    values = {**report.metrics, **token_shares(report), SIZE: size(report)}
+    if is_paired(report):
+        values[CLOSENESS] = 1 / max(view_distance(report), 1e-12)
+    return values
 
 
 def normalised_quality(report: Measurement, metric: str, value: float | None = None) -> float:
@@ -134,9 +179,27 @@ def sampling_noise(report: Measurement, metric: str, value: float) -> float:
     return STANDARD_ERRORS * math.sqrt(max(value * (1 - value), 0) / max(samples, 1))
 
 
+def chance_line(report: Measurement, metric: str) -> float:
+    """Return the highest value of a quality metric that chance explains."""
+    chance = report.reference.get(metric, 0)
+    return chance + sampling_noise(report, metric, chance)
+
+
 def beats_chance(report: Measurement, metric: str, value: float) -> bool:
     """Return whether `value` is so far above chance that losing half of the lead would show."""
     return value - report.reference.get(metric, 0) > 2 * sampling_noise(report, metric, value)
+
+
+def own_qualities(report: Measurement) -> list[str]:
+    """Return the metric by labels and that by views, where they are measured."""
+    by_views = "view_retrieval" if "view_retrieval" in report.metrics else None
+    return [*filter(None, [label_metric(report), by_views])] if is_measurable(report) else []
+
+
+def qualities_at_chance(report: Measurement) -> list[str]:
+    """Return the quality metrics that chance explains, though it leaves them room to be better."""
+    lines = {metric: chance_line(report, metric) for metric in own_qualities(report)}
+    return [metric for metric, line in lines.items() if report.metrics[metric] < line < CEILING]
 
 
 def label_metric(report: Measurement) -> str | None:
@@ -155,11 +218,6 @@ def room_for_spread(report: Measurement) -> float:
     return min(2 * (1 - report.reference.get("knn_accuracy", 0)), 1)
 
 
-def has_dominant_class(report: Measurement) -> bool:
-    """Return whether one class holds over three quarters of the samples."""
-    return room_for_spread(report) < 1 / 2
-
-
 def separates_classes(report: Measurement) -> bool:
     """Return whether kNN accuracy is halfway to perfect, with the spread and rank for that."""
     metric = label_metric(report)
@@ -167,6 +225,21 @@ def separates_classes(report: Measurement) -> bool:
         return False
     spread_out = report.metrics["spread"] >= SMALL_SPREAD * room_for_spread(report)
     return spread_out and has_room_for_its_task(report)
+
+
+def shows_parts(report: Measurement) -> bool:
+    """Return whether the parts can be judged. Other rules report a wholly collapsed layer."""
+    return "clump_share" in report.metrics and has_measurable_rank(report)
+
+
+def has_directions(report: Measurement, wanted: float) -> bool:
+    """Return whether the rank reaches `wanted`, or three quarters of what the width allows."""
+    return report.metrics[RANK] >= min(wanted, 3 / 4 * isotropic_rank(report))
+
+
+def standard_errors_allowed(parts: int) -> float:
+    """Return how many standard errors the worst of so many healthy parts may be off by chance."""
+    return STANDARD_ERRORS + math.sqrt(2 * math.log(max(parts, 1)))
 
 
 def count_latest(
@@ -211,6 +284,7 @@ def has_no_tail(report: Measurement) -> bool:
     if not is_spread_out(report) or separates_classes(report):
         return False
     room = min(report.reference.get("rankme", 0), report.reference.get("row_perplexity", 1e9))
+    room = min(room, directions_needed(report))
     return report.metrics.get("rankme", LOW_RANKME) < min(LOW_RANKME, room / LOW_RANKME)
 
 

@@ -1,13 +1,13 @@
 """Rules about the rows themselves: whether they are finite, and whether there are enough."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import ClassVar
 
 from uniformity_monitor._core.measurement import Measurement
 from uniformity_monitor._core.metric_table import LOST_STEPS
 from uniformity_monitor.rules._advice import USUAL_ADVICE, with_advice
-from uniformity_monitor.rules._episodes import Finding
+from uniformity_monitor.rules._episodes import ONLY_WARNS, Finding, bad_check
 from uniformity_monitor.rules._readings import (
     count,
     count_latest,
@@ -58,16 +58,22 @@ class NonFinite:
             facts.append(f"{lost:.0%} of the steps since the last check had no finite loss")
         if not facts:
             return None
-        is_widespread = count_latest(history, self._is_widespread, self.patience) == self.patience
+        widespread = count_latest(history, self._is_widespread, self.patience)
         # One check more, since a loss may be masked out for a while and come back.
-        is_stuck = count_latest(history, _trains_nothing, self.patience + 1) > self.patience
-        checks = self.patience + 1 if is_stuck else self.patience if is_widespread else 1
-        return with_advice(
-            "critical" if is_widespread or is_stuck else "warning",
+        stuck = count_latest(history, _trains_nothing, self.patience + 1)
+        is_critical = widespread == self.patience or stuck > self.patience
+        checks = stuck if stuck > self.patience else widespread if is_critical else 1
+        finding = with_advice(
+            "critical" if is_critical else "warning",
             f"Non-finite output: {', and '.join(facts)}.",
             USUAL_ADVICE[NonFinite.name],
             checks,
         )
+        if widespread or stuck:
+            counted = (widespread, self.patience) if widespread else (stuck, self.patience + 1)
+            return replace(finding, outlook=bad_check(*counted))
+        shares = f"{self.share:.0%} of the rows, or {CEILING:.0%} of the steps"
+        return replace(finding, outlook=f"No check is bad yet. That takes {shares}.")
 
     def _is_widespread(self, report: Measurement) -> bool:
         return count(report, "non_finite_rows") >= max(self.share * rows_seen(report), 1)
@@ -96,6 +102,7 @@ class TooFewSamples:
             "warning",
             f"Too few samples to judge collapse: {now.n_samples} usable rows, and the rules need "
             f"{MIN_SAMPLES}. Measure more rows; a few hundred are enough.",
+            outlook=ONLY_WARNS,
         )
 
 
@@ -127,7 +134,7 @@ class RepeatedRows:
         if zero and zero >= self.share * rows:
             facts = f"Repeated rows: {zero} of {rows} rows are zero."
             to_check = "a last ReLU whose units have died", "empty inputs"
-            return with_advice("warning", facts, to_check)
+            return replace(with_advice("warning", facts, to_check), outlook=ONLY_WARNS)
         # Equal inputs give equal rows. Where the inputs are not known, all count as different.
         inputs = now.reference.get("distinct_rows", now.n_samples)
         evenly = now.reference.get("row_perplexity", inputs)
@@ -137,7 +144,7 @@ class RepeatedRows:
         if rounded or inputs - distinct < max(self.share * inputs, 1):
             return None
         # A quantiser repeats its rows by design, but a healthy one uses many codes evenly.
-        best = run_state(history).past.best["row_perplexity"]
+        best = run_state(history).reference("row_perplexity").value
         if used >= max(min(distinct, evenly) / 2, RANK_LEFT * best, min(FEW_CODES, evenly / 4)):
             return None
         facts = (
@@ -145,4 +152,4 @@ class RepeatedRows:
             f"{distinct:.0f} different ones count as {used:.3g} evenly used."
         )
         to_check = "duplicate or empty inputs", "a quantiser that uses few of its codes"
-        return with_advice("warning", facts, to_check)
+        return replace(with_advice("warning", facts, to_check), outlook=ONLY_WARNS)

@@ -3,13 +3,23 @@
 from uniformity_monitor._core.alert import Alert
 from uniformity_monitor._core.measurement import Measurement
 from uniformity_monitor._core.metric_table import SAVED_ROWS, is_joint, warns_only
-from uniformity_monitor.rules import _complete as complete
-from uniformity_monitor.rules import _dimensional as dimensional
-from uniformity_monitor.rules import _misalignment as misalignment
-from uniformity_monitor.rules._advice import SUBTRACT_MEAN, USUAL_ADVICE, with_advice
+from uniformity_monitor.rules._advice import (
+    CHECK_THE_ORDER,
+    SUBTRACT_MEAN,
+    USUAL_ADVICE,
+    with_advice,
+)
+from uniformity_monitor.rules._descriptions import (
+    describe_chance,
+    describe_rank,
+    describe_rankme,
+    describe_spread,
+    describe_views,
+)
 from uniformity_monitor.rules._episodes import Finding, severity_of
 from uniformity_monitor.rules._partial import PartialCollapse, collapsed_part_in
 from uniformity_monitor.rules._readings import (
+    are_views_unrelated,
     count,
     has_no_tail,
     is_flat,
@@ -18,9 +28,16 @@ from uniformity_monitor.rules._readings import (
     is_point,
     is_spread_out,
     mean_dominates,
+    qualities_at_chance,
     separates_classes,
 )
 from uniformity_monitor.rules._rows import NonFinite, RepeatedRows, TooFewSamples
+from uniformity_monitor.rules._table import (
+    CompleteCollapse,
+    Degraded,
+    DimensionalCollapse,
+    Misalignment,
+)
 from uniformity_monitor.rules._unused import UnusedDirections, has_unused_directions, unused_finding
 
 
@@ -41,14 +58,15 @@ def diagnose(report: Measurement) -> list[tuple[str, Finding]]:
     """Return each finding with its rule's name. A critical finding means collapsed."""
     if is_joint(report):
         apart = _misaligned(report)
-        return [(misalignment.Misalignment.name, apart)] if apart else []
+        return [(Misalignment.name, apart)] if apart else []
     found = {
         NonFinite.name: NonFinite(patience=1)([report]),
-        complete.CompleteCollapse.name: _complete(report),
-        dimensional.DimensionalCollapse.name: _dimensional(report),
-        misalignment.Misalignment.name: _misaligned(report),
+        CompleteCollapse.name: _complete(report),
+        DimensionalCollapse.name: _dimensional(report),
+        Misalignment.name: _misaligned(report),
         PartialCollapse.name: _partial(report),
         RepeatedRows.name: RepeatedRows()([report]),
+        Degraded.name: _at_chance(report),
         TooFewSamples.name: TooFewSamples()([report]),
     }
     if warns_only(report):
@@ -59,7 +77,10 @@ def diagnose(report: Measurement) -> list[tuple[str, Finding]]:
             if finding and (finding.severity == "critical" or name == NonFinite.name)
         }
     is_collapsed = any(finding and finding.severity == "critical" for finding in found.values())
-    if not is_collapsed and not found.get(dimensional.DimensionalCollapse.name):
+    if is_collapsed or found.get(Misalignment.name):
+        # Either explains a quality at chance.
+        found.pop(Degraded.name, None)
+    if not is_collapsed and not found.get(DimensionalCollapse.name):
         found[UnusedDirections.name] = _unused(report)
     return [(name, finding) for name, finding in found.items() if finding]
 
@@ -71,7 +92,7 @@ def _unused(report: Measurement) -> Finding | None:
 
 
 def _complete(report: Measurement) -> Finding | None:
-    numbers, to_check = complete.describe(report), USUAL_ADVICE["complete_collapse"]
+    numbers, to_check = describe_spread(report), USUAL_ADVICE["complete_collapse"]
     if is_point(report):
         return with_advice("critical", f"Complete collapse: {numbers}.", to_check)
     if is_mostly_mean(report):
@@ -87,7 +108,8 @@ def _dimensional(report: Measurement) -> Finding | None:
     if not is_spread_out(report) or separates_classes(report):
         return None
     if is_flat(report) or has_no_tail(report):
-        facts = f"Dimensional collapse: {dimensional.describe(report)}."
+        numbers = describe_rank(report) if is_flat(report) else describe_rankme(report)
+        facts = f"Dimensional collapse: {numbers}."
         return with_advice("critical", facts, USUAL_ADVICE["dimensional_collapse"])
     if 2 * (dead := count(report, "dead_dims")) >= report.dim:
         return Finding("warning", f"{dead} of {report.dim} dimensions never vary.")
@@ -103,7 +125,14 @@ def _partial(report: Measurement) -> Finding | None:
 
 
 def _misaligned(report: Measurement) -> Finding | None:
-    if not misalignment.are_unrelated(report):
+    if not are_views_unrelated(report):
         return None
-    facts = f"Views are not aligned: {misalignment.describe(report)}."
+    facts = f"Views are not aligned: {describe_views(report)}."
     return with_advice("warning", facts, USUAL_ADVICE["misalignment"])
+
+
+def _at_chance(report: Measurement) -> Finding | None:
+    if not (metrics := qualities_at_chance(report)):
+        return None
+    facts = f"Quality is at chance: {describe_chance(report, metrics[0])}."
+    return with_advice("warning", facts, CHECK_THE_ORDER)

@@ -6,7 +6,7 @@ from typing import Literal
 
 from uniformity_monitor._core.measurement import Measurement
 from uniformity_monitor._core.metric_table import METRICS
-from uniformity_monitor.rules._episodes import Finding
+from uniformity_monitor.rules._episodes import ONLY_WARNS, Finding, bad_check
 from uniformity_monitor.rules._readings import count_latest
 from uniformity_monitor.rules._settings import (
     require_choice,
@@ -88,6 +88,7 @@ class Threshold:
             self.severity if checks == self.patience else "warning",
             f"{self.metric} is {now.metrics[self.metric]:.4g}, {self._breach(now)}.",
             checks,
+            outlook=ONLY_WARNS if self.severity == "warning" else bad_check(checks, self.patience),
         )
 
     def _breach(self, report: Measurement) -> str | None:

@@ -15,6 +15,12 @@ WIDE_SPREAD = 0.75
 """No untrained ReLU network reaches this, even once BatchNorm's statistics have caught up."""
 SPREAD_LEFT = 0.5
 """* Below this share of its reference, spread has collapsed. Healthy runs vary by a quarter."""
+SIZE_LEFT = 0.33
+"""The same for the embeddings' size, which weight decay alone can halve."""
+WEAK_EVIDENCE = 0.1
+"""The factor on those two shares for a change that the loss can undo, or may ask for."""
+LATENT_FLOOR = 0.3
+"""A VAE's means that are this small beside its unit prior carry under 0.05 nats."""
 
 # The centred effective rank.
 
@@ -79,17 +85,13 @@ keep this share of their differences. Groups of one topic keep a third or more."
 
 WARNING_SHARE = 0.75
 """A warning comes at this share of the loss that would stop the run."""
-SMALL_CHANGE = 1.05
-"""A ratio between checks that is more than noise."""
 LARGE_CHANGE = 1.25
 """A ratio between checks that only training explains."""
-STEADY_FALL = -0.9
-"""The correlation of a log value with time at which a slow fall is no noise."""
+CLIMB, RECENT = 1.1, 10
+"""A measure is climbing while it is this many times its lowest value in so many checks."""
 PATIENCE = 3
-"""* The checks in a row that make a value more than a spike, whether it is a level or a fall."""
+"""* The checks in a row that make a value more than a spike, whether it is a best or a bad one."""
 WARMUP = 5
-"""* The checks in which a network leaves its untrained state. Slow ones take several times that."""
+"""* The checks in which a network leaves its untrained state, if its learning rate is constant."""
 STEPS_APART = 20
-"""Closer checks count as one towards a stop, so that frequent ones do not lengthen a dip."""
-STEPS_IN_AN_EPOCH = 200
-"""The steps that count as one epoch of a run's age, if its epochs are longer or unknown."""
+"""Closer checks in one epoch count as one, so that frequent ones do not shorten the warm-up."""

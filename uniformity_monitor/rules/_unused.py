@@ -1,18 +1,19 @@
 """Unused directions: the tail of the spectrum has dropped to zero."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import ClassVar
 
 from uniformity_monitor._core.measurement import Measurement
 from uniformity_monitor._core.metric_table import (
     ALLOWED_DIMS,
+    BATCHNORM,
     WEIGHT_SPIKE,
     different_rows,
     directions_used,
 )
 from uniformity_monitor.rules._advice import USUAL_ADVICE, with_advice
-from uniformity_monitor.rules._episodes import Finding
+from uniformity_monitor.rules._episodes import ONLY_WARNS, Finding
 from uniformity_monitor.rules._history import History
 from uniformity_monitor.rules._readings import (
     RANK,
@@ -99,7 +100,7 @@ class UnusedDirections:
         if checks < self.patience:
             return None
         context = f", where {expected:,.0f} were expected" if expected < now.dim else ""
-        return unused_finding(now, context, checks)
+        return replace(unused_finding(now, context, checks), outlook=ONLY_WARNS)
 
 
 def _expected(history: History) -> float:
@@ -107,11 +108,11 @@ def _expected(history: History) -> float:
     now, start = history[-1], history.baseline
     if not (allowed := now.reference.get(ALLOWED_DIMS, 0)):
         return 0
-    if start is None or count(start, "dead_dims"):
+    if not now.reference.get(BATCHNORM):
         # Without normalisation, sound training switches off many of a last ReLU's units.
         live = now.dim - NEARLY_DEAD * count(now, "dead_dims")
         allowed = min(allowed, max(live, RANK_LEFT * now.dim))
     if start is None or start.reference.get(WEIGHT_SPIKE, 0) >= TRAINED_WEIGHTS:
         return allowed
     # A tail that the untrained network has too is no loss, unless training had filled it.
-    return min(allowed, max(count(start, ACTIVE), run_state(history).past.best[ACTIVE]))
+    return min(allowed, max(count(start, ACTIVE), run_state(history).reference(ACTIVE).value))

@@ -9,7 +9,7 @@ from uniformity_monitor._core.alert import Alert, without_advice
 from uniformity_monitor._core.measurement import Measurement
 from uniformity_monitor._core.metric_table import METRICS, WARNS_ONLY
 from uniformity_monitor._core.position import is_from_training, moment
-from uniformity_monitor.rules._conditions import Problem
+from uniformity_monitor.rules._counting import Problem
 from uniformity_monitor.rules._episodes import open_alerts
 from uniformity_monitor.rules._history import History
 from uniformity_monitor.rules._outcome import Layer, Outcome, describe, leading_layers, trusted
@@ -146,7 +146,7 @@ def verdict_inputs(alerts: Iterable[Alert], histories: Mapping[str, History]) ->
         for a in standing
     }
     falls = {key: fall for key, fall in found.items() if fall}
-    outcomes = [Outcome(key, report, histories[key].baseline) for key, report in latest.items()]
+    outcomes = [Outcome.of(key, histories[key]) for key in latest]
     unverified = [alert.layer for alert in standing if alert.rule == UNVERIFIED]
     return VerdictInputs(raised, standing, falls, trusted(outcomes, unverified))
 
