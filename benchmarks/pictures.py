@@ -1,6 +1,7 @@
 """Draw the manual's pictures: of the demo's stopped run, and of three recorded fine-tunes."""
 
 import tempfile
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -9,21 +10,26 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from PIL import Image
 
-from benchmarks.detection.score import by_the_rules
-from benchmarks.detection.store import FILES, Recording, read
+from benchmarks.detection.score import judge
+from benchmarks.detection.store import read
 from examples.demo import train
+from uniformity_monitor import Alert, Report
 from uniformity_monitor import _plots as plots
+from uniformity_monitor._core.metric_table import METRICS
 from uniformity_monitor._plots.canvas import BLUE, GREY, ORANGE, VERMILION
 from uniformity_monitor.rules import default_rules
-from uniformity_monitor.rules._outcome import Quality
-from uniformity_monitor.rules._thresholds import QUALITY_LOST, WARNING_SHARE
 
 IMAGES = Path(__file__).parents[1] / "docs" / "images"
+_PAIRS = "contrastive minilm steps=60 check_every=4 rate=5e-05 temperature=0.05"
 FINE_TUNES = {
-    "Learning three classes": "minilm classify rate=0.0001 classes=3 warmup_steps=24",
-    "Too high a temperature": "minilm contrastive rate=0.0003 temperature=1.0",
-    "The learning rate jumps": "minilm contrastive rate=3e-05 fault=rate_spike fault_step=40",
+    "Learning three classes": (
+        "classifier minilm steps=60 check_every=4 rate=5e-05 warmup_steps=16 classes=3 labels=True",
+        "knn_accuracy",
+    ),
+    "The loss has no negatives": (f"{_PAIRS} fault=no_negatives", "view_retrieval"),
+    "The learning rate jumps": (f"{_PAIRS} fault=high_rate fault_step=24", "view_retrieval"),
 }
+"""Each panel's run in the tuning split, and the metric of its quality."""
 
 
 def demo() -> dict[str, list[Figure]]:
@@ -42,38 +48,35 @@ def demo() -> dict[str, list[Figure]]:
 
 
 def fine_tunes() -> Figure:
-    figure, runs = Figure((11, 5), layout="constrained"), read(FILES["finetune"])
+    figure, recorded = Figure((11, 5), layout="constrained"), read("tuning")
     grid = figure.subplots(2, 3, sharex=True, sharey="row", height_ratios=(2, 1))
-    for (title, name), top, bottom in zip(FINE_TUNES.items(), *grid, strict=True):
-        reports = runs[name].reports
-        _quality(top, runs[name])
+    for (title, (name, quality)), top, bottom in zip(FINE_TUNES.items(), *grid, strict=True):
+        recording = recorded[name]
+        key, checks = next(iter(recording.history.items()))
+        reports = [recording.baseline[key], *checks]
+        values = _curve(top, reports, quality, BLUE)
+        _mark_alerts(top, values, judge(recording, recorded).alerts)
+        top.set(ylim=(0, 1))
         top.set_title(title, weight="bold")
-        ranks = [report.metrics["effective_rank"] for report in reports]
-        bottom.plot([report.step for report in reports], ranks, ".-", color=GREY)
-        bottom.set(xlabel="step", ylabel="effective rank", ylim=(0, 120))
+        _curve(bottom, reports, "effective_rank", GREY)
+        bottom.set(xlabel="step")
+    grid[1][0].set_ylim(bottom=0)
     return figure
 
 
-def _quality(axes: Axes, run: Recording) -> None:
-    start, steps = Quality.of(run.reports[0], None), [report.step for report in run.reports]
-    values = [report.metrics[start.metric] for report in run.reports]
-    axes.plot(steps, values, ".-", color=BLUE)
-    axes.set(ylabel=start.label, ylim=(0, 1))
-    above_chance = start.now - run.reports[0].reference[start.metric]
-    marks = (
-        ("warning", WARNING_SHARE * QUALITY_LOST, ORANGE, "v", "bottom"),
-        ("stop", QUALITY_LOST, VERMILION, "X", "top"),
-    )
-    outcome = by_the_rules("", run.reports, None)
-    # The outcome counts checks from 0, and the reports begin with the baseline.
-    checks = [None if at is None else at + 1 for at in (outcome.warned, outcome.stopped)]
-    for (word, loss, colour, shape, side), check in zip(marks, checks, strict=True):
-        line = start.now - loss * above_chance
-        axes.axhline(line, color=colour, linestyle="--", linewidth=1)
-        nudge = 0.01 if side == "bottom" else -0.01
-        axes.text(steps[-1], line + nudge, f"{word} line", color=colour, ha="right", va=side)
-        if check:
-            axes.plot(steps[check], values[check], shape, color=colour, markersize=11, label=word)
+def _curve(axes: Axes, reports: Sequence[Report], metric: str, colour: str) -> dict[int, float]:
+    """Draw a metric, and return its values by step."""
+    values = {report.step or 0: report.metrics[metric] for report in reports}
+    axes.plot(list(values), list(values.values()), ".-", color=colour)
+    axes.set(ylabel=METRICS[metric].label)
+    return values
+
+
+def _mark_alerts(axes: Axes, values: Mapping[int, float], alerts: Sequence[Alert]) -> None:
+    marks = ("warning", "warning", ORANGE, "v"), ("critical", "stop", VERMILION, "X")
+    for severity, word, colour, shape in marks:
+        if step := next((alert.step for alert in alerts if alert.severity == severity), None):
+            axes.plot(step, values[step], shape, color=colour, markersize=11, label=word)
             axes.legend(loc="upper right", frameon=False)
 
 

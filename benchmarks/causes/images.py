@@ -10,10 +10,11 @@ from lightning.pytorch.plugins import MixedPrecision
 from torch import Tensor, nn
 from torch.utils.data import DataLoader, TensorDataset
 
+from benchmarks.causes.data import load
 from benchmarks.causes.runs import IMAGE_MODELS, Run
-from benchmarks.scratch import runs as scratch
-from benchmarks.scratch.data import augment, load
-from benchmarks.scratch.methods import Learner
+from benchmarks.detection import run as detection
+from benchmarks.detection.data import augment
+from benchmarks.detection.methods import Learner
 from uniformity_monitor import UniformityMonitor
 
 _GUARDS = {
@@ -32,9 +33,7 @@ class Faulty(L.LightningModule):
         encoder, method, self.dataset = run.model.split()
         self.run, self.is_pretrained = run, encoder in IMAGE_MODELS
         kind = "mlp" if self.is_pretrained else encoder.removesuffix("_bn")
-        plan = scratch.Run(
-            method=method, dataset=self.dataset, encoder=kind, batchnorm="_bn" in encoder, seed=0
-        )
+        plan = detection.Run(method, kind, batchnorm="_bn" in encoder)
         learner = Learner(plan, side=load(self.dataset)[0].shape[-1])
         self.backbone, self.projector = learner.backbone, learner.projector
         if self.is_pretrained:

@@ -14,7 +14,7 @@ from sentence_transformers.sentence_transformer.losses import MultipleNegativesR
 from transformers import TrainerCallback
 
 from benchmarks.causes.runs import TEXT_MODELS, Run
-from benchmarks.finetune.data import nouns
+from benchmarks.detection.data import nouns
 from uniformity_monitor import TransformersMonitor
 
 _RATE, _HELD_OUT, _CHECK_EVERY = 5e-5, 192, 10

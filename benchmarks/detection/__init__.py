@@ -1,1 +1,1 @@
-"""How often the default rules stop a healthy run, and how often they miss a collapsing one."""
+"""How often the default rules stop a run that ends well, and how often they miss a lost one."""

@@ -1,147 +1,139 @@
-"""Write and read recorded runs. A suite's file is gzipped JSON lines, with one run on each."""
+"""Write and read recorded runs. A split's file is gzipped JSON lines, with one run on each."""
 
 import gzip
 import json
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import astuple, dataclass, fields, replace
-from itertools import repeat
+from collections.abc import Mapping, Sequence
+from dataclasses import astuple, dataclass
 from pathlib import Path
 from typing import Any
 
-import torch
+from benchmarks.detection.run import Run
+from uniformity_monitor import Alert, Report
+from uniformity_monitor._core.parts import Group, Recall
 
-from uniformity_monitor import Report
-from uniformity_monitor._core.metric_table import WEIGHT_SPIKE
-from uniformity_monitor._core.parts import Group
-from uniformity_monitor._measure.isotropic import isotropic_metrics
-from uniformity_monitor._measure.weights import weight_spike
-
-_FIXTURES = Path(__file__).parents[2] / "tests" / "fixtures"
 FILES = {
-    "scratch": _FIXTURES / "detection.jsonl.gz",
-    "finetune": _FIXTURES / "finetunes.jsonl.gz",
-    "wide": _FIXTURES / "wide.jsonl.gz",
-    "parts": _FIXTURES / "parts.jsonl.gz",
-    "backbones": _FIXTURES / "backbones.jsonl.gz",
+    "tuning": Path(__file__).parents[2] / "tests" / "fixtures" / "detection-tuning.jsonl.gz",
+    "test": Path(__file__).with_name("test.jsonl.gz"),
 }
 
-_ROW_FIELDS = ("n_samples", "dim", "epoch", "step")
-ROW_METRICS = (
-    "effective_rank",
-    "centred_effective_rank",
-    "spread",
-    "alignment",
-    "rankme",
-    "output_std",
-    "zero_rows",
-    "non_finite_rows",
-    # The rows of the earlier seeds end here, and those runs have no baseline.
-    "view_retrieval",
-    "knn_accuracy",
-    "mean_norm",
-    "distinct_rows",
-    "row_perplexity",
-)
-_ROW_CHANCE_LEVELS = ("view_retrieval", "knn_accuracy")
+_COUNTS = ("n_samples", "dim", "epoch", "step")
 
 
 @dataclass(frozen=True)
 class Recording:
-    """One recorded run."""
+    """What the monitor saw of one run, and the outcome that it did not see."""
 
-    layers: Mapping[str, Sequence[Report]]
-    """Each layer's baseline, if the run has one, and then its checks."""
-    task_scores: Sequence[float] = ()
-    """A fine-tune's score above chance at each report, on samples that the monitor never sees."""
+    run: Run
+    baseline: Mapping[str, Report]
+    history: Mapping[str, Sequence[Report]]
+    """Each key's checks."""
+    wiring_alerts: Sequence[Alert]
+    """The `miswired` alerts. The monitor raises them itself, so no replay can."""
+    score_before: float
+    score_after: float
 
     @property
-    def reports(self) -> Sequence[Report]:
-        return self.layers["projector"]
+    def miswired(self) -> bool:
+        return bool(self.wiring_alerts)
+
+    @property
+    def gain(self) -> float:
+        return self.score_after - self.score_before
 
 
 Recorded = Mapping[str, Recording]
-"""A suite's recordings by run name."""
+"""Recordings by the names of their runs."""
 
 
-def run_name(run: Any) -> str:
-    """Return a run's name: its first two fields, then each field that is not at its default."""
-    first, second, *options = fields(run)
-    changed = [f.name for f in options if getattr(run, f.name) != f.default]
-    settings = (f"{name}={getattr(run, name)}" for name in changed)
-    return " ".join([getattr(run, first.name), getattr(run, second.name), *settings])
-
-
-def with_weight_spike(baseline: Report, model: torch.nn.Module) -> Report:
-    """Return the baseline with the model's weight spike, as a monitor would record it."""
-    return replace(baseline, reference={**baseline.reference, WEIGHT_SPIKE: weight_spike(model)})
-
-
-def as_dict(report: Report) -> dict[str, Any]:
-    """Encode a report without its spectra, and with five significant digits of each metric."""
-    metrics, reference = (
-        {name: _rounded(value, 5) for name, value in values.items()}
-        for values in (report.metrics, report.reference)
-    )
-    groups = tuple(Group(*map(_rounded, astuple(group), repeat(3))) for group in report.groups)
-    classes = tuple(replace(each, value=_rounded(each.value, 3)) for each in report.classes)
-    report = replace(report, groups=groups, classes=classes)
-    no_spectra = {"spectrum": (), "centred_spectrum": (), "spectrum_ranks": ()}
-    return replace(report, metrics=metrics, reference=reference, **no_spectra).to_dict()
-
-
-def as_row(report: Report) -> list[float | None]:
-    """Encode only the numbers that the score reads, to keep a file of hundreds of runs small."""
-    values = [getattr(report, field) for field in _ROW_FIELDS]
-    values += [report.metrics.get(metric) for metric in ROW_METRICS]
-    values += [report.reference.get(metric) for metric in _ROW_CHANCE_LEVELS]
-    return [_rounded(value, 5) for value in values]
-
-
-def append(
-    path: Path, name: str, recording: Recording, encode: Callable[[Report], Any] = as_dict
-) -> None:
-    """Add one run to the file at `path`."""
-    layers = {layer: list(map(encode, reports)) for layer, reports in recording.layers.items()}
-    line = {"run": name, "layers": layers}
-    if recording.task_scores:
-        line["outcomes"] = [round(score, 5) for score in recording.task_scores]
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with path.open("ab") as file:
-        text = json.dumps(line, separators=(",", ":")) + "\n"
-        file.write(gzip.compress(text.encode(), mtime=0))
-
-
-def read(path: Path) -> dict[str, Recording]:
-    """Return the runs in the file at `path` by name. A missing file has none."""
+def read(split: str | Path) -> dict[str, Recording]:
+    """Return the runs of a split, or of the file at a path. A missing file has none."""
+    path = _path(split)
     if not path.exists():
         return {}
     with gzip.open(path, "rt") as file:
-        return {line["run"]: _recording(line) for line in map(json.loads, file)}
+        return {each.run.name: each for each in map(_recording, map(json.loads, file))}
+
+
+def encode(recording: Recording) -> str:
+    """Return a run's line, without the newline."""
+    line = {
+        "run": recording.run.settings,
+        "scores": [_rounded(recording.score_before), _rounded(recording.score_after)],
+        "miswired": [alert.to_dict() for alert in recording.wiring_alerts],
+        "keys": {
+            key: _table([recording.baseline[key], *checks])
+            for key, checks in recording.history.items()
+        },
+    }
+    return json.dumps(line, separators=(",", ":"))
+
+
+def append(split: str | Path, line: str) -> None:
+    """Add an encoded run to a split, or to the file at a path."""
+    # One unbuffered write keeps the file readable while it grows.
+    with _path(split).open("ab", buffering=0) as file:
+        file.write(gzip.compress(f"{line}\n".encode(), mtime=0))
+
+
+def _path(split: str | Path) -> Path:
+    return split if isinstance(split, Path) else FILES[split]
+
+
+def _table(reports: Sequence[Report]) -> dict[str, Any]:
+    """Encode the reports by column, which compresses far better than by row."""
+    return {
+        "counts": {name: [getattr(report, name) for report in reports] for name in _COUNTS},
+        "metrics": _columns([report.metrics for report in reports]),
+        "reference": _columns([report.reference for report in reports]),
+        "groups": [_parts(report.groups) for report in reports],
+        "classes": [_parts(report.classes) for report in reports],
+    }
+
+
+def _columns(rows: Sequence[Mapping[str, float]]) -> dict[str, Any]:
+    """A value that never changes is stored once, and one that a row lacks is None."""
+    names = dict.fromkeys(name for row in rows for name in row)
+    columns = {name: [_rounded(row.get(name)) for row in rows] for name in names}
+    return {name: own[0] if len(set(own)) == 1 else own for name, own in columns.items()}
+
+
+def _parts(parts: Sequence[Group] | Sequence[Recall]) -> list[list[Any]]:
+    return [[_rounded(value, 3) for value in astuple(part)] for part in parts]
+
+
+def _rounded(value: Any, digits: int = 4) -> Any:
+    if not isinstance(value, float):
+        return value
+    # Counts and hashes must stay exact.
+    is_whole = value.is_integer() and abs(value) <= 2**53
+    return int(value) if is_whole else float(f"{value:.{digits}g}")
 
 
 def _recording(line: Mapping[str, Any]) -> Recording:
-    # A run of one layer may list its reports without naming the layer.
-    stored = line["layers"] if "layers" in line else {"projector": line["reports"]}
-    layers = {layer: list(map(_report, reports)) for layer, reports in stored.items()}
-    return Recording(layers, line.get("outcomes", ()))
-
-
-def _report(encoded: dict[str, Any] | list[Any]) -> Report:
-    if isinstance(encoded, dict):
-        return Report.from_dict(encoded)
-    given = dict(zip(_ROW_FIELDS, encoded, strict=False))
-    values = encoded[len(_ROW_FIELDS) :]
-    metrics = zip(ROW_METRICS, values, strict=False)
-    chance_levels = zip(_ROW_CHANCE_LEVELS, values[len(ROW_METRICS) :], strict=False)
-    return Report(
-        metrics={metric: value for metric, value in metrics if value is not None},
-        spectrum=(),
-        centred_spectrum=(),
-        reference=isotropic_metrics(given["n_samples"], given["dim"])
-        | {metric: value for metric, value in chance_levels if value is not None},
-        **given,
+    reports = {
+        key: [_report(table, index) for index in range(len(table["counts"]["step"]))]
+        for key, table in line["keys"].items()
+    }
+    return Recording(
+        Run(**line["run"]),
+        {key: own[0] for key, own in reports.items()},
+        {key: own[1:] for key, own in reports.items()},
+        [Alert(**alert) for alert in line["miswired"]],
+        *line["scores"],
     )
 
 
-def _rounded(value: Any, digits: int) -> Any:
-    return float(f"{value:.{digits}g}") if isinstance(value, float) else value
+def _report(table: Mapping[str, Any], index: int) -> Report:
+    def row(columns: Mapping[str, Any]) -> dict[str, Any]:
+        values = {k: v[index] if isinstance(v, list) else v for k, v in columns.items()}
+        return {name: value for name, value in values.items() if value is not None}
+
+    return Report(
+        metrics=row(table["metrics"]),
+        reference=row(table["reference"]),
+        spectrum=(),
+        centred_spectrum=(),
+        groups=tuple(Group(*group) for group in table["groups"][index]),
+        classes=tuple(Recall(*recall) for recall in table["classes"][index]),
+        **row(table["counts"]),
+    )

@@ -1,4 +1,4 @@
-"""Small encoders, and nine self-supervised losses whose guard against collapse can be removed."""
+"""Nine self-supervised losses whose guard against collapse can be removed."""
 
 from __future__ import annotations
 
@@ -8,30 +8,38 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from benchmarks.scratch.runs import Run
+from benchmarks.detection.networks import Encoder, dense
+from benchmarks.detection.run import Run
 
-WIDTH, TOKEN_WIDTH = 128, 32
+_PARTS = {
+    "predictor": ("byol", "simsiam"),
+    "prototypes": ("swav", "dino"),
+    "teacher": ("byol", "dino"),
+}
 
 
-class Learner(nn.Module):
+class Learner(Encoder):
     """A backbone and a projector, with every extra part that one of the methods needs."""
 
     def __init__(self, run: Run, side: int) -> None:
-        super().__init__()
+        super().__init__(run, side)
         self.run = run
-        self.backbone = _backbone(run, side)
-        self.projector = nn.Sequential(*_dense(WIDTH, WIDTH, run), nn.Linear(WIDTH, run.dim))
         if run.method == "simsiam" and run.batchnorm:
             self.projector.append(nn.BatchNorm1d(run.dim, affine=False))
-        self.predictor = nn.Sequential(*_dense(run.dim, 64, run), nn.Linear(64, run.dim))
+        self.predictor = nn.Sequential(*dense(run.dim, 64, run), nn.Linear(64, run.dim))
         self.prototypes = nn.Parameter(torch.randn(64, run.dim))
-        self.online = nn.Sequential(self.backbone, self.projector)
-        self.teacher = deepcopy(self.online).requires_grad_(False)
+        self.teacher = deepcopy(self._online()).requires_grad_(False)
         self.centre = torch.zeros(64)
+
+    def remove_unused_parts(self) -> None:
+        """Leave the model as a user would write it, with no weights that never train."""
+        for part, methods in _PARTS.items():
+            if self.run.method not in methods:
+                delattr(self, part)
 
     def loss(self, x1: Tensor, x2: Tensor, fault: str) -> Tensor:
         """The run's loss on two views, without the guard that `fault` names."""
-        z = torch.stack([self.online(x1), self.online(x2)])
+        z = torch.stack([self(x1), self(x2)])
         if self.run.method in ("byol", "dino"):
             return getattr(self, self.run.method)(z, self._targets(x1, x2), fault)
         return getattr(self, self.run.method)(z, fault)
@@ -55,13 +63,14 @@ class Learner(nn.Module):
         if fault != "no_variance":
             loss = loss + F.relu(1 - (z.var(1) + 1e-4).sqrt()).mean()
         if fault != "no_covariance":
-            loss = loss + sum(_off_diagonal(view.T.cov()) for view in z) / (25 * self.run.dim)
+            weight = (1 / 3 if self.run.high_rank else 1 / 25) / self.run.dim
+            loss = loss + weight * sum(_off_diagonal(view.T.cov()) for view in z)
         return loss
 
     def barlow(self, z: Tensor, fault: str) -> Tensor:
         a, b = (F.batch_norm(view, None, None, training=True) for view in z)
         correlation = a.T @ b / len(a)
-        weight = 0 if fault == "no_redundancy" else 2 / self.run.dim
+        weight = (fault != "no_redundancy") * (20 if self.run.high_rank else 2) / self.run.dim
         loss = (1 - correlation.diagonal()).square().sum() + weight * _off_diagonal(correlation)
         return loss / self.run.dim
 
@@ -96,6 +105,9 @@ class Learner(nn.Module):
         self.centre.lerp_(scores.mean((0, 1)), 0.1)
         return _cross_entropy(self._scores(z), (centred / 0.04).softmax(2))
 
+    def _online(self) -> nn.Module:
+        return nn.Sequential(self.backbone, self.projector)
+
     def _predict(self, z: Tensor, fault: str) -> Tensor:
         return z if fault == "no_predictor" else torch.stack([self.predictor(view) for view in z])
 
@@ -104,49 +116,9 @@ class Learner(nn.Module):
 
     @torch.no_grad()
     def _targets(self, x1: Tensor, x2: Tensor) -> Tensor:
-        for slow, fast in zip(self.teacher.parameters(), self.online.parameters(), strict=True):
+        for slow, fast in zip(self.teacher.parameters(), self._online().parameters(), strict=True):
             slow.lerp_(fast, 0.02)
         return torch.stack([self.teacher(x1), self.teacher(x2)])
-
-
-class Transformer(nn.Module):
-    """A ViT of two blocks on four patches. LayerScale starts it as nearly a constant function."""
-
-    def __init__(self, side: int, layer_scale: float, width: int = TOKEN_WIDTH) -> None:
-        super().__init__()
-        self.patches = nn.Conv2d(1, width, side // 2, side // 2)
-        self.positions = nn.Parameter(0.02 * torch.randn(5, width))
-        self.blocks = nn.ModuleList(
-            nn.TransformerEncoderLayer(width, 2, 2 * width, 0, batch_first=True, norm_first=True)
-            for _ in range(2)
-        )
-        self.scales = nn.Parameter(torch.full((2, width), layer_scale))
-        self.out = nn.Sequential(nn.LayerNorm(width), nn.Linear(width, WIDTH))
-
-    def forward(self, images: Tensor) -> Tensor:
-        tokens = F.pad(self.patches(images).flatten(2).mT, (0, 0, 1, 0)) + self.positions
-        for block, scale in zip(self.blocks, self.scales, strict=True):
-            tokens = tokens + scale * (block(tokens) - tokens)
-        return self.out(tokens[:, 0])
-
-
-def _backbone(run: Run, side: int) -> nn.Module:
-    if run.encoder.startswith("vit"):
-        return Transformer(side, 1e-5 if run.encoder == "vit_layerscale" else 1.0)
-    if run.encoder == "mlp":
-        layers = [nn.Flatten(), *_dense(side * side, WIDTH, run), *_dense(WIDTH, WIDTH, run)]
-        return nn.Sequential(*layers)
-    layers = []
-    for before, after in ((1, 8), (8, 16)):
-        norm = nn.BatchNorm2d(after) if run.batchnorm else nn.Identity()
-        layers += [nn.Conv2d(before, after, 3, stride=2, padding=1), norm, nn.ReLU()]
-        side = (side + 1) // 2
-    return nn.Sequential(*layers, nn.Flatten(), *_dense(16 * side * side, WIDTH, run))
-
-
-def _dense(before: int, after: int, run: Run) -> list[nn.Module]:
-    norm = nn.BatchNorm1d(after) if run.batchnorm else nn.Identity()
-    return [nn.Linear(before, after), norm, nn.ReLU()]
 
 
 def _distance(a: Tensor, b: Tensor) -> Tensor:

@@ -1,1 +1,0 @@
-"""Small self-supervised runs from scratch, some healthy and some with a fault."""
