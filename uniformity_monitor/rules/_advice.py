@@ -11,6 +11,7 @@ SUBTRACT_MEAN = (
 
 CHECK_THE_KL_TERM = ("the KL term's weight, and that both terms are summed over the same axes",)
 CHECK_THE_MEAN = ("that you subtract their mean before you compare the embeddings by cosine",)
+CHECK_FOR_DEAD_UNITS = ("a last ReLU whose units have died", "empty inputs")
 CHECK_THE_ORDER = ("that the labels or second views are in the order of their samples",)
 
 USUAL_ADVICE: Mapping[str, tuple[str, ...]] = {

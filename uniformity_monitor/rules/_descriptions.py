@@ -8,6 +8,7 @@ from uniformity_monitor.rules._readings import (
     directions_needed,
     is_zero,
     isotropic_rank,
+    non_zero_share,
     rows_seen,
     size,
     view_distance,
@@ -21,6 +22,13 @@ def describe_spread(report: Measurement, level: float | None = None) -> str:
     return (
         f"spread is {report.metrics['spread']:.2g}{fallen} (0 is one point, 1 is no shared mean) "
         f"and the effective rank is {report.metrics['effective_rank']:.3g}"
+    )
+
+
+def describe_zero_rows(report: Measurement, level: float) -> str:
+    return (
+        f"{count(report, 'zero_rows')} of {rows_seen(report)} rows are zero, so the share that is "
+        f"not zero is {non_zero_share(report):.2g}, down from {level:.2g}"
     )
 
 

@@ -19,6 +19,7 @@ from uniformity_monitor.rules._quality import (
 )
 from uniformity_monitor.rules._readings import (
     CLOSENESS,
+    NON_ZERO,
     QUALITIES,
     RANK,
     SIZE,
@@ -148,6 +149,12 @@ def on_tiny_means(run: RunState, floor: float) -> Hold | None:
     """Means that are far smaller than their noise can have any quality."""
     early = None if run.reference(SIZE).value >= floor else climbing(run, SIZE)
     return _strongest(warming_up(run), early, lagging_batchnorm(run))
+
+
+def on_zero_rows(run: RunState) -> Hold | None:
+    """No quality excuses them, since it is measured on the other rows."""
+    early = None if run.has_been_healthy else climbing(run, NON_ZERO)
+    return _strongest(one_class(run), warming_up(run), early, lagging_batchnorm(run))
 
 
 def on_quality(run: RunState, metric: str) -> Hold | None:

@@ -11,13 +11,19 @@ from uniformity_monitor._core.metric_table import (
     is_joint,
 )
 from uniformity_monitor.rules import _holds as holds
-from uniformity_monitor.rules._advice import CHECK_THE_KL_TERM, CHECK_THE_MEAN, CHECK_THE_ORDER
+from uniformity_monitor.rules._advice import (
+    CHECK_FOR_DEAD_UNITS,
+    CHECK_THE_KL_TERM,
+    CHECK_THE_MEAN,
+    CHECK_THE_ORDER,
+)
 from uniformity_monitor.rules._descriptions import (
     describe_chance,
     describe_rank,
     describe_size,
     describe_spread,
     describe_views,
+    describe_zero_rows,
 )
 from uniformity_monitor.rules._holds import Hold
 from uniformity_monitor.rules._quality import (
@@ -30,11 +36,13 @@ from uniformity_monitor.rules._quality import (
 )
 from uniformity_monitor.rules._readings import (
     CLOSENESS,
+    NON_ZERO,
     RANK,
     SIZE,
     are_views_unrelated,
     beats_chance,
     chance_line,
+    count,
     directions_needed,
     has_measurable_rank,
     is_a_vaes_code,
@@ -43,6 +51,7 @@ from uniformity_monitor.rules._readings import (
     is_point,
     is_supervised,
     is_zero,
+    non_zero_share,
     normalised_quality,
     own_qualities,
     room_for_spread,
@@ -52,7 +61,13 @@ from uniformity_monitor.rules._readings import (
     view_distance,
 )
 from uniformity_monitor.rules._run_state import RunState
-from uniformity_monitor.rules._thresholds import CEILING, LARGE_CHANGE, WARNING_SHARE, WEAK_EVIDENCE
+from uniformity_monitor.rules._thresholds import (
+    CEILING,
+    LARGE_CHANGE,
+    MIN_SAMPLES,
+    WARNING_SHARE,
+    WEAK_EVIDENCE,
+)
 
 
 @dataclass(frozen=True)
@@ -193,6 +208,18 @@ def size_fall(run: RunState, *, left: float) -> TableRow | None:
     name, text = "size against its reference", describe_size(now, best.value)
     row = _fall(name, SIZE, size(now), best.value, left, text)
     return replace(row, hold=holds.on_a_fall(run, SIZE))
+
+
+def non_zero_fall(run: RunState, *, left: float) -> TableRow | None:
+    """The other measures leave out zero rows, and so do not see them multiply."""
+    now, best = run.report, run.reference(NON_ZERO)
+    share, finite = non_zero_share(now), now.n_samples + count(now, "zero_rows")
+    # A loss that reads labels can use zero for one class.
+    if share >= best.value or finite < MIN_SAMPLES or is_supervised(now):
+        return None
+    text = describe_zero_rows(now, best.value)
+    row = _fall("share of rows that are not zero", NON_ZERO, share, best.value, left, text)
+    return replace(row, hold=holds.on_zero_rows(run), to_check=CHECK_FOR_DEAD_UNITS)
 
 
 def latent_size_floor(run: RunState, *, bad: float) -> TableRow | None:

@@ -35,6 +35,7 @@ from uniformity_monitor.rules._thresholds import (
 
 RANK = "centred_effective_rank"
 SIZE = "size"
+NON_ZERO = "non_zero_share"
 CLOSENESS = "closeness"
 """The inverse of the distance between views, so that higher is better for every measure."""
 BY_LABELS = (BALANCED, "knn_accuracy")
@@ -131,6 +132,11 @@ def size(report: Measurement) -> float:
     return report.metrics.get("mean_norm", 0) * math.sqrt(report.metrics["spread"])
 
 
+def non_zero_share(report: Measurement) -> float:
+    """Return the share of the finite rows that are not zero."""
+    return report.n_samples / max(report.n_samples + count(report, "zero_rows"), 1)
+
+
 def is_paired(report: Measurement) -> bool:
     """Return whether the report has an alignment, and enough spread to compare it with."""
     return "alignment" in report.metrics and is_spread_out(report)
@@ -160,6 +166,7 @@ def token_shares(report: Measurement) -> dict[str, float]:
 def followed_values(report: Measurement) -> dict[str, float]:
     """Return the report's metrics, with the measures that the rules derive from them."""
     values = {**report.metrics, **token_shares(report), SIZE: size(report)}
+    values[NON_ZERO] = non_zero_share(report)
     if is_paired(report):
         values[CLOSENESS] = 1 / max(view_distance(report), 1e-12)
     return values

@@ -6,7 +6,7 @@ from typing import ClassVar
 
 from uniformity_monitor._core.measurement import Measurement
 from uniformity_monitor._core.metric_table import LOST_STEPS
-from uniformity_monitor.rules._advice import USUAL_ADVICE, with_advice
+from uniformity_monitor.rules._advice import CHECK_FOR_DEAD_UNITS, USUAL_ADVICE, with_advice
 from uniformity_monitor.rules._episodes import ONLY_WARNS, Finding, bad_check
 from uniformity_monitor.rules._readings import (
     count,
@@ -133,8 +133,7 @@ class RepeatedRows:
             return None
         if zero and zero >= self.share * rows:
             facts = f"Repeated rows: {zero} of {rows} rows are zero."
-            to_check = "a last ReLU whose units have died", "empty inputs"
-            return replace(with_advice("warning", facts, to_check), outlook=ONLY_WARNS)
+            return replace(with_advice("warning", facts, CHECK_FOR_DEAD_UNITS), outlook=ONLY_WARNS)
         # Equal inputs give equal rows. Where the inputs are not known, all count as different.
         inputs = now.reference.get("distinct_rows", now.n_samples)
         evenly = now.reference.get("row_perplexity", inputs)

@@ -13,6 +13,7 @@ from uniformity_monitor._core.metric_table import BATCHNORM, LR_RISING
 from uniformity_monitor.rules._history import History
 from uniformity_monitor.rules._readings import (
     CLOSENESS,
+    NON_ZERO,
     QUALITIES,
     RANK,
     SIZE,
@@ -31,7 +32,7 @@ from uniformity_monitor.rules._thresholds import (
     WARMUP,
 )
 
-_FOLLOWED: tuple[str, ...] = ("spread", SIZE, RANK, CLOSENESS, *QUALITIES)
+_FOLLOWED: tuple[str, ...] = ("spread", SIZE, NON_ZERO, RANK, CLOSENESS, *QUALITIES)
 _FOLLOWED += ("row_perplexity", "active_dims", *TOKEN_SHARES.values())
 
 
@@ -142,7 +143,7 @@ def _why_warming_up(run: RunState, warmup: int) -> str:
 def _of_the_baseline(baseline: Measurement, *, pretrained: bool) -> dict[str, Reference]:
     values = followed_values(baseline) if is_measurable(baseline) else {}
     # Random weights can have a higher rank and closer views than any sound run ends with.
-    counted = _FOLLOWED if pretrained else ("spread", SIZE, *QUALITIES)
+    counted = _FOLLOWED if pretrained else ("spread", SIZE, NON_ZERO, *QUALITIES)
     return {name: Reference(values[name], baseline) for name in counted if name in values}
 
 

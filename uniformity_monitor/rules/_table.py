@@ -95,6 +95,7 @@ class CompleteCollapse(TableRule):
             line.spread_floor(run, bad=self.floor, warned=SMALL_SPREAD),
             line.spread_fall(run, left=self.fall),
             line.size_fall(run, left=SIZE_LEFT),
+            line.non_zero_fall(run, left=SIZE_LEFT),
             line.latent_size_floor(run, bad=LATENT_FLOOR),
         ]
 

@@ -16,7 +16,8 @@ WIDE_SPREAD = 0.75
 SPREAD_LEFT = 0.5
 """* Below this share of its reference, spread has collapsed. Healthy runs vary by a quarter."""
 SIZE_LEFT = 0.33
-"""The same for the embeddings' size, which weight decay alone can halve."""
+"""The same for the embeddings' size, which weight decay alone can halve, and for the share of
+rows that are not zero."""
 WEAK_EVIDENCE = 0.1
 """The factor on those two shares for a change that the loss can undo, or may ask for."""
 LATENT_FLOOR = 0.3
