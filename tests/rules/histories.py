@@ -32,14 +32,17 @@ class State:
     view_distance: float = 0.1
     majority: float = CHANCE["knn_accuracy"]
     size: float = 1.0
+    non_zero: float = 1.0
 
     def report(self, **reference):
-        plain = report(self.rank, self.spread, ROWS, 256)
+        plain = report(self.rank, self.spread, round(ROWS * self.non_zero), 256)
         scores = {name: getattr(self, name) for name in CHANCE if getattr(self, name) is not None}
         chance = {name: (CHANCE | {"knn_accuracy": self.majority})[name] for name in scores}
         if self.view_retrieval is not None:
             scores["alignment"] = 2 * self.spread * self.view_distance
         scores["mean_norm"] = self.size / math.sqrt(self.spread or 1)
+        if self.non_zero < 1:
+            scores["zero_rows"] = ROWS - plain.n_samples
         return replace(
             plain,
             metrics={**plain.metrics, **scores},

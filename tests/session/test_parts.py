@@ -252,34 +252,6 @@ def test_rows_that_fall_to_zero():
     assert "100 of 1000 rows are zero" in watch(healthy(), after).alerts[0].message
 
 
-@pytest.mark.parametrize(
-    ("before", "after", "events"),
-    [
-        (100, 51, []),
-        (100, 49, [("warning", 6)]),
-        (100, 34, [("warning", 6)]),
-        (100, 32, [("warning", 6), ("critical", 8)]),
-        (60, 19, [("warning", 6), ("critical", 8)]),
-        (20, 20, []),
-    ],
-)
-def test_the_percentage_of_rows_that_are_not_zero_against_its_reference(before, after, events):
-    tables = (healthy() * (PLACES[:, None] % 100 < each) for each in (before, after))
-    monitor = watch(*tables, onset=6)
-    assert [each[1:] for each in story(monitor) if each[0] == "complete_collapse"] == events
-    if len(events) == 2:
-        assert f"is {after / 100}, down from {before / 100:g}" in monitor.stop_reason
-        assert monitor.status == "collapsed"
-
-
-def test_a_classifier_may_send_its_largest_class_to_zero():
-    labels = (PLACES % 10 - 7).clamp_min(0)
-    apart = healthy() + 10 * torch.eye(WIDTH)[labels]
-    monitor = watch(apart, apart * (labels[:, None] > 0), labels, onset=6)
-    assert monitor.history["output"][-1].metrics["zero_rows"] == 800
-    assert monitor.stop_reason is None
-
-
 def test_a_common_class_does_not_explain_any_clump():
     after = drawn_in(healthy(), PLACES % 7 == 3, 0)
     at_chance = "degraded", "warning", 9

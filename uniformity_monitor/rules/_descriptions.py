@@ -28,7 +28,7 @@ def describe_spread(report: Measurement, level: float | None = None) -> str:
 def describe_zero_rows(report: Measurement, level: float) -> str:
     return (
         f"{count(report, 'zero_rows')} of {rows_seen(report)} rows are zero, so the share that is "
-        f"not zero is {non_zero_share(report):.2g}, down from {level:.2g}"
+        f"not zero is {non_zero_share(report):.3g}, down from {level:.3g}"
     )
 
 

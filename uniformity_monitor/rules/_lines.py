@@ -45,6 +45,7 @@ from uniformity_monitor.rules._readings import (
     count,
     directions_needed,
     has_measurable_rank,
+    has_no_use_for_zero,
     is_a_vaes_code,
     is_measurable,
     is_paired,
@@ -172,7 +173,8 @@ def spread_floor(run: RunState, *, bad: float, warned: float) -> TableRow | None
     spread, level = 0.0 if is_zero(now) else now.metrics["spread"], run.reference("spread").value
     fell_from = level if level > LARGE_CHANGE * spread else None
     lead = "the output is nearly one point: " if spread < bad else ""
-    lead = "every input gives the same output: " if is_point(now) else lead
+    lead = "every embedding points the same way: " if is_point(now) else lead
+    lead = "" if is_zero(now) else lead
     # Many pretrained encoders have a large mean by design.
     warned = warned * _most_spread(now) if _reads_angles(now) and not run.pretrained else bad
     text = lead + describe_spread(now, fell_from)
@@ -214,8 +216,7 @@ def non_zero_fall(run: RunState, *, left: float) -> TableRow | None:
     """The other measures leave out zero rows, and so do not see them multiply."""
     now, best = run.report, run.reference(NON_ZERO)
     share, finite = non_zero_share(now), now.n_samples + count(now, "zero_rows")
-    # A loss that reads labels can use zero for one class.
-    if share >= best.value or finite < MIN_SAMPLES or is_supervised(now):
+    if share >= best.value or finite < MIN_SAMPLES or not has_no_use_for_zero(now):
         return None
     text = describe_zero_rows(now, best.value)
     row = _fall("share of rows that are not zero", NON_ZERO, share, best.value, left, text)

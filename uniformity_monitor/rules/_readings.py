@@ -9,7 +9,9 @@ from uniformity_monitor._core.metric_table import (
     BALANCED,
     BALANCED_ROWS,
     CLASSES,
+    COMPARES,
     IGNORES_MEAN,
+    IGNORES_SCALE,
     LATENT_DIMS,
     NEEDED_DIMS,
     PAIRS,
@@ -20,6 +22,7 @@ from uniformity_monitor._core.metric_table import (
 from uniformity_monitor.rules._thresholds import (
     CEILING,
     FEW_DIRECTIONS,
+    HEAD_CEILING,
     HIGH_RANK,
     LOW_RANK,
     LOW_RANKME,
@@ -82,10 +85,25 @@ def is_spread_out(report: Measurement) -> bool:
     return is_measurable(report) and report.metrics["spread"] >= SMALL_SPREAD
 
 
+def only_scores_a_head(report: Measurement) -> bool:
+    """Return whether the loss is known to read nothing but the output of a head."""
+    return report.reference.get(COMPARES) == 0 and report.reference.get(IGNORES_SCALE) == 0
+
+
+def has_no_use_for_zero(report: Measurement) -> bool:
+    """Return whether the loss is known to tell samples apart, and not classes, by comparing them.
+
+    A head can take zero for one class, for what is normal, or for a sparse code.
+    """
+    evidence = report.reference
+    return bool(evidence.get(COMPARES) or evidence.get(IGNORES_SCALE)) and not is_supervised(report)
+
+
 def is_zero(report: Measurement) -> bool:
     """Return whether all the rows are zero, or nearly all of a large enough sample."""
     zero, rows = count(report, "zero_rows"), rows_seen(report)
-    return 0 < zero == rows or (rows >= MIN_SAMPLES and zero >= CEILING * rows)
+    most = HEAD_CEILING if only_scores_a_head(report) else CEILING
+    return 0 < zero == rows or (rows >= MIN_SAMPLES and zero >= most * rows)
 
 
 def is_point(report: Measurement) -> bool:

@@ -55,6 +55,8 @@ QUALITY_LOST = 0.25
 """* The drop that stops a run. Good fine-tunes dip by less, and failed ones by far more."""
 CEILING = 0.9
 """Above this a share counts as complete. Retrieval that high can stay flat through a collapse."""
+HEAD_CEILING = 0.99
+"""The same for the share of zero rows before a head, which may take zero for the common class."""
 STANDARD_ERRORS = 2.0
 """A smaller change in quality may be sampling noise."""
 VIEWS_APART = 0.7
