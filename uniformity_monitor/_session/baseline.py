@@ -22,9 +22,9 @@ class _State(Enum):
     WANTED = auto()
     TAKEN = auto()
     LOADED = auto()
-    """A loaded record has replaced the one that this Session took, and so is published too."""
+    """A loaded record has replaced the one that this fit took, and so is published too."""
     NONE = auto()
-    """This Session takes none, as after a resume. The record may hold an earlier one."""
+    """This fit takes none, as after a resume. The record may hold an earlier one."""
 
 
 class BaselineTaker:

@@ -136,7 +136,7 @@ class Checkpointer:
                 files.remove(draft)
 
     def discard(self, saved: SavedCheckpoint) -> None:
-        """Remove a checkpoint, but only one that this Session has written."""
+        """Remove a checkpoint, but only one that this fit has written."""
         with self._console.contained(SAVING):
             if self._peers.rank == 0 and saved.token == self._token and saved.is_intact():
                 files.remove(saved.path)

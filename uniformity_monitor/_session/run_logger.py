@@ -156,7 +156,7 @@ class RunLogger:
             self._send(update, self._scene(record, update.verdict_inputs))
 
     def _earlier_part(self, record: Record, new_reports: Container[str]) -> Record:
-        """Return what was recorded before this Session's first check."""
+        """Return what was recorded before the first check of this fit or evaluation."""
         history = {
             key: own[:-1] if key in new_reports else own for key, own in record.history.items()
         }

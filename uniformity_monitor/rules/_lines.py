@@ -172,12 +172,9 @@ def spread_floor(run: RunState, *, bad: float, warned: float) -> TableRow | None
         return None
     spread, level = 0.0 if is_zero(now) else now.metrics["spread"], run.reference("spread").value
     fell_from = level if level > LARGE_CHANGE * spread else None
-    lead = "the output is nearly one point: " if spread < bad else ""
-    lead = "every embedding points the same way: " if is_point(now) else lead
-    lead = "" if is_zero(now) else lead
     # Many pretrained encoders have a large mean by design.
     warned = warned * _most_spread(now) if _reads_angles(now) and not run.pretrained else bad
-    text = lead + describe_spread(now, fell_from)
+    text = _lead(now, is_under=spread < bad) + describe_spread(now, fell_from)
     row = _floor("spread", "spread", spread, bad, warned, text)
     hold = (
         holds.on_nearly_one_point(run)
@@ -233,6 +230,15 @@ def latent_size_floor(run: RunState, *, bad: float) -> TableRow | None:
     )
     row = _floor("size of a VAE's means", SIZE, size(now), bad, bad, text)
     return replace(row, hold=holds.on_tiny_means(run, bad), to_check=CHECK_THE_KL_TERM)
+
+
+def _lead(report: Measurement, *, is_under: bool) -> str:
+    """Return the words before a low spread's numbers. A count of zero rows needs none."""
+    if is_zero(report):
+        return ""
+    if is_point(report):
+        return "every embedding points the same way: "
+    return "the output is nearly one point: " if is_under else ""
 
 
 def _most_spread(report: Measurement) -> float:
