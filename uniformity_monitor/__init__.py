@@ -7,6 +7,7 @@ if TYPE_CHECKING:
     from uniformity_monitor import functional, losses, rules
     from uniformity_monitor._adapters.transformers.callback import TransformersMonitor
     from uniformity_monitor._core.diagnosis import Diagnosis
+    from uniformity_monitor._core.recovery import Recovery
     from uniformity_monitor._measure.analysis import analyze
     from uniformity_monitor.callback import UniformityMonitor
     from uniformity_monitor.metric import RepresentationMetric
@@ -18,6 +19,7 @@ __version__ = "0.4.0.dev0"
 __all__ = [
     "Alert",
     "Diagnosis",
+    "Recovery",
     "Report",
     "RepresentationMetric",
     "RepresentationMonitor",
@@ -33,6 +35,7 @@ __all__ = [
 _HOMES = {
     "Alert": "report",
     "Diagnosis": "_core.diagnosis",
+    "Recovery": "_core.recovery",
     "Report": "report",
     "RepresentationMetric": "metric",
     "RepresentationMonitor": "monitor",

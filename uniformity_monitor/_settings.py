@@ -20,6 +20,14 @@ Pool = str | Callable[[Any], Tensor]
 POOLS = ("mean", "max", "cls", "last", "flatten", "each")
 
 
+@dataclass(frozen=True, repr=False)
+class Recipients:
+    """Where `notify=` sends to. It has no repr, since a URL holds a secret."""
+
+    urls: tuple[str, ...] = ()
+    function: Callable[[str], object] | None = None
+
+
 @dataclass(frozen=True, kw_only=True)
 class Settings:
     """The user's arguments after they have been checked. `UniformityMonitor` describes each."""
@@ -41,6 +49,9 @@ class Settings:
     max_samples: int
     stop_on_collapse: tuple[str, ...]
     """The names of the layers and sets that may stop the run."""
+    recover: int
+    """The most rollbacks to make."""
+    notify: Recipients | None
     rules: tuple[Rule, ...]
     on_alert: Callable[[Alert], object] | None
     extra_metrics: tuple[str, ...]
@@ -65,6 +76,7 @@ class Settings:
         shown = {field.name: _shown(getattr(self, field.name)) for field in fields(self)}
         del shown["further_names"]
         held_out = None if self.held_out is None else type(self.held_out).__name__
+        shown["notify"] = self.notify is not None
         return {**shown, "held_out": held_out, "rules": [repr(rule) for rule in self.rules]}
 
 

@@ -24,7 +24,7 @@ from uniformity_monitor._record.record import Record
 from uniformity_monitor._session.learning_rates import LearningRates
 from uniformity_monitor._session.session import Session
 from uniformity_monitor._settings import DEFAULT_SAMPLES
-from uniformity_monitor._torch.sharding import why_unsupported
+from uniformity_monitor._torch.sharding import why_no_rollback, why_unsupported
 from uniformity_monitor._wiring.fingerprints import FINGERPRINTING, for_a_checkpoint
 from uniformity_monitor.report import Alert
 from uniformity_monitor.rules import Rule
@@ -69,8 +69,12 @@ class UniformityMonitor(MonitorBase, Callback):
         every_n_epochs: Check at the end of every n-th epoch.
         every_n_steps: Check every n optimiser steps instead. "auto" suits n to the run's length.
         stop_on_collapse: Whether a critical alert stops the fit, or the layers and sets that may.
+        recover: Roll back to the healthy weights and go on, in place of a stop: True for up to
+            three times, or a number. It implies `stop_on_collapse` and `keep_healthy_checkpoint`.
         rules: Replaces `rules.default_rules()`.
         on_alert: Called with each new Alert, on rank 0.
+        notify: Where to send a short message for the first warning, a rollback, a stop and the end
+            of such a run: an Apprise URL, a list of them, or a function of one string.
         keep_healthy_checkpoint: Save a checkpoint at each check that has no alert, and is as good
             as the best. It is `healthy.ckpt`, or `healthy-v1.ckpt` if another run has that name.
         resume_lr: On a resume, the highest learning rate that the optimiser steps with. The
@@ -87,6 +91,7 @@ class UniformityMonitor(MonitorBase, Callback):
         status: The verdict so far: "healthy", "cannot_judge", "warning" or "collapsed".
         diagnosis: Why and where the latest episode began, or None.
         stop_reason: Why the run was stopped, or None.
+        recoveries: Each rollback: when, to which step, why, and what was changed.
         healthy_checkpoint: The path of this run's healthy checkpoint, or None.
         verified: For each layer, whether the monitor's pass matches a real training step.
 
@@ -120,8 +125,10 @@ class UniformityMonitor(MonitorBase, Callback):
         every_n_epochs: int = 1,
         every_n_steps: int | Literal["auto"] | None = None,
         stop_on_collapse: bool | Sequence[str] = False,
+        recover: bool | int = False,
         rules: Sequence[Rule] | None = None,
         on_alert: Callable[[Alert], object] | None = None,
+        notify: str | list[str] | Sequence[str] | Callable[[str], object] | None = None,
         keep_healthy_checkpoint: bool = False,
         resume_lr: float | None = None,
         extra_metrics: Sequence[str] = (),
@@ -132,7 +139,7 @@ class UniformityMonitor(MonitorBase, Callback):
         super().__init__(parse_settings(locals()))
         self._cadence = Cadence(every_n_epochs, every_n_steps)
         self._jsonl = jsonl
-        self._keeps_healthy = keep_healthy_checkpoint
+        self._keeps_healthy = keep_healthy_checkpoint or bool(self._settings.recover)
         self._resume_lr = require_learning_rate(resume_lr)
         self._given_rates: list[float] = []
         self._handoff = Handoff()
@@ -173,7 +180,8 @@ class UniformityMonitor(MonitorBase, Callback):
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
         # Not before: the model may still add modules in its own on_fit_start.
         self._open(trainer)
-        if trainer.ckpt_path is not None or self._current_record().earlier_stop:
+        record = self._current_record()
+        if trainer.ckpt_path is not None or record.earlier_stop or record.recoveries:
             self._send(LightningAdapter.on_resume, self._given_rates, self._resume_lr)
         self._send(LightningAdapter.on_train_start)
 
@@ -251,9 +259,11 @@ class UniformityMonitor(MonitorBase, Callback):
         return super()._current_record()
 
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
-        if (
-            why := why_unsupported(trainer.strategy, *pl_module.modules())
-        ) and trainer.is_global_zero:
+        why = why_unsupported(trainer.strategy, *pl_module.modules())
+        if stage == "fit":
+            why_not = why or why_no_rollback(getattr(trainer.strategy, "config", None))
+            self._require_recoverable(why_not, _monitors(trainer))
+        if why and trainer.is_global_zero:
             say(f"Nothing will be measured or stopped: the monitor does not serve {why}.")
 
     def _open(self, trainer: Any) -> None:
@@ -263,9 +273,8 @@ class UniformityMonitor(MonitorBase, Callback):
     def _new_adapter(self, trainer: Any) -> LightningAdapter | None:
         if why_unsupported(trainer.strategy, *trainer.lightning_module.modules()):
             return None
-        monitors = [each for each in trainer.callbacks if isinstance(each, UniformityMonitor)]
         siblings, runtime, record = (
-            self._siblings(monitors),
+            self._siblings(_monitors(trainer)),
             runtime_of(trainer),
             self._current_record(),
         )
@@ -293,3 +302,7 @@ class UniformityMonitor(MonitorBase, Callback):
         if was_open and trainer.is_global_zero:
             with suppress(OSError):
                 self._handoff.leave(self._record, self._traced)
+
+
+def _monitors(trainer: Any) -> list[UniformityMonitor]:
+    return [each for each in trainer.callbacks if isinstance(each, UniformityMonitor)]

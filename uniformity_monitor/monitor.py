@@ -13,6 +13,7 @@ from uniformity_monitor._adapters.arguments import Layers, parse_settings
 from uniformity_monitor._adapters.base import MonitorBase
 from uniformity_monitor._adapters.plain import PlainAdapter, load_weights
 from uniformity_monitor._core.errors import SetupError
+from uniformity_monitor._core.metric_table import RESTORED
 from uniformity_monitor._core.position import Position
 from uniformity_monitor._record.state import to_state
 from uniformity_monitor._settings import DEFAULT_SAMPLES, Pool
@@ -56,8 +57,14 @@ class RepresentationMonitor(MonitorBase):
             N×d and M×d rows to their N×M scores. None takes the model's own, or else cosine.
         max_samples: The most samples in a check, over all ranks.
         stop_on_collapse: Whether a critical alert sets `stop_reason`, or in which layers and sets.
+        recover: Roll back to the healthy weights and go on, in place of a stop: True for up to
+            three times, or a number. It implies `stop_on_collapse` and `keep_healthy_checkpoint`.
+        also_restore: Tensors, optimisers and other objects for a rollback to restore. It finds the
+            model's optimisers, and the modules and scalers in the loop's variables, by itself.
         rules: Replaces `rules.default_rules()`.
         on_alert: Called with each new Alert, on rank 0.
+        notify: Where to send a short message for the first warning, a rollback, a stop and the end
+            of such a run: an Apprise URL, a list of them, or a function of one string.
         keep_healthy_checkpoint: The file for the weights of each check that has no alert, and is as
             good as the best. True is `healthy.pt`. If another run has the name, `-v1` is added.
         extra_metrics: Further functions of `functional` to log, by name.
@@ -75,6 +82,7 @@ class RepresentationMonitor(MonitorBase):
         status: The verdict so far: "healthy", "cannot_judge", "warning" or "collapsed".
         diagnosis: Why and where the latest episode began, or None.
         stop_reason: Why the loop should stop, or None.
+        recoveries: Each rollback: when, to which step, why, and what was changed.
         healthy_checkpoint: The path of this run's healthy checkpoint, or None.
         verified: For each layer, whether the monitor's pass matches a real training step.
 
@@ -102,8 +110,11 @@ class RepresentationMonitor(MonitorBase):
         similarity: str | Callable[[Any, Any], Any] | None = None,
         max_samples: int = DEFAULT_SAMPLES,
         stop_on_collapse: bool | Sequence[str] = False,
+        recover: bool | int = False,
+        also_restore: Sequence[Any] = (),
         rules: Sequence[Rule] | None = None,
         on_alert: Callable[[Alert], object] | None = None,
+        notify: str | list[str] | Sequence[str] | Callable[[str], object] | None = None,
         keep_healthy_checkpoint: bool | str | os.PathLike[str] = False,
         extra_metrics: Sequence[str] = (),
         embedding_projector: bool = False,
@@ -126,6 +137,8 @@ class RepresentationMonitor(MonitorBase):
             raise SetupError(
                 f"The monitor does not serve {why}. Save embeddings and use `analyze`."
             )
+        if not isinstance(also_restore, list | tuple):
+            raise SetupError(f"also_restore= must be a list, got {type(also_restore).__name__}.")
         checkpoint = "healthy.pt" if keep_healthy_checkpoint is True else keep_healthy_checkpoint
         self._adapter = self._plain = PlainAdapter(
             model,
@@ -133,6 +146,7 @@ class RepresentationMonitor(MonitorBase):
             dashboards={"tensorboard": tensorboard, "mlflow": mlflow, "wandb": wandb},
             log=None if jsonl is None else os.fspath(jsonl),
             checkpoint=os.fspath(checkpoint) if checkpoint else None,
+            also_restore=also_restore,
         )
         weakref.finalize(self, self._plain.remove_hooks)
 
@@ -151,7 +165,10 @@ class RepresentationMonitor(MonitorBase):
         more causes.
         """
         if epoch is None and step is None:
-            epoch = max(map(len, self.history.values()), default=0)
+            by_layer = self.history.values()
+            epoch = max(
+                (sum(RESTORED not in r.reference for r in own) for own in by_layer), default=0
+            )
         # A NumPy integer would make the checkpoint unloadable.
         epoch, step = (None if count is None else int(count) for count in (epoch, step))
         at = Position(epoch, step, (epoch if step is None else step) or 0)
@@ -187,5 +204,6 @@ class RepresentationMonitor(MonitorBase):
     def __enter__(self) -> RepresentationMonitor:
         return self
 
-    def __exit__(self, *_: object) -> None:
-        self.close()
+    def __exit__(self, kind: object, *_: object) -> None:
+        # After an error or Ctrl-C, the weights stay as they are.
+        self._plain.close(may_recover=kind is None)

@@ -17,7 +17,7 @@ def missing(runs: Sequence[Run], recorded: store.Recorded) -> list[Run]:
 
 def record_all(runs: Sequence[Run], split: str | Path, jobs: int) -> Iterator[Run]:
     """Yield each run once it is stored. The order is kept, so a twin is stored before its fault."""
-    pool = ProcessPoolExecutor(jobs, get_context("spawn"), _prepare_process)
+    pool = ProcessPoolExecutor(jobs, get_context("spawn"), prepare_process)
     try:
         for run, line in zip(runs, pool.map(_line, runs), strict=True):
             store.append(split, line)
@@ -30,7 +30,7 @@ def _line(run: Run) -> str:
     return store.encode(train.record(run))
 
 
-def _prepare_process() -> None:
+def prepare_process() -> None:
     torch.set_num_threads(1)
     # Runs with heavy weight decay would otherwise crawl through denormal numbers.
     torch.set_flush_denormal(True)

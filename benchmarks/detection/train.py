@@ -28,23 +28,12 @@ _DECAYS = {"raised_decay": 0.05, "high_decay": 0.3}
 
 def record(run: Run) -> Recording:
     """Train the run, and return the monitor's reports and the scores before and after."""
-    torch.manual_seed(run.seed)
-    # Imported late, since only fine-tunes need timm and transformers.
-    task = import_module(f"benchmarks.detection.{_TASKS[run.kind]}").task(run)
-    optimiser, peak = _optimiser(run, task), run.rate or task.rates[run.optimiser]
-    before = _score(task)
+    task = task_of(run)
+    before = score(task)
     with RepresentationMonitor(
         task.model, held_out=task.held_out, rules=[], strict=True, **task.monitor_options
     ) as monitor:
-        for step in range(1, run.steps + 1):
-            optimiser.param_groups[0].update(_hyperparameters(run, step, peak))
-            optimiser.zero_grad()
-            loss = task.loss(step)
-            loss.backward()
-            optimiser.step()
-            if step % run.check_every == 0:
-                epoch = 0 if run.is_finetune else (step - 1) // _STEPS_IN_AN_EPOCH
-                monitor.check(epoch, step, loss=loss, optimizer=optimiser)
+        train(run, task, monitor)
     _assert_all_was_measured(run, monitor)
     return Recording(
         run,
@@ -52,11 +41,36 @@ def record(run: Run) -> Recording:
         dict(monitor.history),
         [alert for alert in monitor.alerts if alert.rule == "miswired"],
         before,
-        _score(task),
+        score(task),
     )
 
 
-def _optimiser(run: Run, task: Task) -> torch.optim.Optimizer:
+def task_of(run: Run) -> Task:
+    torch.manual_seed(run.seed)
+    # Imported late, since only fine-tunes need timm and transformers.
+    return import_module(f"benchmarks.detection.{_TASKS[run.kind]}").task(run)
+
+
+def train(run: Run, task: Task, monitor: RepresentationMonitor) -> None:
+    optimiser, peak = optimiser_of(run, task), run.rate or task.rates[run.optimiser]
+    task.model.train()
+    for step in range(1, run.steps + 1):
+        optimiser.param_groups[0].update(_hyperparameters(run, step, peak))
+        optimiser.zero_grad()
+        loss = task.loss(step)
+        loss.backward()
+        optimiser.step()
+        if step % run.check_every == 0:
+            monitor.check(epoch_at(run, step), step, loss=loss, optimizer=optimiser)
+        if monitor.stop_reason:
+            return
+
+
+def epoch_at(run: Run, step: int) -> int:
+    return 0 if run.is_finetune else (step - 1) // _STEPS_IN_AN_EPOCH
+
+
+def optimiser_of(run: Run, task: Task) -> torch.optim.Optimizer:
     weights = [weight for weight in task.model.parameters() if weight.requires_grad]
     if run.optimiser == "adam":
         return torch.optim.AdamW(weights, fused=True)
@@ -84,11 +98,11 @@ def _schedule(run: Run, step: int) -> float:
 
 
 @torch.no_grad()
-def _score(task: Task) -> float:
+def score(task: Task) -> float:
     task.model.eval()
-    score = task.score()
+    value = task.score()
     task.model.train()
-    return score
+    return value
 
 
 def _assert_all_was_measured(run: Run, monitor: RepresentationMonitor) -> None:

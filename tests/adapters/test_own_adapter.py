@@ -31,7 +31,7 @@ class LoopAdapter(Adapter):
         if self.session.can_check(at) and (result := self.session.check(at)).reports:
             log(result.scalars)
             self.session.save_if_healthy(at.step)
-            self.session.stop_if_collapsed(at)
+            self.session.respond(at)
 
     def on_train_end(self, at):
         self.session.on_train_end(at)

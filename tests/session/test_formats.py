@@ -77,7 +77,7 @@ def test_state_version_4():
     monitor = UniformityMonitor(held_out=held_out())
     state = torch.load(FIXTURES / "callbacks-v4.pt", weights_only=True)[monitor.state_key]
     monitor.load_state_dict(state)
-    assert monitor.state_dict() | {"format_version": 4} == state
+    assert monitor.state_dict() | {"format_version": 4} == state | {"recoveries": []}
     assert (state["rate_limit"], state["healthy_checkpoint"][:2]) == ((1e-3, 1e-2), (2, 12))
 
 

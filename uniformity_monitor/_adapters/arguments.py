@@ -24,15 +24,18 @@ from uniformity_monitor._settings import (
     Settings,
     joint_name,
 )
+from uniformity_monitor._sinks.notifier import recipients_of
 from uniformity_monitor.rules import Rule, default_rules
 from uniformity_monitor.rules._episodes import require_rules
 
 Layers = str | Sequence[str] | Mapping[str, str] | None
 
 _LONGEST_NAME = 200
+_USUAL_ROLLBACKS = 3
 _DEFAULTS: Mapping[str, Any] = {
     "max_samples": DEFAULT_SAMPLES,
     "stop_on_collapse": False,
+    "recover": False,
     "extra_metrics": (),
     "embedding_projector": False,
     "strict": False,
@@ -66,8 +69,12 @@ def parse_settings(arguments: Mapping[str, Any], *, finds_sets: bool = False) ->
         )
     if why := why_unusable(given["similarity"]):
         raise SetupError(why)
-    stoppers = given["stop_on_collapse"]
+    recover = _USUAL_ROLLBACKS if given["recover"] is True else given["recover"] or 0
+    require_count(recover, "recover", least=0)
+    stoppers = given["stop_on_collapse"] or bool(recover)
     given |= {
+        "recover": recover,
+        "notify": recipients_of(given["notify"]),
         "layers": layers,
         "further_names": FURTHER_NAMES if None in layers.values() else (),
         "pair": pair,

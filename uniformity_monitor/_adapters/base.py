@@ -9,13 +9,16 @@ from torch import nn
 
 from uniformity_monitor._core.console import Console
 from uniformity_monitor._core.diagnosis import Diagnosis
+from uniformity_monitor._core.errors import SetupError
 from uniformity_monitor._core.extras import require_extra
 from uniformity_monitor._core.metric_table import is_joint
+from uniformity_monitor._core.recovery import Recovery
 from uniformity_monitor._embed.traced import TracedStep
 from uniformity_monitor._record.record import Record
 from uniformity_monitor._record.state import from_state, to_state
+from uniformity_monitor._session.first_step import Phase
 from uniformity_monitor._session.run_logger import Siblings
-from uniformity_monitor._session.session import Phase, Session
+from uniformity_monitor._session.session import Session
 from uniformity_monitor._settings import Settings
 from uniformity_monitor._text.explanation import explanation
 from uniformity_monitor._torch._compat import unwrapped
@@ -89,6 +92,11 @@ class MonitorBase:
     def diagnosis(self) -> Diagnosis | None:
         """Why and where the latest episode began, or None if there has been none."""
         return self._current_record().diagnosis
+
+    @property
+    def recoveries(self) -> list[Recovery]:
+        """Each rollback that `recover=` has made: when, to which step, why, and what changed."""
+        return list(self._current_record().recoveries)
 
     @property
     def verified(self) -> dict[str, bool | None]:
@@ -194,6 +202,18 @@ class MonitorBase:
             ],
             prints_verdict=monitors[-1] is self,
         )
+
+    def _require_recoverable(self, why_not: str, monitors: Sequence["MonitorBase"]) -> None:
+        """Raise if `recover=` is set for a run that cannot be rolled back."""
+        if not self._settings.recover:
+            return
+        if why_not:
+            raise SetupError(f"recover= does not serve {why_not}. Remove it.")
+        if any(each._settings.stop_on_collapse for each in monitors if each is not self):
+            raise SetupError(
+                "With recover=, no other monitor of the run may recover or stop it. Give this one "
+                "all the layers and sets that may."
+            )
 
     def _start(self, make_adapter: Callable[[], Adapter | None]) -> None:
         with self._console.contained("Starting the monitor", raises_setup_errors=True):

@@ -1,6 +1,7 @@
 """The adapter for a plain PyTorch loop, which tells the monitor only when to check."""
 
 import os
+from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
@@ -14,6 +15,7 @@ from torch.nn.parameter import is_lazy
 
 from uniformity_monitor._adapters.base import Adapter
 from uniformity_monitor._adapters.held_out import held_out_sets
+from uniformity_monitor._adapters.plain_recovery import LoopState
 from uniformity_monitor._adapters.step_counter import StepCounter
 from uniformity_monitor._adapters.transformers.texts import for_a_sentence_model
 from uniformity_monitor._checkpoints.files import move_to_new_name
@@ -24,7 +26,8 @@ from uniformity_monitor._core.position import Position
 from uniformity_monitor._diagnose.warm_up import WarmUpLog
 from uniformity_monitor._record.record import Record
 from uniformity_monitor._record.state import to_state
-from uniformity_monitor._session.session import Phase, Session
+from uniformity_monitor._session.first_step import Phase
+from uniformity_monitor._session.session import Session
 from uniformity_monitor._sets.eval_set import NextCheck
 from uniformity_monitor._settings import Settings
 from uniformity_monitor._sinks.registry import Sinks, from_arguments
@@ -36,8 +39,14 @@ from uniformity_monitor._torch._compat import (
     wrappers,
 )
 from uniformity_monitor._torch.containers import to_device
+from uniformity_monitor._torch.optimiser_steps import StepListener
 from uniformity_monitor._torch.runtime import Runtime
-from uniformity_monitor._torch.sharding import is_tensor_parallel, root_if_sharded
+from uniformity_monitor._torch.sharding import (
+    is_a,
+    is_tensor_parallel,
+    root_if_sharded,
+    why_no_rollback,
+)
 from uniformity_monitor._wiring.fingerprints import FINGERPRINTING, for_a_checkpoint
 from uniformity_monitor.report import Report
 
@@ -50,10 +59,16 @@ class PlainAdapter(Adapter):
         dashboards: Mapping[str, Any],
         log: str | None,
         checkpoint: str | None,
+        also_restore: Sequence[Any] = (),
     ) -> None:
         """Take the baseline. `dashboards` holds the user's dashboard arguments, by name."""
         self._model, runtime = unwrapped(model), runtime_of(model, self._stays_on_host)
-        self._is_sharded = runtime.is_sharded
+        # DeepSpeed steps an inner optimiser, which holds copies of the weights.
+        engines = [each for each in wrappers(model) if is_a(each, "DeepSpeedEngine")]
+        self._loop = LoopState(self._model, [*also_restore, *(e.optimizer for e in engines)])
+        runtime = replace(runtime, other_state=self._loop.others)
+        if settings.recover and (why := "".join(why_no_rollback(e.config) for e in engines)):
+            raise SetupError(f"recover= does not serve {why}. Remove it.")
         if checkpoint and runtime.is_sharded:
             raise SetupError("keep_healthy_checkpoint= cannot save a sharded model. Remove it.")
         self._path = os.path.abspath(os.path.expanduser(checkpoint or "healthy.pt"))
@@ -66,7 +81,7 @@ class PlainAdapter(Adapter):
                 Record(),
                 store=WeightsStore(self._model, runtime.peers, self._path),
                 sinks=Sinks(sinks, log),
-                keeps_healthy=checkpoint is not None,
+                keeps_healthy=bool(checkpoint or (settings.recover and not runtime.is_sharded)),
             )
             super().__init__(session)
             session.use_sets(held_out_sets)
@@ -78,6 +93,12 @@ class PlainAdapter(Adapter):
         self._last_checksum: float | None = None
         self._steps = StepCounter(self._on_optimiser_step)
         self._warm_up = WarmUpLog(self._model, self._console)
+        self._before_steps = (
+            StepListener(self._before_step, before=True) if settings.recover else None
+        )
+        self._steps_taken: Counter[int] = Counter()
+        self._known_optimisers = 0
+        """How many optimisers the snapshot has been told of since the last check."""
         self._attach_hooks()
 
     def check(self, at: Position, loss: Any, optimisers: Sequence[Any]) -> dict[str, Report]:
@@ -86,10 +107,16 @@ class PlainAdapter(Adapter):
         loss = torch.tensor(float(loss), device="cpu") if isinstance(loss, Real) else loss
         session.on_batch_end(at.log_step, loss, weights_moved=moved)
         session.note_blow_up(self._warm_up.failed_rate())
+        if self._before_steps:
+            self._loop.name_optimisers(optimisers)
+            optimisers, self._known_optimisers = self._loop.optimisers or optimisers, 0
         reports = session.check(at, optimisers, self._has_stalled).reports
         if reports:
             session.save_if_healthy(at.step)
-            session.stop_if_collapsed(at)
+            if restored := session.respond(at).restored:
+                reports = restored.reports or reports
+                self._warm_up.forget()
+                session.save_if_healthy(at.step)
         self._attach_hooks()
         if self._steps.on_check() < 2 and self._has_moved():
             # No later hook would come in time: every step is checked, or none is counted.
@@ -99,6 +126,8 @@ class PlainAdapter(Adapter):
     def remove_hooks(self) -> None:
         self._steps.stop()
         self._warm_up.stop()
+        if self._before_steps:
+            self._before_steps.stop()
         self.session.stop_following()
 
     def record_to_save(self) -> Record:
@@ -108,7 +137,7 @@ class PlainAdapter(Adapter):
 
     def load(self, record: Record) -> None:
         super().load(record)
-        self._first_checksum = _weight_checksum(self._model)
+        self._first_checksum, self._known_optimisers = _weight_checksum(self._model), 0
 
     def require_no_earlier_run(self, model: nn.Module) -> None:
         """Raise if a restarted script would restore its own untrained weights by mistake."""
@@ -120,21 +149,34 @@ class PlainAdapter(Adapter):
                 f"monitor.load_state_dict(torch.load({self._path!r})['monitor'])."
             )
 
-    def close(self) -> None:
+    def close(self, *, may_recover: bool = True) -> None:
         session = self.session
         with self._resources, self._console.contained("Closing the monitor"):
             self._steps.close()
             self._warm_up.close()
+            if self._before_steps:
+                self._before_steps.close()
             session.remove_hooks()
-            # Reading sharded weights needs every rank, and some ranks may never get here.
-            if not self._is_sharded:
-                at = session.last_check.at if session.last_check else Position(None, None)
-                with session.guard():
-                    session.on_train_end(at)
+            at = session.last_check.at if session.last_check else Position(None, None)
+            with session.guard():
+                # Some ranks may never get here.
+                session.on_train_end(at, may_recover=may_recover, alone=True)
             super().close()
 
     def _attach_hooks(self) -> None:
-        self.session.on_batch_start(Position(None, None), None, reports_backward=False)
+        at, optimisers = Position(None, None), self._loop.optimisers
+        self.session.on_batch_start(at, None, optimisers, reports_backward=False)
+
+    def _before_step(self, optimiser: Any) -> None:
+        with self.session.guard():
+            if not self._loop.is_ours(optimiser):
+                return
+            optimisers, step = self._loop.optimisers, self._steps_taken[id(optimiser)]
+            if is_first := len(optimisers) > self._known_optimisers:
+                self._loop.look_around()
+            self._steps_taken[id(optimiser)] += 1
+            self._known_optimisers = len(optimisers)
+            self.session.on_optimiser_step(Position(None, step), optimisers, is_first=is_first)
 
     def _on_optimiser_step(self, steps_left: float) -> None:
         with self.session.guard():
@@ -163,6 +205,12 @@ class PlainAdapter(Adapter):
         return knows_no_loss and has_trained and before == self._last_checksum
 
 
+def load_weights(model: nn.Module, path: str) -> None:
+    weights = read_checkpoint(path)["state_dict"]
+    require_plain_weights(weights, path)
+    model.load_state_dict(weights)
+
+
 @dataclass(frozen=True)
 class WeightsStore:
     """Saves the model's `state_dict` and the monitor's. The user's loop saves everything else."""
@@ -173,6 +221,7 @@ class WeightsStore:
     optimisers: tuple[Any, ...] = ()
 
     move_to_new_name = staticmethod(move_to_new_name)
+    load_weights = staticmethod(load_weights)
 
     def write(self, draft: str, record: Record) -> None:
         def save() -> None:
@@ -197,12 +246,6 @@ class WeightsStore:
             return line
         lowered = f"g.update(lr=min(g['lr'], {learning_rate:g}))"
         return f"{line}; [{lowered} for g in optimizer.param_groups]"
-
-
-def load_weights(model: nn.Module, path: str) -> None:
-    weights = read_checkpoint(path)["state_dict"]
-    require_plain_weights(weights, path)
-    model.load_state_dict(weights)
 
 
 def _count_writes(model: nn.Module) -> int:

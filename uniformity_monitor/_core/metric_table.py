@@ -114,6 +114,10 @@ LAYER_ID = "layer_id"
 """In `reference`: a hash of the tensor that was found. It changes if training moves to another."""
 SAVED_ROWS = "saved_rows"
 """In `reference`: 1 if the rows were given to `analyze` or `inspect`, so their layer is unknown."""
+ROLLED_BACK = "rolled_back"
+"""In `reference`: 1 if a rollback has undone the weights of this check, so that rules skip it."""
+RESTORED = "restored"
+"""In `reference`: 1 in the report that a rollback repeats, for the weights that it put back."""
 
 # The evidence about training, which a monitor adds to `reference` where it could measure it.
 NEEDED_DIMS = "needed_dims"

@@ -8,9 +8,13 @@ def groups_of(optimisers: Iterable[Any]) -> list[dict[str, Any]]:
     return [group for each in optimisers for group in getattr(each, "param_groups", ())]
 
 
+def groups_with(key: str, optimisers: Iterable[Any]) -> list[dict[str, Any]]:
+    return [group for group in groups_of(optimisers) if group.get(key) is not None]
+
+
 def groups_with_lr(optimisers: Iterable[Any]) -> list[dict[str, Any]]:
     """Leave out the groups of optimisers that choose their own learning rate."""
-    return [group for group in groups_of(optimisers) if group.get("lr") is not None]
+    return groups_with("lr", optimisers)
 
 
 def groups_with_float_lr(optimisers: Iterable[Any]) -> list[dict[str, Any]]:

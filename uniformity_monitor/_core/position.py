@@ -1,7 +1,7 @@
 """Points in training: their order, their wording, and the points that a run resumed from."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -49,6 +49,10 @@ class RunLength:
         return self.batches / self.checks if 1 <= self.checks < math.inf else math.inf
 
 
+def latest(positions: Iterable[Position]) -> Position:
+    return max(positions, key=lambda each: order(each.epoch, each.step))
+
+
 @dataclass(frozen=True)
 class Resume:
     epoch: int | None
@@ -66,8 +70,3 @@ class Resume:
             return f"Resumed from {point}{rate}."
         stop = self.after.partition(". ")[0]
         return f"{stop}, and resumed from {point}{rate}. The checks in between no longer count."
-
-
-def describe_resumes(resumes: Sequence[Resume]) -> str:
-    """Describe the resumes that followed a stop or set a learning rate. Others are routine."""
-    return " ".join(str(each) for each in resumes if each.after or each.rate)

@@ -79,6 +79,11 @@ class Diagnoser:
     def forget_steps(self) -> None:
         self._recent_steps = []
 
+    def on_rollback(self) -> None:
+        self.take_batches()
+        self.forget_steps()
+        self._has_an_open_alert = self._diagnoses_again = False
+
     def take_batches(self) -> list[TrainedBatch]:
         """Return this rank's losses since the last check."""
         self._recent_steps = self._inputs.take()
@@ -126,7 +131,7 @@ class Diagnoser:
             evidence, samples = probe.gather(alert, record, self._recent_steps)
             evidence = replace(evidence, wiring=self._wiring)
             known = earlier if is_same_episode else None
-            own = _diagnosis(alert.layer, record, evidence, known, samples)
+            own = _diagnosis(alert, record, evidence, known, samples)
             return self._runner.peers.from_rank_zero(lambda: own)
         return None
 
@@ -139,22 +144,33 @@ class Diagnoser:
 
 
 def _diagnosis(
-    key: str, record: Record, evidence: Evidence, known: Diagnosis | None, samples: tuple[int, ...]
+    alert: Alert,
+    record: Record,
+    evidence: Evidence,
+    known: Diagnosis | None,
+    samples: tuple[int, ...],
 ) -> Diagnosis:
-    now, baseline = record.history_of(key)[-1], record.baseline.get(key)
+    key = alert.layer
+    checks, baseline = record.history_of(key), record.baseline.get(key)
+    # Non-finite weights are found between checks too.
+    is_measured = checks and order(checks[-1].epoch, checks[-1].step) >= order(
+        alert.epoch, alert.step
+    )
+    now = checks[-1] if is_measured else None
+    at = now or alert
     found = causes.causes_in(evidence, known.evidence if known else {})
     # A warm-up goes on rising after it has broken the run.
     rates = causes.safe_rate(evidence), known.safe_rate if known else None
     return Diagnosis(
         layer=key,
-        epoch=now.epoch,
-        step=now.step,
+        epoch=at.epoch,
+        step=at.step,
         causes=tuple(found),
         evidence=found,
         module=depth.first_damaged(evidence.depth),
         samples=samples,
-        classes=worst_affected.worst_classes(now, baseline),
-        groups=worst_affected.worst_groups(now, baseline),
+        classes=worst_affected.worst_classes(now, baseline) if now else (),
+        groups=worst_affected.worst_groups(now, baseline) if now else (),
         depth=evidence.depth,
         remedy=next((causes.remedy_for(name, evidence) for name in found), ""),
         safe_rate=min(filter(None, rates), default=None) if "learning_rate" in found else None,

@@ -34,6 +34,9 @@ class WarmUpLog(StepListener):
             failed = None if size <= (limit or math.inf) else failed or rate
         return failed
 
+    def forget(self) -> None:
+        self._peaks, self._sizes = {}, []
+
     def _note(self, optimiser: Any) -> None:
         groups = groups_with_float_lr([optimiser])
         rate = max((group["lr"] for group in groups), default=0)

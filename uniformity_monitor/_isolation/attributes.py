@@ -78,7 +78,7 @@ def state_of(modules: list[nn.Module]) -> State:
     closures += [globals_of([hook.__code__], hook.__globals__) for hook in hooks]
     enclosed = [value for closure in closures for value in closure.read().values()]
     return State(
-        objects=[t for t in own if isinstance(t, Tensor | Namespace) or _is_state(t)],
+        objects=[t for t in own if isinstance(t, Tensor | Namespace) or is_state(t)],
         tensors=[thing for thing in things if isinstance(thing, Tensor)],
         arrays=[thing for thing in own if issubclass(type(thing), np.ndarray)],
         generators=list(filter(is_generator, things)),
@@ -141,10 +141,11 @@ def restorer(objects: list[Any]) -> Callable[[], None]:
 
 def _leads_to_state(thing: Any) -> bool:
     """Return whether to search inside it. A hook that is a method may write to its object."""
-    return isinstance(thing, types.MethodType | partial) or _is_state(thing)
+    return isinstance(thing, types.MethodType | partial) or is_state(thing)
 
 
-def _is_state(thing: Any) -> bool:
+def is_state(thing: Any) -> bool:
+    """Return whether it is a module, a container or an object of the user's own."""
     kind: type = type(thing)
     return _is_state_type(kind)
 
@@ -170,7 +171,7 @@ def _shared_with_threads() -> set[int]:
 
     def enters(thing: Any) -> bool:
         is_code = isinstance(thing, types.FunctionType | types.MethodType | partial)
-        return is_code or (_is_state(thing) and not is_a_modules_table(thing))
+        return is_code or (is_state(thing) and not is_a_modules_table(thing))
 
     return {id(thing) for thing in reachable(roots, enters) if not is_a_modules_table(thing)}
 

@@ -9,7 +9,7 @@ from matplotlib.axes import Axes
 from matplotlib.collections import LineCollection
 from matplotlib.ticker import MaxNLocator
 
-from uniformity_monitor._core.metric_table import METRICS, directions_used
+from uniformity_monitor._core.metric_table import METRICS, RESTORED, directions_used
 from uniformity_monitor._measure.isotropic import isotropic_spectrum
 from uniformity_monitor._plots.canvas import (
     BLUE,
@@ -30,6 +30,7 @@ from uniformity_monitor._plots.series import (
     values,
 )
 from uniformity_monitor.report import Alert, Report
+from uniformity_monitor.rules._history import is_undone
 from uniformity_monitor.rules._readings import QUALITIES, RANK
 from uniformity_monitor.rules._status import Status, status_of
 
@@ -196,6 +197,17 @@ def mark_alerts(
             LineCollection([[(t, 0), (t, 1)] for t in times], linewidths=2, **style), autolim=False
         )
         axes.plot(times, [1] * len(times), marker, markersize=10, clip_on=False, zorder=5, **style)
+
+
+def mark_rollbacks(axes: Axes, time_scale: TimeScale, reports: Sequence[Report]) -> None:
+    """Shade each stretch of training that a rollback has undone."""
+    kept = None
+    for time, report in zip(time_scale.times(reports), reports, strict=True):
+        if RESTORED in report.reference:
+            start = axes.get_xlim()[0] if kept is None else kept
+            axes.axvspan(start, time, color=GREY, alpha=0.2, linewidth=0, zorder=1.5)
+        if RESTORED in report.reference or not is_undone(report):
+            kept = time
 
 
 def _log_spectrum_at(ranks: Any, report: Report) -> Any:

@@ -11,6 +11,7 @@ from typing import TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
+from uniformity_monitor._core.metric_table import RESTORED
 from uniformity_monitor.report import Report
 
 T = TypeVar("T")
@@ -62,12 +63,16 @@ class TimeScale:
 
     @classmethod
     def of(cls, *histories: Sequence[Report]) -> TimeScale:
-        def rises(times: list[int | None]) -> bool:
-            known = [time for time in times if time is not None]
-            return len(known) == len(times) and all(a < b for a, b in pairwise(known))
+        def rises(reports: Sequence[Report], unit: str) -> bool:
+            times = [getattr(report, unit) for report in reports]
+            # A rollback's report may share its step with the check that it undoes.
+            return None not in times and all(
+                a < b or (RESTORED in report.reference and report.step == before.step and a == b)
+                for (a, b), (before, report) in zip(pairwise(times), pairwise(reports), strict=True)
+            )
 
         for unit in ("epoch", "step"):
-            if all(rises([getattr(report, unit) for report in reports]) for reports in histories):
+            if all(rises(reports, unit) for reports in histories):
                 return cls(unit)
         return cls("check")
 

@@ -52,7 +52,7 @@ def summary_figure(
 ) -> Figure:
     """Draw the summary card. `verdict` is the whole run's, and by default that of `alerts`.
 
-    A `caption` marks a picture that is not of the fit. `story` describes the run's resumes.
+    A `caption` marks a picture that is not of the fit. `story` describes its rollbacks and resumes.
     """
     now, figure = latest(reports), new_figure(_WIDTH, _HEIGHT, zoom=1.5)
     verdict = verdict or run_verdict(alerts)
@@ -91,6 +91,7 @@ def summary_figure(
             axes, 1, -0.33, f"dashed: {'the start' if at_the_start else 'its level'}", ha="right"
         )
     panels.curve(axes, time_scale, reports, metric)
+    panels.mark_rollbacks(axes, time_scale, reports)
     panels.mark_alerts(axes, time_scale, reports, [a for a in alerts if a.layer == layer])
     return figure
 

@@ -12,13 +12,16 @@ import fsspec
 
 from uniformity_monitor._core.alert import Alert, read_alert
 from uniformity_monitor._core.diagnosis import Diagnosis
+from uniformity_monitor._core.metric_table import RESTORED, ROLLED_BACK
 from uniformity_monitor._core.position import Resume, is_from_training, order
+from uniformity_monitor._core.recovery import Recovery
 from uniformity_monitor._core.versions import require_version
-from uniformity_monitor._record.record import Record, stored_ran_to_end
+from uniformity_monitor._record.record import Record, stored_ran_to_end, with_mark
 from uniformity_monitor.report import Report
+from uniformity_monitor.rules._history import is_undone
 from uniformity_monitor.rules._status import MISWIRED
 
-FORMAT_VERSION = 3
+FORMAT_VERSION = 4
 
 
 def log_lines(
@@ -53,6 +56,11 @@ def log_line(record: Mapping[str, object]) -> str:
 def resume_line(resume: Resume, layers: Sequence[str]) -> str:
     """Return a line that discards the earlier entries of `layers` after the resumed step."""
     return log_line({"type": "resume", "layers": list(layers), "resume": asdict(resume)})
+
+
+def recovery_line(recovery: Recovery, layers: Sequence[str]) -> str:
+    """Return a line that rolls `layers` back, as `Record.rolled_back` does."""
+    return log_line({"type": "recovery", "layers": list(layers), "recovery": asdict(recovery)})
 
 
 def append(path: Path | str, text: str) -> None:
@@ -110,6 +118,8 @@ def _with_line(record: Record, line: Mapping[str, Any]) -> Record:
             return replace(record, diagnosis=Diagnosis.from_dict(line["diagnosis"]))
         case "resume":
             return _rewound(record, Resume(**line["resume"]), line["layers"])
+        case "recovery":
+            return record.rolled_back(Recovery(**line["recovery"]), line["layers"])
         case "hyperparameters":
             return replace(record, hyperparameters=dict(line["values"]))
         case "stop":
@@ -121,11 +131,22 @@ def _with_line(record: Record, line: Mapping[str, Any]) -> Record:
 def _rewound(record: Record, resume: Resume, layers: Sequence[str]) -> Record:
     """Drop what was logged of these layers after the point that the run went back to."""
 
-    def is_kept(layer: str, entry: Report | Alert | Diagnosis) -> bool:
+    def is_kept(layer: str, entry: Report | Alert | Diagnosis | Recovery) -> bool:
         is_earlier = order(entry.epoch, entry.step) <= order(resume.epoch, resume.step)
         return is_earlier or layer not in layers
 
-    history = {key: [r for r in own if is_kept(key, r)] for key, own in record.history.items()}
+    recoveries = tuple(each for each in record.recoveries if is_kept(each.layer, each))
+    last = max((order(each.epoch, each.step) for each in recoveries), default=(-1, -1))
+
+    def as_resumed(report: Report) -> Report:
+        """A checkpoint from before a rollback has the weights that it undid."""
+        is_back = is_undone(report) and order(report.epoch, report.step) > last
+        return with_mark(report, ROLLED_BACK, is_set=False) if is_back else report
+
+    history = {
+        key: [as_resumed(each) for each in own if is_kept(key, each)]
+        for key, own in record.history.items()
+    }
     diagnosis = record.diagnosis
     return replace(
         record,
@@ -134,6 +155,7 @@ def _rewound(record: Record, resume: Resume, layers: Sequence[str]) -> Record:
         diagnosis=diagnosis if diagnosis and is_kept(diagnosis.layer, diagnosis) else None,
         # Each of a run's monitors logs the same resume.
         resumes=record.resumes if resume in record.resumes[-1:] else (*record.resumes, resume),
+        recoveries=recoveries,
         stop_reason=None,
     )
 
@@ -148,12 +170,12 @@ def _with_baseline(record: Record, layer: str, report: Report) -> Record:
 def _with_report(record: Record, layer: str, report: Report) -> Record:
     """Add a report with its whole spectrum. It replaces any that were logged at later steps."""
 
-    def is_replaced(entry: Report | Alert | Resume) -> bool:
+    def is_replaced(entry: Report | Alert | Resume | Recovery) -> bool:
         return order(entry.epoch, entry.step) >= order(report.epoch, report.step)
 
     record = record.before_adding({layer: report})
     reports = record.history.setdefault(layer, [])
-    if is_from_training(report):
+    if is_from_training(report) and RESTORED not in report.reference:
         # Another monitor's report of the same weights does not undo a stop.
         latest = [other[-1].step for other in record.history.values() if other]
         if record.stop_reason and (report.step is None or report.step not in latest):
@@ -166,6 +188,7 @@ def _with_report(record: Record, layer: str, report: Report) -> Record:
                 alerts=[old for old in record.alerts if old.layer != layer or not is_replaced(old)],
                 diagnosis=None,
                 resumes=tuple(each for each in record.resumes if not is_replaced(each)),
+                recoveries=tuple(each for each in record.recoveries if not is_replaced(each)),
             )
     reports.append(report)
     return record

@@ -7,14 +7,16 @@ from dataclasses import dataclass, field, replace
 from uniformity_monitor._checkpoints.saved import SavedCheckpoint
 from uniformity_monitor._core.alert import Alert
 from uniformity_monitor._core.diagnosis import Diagnosis
-from uniformity_monitor._core.position import Resume, is_from_training
+from uniformity_monitor._core.metric_table import RESTORED, ROLLED_BACK
+from uniformity_monitor._core.position import Resume, is_from_training, order
+from uniformity_monitor._core.recovery import Recovery
 from uniformity_monitor._record.fingerprints import Fingerprints
 from uniformity_monitor._record.start import Start
 from uniformity_monitor._record.training import Training
 from uniformity_monitor.report import Report
 from uniformity_monitor.rules import Rule
 from uniformity_monitor.rules._episodes import open_alerts
-from uniformity_monitor.rules._history import History, Track, are_of_one_layer
+from uniformity_monitor.rules._history import History, Track, are_of_one_layer, is_undone
 from uniformity_monitor.rules._status import BLIND, MISWIRED, UNVERIFIED
 from uniformity_monitor.rules._verdict import VerdictInputs, verdict_inputs
 
@@ -34,12 +36,13 @@ class Record:
     stop_deferred: bool = False
     """Whether a stopped run was started again, and so trains until its next check."""
     resumes: Sequence[Resume] = ()
+    recoveries: Sequence[Recovery] = ()
     healthy_checkpoint: tuple[int | None, int | None, str] | None = None
     """The last healthy checkpoint's epoch and step, and the token of the start that wrote it."""
     best_kept: Mapping[str, dict[str, float]] = field(default_factory=dict)
     """For each layer, the highest qualities that a healthy checkpoint has had."""
     rate_limit: tuple[float, float] | None = None
-    """The `resume_lr` in force, and the schedule's own peak learning rate that is scaled to it."""
+    """The highest learning rate allowed, and the schedule's own peak that is scaled to it."""
     training: Training = field(default_factory=Training)
     start: Start = field(default_factory=Start)
     fingerprints: Fingerprints = field(default_factory=Fingerprints)
@@ -105,6 +108,15 @@ class Record:
             fingerprints=Fingerprints(self.fingerprints.first),
         )
 
+    def rolled_back(self, recovery: Recovery, layers: Iterable[str]) -> "Record":
+        """Mark the checks that a rollback has undone, and repeat the report of its weights."""
+        own = {
+            key: _rolled_back(self.history.get(key, []), self.baseline.get(key), recovery)
+            for key in layers
+        }
+        history = {key: reports for key, reports in (self.history | own).items() if reports}
+        return replace(self, history=history, recoveries=(*self.recoveries, recovery))
+
     def latest(self) -> dict[str, Report]:
         return {layer: reports[-1] for layer, reports in self.history.items()}
 
@@ -141,6 +153,24 @@ class Record:
         if track is None or track.reports is not reports or track.baseline != baseline:
             track = self.tracks[layer] = Track(reports, baseline)
         return track
+
+
+def _rolled_back(reports: Sequence[Report], baseline: Report | None, to: Recovery) -> list[Report]:
+    def is_later(report: Report) -> bool:
+        is_after = order(report.epoch, report.step) > order(to.to_epoch, to.to_step)
+        return is_from_training(report) and (is_after or to.to_step == 0)
+
+    marked = [with_mark(each, ROLLED_BACK) if is_later(each) else each for each in reports]
+    kept = [each for each in marked if is_from_training(each) and not is_undone(each)]
+    checked = [each for each in kept[-1:] if (each.epoch, each.step) == (to.to_epoch, to.to_step)]
+    if (source := baseline if to.to_step == 0 else next(iter(checked), None)) is None:
+        return marked
+    return [*marked, replace(with_mark(source, RESTORED), epoch=to.epoch, step=to.step)]
+
+
+def with_mark(report: Report, mark: str, *, is_set: bool = True) -> Report:
+    others = {name: value for name, value in report.reference.items() if name != mark}
+    return replace(report, reference=others | ({mark: 1} if is_set else {}))
 
 
 def stored_ran_to_end(stop_reason: str | None) -> bool:

@@ -7,6 +7,7 @@ from typing import Any
 from uniformity_monitor._core.alert import read_alert
 from uniformity_monitor._core.diagnosis import Diagnosis
 from uniformity_monitor._core.position import Resume
+from uniformity_monitor._core.recovery import Recovery
 from uniformity_monitor._core.versions import require_version
 from uniformity_monitor._record.fingerprints import Fingerprints
 from uniformity_monitor._record.record import Record, stored_ran_to_end
@@ -37,6 +38,7 @@ def to_state(record: Record) -> dict[str, Any]:
         "start": record.start.to_dict(),
         "fingerprints": asdict(record.fingerprints),
         "resumes": list(map(asdict, record.resumes)),
+        "recoveries": list(map(asdict, record.recoveries)),
     }
 
 
@@ -64,5 +66,6 @@ def from_state(state: Mapping[str, Any]) -> Record:
         resumes=tuple(Resume(**each) for each in state.get("resumes", ())),
         # Before version 4, the optimiser's own state held the scaled learning rates.
         rate_limit=state.get("rate_limit"),
+        recoveries=tuple(Recovery(**each) for each in state.get("recoveries", ())),
         fingerprints=Fingerprints(**state.get("fingerprints", {})),
     )

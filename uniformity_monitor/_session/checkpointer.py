@@ -8,6 +8,7 @@ from dataclasses import replace
 from typing import Any, Protocol
 
 import fsspec
+from torch import nn
 
 from uniformity_monitor._checkpoints import files
 from uniformity_monitor._checkpoints.saved import SavedCheckpoint, written_by
@@ -44,6 +45,10 @@ class CheckpointStore(Protocol):
     @staticmethod
     def read_states(path: str) -> Sequence[Mapping[str, Any]]:
         """Return the state of each monitor in the checkpoint."""
+
+    @property
+    def load_weights(self) -> Callable[[nn.Module, str], None]:
+        """The function that loads the weights that a checkpoint's check measured."""
 
     @staticmethod
     def resume_command(path: str | None, learning_rate: float | None) -> str:

@@ -4,12 +4,14 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 
 from uniformity_monitor._core.console import Console
-from uniformity_monitor._core.position import Position
+from uniformity_monitor._core.position import Position, order
+from uniformity_monitor._core.recovery import Recovery
 from uniformity_monitor._embed.plan import Plan
 from uniformity_monitor._locate.description import why_unverified
 from uniformity_monitor._record.record import Record
 from uniformity_monitor.report import Alert
 from uniformity_monitor.rules import Degraded, Rule, UnusedDirections
+from uniformity_monitor.rules._counting import CountingRule
 from uniformity_monitor.rules._episodes import open_alerts, restate, review
 from uniformity_monitor.rules._intact import is_intact
 from uniformity_monitor.rules._status import BLIND, MISWIRED, UNVERIFIED, status_of
@@ -42,6 +44,42 @@ def still_critical(
             now = restate(alert, history, by_name[alert.rule])
             confirmed += [now] if now and now.severity == "critical" else []
     return confirmed
+
+
+def bad_check(record: Record, plan: Plan) -> Alert | None:
+    """Return an open alert whose latest check was bad, in a layer that may stop the run."""
+    rules = plan.settings.rules
+    counting = {rule.name: rule for rule in rules if isinstance(rule, CountingRule)}
+    for alert in record.open_alerts(rules):
+        rule, history = counting.get(alert.rule), record.history_of(alert.layer)
+        if (
+            alert.layer in plan.keys.stopping
+            and rule
+            and history
+            and rule.count(history).bad_checks
+        ):
+            return restate(alert, history, rule) or alert
+    return None
+
+
+def ended_by(recovery: Recovery, record: Record) -> list[Alert]:
+    """Return an alert that ends each episode of the weights that a rollback has undone."""
+    target = order(recovery.to_epoch, recovery.to_step)
+    message = f"{recovery.headline} {recovery.change}"
+    return [
+        replace(
+            alert,
+            severity="recovered",
+            message=message,
+            epoch=recovery.epoch,
+            step=recovery.step,
+            diagnosis="",
+            advice="",
+        )
+        for alert in open_alerts(record.alerts)
+        if alert.rule not in (BLIND, MISWIRED, UNVERIFIED)
+        and (recovery.to_step == 0 or order(alert.epoch, alert.step) > target)
+    ]
 
 
 def _monitor_alerts(

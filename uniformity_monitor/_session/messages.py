@@ -10,7 +10,6 @@ from uniformity_monitor._core.metric_table import METRICS, directions_used, warn
 from uniformity_monitor._core.parts import FEWEST_IN_A_GROUP
 from uniformity_monitor._core.position import (
     Position,
-    describe_resumes,
     is_from_training,
     moment,
     order,
@@ -22,6 +21,7 @@ from uniformity_monitor._sinks.scenes import Scene
 from uniformity_monitor.report import Alert, Report
 from uniformity_monitor.rules import Rule, UnusedDirections
 from uniformity_monitor.rules._counting import CountingRule
+from uniformity_monitor.rules._history import is_undone
 from uniformity_monitor.rules._standing import last_healthy, worst_problem
 from uniformity_monitor.rules._status import MISWIRED, status_of
 from uniformity_monitor.rules._verdict import has_a_fit, training_reports
@@ -87,7 +87,8 @@ def why_it_stops(
     judged = (a for a in ongoing if status_of(a) != "cannot_judge" and a.rule != MISWIRED)
     problems = [*causes, *judged]
     onset = min(order(alert.since_epoch, alert.since_step) for alert in problems)
-    before = [r for r in training_reports(record.history[layer]) if order(r.epoch, r.step) < onset]
+    reports = (r for r in training_reports(record.history[layer]) if not is_undone(r))
+    before = [r for r in reports if order(r.epoch, r.step) < onset]
     fall = worst_problem(history, causes[0].rule)
     sentences = [f"Stopped at {moment(history[-1].epoch, history[-1].step)}."]
     sentences += [str(record.diagnosis)] if record.diagnosis else []
@@ -134,8 +135,22 @@ def what_next(
 def conclusion(scene: Scene, last_check: Position) -> str:
     """Return the closing line. After a fit, an evaluation has none, since the verdict stands."""
     if not last_check.is_evaluation:
-        return f"Verdict: {scene.verdict} {describe_resumes(scene.resumes)}".rstrip()
+        return f"Verdict: {scene.verdict} {scene.story}".rstrip()
     return "" if has_a_fit(scene.history) else f"Evaluation: {scene.verdict}"
+
+
+def why_it_broke(record: Record, alert: Alert, resume_command: ResumeCommand) -> str:
+    """Return the stop reason for non-finite weights that `recover=` has not rolled back."""
+    sentences = [f"Stopped at {moment(alert.epoch, alert.step)}."]
+    sentences += [str(record.diagnosis)] if record.diagnosis else []
+    sentences.append(f"Critical: {alert.layer}, {alert.rule}. {alert.message}")
+    return " ".join([*sentences, *what_next(record, resume_command)])
+
+
+def with_refusal(stop_reason: str, why: str) -> str:
+    """Say why there is no rollback, early on, since a stop reason ends with a line of code."""
+    first, _, rest = stop_reason.partition(". ")
+    return f"{first}. There is no rollback, since {why}. {rest}"
 
 
 def why_it_ended(record: Record, finding: str, at: Position, resume_command: ResumeCommand) -> str:

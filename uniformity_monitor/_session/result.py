@@ -27,6 +27,15 @@ class CheckResult:
     """Set if the whole check was lost. It is text, since an exception would keep tensors alive."""
 
 
+@dataclass(frozen=True)
+class Response:
+    """What the monitor has done about the state of a run."""
+
+    stops: bool = False
+    restored: CheckResult | None = None
+    """After a rollback, the check of the weights that were put back."""
+
+
 def lost_check(at: Position, keys: Iterable[str], error: Exception) -> CheckResult:
     failures = dict.fromkeys(keys, first_line(error))
     return CheckResult(at, failures=failures, traceback="".join(format_exception(error)))

@@ -4,20 +4,23 @@ from collections.abc import Callable, Container, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from uniformity_monitor._core.alert import Alert
+from uniformity_monitor._core.alert import Alert, without_advice
 from uniformity_monitor._core.console import Console
-from uniformity_monitor._core.position import Position, describe_resumes
+from uniformity_monitor._core.position import Position, moment
+from uniformity_monitor._core.recovery import describe_detours
 from uniformity_monitor._embed.runner import Runner
 from uniformity_monitor._isolation.randomness import preserved_rng
 from uniformity_monitor._record.record import Record
 from uniformity_monitor._session import messages
 from uniformity_monitor._session.result import CheckResult
 from uniformity_monitor._sinks.base import Embeddings, Rewind, Update, scalars_of
+from uniformity_monitor._sinks.notifier import Kind, Notifier
 from uniformity_monitor._sinks.publisher import Publisher
 from uniformity_monitor._sinks.registry import Sinks
 from uniformity_monitor._sinks.scenes import Scene
 from uniformity_monitor.report import Report
 from uniformity_monitor.rules import Rule
+from uniformity_monitor.rules._status import status_of
 from uniformity_monitor.rules._verdict import VerdictInputs
 
 
@@ -38,12 +41,22 @@ class RunLogger:
     """Remembers how much of the record has been sent. Rank 0 alone writes."""
 
     def __init__(
-        self, sinks: Sinks, record: Record, runner: Runner, console: Console, siblings: Siblings
+        self,
+        sinks: Sinks,
+        record: Record,
+        runner: Runner,
+        console: Console,
+        siblings: Siblings,
+        *,
+        trains: bool,
     ) -> None:
         self._is_main = runner.peers.rank == 0
         self._publisher = Publisher(sinks if self._is_main else Sinks(), console)
         self._settings, self._device = runner.settings, runner.device
         self._console, self._siblings = console, siblings
+        to = self._settings.notify if self._is_main and trains else None
+        self._notifier = to and Notifier(to, sinks.run_name, console)
+        self._has_warned = self._is_eventful = False
         self._last: Position | None = None
         self._last_check: Position | None = None
         self._checks = self._lost_checks = 0
@@ -61,7 +74,9 @@ class RunLogger:
     def on_resume(self, record: Record, log_step: int) -> None:
         """Have the next update tell the sinks of the record's latest resume."""
         self._rewind = Rewind(record.resumes[-1], log_step, scalars_of(record.latest()))
-        self._console.say(describe_resumes(record.resumes[-1:]))
+        self._console.say(describe_detours(record.resumes[-1:], ()))
+        self._has_warned = any(status_of(each) == "warning" for each in record.alerts)
+        self._is_eventful = self._has_warned or bool(record.recoveries)
 
     def logged_stop(self) -> str | None:
         """Return the stop reason that the log ends on, from an earlier attempt."""
@@ -82,9 +97,10 @@ class RunLogger:
         """Print the alerts, and pass them to `on_alert`. The sinks get them with the next check."""
         for alert in alerts:
             self._console.say(messages.console_text(alert, record))
-            if self._is_main and self._settings.on_alert:
-                with self._console.contained("on_alert"), preserved_rng(self._device):
-                    self._settings.on_alert(alert)
+            self._call_on_alert(alert)
+            if status_of(alert) == "warning" and not self._has_warned:
+                self._has_warned = True
+                self._notify(f"Warning in {alert.layer}. {without_advice(alert)}", "warning")
 
     def write_check(self, record: Record, result: CheckResult) -> None:
         at, reports = result.at, result.reports
@@ -109,8 +125,21 @@ class RunLogger:
             self._write(record, at)
         self.tell(alerts, record)
 
+    def write_recovery(self, before: Record, record: Record, result: CheckResult) -> None:
+        """Announce the record's latest rollback. `result` is of the weights that were put back."""
+        recovery, at = record.recoveries[-1], result.at
+        if self._last is None:
+            self._publisher.begin_with(self._earlier_part(before, ()))
+        self._last = self._last_check = at
+        self._console.say(str(recovery))
+        self._write(record, at, recovery=recovery, scalars=result.scalars)
+        for alert in result.alerts:
+            self._call_on_alert(alert)
+        self._notify(f"{recovery.headline} {recovery.change} {recovery.reason}", "warning")
+
     def write_stop(self, record: Record, at: Position) -> None:
         self._console.say(str(record.stop_reason))
+        self._notify(str(record.stop_reason), "failure")
         self._write(record, self._last or at, stop_reason=record.stop_reason)
 
     def close(self, record: Record) -> None:
@@ -118,13 +147,36 @@ class RunLogger:
         embeddings, self._embeddings = self._embeddings, {}
         if self._last:
             self._write(record, self._last, is_last=True, embeddings=embeddings)
+        with self._console.contained("Publishing"):
+            self._notify_of_the_end(record)
         self._publisher.close()
+        if self._notifier:
+            self._notifier.close()
         with self._console.contained("Publishing"):
             if self._last_check and self._siblings.prints_verdict:
                 self._console.say(messages.conclusion(self._scene(record), self._last_check))
         if self._lost_checks:
             self._console.say(f"{self._lost_checks} of {self._checks} checks were lost to faults.")
         self._last_check, self._checks, self._lost_checks = None, 0, 0
+
+    def _call_on_alert(self, alert: Alert) -> None:
+        if self._is_main and self._settings.on_alert:
+            with self._console.contained("on_alert"), preserved_rng(self._device):
+                self._settings.on_alert(alert)
+
+    def _notify(self, text: str, kind: Kind) -> None:
+        if self._notifier:
+            self._notifier.send(text, kind)
+            self._is_eventful = True
+
+    def _notify_of_the_end(self, record: Record) -> None:
+        if self._notifier and self._is_eventful:
+            scene, at = self._scene(record), self._last
+            when = f" after {moment(at.epoch, at.step)}" if at and not at.is_evaluation else ""
+            kinds: dict[str, Kind] = {"healthy": "success", "collapsed": "failure"}
+            text = f"The run has ended{when}. {scene.verdict} {scene.story}"
+            self._notify(text, kinds.get(scene.verdict.status, "warning"))
+        self._is_eventful = False
 
     def _scene(self, record: Record, own: VerdictInputs | None = None) -> Scene:
         """Return the run as pictures and the verdict show it, with the other monitors' alerts."""
@@ -135,7 +187,7 @@ class RunLogger:
             record.baseline,
             sum((other.verdict_inputs(rules) for other, rules in others), own),
             stopped.stop_reason,
-            record.resumes,
+            describe_detours(record.resumes, record.recoveries),
             stopped.ran_to_end,
         )
 
@@ -169,7 +221,8 @@ class RunLogger:
         )
 
     def _update(self, record: Record, step: int, **news: Any) -> Update:
-        own, story = record.verdict_inputs(self._settings.rules), describe_resumes(record.resumes)
+        own = record.verdict_inputs(self._settings.rules)
+        story = describe_detours(record.resumes, record.recoveries)
         layers, given = record.layers or (), self._settings.logged_names
         return Update(
             step=step, layers=layers, given_names=given, verdict_inputs=own, story=story, **news

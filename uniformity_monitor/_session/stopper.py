@@ -1,6 +1,6 @@
 """Decide whether a run has collapsed for good, and say why."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -11,6 +11,7 @@ from torch.nn.parameter import is_lazy
 from uniformity_monitor._core.alert import Alert
 from uniformity_monitor._core.console import Console
 from uniformity_monitor._core.diagnosis import Diagnosis
+from uniformity_monitor._core.peers import Peers
 from uniformity_monitor._core.position import Position
 from uniformity_monitor._diagnose.diagnoser import Diagnoser
 from uniformity_monitor._embed.plan import Plan
@@ -32,6 +33,8 @@ _READING_THE_WEIGHTS = "Reading the weights"
 class Stop:
     reason: str
     diagnosis: Diagnosis | None
+    alert: Alert
+    """The alert that decides it."""
     alerts: Sequence[Alert] = ()
     """The alerts that the stop adds to the record."""
     ran_to_end: bool = False
@@ -70,28 +73,33 @@ class Stopper:
             record = replace(record, diagnosis=self._diagnoser.diagnose(first, plan, sets, record))
         # Only rank 0 may see the healthy checkpoint, which the reason names.
         why = partial(messages.why_it_stops, record, self._confirmed, ongoing, self._resume_command)
-        return Stop(peers.from_rank_zero(why), record.diagnosis)
+        return Stop(peers.from_rank_zero(why), record.diagnosis, first)
 
-    def at_the_end(self, record: Record, plan: Plan, at: Position) -> Stop | None:
-        """Return a Stop if weights have become non-finite, though no rule had time to say so.
-
-        Call on every rank if the model is sharded.
-        """
-        runner, broken = self._runner, list[str]()
+    def non_finite_weights(self, peers: Peers) -> str:
+        """Return a sentence if weights have become non-finite, or else "". Call on every rank."""
 
         def look() -> list[str]:
-            now = _non_finite(_largest_weights(runner.model))
+            now = _non_finite(_largest_weights(self._runner.model))
             return sorted(now - _non_finite(self._first_weights))
 
         with self._console.contained(_READING_THE_WEIGHTS):
-            by_rank = runner.peers.all_gather(look) if runner.runtime.is_sharded else [look()]
-            broken = max(by_rank, key=len)
-        if not broken:
-            return None
-        found = f"{len(broken)} of the model's tensors, such as {broken[0]}, hold NaN or infinity."
-        alerts = _non_finite_alerts(record, plan.keys.required(plan.keys.judged), found, at)
+            if broken := max(peers.all_gather(look), key=len):
+                tensors = f"{len(broken)} of the model's tensors, such as {broken[0]},"
+                return f"{tensors} hold NaN or infinity."
+        return ""
+
+    def for_non_finite(self, found: str, record: Record, plan: Plan, at: Position) -> Stop:
+        """Return the Stop of a run whose alerts and diagnosis are in the record already."""
+        alert = non_finite_alerts((), plan, found, at)[0]
+        why = partial(messages.why_it_broke, record, alert, self._resume_command)
+        return Stop(self._runner.peers.from_rank_zero(why), record.diagnosis, alert)
+
+    def at_the_end(self, found: str, record: Record, plan: Plan, at: Position) -> Stop:
+        """Return the Stop for non-finite weights that no rule had time to report."""
+        alert = non_finite_alerts((), plan, found, at)[0]
         reason = messages.why_it_ended(record, found, at, self._resume_command)
-        return Stop(reason, record.diagnosis, alerts, ran_to_end=True)
+        alerts = non_finite_alerts(record.alerts, plan, found, at)
+        return Stop(reason, record.diagnosis, alert, alerts, ran_to_end=True)
 
 
 def _is_about(diagnosis: Diagnosis | None, alert: Alert) -> bool:
@@ -100,11 +108,12 @@ def _is_about(diagnosis: Diagnosis | None, alert: Alert) -> bool:
     return own == (alert.layer, alert.epoch, alert.step)
 
 
-def _non_finite_alerts(
-    record: Record, keys: Iterable[str], finding: str, at: Position
+def non_finite_alerts(
+    earlier: Sequence[Alert], plan: Plan, finding: str, at: Position
 ) -> list[Alert]:
-    """Return a critical `non_finite` alert for each of these keys that has none yet."""
-    ongoing = {a.layer: a for a in open_alerts(record.alerts) if a.rule == NonFinite.name}
+    """Return a critical `non_finite` alert for each judged key that has none yet."""
+    keys = plan.keys.required(plan.keys.judged) or plan.keys.logged[:1]
+    ongoing = {a.layer: a for a in open_alerts(earlier) if a.rule == NonFinite.name}
     return [
         Alert(
             layer=key,

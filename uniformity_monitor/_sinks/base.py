@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Protocol
 
 from uniformity_monitor._core.diagnosis import Diagnosis
 from uniformity_monitor._core.position import Resume
+from uniformity_monitor._core.recovery import Recovery
 from uniformity_monitor.report import Alert, Report
 from uniformity_monitor.rules._outcome import is_key_of
 from uniformity_monitor.rules._verdict import RunVerdict, VerdictInputs
@@ -63,8 +64,10 @@ class Update:
     """Set when a new diagnosis has been made."""
     rewind: Rewind | None = None
     """Set in the first update after a resume."""
+    recovery: Recovery | None = None
+    """Set in the one update that announces a rollback."""
     story: str = ""
-    """Where the run was stopped and resumed, if it ever was."""
+    """Where the run was rolled back, or stopped and resumed, if it ever was."""
     is_last: bool = False
     stop_reason: str | None = None
     """Set in the one update that announces the stop."""
@@ -104,3 +107,7 @@ class Sink(Protocol):
     """Receives the updates in order, and may raise. A dashboard may block, on its own thread."""
 
     def write(self, update: Update) -> None: ...
+
+
+class DashboardSink(Sink, Protocol):
+    def run_name(self) -> str: ...

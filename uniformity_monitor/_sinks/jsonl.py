@@ -8,7 +8,14 @@ from pathlib import Path
 
 from fsspec.core import url_to_fs
 
-from uniformity_monitor._record.log import append, log_line, log_lines, read_log, resume_line
+from uniformity_monitor._record.log import (
+    append,
+    log_line,
+    log_lines,
+    read_log,
+    recovery_line,
+    resume_line,
+)
 from uniformity_monitor._record.record import Record
 from uniformity_monitor._sinks.base import Update
 
@@ -18,7 +25,8 @@ def update_lines(update: Update) -> str:
     rewind = resume_line(update.rewind.resume, update.layers) if update.rewind else ""
     news = history, update.new_alerts, update.stop_reason, update.baseline, update.diagnosis
     fault = log_line({"type": "fault", "traceback": update.fault}) if update.fault else ""
-    return rewind + log_lines(*news) + fault
+    rollback = recovery_line(update.recovery, update.layers) if update.recovery else ""
+    return rewind + log_lines(*news) + rollback + fault
 
 
 class JsonlSink:
@@ -35,7 +43,8 @@ class JsonlSink:
         if self._is_new and earlier.history:
             resumes = "".join(resume_line(each, []) for each in earlier.resumes)
             given = earlier.history, earlier.alerts, None, earlier.baseline, earlier.diagnosis
-            append(self._path, resumes + log_lines(*given))
+            rollbacks = "".join(recovery_line(each, []) for each in earlier.recoveries)
+            append(self._path, resumes + log_lines(*given) + rollbacks)
 
     def stop_reason(self) -> str | None:
         """Return the stop reason that the log ends on, if the log is a local file."""

@@ -84,6 +84,9 @@ class MLflowSink:
             self._write_texts(update, monitor)
         self._write_pictures(update)
 
+    def run_name(self) -> str:
+        return str(self._client.get_run(self._run_id).info.run_name)
+
     def _write_tags(self, update: Update) -> None:
         tags = own_tags(update, self._prefix, self._stop_reason)
         verdict = update.verdict_inputs.verdict(self._stop_reason)

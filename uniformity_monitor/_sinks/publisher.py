@@ -4,10 +4,9 @@ from __future__ import annotations
 
 import atexit
 import os
-import threading
 import time
 from collections import deque
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
@@ -20,61 +19,8 @@ from uniformity_monitor._sinks.jsonl import JsonlSink
 from uniformity_monitor._sinks.painter import Job, painter_of
 from uniformity_monitor._sinks.registry import Sinks
 from uniformity_monitor._sinks.scenes import Scene, jobs_for
+from uniformity_monitor._sinks.worker import Worker
 from uniformity_monitor.rules._verdict import RunVerdict, has_a_fit
-
-
-class Worker:
-    """Runs jobs in order on a daemon thread, which exists only while there is work."""
-
-    def __init__(self, name: str, failures: deque[tuple[str, Exception]], patience: float) -> None:
-        """A job that is waited on for `patience` seconds counts as stalled."""
-        self.name = name
-        self._patience = patience
-        self._failures = failures
-        self._jobs: deque[Callable[[], None]] = deque()
-        self._changed = threading.Condition()
-        self._finished = 0
-        self._stalled_at: int | None = None
-
-    @property
-    def backlog(self) -> int:
-        """The number of jobs that are waiting or running."""
-        return len(self._jobs)
-
-    def submit(self, job: Callable[[], None]) -> None:
-        with self._changed:
-            self._jobs.append(job)
-            if len(self._jobs) == 1:
-                threading.Thread(target=self._run, name="uniformity_monitor", daemon=True).start()
-
-    def wait(self, backlog: int = 0) -> bool:
-        """Wait until at most `backlog` jobs are left. Return False if a job has stalled."""
-        with self._changed:
-            while len(self._jobs) > backlog:
-                if self._stalled_at == self._finished or not self._changed.wait(self._patience):
-                    self._stalled_at = self._finished
-                    return False
-        return True
-
-    def skip_to_last(self, count: int) -> None:
-        """Drop the waiting jobs, except for the last `count`."""
-        with self._changed:
-            while len(self._jobs) > count + 1:
-                del self._jobs[1]
-
-    def _run(self) -> None:
-        while True:
-            try:
-                self._jobs[0]()
-            except Exception as error:
-                self._failures.append((self.name, error))
-            with self._changed:
-                self._jobs.popleft()
-                self._finished += 1
-                self._changed.notify_all()
-                if not self._jobs:
-                    return
-
 
 _WRITING_THE_LOG = "Writing the JSONL log"
 _OVERVIEW_EVERY_SECONDS = 120.0

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 from uniformity_monitor._core.metric_table import is_joint, warns_only
-from uniformity_monitor._core.position import Resume, describe_resumes, is_from_training
+from uniformity_monitor._core.position import is_from_training
 from uniformity_monitor._sinks.base import Update
 from uniformity_monitor._sinks.painter import Job
 from uniformity_monitor.report import Alert, Report
@@ -29,7 +29,7 @@ class Scene:
     baseline: Mapping[str, Report] = field(default_factory=dict)
     verdict_inputs: VerdictInputs = field(default_factory=VerdictInputs)
     stop_reason: str | None = None
-    resumes: Sequence[Resume] = ()
+    story: str = ""
     ran_to_end: bool = False
     """Whether `stop_reason` is that of a fit that reached its own end with non-finite weights."""
 
@@ -78,7 +78,7 @@ def _layer_jobs(
     own = [alert for alert in scene.verdict_inputs.alerts if alert.layer == layer]
     reports = _subsample(reports, _CHECKS, own)
     card = layer, reports, own, scene.verdict, scene.baseline.get(layer)
-    options = {"caption": caption, "story": describe_resumes(scene.resumes)}
+    options = {"caption": caption, "story": scene.story}
     jobs: dict[str, Job] = {"summary": ("summary_figure", card, options)}
     if not is_joint(reports[-1]):
         jobs["spectrum_history"] = "heatmap_figure", (layer, reports, own), {}

@@ -31,7 +31,7 @@ def alert_log(alerts: Sequence[Alert], stop_reason: str | None, story: str) -> s
     """Return the alerts as text in short lines, since MLflow's viewer does not wrap."""
     entries = [(f"[{alert.severity}] {headline(alert)}", alert.message) for alert in alerts]
     if story:
-        entries.append(("[resumed]", story))
+        entries.append(("[went back]", story))
     if stop_reason:
         entries.append(("[stopped]", stop_reason))
     return (

@@ -60,6 +60,9 @@ class TensorBoardSink:
             self._project(layer, projected, step)
         writer.flush()
 
+    def run_name(self) -> str:
+        return str(getattr(self._writer, "log_dir", None) or self._writer.logdir)
+
     def _write_verdict(self, update: Update) -> None:
         verdict = str(update.run_verdict or "")
         if verdict and verdict != self._sent_verdict:
@@ -102,8 +105,7 @@ class TensorBoardSink:
     def _group_scalars(self) -> None:
         """Add the custom layout unless the run has one, since the last layout replaces others."""
         self._writer.flush()
-        folder = getattr(self._writer, "log_dir", None) or self._writer.logdir
-        for path in Path(folder).glob("events.out.tfevents.*"):
+        for path in Path(self.run_name()).glob("events.out.tfevents.*"):
             with path.open("rb") as events:
                 if _LAYOUT_TAG in events.read(_BYTES_SEARCHED_FOR_LAYOUT):
                     return
@@ -163,8 +165,14 @@ def _texts(update: Update) -> dict[str, str]:
         )
     if update.stop_reason:
         paragraphs[_STOP_REASON] = [_code_span(update.stop_reason)]
-    if update.story and not update.evaluation and (update.rewind or update.is_last):
-        verdict = "Stopped again." if update.stopped else f"Now: {update.verdict_inputs.verdict()}"
+    if (
+        update.story
+        and not update.evaluation
+        and (update.rewind or update.recovery or update.is_last)
+    ):
+        verdict = (
+            "Then it was stopped." if update.stopped else f"Now: {update.verdict_inputs.verdict()}"
+        )
         paragraphs["uniformity_monitor/story"] = [_code_span(f"{update.story} {verdict}")]
     if update.settings is not None and update.layers:
         settings = json.dumps(dict(update.settings), ensure_ascii=False)

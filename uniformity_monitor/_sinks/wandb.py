@@ -53,6 +53,9 @@ class WandbSink:
         if row:
             self._write_row(row | {self._axis: update.step})
 
+    def run_name(self) -> str:
+        return str(self._run.name or self._run.id)
+
     def flush(self) -> None:
         """Give each waiting update a row. The last stays open, for the user to add to."""
         while self._waiting:

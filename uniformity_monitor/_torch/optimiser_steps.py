@@ -2,29 +2,34 @@
 
 import threading
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 from weakref import WeakSet
 
 import torch
-from torch.optim.optimizer import register_optimizer_step_post_hook
+from torch.optim.optimizer import (
+    register_optimizer_step_post_hook,
+    register_optimizer_step_pre_hook,
+)
 from torch.utils.hooks import RemovableHandle
 
 _LISTENERS: WeakSet["StepListener"] = WeakSet()
 _HOOKS: list[RemovableHandle] = []
-"""One hook serves all listeners. A finaliser could not remove its own while an optimiser steps."""
+"""Two hooks serve all listeners. A finaliser could not remove its own while an optimiser steps."""
 
 
 class StepListener:
-    """Calls `on_step` with the optimiser after each step that this thread takes."""
+    """Calls `on_step` with the optimiser after each step that this thread takes, or `before`."""
 
-    def __init__(self, on_step: Callable[[Any], None]) -> None:
-        self._on_step, self._thread = on_step, threading.get_ident()
+    def __init__(self, on_step: Callable[[Any], None], *, before: bool = False) -> None:
+        self._on_step, self._thread, self._before = on_step, threading.get_ident(), before
         _LISTENERS.add(self)
         if not _HOOKS:
-            _HOOKS.append(register_optimizer_step_post_hook(_after_step))
+            _HOOKS.append(register_optimizer_step_pre_hook(partial(_tell_all, True)))
+            _HOOKS.append(register_optimizer_step_post_hook(partial(_tell_all, False)))
 
-    def tell(self, optimiser: Any) -> None:
-        if threading.get_ident() == self._thread:
+    def tell(self, optimiser: Any, *, before: bool) -> None:
+        if before == self._before and threading.get_ident() == self._thread:
             self._on_step(optimiser)
 
     def stop(self) -> None:
@@ -33,12 +38,12 @@ class StepListener:
 
     def close(self) -> None:
         self.stop()
-        if _HOOKS and not _LISTENERS:
+        while _HOOKS and not _LISTENERS:
             _HOOKS.pop().remove()
 
 
-def _after_step(optimiser: Any, *_: Any) -> None:
+def _tell_all(before: bool, optimiser: Any, *_: Any) -> None:
     # A count inside a compiled step would make it compile again at every step.
     if not torch.compiler.is_compiling():
         for listener in list(_LISTENERS):
-            listener.tell(optimiser)
+            listener.tell(optimiser, before=before)

@@ -1,6 +1,6 @@
 """What a training framework tells the monitor about running the model."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any
@@ -28,6 +28,8 @@ class Runtime:
     """The framework's loss object, if it has one. A diagnosis quotes its settings."""
     matryoshka_width: int | None = None
     """The fewest leading columns that the loss trains as an embedding of their own."""
+    other_state: Callable[[], Sequence[Any]] = tuple
+    """Returns what trains with the model but lies outside it: callbacks, teachers and scalers."""
     is_traceable: bool = True
     """False if the whole training step is compiled, so that hooks would see nothing."""
 

@@ -44,6 +44,13 @@ def reshard(modules: Iterable[Any]) -> None:
             free_gathered(module)
 
 
+def partition(weights: Iterable[Any]) -> None:
+    """Free the small weights that ZeRO-3 keeps gathered, so that it reads their shards again."""
+    for weight in weights:
+        if hasattr(weight, "ds_id") and weight.numel():
+            weight.partition()
+
+
 def is_tensor_parallel(model: nn.Module) -> bool:
     """Return whether the model is tensor-parallel, so that ranks need the same samples."""
     meshes = [p.device_mesh for p in model.parameters() if hasattr(p, "device_mesh")]
@@ -64,6 +71,17 @@ def local_shard(tensor: Tensor) -> Tensor:
     """Return this rank's shard of a weight, which DeepSpeed and DTensor store differently."""
     tensor = getattr(tensor, "ds_tensor", tensor).detach()
     return tensor.to_local() if hasattr(tensor, "to_local") else tensor
+
+
+def why_no_rollback(deepspeed_config: Any, optimisers: Iterable[Any] = ()) -> str:
+    """Describe a set-up whose training state cannot be copied, or return "" if there is none."""
+    zero = deepspeed_config.get("zero_optimization") if isinstance(deepspeed_config, dict) else None
+    offloads = (zero.get(f"offload_{part}") for part in ("param", "optimizer")) if zero else ()
+    if any(each and each.get("device") == "nvme" for each in offloads):
+        return "DeepSpeed's offloading to NVMe, which keeps the state out of reach"
+    if class_names(optimisers) & {"LayerWiseDummyOptimizer", "Lomo", "AdaLomo"}:
+        return "an optimiser that steps inside the backward pass"
+    return ""
 
 
 def why_unsupported(*things: Any) -> str:

@@ -13,7 +13,8 @@ import click
 import jinja2
 
 from uniformity_monitor._core.metric_table import HEADLINES, METRICS
-from uniformity_monitor._core.position import describe_resumes, is_from_training, moment
+from uniformity_monitor._core.position import is_from_training, moment
+from uniformity_monitor._core.recovery import describe_detours
 from uniformity_monitor._text.tables import group_rows, shown, snapshot_status
 from uniformity_monitor.cli._console import note, print_table, require_writable
 from uniformity_monitor.cli._ranking import (
@@ -108,7 +109,7 @@ def _render(standings: Sequence[RankedRun], by: str, notes: Sequence[str]) -> st
         by=by,
         by_quality=by in QUALITIES,
         plots=plots,
-        **{f.__name__: f for f in (id, moment, snapshot_status, group_rows, describe_resumes)},
+        **{f.__name__: f for f in (id, moment, snapshot_status, group_rows, describe_detours)},
     )
 
 

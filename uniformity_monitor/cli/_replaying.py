@@ -60,6 +60,7 @@ def replay_run(
     rows = [
         ("Verdict:", str(loaded.verdict)),
         ("As logged:", logged if loaded.fitted else "only evaluated"),
+        *(("", f"{each.headline} {each.change}") for each in loaded.log.recoveries),
         (
             "Default rules:",
             _stop(

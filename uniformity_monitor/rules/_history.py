@@ -7,7 +7,7 @@ from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any, TypeVar
 
 from uniformity_monitor._core.measurement import Measurement
-from uniformity_monitor._core.metric_table import LAYER_ID
+from uniformity_monitor._core.metric_table import LAYER_ID, ROLLED_BACK
 from uniformity_monitor._core.position import is_from_training
 from uniformity_monitor.rules._readings import rows_seen
 
@@ -61,8 +61,14 @@ class Track:
     A rank depends on N and d, and a report with no epoch and no step comes from other data.
     """
 
-    def __init__(self, reports: Sequence[Measurement], baseline: Measurement | None) -> None:
-        self.reports, self.baseline = reports, baseline
+    def __init__(
+        self,
+        reports: Sequence[Measurement],
+        baseline: Measurement | None,
+        *,
+        skips_undone: bool = True,
+    ) -> None:
+        self.reports, self.baseline, self._skips_undone = reports, baseline, skips_undone
         self._kinds: list[History] = []
         self._places: list[tuple[History, int]] = []
         self._judged = History(baseline=baseline)
@@ -70,6 +76,9 @@ class Track:
     def history(self) -> History:
         """Return the reports comparable with the fit's latest, or else the latest evaluation's."""
         for report in self.reports[len(self._places) :]:
+            if self._skips_undone and is_undone(report):
+                self._places.append((History([report]), 0))
+                continue
             kind = self._kind_of(report)
             self._places.append((kind, len(kind)))
             kind.append(report)
@@ -92,6 +101,11 @@ class Track:
             kind = History(baseline=self.baseline if comparable else None)
             self._kinds.append(kind)
         return kind
+
+
+def is_undone(report: Measurement) -> bool:
+    """Return whether a rollback has undone the weights that the report is of."""
+    return ROLLED_BACK in report.reference
 
 
 def _continues(kind: History, report: Measurement) -> bool:

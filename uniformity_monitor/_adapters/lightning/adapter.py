@@ -19,8 +19,9 @@ from uniformity_monitor._adapters.lightning.schedule import CheckSchedule
 from uniformity_monitor._adapters.lightning.store import LightningStore, after_the_models_hook
 from uniformity_monitor._core.position import Position, RunLength
 from uniformity_monitor._embed.runner import Runner
+from uniformity_monitor._session.first_step import Phase
 from uniformity_monitor._session.result import CheckResult
-from uniformity_monitor._session.session import Phase, Session
+from uniformity_monitor._session.session import Session
 from uniformity_monitor._sets.eval_set import EvalSet, NextCheck
 from uniformity_monitor._sets.validation_set import ValidationSet
 from uniformity_monitor._sinks.base import scalars_of
@@ -48,6 +49,9 @@ class LightningAdapter(Adapter):
         self._evaluation_checks = False
         """Whether the evaluation that is running ends in a check."""
         self._held_patience: dict[int, int] = {}
+        self._shows_the_limit = False
+        self._must_act = False
+        """Whether a check in validation, where weights may be swapped, is yet to be acted on."""
         self._pending_save = Hooks()
         self._paused_schedulers = self._until_closed.enter_context(ExitStack())
 
@@ -55,8 +59,7 @@ class LightningAdapter(Adapter):
         trainer = self._trainer
         path = trainer.ckpt_path and os.fspath(trainer.ckpt_path)
         self.session.on_resume(self._now(), learning_rates_of(trainer, given_lrs), resume_lr, path)
-        if limit := self.session.lr_limit:
-            self._until_closed.enter_context(scalars.logging_limited_lr(trainer, limit))
+        self._show_the_limit()
 
     def on_train_start(self) -> None:
         """Make the check that Lightning skips when it resumes from an epoch's last batch."""
@@ -70,16 +73,18 @@ class LightningAdapter(Adapter):
             at = replace(self._now(), epoch=epoch)
             if self.session.can_check(at) and (values := self._after_check(self.session.check(at))):
                 scalars.log_directly(trainer, values, at.log_step, self._console)
-            self._stop_if_collapsed(epochs_done=epoch + 1)
+            self._log_directly(self._respond(epochs_done=epoch + 1))
 
     def on_train_epoch_start(self) -> None:
         """The model's own hook comes next, and may reset a head or a teacher in every epoch."""
-        self.session.compare_weights()
+        self.session.on_epoch_start(self._trainer.optimizers)
 
     def on_train_batch_start(self, batch: Any) -> None:
         self._schedule.batch_start()
         self._last_epoch = self._trainer.current_epoch
         self._begin(batch)
+        if self._must_act:
+            self._log_directly(self._respond(epochs_done=self._last_epoch))
         epoch_is_due = self._is_due(self._last_epoch)
         next_check = NextCheck(
             self._schedule.batches_to_check(epoch_is_due=epoch_is_due),
@@ -101,11 +106,21 @@ class LightningAdapter(Adapter):
         if (limit := session.lr_limit) and limit.latest is not None:
             scalars.log_learning_rate(trainer, limit.latest, self._console)
         self._schedule.batch_end(index)
+        has_stepped = trainer.global_step != self._schedule.step_before
+        has_broken = has_stepped and session.has_broken()
         is_due = self._schedule.step_is_due() and session.can_check(at)
-        if values := self._after_check(session.check(at)) if is_due else {}:
+        values = self._after_check(session.check(at)) if is_due else {}
+        is_deferred = trainer.min_steps and (has_stepped or not self._settings.recover)
+        if (values or has_broken or is_deferred) and (
+            restored := self._respond(
+                epochs_done=trainer.current_epoch,
+                is_last=self._ends_the_fit(ends_the_epoch=trainer.is_last_batch),
+            )
+        ):
+            self._log_directly(values or restored)
+            values = values and restored
+        if values:
             scalars.log(trainer, values, at.log_step, self._console, at_once=True)
-        if values or trainer.min_steps:
-            self._stop_if_collapsed(epochs_done=trainer.current_epoch)
         self.save_if_healthy()
 
     def on_train_epoch_end(self) -> None:
@@ -115,11 +130,16 @@ class LightningAdapter(Adapter):
             # A run that resumes after an epoch's last batch comes here first.
             self._begin(None)
         at = self._at_the_last_batch(epoch)
-        is_due = self._is_due(epoch) and not self._validation and session.can_check(at)
-        if is_due and (values := self._after_check(session.check(at))):
-            scalars.log(trainer, values, at.log_step, self._console)
+        is_last = self._ends_the_fit(ends_the_epoch=True)
+        is_due = self._is_due(epoch) or bool(is_last and self._settings.recover)
+        is_due = is_due and not self._validation and session.can_check(at)
+        values = self._after_check(session.check(at)) if is_due else {}
+        if restored := self._respond(epochs_done=epoch + 1, at=at, is_last=is_last):
+            # Callbacks that read a key must get the values of the weights that they would save.
+            scalars.log_directly(trainer, values, at.log_step, self._console)
+        if restored or values:
+            scalars.log(trainer, restored or values, at.log_step, self._console)
         self._fill_watched_keys()
-        self._stop_if_collapsed(epochs_done=epoch + 1)
         if session.is_save_due:
             # The model's hook may still update its teacher, which the checkpoint must include.
             module, hook = trainer.lightning_module, "on_train_epoch_end"
@@ -127,7 +147,10 @@ class LightningAdapter(Adapter):
 
     def on_train_end(self) -> None:
         session = self.session
-        session.on_train_end(self._at_the_last_batch(self._last_epoch))
+        if restored := session.on_train_end(self._at_the_last_batch(self._last_epoch)).restored:
+            scalars.log_directly(
+                self._trainer, restored.scalars, restored.at.log_step, self._console
+            )
         if session.phase is not Phase.WAITING and not (
             session.last_check or session.record.history
         ):
@@ -173,7 +196,9 @@ class LightningAdapter(Adapter):
             scalars.log(trainer, values, at.log_step, self._console)
             if at.log_step != now.log_step:
                 self._until_closed.enter_context(scalars.log_at_step(at.log_step, trainer, values))
-            self._stop_if_collapsed(epochs_done=trainer.current_epoch + trainer.is_last_batch)
+            self._must_act = self._is_fitting and bool(self._settings.recover)
+            if not self._must_act:
+                self._respond(epochs_done=trainer.current_epoch + trainer.is_last_batch)
         session.on_evaluation_end()
         self._evaluation_checks = False
         self._forget_weights_unless_due()
@@ -307,12 +332,37 @@ class LightningAdapter(Adapter):
         scalars.hold_patience(trainer, watched, self._held_patience, blind=is_blind)
         scalars.fill_missing_metrics(trainer, {key: known[key] for key in watched if key in known})
 
-    def _stop_if_collapsed(self, *, epochs_done: int) -> None:
-        """Stop unless min_epochs or min_steps defers it. A run that recovers first trains on."""
+    def _respond(
+        self, *, epochs_done: int, at: Position | None = None, is_last: bool = False
+    ) -> Mapping[str, float]:
+        """Stop, unless min_epochs or min_steps defers it. After a rollback, return its scalars."""
         trainer = self._trainer
+        self._must_act = False
+        if not self._is_fitting:
+            return {}
         min_epochs, min_steps = trainer.min_epochs or 0, trainer.min_steps or 0
-        may_stop = (
-            self._is_fitting and epochs_done >= min_epochs and trainer.global_step >= min_steps
-        )
-        if may_stop and self.session.stop_if_collapsed(self._now()):
+        may_stop = epochs_done >= min_epochs and trainer.global_step >= min_steps
+        response = self.session.respond(at or self._now(), may_stop=may_stop, is_last=is_last)
+        if response.stops:
             trainer.should_stop = True
+        if response.restored is None:
+            return {}
+        self._show_the_limit()
+        if self._store:
+            self._store.forget_checked_weights()
+        return response.restored.scalars
+
+    def _ends_the_fit(self, *, ends_the_epoch: bool) -> bool:
+        trainer = self._trainer
+        is_the_last_epoch = 0 < (trainer.max_epochs or 0) <= trainer.current_epoch + 1
+        return bool(
+            0 < trainer.max_steps <= trainer.global_step or (is_the_last_epoch and ends_the_epoch)
+        )
+
+    def _show_the_limit(self) -> None:
+        if (limit := self.session.lr_limit) and not self._shows_the_limit:
+            self._shows_the_limit = True
+            self._until_closed.enter_context(scalars.logging_limited_lr(self._trainer, limit))
+
+    def _log_directly(self, values: Mapping[str, float]) -> None:
+        scalars.log_directly(self._trainer, values, logger_step(self._trainer), self._console)

@@ -5,6 +5,7 @@ import os
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 from uniformity_monitor._adapters.lightning import _compat
@@ -50,9 +51,20 @@ def runtime_of(trainer: Any) -> Runtime:
         forward_context=context,
         sharded_root=root_if_sharded(trainer.strategy.model),
         is_traceable=not is_compiled(module),
+        other_state=partial(_other_state, trainer),
         own_sampler=_compat.own_sampler,
         progress_bar=trainer.is_global_zero and getattr(bar, "is_enabled", bar is not None),
     )
+
+
+def _other_state(trainer: Any) -> list[Any]:
+    """Leave out the callbacks that remember what has happened, such as a best score."""
+    skipped = "Checkpoint", "EarlyStopping", "MonitorBase"
+    scaler = getattr(trainer.precision_plugin, "scaler", None)
+    return [
+        *(each for each in trainer.callbacks if not is_a(each, *skipped)),
+        *filter(None, [scaler]),
+    ]
 
 
 def to_device(trainer: Any, batch: Any) -> Any:
@@ -114,7 +126,9 @@ def sinks_of(trainer: Any, jsonl: bool | str | os.PathLike[str]) -> Sinks:
         if is_a(logger, dashboard.logger_class)
     }
     log, chosen = _log_path(trainer, jsonl), _hyperparameters(trainer)
-    return Sinks(dashboards, log, take_scalars=False, hyperparameters=chosen)
+    folders = (logger.log_dir for logger in trainer.loggers if is_a(logger, "CSVLogger"))
+    name = next(folders, type(trainer.lightning_module).__name__)
+    return Sinks(dashboards, log, take_scalars=False, hyperparameters=chosen, default_name=name)
 
 
 def _hyperparameters(trainer: Any) -> dict[str, object]:

@@ -11,8 +11,8 @@ import torch
 from uniformity_monitor._adapters.lightning.environment import key_for
 from uniformity_monitor._core.console import Console
 from uniformity_monitor._core.metric_table import METRICS
-from uniformity_monitor._session.lr_limit import LearningRateLimit
 from uniformity_monitor._session.messages import wrong_direction_note
+from uniformity_monitor._session.step_limit import StepLimit
 from uniformity_monitor._torch.hooks import replaced_method
 from uniformity_monitor._torch.sharding import is_a
 
@@ -47,7 +47,7 @@ def log(
 
 def log_directly(trainer: Any, values: Mapping[str, float], step: int, console: Console) -> None:
     """Call the loggers directly. Between epochs, `self.log` waits for log_every_n_steps."""
-    for logger in trainer.loggers:
+    for logger in trainer.loggers if values else ():
         with console.contained(f"Logging to {type(logger).__name__}"):
             named = {key_for(logger, key): v for key, v in values.items()}
             logger.log_metrics(named, step=step)
@@ -77,7 +77,7 @@ def log_learning_rate(trainer: Any, rate: float, console: Console) -> None:
 
 
 @contextmanager
-def logging_limited_lr(trainer: Any, limit: LearningRateLimit) -> Iterator[None]:
+def logging_limited_lr(trainer: Any, limit: StepLimit) -> Iterator[None]:
     """Make a LearningRateMonitor log the limited learning rates, not the schedule's own."""
     with ExitStack() as stack:
         for reader in (each for each in trainer.callbacks if is_a(each, "LearningRateMonitor")):
@@ -149,7 +149,7 @@ def hold_patience(trainer: Any, keys: Container[str], held: dict[int, int], *, b
             reader.wait_count = held.pop(id(reader), reader.wait_count)
 
 
-def _call_with_limited_lr(limit: LearningRateLimit, hook: Any, *args: Any, **kwargs: Any) -> None:
+def _call_with_limited_lr(limit: StepLimit, hook: Any, *args: Any, **kwargs: Any) -> None:
     with limit.shown():
         hook(*args, **kwargs)
 

@@ -9,7 +9,11 @@ from typing import Any
 import fsspec
 from fsspec.core import url_to_fs
 
-from uniformity_monitor._adapters.lightning.checked_weights import add_weights, copy_weights
+from uniformity_monitor._adapters.lightning.checked_weights import (
+    add_weights,
+    copy_weights,
+    load_checked_weights,
+)
 from uniformity_monitor._checkpoints import files
 from uniformity_monitor._checkpoints.reading import read_checkpoint
 from uniformity_monitor._isolation.randomness import preserved_rng
@@ -26,6 +30,7 @@ class LightningStore:
     """Saves the healthy checkpoint beside the Trainer's others. A sharded one is a folder."""
 
     move_to_new_name = staticmethod(files.move_to_new_name)
+    load_weights = staticmethod(load_checked_weights)
 
     def __init__(self, trainer: Any, suffix: str, runtime: Runtime) -> None:
         self._trainer, self._suffix = trainer, suffix

@@ -17,10 +17,11 @@ from uniformity_monitor._adapters.transformers.store import (
 from uniformity_monitor._core.errors import SetupError
 from uniformity_monitor._core.position import Position, RunLength
 from uniformity_monitor._isolation.randomness import preserved_rng
+from uniformity_monitor._session.first_step import Phase
 from uniformity_monitor._session.learning_rates import LearningRates
 from uniformity_monitor._session.messages import wrong_direction_note
 from uniformity_monitor._session.result import CheckResult
-from uniformity_monitor._session.session import Phase, Session
+from uniformity_monitor._session.session import Session
 from uniformity_monitor._sets.eval_set import NextCheck
 from uniformity_monitor._sinks.base import scalars_of
 from uniformity_monitor._sinks.names import is_mlflow_key
@@ -41,6 +42,7 @@ class TransformersAdapter(Adapter):
         self._layers = *session.plan.settings.layers, *session.plan.settings.further_names
         self._until_step_end = ExitStack()
         self._stored_rate_limit: tuple[float, float] | None = None
+        self._shows_the_limit = False
 
     def on_resume(self, resume_lr: float | None, path: str | None) -> None:
         trainer, given = self._trainer, self._trainer.args.learning_rate
@@ -51,8 +53,7 @@ class TransformersAdapter(Adapter):
         schedules = [(scheduler, trainer.state.max_steps)]
         rates = LearningRates([trainer.optimizer], schedules, [given] if is_in_use else [])
         self.session.on_resume(self._now(), rates, resume_lr, path)
-        if limit := self.session.lr_limit:
-            self._until_closed.enter_context(_compat.logging_limited_lr(trainer, limit.factor))
+        self._show_the_limit()
 
     def on_train_begin(self) -> None:
         trainer, state = self._trainer, self._trainer.state
@@ -88,9 +89,13 @@ class TransformersAdapter(Adapter):
         self._until_step_end.close()
         if self.session.record.rate_limit != self._stored_rate_limit or _may_save(control):
             self._store_record()
-        is_last = self._cadence.every_n_steps == AUTO and step >= total
+        recovers, has_broken = self.session.plan.settings.recover, self.session.has_broken()
+        is_last = (recovers or self._cadence.every_n_steps == AUTO) and step >= total
         if (is_last or self._cadence.due_in_steps(step - 1, step, total)) and self._can_check():
             self._after_check(self.session.check(self._now()), control)
+        elif has_broken or (recovers and _may_save(control)):
+            self._respond(control)
+            self._store_record()
 
     def on_epoch_end(self, control: Any) -> None:
         epoch = epoch_of(self._trainer.state)
@@ -160,9 +165,24 @@ class TransformersAdapter(Adapter):
         if result.reports:
             self._log(result.scalars)
             self.session.save_if_healthy(result.at.step)
-            if self.session.stop_if_collapsed(result.at):
-                control.should_training_stop = True
+            self._respond(control)
         self._store_record()
+
+    def _respond(self, control: Any) -> None:
+        session, state = self.session, self._trainer.state
+        response = session.respond(self._now(), is_last=state.global_step >= state.max_steps)
+        if response.stops:
+            control.should_training_stop = True
+        elif restored := response.restored:
+            self._log(restored.scalars)
+            self._show_the_limit()
+            session.save_if_healthy(state.global_step)
+
+    def _show_the_limit(self) -> None:
+        if (limit := self.session.lr_limit) and not self._shows_the_limit:
+            self._shows_the_limit = True
+            shown = _compat.logging_limited_lr(self._trainer, limit.factor)
+            self._until_closed.enter_context(shown)
 
     def _after_the_baseline(self) -> None:
         self._store_record()

@@ -104,8 +104,10 @@ class TransformersMonitor(MonitorBase, TrainerCallback):
         every_n_epochs: int | None = None,
         every_n_steps: int | Literal["auto"] | None = "auto",
         stop_on_collapse: bool | Sequence[str] = False,
+        recover: bool | int = False,
         rules: Sequence[Rule] | None = None,
         on_alert: Callable[[Alert], object] | None = None,
+        notify: str | list[str] | Sequence[str] | Callable[[str], object] | None = None,
         keep_healthy_checkpoint: bool = False,
         resume_lr: float | None = None,
         extra_metrics: Sequence[str] = (),
@@ -121,7 +123,7 @@ class TransformersMonitor(MonitorBase, TrainerCallback):
         epochs = 1 if every_n_epochs is None else every_n_epochs
         self._cadence = Cadence(epochs, None if by_epoch else every_n_steps)
         self._jsonl = jsonl
-        self._keeps_healthy = keep_healthy_checkpoint
+        self._keeps_healthy = keep_healthy_checkpoint or bool(self._settings.recover)
         self._resume_lr = require_learning_rate(resume_lr)
         self._resources = ExitStack()
 
@@ -200,6 +202,7 @@ class TransformersMonitor(MonitorBase, TrainerCallback):
 
     def _new_adapter(self, trainer: Any, key: str) -> TransformersAdapter | None:
         args, state = trainer.args, trainer.state
+        self._require_recoverable(environment.why_no_recovery(trainer), _monitors(trainer))
         if why := environment.why_unsupported_trainer(trainer):
             if state.is_world_process_zero:
                 say(f"Nothing will be measured or stopped: the monitor does not serve {why}.")

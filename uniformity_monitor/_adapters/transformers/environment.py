@@ -5,20 +5,25 @@ from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
+from torch import nn
+
 from uniformity_monitor._adapters.transformers import _compat
 from uniformity_monitor._adapters.transformers.hub import default_log
 from uniformity_monitor._adapters.transformers.sentences import matryoshka_width
 from uniformity_monitor._core.peers import Peers
 from uniformity_monitor._core.private_names import warn_of_missing
 from uniformity_monitor._sinks.registry import DASHBOARDS, Sinks
+from uniformity_monitor._torch._compat import unwrapped
 from uniformity_monitor._torch.runtime import Runtime
 from uniformity_monitor._torch.sharding import (
     XLA,
     is_a,
     is_tensor_parallel,
     root_if_sharded,
+    why_no_rollback,
     why_unsupported,
 )
+from uniformity_monitor._torch.wrapped_optimisers import wrapped_by
 
 _HYPERPARAMETERS = (
     *("learning_rate", "weight_decay", "warmup_steps", "per_device_train_batch_size"),
@@ -52,8 +57,28 @@ def runtime_of(trainer: Any) -> Runtime:
         progress_bar=peers.rank == 0 and not trainer.args.disable_tqdm,
         loss=getattr(trainer, "loss", None),
         matryoshka_width=matryoshka_width(trainer),
+        other_state=partial(_other_state, trainer),
         is_traceable=not trainer.args.torch_compile,
     )
+
+
+def why_no_recovery(trainer: Any) -> str:
+    plugin = getattr(trainer.accelerator.state, "deepspeed_plugin", None)
+    config = getattr(plugin, "deepspeed_config", None)
+    return why_unsupported_trainer(trainer) or why_no_rollback(
+        config, wrapped_by(trainer.optimizer)
+    )
+
+
+def _other_state(trainer: Any) -> list[Any]:
+    """Return the callbacks, the scaler, and the losses and teachers that the Trainer holds."""
+    held = (v.values() if isinstance(v, dict) else [v] for v in vars(trainer).values())
+    modules = [each for values in held for each in values if isinstance(each, nn.Module)]
+    return [
+        *(each for each in modules if unwrapped(each) is not unwrapped(trainer.model)),
+        *(each for each in trainer.callback_handler.callbacks if not is_a(each, "MonitorBase")),
+        *filter(None, [trainer.accelerator.scaler]),
+    ]
 
 
 def sinks_of(trainer: Any, jsonl: bool | str | os.PathLike[str], resources: ExitStack) -> Sinks:
@@ -71,6 +96,8 @@ def sinks_of(trainer: Any, jsonl: bool | str | os.PathLike[str], resources: Exit
         {title: sink for title, sink in found.items() if sink},
         log_path(trainer, jsonl),
         hyperparameters=chosen | (trainer.state.trial_params or {}),
+        name=trainer.args.run_name or "",
+        default_name=str(trainer.args.output_dir),
     )
 
 

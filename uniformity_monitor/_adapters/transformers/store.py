@@ -10,7 +10,10 @@ from pathlib import Path
 from typing import Any
 
 from uniformity_monitor._adapters.transformers import _compat
-from uniformity_monitor._adapters.transformers.checked_weights import save_checked_weights
+from uniformity_monitor._adapters.transformers.checked_weights import (
+    load_checked_weights,
+    save_checked_weights,
+)
 from uniformity_monitor._checkpoints.files import move_behind_new_link
 from uniformity_monitor._isolation.isolated import isolated
 from uniformity_monitor._isolation.randomness import preserved_rng
@@ -50,6 +53,7 @@ class TrainerStore:
     default_path: str
 
     move_to_new_name = staticmethod(move_behind_new_link)
+    load_weights = staticmethod(load_checked_weights)
 
     @property
     def optimisers(self) -> list[Any]:

@@ -1,10 +1,11 @@
-"""`resume_lr=`: a factor and a cap on the learning rates, applied only while an optimiser steps.
+"""A factor and a cap on the learning rates or weight decays, applied while an optimiser steps.
 
 Between steps the parameter groups hold the schedule's own values, so that any schedule, even one
 that is written by hand, goes on as it would have.
 """
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
@@ -12,22 +13,19 @@ from weakref import WeakKeyDictionary
 
 from torch.optim import Optimizer
 
-from uniformity_monitor._core.console import Console
-from uniformity_monitor._core.param_groups import groups_with_lr
-from uniformity_monitor._record.record import Record
+from uniformity_monitor._core.param_groups import groups_with
 from uniformity_monitor._record.training import JUMP
-from uniformity_monitor._session.learning_rates import LearningRates, ignored_lr_note
-from uniformity_monitor._torch._compat import takes_step_hooks
+from uniformity_monitor._torch.wrapped_optimisers import optimisers_in
 
-_LIMITS: WeakKeyDictionary[Optimizer, "LearningRateLimit"] = WeakKeyDictionary()
+_LIMITS: dict[str, WeakKeyDictionary[Optimizer, "StepLimit"]] = defaultdict(WeakKeyDictionary)
 """Each optimiser's limit, so that two monitors of one run do not both scale its learning rate."""
 
 
-class LearningRateLimit:
-    """Scales the learning rates so that the schedule's `peak` becomes `rate`, the upper limit."""
+class StepLimit:
+    """Scales the groups' `key` so that the schedule's `peak` becomes `most`, the upper limit."""
 
-    def __init__(self, optimisers: Sequence[Any], rate: float, peak: float) -> None:
-        self.rate, self.peak = rate, peak
+    def __init__(self, key: str, optimisers: Sequence[Any], most: float, peak: float) -> None:
+        self._key, self.most, self.peak = key, most, peak
         self.latest: float | None = None
         """The highest learning rate of the latest step."""
         self._optimisers = list(optimisers)
@@ -36,17 +34,20 @@ class LearningRateLimit:
         self._stepping: Optimizer | None = None
 
     def attach(self) -> None:
-        families = [_optimisers_in(each) for each in self._optimisers]
+        families, limits = [optimisers_in(each) for each in self._optimisers], _LIMITS[self._key]
         if not all(families):
             raise TypeError("The optimiser is no torch.optim.Optimizer, and does not wrap one.")
         for family in families:
             for optimiser in family:
-                if _LIMITS.get(optimiser, self) is not self:
-                    _LIMITS[optimiser].detach()
-                _LIMITS[optimiser] = self
+                if limits.get(optimiser, self) is not self:
+                    limits[optimiser].detach()
+                limits[optimiser] = self
                 before = partial(self._before_step, set(map(id, family)))
                 self._hooks.enter_context(optimiser.register_step_pre_hook(before))
                 self._hooks.enter_context(optimiser.register_step_post_hook(self._after_step))
+
+    def move_to(self, most: float, peak: float) -> None:
+        self.most, self.peak = most, peak
 
     def follow(self, optimisers: Sequence[Any]) -> None:
         """Move the hooks to these optimisers, since a model may replace its own during a fit."""
@@ -59,8 +60,8 @@ class LearningRateLimit:
         self._hooks.close()
         self._unscale()
         self._optimisers = []
-        for optimiser in [each for each, limit in _LIMITS.items() if limit is self]:
-            del _LIMITS[optimiser]
+        for optimiser in [each for each, limit in _LIMITS[self._key].items() if limit is self]:
+            del _LIMITS[self._key][optimiser]
 
     def factor(self) -> float:
         """Return the factor that the groups' current learning rates are multiplied by."""
@@ -74,7 +75,7 @@ class LearningRateLimit:
     def shown(self) -> Iterator[None]:
         """Let code that only reads the groups see the learning rates that are in force."""
         self._unscale()
-        self._scale(groups_with_lr(self._optimisers), self.factor())
+        self._scale(groups_with(self._key, self._optimisers), self.factor())
         try:
             yield
         finally:
@@ -107,16 +108,20 @@ class LearningRateLimit:
     def _begin_step(self, optimiser: Any, *, is_final: bool) -> None:
         """Scale the learning rates, which are not final while a closure is still to run."""
         self._unscale()
-        self._scale_for_a_step(groups_with_lr([optimiser]), self._highest(), is_final=is_final)
+        self._scale_for_a_step(
+            groups_with(self._key, [optimiser]), self._highest(), is_final=is_final
+        )
         self._stepping = optimiser
 
     def _begin_inner_step(self, optimiser: Any, *, is_final: bool) -> None:
         """Scale only the learning rates that a wrapper has set itself, as a Noam wrapper does."""
         scaled = {id(value) for *_, value in self._scaled}
         if groups := [
-            group for group in groups_with_lr([optimiser]) if id(group["lr"]) not in scaled
+            group
+            for group in groups_with(self._key, [optimiser])
+            if id(group[self._key]) not in scaled
         ]:
-            highest = max(float(group["lr"]) for group in groups)
+            highest = max(float(group[self._key]) for group in groups)
             self._scale_for_a_step(groups, highest, is_final=is_final)
 
     def _scale_for_a_step(
@@ -130,51 +135,23 @@ class LearningRateLimit:
         self._scale(groups, factor)
 
     def _factor_at(self, highest: float) -> float:
-        return self.rate / (max(self.peak, highest) or self.rate)
+        top = max(self.peak, highest)
+        return self.most / top if top else 1
 
     def _highest(self) -> float:
-        return max((float(group["lr"]) for group in groups_with_lr(self._optimisers)), default=0)
+        return max(
+            (float(group[self._key]) for group in groups_with(self._key, self._optimisers)),
+            default=0,
+        )
 
     def _scale(self, groups: list[dict[str, Any]], factor: float) -> None:
         for group in groups:
-            own, group["lr"] = group["lr"], group["lr"] * factor
-            self._scaled.append((group, own, group["lr"]))
+            own, group[self._key] = group[self._key], group[self._key] * factor
+            self._scaled.append((group, own, group[self._key]))
 
     def _unscale(self) -> None:
         for group, own, scaled in reversed(self._scaled):
             # An optimiser that has set a learning rate of its own keeps it.
-            if group["lr"] is scaled:
-                group["lr"] = own
+            if group[self._key] is scaled:
+                group[self._key] = own
         self._scaled, self._stepping = [], None
-
-
-def _optimisers_in(outermost: Any) -> list[Optimizer]:
-    """Return the optimiser and those that it wraps, since a framework may step any of them."""
-    found, seen = [outermost], {id(outermost)}
-    for each in found:
-        for value in getattr(each, "__dict__", {}).values():
-            for part in value.values() if isinstance(value, Mapping) else [value]:
-                if id(part) not in seen and hasattr(type(part), "step") and groups_with_lr([part]):
-                    seen.add(id(part))
-                    found.append(part)
-    return [each for each in found if isinstance(each, Optimizer) and takes_step_hooks(each)]
-
-
-def limit_learning_rate(
-    rates: LearningRates, resume_lr: float | None, record: Record, step: int, console: Console
-) -> LearningRateLimit | None:
-    """Put `resume_lr` in force, or else the limit that an earlier resume of this run was given."""
-    rate, peak = record.rate_limit or (None, 0.0)
-    if not resume_lr:
-        console.say(ignored_lr_note(rates.given, rates.bases(), record.training.rate))
-    elif resume_lr != rate:
-        rate, peak = resume_lr, rates.peak(step)
-    if not rate:
-        return None
-    limit = LearningRateLimit(rates.optimisers, rate, peak)
-    limit.attach()
-    console.say(
-        f"resume_lr={rate:g} is in force: the learning rate is {limit.in_force():.3g} now, "
-        f"and will not exceed {rate:g}."
-    )
-    return limit

@@ -1,0 +1,1 @@
+"""How well `recover=True` mends runs that blow up, against reloading and stopping."""

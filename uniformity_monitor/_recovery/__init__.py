@@ -1,0 +1,1 @@
+"""Keep a copy of the healthy training state, and choose what to change after a rollback."""
