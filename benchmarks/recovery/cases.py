@@ -20,6 +20,9 @@ MODELS = {
     "tune": [
         Run("simclr"),
         Run("classifier", "conv", batchnorm=False, optimiser="sgd", labels=True),
+        Run("simclr", batchnorm=False),
+        Run("classifier", "vit", labels=True),
+        Run("multilabel", batchnorm=False),
         _fine_tune("contrastive", "minilm", rate=5e-5, temperature=0.05),
     ],
     "test": [
@@ -51,7 +54,8 @@ class Case:
         return 1 if self.is_twin else 100 if self.run.is_finetune else 300
 
     def __str__(self) -> str:
-        return f"{self.run.method} {self.run.encoder}, {self.fault}"
+        plain = "" if self.run.batchnorm else " without BatchNorm"
+        return f"{self.run.method} {self.run.encoder}{plain}, {self.fault}"
 
 
 def cases_of(half: str) -> list[Case]:

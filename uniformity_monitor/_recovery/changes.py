@@ -7,8 +7,8 @@ from uniformity_monitor._core.diagnosis import Diagnosis
 from uniformity_monitor._record.training import Training
 from uniformity_monitor._recovery.step_log import Steps
 
-_LOWER = 4
-"""The divisor of a learning rate that the diagnosis has no better value for."""
+_LOWER, _FAR_LOWER = 4, 10
+"""Without a better value, these divide the learning rate: the second if the weights blew up."""
 _LIGHT_DECAY = 5e-4
 """The share of each weight that a step removes in usual recipes, at most."""
 _OF_THE_CODE = ("pairs", "loss", "optimizer", "teacher", "resume", "batch_norm")
@@ -18,10 +18,12 @@ _OF_A_BATCH = ("inputs", "loss", "batch_norm")
 
 @dataclass(frozen=True)
 class Trouble:
-    """What is known of a run that would be stopped."""
+    """What is known of a run that may be rolled back."""
 
     diagnosis: Diagnosis | None
     training: Training
+    is_critical: bool
+    """Whether the run would be stopped."""
     is_non_finite: bool
     is_last: bool
     """Whether no more training follows."""
@@ -54,8 +56,10 @@ class Change:
 
 
 def why_no_retry_helps(trouble: Trouble) -> str:
-    """Return why the same fault would follow any rollback, or "" if it may not."""
+    """Return why a rollback would be of no use, or "" if it may be."""
     cause, decay = trouble.cause, trouble.training.decay
+    if not (trouble.is_critical or trouble.is_last or trouble.steps.has_grown):
+        return "the weights have not blown up, and the run may yet recover by itself"
     is_of_the_code = cause in _OF_THE_CODE and not trouble.is_one_bad_batch
     if is_of_the_code or (cause in trouble.miswired and cause != "inputs"):
         return "the cause is in the training code, and would come back"
@@ -88,7 +92,8 @@ def _lower_rate(trouble: Trouble) -> tuple[float, float] | None:
     if not steps.rate or (failed := min(filter(None, rates))) <= 0:
         return None
     safe = trouble.diagnosis.safe_rate if trouble.diagnosis else None
-    rate = _rounded(min(safe, failed / 2) if safe else failed / _LOWER)
+    divisor = _FAR_LOWER if steps.has_grown else _LOWER
+    rate = _rounded(min(safe, failed / 2) if safe else failed / divisor)
     # A spike is only cut off. To scale by its height would leave nothing of the later steps.
     return rate, rate if steps.has_left_its_plan else max(steps.scheduled_rate, rate)
 

@@ -62,6 +62,15 @@ def bad_check(record: Record, plan: Plan) -> Alert | None:
     return None
 
 
+def warning_about_the_rate(record: Record, plan: Plan) -> Alert | None:
+    """Return an open warning that the learning rate explains, in a layer that may stop the run."""
+    found = record.diagnosis
+    if not (found and found.causes[:1] == ("learning_rate",) and found.layer in plan.keys.stopping):
+        return None
+    own = (a for a in record.open_alerts(plan.settings.rules) if a.layer == found.layer)
+    return next((a for a in own if a.diagnosis and a.rule != MISWIRED), None)
+
+
 def ended_by(recovery: Recovery, record: Record) -> list[Alert]:
     """Return an alert that ends each episode of the weights that a rollback has undone."""
     target = order(recovery.to_epoch, recovery.to_step)

@@ -11,7 +11,7 @@ from uniformity_monitor._core.alert import Alert, without_onset
 from uniformity_monitor._core.console import Console
 from uniformity_monitor._core.devices import host_copy
 from uniformity_monitor._core.peers import Peers
-from uniformity_monitor._core.position import Position, order
+from uniformity_monitor._core.position import Position
 from uniformity_monitor._core.recovery import Recovery
 from uniformity_monitor._embed.runner import Runner
 from uniformity_monitor._isolation.isolated import has_lazy_tensors, without_autograd
@@ -23,27 +23,15 @@ from uniformity_monitor._recovery.changes import Change, Trouble
 from uniformity_monitor._recovery.optimisers import clear_state, master_weights
 from uniformity_monitor._recovery.snapshot import Snapshot
 from uniformity_monitor._recovery.step_log import StepLog
+from uniformity_monitor._recovery.targets import START, Target, is_clearly_better, why_it_would_harm
 from uniformity_monitor._torch.containers import map_tensors
 from uniformity_monitor._torch.sharding import local_shard
 from uniformity_monitor.report import Report
 from uniformity_monitor.rules._intact import is_near_the_best, updated_best
-from uniformity_monitor.rules._quality import has_risen
-from uniformity_monitor.rules._readings import QUALITIES, is_pretrained
 
 _COPYING = "Copying the healthy state for recover="
-_START = Position(0, 0)
-
-
-@dataclass(frozen=True)
-class Target:
-    """A point that the run can be rolled back to."""
-
-    at: Position
-    training: Training
-    is_checked: bool = True
-    """False for the weights that a run resumed with, if no check has measured just those."""
-    path: str | None = None
-    """Set if the weights come from the healthy checkpoint, and not from memory."""
+_EARLY_CHECKS = 4
+"""The first weights are kept beside those of this many checks, at most."""
 
 
 @dataclass(frozen=True)
@@ -64,6 +52,8 @@ class Recoverer:
         self.optimisers: Sequence[Any] = ()
         self._due: Target | None = None
         self._kept: tuple[Target, Snapshot] | None = None
+        self._start: tuple[Target, Snapshot] | None = None
+        """A learning rate that is far too high does damage before the first checks can see it."""
         self._best: dict[str, dict[str, float]] = {}
         self._has_just_retried = False
         self._is_at_the_copy = False
@@ -73,10 +63,11 @@ class Recoverer:
     # Keeping the healthy state
 
     def on_train_start(self, at: Position, record: Record, *, has_a_problem: bool) -> None:
-        self._kept, self._best, self._puts_back_again = None, dict(record.best_kept), False
+        self._kept = self._start = None
+        self._best, self._puts_back_again = dict(record.best_kept), False
         epoch, step, _ = record.healthy_checkpoint or (None, None, "")
         if not (at.step or record.history):
-            self._due = Target(_START, record.training)
+            self._due = Target(START, record.training)
         elif at.step is not None and step == at.step:
             self._due = Target(Position(epoch, step), record.training)
         else:
@@ -89,6 +80,11 @@ class Recoverer:
         if at and all(is_near_the_best(each, best[key]) for key, each in reports.items()):
             self._due, self._has_just_retried = Target(at, record.training), False
             self._best |= {key: updated_best(best[key], each) for key, each in reports.items()}
+            has_learnt = any(
+                is_clearly_better(r, record.baseline.get(k)) for k, r in reports.items()
+            )
+            if has_learnt or record.training.checks > _EARLY_CHECKS:
+                self._start = None
 
     def before_a_step(self, optimisers: Sequence[Any]) -> None:
         """Make the copy that is due. No framework has swapped in averaged weights at this time."""
@@ -103,10 +99,11 @@ class Recoverer:
             return
         with self._console.contained(_COPYING), without_autograd():
             if due.is_checked or not any(local_shard(w).isnan().any() for w in model.parameters()):
-                # The old copy goes first, so that there are never two.
+                # The old copy goes first, to spare memory.
                 self._kept, snapshot = None, Snapshot(model)
                 snapshot.add(self._runner.runtime.other_state(), self.optimisers)
                 self._kept, self._is_at_the_copy = (due, snapshot), True
+                self._start = self._kept if due.at == START else self._start
                 self.steps.restart()
 
     def copy_new_objects(self, optimisers: Sequence[Any]) -> None:
@@ -117,11 +114,10 @@ class Recoverer:
                 self._kept[1].add(self._runner.runtime.other_state(), self.optimisers)
 
     def forget_the_start(self) -> None:
-        if self._kept and self._kept[0].at == _START:
-            self._kept = None
+        self._kept, self._start = None if self._kept is self._start else self._kept, None
 
     def close(self) -> None:
-        self._kept, self._due, self.optimisers = None, None, ()
+        self._kept, self._start, self._due, self.optimisers = None, None, None, ()
 
     # Rolling back
 
@@ -135,10 +131,10 @@ class Recoverer:
         self, alert: Alert, trouble: Trouble, record: Record, at: Position, peers: Peers
     ) -> Rollback | str:
         """Return the rollback to make, or why there is none. Call on every rank."""
-        own = self._kept and self._kept[0]
-        by_rank = peers.all_gather(lambda: (own and own.at, self._misfit(), self.steps.read()))
-        is_shared = all(each[0] == by_rank[0][0] for each in by_rank)
-        misfit = max(each[1] for each in by_rank)
+        by_rank = peers.all_gather(lambda: (self._misfit(), self._points(), self.steps.read()))
+        own, start = (each[0] if each else None for each in (self._kept, self._start))
+        misfit = max(each[0] for each in by_rank)
+        is_shared = all(each[1] == by_rank[0][1] for each in by_rank)
         steps = min((each[2] for each in by_rank), key=lambda each: each.last_finite_step)
         trouble = replace(trouble, steps=steps, has_just_retried=self._has_just_retried)
 
@@ -151,16 +147,20 @@ class Recoverer:
                 return why
             if target is None:
                 return "there are no healthy weights to go back to"
-            if why := _why_it_would_harm(alert, trouble, target, record):
-                return why
             if (change := changes.choose_change(trouble)) is None:
                 return "the learning rate should be lowered, and no optimiser has one"
+            if start and is_shared and target.was_trained_above(change):
+                target = start
+            if why := why_it_would_harm(alert.layer, trouble, target, record):
+                return why
             return Rollback(_recovery(alert, trouble, target, change, at), target, change)
 
         return peers.from_rank_zero(decide)
 
     def roll_back(self, rollback: Rollback, peers: Peers) -> None:
         """Put the healthy state back, or raise on all ranks. Call on every rank."""
+        if rollback.target.at == START and self._start:
+            self._kept, self._best = self._start, {}
         with without_autograd(), preserved_rng(self._runner.device):
             peers.run_on_all(self._put_back)
             if path := rollback.target.path:
@@ -171,7 +171,12 @@ class Recoverer:
         self._due, self._puts_back_again = None, rollback.target.path is None
         self.steps.restart()
 
+    def _points(self) -> list[Position]:
+        return [each[0].at for each in (self._kept, self._start) if each]
+
     def _misfit(self) -> str:
+        if self._start and self._start[1].why_it_does_not_fit():
+            self._start = None
         return self._kept[1].why_it_does_not_fit() if self._kept else ""
 
     def _target(self, in_memory: Target | None, record: Record) -> Target | None:
@@ -202,25 +207,6 @@ class Recoverer:
             self._runner.model.load_state_dict(weights)
         for each in self.optimisers:
             clear_state(each)
-
-
-def _why_it_would_harm(alert: Alert, trouble: Trouble, target: Target, record: Record) -> str:
-    """An alert can be wrong, and a rollback would then throw away the best weights of the run."""
-    baseline, history = record.baseline.get(alert.layer), record.history_of(alert.layer)
-    is_the_start = target.at.step == 0
-    if trouble.is_last and is_the_start and not (baseline and is_pretrained(baseline)):
-        return "the run is over, and only its untrained weights were healthy"
-    is_explained = trouble.cause in ("learning_rate", "weight_decay") and not trouble.is_last
-    if trouble.is_non_finite or is_explained or not history:
-        return ""
-    earlier = [
-        r for r in history if order(r.epoch, r.step) <= order(target.at.epoch, target.at.step)
-    ]
-    then = baseline if is_the_start else next(reversed(earlier), None)
-    metric = next((name for name in QUALITIES if name in history[-1].metrics), "")
-    if then and has_risen(history[-1], then, metric):
-        return "these weights have a clearly higher quality than the last healthy ones"
-    return ""
 
 
 def _recovery(

@@ -113,8 +113,9 @@ class Responder:
         """Roll back if there is reason to. Return the restored check, or the stop that stands."""
         shared, keeper, recoverer = self._shared, self._keeper, self._shared.recoverer
         alert = stop.alert if stop else None
-        if recoverer and is_last and alert is None:
-            alert = judging.bad_check(keeper.current, self._planner.plan)
+        if recoverer and alert is None:
+            find = judging.bad_check if is_last else judging.warning_about_the_rate
+            alert = find(keeper.current, self._planner.plan)
         if recoverer is None or alert is None:
             return stop
         diagnosis = stop.diagnosis if stop else keeper.stored.diagnosis
@@ -122,7 +123,8 @@ class Responder:
             # It is of an earlier episode.
             diagnosis = None
         wrong = by_cause(shared.wiring.evidence.faults)
-        trouble = Trouble(diagnosis, keeper.stored.training, is_non_finite, is_last, wrong)
+        training = keeper.stored.training
+        trouble = Trouble(diagnosis, training, stop is not None, is_non_finite, is_last, wrong)
         outcome: Rollback | str = "it has failed"
         with shared.console.contained("A rollback"):
             proposed = recoverer.propose(alert, trouble, keeper.current, at, peers)
@@ -130,7 +132,7 @@ class Responder:
                 recoverer.roll_back(proposed, peers)
             outcome = proposed
         if isinstance(outcome, str):
-            self._has_refused = True
+            self._has_refused = stop is not None
             return stop and replace(stop, reason=messages.with_refusal(stop.reason, outcome))
         if stop:
             keeper.update(diagnosis=stop.diagnosis)
