@@ -10,7 +10,7 @@ export MLFLOW_DISABLE_TELEMETRY := true
 export HF_HUB_DISABLE_TELEMETRY := 1
 export LIGHTLY_DID_VERSION_CHECK := True
 
-.PHONY: demo-finetune demo test test-slow test-floors lint test-integration bench detection causes bugs pictures gpu-check
+.PHONY: demo-finetune demo test test-slow test-floors lint test-integration bench detection causes bugs recovery pictures gpu-check
 
 demo: .venv/demo-installed
 	$(BIN)/python examples/demo.py
@@ -52,6 +52,10 @@ causes: .venv-integration/installed
 
 bugs: .venv-integration/installed
 	OMP_NUM_THREADS=1 $(VISION)/python -m benchmarks.bugs
+
+recovery: .venv-integration/installed
+	$(VISION)/python -m benchmarks.recovery faults test
+	$(VISION)/python -m benchmarks.recovery good
 
 pictures: .venv/dev-installed
 	$(BIN)/python -m benchmarks.pictures

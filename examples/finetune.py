@@ -1,4 +1,4 @@
-"""Fine-tune all-MiniLM-L6-v2 at too high a rate. It is stopped, and resumed at a lower one.
+"""Fine-tune all-MiniLM-L6-v2 at too high a learning rate. It blows up, and recovers by itself.
 
 The pairs are WordNet's nouns and their definitions (Princeton University), from Debian's
 wordnet-base. Give the path of another copy's data.noun as the argument.
@@ -19,7 +19,7 @@ from sentence_transformers.sentence_transformer.losses import MultipleNegativesR
 from uniformity_monitor import TransformersMonitor
 
 MODEL = "sentence-transformers/all-MiniLM-L6-v2"
-FOLDER, RATE = "runs/minilm", 2e-3
+FOLDER, RATE, HELD_OUT = "runs/minilm", 2e-3, 256
 NOUNS = Path("/usr/share/wordnet/data.noun")
 
 
@@ -32,14 +32,10 @@ def definitions(path: Path, count: int) -> Dataset:
     return Dataset.from_list([{"anchor": word, "positive": text} for word, text in chosen])
 
 
-def fine_tune(
-    data: Dataset, checkpoint: str | None = None, resume_lr: float | None = None
-) -> TransformersMonitor:
+def fine_tune(data: Dataset) -> TransformersMonitor:
     model = SentenceTransformer(MODEL)
     model.max_seq_length = 32
-    monitor = TransformersMonitor(
-        stop_on_collapse=True, keep_healthy_checkpoint=True, resume_lr=resume_lr
-    )
+    monitor = TransformersMonitor(recover=True)
     SentenceTransformerTrainer(
         model,
         SentenceTransformerTrainingArguments(
@@ -52,22 +48,15 @@ def fine_tune(
             disable_tqdm=True,
             dataloader_pin_memory=False,
         ),
-        train_dataset=data.select(range(256, len(data))),
-        eval_dataset=data.select(range(256)),
+        train_dataset=data.select(range(HELD_OUT, len(data))),
+        eval_dataset=data.select(range(HELD_OUT)),
         loss=MultipleNegativesRankingLoss(model),
         callbacks=[monitor],
-    ).train(resume_from_checkpoint=checkpoint)
-    reports = [monitor.baseline["projector"], *monitor.history["projector"]]
-    print("Retrieval by check:", *(f"{r.metrics['view_retrieval']:.3f}" for r in reports))
-    print("The monitor stopped this run." if monitor.stop_reason else "It ran to its end.")
+    ).train()
     return monitor
 
 
 if __name__ == "__main__":
-    pairs = definitions(Path(*sys.argv[1:2] or [NOUNS]), 256 + 1600)
-    print(f"\n== MiniLM, learning rate {RATE} ==")
-    stopped = fine_tune(pairs)
-    diagnosis = stopped.diagnosis
-    if diagnosis and diagnosis.safe_rate:
-        print(f"\n== Resumed from its healthy checkpoint at {diagnosis.safe_rate} ==")
-        fine_tune(pairs, stopped.healthy_checkpoint, resume_lr=diagnosis.safe_rate)
+    monitor = fine_tune(definitions(Path(*sys.argv[1:2] or [NOUNS]), HELD_OUT + 2400))
+    reports = [monitor.baseline["projector"], *monitor.history["projector"]]
+    print("Retrieval by check:", *(f"{r.metrics['view_retrieval']:.3f}" for r in reports))

@@ -22,6 +22,7 @@ from tests.recovery.runs import (
     state_of,
 )
 from uniformity_monitor import UniformityMonitor
+from uniformity_monitor.rules import Threshold, default_rules
 
 
 @pytest.fixture(scope="module")
@@ -76,6 +77,28 @@ def test_after_one_bad_batch_nothing_is_changed_and_no_check_is_awaited():
     assert 50 < recovery.step <= 50 + 9
     assert {each["lr"] for each in model.used} == {RATE}
     assert monitor.status == "healthy"
+
+
+def test_one_bad_batch_undoes_no_more_than_the_steps_since_the_last_check():
+    always = Threshold("effective_rank", above=0, patience=99)
+    witness = Witness()
+    monitor, _ = recovered(Faulty("corrupt"), witness, rules=[*default_rules(), always])
+    assert monitor.recoveries[0].to_step == LAST_HEALTHY
+    assert_put_back(witness.states, monitor.recoveries[0])
+    assert (monitor.status, torch.load(monitor.healthy_checkpoint)["global_step"]) == ("warning", 0)
+
+
+def test_weights_that_were_trained_at_a_far_too_high_rate_are_not_kept(twin):
+    class WarmedUp(Faulty):
+        def on_train_batch_start(self, batch, batch_idx):
+            self.trainer.optimizers[0].param_groups[0]["lr"] = 1e-3 * 1.2 ** min(
+                self.global_step, 40
+            )
+
+    monitor, _ = recovered(WarmedUp(), trainer={"max_epochs": 30})
+    (recovery,) = monitor.recoveries
+    assert (recovery.cause, recovery.to_step) == ("learning_rate", 0)
+    assert quality(monitor) > 0.9 * twin
 
 
 def test_a_collapse_of_another_cause_is_tried_at_a_lower_rate():

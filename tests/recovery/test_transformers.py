@@ -43,10 +43,22 @@ class Fault(hf.TrainerCallback):
 
     def on_step_begin(self, args, state, control, model, optimizer, **_):
         self.step = state.global_step
-        self.states[self.step] = state_of(model, optimizer)
+        self.states[self.step] = self.state_of(model, optimizer)
+
+    def state_of(self, model, optimiser):
+        return state_of(model, optimiser)
 
     def factor(self, step):
         return 500 if self.kind == "rate" and step >= FAULT_STEP else 1
+
+
+class Scheduled(hf.Trainer):
+    def create_scheduler(self, num_training_steps, optimizer=None):
+        (fault,) = (each for each in self.callback_handler.callbacks if isinstance(each, Fault))
+        self.lr_scheduler = self.lr_scheduler or torch.optim.lr_scheduler.LambdaLR(
+            optimizer or self.optimizer, lambda step: fault.factor(step)
+        )
+        return self.lr_scheduler
 
 
 def train(*callbacks, path=None, **options):
@@ -54,13 +66,8 @@ def train(*callbacks, path=None, **options):
     recipe = {"max_steps": 128, "logging_steps": 1}
     given = quiet | recipe | {"per_device_train_batch_size": 64, "output_dir": "out"} | options
     data = rows_of(faults.training()), rows_of(faults.held_out())
-    model, factor = Contrastive(), getattr(callbacks[-1], "factor", lambda _: 1)
-    optimiser = torch.optim.AdamW(model.parameters(), faults.RATE)
-    optimisers = optimiser, torch.optim.lr_scheduler.LambdaLR(optimiser, lambda n: factor(n))
-    arguments = hf.TrainingArguments(**given)
-    trainer = hf.Trainer(
-        model, arguments, None, *data, callbacks=[*callbacks], optimizers=optimisers
-    )
+    arguments = hf.TrainingArguments(**given, learning_rate=faults.RATE, optim="adamw_torch")
+    trainer = Scheduled(Contrastive(), arguments, None, *data, callbacks=[*callbacks])
     trainer.train(resume_from_checkpoint=path)
     return trainer
 
@@ -82,7 +89,7 @@ def test_one_call_of_train_recovers(kind):
 
 
 def test_a_run_that_never_needs_it_is_bit_identical():
-    alone, watched = train(Fault(""), max_steps=24), train(recovering(), max_steps=24)
+    alone, watched = train(Fault(""), max_steps=24), train(recovering(), Fault(""), max_steps=24)
     assert_same(state_of(watched.model, watched.optimizer), state_of(alone.model, alone.optimizer))
 
 

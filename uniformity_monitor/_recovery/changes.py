@@ -31,7 +31,7 @@ class Trouble:
     """The causes that the checks of the wiring have found."""
     steps: Steps = field(default_factory=Steps)
     has_just_retried: bool = False
-    """Whether a rollback has changed nothing, and no check has been healthy since."""
+    """Whether a rollback has changed nothing, and the run has not got past the trouble since."""
 
     @property
     def cause(self) -> str | None:
@@ -44,7 +44,7 @@ class Trouble:
             return False
         if self.cause == "inputs" or not self.is_non_finite:
             return self.cause == "inputs"
-        return bool(self.cause) or not self.steps.has_grown
+        return bool(self.cause) or not self.steps.has_just_grown
 
 
 @dataclass(frozen=True)

@@ -21,11 +21,13 @@ _GROWN = 3
 
 @dataclass(frozen=True)
 class Steps:
-    """What the steps since the latest snapshot or rollback have shown."""
+    """What the steps since the latest healthy check or rollback have shown."""
 
     first_size: float | None = None
     size: float = 0.0
     """The largest of the sampled weights, when they were last all finite."""
+    checked_size: float | None = None
+    """The size at the latest check, if that was not healthy."""
     last_finite_step: int = -1
     is_broken: bool = False
     scheduled_rate: float = 0.0
@@ -38,6 +40,10 @@ class Steps:
     @property
     def has_grown(self) -> bool:
         return self.size > _GROWN * (self.first_size or math.inf)
+
+    @property
+    def has_just_grown(self) -> bool:
+        return self.size > _GROWN * (self.checked_size or self.first_size or math.inf)
 
 
 class StepLog:
@@ -54,6 +60,10 @@ class StepLog:
 
     def restart(self) -> None:
         self._steps, self._sampled, self._unread = Steps(), [], []
+
+    def mark(self) -> None:
+        steps = self.read()
+        self._steps = replace(steps, checked_size=steps.size)
 
     def note(self, step: int, optimisers: Sequence[Any], factor: float) -> None:
         """`factor` is what a limit multiplies the scheduled learning rates by."""

@@ -23,15 +23,19 @@ from uniformity_monitor._recovery.changes import Change, Trouble
 from uniformity_monitor._recovery.optimisers import clear_state, master_weights
 from uniformity_monitor._recovery.snapshot import Snapshot
 from uniformity_monitor._recovery.step_log import StepLog
-from uniformity_monitor._recovery.targets import START, Target, is_clearly_better, why_it_would_harm
+from uniformity_monitor._recovery.targets import (
+    Kind,
+    Target,
+    choose_target,
+    needs_the_start,
+    why_it_would_harm,
+)
 from uniformity_monitor._torch.containers import map_tensors
 from uniformity_monitor._torch.sharding import local_shard
 from uniformity_monitor.report import Report
 from uniformity_monitor.rules._intact import is_near_the_best, updated_best
 
 _COPYING = "Copying the healthy state for recover="
-_EARLY_CHECKS = 4
-"""The first weights are kept beside those of this many checks, at most."""
 
 
 @dataclass(frozen=True)
@@ -42,82 +46,95 @@ class Rollback:
 
 
 class Recoverer:
-    """Each rank keeps its own copy. Only the methods that are given `peers` communicate."""
+    """Each rank keeps its own copies. Only the methods that are given `peers` communicate."""
 
     def __init__(
         self, runner: Runner, console: Console, load_weights: Callable[[nn.Module, str], None]
     ) -> None:
         self.steps = StepLog(runner.model)
-        self._runner, self._console, self._load_weights = runner, console, load_weights
         self.optimisers: Sequence[Any] = ()
+        self._runner, self._console, self._load_weights = runner, console, load_weights
+        self._kept: dict[Kind, tuple[Target, Snapshot]] = {}
         self._due: Target | None = None
-        self._kept: tuple[Target, Snapshot] | None = None
-        self._start: tuple[Target, Snapshot] | None = None
-        """A learning rate that is far too high does damage before the first checks can see it."""
+        self._newest: Snapshot | None = None
+        """The copy of the state as it is, to which new objects may be added until a check."""
+        self._to_repeat: Snapshot | None = None
         self._best: dict[str, dict[str, float]] = {}
-        self._has_just_retried = False
-        self._is_at_the_copy = False
-        """Whether no check has come since the latest copy, so that new objects are healthy."""
-        self._puts_back_again = False
+        self._retried: Trouble | None = None
+        """The trouble that a rollback has changed nothing for, until the run is past it."""
 
     # Keeping the healthy state
 
     def on_train_start(self, at: Position, record: Record, *, has_a_problem: bool) -> None:
-        self._kept = self._start = None
-        self._best, self._puts_back_again = dict(record.best_kept), False
+        self._forget_copies()
+        self._best = dict(record.best_kept)
         epoch, step, _ = record.healthy_checkpoint or (None, None, "")
         if not (at.step or record.history):
-            self._due = Target(START, record.training)
+            self._due = Target(Kind.START, Position(0, 0), record.training)
         elif at.step is not None and step == at.step:
-            self._due = Target(Position(epoch, step), record.training)
+            self._due = Target(Kind.HEALTHY, Position(epoch, step), record.training)
         else:
-            self._due = None if has_a_problem else Target(at, record.training, is_checked=False)
+            kind = Kind.LATEST if has_a_problem else Kind.HEALTHY
+            self._due = Target(kind, at, record.training, is_checked=False)
 
-    def on_check(self, at: Position | None, reports: Mapping[str, Report], record: Record) -> None:
-        """Make a copy due for the weights `at` a healthy check, or cancel it with None."""
-        best, self._due = {key: self._best.get(key, {}) for key in reports}, None
-        self._is_at_the_copy = False
-        if at and all(is_near_the_best(each, best[key]) for key, each in reports.items()):
-            self._due, self._has_just_retried = Target(at, record.training), False
+    def on_check(
+        self, at: Position, reports: Mapping[str, Report], record: Record, *, is_healthy: bool
+    ) -> None:
+        """Make a copy of the checked weights due."""
+        best = {key: self._best.get(key, {}) for key in reports}
+        is_healthy = is_healthy and all(is_near_the_best(r, best[k]) for k, r in reports.items())
+        if is_healthy:
             self._best |= {key: updated_best(best[key], each) for key, each in reports.items()}
-            has_learnt = any(
-                is_clearly_better(r, record.baseline.get(k)) for k, r in reports.items()
-            )
-            if has_learnt or record.training.checks > _EARLY_CHECKS:
-                self._start = None
+        is_finite = not any(each.metrics.get("non_finite_rows") for each in reports.values())
+        if is_healthy or (is_finite and self._retried and self._retried.is_non_finite):
+            self._retried = None
+        target = Target(Kind.HEALTHY if is_healthy else Kind.LATEST, at, record.training)
+        self._due, self._newest = target if is_finite else None, None
 
     def before_a_step(self, optimisers: Sequence[Any]) -> None:
         """Make the copy that is due. No framework has swapped in averaged weights at this time."""
-        due, self._due, model = self._due, None, self._runner.model
         self.optimisers = optimisers or self.optimisers
-        if self._puts_back_again:
-            # Hooks that ran after the rollback may have fed the bad batch to a queue or a teacher.
-            self._puts_back_again = False
-            with self._console.contained("A rollback"), without_autograd():
-                self._put_back()
-        if due is None or has_lazy_tensors(model):
-            return
+        due, repeated, self._due, self._to_repeat = self._due, self._to_repeat, None, None
         with self._console.contained(_COPYING), without_autograd():
-            if due.is_checked or not any(local_shard(w).isnan().any() for w in model.parameters()):
-                # The old copy goes first, to spare memory.
-                self._kept, snapshot = None, Snapshot(model)
-                snapshot.add(self._runner.runtime.other_state(), self.optimisers)
-                self._kept, self._is_at_the_copy = (due, snapshot), True
-                self._start = self._kept if due.at == START else self._start
-                self.steps.restart()
+            if repeated:
+                # Hooks that ran after the rollback may have fed the bad batch to a queue.
+                self._put_back(repeated)
+            if due and not has_lazy_tensors(self._runner.model):
+                self._copy(due)
 
     def copy_new_objects(self, optimisers: Sequence[Any]) -> None:
         """Add what a plain loop shows only as it takes the step after a copy."""
         self.before_a_step(optimisers)
         with self._console.contained(_COPYING), without_autograd():
-            if self._kept and self._is_at_the_copy:
-                self._kept[1].add(self._runner.runtime.other_state(), self.optimisers)
+            if self._newest:
+                self._newest.add(self._runner.runtime.other_state(), self.optimisers)
 
     def forget_the_start(self) -> None:
-        self._kept, self._start = None if self._kept is self._start else self._kept, None
+        self._kept.pop(Kind.START, None)
 
     def close(self) -> None:
-        self._kept, self._start, self._due, self.optimisers = None, None, None, ()
+        self._forget_copies()
+        self.optimisers = ()
+
+    def _copy(self, target: Target) -> None:
+        model = self._runner.model
+        if any(local_shard(weight).isnan().any() for weight in model.parameters()):
+            return
+        outdated = {target.kind, Kind.LATEST}
+        if target.kind is Kind.HEALTHY and not needs_the_start(target.training):
+            outdated.add(Kind.START)
+        # The old copies go first, to spare memory.
+        self._kept = {kind: each for kind, each in self._kept.items() if kind not in outdated}
+        snapshot = Snapshot(model)
+        snapshot.add(self._runner.runtime.other_state(), self.optimisers)
+        self._kept[target.kind], self._newest = (target, snapshot), snapshot
+        if target.kind is Kind.LATEST:
+            self.steps.mark()
+        else:
+            self.steps.restart()
+
+    def _forget_copies(self) -> None:
+        self._kept, self._due, self._newest, self._to_repeat = {}, None, None, None
 
     # Rolling back
 
@@ -131,68 +148,66 @@ class Recoverer:
         self, alert: Alert, trouble: Trouble, record: Record, at: Position, peers: Peers
     ) -> Rollback | str:
         """Return the rollback to make, or why there is none. Call on every rank."""
-        by_rank = peers.all_gather(lambda: (self._misfit(), self._points(), self.steps.read()))
-        own, start = (each[0] if each else None for each in (self._kept, self._start))
-        misfit = max(each[0] for each in by_rank)
-        is_shared = all(each[1] == by_rank[0][1] for each in by_rank)
-        steps = min((each[2] for each in by_rank), key=lambda each: each.last_finite_step)
-        trouble = replace(trouble, steps=steps, has_just_retried=self._has_just_retried)
+        by_rank = peers.all_gather(lambda: (self._misfits(), self.steps.read()))
+        steps = min((each for _, each in by_rank), key=lambda each: each.last_finite_step)
+        trouble = replace(trouble, steps=steps, has_just_retried=self._retried is not None)
 
         def decide() -> Rollback | str:
-            target = self._target(own if is_shared else None, record)
             most = self._runner.settings.recover
             if len(record.recoveries) >= most:
                 return f"the attempts of recover={most} are used up"
-            if why := changes.why_no_retry_helps(trouble) or misfit:
+            if why := changes.why_no_retry_helps(trouble):
                 return why
-            if target is None:
-                return "there are no healthy weights to go back to"
             if (change := changes.choose_change(trouble)) is None:
                 return "the learning rate should be lowered, and no optimiser has one"
-            if start and is_shared and target.was_trained_above(change):
-                target = start
-            if why := why_it_would_harm(alert.layer, trouble, target, record):
+            known = self._targets(record)
+            if (target := choose_target(known, alert.layer, trouble, change, record)) is None:
+                return "there are no healthy weights to go back to"
+            lost = "" if target.path else "a rank has lost its copy of the healthy state"
+            misfit = max(misfits.get((target.kind, target.at), lost) for misfits, _ in by_rank)
+            if why := misfit or why_it_would_harm(alert.layer, trouble, target, record):
                 return why
             return Rollback(_recovery(alert, trouble, target, change, at), target, change)
 
         return peers.from_rank_zero(decide)
 
-    def roll_back(self, rollback: Rollback, peers: Peers) -> None:
-        """Put the healthy state back, or raise on all ranks. Call on every rank."""
-        if rollback.target.at == START and self._start:
-            self._kept, self._best = self._start, {}
+    def roll_back(self, rollback: Rollback, trouble: Trouble, peers: Peers) -> None:
+        """Put the state back, or raise on all ranks. Call on every rank."""
+        target, change = rollback.target, rollback.change
+        # The checkpoint has only the model. Teachers and scalers come from the oldest copy.
+        kinds = [kind for kind in Kind if kind in self._kept] if target.path else [target.kind]
+        snapshot = self._kept[kinds[0]][1] if kinds else None
         with without_autograd(), preserved_rng(self._runner.device):
-            peers.run_on_all(self._put_back)
-            if path := rollback.target.path:
+            peers.run_on_all(partial(self._put_back, snapshot))
+            if path := target.path:
                 weights = peers.from_rank_zero(partial(self._read, path, to_send=peers.size > 1))
                 peers.run_on_all(partial(self._start_from, weights))
-        change = rollback.change
-        self._has_just_retried = change.rate_limit is None and change.weight_decay is None
-        self._due, self._puts_back_again = None, rollback.target.path is None
+        self._kept = {k: each for k, each in self._kept.items() if k.value <= target.kind.value}
+        self._best = {} if target.kind is Kind.START else self._best
+        self._retried = trouble if not change.rate_limit and change.weight_decay is None else None
+        self._due = replace(target, path=None) if target.path else None
+        self._newest, self._to_repeat = None, None if target.path else snapshot
         self.steps.restart()
 
-    def _points(self) -> list[Position]:
-        return [each[0].at for each in (self._kept, self._start) if each]
+    def _misfits(self) -> dict[tuple[Kind, Position], str]:
+        kept = self._kept.values()
+        return {(target.kind, target.at): each.why_it_does_not_fit() for target, each in kept}
 
-    def _misfit(self) -> str:
-        if self._start and self._start[1].why_it_does_not_fit():
-            self._start = None
-        return self._kept[1].why_it_does_not_fit() if self._kept else ""
+    def _targets(self, record: Record) -> dict[Kind, Target]:
+        """After a resume, prefer the healthy checkpoint to weights that no check has measured."""
+        known, saved = {kind: target for kind, (target, _) in self._kept.items()}, record.saved
+        if any(each.is_healthy for each in known.values()):
+            return known
+        is_sharded = self._runner.runtime.is_sharded or any(map(master_weights, self.optimisers))
+        if saved and saved.stamp and saved.is_intact() and not is_sharded:
+            training = next((each.training for each in known.values()), Training())
+            at = Position(saved.epoch, saved.step)
+            known[Kind.HEALTHY] = Target(Kind.HEALTHY, at, training, path=saved.path)
+        return known
 
-    def _target(self, in_memory: Target | None, record: Record) -> Target | None:
-        """Prefer weights that a check has measured. Only a whole model can load them from disk."""
-        saved, is_whole = record.saved, not self._runner.runtime.is_sharded
-        is_whole = is_whole and not any(map(master_weights, self.optimisers))
-        if in_memory and in_memory.is_checked:
-            return in_memory
-        if not (is_whole and saved and saved.stamp and saved.is_intact()):
-            return in_memory
-        training = in_memory.training if in_memory else Training()
-        return Target(Position(saved.epoch, saved.step), training, path=saved.path)
-
-    def _put_back(self) -> None:
-        if self._kept:
-            self._kept[1].put_back(self.optimisers)
+    def _put_back(self, snapshot: Snapshot | None) -> None:
+        if snapshot:
+            snapshot.put_back(self.optimisers)
         # An accumulation may be under way.
         for weight in self._runner.model.parameters():
             if weight.grad is not None:

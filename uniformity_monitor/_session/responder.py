@@ -39,7 +39,9 @@ class Responder:
             reports = {key: result.reports[key] for key in plan.keys.required(result.reports)}
             shared.checkpointer.schedule(healthy, reports, keeper.stored)
             if shared.recoverer:
-                shared.recoverer.on_check(healthy, reports, keeper.stored)
+                shared.recoverer.on_check(
+                    result.at, reports, keeper.stored, is_healthy=bool(healthy)
+                )
                 self._has_refused &= healthy is None
 
     def save_if_healthy(self, step: int | None) -> None:
@@ -129,7 +131,7 @@ class Responder:
         with shared.console.contained("A rollback"):
             proposed = recoverer.propose(alert, trouble, keeper.current, at, peers)
             if isinstance(proposed, Rollback):
-                recoverer.roll_back(proposed, peers)
+                recoverer.roll_back(proposed, trouble, peers)
             outcome = proposed
         if isinstance(outcome, str):
             self._has_refused = stop is not None
@@ -157,5 +159,5 @@ class Responder:
         restored = self._checker.repeat(at, reports, ended)
         shared.logger.write_recovery(before, keeper.current, restored)
         # The checkpoint is written again, so that a run which resumes from it knows of this.
-        shared.checkpointer.schedule(at, {}, keeper.stored)
+        shared.checkpointer.schedule(at if rollback.target.is_healthy else None, {}, keeper.stored)
         return restored
