@@ -146,9 +146,9 @@ def test_a_large_frozen_weight_that_has_changed_prevents_a_partial_rollback(monk
     monkeypatch.setattr(snapshot, "_MOST_FROZEN_BYTES", 100)
     model, monitor, optimiser = started("rate")
     model.register_buffer("table", torch.zeros(1000))
-    short_loop(model, monitor, optimiser, range(EPOCH + 1))
+    short_loop(model, monitor, optimiser, range(EPOCH))
     model.table += 1
-    short_loop(model, monitor, optimiser, range(EPOCH + 1, EPOCH + 4))
+    short_loop(model, monitor, optimiser, range(EPOCH, EPOCH + 3))
     assert monitor.recoveries == []
     assert "frozen at the healthy check has changed" in monitor.stop_reason
 

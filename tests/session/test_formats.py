@@ -81,6 +81,16 @@ def test_state_version_4():
     assert (state["rate_limit"], state["healthy_checkpoint"][:2]) == ((1e-3, 1e-2), (2, 12))
 
 
+def test_log_version_4_and_a_state_with_a_rollback():
+    log, monitor = read_log(FIXTURES / "log-v4.jsonl"), UniformityMonitor(held_out=held_out())
+    state = torch.load(FIXTURES / "callbacks-v4-recovered.pt", weights_only=True)
+    monitor.load_state_dict(state[monitor.state_key])
+    (recovery,) = monitor.recoveries
+    assert (recovery.to_step, recovery.cause, recovery.learning_rate) == (48, "learning_rate", 2e-3)
+    assert (list(log.recoveries), log.alerts) == (monitor.recoveries, monitor.alerts)
+    assert (log.history, monitor.status) == (monitor.history, "healthy")
+
+
 def test_a_log_of_version_1_replays():
     result = CliRunner().invoke(main, ["replay", str(FIXTURES / "log-v1.jsonl")])
     assert (result.exit_code, "complete collapse" in result.output.lower()) == (0, True)
