@@ -5,7 +5,7 @@ import warnings
 
 import torch
 
-from benchmarks.speed import memory, metrics, outputs, quality, training, wiring
+from benchmarks.speed import memory, metrics, outputs, quality, recovery, training, wiring
 
 ITEMS = {
     "report": metrics.report,
@@ -21,6 +21,7 @@ ITEMS = {
     "epoch": training.epoch,
     "tracing": training.tracing,
     "wiring": wiring.costs,
+    "recovery": recovery.cost,
     "weights": training.many_weights,
     "finetune": training.finetune,
     "drawing": outputs.drawing,

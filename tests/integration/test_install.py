@@ -57,11 +57,9 @@ def test_the_demo_stops_only_the_run_without_stop_gradient():
     assert "mlflow ui --backend-store-uri sqlite:///" in broken
 
 
-def test_the_fine_tune_with_too_high_a_rate_is_stopped_and_resumed():
+def test_the_fine_tune_with_too_high_a_rate_recovers_and_ends_above_its_baseline():
     output = run(sys.executable, ROOT / "examples" / "finetune.py")
-    ruined, resumed = output.split("== Resumed")
-    assert re.search(r"Stopped at .* Cause: at a rate of 0\.002 .* retrieval has fallen", ruined)
-    assert "It ran to its end." in resumed
-    assert "[warning]" not in resumed
-    first, *_, last = map(float, re.search("Retrieval by check: (.*)", resumed)[1].split())
-    assert last > first
+    assert output.count("The learning rate is now at most") > 0
+    assert "Stopped at" not in output
+    first, *checks, last = map(float, re.search("Retrieval by check: (.*)", output)[1].split())
+    assert min(checks) < first / 2 < first < last

@@ -88,17 +88,18 @@ def test_one_bad_batch_undoes_no_more_than_the_steps_since_the_last_check():
     assert (monitor.status, torch.load(monitor.healthy_checkpoint)["global_step"]) == ("warning", 0)
 
 
-def test_weights_that_were_trained_at_a_far_too_high_rate_are_not_kept(twin):
+def test_weights_that_were_trained_at_a_far_too_high_rate_are_not_kept():
     class WarmedUp(Faulty):
         def on_train_batch_start(self, batch, batch_idx):
-            self.trainer.optimizers[0].param_groups[0]["lr"] = 1e-3 * 1.2 ** min(
-                self.global_step, 40
-            )
+            rate = self.global_step / 8 if self.global_step < 20 else 1e30
+            self.trainer.optimizers[0].param_groups[0]["lr"] = rate
 
-    monitor, _ = recovered(WarmedUp(), trainer={"max_epochs": 30})
+    witness = Witness()
+    monitor, _ = recovered(WarmedUp(), witness)
     (recovery,) = monitor.recoveries
     assert (recovery.cause, recovery.to_step) == ("learning_rate", 0)
-    assert quality(monitor) > 0.9 * twin
+    assert_put_back(witness.states, recovery)
+    assert quality(monitor) > monitor.baseline["projector"].metrics["view_retrieval"]
 
 
 def test_a_collapse_of_another_cause_is_tried_at_a_lower_rate():
