@@ -205,5 +205,4 @@ class RepresentationMonitor(MonitorBase):
         return self
 
     def __exit__(self, kind: object, *_: object) -> None:
-        # After an error or Ctrl-C, the weights stay as they are.
-        self._plain.close(may_recover=kind is None)
+        self._plain.close(is_interrupted=kind is not None)

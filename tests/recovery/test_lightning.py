@@ -2,10 +2,11 @@
 
 import math
 from itertools import pairwise
+from pathlib import Path
 
 import pytest
 import torch
-from lightning.pytorch.callbacks import WeightAveraging
+from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint, WeightAveraging
 from lightning.pytorch.plugins import MixedPrecision
 
 from tests.diagnose import faults
@@ -34,16 +35,20 @@ class Stepped(Faulty):
     """Notes the settings that each step really uses."""
 
     def configure_optimizers(self):
+        return self.noting(self.parameters())
+
+    def noting(self, weights):
         self.used = used = []
 
         class Noting(torch.optim.AdamW):
             def step(self, closure):
                 loss = closure()
-                used.append(dict(self.param_groups[0], params=None))
+                rates = [group["lr"] for group in self.param_groups]
+                used.append(dict(self.param_groups[0], params=None, rates=rates))
                 super().step()
                 return loss
 
-        return Noting(self.parameters(), self.rate)
+        return Noting(weights, self.rate)
 
 
 def test_a_rate_that_was_too_high_is_lowered_and_the_run_ends_well(twin):
@@ -187,6 +192,65 @@ def test_other_trainers_are_rolled_back_between_steps(options):
     witness = Witness()
     monitor, _ = recovered(Faulty("rate"), witness, trainer=options)
     assert_put_back(witness.states, monitor.recoveries[0])
+    assert monitor.status == "healthy"
+
+
+class Late(Validated):
+    def on_after_batch_transfer(self, batch, dataloader_idx):
+        if self.fault == "late" and self.trainer.training and self.global_step == 53:
+            batch[0][3, 5] = torch.nan
+        return batch
+
+
+@pytest.mark.parametrize("in_validation", [False, True])
+@pytest.mark.parametrize("fault", ["late", "rate"])
+def test_early_stopping_does_not_end_the_fit_for_weights_that_were_undone(fault, in_validation):
+    early = EarlyStopping("val_loss", patience=1, check_on_train_epoch_end=not in_validation)
+    monitor = UniformityMonitor(held_out=faults.held_out(), recover=True, strict=True)
+    trainer = trainer_with(monitor, early, max_epochs=EPOCH + 2)
+    trainer.fit(Late(fault), faults.training(), faults.training())
+    assert (len(monitor.recoveries), trainer.global_step) == (1, (EPOCH + 2) * STEPS)
+
+
+def test_no_checkpoint_holds_non_finite_weights():
+    saver = ModelCheckpoint("saved", every_n_train_steps=3, save_top_k=-1)
+    recovered(Faulty("corrupt"), saver, trainer={"max_epochs": 8, "enable_checkpointing": True})
+    saved = [torch.load(path)["state_dict"] for path in Path("saved").glob("epoch*")]
+    assert len(saved) == 64 // 3
+    assert all(weight.isfinite().all() for each in saved for weight in each.values())
+
+
+def test_a_run_that_resumes_with_non_finite_weights_is_rolled_back_at_once():
+    options = {"max_epochs": 9, "max_steps": 52}
+    _, trainer = fit(Faulty("corrupt"), keep_healthy_checkpoint=True, trainer=options)
+    trainer.save_checkpoint("last.ckpt")
+    monitor, _ = recovered(Faulty(), path="last.ckpt", every_n_epochs=4)
+    (recovery,) = monitor.recoveries
+    assert (recovery.step <= 52 + 8, recovery.learning_rate) == (True, None)
+    assert monitor.status == "healthy"
+
+
+class WithAProbe(Stepped):
+    def __init__(self, fault):
+        super().__init__(fault)
+        self.probe = torch.nn.Linear(64, 1)
+
+    def training_step(self, batch, batch_idx):
+        probed = self.probe(self.backbone(batch[0]).detach().tanh())
+        return super().training_step(batch, batch_idx) + probed.square().mean()
+
+    def configure_optimizers(self):
+        own = [*self.backbone.parameters(), *self.projector.parameters()]
+        groups = [{"params": own}, {"params": self.probe.parameters(), "lr": 0.1}]
+        return self.noting(groups)
+
+
+def test_a_group_whose_learning_rate_did_not_jump_keeps_it():
+    model = WithAProbe("rate")
+    monitor, _ = recovered(model)
+    (recovery,) = monitor.recoveries
+    assert (recovery.to_step, recovery.param_groups) == (LAST_HEALTHY, (0,))
+    assert model.used[-1]["rates"] == pytest.approx([RATE, 0.1])
     assert monitor.status == "healthy"
 
 

@@ -13,6 +13,7 @@ from lightning.pytorch.loggers import CSVLogger
 
 from tests.diagnose.faults import Faulty, fit
 from tests.recovery.runs import recovered
+from tests.recovery.test_lightning import Killed, Preempted
 from uniformity_monitor import UniformityMonitor
 from uniformity_monitor._sinks import notifier
 
@@ -68,6 +69,13 @@ def test_a_stopped_run_sends_its_stop_and_a_healthy_one_nothing():
     assert ["Stopped at" in text for text in stopped[:2]] == [False, True]
     assert (len(stopped), healthy) == (3, [])
     assert threading.main_thread() not in threads
+
+
+def test_a_run_that_crashes_is_not_called_finished():
+    heard = []
+    with pytest.raises(Preempted):
+        recovered(Killed("rate"), notify=heard.append)
+    assert "was interrupted" in heard[-1]
 
 
 def test_the_url_is_in_no_output_log_or_file(webhook, capfd, caplog):

@@ -119,6 +119,17 @@ def test_a_model_with_an_optimiser_of_its_own_is_left_alone():
     assert other.bias.item() == 12 * 8
 
 
+def test_a_copy_of_the_best_model_is_left_alone():
+    model, monitor, optimiser = started("rate")
+    best = copy.deepcopy(model)
+    short_loop(model, monitor, optimiser, range(EPOCH))
+    best.load_state_dict(model.state_dict())
+    expected = state_of(best)
+    short_loop(model, monitor, optimiser, range(EPOCH, EPOCH + 3))
+    assert len(monitor.recoveries) == 1
+    assert_same(state_of(best), expected)
+
+
 def test_a_restarted_script_keeps_the_count_and_the_lowered_rate():
     model, monitor, optimiser = started("rate")
     short_loop(model, monitor, optimiser, range(11))

@@ -66,7 +66,7 @@ class PlainAdapter(Adapter):
         # DeepSpeed steps an inner optimiser, which holds copies of the weights.
         engines = [each for each in wrappers(model) if is_a(each, "DeepSpeedEngine")]
         self._loop = LoopState(self._model, [*also_restore, *(e.optimizer for e in engines)])
-        runtime = replace(runtime, other_state=self._loop.others)
+        runtime = replace(runtime, other_state=self._loop.others, spared_state=self._loop.spared)
         if settings.recover and (why := "".join(why_no_rollback(e.config) for e in engines)):
             raise SetupError(f"recover= does not serve {why}. Remove it.")
         if checkpoint and runtime.is_sharded:
@@ -149,7 +149,7 @@ class PlainAdapter(Adapter):
                 f"monitor.load_state_dict(torch.load({self._path!r})['monitor'])."
             )
 
-    def close(self, *, may_recover: bool = True) -> None:
+    def close(self, *, is_interrupted: bool = False) -> None:
         session = self.session
         with self._resources, self._console.contained("Closing the monitor"):
             self._steps.close()
@@ -160,7 +160,7 @@ class PlainAdapter(Adapter):
             at = session.last_check.at if session.last_check else Position(None, None)
             with session.guard():
                 # Some ranks may never get here.
-                session.on_train_end(at, may_recover=may_recover, alone=True)
+                session.on_train_end(at, is_interrupted=is_interrupted, alone=True)
             super().close()
 
     def _attach_hooks(self) -> None:
@@ -175,6 +175,7 @@ class PlainAdapter(Adapter):
             if is_first := len(optimisers) > self._known_optimisers:
                 self._loop.look_around()
             self._steps_taken[id(optimiser)] += 1
+            self._loop.on_step(step)
             self._known_optimisers = len(optimisers)
             self.session.on_optimiser_step(Position(None, step), optimisers, is_first=is_first)
 

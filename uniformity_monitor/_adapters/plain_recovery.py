@@ -7,6 +7,8 @@ from torch import nn
 
 from uniformity_monitor._core.param_groups import groups_of
 from uniformity_monitor._recovery.scope import objects_in_scope
+from uniformity_monitor._torch._compat import version_of
+from uniformity_monitor._torch.sharding import local_shard
 from uniformity_monitor._torch.wrapped_optimisers import wrapped_by
 
 
@@ -17,6 +19,9 @@ class LoopState:
         self.optimisers: list[Any] = []
         self._model, self._given = model, list(given)
         self._found: dict[int, Any] = {}
+        self._first_seen: dict[int, tuple[int, int]] = {}
+        """For each found module, the step and its count of writes."""
+        self._step = 0
         self._is_ours: dict[int, bool] = {}
         self._trained_elsewhere: set[int] = set()
         self.name_optimisers([each for each in given if groups_of([each])])
@@ -25,6 +30,21 @@ class LoopState:
         """Return the objects beside the model and its optimisers."""
         given = (each for each in self._given if not groups_of([each]))
         return [*given, *self._found.values()]
+
+    def spared(self) -> list[nn.Module]:
+        """Return the found modules that are written to only now and then, as a best model is."""
+
+        def is_a_kept_copy(module: nn.Module) -> bool:
+            step, writes = self._first_seen[id(module)]
+            is_finite = all(bool(local_shard(w).isfinite().all()) for w in module.parameters())
+            return is_finite and 0 < _writes_to(module) - writes < (self._step - step) / 2
+
+        given = set(map(id, self._given))
+        found = (each for key, each in self._found.items() if key not in given)
+        return [each for each in found if isinstance(each, nn.Module) and is_a_kept_copy(each)]
+
+    def on_step(self, step: int) -> None:
+        self._step = max(step, self._step)
 
     def name_optimisers(self, optimisers: Sequence[Any]) -> None:
         """Take these as the model's, in place of any that they wrap."""
@@ -48,6 +68,15 @@ class LoopState:
     def look_around(self) -> None:
         """Look for the loop's objects. Call inside a step, where its variables are in scope."""
         self._found = {id(each): each for each in objects_in_scope(self._trained_elsewhere)}
+        self._first_seen = {
+            key: self._first_seen.get(key) or (self._step, _writes_to(each))
+            for key, each in self._found.items()
+            if isinstance(each, nn.Module)
+        }
+
+
+def _writes_to(module: nn.Module) -> int:
+    return max(map(version_of, module.parameters()), default=0)
 
 
 def _weights_of(optimiser: Any) -> set[int]:

@@ -19,6 +19,8 @@ class Recovery:
         change: What was changed, in words.
         learning_rate: The highest learning rate from then on, or None if it was not lowered.
         weight_decay: The same for the weight decay.
+        param_groups: If only some groups' learning rate had jumped, their places among those of
+            all optimisers. Only they are limited.
     """
 
     epoch: int | None
@@ -32,6 +34,11 @@ class Recovery:
     change: str
     learning_rate: float | None = None
     weight_decay: float | None = None
+    param_groups: tuple[int, ...] = ()
+
+    def __post_init__(self) -> None:
+        # JSON gives a list.
+        object.__setattr__(self, "param_groups", tuple(self.param_groups))
 
     @property
     def headline(self) -> str:

@@ -53,6 +53,8 @@ class Change:
     rate_limit: tuple[float, float] | None = None
     """The highest learning rate from now on, and the scheduled one that is scaled to it."""
     weight_decay: float | None = None
+    param_groups: tuple[int, ...] = ()
+    """The only groups whose learning rate is limited. If it is empty, that of all is."""
 
 
 def why_no_retry_helps(trouble: Trouble) -> str:
@@ -60,7 +62,9 @@ def why_no_retry_helps(trouble: Trouble) -> str:
     cause, decay = trouble.cause, trouble.training.decay
     if not (trouble.is_critical or trouble.is_last or trouble.steps.has_grown):
         return "the weights have not blown up, and the run may yet recover by itself"
-    is_of_the_code = cause in _OF_THE_CODE and not trouble.is_one_bad_batch
+    # Weights that have blown up can make sound code look wrong.
+    is_in_doubt = trouble.is_one_bad_batch or trouble.steps.has_grown
+    is_of_the_code = cause in _OF_THE_CODE and not is_in_doubt
     if is_of_the_code or (cause in trouble.miswired and cause != "inputs"):
         return "the cause is in the training code, and would come back"
     if cause == "weight_decay" and not (decay and decay.peak):
@@ -81,6 +85,10 @@ def choose_change(trouble: Trouble) -> Change | None:
         light = _LIGHT_DECAY / training.rate.peak if training.rate and training.rate.peak else 1
         lower = _rounded(decay.jumped_from if decay.jumped_at else min(decay.peak / 10, light))
         return Change(f"The weight decay is now at most {lower:g}.", weight_decay=lower)
+    if groups := trouble.steps.jumped_groups:
+        rate = _rounded(max(trouble.steps.first_rates[index] for index in groups))
+        text = f"The learning rate that jumped is now at most {rate:g}."
+        return Change(text, rate_limit=(rate, rate), param_groups=groups)
     if (limit := _lower_rate(trouble)) is None:
         return None
     return Change(f"The learning rate is now at most {limit[0]:g}.", rate_limit=limit)

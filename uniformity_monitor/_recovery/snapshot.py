@@ -54,10 +54,12 @@ class Snapshot:
             return "a large weight that was frozen at the healthy check has changed since"
         return ""
 
-    def put_back(self, optimisers: Sequence[Any]) -> None:
-        """Restore everything. Any of `optimisers` that is newer than the copy starts afresh."""
+    def put_back(self, optimisers: Sequence[Any], spared: Sequence[nn.Module]) -> None:
+        """Restore all but `spared`. An optimiser that is newer than the copy starts afresh."""
         partition(self._model.parameters())
-        for copy, places in self._copies.values():
+        trained = [self._model, *map(weights_of, optimisers)]
+        left = _tensor_ids(spared) - _tensor_ids(trained) if spared else set()
+        for copy, places in (each for key, each in self._copies.items() if key not in left):
             # Places that held one tensor, as tied weights do, share one again.
             restored: dict[int, Tensor] = {}
             for place in places:
@@ -101,6 +103,10 @@ class Snapshot:
         frozen = sorted((_bytes(t), key) for key, t in shards.items() if t.shape not in trained)
         totals = accumulate(size for size, _ in frozen)
         return {k for (_, k), n in zip(frozen, totals, strict=True) if n > _MOST_FROZEN_BYTES}
+
+
+def _tensor_ids(roots: Iterable[Any]) -> set[int]:
+    return {id(tensor) for root in roots for tensor, _ in holdings_of(root)}
 
 
 def _is_writable(tensor: Tensor) -> bool:

@@ -1,14 +1,17 @@
 """Note the size of a few weights and the learning rate before each step."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
+from itertools import zip_longest
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from uniformity_monitor._core.param_groups import groups_with_float_lr, planned_lr
+from uniformity_monitor._record.training import JUMP
 from uniformity_monitor._torch._compat import max_abs_of_each
 from uniformity_monitor._torch.sharding import local_shard
 from uniformity_monitor._wiring.weights import is_readable
@@ -32,10 +35,23 @@ class Steps:
     is_broken: bool = False
     scheduled_rate: float = 0.0
     """The highest learning rate that the user's schedule has asked for."""
-    rate: float = 0.0
-    """The highest learning rate that has been in force."""
+    first_rates: tuple[float, ...] = ()
+    """The learning rate in force in each parameter group, at the step before these."""
+    rates: tuple[float, ...] = ()
+    """The highest that has been in force in each group since."""
     has_left_its_plan: bool = False
     """Whether the learning rate has been above its scheduler's base value, or has none."""
+
+    @property
+    def rate(self) -> float:
+        return max(self.rates, default=0)
+
+    @property
+    def jumped_groups(self) -> tuple[int, ...]:
+        """The groups whose learning rate has jumped, if that of others has not."""
+        pairs = list(zip(self.first_rates, self.rates, strict=False))
+        jumped = tuple(index for index, (first, top) in enumerate(pairs) if top > JUMP * first > 0)
+        return jumped if len(jumped) < sum(first > 0 for first, _ in pairs) else ()
 
     @property
     def has_grown(self) -> bool:
@@ -51,7 +67,8 @@ class StepLog:
 
     def __init__(self, model: nn.Module) -> None:
         self._model, self._steps = model, Steps()
-        self._sampled: list[Tensor] = []
+        self._latest_rates: tuple[float, ...] = ()
+        self._sampled: Sequence[Tensor] = []
         self._unread: list[tuple[int, Tensor]] = []
 
     @property
@@ -59,20 +76,32 @@ class StepLog:
         return len(self._unread) >= STEPS_BETWEEN_READS
 
     def restart(self) -> None:
-        self._steps, self._sampled, self._unread = Steps(), [], []
+        self._steps, self._sampled, self._unread = Steps(first_rates=self._latest_rates), [], []
+
+    def on_rollback(self) -> None:
+        self._latest_rates = ()
+        self.restart()
 
     def mark(self) -> None:
         steps = self.read()
         self._steps = replace(steps, checked_size=steps.size)
 
-    def note(self, step: int, optimisers: Sequence[Any], factor: float) -> None:
-        """`factor` is what a limit multiplies the scheduled learning rates by."""
+    def note(
+        self,
+        step: int,
+        optimisers: Sequence[Any],
+        limited: Callable[[], AbstractContextManager[None]],
+    ) -> None:
+        """Inside `limited`, the groups hold the learning rates that are in force."""
         if groups := groups_with_float_lr(optimisers):
             fastest, steps = max(groups, key=lambda group: group["lr"]), self._steps
+            with limited():
+                self._latest_rates = now = tuple(group["lr"] for group in groups)
             self._steps = replace(
                 steps,
+                first_rates=steps.first_rates or now,
                 scheduled_rate=max(steps.scheduled_rate, fastest["lr"]),
-                rate=max(steps.rate, fastest["lr"] * factor),
+                rates=tuple(map(max, zip_longest(steps.rates, now, fillvalue=0.0))),
                 has_left_its_plan=steps.has_left_its_plan
                 or fastest["lr"] > 1.001 * planned_lr(fastest),
             )
@@ -98,9 +127,10 @@ class StepLog:
             return torch.zeros(())
         return torch.stack([each.to(sizes[0].device, torch.float32) for each in sizes]).max()
 
-    def _sample(self) -> list[Tensor]:
+    def _sample(self) -> Sequence[Tensor]:
         trained = [w for w in self._model.parameters() if w.requires_grad and is_readable(w)]
         usable = [w for w in trained if local_shard(w).ndim and local_shard(w).numel()]
         chosen = usable[:: -max(math.ceil(len(usable) / _TENSORS), 1)]
         # A mask that is a weight may hold infinities from the start.
-        return [w for w in chosen if bool(local_shard(w)[:_ROWS].isfinite().all())]
+        finite = [w for w in chosen if bool(local_shard(w)[:_ROWS].isfinite().all())]
+        return finite if 2 * len(finite) > len(chosen) else chosen

@@ -53,7 +53,8 @@ def choose_target(
     start, healthy, latest = (known.get(kind) for kind in Kind)
     if latest and trouble.is_non_finite and trouble.is_one_bad_batch and not change.rate_limit:
         return latest
-    if start and healthy and change.rate_limit and healthy.training.rate:
+    is_lowered = change.rate_limit and not change.param_groups
+    if start and healthy and change.rate_limit and is_lowered and healthy.training.rate:
         report = _report_at(healthy, layer, record)
         has_learnt = _is_clearly_better(report, record.baseline.get(layer))
         if healthy.training.rate.peak > change.rate_limit[0] * (_FAR_ABOVE if has_learnt else 1):

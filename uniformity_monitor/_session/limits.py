@@ -5,6 +5,7 @@ from contextlib import ExitStack, contextmanager
 from typing import Any
 
 from uniformity_monitor._core.console import Console
+from uniformity_monitor._core.recovery import Recovery
 from uniformity_monitor._record.record import Record
 from uniformity_monitor._session.learning_rates import LearningRates, ignored_lr_note
 from uniformity_monitor._session.step_limit import StepLimit
@@ -54,6 +55,10 @@ class Limits:
                 new = StepLimit(key, optimisers, *limit)
                 new.attach()
                 self._by_key[key] = new
+        lowered = [each for each in record.recoveries if each.learning_rate]
+        # A limit from another source, such as `resume_lr=`, is for all groups.
+        if self.lr and lowered and self.lr.most == lowered[-1].learning_rate:
+            self.lr.restrict_to(_all_named(lowered))
 
     def follow(self, optimisers: Sequence[Any]) -> None:
         for limit in self._by_key.values():
@@ -69,3 +74,9 @@ class Limits:
     def detach(self) -> None:
         for limit in self._by_key.values():
             limit.detach()
+
+
+def _all_named(recoveries: Sequence[Recovery]) -> set[int]:
+    """Return the groups that any rollback has limited, or none if one has limited all."""
+    named = [set(each.param_groups) for each in recoveries]
+    return set().union(*named) if all(named) else set()

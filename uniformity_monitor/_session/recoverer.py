@@ -187,7 +187,7 @@ class Recoverer:
         self._retried = trouble if not change.rate_limit and change.weight_decay is None else None
         self._due = replace(target, path=None) if target.path else None
         self._newest, self._to_repeat = None, None if target.path else snapshot
-        self.steps.restart()
+        self.steps.on_rollback()
 
     def _misfits(self) -> dict[tuple[Kind, Position], str]:
         kept = self._kept.values()
@@ -207,7 +207,7 @@ class Recoverer:
 
     def _put_back(self, snapshot: Snapshot | None) -> None:
         if snapshot:
-            snapshot.put_back(self.optimisers)
+            snapshot.put_back(self.optimisers, self._runner.runtime.spared_state())
         # An accumulation may be under way.
         for weight in self._runner.model.parameters():
             if weight.grad is not None:
@@ -241,4 +241,5 @@ def _recovery(
         change=change.text,
         learning_rate=change.rate_limit[0] if change.rate_limit else None,
         weight_decay=change.weight_decay,
+        param_groups=change.param_groups,
     )

@@ -56,6 +56,9 @@ class Responder:
                     keeper.put(before)
                     raise
 
+    def are_weights_non_finite(self) -> bool:
+        return bool(self._stopper.non_finite_weights(self._shared.runner.peers))
+
     def during_training(self, at: Position, *, may_stop: bool, is_last: bool) -> Response:
         keeper, plan, peers = self._keeper, self._planner.plan, self._shared.runner.peers
         recovers = self._shared.recoverer is not None and not keeper.stored.stop_reason

@@ -142,13 +142,13 @@ class RunLogger:
         self._notify(str(record.stop_reason), "failure")
         self._write(record, self._last or at, stop_reason=record.stop_reason)
 
-    def close(self, record: Record) -> None:
+    def close(self, record: Record, *, is_interrupted: bool) -> None:
         """Send the last pictures, wait for the sinks, and print the verdict."""
         embeddings, self._embeddings = self._embeddings, {}
         if self._last:
             self._write(record, self._last, is_last=True, embeddings=embeddings)
         with self._console.contained("Publishing"):
-            self._notify_of_the_end(record)
+            self._notify_of_the_end(record, is_interrupted=is_interrupted)
         self._publisher.close()
         if self._notifier:
             self._notifier.close()
@@ -169,13 +169,14 @@ class RunLogger:
             self._notifier.send(text, kind)
             self._is_eventful = True
 
-    def _notify_of_the_end(self, record: Record) -> None:
+    def _notify_of_the_end(self, record: Record, *, is_interrupted: bool) -> None:
         if self._notifier and self._is_eventful:
             scene, at = self._scene(record), self._last
             when = f" after {moment(at.epoch, at.step)}" if at and not at.is_evaluation else ""
             kinds: dict[str, Kind] = {"healthy": "success", "collapsed": "failure"}
-            text = f"The run has ended{when}. {scene.verdict} {scene.story}"
-            self._notify(text, kinds.get(scene.verdict.status, "warning"))
+            how = "was interrupted by an error or a signal" if is_interrupted else "has ended"
+            kind = "failure" if is_interrupted else kinds.get(scene.verdict.status, "warning")
+            self._notify(f"The run {how}{when}. {scene.verdict} {scene.story}", kind)
         self._is_eventful = False
 
     def _scene(self, record: Record, own: VerdictInputs | None = None) -> Scene:

@@ -125,6 +125,8 @@ class Session:
         self._responder = Responder(shared, self._checker, stopper)
         self._position = self._batch_position = Position(0, 0)
         self._next_check: NextCheck | None = None
+        self._is_interrupted = trains
+        """Until training has come to its end."""
         if not trains and has_a_fit(record.history):
             self._planner.stop_raising()
         if self._peers.rank == 0:
@@ -397,8 +399,10 @@ class Session:
         """Save the healthy checkpoint, if the latest check passed the weights of this step."""
         self._responder.save_if_healthy(step)
 
-    def has_broken(self) -> bool:
-        """Return whether `recover=` has seen non-finite weights since the last check."""
+    def has_broken(self, *, look_now: bool = False) -> bool:
+        """Return whether `recover=` has seen non-finite weights. It looks every few steps."""
+        if self._recoverer and look_now:
+            return self._responder.are_weights_non_finite()
         return self._recoverer is not None and self._recoverer.has_broken(self._peers)
 
     def respond(self, at: Position, *, may_stop: bool = True, is_last: bool = False) -> Response:
@@ -411,17 +415,19 @@ class Session:
         return self._responder.during_training(at, may_stop=may_stop, is_last=is_last)
 
     def on_train_end(
-        self, at: Position, *, may_recover: bool = True, alone: bool = False
+        self, at: Position, *, is_interrupted: bool = False, alone: bool = False
     ) -> Response:
         """Treat non-finite weights as a collapse, or roll them back.
 
+        After an error or Ctrl-C, the run `is_interrupted`, and its weights stay as they are.
         If ranks may come here `alone`, nothing is exchanged, and a sharded model is not read.
         """
+        self._is_interrupted = is_interrupted
         if self.phase is Phase.WAITING or self._keeper.stored.stop_reason:
             return Response()
         self._wiring.on_train_end()
         self._tell_faults()
-        return self._responder.at_the_end(at, may_recover=may_recover, alone=alone)
+        return self._responder.at_the_end(at, may_recover=not is_interrupted, alone=alone)
 
     def remove_hooks(self) -> None:
         """Take the hooks that follow training off the model."""
@@ -454,7 +460,7 @@ class Session:
         self.remove_hooks()
         self._diagnoser.forget_steps()
         self._planner.close()
-        self._logger.close(self.record)
+        self._logger.close(self.record, is_interrupted=self._is_interrupted)
 
     def _update_plan(self) -> None:
         """Make a plan that has failed again, and revise it if a later step differs."""
@@ -506,5 +512,4 @@ class Session:
     def _note_step(self, optimisers: Sequence[Any], at: Position) -> None:
         with self.console.contained(RECORDING_TRAINING):
             if self._recoverer and at.step is not None:
-                factor = self.lr_limit.factor() if self.lr_limit else 1
-                self._recoverer.steps.note(at.step, optimisers, factor)
+                self._recoverer.steps.note(at.step, optimisers, self._limits.shown)

@@ -5,7 +5,7 @@ that is written by hand, goes on as it would have.
 """
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
@@ -13,7 +13,7 @@ from weakref import WeakKeyDictionary
 
 from torch.optim import Optimizer
 
-from uniformity_monitor._core.param_groups import groups_with
+from uniformity_monitor._core.param_groups import groups_with, groups_with_float_lr
 from uniformity_monitor._record.training import JUMP
 from uniformity_monitor._torch.wrapped_optimisers import optimisers_in
 
@@ -29,6 +29,7 @@ class StepLimit:
         self.latest: float | None = None
         """The highest learning rate of the latest step."""
         self._optimisers = list(optimisers)
+        self._places: Container[int] = ()
         self._hooks = ExitStack()
         self._scaled: list[tuple[dict[str, Any], Any, Any]] = []
         self._stepping: Optimizer | None = None
@@ -48,6 +49,10 @@ class StepLimit:
 
     def move_to(self, most: float, peak: float) -> None:
         self.most, self.peak = most, peak
+
+    def restrict_to(self, places: Container[int]) -> None:
+        """Limit only the groups at these places, or all if there are none."""
+        self._places = places
 
     def follow(self, optimisers: Sequence[Any]) -> None:
         """Move the hooks to these optimisers, since a model may replace its own during a fit."""
@@ -75,7 +80,7 @@ class StepLimit:
     def shown(self) -> Iterator[None]:
         """Let code that only reads the groups see the learning rates that are in force."""
         self._unscale()
-        self._scale(groups_with(self._key, self._optimisers), self.factor())
+        self._scale(self._groups_of(self._optimisers), self.factor())
         try:
             yield
         finally:
@@ -108,18 +113,14 @@ class StepLimit:
     def _begin_step(self, optimiser: Any, *, is_final: bool) -> None:
         """Scale the learning rates, which are not final while a closure is still to run."""
         self._unscale()
-        self._scale_for_a_step(
-            groups_with(self._key, [optimiser]), self._highest(), is_final=is_final
-        )
+        self._scale_for_a_step(self._groups_of([optimiser]), self._highest(), is_final=is_final)
         self._stepping = optimiser
 
     def _begin_inner_step(self, optimiser: Any, *, is_final: bool) -> None:
         """Scale only the learning rates that a wrapper has set itself, as a Noam wrapper does."""
         scaled = {id(value) for *_, value in self._scaled}
         if groups := [
-            group
-            for group in groups_with(self._key, [optimiser])
-            if id(group[self._key]) not in scaled
+            group for group in self._groups_of([optimiser]) if id(group[self._key]) not in scaled
         ]:
             highest = max(float(group[self._key]) for group in groups)
             self._scale_for_a_step(groups, highest, is_final=is_final)
@@ -138,9 +139,14 @@ class StepLimit:
         top = max(self.peak, highest)
         return self.most / top if top else 1
 
+    def _groups_of(self, optimisers: Sequence[Any]) -> list[dict[str, Any]]:
+        every = enumerate(groups_with_float_lr(self._optimisers)) if self._places else ()
+        spared = {id(group) for place, group in every if place not in self._places}
+        return [group for group in groups_with(self._key, optimisers) if id(group) not in spared]
+
     def _highest(self) -> float:
         return max(
-            (float(group[self._key]) for group in groups_with(self._key, self._optimisers)),
+            (float(group[self._key]) for group in self._groups_of(self._optimisers)),
             default=0,
         )
 

@@ -80,7 +80,9 @@ class Stopper:
 
         def look() -> list[str]:
             now = _non_finite(_largest_weights(self._runner.model))
-            return sorted(now - _non_finite(self._first_weights))
+            # If most were not finite at the start, the run has resumed from broken weights.
+            masks = _non_finite(self._first_weights)
+            return sorted(now - masks if 2 * len(masks) < len(self._first_weights) else now)
 
         with self._console.contained(_READING_THE_WEIGHTS):
             if broken := max(peers.all_gather(look), key=len):

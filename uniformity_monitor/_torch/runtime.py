@@ -30,6 +30,8 @@ class Runtime:
     """The fewest leading columns that the loss trains as an embedding of their own."""
     other_state: Callable[[], Sequence[Any]] = tuple
     """Returns what trains with the model but lies outside it: callbacks, teachers and scalers."""
+    spared_state: Callable[[], Sequence[nn.Module]] = tuple
+    """Returns the modules among those that a rollback must leave as they are."""
     is_traceable: bool = True
     """False if the whole training step is compiled, so that hooks would see nothing."""
 

@@ -83,3 +83,9 @@ def test_importing_the_callback_keeps_the_users_log_settings():
         "from uniformity_monitor import UniformityMonitor; assert rank_zero.log is before"
     )
     assert subprocess.run([sys.executable, "-c", program], check=False).returncode == 0
+
+
+def test_a_checkpoint_by_step_is_foreseen():
+    by_step, by_epoch = ModelCheckpoint(every_n_train_steps=5), ModelCheckpoint()
+    assert [step for step in range(1, 12) if _compat.saves_at_this_step(by_step, step)] == [5, 10]
+    assert not _compat.saves_at_this_step(by_epoch, 5)

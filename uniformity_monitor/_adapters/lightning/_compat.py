@@ -51,6 +51,11 @@ def validation_loaders(trainer: Any) -> Any:
     return None if loaders is None else loaders()
 
 
+def saves_at_this_step(checkpoint_callback: Any, step: int) -> bool:
+    interval = getattr(checkpoint_callback, "_every_n_train_steps", 0)
+    return bool(interval) and step % interval == 0
+
+
 def own_sampler(sampler: Any) -> Any:
     """Return the user's sampler, unwrapped if Lightning has wrapped it to distribute it."""
     return getattr(getattr(sampler, "dataset", None), "_sampler", sampler)

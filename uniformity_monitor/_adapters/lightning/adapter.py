@@ -9,7 +9,7 @@ from typing import Any
 
 from uniformity_monitor._adapters.base import Adapter
 from uniformity_monitor._adapters.cadence import Cadence
-from uniformity_monitor._adapters.lightning import batches, scalars
+from uniformity_monitor._adapters.lightning import batches, rollbacks, scalars
 from uniformity_monitor._adapters.lightning._compat import logger_step, skipped_epoch_end
 from uniformity_monitor._adapters.lightning.environment import (
     learning_rates_of,
@@ -52,7 +52,10 @@ class LightningAdapter(Adapter):
         self._shows_the_limit = False
         self._must_act = False
         """Whether a check in validation, where weights may be swapped, is yet to be acted on."""
+        self._was_stopping = True
+        """False only from the start of a validation that the fit was to go on after."""
         self._pending_save = Hooks()
+        self._until_next_batch = self._until_closed.enter_context(ExitStack())
         self._paused_schedulers = self._until_closed.enter_context(ExitStack())
 
     def on_resume(self, given_lrs: list[float], resume_lr: float | None) -> None:
@@ -85,6 +88,8 @@ class LightningAdapter(Adapter):
         self._begin(batch)
         if self._must_act:
             self._log_directly(self._respond(epochs_done=self._last_epoch))
+        self._until_next_batch.close()
+        self._was_stopping = True
         epoch_is_due = self._is_due(self._last_epoch)
         next_check = NextCheck(
             self._schedule.batches_to_check(epoch_is_due=epoch_is_due),
@@ -107,7 +112,8 @@ class LightningAdapter(Adapter):
             scalars.log_learning_rate(trainer, limit.latest, self._console)
         self._schedule.batch_end(index)
         has_stepped = trainer.global_step != self._schedule.step_before
-        has_broken = has_stepped and session.has_broken()
+        is_read = bool(self._settings.recover) and rollbacks.are_weights_read_next(trainer, index)
+        has_broken = has_stepped and session.has_broken(look_now=is_read)
         is_due = self._schedule.step_is_due() and session.can_check(at)
         values = self._after_check(session.check(at)) if is_due else {}
         is_deferred = trainer.min_steps and (has_stepped or not self._settings.recover)
@@ -170,6 +176,7 @@ class LightningAdapter(Adapter):
                 self._begin(None)
         at = self._now() if self._is_fitting else Position(None, None)
         is_due = not trainer.sanity_checking and (at.is_evaluation or self._is_due_at_validation())
+        self._was_stopping = trainer.should_stop
         self._evaluation_checks = is_due and session.on_evaluation_start(at)
         if self._evaluation_checks and not self._validation:
             self._note_checked_weights()
@@ -348,6 +355,8 @@ class LightningAdapter(Adapter):
         if response.restored is None:
             return {}
         self._show_the_limit()
+        forgiven = rollbacks.forgiven_by_early_stopping(trainer, was_stopping=self._was_stopping)
+        self._until_next_batch.enter_context(forgiven)
         if self._store:
             self._store.forget_checked_weights()
         return response.restored.scalars

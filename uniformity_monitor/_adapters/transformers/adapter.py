@@ -176,6 +176,9 @@ class TransformersAdapter(Adapter):
         elif restored := response.restored:
             self._log(restored.scalars)
             self._show_the_limit()
+            for reader in self._trainer.callback_handler.callbacks:
+                if is_a(reader, "EarlyStoppingCallback"):
+                    reader.early_stopping_patience_counter = 0
             session.save_if_healthy(state.global_step)
 
     def _show_the_limit(self) -> None:
