@@ -15,7 +15,7 @@ FAULTS = {
 _WITHOUT_FLOAT16 = tuple(fault for fault in FAULTS if fault != "overflow")
 """A CPU is too slow in float16 for the larger networks."""
 
-_fine_tune = partial(Run, steps=80, check_every=4)
+_fine_tune = partial(Run, steps=80, check_every=5)
 MODELS = {
     "tune": [
         Run("simclr"),
@@ -39,7 +39,7 @@ MODELS = {
         Run("supcon", "conv", batchnorm=False, labels=True, seed=2),
         Run("classifier", batchnorm=False, optimiser="sgd", classes=5, seed=2),
         Run("regression", "conv", classes=4, seed=2),
-        _fine_tune("contrastive", "e5", rate=5e-5, temperature=0.05, seed=2),
+        _fine_tune("triplet", "minilm", rate=5e-5, seed=2),
         _fine_tune("classifier", "minilm", rate=1e-4, classes=8, labels=True, seed=2),
         _fine_tune("classifier", "resnet", rate=5e-4, classes=10, labels=True, seed=2),
     ],

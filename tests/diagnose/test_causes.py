@@ -9,6 +9,8 @@ import pytest
 import torch
 from torch import nn
 
+from benchmarks.detection.methods import Learner
+from benchmarks.detection.run import Run
 from benchmarks.gpu.strict import StrictDevice
 from tests import naive
 from tests.diagnose import faults
@@ -28,6 +30,7 @@ from uniformity_monitor._record.training import (
     with_batches,
     with_optimiser_settings,
 )
+from uniformity_monitor.rules import Threshold
 
 EXPECTED = {
     "rate": ("learning_rate", r"rose from 0\.002 to 1 at step 48, and the weights' norm grew"),
@@ -314,3 +317,20 @@ def test_a_long_stretch_between_checks_keeps_its_losses():
     trainer_with(monitor, max_epochs=1).fit(model, data)
     noted = monitor.state_dict()["training"]
     assert (noted["first_loss"], noted["highest_loss"]) == (sorted(losses[:3])[1], max(losses))
+
+
+def test_held_out_pairs_are_not_a_view_and_itself_when_a_route_repeats_a_call():
+    """The views are unrelated in training and held-out batches alike, so neither matches better."""
+    torch.manual_seed(0)
+    model = Learner(Run("simsiam"), 14)
+    model.remove_unused_parts()
+    optimiser, views = torch.optim.SGD(model.parameters(), 0.01), torch.randn(2, 256, 1, 14, 14)
+    rules = [Threshold("spread", above=0)]
+    with RepresentationMonitor(model, held_out=[tuple(views)], rules=rules, strict=True) as monitor:
+        for _ in range(3):
+            for _ in range(4):
+                optimiser.zero_grad()
+                model.loss(*torch.randn(2, 64, 1, 14, 14), "").backward()
+                optimiser.step()
+            monitor.check()
+    assert "pairs" not in monitor.diagnosis.causes

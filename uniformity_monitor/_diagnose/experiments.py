@@ -132,8 +132,11 @@ def calls_on(
     steps, alone = [], replace(embedder, routed={name: embedder.routed[name]})
     with Hooks([Hook(embedder.runner.modules[entry], "forward", around)]):
         for batch in batches:
-            has_a_pair = bool(alone.embed(batch)[1])
-            steps.append(captured[-2:] if has_a_pair else captured[:1])
+            first, pair = alone.embed(batch)
+            # A route may call `entry` several times for each view.
+            passes = len({id(each) for each in (first, *pair)})
+            by_view = captured[:: max(len(captured) // passes, 1)]
+            steps.append(by_view[-2:] if pair else by_view[:1])
             captured.clear()
     return steps
 
