@@ -95,5 +95,5 @@ def test_wandb(run):
         True,
     )
     assert not {"uniformity_monitor.first_alert", "uniformity_monitor.stop_reason"} & summary.keys()
-    assert "[resumed]" in summary["uniformity_monitor.alerts.projector"]
+    assert "[went back]" in summary["uniformity_monitor.alerts.projector"]
     assert any("Cause: the rate rose" in alert.text for alert in run.wandb.alerts)
