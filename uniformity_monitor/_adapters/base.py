@@ -1,7 +1,7 @@
 """The base classes of all monitors and all adapters."""
 
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import ExitStack
+from contextlib import AbstractContextManager, ExitStack
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
@@ -19,6 +19,7 @@ from uniformity_monitor._record.state import from_state, to_state
 from uniformity_monitor._session.first_step import Phase
 from uniformity_monitor._session.run_logger import Siblings
 from uniformity_monitor._session.session import Session
+from uniformity_monitor._session.step_limit import StepLimit
 from uniformity_monitor._settings import Settings
 from uniformity_monitor._text.explanation import explanation
 from uniformity_monitor._torch._compat import unwrapped
@@ -31,12 +32,19 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 
+def refuse_recovery(why_not: str) -> None:
+    """Raise if `why_not` describes a set-up that cannot be rolled back."""
+    if why_not:
+        raise SetupError(f"recover= does not serve {why_not}. Remove it.")
+
+
 class Adapter:
     """Turns one framework's hooks into the events of a Session, for one fit or evaluation."""
 
     def __init__(self, session: Session) -> None:
         self.session, self._console = session, session.console
         self._until_closed = ExitStack()
+        self._shows_the_limit = False
 
     def load(self, record: Record) -> None:
         self.session.load(record)
@@ -44,6 +52,12 @@ class Adapter:
     def close(self) -> None:
         self._until_closed.close()
         self.session.close()
+
+    def _show_the_limit(self, logging: Callable[[StepLimit], AbstractContextManager[None]]) -> None:
+        """Once the learning rate has a limit, make the framework log the one that is in force."""
+        if (limit := self.session.lr_limit) and not self._shows_the_limit:
+            self._shows_the_limit = True
+            self._until_closed.enter_context(logging(limit))
 
 
 class MonitorBase:
@@ -207,8 +221,7 @@ class MonitorBase:
         """Raise if `recover=` is set for a run that cannot be rolled back."""
         if not self._settings.recover:
             return
-        if why_not:
-            raise SetupError(f"recover= does not serve {why_not}. Remove it.")
+        refuse_recovery(why_not)
         if any(each._settings.stop_on_collapse for each in monitors if each is not self):
             raise SetupError(
                 "With recover=, no other monitor of the run may recover or stop it. Give this one "

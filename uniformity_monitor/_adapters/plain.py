@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
-from uniformity_monitor._adapters.base import Adapter
+from uniformity_monitor._adapters.base import Adapter, refuse_recovery
 from uniformity_monitor._adapters.held_out import held_out_sets
 from uniformity_monitor._adapters.plain_recovery import LoopState
 from uniformity_monitor._adapters.step_counter import StepCounter
@@ -67,8 +67,8 @@ class PlainAdapter(Adapter):
         engines = [each for each in wrappers(model) if is_a(each, "DeepSpeedEngine")]
         self._loop = LoopState(self._model, [*also_restore, *(e.optimizer for e in engines)])
         runtime = replace(runtime, other_state=self._loop.others, spared_state=self._loop.spared)
-        if settings.recover and (why := "".join(why_no_rollback(e.config) for e in engines)):
-            raise SetupError(f"recover= does not serve {why}. Remove it.")
+        for engine in engines if settings.recover else ():
+            refuse_recovery(why_no_rollback(engine.config))
         if checkpoint and runtime.is_sharded:
             raise SetupError("keep_healthy_checkpoint= cannot save a sharded model. Remove it.")
         self._path = os.path.abspath(os.path.expanduser(checkpoint or "healthy.pt"))

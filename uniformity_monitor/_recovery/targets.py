@@ -9,8 +9,8 @@ from uniformity_monitor._core.position import Position, order
 from uniformity_monitor._record.record import Record
 from uniformity_monitor._record.training import Training
 from uniformity_monitor._recovery.changes import Change, Trouble
-from uniformity_monitor.rules._quality import has_risen
-from uniformity_monitor.rules._readings import QUALITIES, is_pretrained
+from uniformity_monitor.rules._quality import first_quality, has_risen
+from uniformity_monitor.rules._readings import is_pretrained
 
 _EARLY_CHECKS = 4
 _FAR_ABOVE = 20
@@ -53,8 +53,13 @@ def choose_target(
     start, healthy, latest = (known.get(kind) for kind in Kind)
     if latest and trouble.is_non_finite and trouble.is_one_bad_batch and not change.rate_limit:
         return latest
-    is_lowered = change.rate_limit and not change.param_groups
-    if start and healthy and change.rate_limit and is_lowered and healthy.training.rate:
+    if (
+        start
+        and healthy
+        and healthy.training.rate
+        and change.rate_limit
+        and not change.param_groups
+    ):
         report = _report_at(healthy, layer, record)
         has_learnt = _is_clearly_better(report, record.baseline.get(layer))
         if healthy.training.rate.peak > change.rate_limit[0] * (_FAR_ABOVE if has_learnt else 1):
@@ -86,4 +91,4 @@ def _report_at(target: Target, layer: str, record: Record) -> Measurement | None
 def _is_clearly_better(report: Measurement | None, other: Measurement | None) -> bool:
     if report is None or other is None:
         return False
-    return has_risen(report, other, next((m for m in QUALITIES if m in report.metrics), ""))
+    return has_risen(report, other, first_quality(report))

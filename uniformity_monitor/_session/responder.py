@@ -76,14 +76,15 @@ class Responder:
         return self._carry_out(stop, at, may_stop=may_stop)
 
     def at_the_end(self, at: Position, *, may_recover: bool, alone: bool) -> Response:
-        runner, found = self._shared.runner, ""
+        runner = self._shared.runner
         is_sharded = runner.runtime.is_sharded
+        if alone and is_sharded:
+            return Response()
         peers = runner.peers if not alone and (is_sharded or self._shared.recoverer) else Peers()
-        if not (alone and is_sharded):
-            found = self._stopper.non_finite_weights(peers)
+        found = self._stopper.non_finite_weights(peers)
         record, plan = self._keeper.stored, self._planner.plan
         stop = self._stopper.at_the_end(found, record, plan, at) if found else None
-        if may_recover and not (alone and is_sharded):
+        if may_recover:
             outcome = self._recover(stop, at, peers, is_non_finite=bool(found), is_last=True)
             return self._carry_out(outcome, at, may_stop=True)
         return self._carry_out(stop, at, may_stop=True)

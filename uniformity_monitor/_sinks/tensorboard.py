@@ -61,6 +61,10 @@ class TensorBoardSink:
         writer.flush()
 
     def run_name(self) -> str:
+        return self._folder
+
+    @property
+    def _folder(self) -> str:
         return str(getattr(self._writer, "log_dir", None) or self._writer.logdir)
 
     def _write_verdict(self, update: Update) -> None:
@@ -105,7 +109,7 @@ class TensorBoardSink:
     def _group_scalars(self) -> None:
         """Add the custom layout unless the run has one, since the last layout replaces others."""
         self._writer.flush()
-        for path in Path(self.run_name()).glob("events.out.tfevents.*"):
+        for path in Path(self._folder).glob("events.out.tfevents.*"):
             with path.open("rb") as events:
                 if _LAYOUT_TAG in events.read(_BYTES_SEARCHED_FOR_LAYOUT):
                     return

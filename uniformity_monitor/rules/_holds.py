@@ -12,6 +12,7 @@ from uniformity_monitor._core.metric_table import (
     TRAIN_MODE_SPREAD,
 )
 from uniformity_monitor.rules._quality import (
+    first_quality,
     has_risen,
     is_too_easy,
     keeps_pretrained_quality,
@@ -20,7 +21,6 @@ from uniformity_monitor.rules._quality import (
 from uniformity_monitor.rules._readings import (
     CLOSENESS,
     NON_ZERO,
-    QUALITIES,
     RANK,
     SIZE,
     followed_values,
@@ -81,7 +81,7 @@ def one_class(run: RunState) -> Hold | None:
 
 def good_quality(run: RunState, measure: str, since: Measurement) -> Hold | None:
     now = run.report
-    metric = _first_quality(now)
+    metric = first_quality(now)
     if keeps_pretrained_quality(run) and not (measure == RANK and is_too_easy(run)):
         text = "while the pretrained model keeps its quality"
     elif has_risen(now, since, metric):
@@ -130,7 +130,7 @@ def on_a_fall(run: RunState, measure: str, since: Measurement | None = None) -> 
 
 def on_a_floor(run: RunState, measure: str, *, is_under: bool) -> Hold | None:
     """Under the floor, a run without labels in its loss must still be improving."""
-    metric = _first_quality(run.report)
+    metric = first_quality(run.report)
     worst = min(run.recent, key=lambda report: report.metrics.get(metric, 1))
     since = worst if is_under and not is_supervised(run.report) else run.start
     return on_a_fall(run, measure, since)
@@ -162,10 +162,6 @@ def on_quality(run: RunState, metric: str) -> Hold | None:
     is_learnt = has_risen(run.reference(metric).report or run.start, run.start, metric)
     is_learnt |= run.must_keep_its_quality and not run.pretrained
     return _strongest(None if is_learnt else warming_up(run), lagging_batchnorm(run))
-
-
-def _first_quality(report: Measurement) -> str:
-    return next((name for name in QUALITIES if name in report.metrics), "")
 
 
 def _strongest(*holds: Hold | None) -> Hold | None:

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 from uniformity_monitor._core.measurement import Measurement
 from uniformity_monitor.rules._history import LOOK_BACK, History
-from uniformity_monitor.rules._quality import drop_from_best, has_risen, is_too_easy
+from uniformity_monitor.rules._quality import drop_from_best, first_quality, has_risen, is_too_easy
 from uniformity_monitor.rules._readings import (
     QUALITIES,
     RANK,
@@ -37,8 +37,7 @@ def is_intact(history: History) -> bool:
         return True
     recent = [*([run.start] if run.pretrained else []), *history[-LOOK_BACK:]][-LOOK_BACK:]
     # A network sheds the rank of its random weights as it learns.
-    quality = next((name for name in QUALITIES if name in now.metrics), "")
-    rivals = [r for r in recent if not has_risen(now, r, quality)]
+    rivals = [r for r in recent if not has_risen(now, r, first_quality(now))]
     return all(
         LARGE_CHANGE * now.metrics[m] >= r.metrics[m] for m in ("spread", RANK) for r in rivals
     )

@@ -92,6 +92,11 @@ def is_too_easy(run: RunState) -> bool:
     return normalised_quality(run.report, metric, run.reference(metric).value) >= CEILING
 
 
+def first_quality(report: Measurement) -> str:
+    """Return the first of the qualities that the report has, or "" if it has none."""
+    return next((name for name in QUALITIES if name in report.metrics), "")
+
+
 def has_risen(report: Measurement, since: Measurement, metric: str) -> bool:
     """Return whether a quality is higher than at `since` by more than sampling noise."""
     if metric not in report.metrics or metric not in since.metrics:

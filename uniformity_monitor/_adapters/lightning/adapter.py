@@ -5,6 +5,7 @@ import os
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from uniformity_monitor._adapters.base import Adapter
@@ -49,7 +50,6 @@ class LightningAdapter(Adapter):
         self._evaluation_checks = False
         """Whether the evaluation that is running ends in a check."""
         self._held_patience: dict[int, int] = {}
-        self._shows_the_limit = False
         self._must_act = False
         """Whether a check in validation, where weights may be swapped, is yet to be acted on."""
         self._was_stopping = True
@@ -62,7 +62,7 @@ class LightningAdapter(Adapter):
         trainer = self._trainer
         path = trainer.ckpt_path and os.fspath(trainer.ckpt_path)
         self.session.on_resume(self._now(), learning_rates_of(trainer, given_lrs), resume_lr, path)
-        self._show_the_limit()
+        self._show_the_limit(partial(scalars.logging_limited_lr, trainer))
 
     def on_train_start(self) -> None:
         """Make the check that Lightning skips when it resumes from an epoch's last batch."""
@@ -354,7 +354,7 @@ class LightningAdapter(Adapter):
             trainer.should_stop = True
         if response.restored is None:
             return {}
-        self._show_the_limit()
+        self._show_the_limit(partial(scalars.logging_limited_lr, trainer))
         forgiven = rollbacks.forgiven_by_early_stopping(trainer, was_stopping=self._was_stopping)
         self._until_next_batch.enter_context(forgiven)
         if self._store:
@@ -367,11 +367,6 @@ class LightningAdapter(Adapter):
         return bool(
             0 < trainer.max_steps <= trainer.global_step or (is_the_last_epoch and ends_the_epoch)
         )
-
-    def _show_the_limit(self) -> None:
-        if (limit := self.session.lr_limit) and not self._shows_the_limit:
-            self._shows_the_limit = True
-            self._until_closed.enter_context(scalars.logging_limited_lr(self._trainer, limit))
 
     def _log_directly(self, values: Mapping[str, float]) -> None:
         scalars.log_directly(self._trainer, values, logger_step(self._trainer), self._console)

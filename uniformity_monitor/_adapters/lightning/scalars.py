@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from uniformity_monitor._adapters.lightning.environment import key_for
+from uniformity_monitor._adapters.lightning.rollbacks import early_stoppers
 from uniformity_monitor._core.console import Console
 from uniformity_monitor._core.metric_table import METRICS
 from uniformity_monitor._session.messages import wrong_direction_note
@@ -140,8 +141,8 @@ def hold_patience(trainer: Any, keys: Container[str], held: dict[int, int], *, b
     EarlyStopping cannot skip a value, so its count is lowered by one first. `held` keeps the
     counts.
     """
-    for reader in trainer.callbacks:
-        if not is_a(reader, "EarlyStopping") or reader.monitor not in keys:
+    for reader in early_stoppers(trainer):
+        if reader.monitor not in keys:
             continue
         if blind:
             reader.wait_count = held.setdefault(id(reader), reader.wait_count) - 1

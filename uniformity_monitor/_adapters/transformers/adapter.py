@@ -1,7 +1,7 @@
 """The transformers adapter, which decides when one `train()` call checks, saves and stops."""
 
 from collections.abc import Callable, Mapping
-from contextlib import ExitStack
+from contextlib import AbstractContextManager, ExitStack
 from functools import partial
 from typing import Any
 
@@ -22,6 +22,7 @@ from uniformity_monitor._session.learning_rates import LearningRates
 from uniformity_monitor._session.messages import wrong_direction_note
 from uniformity_monitor._session.result import CheckResult
 from uniformity_monitor._session.session import Session
+from uniformity_monitor._session.step_limit import StepLimit
 from uniformity_monitor._sets.eval_set import NextCheck
 from uniformity_monitor._sinks.base import scalars_of
 from uniformity_monitor._sinks.names import is_mlflow_key
@@ -42,7 +43,6 @@ class TransformersAdapter(Adapter):
         self._layers = *session.plan.settings.layers, *session.plan.settings.further_names
         self._until_step_end = ExitStack()
         self._stored_rate_limit: tuple[float, float] | None = None
-        self._shows_the_limit = False
 
     def on_resume(self, resume_lr: float | None, path: str | None) -> None:
         trainer, given = self._trainer, self._trainer.args.learning_rate
@@ -53,7 +53,7 @@ class TransformersAdapter(Adapter):
         schedules = [(scheduler, trainer.state.max_steps)]
         rates = LearningRates([trainer.optimizer], schedules, [given] if is_in_use else [])
         self.session.on_resume(self._now(), rates, resume_lr, path)
-        self._show_the_limit()
+        self._show_the_limit(self._logging_limited_lr)
 
     def on_train_begin(self) -> None:
         trainer, state = self._trainer, self._trainer.state
@@ -175,17 +175,14 @@ class TransformersAdapter(Adapter):
             control.should_training_stop = True
         elif restored := response.restored:
             self._log(restored.scalars)
-            self._show_the_limit()
+            self._show_the_limit(self._logging_limited_lr)
             for reader in self._trainer.callback_handler.callbacks:
                 if is_a(reader, "EarlyStoppingCallback"):
                     reader.early_stopping_patience_counter = 0
             session.save_if_healthy(state.global_step)
 
-    def _show_the_limit(self) -> None:
-        if (limit := self.session.lr_limit) and not self._shows_the_limit:
-            self._shows_the_limit = True
-            shown = _compat.logging_limited_lr(self._trainer, limit.factor)
-            self._until_closed.enter_context(shown)
+    def _logging_limited_lr(self, limit: StepLimit) -> AbstractContextManager[None]:
+        return _compat.logging_limited_lr(self._trainer, limit.factor)
 
     def _after_the_baseline(self) -> None:
         self._store_record()
