@@ -1,4 +1,4 @@
-"""Draw the manual's pictures: of the demo's stopped run, and of three recorded fine-tunes."""
+"""Draw the manual's pictures: of the demo's two runs, and of three recorded fine-tunes."""
 
 import tempfile
 from collections.abc import Mapping, Sequence
@@ -13,7 +13,7 @@ from PIL import Image
 from benchmarks.detection.score import judge
 from benchmarks.detection.store import read
 from examples.demo import train
-from uniformity_monitor import Alert, Report
+from uniformity_monitor import Alert, Report, UniformityMonitor
 from uniformity_monitor import _plots as plots
 from uniformity_monitor._core.metric_table import METRICS
 from uniformity_monitor._plots.canvas import BLUE, GREY, ORANGE, VERMILION
@@ -32,19 +32,36 @@ FINE_TUNES = {
 """Each panel's run in the tuning split, and the metric of its quality."""
 
 
-def demo() -> dict[str, list[Figure]]:
+def demo() -> dict[str, list[list[Figure]]]:
+    """Return each picture as its rows of figures."""
     torch.set_num_threads(1)
     with tempfile.TemporaryDirectory() as folder:
-        monitor = train("no-stop-gradient", False, Path(folder))
-    run = "projector", monitor.history["projector"]
-    verdict = monitor._current_record().verdict_inputs(default_rules()).verdict(monitor.stop_reason)
-    card = plots.summary_figure(*run, monitor.alerts, verdict, monitor.baseline["projector"])
-    heatmap = plots.heatmap_figure(*run, monitor.alerts)
+        healthy, stopped = (train(f"{each}", each, Path(folder)) for each in (True, False))
+    rows = [_figures_of(healthy), _figures_of(stopped)]
     return {
-        "demo": [card],
-        "diagnosis": [plots.diagnosis_figure(monitor.diagnosis)],
-        "dashboard-charts": [plots.spectrum_figure(*run), heatmap, plots.path_figure(*run)],
+        "demo": [_figures_of(stopped)[:1]],
+        "diagnosis": [[plots.diagnosis_figure(stopped.diagnosis)]],
+        "dashboard-charts": rows,
     }
+
+
+def _figures_of(monitor: UniformityMonitor) -> list[Figure]:
+    run, alerts = ("projector", monitor.history["projector"]), monitor.alerts
+    verdict = monitor._current_record().verdict_inputs(default_rules()).verdict(monitor.stop_reason)
+    card = plots.summary_figure(*run, alerts, verdict, monitor.baseline["projector"])
+    return [
+        card,
+        plots.spectrum_figure(*run),
+        plots.history_figure(*run, alerts),
+        plots.path_figure(*run),
+    ]
+
+
+def _row(figures: Sequence[Figure]) -> np.ndarray:
+    pixels = [plots.to_array(figure) for figure in figures]
+    height = max(map(len, pixels))
+    white = (np.pad(p, ((0, height - len(p)), (0, 0), (0, 0)), constant_values=255) for p in pixels)
+    return np.hstack(list(white))
 
 
 def fine_tunes() -> Figure:
@@ -58,7 +75,7 @@ def fine_tunes() -> Figure:
         _mark_alerts(top, values, judge(recording, recorded).alerts)
         top.set(ylim=(0, 1))
         top.set_title(title, weight="bold")
-        _curve(bottom, reports, "effective_rank", GREY)
+        _curve(bottom, reports, "centred_effective_rank", GREY)
         bottom.set(xlabel="step")
     grid[1][0].set_ylim(bottom=0)
     return figure
@@ -81,6 +98,6 @@ def _mark_alerts(axes: Axes, values: Mapping[int, float], alerts: Sequence[Alert
 
 
 if __name__ == "__main__":
-    for name, figures in (demo() | {"will-it-stop": [fine_tunes()]}).items():
-        sheet = Image.fromarray(np.hstack([plots.to_array(figure) for figure in figures]))
+    for name, rows in (demo() | {"will-it-stop": [[fine_tunes()]]}).items():
+        sheet = Image.fromarray(np.vstack([_row(figures) for figures in rows]))
         sheet.quantize(256, Image.Quantize.FASTOCTREE).save(IMAGES / f"{name}.png")

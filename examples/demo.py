@@ -91,9 +91,8 @@ if __name__ == "__main__":
     for name, stop_gradient in [("healthy", True), ("no-stop-gradient", False)]:
         print(f"\n== SimSiam, {name} ==")
         monitor = train(name, stop_gradient, folder)
-        ranks = [report.metrics["effective_rank"] for report in monitor.history["projector"]]
-        print("Effective rank by epoch:", *(f"{rank:.1f}" for rank in ranks))
-        print("The monitor stopped this run." if monitor.stop_reason else "It ran to its end.")
+        ranks = [each.metrics["centred_effective_rank"] for each in monitor.history["projector"]]
+        print("Directions in use, by epoch:", *(f"{rank:.1f}" for rank in ranks))
     programs = Path(sys.executable).parent
     print("\nTo open the dashboards:")
     print(f"  {programs / 'tensorboard'} --logdir {folder / 'tensorboard'}")

@@ -1,4 +1,4 @@
-"""Print the tables of docs/performance.md."""
+"""Print the tables behind docs/results.md."""
 
 import argparse
 import multiprocessing

@@ -1,4 +1,4 @@
-"""The smallest adapter, which docs/architecture.md points to. It drives a Session by its events."""
+"""The smallest adapter, which docs/contributing.md points to. It drives a Session by its events."""
 
 import torch
 

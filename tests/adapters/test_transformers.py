@@ -11,6 +11,7 @@ import torch
 import transformers as hf
 import yaml
 
+from tests.console import printed
 from tests.naive import assert_matches
 from tests.test_docs import ROOT, snippets
 from uniformity_monitor import TransformersMonitor
@@ -115,7 +116,7 @@ def test_every_integration_gets_the_values_at_their_steps(capsys):
     reports = [monitor.baseline["projector"], *monitor.history["projector"]]
     assert ours == {report.step: report.metrics["vne"] for report in reports}
     assert [step for step, logs in listener.logs if "loss" in logs] == [1, 2, 3, 4]
-    assert "projector/vne" not in capsys.readouterr().out
+    assert "projector/vne" not in printed(capsys)
 
 
 @pytest.mark.parametrize(
@@ -125,7 +126,7 @@ def test_every_integration_gets_the_values_at_their_steps(capsys):
 def test_a_best_model_that_would_be_the_worst_is_pointed_out(metric, greater, is_told, capsys):
     best = {"metric_for_best_model": f"projector/{metric}", "greater_is_better": greater}
     trainer_with(TransformersMonitor(every_n_steps=2, strict=True), **best).train()
-    assert capsys.readouterr().out.count(f"Set greater_is_better={metric == 'vne'}") == is_told
+    assert printed(capsys).count(f"Set greater_is_better={metric == 'vne'}") == is_told
 
 
 def test_each_trial_of_a_search_has_its_own_files_and_may_ask_for_a_value():
@@ -145,7 +146,7 @@ def test_each_trial_of_a_search_has_its_own_files_and_may_ask_for_a_value():
 
 
 def test_the_manuals_recipe_prunes_a_collapsed_trial():
-    (recipe,) = (s for s in snippets(ROOT / "docs/sweeps.md") if "hyperparameter_search" in s)
+    (recipe,) = (s for s in snippets(ROOT / "docs/recipes.md") if "hyperparameter_search" in s)
     study = {"storage": "sqlite:///study.db", "study_name": "rates"}
     first = optuna.create_study(**study)
     first.enqueue_trial({"rate": 1e-4}), first.enqueue_trial({"rate": 1.0})

@@ -83,7 +83,7 @@ def test_the_page_ranks_stands_alone_and_keeps_user_text_as_text():
         assert words in page.text
     assert not page.tags & {"script", "i", "link"}
     pictures = [link for link in page.links if not link.startswith("#")]
-    assert len(pictures) == 4 + 2 * 3
+    assert len(pictures) == 3 + 2 * 2
     for picture in pictures:
         assert base64.b64decode(picture.removeprefix("data:image/png;base64,"))[:4] == b"\x89PNG"
 
@@ -239,4 +239,4 @@ def test_the_page_of_a_sweep_tells_its_runs_apart():
     assert CliRunner().invoke(main, ["report", *logs]).exit_code == 0
     page = Path("report.html").read_text()
     assert sorted(re.findall('class="settings">(.*?)<', page)) == ["lr=0.001", "lr=0.002"]
-    assert len(re.findall(r">long-name-lo…\S{19}0\.00[12]</a>", page)) == 2
+    assert len(re.findall(r">…0\.00[12]</a>", page)) == 2

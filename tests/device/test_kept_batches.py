@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from benchmarks.gpu.strict import StrictDevice
+from tests.console import printed
 from tests.embed.runs import outcome_of, seed_all
 from tests.models import X2, Model, X, assert_measured, loader_of, trainer_with
 from uniformity_monitor import UniformityMonitor
@@ -25,7 +26,7 @@ def test_a_check_and_its_baseline_take_the_samples_that_fit(monkeypatch, capsys)
     monitor = UniformityMonitor(strict=True)
     model, outcome = fitted(monitor)
     assert outcome == fitted()[1]
-    assert "up to 40 samples of recent training batches" in capsys.readouterr().out
+    assert "Up to 40 samples of recent training batches" in printed(capsys)
     assert monitor.baseline["projector_train"].n_samples == 40
     assert_measured(monitor.history["projector_train"][-1].metrics, model, x=X[50:], x2=X2[50:])
 

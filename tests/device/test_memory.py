@@ -9,6 +9,7 @@ import torch
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
+from tests.console import printed
 from tests.locate.steps import repel
 from tests.models import X2, Model, X, assert_measured, held_out, loader_of, rows, trainer_with
 from tests.naive import assert_matches
@@ -145,4 +146,4 @@ def test_persistent_workers_serve_every_check_alike_and_may_die_between_them():
 def test_the_printed_cost_is_that_of_the_samples_in_a_list(capsys):
     monitor = UniformityMonitor(held_out=[(part,) for part in rows(116).split(32)])
     trainer_with(monitor, max_epochs=1).fit(Model(), loader_of(X[:58], X2[:58], batch_size=29))
-    assert "add about 33% to training" in capsys.readouterr().out
+    assert "add about 33% to training" in printed(capsys)

@@ -37,7 +37,7 @@ EXPECTED = {
     "decay": ("weight_decay", r"rose from 0\.01 to 200 at step 48"),
     "negatives": ("loss", r"as low for constant.*PairLoss\(temperature=0\.2, negatives=False\)"),
     "mispaired": ("pairs", "does not draw a sample to its partner"),
-    "shuffled": ("pairs", r"nearer than (4|5)\d% of the others"),
+    "shuffled": ("pairs", r"nearer than (4|5)\d% of the other samples"),
     "blank": ("inputs", "deviate by 0 across a batch"),
     "corrupt": ("inputs", "NaN or infinity at step 50"),
     "stale": ("batch_norm", "running statistics"),
@@ -142,7 +142,7 @@ def test_the_rate_at_which_a_warm_up_broke_is_quoted_and_a_lower_one_suggested()
     batches = [TrainedBatch(i, loss, True, (i + 1) / 100) for i, loss in enumerate(losses)]
     weights = {"weights": Weights(None, 400), "first_weights": Weights(1, 400)}
     evidence = Evidence(training=with_batches(course, batches), **weights)
-    assert "at a rate of 0.06, and then to NaN" in causes_in(evidence, {})["learning_rate"]
+    assert "at a learning rate of 0.06, and then to NaN" in causes_in(evidence, {})["learning_rate"]
     assert safe_rate(evidence) == 0.006
 
 

@@ -2,6 +2,7 @@
 
 import errno
 import os
+import textwrap
 from pathlib import Path
 
 import pytest
@@ -44,7 +45,7 @@ def test_the_stops_last_line_runs_in_a_plain_loop():
     optimiser = torch.optim.Adam([{"params": m.parameters(), "lr": lr} for m, lr in groups])
     optimiser.step()
     names["optimizer"] = optimiser
-    exec(monitor.stop_reason.rpartition("rate: ")[2], names)
+    exec(textwrap.dedent(monitor.stop_reason.partition("0.002:\n")[2]), names)
     assert [group["lr"] for group in optimiser.param_groups] == [faults.RATE, 1e-4]
     assert not optimiser.state
     monitor.check(faults.EPOCH)

@@ -5,6 +5,7 @@ import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
+from tests.console import messages_in, printed
 from tests.forms import Lambda, as_map, as_tokens, build, chain, fit, frozen, standard
 from tests.models import (
     X2,
@@ -251,15 +252,15 @@ def test_metrics_on_request():
         assert metrics[f"projector/{name}"].item() == pytest.approx(expected.item(), rel=1e-4)
 
 
-def test_one_line_says_what_was_chosen(capsys):
+def test_the_first_message_says_what_was_chosen(capsys):
     fit(MODELS["tokens"]())
-    assert capsys.readouterr().out.splitlines()[0] == (
-        "uniformity_monitor: projector is what training makes of `projector`, which the loss "
-        "compares between samples (d=4, by projector(backbone(x)).mean(1), a route that is "
-        "verified against a training step); backbone is the input of `projector` (d=24, in the "
-        "same pass); 2 views; 90 samples of held_out; its forward passes add about 47% to "
-        "training. The choice of tensor is not verified: set layers= if you meant another. "
-        "Checked and sound: the loss prefers spread-out pairs; all trained weights are in an "
+    assert messages_in(capsys)[0] == (
+        "Watching `projector` (width 4) and `backbone` (width 24). What: `projector` is what "
+        "training makes of `projector`, which the loss compares between samples. `backbone` is its "
+        "input. layers= chooses another. How: projector(backbone(x)).mean(1), verified against a "
+        "training step. Data: 90 samples of held_out; 2 views. Cost: Its forward passes "
+        "add about 47% to "
+        "training. Wiring: OK: the loss prefers spread-out pairs; all trained weights are in an "
         "optimiser."
     )
 
@@ -293,9 +294,9 @@ def test_a_named_pooling_takes_the_tokens_and_is_called_a_guess_until_it_is_seen
         lambda m, x: m.projector(m.encoder(x)["last_hidden_state"][:, 0]),
     )
     assert_measured(fit(model, pool="cls")[0], model, prefix="projector/")
-    assert "a guess" not in capsys.readouterr().out
+    assert "a guess" not in printed(capsys)
     RepresentationMonitor(model, held_out=X, pool="cls").close()
-    assert "a guess: set forward=" in capsys.readouterr().out
+    assert "a guess: set forward=" in printed(capsys)
 
 
 def test_modules_that_are_added_or_replaced_later():

@@ -11,6 +11,7 @@ import torch
 from torch import nn
 from torch.utils import data
 
+from tests.console import printed
 from tests.forms import Lambda, build, chain, fit, standard
 from tests.models import X2, Model, Stream, X, assert_measured, backbone, head, loader_of
 from uniformity_monitor import RepresentationMonitor
@@ -33,7 +34,7 @@ def test_an_odd_batch_is_skipped_and_counted(odd, place, capsys):
     batches.insert(place, odd)
     first, second = checked(model, batches, checks=2)
     assert first["skipped_batches"] == second["skipped_batches"] == 1
-    assert capsys.readouterr().out.count("are skipped: 1") == 1
+    assert printed(capsys).count("are skipped: 1") == 1
     assert_measured(second, model, x2=None)
 
 
@@ -86,9 +87,9 @@ def test_a_stream_that_varies_is_held_fixed():
 def test_one_that_is_too_large_to_hold_is_said_to_vary(monkeypatch, capsys):
     monkeypatch.setattr(loaders, "CACHE_BYTES", X.nbytes // 2)
     checked(Model(), Stream(X), checks=3)
-    assert "vary" not in capsys.readouterr().out
+    assert "vary" not in printed(capsys)
     checked(Model(), Restless(), checks=3)
-    assert capsys.readouterr().out.count("samples vary between checks") == 1
+    assert printed(capsys).count("samples vary between checks") == 1
 
 
 @dataclass(frozen=True)

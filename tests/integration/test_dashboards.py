@@ -114,7 +114,7 @@ def test_tensorboard_shows_the_curves_of_both_runs(page, sweep):
 def test_tensorboard_groups_the_main_curves(page, sweep):
     page.goto(f"{sweep.tensorboard}/#custom_scalars")
     charts = page.locator("tf-custom-scalar-multi-line-chart-card")
-    expect(charts).to_have_count(6)
+    expect(charts).to_have_count(9)
     for chart in charts.all():
         expect(chart).to_contain_text("Matches (4)")
 

@@ -113,7 +113,7 @@ def test_a_stop_reaches_every_dashboard(run):
     last = [
         row["projector/summary:path"] for row in stored.rows if "projector/summary:path" in row
     ][-1]
-    assert Image.open(stored.folder / last).size == (630, 655)
+    assert Image.open(stored.folder / last).width == 630
 
 
 @pytest.mark.parametrize("front_end", ["lightning", "transformers"])

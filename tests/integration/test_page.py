@@ -36,7 +36,7 @@ def test_a_test_after_a_stop_is_shown_apart(page):
     row = page.locator(".runs tbody tr")
     expect(row).to_contain_text(f"stopped at epoch {last.epoch} (step {last.step})")
     expect(row.get_by_role("link")).to_have_text("stopped")
-    expect(row.locator("[data-label='Effective rank']")).to_contain_text("1from")
+    expect(row.locator("[data-label='Centred effective rank']")).to_contain_text("1of 12")
     expect(page.locator(".checks:not(.evaluations) tbody tr")).to_have_count(last.epoch + 2)
     # The tested model is untrained, and so a narrow cone.
     expect(page.locator(".evaluations .status")).to_have_text("warning")
@@ -46,8 +46,8 @@ def test_a_collapse_in_another_layer_decides(page):
     layers = {"projector": "backbone", "head": "projector"}
     show(page, fit("layers", Collapsing(), layers=layers)[1])
     expect(page.locator("h1")).to_have_text("1 run, 1 collapsed")
-    expect(page.locator(".runs .verdict")).to_contain_text("complete_collapse in head")
-    expect(page.locator("summary")).to_have_count(2)
+    expect(page.locator(".runs .verdict")).to_contain_text("complete collapse in head")
+    expect(page.locator("summary", has_text="Every check")).to_have_count(2)
 
 
 @pytest.mark.parametrize("screen", ["desk", "phone"])
@@ -64,11 +64,11 @@ def test_a_sweep_with_long_names(page, screen):
         page.set_viewport_size(PHONE)
     show(page, *logs)
     links = page.locator(".runs .name a").all()
-    ends = {link.get_attribute("title"): link.inner_text().rpartition("_lr")[2] for link in links}
+    ends = {link.get_attribute("title"): link.inner_text().rpartition("lr")[2] for link in links}
     assert ends == {f"{stem}{rate}": str(rate) for rate in rates}
     scores = [float(text.split()[0]) for text in page.locator("td.ranked").all_inner_texts()]
     assert scores == sorted(scores, reverse=True)
-    expect(page.locator("th.ranked")).to_have_text("View retrieval")
+    expect(page.locator("th.ranked")).to_contain_text("View retrieval")
     width = page.viewport_size["width"]
     assert page.evaluate("document.documentElement.scrollWidth") <= width
     for part in page.locator(".runs tbody tr:first-child td, .charts img").all():

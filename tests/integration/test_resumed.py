@@ -73,8 +73,8 @@ def test_tensorboard(run):
 
 
 def test_mlflow(run):
-    assert "Cause: the rate rose" in run.stopped["uniformity_monitor.cause"]
-    assert "Cause: the rate rose" in run.stopped["mlflow.note.content"]
+    assert "Cause: the learning rate rose" in run.stopped["uniformity_monitor.cause"]
+    assert "Cause: the learning rate rose" in run.stopped["mlflow.note.content"]
     data = run.client.get_run(run.run_id).data
     own = {key.partition(".")[2]: v for key, v in data.tags.items() if key.startswith("uniformity")}
     assert not own.keys() & {"first_alert", "stop_reason", "cause"}
@@ -96,4 +96,4 @@ def test_wandb(run):
     )
     assert not {"uniformity_monitor.first_alert", "uniformity_monitor.stop_reason"} & summary.keys()
     assert "[went back]" in summary["uniformity_monitor.alerts.projector"]
-    assert any("Cause: the rate rose" in alert.text for alert in run.wandb.alerts)
+    assert any("Cause: the learning rate rose" in alert.text for alert in run.wandb.alerts)

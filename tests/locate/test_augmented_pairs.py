@@ -8,6 +8,7 @@ import torch
 from torch import nn
 from torch.nn import functional as F
 
+from tests.console import printed
 from tests.locate.loops import (
     alignment,
     in_a_plain_loop,
@@ -137,7 +138,7 @@ def test_operations_in_the_step(case, capsys):
     model, (loss, *copies) = net(), STEPS[case]
     monitor = in_lightning(model, loss, TRAIN, HELD_OUT)
     assert_pairs_like(monitor, model.encoder, *copies)
-    assert "2 copies for alignment, augmented as in training;" in capsys.readouterr().out
+    assert "2 copies for alignment, augmented as in training." in printed(capsys)
 
 
 def test_a_fixed_scaling_is_applied_once():
@@ -153,7 +154,7 @@ def test_an_augmenting_module_is_called_again(module, loop, capsys):
     model = net(augment=module())
     monitor = loop(model, by_module, TRAIN, HELD_OUT)
     assert_pairs_like(monitor, model.encoder, module(), module())
-    assert "augmented as in training;" in capsys.readouterr().out
+    assert "augmented as in training." in printed(capsys)
 
 
 @pytest.mark.slow
@@ -186,7 +187,7 @@ def test_what_python_drew_in_the_step_is_repeated_and_said(capsys):
     pair = (model.encoder(X * scale).detach() for scale in scales[:2])
     assert metrics["alignment"] == pytest.approx(alignment(*pair), abs=1e-5)
     assert len(scales) == 2 * len(TRAIN)
-    assert "what plain Python drew" in capsys.readouterr().out
+    assert "what plain Python drew" in printed(capsys)
 
 
 class OnlyOnTrainingBatches(nn.Module):
@@ -212,7 +213,7 @@ def test_without_a_pair_the_clean_view_is_measured(case, capsys):
     assert "alignment" not in metrics
     expected = analyze(model.encoder(X).detach()).metrics["spread"]
     assert metrics["spread"] == pytest.approx(expected, abs=1e-5)
-    assert ("set augment=" in capsys.readouterr().out) == (case == "an augmentation that fails")
+    assert ("set augment=" in printed(capsys)) == (case == "an augmentation that fails")
 
 
 def test_every_check_has_the_same_draws():

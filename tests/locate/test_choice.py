@@ -7,6 +7,7 @@ import torch
 from torch import nn
 from torch.nn import functional as F
 
+from tests.console import printed
 from tests.locate.steps import IMAGES, LABELS, TOKENS, Net, contrast, mlp, repel, watched
 from tests.models import X2, X
 from tests.naive import assert_matches_one_view
@@ -250,7 +251,7 @@ def test_the_tensor_and_the_reason_for_it(make, why, capsys):
     model, batch, loss, embed = make()
     monitor, reports = watched(model, batch, loss)
     assert set(monitor.verified.values()) == {True}
-    assert why in capsys.readouterr().out
+    assert why in printed(capsys)
     assert_matches_one_view(reports["projector"].metrics, embed(batch[0]).detach())
 
 
@@ -258,7 +259,7 @@ def test_a_loss_that_shows_nothing_makes_it_a_guess(capsys):
     m = Net(trunk=mlp(16, 10))
     _, reports = watched(m, (X,), lambda x: (m.trunk(x) - torch.ones(10)).square().mean())
     assert_matches_one_view(reports["projector"].metrics, m.trunk(X).detach())
-    assert "a guess, as the loss neither" in capsys.readouterr().out
+    assert "a guess, as the loss neither" in printed(capsys)
 
 
 def two_towers():

@@ -11,6 +11,7 @@ from torch import nn
 from torch.nn import functional as F
 from torch.utils.data import DataLoader
 
+from tests.console import messages_in, printed
 from tests.locate.steps import contrast, mlp, repel
 from tests.models import X2, X, held_out, loader_of, rows, train_loader, trainer_with
 from tests.naive import assert_matches_one_view
@@ -89,7 +90,7 @@ def test_a_scheduled_number_has_its_latest_value_at_each_check(train, capsys):
     assert_latest(monitor, faded(model, X, 15))
     assert monitor.verified["projector"] is True
     assert "projector" in monitor.baseline
-    assert capsys.readouterr().out.count("Training has changed") == 1
+    assert printed(capsys).count("Training has changed") == 1
 
 
 def head_after_a_warm_up(model, batch, step):
@@ -177,7 +178,7 @@ def test_a_route_that_depends_on_the_length_in_no_known_way_is_not_verified(caps
     data, held = sequences(range(2, 14)), sequences([8, 8], 9)
     monitor = under_lightning(Changing(loss, 4), data, held, 1, every_n_steps=3)
     assert monitor.verified["projector"] is None
-    assert "differently from step to step" in capsys.readouterr().out
+    assert "differently from step to step" in printed(capsys)
 
 
 @FRONT_ENDS
@@ -189,9 +190,7 @@ def test_a_short_last_batch_changes_nothing_and_says_nothing(train, capsys):
     monitor = train(model, loader_of(X2[:35]), [X], 3)
     assert_latest(monitor, model.projector(model.backbone(X)))
     assert monitor.verified == {"projector": True, "backbone": True}
-    assert (
-        "step" not in capsys.readouterr().out.rpartition("is not verified")[2].split("Verdict")[0]
-    )
+    assert [each.split()[0] for each in messages_in(capsys)] == ["Watching", "Verdict:"]
 
 
 @pytest.mark.parametrize(("scale", "verdict"), [(1, True), (3, False)])
@@ -322,7 +321,7 @@ def with_a_drawn_gain(model, batch, step, generator):
 def test_what_a_private_generator_decides_does_not_enter_the_route(loss, train, capsys):
     model = Changing(partial(loss, generator=np.random.default_rng(0)))
     assert_latest(train(model, train_loader(), [X], 8), model.projector(model.backbone(X)))
-    assert "Training has changed" not in capsys.readouterr().out
+    assert "Training has changed" not in printed(capsys)
 
 
 def test_a_number_on_the_inputs_is_followed_once_it_has_moved_steadily():

@@ -5,6 +5,7 @@ import torch
 from torch import nn
 from torch.nn import functional as F
 
+from tests.console import printed
 from tests.locate.loops import (
     alignment,
     in_a_plain_loop,
@@ -152,7 +153,7 @@ def test_columns_that_training_does_not_pair(case, loop, capsys):
     reports, (a, *_) = run(LOOPS[loop], lambda a, p, n, *_: (a, n), NO_PAIRS[case])
     assert not any({"view_retrieval", "alignment"} & each.metrics.keys() for each in reports)
     assert_embeds(reports, a)
-    assert "training does not pair" in capsys.readouterr().out
+    assert "training does not pair" in printed(capsys)
 
 
 def test_two_views_stay_a_pair_under_a_loss_for_each():

@@ -8,6 +8,7 @@ from torch import nn
 from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
+from tests.console import printed
 from tests.locate.steps import TOKENS, Net, repel, watched
 from tests.models import X, loader_of, trainer_with
 from tests.naive import assert_matches_one_view
@@ -85,7 +86,7 @@ def test_one_that_it_computes_with_is_not_called_verified(capsys):
         lambda m, x: m.projector(x * (1 / x.max().item())), projector=nn.Linear(16, 8)
     )
     assert set(fitted(model, X).verified.values()) == {None}
-    assert "computes with a number from its batch" in capsys.readouterr().out
+    assert "computes with a number from its batch" in printed(capsys)
 
 
 def test_a_head_under_reentrant_checkpointing():

@@ -7,6 +7,7 @@ import torch
 from torch import nn
 from torch.nn import functional as F
 
+from tests.console import printed
 from tests.forms import Lambda, as_map, as_tokens, build, chain, fit, frozen, standard
 from tests.models import X2, X, assert_measured, backbone, head, loader_of, trainer_with
 from uniformity_monitor import RepresentationMonitor, UniformityMonitor
@@ -236,7 +237,7 @@ ENCODERS = {
 def test_the_route_is_trainings(form, capsys):
     model = (PROJECTORS | ENCODERS)[form]()
     metrics, monitor = fit(model)
-    line = capsys.readouterr().out
+    line = printed(capsys)
     assert set(monitor.verified.values()) == {True}, line
     assert ("no projector was found" in line) == (form in ENCODERS), line
     assert_measured(metrics, model, prefix="projector/")
@@ -301,7 +302,7 @@ def test_a_named_layer_is_pooled_as_training_pools_it(take, words, capsys):
 
     model = build(of(text=lambda: Lambda(outputs, smooth())), lambda m, x: take(m.text(x)))
     assert_measured(fit(model, layers="text")[0], model, prefix="text/")
-    assert words in capsys.readouterr().out
+    assert words in printed(capsys)
 
 
 @pytest.mark.parametrize("options", [{}, {"forward": lambda m, x: m(x)}])

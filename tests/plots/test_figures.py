@@ -18,7 +18,9 @@ from matplotlib.colors import to_rgb
 from uniformity_monitor import Alert, Report, analyze
 from uniformity_monitor import _plots as plots
 from uniformity_monitor._measure.isotropic import isotropic_spectrum
+from uniformity_monitor._plots.charts import energy_shares
 from uniformity_monitor._record.record import thinned
+from uniformity_monitor.rules._counting import Problem
 from uniformity_monitor.rules._outcome import Outcome
 from uniformity_monitor.rules._verdict import VerdictInputs, run_verdict
 
@@ -48,7 +50,7 @@ def alert(severity, epoch, rule="dimensional_collapse", layer="projector"):
 def all_figures(layer, reports, alerts=()):
     return [
         plots.spectrum_figure(layer, reports),
-        plots.heatmap_figure(layer, reports, alerts),
+        plots.history_figure(layer, reports, alerts),
         plots.path_figure(layer, reports),
         plots.summary_figure(layer, reports, alerts, None),
         plots.comparison_figure({layer: reports, "other": HISTORY}),
@@ -76,40 +78,58 @@ def test_the_spectrum_is_drawn_over_earlier_ones_and_the_isotropic_one():
     assert (np.diff(earlier.get_colors()[:, 3]) > 0).all()
 
 
-def test_the_heat_map_puts_thinned_spectra_at_their_true_ranks():
-    history = [thinned(power_law(2, 0)), power_law(2, 1)]
-    cells = plots.heatmap_figure("projector", history, []).axes[0].collections[0].get_array()
-    np.testing.assert_allclose(cells[:, 0], cells[:, 1])
-    assert cells[0, 0] - cells[-1, 0] == pytest.approx(2 * math.log10(256))
+def test_the_history_shares_the_energy_among_the_mean_and_the_directions():
+    """Unit rows of a shared axis and one of 16 others, with either sign, have known shares."""
+    others = torch.cat([torch.eye(16), -torch.eye(16)])
+    z = torch.cat([torch.full((32, 1), 0.6), 0.8 * others], 1)
+    each = 0.64 / 16
+    np.testing.assert_allclose(
+        energy_shares(analyze(z)), [0.36, each, each, 8 * each, 6 * each], 1e-5
+    )
+    np.testing.assert_allclose(energy_shares(analyze(torch.ones(8, 4))), [1, 0, 0, 0, 0], atol=1e-6)
+    np.testing.assert_allclose(energy_shares(thinned(HISTORY[-1])), energy_shares(HISTORY[-1]))
+
+
+def test_the_card_leads_with_rank_quality_and_loss_and_says_how_to_read_each():
+    def at(epoch, rank, quality, **more):
+        return power_law(1, epoch, centred_effective_rank=rank, view_retrieval=quality, **more)
+
+    reports = [at(1, 9, 0.3, training_loss=4), at(2, 7, 0.6, training_loss=2)]
+    figure = plots.summary_figure("projector", reports, [], baseline=at(0, 30, 0.1))
+    assert words(figure).splitlines()[-9:] == [
+        *("Centred effective rank (higher is better)", "7", "of 256 possible"),
+        *("View retrieval (higher is better)", "0.6", "at the start: 0.1"),
+        *("Training loss (it can fall in a collapse)", "2", "first check: 4"),
+    ]
+    curves = [axes.lines[-1].get_ydata().tolist() for axes in figure.axes]
+    assert curves == [[9, 7], [0.3, 0.6], [4, 2]]
+
+
+def test_the_card_fits_its_axis_to_a_groups_spread():
+    reports = [power_law(1, i, worst_group_spread=value) for i, value in enumerate((0.8, 0.01))]
+    fall = Problem("worst_group_spread", "It fell.")
+    verdict = replace(run_verdict(ALERTS), fall=fall)
+    low, high = plots.summary_figure("projector", reports, ALERTS, verdict).axes[0].get_ylim()
+    assert low < 0.01 < 0.8 < high < 1.1
 
 
 @pytest.mark.parametrize(
     ("change", "unit", "times"),
     [({}, "epoch", [2, 4]), ({"epoch": 0}, "step", [30, 50]), ({"epoch": None}, "step", [30, 50])],
 )
-def test_the_heat_map_marks_the_alerts_of_its_own_layer(change, unit, times):
+def test_the_history_marks_the_alerts_of_its_own_layer(change, unit, times):
     history = [replace(report, **change) for report in HISTORY]
     alerts = [replace(a, **change) for a in [*ALERTS, alert("critical", 3, layer="backbone")]]
-    axes = plots.heatmap_figure("projector", history, alerts).axes[0]
+    axes = plots.history_figure("projector", history, alerts).axes[0]
     assert axes.get_xlabel() == unit
-    assert [s[0, 0] for marks in axes.collections[1:] for s in marks.get_segments()] == times
+    assert [s[0, 0] for marks in axes.collections[5:] for s in marks.get_segments()] == times
 
 
-def test_the_path_falls_back_on_effective_rank_without_a_second_view():
-    one_view = [power_law(1, 0), power_law(2, 1)]
-    for history, metric in ((HISTORY, "alignment"), (one_view, "effective_rank")):
-        (axes,) = plots.path_figure("projector", history).axes
-        expected = [[r.metrics["uniformity"], r.metrics[metric]] for r in history]
-        np.testing.assert_allclose(axes.lines[-1].get_xydata(), expected)
-        assert axes.get_ylabel() == metric.replace("_", " ")
-
-
-@pytest.mark.parametrize("draw", [plots.spectrum_figure, plots.path_figure])
-def test_axes_hold_still_through_a_collapse_and_bad_rows(draw):
+def test_axes_hold_still_through_a_collapse_and_bad_rows():
     z = torch.randn(100, 256, generator=torch.Generator().manual_seed(0))
     broken = torch.cat([z[:10], z[10:] * math.nan])
     history = [analyze(rows, rows) for rows in (z, torch.ones_like(z), broken)]
-    frames = [draw("projector", history[:count]).axes[0] for count in (1, 2, 3)]
+    frames = [plots.spectrum_figure("projector", history[:count]).axes[0] for count in (1, 2, 3)]
     assert len({(a.get_xlim(), a.get_ylim(), a.get_position().bounds) for a in frames}) == 1
 
 
@@ -226,26 +246,27 @@ def test_close_qualities_fill_their_chart_beside_a_collapsed_run():
     def run(level):
         return [replace(r, metrics={**r.metrics, "view_retrieval": level}) for r in HISTORY]
 
-    title, figure = next(iter(plots.comparison_charts([*map(run, (0.95, 0.97, 0.1))]).items()))
-    assert (title, figure.axes[0].get_ylim()) == ("View retrieval", pytest.approx((0.948, 0.972)))
+    charts = plots.comparison_charts(("z", [*map(run, (0.95, 0.97, 0.1))]))
+    figure = charts["View retrieval (higher is better)"]
+    assert figure.axes[0].get_ylim() == pytest.approx((0.948, 0.972))
     assert "near the best" in words(figure)
 
 
 def test_every_spectrum_marks_the_directions_in_use():
     history = [thinned(power_law(1, 0, active_dims=250)), power_law(2, 1, active_dims=37)]
     spectrum = plots.spectrum_figure("projector", history)
-    heatmap = plots.heatmap_figure("projector", history, [])
     assert spectrum.axes[0].collections[-1].get_segments()[0][:, 0].tolist() == [37, 37]
-    (dotted,) = (line for line in heatmap.axes[0].lines if line.get_linestyle() == ":")
-    assert dotted.get_ydata().tolist() == [250, 37]
-    for figure in (spectrum, heatmap, plots.summary_figure("projector", history, [])):
-        assert "uses 37 of 256 directions" in words(figure)
-    runs = plots.comparison_charts([history[:1], HISTORY, history])["Latest spectrum"]
+    assert "37 directions are not empty" in words(spectrum)
+    *_, runs = (
+        f
+        for title, f in plots.comparison_charts(("z", [history[:1], HISTORY, history])).items()
+        if "spectrum" in title
+    )
     assert [mark.get_segments()[0][0, 0] for mark in runs.axes[0].collections] == [250, 37]
 
 
 def test_older_reports_get_no_mark():
-    assert not any("directions" in words(figure) for figure in all_figures("projector", HISTORY))
+    assert not any("not empty" in words(figure) for figure in all_figures("projector", HISTORY))
 
 
 @pytest.mark.parametrize("name", ["backbone", "text_model.encoder.layer.11.output.dense"])

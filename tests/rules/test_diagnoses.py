@@ -56,7 +56,7 @@ def test_a_few_non_finite_rows_only_warn():
     z[:3] = torch.nan
     (alert,) = replay(stamped([analyze(z)] * 10))
     assert alert.severity == "warning"
-    assert "3 of 64 rows" in alert.message
+    assert "3 of 64 embeddings" in alert.message
 
 
 @pytest.mark.parametrize("z", [torch.ones(8, 16), gaussian(31, 16, rank=1), gaussian(2, 16)])
@@ -74,7 +74,7 @@ def test_isotropic_rows_raise_nothing(rows, dim):
 def test_a_collapse_alert_gives_numbers_start_causes_and_remedy():
     warning, critical = replay(stamped([report(r, n_samples=10**9) for r in [300] * 10 + [30] * 5]))
     assert (warning.epoch, critical.epoch, critical.since_epoch) == (10, 12, 10)
-    for words in ("Since epoch 10", "rank is 30", "down from 300", "stop-gradient"):
+    for words in ("Since epoch 10", "about 30 of 512 directions", "down from 300", "stop-gradient"):
         assert words in critical.message
 
 

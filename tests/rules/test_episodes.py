@@ -40,7 +40,7 @@ def test_an_episode_warns_escalates_and_recovers_once_each():
     ]
     assert {(a.layer, a.since_epoch, a.since_step) for a in alerts} == {("head", 2, 300)}
     assert alerts[1].message == f"Since epoch 2 (step 300): {RANK} is 3, below the threshold of 5."
-    assert f"{RANK} is 8 (was 3)" in alerts[2].message
+    assert "centred effective rank is 8 (was 3)" in alerts[2].message
     assert open_alerts(alerts[:2]) == [alerts[1]]
     assert open_alerts(alerts) == []
 

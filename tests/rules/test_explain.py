@@ -6,6 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
+from tests.console import printed
 from uniformity_monitor import RepresentationMonitor
 from uniformity_monitor.rules import Threshold, default_rules
 
@@ -58,10 +59,10 @@ def test_it_gives_each_measure_with_its_lines_and_the_count():
     assert "Nothing is known of the loss." in " ".join(monitor.explain().split())
 
 
-def test_the_console_counts_up_to_the_stop(capsys):
+def test_the_console_says_when_the_stop_will_come(capsys):
     monitor = checked([32] * 6 + [4] * 3, stop_on_collapse=True)
-    said = re.findall(r"bad check \d of 3|Stopped at epoch \d", "".join(capsys.readouterr()))
-    assert said == ["bad check 1 of 3", "bad check 2 of 3", "Stopped at epoch 8"]
+    said = re.findall(r"bad check \d of 3|3 such checks|STOPPED at epoch \d", printed(capsys))
+    assert said == ["bad check 1 of 3", "3 such checks", "STOPPED at epoch 8"]
     assert monitor.explain().startswith("Collapsed since epoch 6")
 
 

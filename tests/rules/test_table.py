@@ -150,7 +150,10 @@ def test_a_warning_gives_the_reference_and_says_where_the_count_stands(rank, out
     run = Run(None, [State(40)] * 8 + [State(rank)])
     level, now = (run.reports[at].metrics["centred_effective_rank"] for at in (0, -1))
     (alert,) = run.alerts
-    assert f"centred effective rank is {now:.3g}, down from {level:.3g}" in alert.message
+    assert (
+        f"{now:.3g} of 256 directions (centred effective rank), down from {level:.3g} earlier"
+        in alert.message
+    )
     assert f"{outlook} To check:" in alert.message
 
 

@@ -9,6 +9,7 @@ from sklearn.metrics import balanced_accuracy_score
 from sklearn.neighbors import KNeighborsClassifier
 from torch import nn
 
+from tests.console import printed
 from tests.models import loader_of, rows, trainer_with
 from tests.naive import naive_retrieval
 from uniformity_monitor import RepresentationMonitor, UniformityMonitor, analyze
@@ -136,7 +137,7 @@ def test_a_list_that_is_sorted_by_class_is_sampled_all_over(capsys):
     monitor, report = first_check(in_batches(samples, labels, size=100), max_samples=400)
     assert (report.n_samples, report.reference["knn_balanced_accuracy"]) == (400, 1 / 4)
     assert (monitor.status, monitor.check(1)["projector"].metrics) == ("healthy", report.metrics)
-    assert "from all over it" in capsys.readouterr().out
+    assert "from all over it" in printed(capsys)
 
 
 def test_learning_a_rare_class_is_not_stopped_while_the_rest_draw_together():

@@ -7,6 +7,7 @@ import torch
 from click.testing import CliRunner
 from torch import nn
 
+from tests.console import printed
 from tests.forms import Lambda, as_tokens, build
 from tests.models import (
     X2,
@@ -144,8 +145,8 @@ def test_a_fine_tune_of_one_epoch_is_stopped_and_its_good_weights_are_kept(
     assert [report.step for report in monitor.history["projector"]] == list(
         range(5, kept_step + 16, 5)
     )
-    assert "view retrieval has fallen from 1.00 at the start" in monitor.stop_reason
-    assert capsys.readouterr().out.count("To check: ") <= 1
+    assert "View retrieval has fallen from 1.00 at the start" in monitor.stop_reason
+    assert printed(capsys).count("STOPPED") == 1
     assert "for degraded in projector" in CliRunner().invoke(main, ["replay", "log.jsonl"]).output
 
     kept = torch.load("healthy.ckpt")
@@ -170,7 +171,7 @@ def test_a_cadence_that_could_never_stop_the_run_is_said_at_the_start(
 ):
     monitor = UniformityMonitor(held_out=X, every_n_steps=cadence, stop_on_collapse=True)
     trainer_with(monitor, max_epochs=epochs).fit(Model(), train_loader())
-    assert ("too few checks" in capsys.readouterr().out) == said
+    assert ("too few checks" in printed(capsys)) == said
 
 
 def test_a_random_network_on_standardised_features_is_no_trained_start():

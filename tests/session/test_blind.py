@@ -10,6 +10,7 @@ from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint
 from lightning.pytorch.loggers import MLFlowLogger
 from lightning.pytorch.strategies import SingleDeviceStrategy
 
+from tests.console import printed
 from tests.models import Model, X, assert_measured, train_loader, trainer_with
 from uniformity_monitor import RepresentationMonitor, UniformityMonitor
 from uniformity_monitor._session import readiness
@@ -57,7 +58,7 @@ def test_lost_checks_are_an_alert_a_status_a_traceback_and_a_count(bad, status, 
     assert (
         capsys.readouterr()
         .out.splitlines()[-1]
-        .endswith(f"{lost} of 4 checks were lost to faults.")
+        .endswith(f"{lost} of 4 checks failed.")
     )
 
 
@@ -83,11 +84,11 @@ def test_a_solver_that_fails_is_tried_again_on_the_cpu(monkeypatch):
 
 
 def test_a_check_that_will_not_fit_is_said_at_the_start(monkeypatch, capsys):
-    RepresentationMonitor(Model(), held_out=X)
-    assert "needs about" not in capsys.readouterr().out
+    RepresentationMonitor(Model(), held_out=X).check()
+    assert "needs about" not in printed(capsys)
     monkeypatch.setattr(readiness, "free_bytes", lambda device: X.nbytes)
-    RepresentationMonitor(Model(), held_out=X)
-    assert "90 rows of width 24 needs about" in capsys.readouterr().out
+    RepresentationMonitor(Model(), held_out=X).check()
+    assert "90 embeddings of width 24 needs about" in printed(capsys)
 
 
 def test_a_strategy_that_cannot_be_served_is_named_and_left_alone(capsys):
@@ -95,7 +96,7 @@ def test_a_strategy_that_cannot_be_served_is_named_and_left_alone(capsys):
     strategy = type("MegatronStrategy", (SingleDeviceStrategy,), {})()
     trainer_with(monitor, strategy=strategy).fit(Model(), train_loader())
     assert monitor.history == {}
-    assert "does not serve Megatron" in capsys.readouterr().out
+    assert "does not serve Megatron" in printed(capsys)
 
 
 def test_a_key_of_the_users_own_does_not_change_the_cadence():

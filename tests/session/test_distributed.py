@@ -80,7 +80,7 @@ def test_trainings_own_rows_are_merged_where_it_is_not(ranks):
     first, second = (rank["unverified"] for rank in ranks)
     assert (first["history"], first["alerts"]) == (second["history"], second["alerts"])
     assert first["history"]["projector_train"][-1].n_samples == 64
-    assert "projector_train, complete_collapse" in first["stop_reason"]
+    assert "complete collapse in `projector_train`" in first["stop_reason"]
 
 
 def test_quality_and_the_baseline_are_those_of_one_process(ranks):
@@ -144,7 +144,7 @@ def test_all_ranks_stop_on_the_same_step_and_one_writes(ranks, folder):
     first, second = (rank["collapse"] for rank in ranks)
     for key in ("history", "alerts", "stop_reason", "step", "logged"):
         assert first[key] == second[key]
-    assert "complete_collapse" in first["stop_reason"]
+    assert "complete collapse" in first["stop_reason"]
     assert first["step"] < 20
     (log,) = folder.glob("**/*.jsonl")
     assert log.read_text().count('"type": "report"') == sum(map(len, first["history"].values()))
@@ -196,7 +196,7 @@ def test_the_record_comes_back_to_the_parent(strategy, monkeypatch):
     monitor = UniformityMonitor(held_out=held_out(), stop_on_collapse=True, strict=True)
     trainer = trainer_with(monitor, devices=2, strategy=strategy, max_epochs=30)
     trainer.fit(Collapsing(), train_loader())
-    assert "complete_collapse" in monitor.stop_reason
+    assert "complete collapse" in monitor.stop_reason
     assert monitor.history["projector"][-1].n_samples == len(X)
     assert trainer.callback_metrics["projector/collapsed"] == 1
     assert set(monitor.verified.values()) == {True}

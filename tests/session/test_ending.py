@@ -6,6 +6,7 @@ import pytest
 import torch
 from torch import nn
 
+from tests.console import printed
 from tests.models import Model, X, train_loader, trainer_with
 from uniformity_monitor import RepresentationMonitor, UniformityMonitor
 from uniformity_monitor._record.log import read_log
@@ -27,9 +28,9 @@ def test_in_the_last_epoch(every_n_epochs, stops, capsys):
     assert (monitor.alerts[-1].rule, monitor.alerts[-1].severity) == ("non_finite", "critical")
     log = read_log(Path("log.jsonl"))
     assert (log.stop_reason, log.alerts) == (monitor.stop_reason, monitor.alerts)
-    printed = capsys.readouterr().out
-    assert "Verdict: Collapsed" in printed
-    assert "was stopped" not in printed
+    said = printed(capsys)
+    assert "ENDED at epoch 2 (step 12) with non-finite weights." in said
+    assert "STOPPED" not in said
     monitor.restore(model)
     assert all(weight.isfinite().all() for weight in model.parameters())
 

@@ -12,6 +12,7 @@ from lightning.pytorch.loggers import TensorBoardLogger
 from torch import nn
 from torch.utils.data import DataLoader, Dataset
 
+from tests.console import printed
 from tests.forms import build, chain, is_unhooked
 from tests.models import (
     Collapsing,
@@ -226,7 +227,7 @@ def test_a_fault_ends_nothing_through_warnings_or_early_stopping(monkeypatch, ca
     trainer = trainer_with(monitor, EarlyStopping("projector/vne", mode="max"))
     trainer.fit(Model(), train_loader())
     assert trainer.global_step == 8
-    assert "no convergence" in capsys.readouterr().out
+    assert "no convergence" in printed(capsys)
 
 
 def test_what_forward_logs_is_not_fed_by_the_monitor():

@@ -8,6 +8,7 @@ from torch.utils.data import DataLoader
 from benchmarks.detection import score, store
 from benchmarks.gpu import counts
 from benchmarks.gpu.strict import StrictDevice
+from tests.console import printed
 from tests.models import loader_of, rows
 from uniformity_monitor import RepresentationMonitor
 from uniformity_monitor.rules import replay
@@ -64,7 +65,7 @@ def test_a_group_that_stays_collapsed_is_named_and_stops_the_run():
     after = drawn_in(healthy(), PLACES % 4 == 3, 0.2)
     monitor = watch(healthy(), after, held_out=DataLoader(data, 250), groups="language")
     assert story(monitor) == [*WARNED, ("partial_collapse", "critical", 6)]
-    assert "group 'sw', of 250 samples" in monitor.stop_reason
+    assert "Group 'sw', of 250 samples" in monitor.stop_reason
     history, baseline = monitor.history["output"], monitor.baseline["output"]
     assert replay(history, layer="output", baseline=baseline) == monitor.alerts
     assert [line.split()[0] for line in str(history[-1]).split("\n\n")[2].splitlines()][:2] == [
@@ -95,7 +96,7 @@ def test_a_list_that_is_sorted_by_group_is_sampled_all_over():
     batches = list(loader_of(x, groups, batch_size=50))
     after = drawn_in(healthy(), groups == 3, 0.1)
     monitor = watch(healthy(), after, held_out=batches, groups=last_column, max_samples=400)
-    assert "group '3'" in monitor.stop_reason
+    assert "Group '3'" in monitor.stop_reason
 
 
 @pytest.mark.parametrize(
@@ -103,14 +104,14 @@ def test_a_list_that_is_sorted_by_group_is_sampled_all_over():
 )
 def test_groups_that_are_too_small_to_judge_are_pointed_out_once(groups, words, capsys):
     watch(healthy(), healthy(), groups, groups=last_column, checks=2)
-    assert capsys.readouterr().out.count(words) == 1
+    assert printed(capsys).count(words) == 1
 
 
 def test_a_group_that_keeps_its_spread_in_two_directions():
     after = healthy()
     after[PLACES % 8 == 5, 2:] = 0
     monitor = watch(healthy(), after, PLACES % 8, groups=last_column)
-    assert "group '5', of 125 samples, varies in 2" in monitor.stop_reason
+    assert "Group '5', of 125 samples, varies in 2" in monitor.stop_reason
 
 
 def test_a_group_that_loses_its_quality_alone():
@@ -118,7 +119,7 @@ def test_a_group_that_loses_its_quality_alone():
     before = healthy() + rows(5, 1, WIDTH)[labels]
     after = torch.where(groups[:, None] == 2, rows(N, 2, WIDTH), before)
     monitor = watch(before, after, labels, groups, groups=last_column)
-    assert "group '2', of 125 samples, has fallen in quality from 1.00" in monitor.stop_reason
+    assert "Group '2', of 125 samples, has fallen in quality from 1.00" in monitor.stop_reason
 
 
 @pytest.mark.parametrize("seed", range(3))
@@ -247,9 +248,9 @@ def test_the_labels_of_a_sorted_set_are_kept():
 def test_rows_that_fall_to_zero():
     after = healthy() * (PLACES[:, None] % 10 != 3)
     assert (
-        "group '3', of 100" in watch(healthy(), after, PLACES % 10, groups=last_column).stop_reason
+        "Group '3', of 100" in watch(healthy(), after, PLACES % 10, groups=last_column).stop_reason
     )
-    assert "100 of 1000 rows are zero" in watch(healthy(), after).alerts[0].message
+    assert "100 of 1000 embeddings are zero" in watch(healthy(), after).alerts[0].message
 
 
 def test_a_common_class_does_not_explain_any_clump():

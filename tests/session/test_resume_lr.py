@@ -12,6 +12,7 @@ from lightning.pytorch.loggers import CSVLogger
 from torch import nn
 from torch.optim import lr_scheduler as schedules
 
+from tests.console import printed
 from tests.models import Model, X, train_loader, trainer_with
 from uniformity_monitor import UniformityMonitor
 
@@ -133,7 +134,7 @@ def test_a_schedule_by_hand_inside_the_closure(by_hand, expected):
 def test_a_plateau_is_neither_undone_by_a_second_resume_nor_taken_for_a_changed_rate(capsys):
     assert firsts(steps_of(Metered("plateau"), 2))[-1] == pytest.approx(0.01)
     assert firsts(steps_of(Metered("plateau"), 3, 2)) == pytest.approx([0.005] * 4)
-    assert "is ignored" not in capsys.readouterr().out
+    assert "is ignored" not in printed(capsys)
     assert firsts(steps_of(Metered("plateau"), 3, 2, resume_lr=4e-3)) == pytest.approx([4e-3] * 4)
     assert firsts(steps_of(Metered("plateau"), 4, 3, resume_lr=4e-3)) == pytest.approx([2e-3] * 4)
 
@@ -146,7 +147,7 @@ def test_the_logged_learning_rates_are_those_in_force(capsys):
         rows = list(csv.DictReader(file))
     for key in ("lr-SGD/pg1", "learning_rate_in_force"):
         assert [float(row[key]) for row in rows if row[key]] == pytest.approx(moves, rel=1e-5)
-    assert f"the learning rate is {moves[0]:.3g} now" in capsys.readouterr().out
+    assert f"the learning rate is {moves[0]:.3g} now" in printed(capsys)
 
 
 def test_two_monitors_scale_it_once():
@@ -178,9 +179,9 @@ def test_an_optimiser_that_wraps_another_is_scaled_once():
 def test_a_changed_rate_that_the_checkpoint_overrides_is_told(scheduler, capsys):
     steps_of(Metered(scheduler), 2)
     steps_of(Metered(scheduler), 3, 2)
-    assert "learning rate" not in capsys.readouterr().out
+    assert "learning rate" not in printed(capsys)
     steps_of(Metered(scheduler, rate=2e-4), 3, 2)
-    assert "rate of 0.01, so your 0.0002 is ignored" in capsys.readouterr().out
+    assert "rate of 0.01, so your 0.0002 is ignored" in printed(capsys)
 
 
 @pytest.mark.parametrize("value", [0, -1, "1e-4", True, float("nan")])

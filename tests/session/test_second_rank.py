@@ -14,7 +14,8 @@ def test_both_ranks_stop_together_with_one_diagnosis(tmp_path):
     monitor = UniformityMonitor()
     monitor.load_state_dict(first)
     assert monitor.history["projector"][-1].n_samples == 256
-    assert monitor.stop_reason.startswith("Stopped at epoch 8 (step 36). Cause: 100% of the units")
+    assert monitor.stop_reason.startswith("Stopped at epoch 8 (step 36)")
+    assert "Why:   100% of the units" in monitor.stop_reason
     assert torch.load("healthy.ckpt")["epoch"] == faults.EPOCH - 1
 
 

@@ -6,6 +6,7 @@ import pytest
 import torch
 from torch import nn
 
+from tests.console import printed
 from tests.models import Model, Validated, X, head, held_out, loader_of, train_loader, trainer_with
 from uniformity_monitor import UniformityMonitor, rules
 
@@ -103,7 +104,7 @@ def test_rival_projectors_are_in_the_way_only_where_no_step_tells_them_apart():
 
 def test_a_fit_without_a_check_says_so(capsys):
     trainer_with(UniformityMonitor(held_out=X, every_n_steps=99)).fit(Model(), train_loader())
-    assert "ended before any check" in capsys.readouterr().out
+    assert "ended before any check" in printed(capsys)
 
 
 def test_a_frozen_model_can_be_validated():

@@ -75,7 +75,7 @@ def test_a_set_that_collapses_decides_the_one_verdict(stoppers, stops):
     trainer_with(monitor, max_epochs=8).fit(Forgetting(), train_loader())
     assert {alert.layer for alert in monitor.alerts} == {"projector_general", "backbone_general"}
     assert monitor.status == "collapsed"
-    assert ("projector_general, complete_collapse" in (monitor.stop_reason or "")) == stops
+    assert ("complete collapse in `projector_general`" in (monitor.stop_reason or "")) == stops
     assert monitor.state_dict()["healthy_checkpoint"][0] < 3
 
 

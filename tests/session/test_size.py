@@ -12,6 +12,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
+from tests.console import printed
 from tests.models import Model, loader_of, rows, train_loader, trainer_with
 from uniformity_monitor import RepresentationMonitor, UniformityMonitor, analyze
 from uniformity_monitor._measure import limits
@@ -102,4 +103,4 @@ def test_inspect_refuses_what_memory_cannot_hold(monkeypatch):
 def test_the_printed_line_gives_the_expected_share(capsys):
     trainer_with(UniformityMonitor(held_out=rows(48))).fit(Model(), train_loader())
     # 48 rows forward, against 64 samples in two views, forward and backward.
-    assert "its forward passes add about 12% to training" in capsys.readouterr().out
+    assert "Its forward passes add about 12% to training" in printed(capsys)

@@ -78,7 +78,7 @@ def test_a_check_under_the_floor_is_not_the_last_healthy_one():
     spreads = [0.8, 0.015, 0.005, 0.0026, 0.0016, 0.0011, 0.0008, 0.0006, 0.0005, 0.0004, 0.0003]
     reason = follow([(1, spread**0.5) for spread in spreads])[0].stop_reason
     assert "last healthy check" not in reason
-    assert "go back to the start" in reason
+    assert "Then train again" in reason
 
 
 def test_a_trial_that_is_dead_has_collapsed_before_its_stop():
@@ -99,10 +99,10 @@ def test_a_random_linear_map_is_not_taken_for_pretrained():
     for epoch in range(14):
         model.projector.weight.data[12:] *= epoch < 8
         monitor.check(epoch, 100 * epoch + 100)
-    assert "dimensional_collapse" in monitor.stop_reason
+    assert "dimensional collapse" in monitor.stop_reason
 
 
-def test_every_output_shows_the_measure_that_fell_from_its_level(capsys):
+def test_every_output_shows_the_measure_that_fell_from_its_level():
     counts = [60, 120, 180] + [250] * 8 + [170, 100, 60, 36, 20, 20, 20, 20]
     views = [WIDE + 0.15 * rows(512, seed, 256) for seed in (1, 2)]
     monitor, _ = follow([(3, directions(30)[1]), *map(directions, counts)], views)
@@ -111,19 +111,18 @@ def test_every_output_shows_the_measure_that_fell_from_its_level(capsys):
     level, now = f"{max(ranks):.3g}", f"{ranks[-1]:.3g}"
     assert history[-1].metrics["view_retrieval"] > 0.99
 
-    assert f"rank is {now}, down from {level}" in monitor.stop_reason
+    assert f"(centred effective rank), down from {level} earlier in training" in monitor.stop_reason
     named = int(re.search(r"last healthy check was at epoch (\d+)", monitor.stop_reason)[1])
     assert ranks[named] >= 0.8 * max(ranks) > ranks[named + 1]
-    assert f"centred effective rank was {ranks[named]:.3g}" in monitor.stop_reason
+    assert f"about {now} of" in monitor.stop_reason
 
     verdict = monitor._current_record().verdict_inputs(default_rules()).verdict(monitor.stop_reason)
     card = summary_figure(
         "projector", history, monitor.alerts, verdict, monitor.baseline["projector"]
     )
-    assert f"centred effective rank\n{now}\nfrom {level}" in "\n".join(
+    assert f"effective rank (higher is better)\n{now}\nearlier: {level}" in "\n".join(
         text.get_text() for text in card.texts
     )
-    assert card.axes[-1].lines[0].get_ydata()[0] == pytest.approx(max(ranks))
+    assert card.axes[0].lines[0].get_ydata()[0] == pytest.approx(max(ranks))
 
-    monitor.close()
-    assert f"centred effective rank {level} to {now}" in capsys.readouterr().out
+    assert f"centred effective rank fell from {level} to {now}" in str(verdict)

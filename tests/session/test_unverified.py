@@ -8,6 +8,7 @@ import pytest
 import torch
 from click.testing import CliRunner
 
+from tests.console import messages_in, printed
 from tests.forms import is_unhooked
 from tests.models import (
     X2,
@@ -64,10 +65,10 @@ def test_one_alert_gives_the_numbers_and_nothing_is_stopped(capsys):
         {"projector": False, "backbone": False},
         None,
     )
-    last_line = capsys.readouterr().out.splitlines()[-1]
-    assert "Cannot judge" in last_line
+    messages = messages_in(capsys)
+    assert messages[-1].startswith("Verdict: Cannot judge")
     assert list(monitor.history) == ["projector", "projector_train"]
-    assert re.findall(r"(\w+) (?:scores|has|uses) ", last_line) == ["projector_train"]
+    assert re.findall(r"(\w+) (?:scores|has|uses) ", messages[-1]) == ["projector_train"]
     assert trainer.callback_metrics["projector/spread"] < 0.1
     assert trainer.callback_metrics["projector_train/spread"] > 0.5
     replayed = CliRunner().invoke(main, ["replay", "log.jsonl"]).output
@@ -100,7 +101,7 @@ class InTheStep(Collapsing):
 def test_a_real_collapse_is_stopped_whatever_is_done_to_the_input(make, options, key):
     model = make()
     monitor, trainer = fit(model, **options)
-    assert f"{key}, complete_collapse" in monitor.stop_reason
+    assert re.match(f"Stopped at .*complete collapse.* in `{key}`", monitor.stop_reason)
     assert monitor.history[key][1].metrics["spread"] > 0.5
     assert 3 < trainer.current_epoch < 8
     assert is_unhooked(model)
@@ -128,9 +129,9 @@ class Obscure(Collapsing):
 def test_the_users_forward_is_compared_but_stands(capsys):
     monitor, _ = fit(InTheStep(), held_out=pixels(), forward=lambda m, x: m.embed(x))
     assert monitor.verified == {"projector": False}
-    assert "taken at your word, although the input of `backbone`" in capsys.readouterr().out
+    assert "since you passed forward=, although the input of `backbone`" in printed(capsys)
     assert "unverified" not in {alert.rule for alert in monitor.alerts}
-    assert "projector, complete_collapse" in monitor.stop_reason
+    assert re.match("Stopped at .*complete collapse.* in `projector`", monitor.stop_reason)
 
 
 @pytest.mark.parametrize(
@@ -184,4 +185,4 @@ def test_training_is_judged_where_neither_the_monitor_nor_validation_can_run_the
     narrow = loader_of(120 + 10 * X[:, :8])
     trainer_with(monitor, max_epochs=12).fit(Obscure(), narrow, narrow)
     assert list(monitor.history) == ["projector_train"]
-    assert "projector_train, complete_collapse" in monitor.stop_reason
+    assert "complete collapse in `projector_train`" in monitor.stop_reason

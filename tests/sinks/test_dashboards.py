@@ -126,7 +126,7 @@ def test_user_text_is_not_markup_in_tensorboard(writer):
     page = markdown_to_safe_html(text)
     assert set(re.findall(r"<(\w+)", page)) == {"p", "strong", "code"}
     shown = [html.unescape(code) for code in re.findall("<code>(.*?)</code>", page)]
-    assert shown == [part for message in messages for part in ("projector: _g_", message)]
+    assert shown == [part for message in messages for part in ("_g_ in projector", message)]
 
 
 def test_the_projector_gets_finite_rows_inside_the_run_folder(writer, tmp_path):

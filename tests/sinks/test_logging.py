@@ -16,6 +16,7 @@ from PIL import Image
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from torch import nn
 
+from tests.console import printed
 from tests.models import (
     Collapsing,
     Model,
@@ -84,7 +85,6 @@ def test_a_stopped_run_in_both_dashboards(store):
         for event in events.Tensors(tag)
     )
     assert b"last healthy check" in text
-    assert "projector uses 0 of 12 directions." in monitor.stop_reason
 
     run = client.get_run(flow.run_id)
     assert run.data.tags["uniformity_monitor.stop_reason"] == monitor.stop_reason
@@ -117,7 +117,7 @@ def test_one_verdict_through_a_stop_a_test_and_a_resume(store, capsys):
     client.set_tag(run_id, "mlflow.note.content", "My own words.")
     trainer.fit(Collapsing(), train_loader())
     trainer.save_checkpoint("stopped.ckpt")
-    assert "Verdict: Collapsed since epoch 3" in capsys.readouterr().out
+    assert "It began at epoch 3" in printed(capsys)
 
     run(UniformityMonitor(**options), run_id)[0].test(Collapsing(), held_out(), verbose=False)
     *standing, tags = verdict()
@@ -149,7 +149,7 @@ def test_the_console_and_both_dashboards_say_how_the_backbone_has_fared(store, c
         f"backbone scores worse than at the start (view retrieval {start['view_retrieval']:.3f} "
         f"to {now['view_retrieval']:.3f}) and uses {now['active_dims']:.0f} of 24 directions."
     )
-    assert capsys.readouterr().out.endswith(f"{summary}\n")
+    assert f"Result: {summary}" in printed(capsys)
     text = events_in(board.log_dir).Tensors("uniformity_monitor/summary/text_summary")[-1]
     assert summary in text.tensor_proto.string_val[0].decode()
     tags = MlflowClient(store).get_run(flow.run_id).data.tags
@@ -165,11 +165,10 @@ def test_one_verdict_on_a_run_that_was_only_evaluated(store, capsys):
         UniformityMonitor("projector", held_out=held_out(), strict=True), logger=logger
     )
     trainer.validate(model, held_out(), verbose=False)
-    verdict = (
-        "Collapsed: complete_collapse in projector. projector has view retrieval "
-        f"{1 / len(X):.3f} (chance) and uses 0 of 12 directions."
-    )
-    assert f"Evaluation: {verdict}" in capsys.readouterr().out
+    title = "Collapsed: complete collapse in projector."
+    result = f"projector has view retrieval {1 / len(X):.3f} (chance)."
+    verdict = f"{title} {result}"
+    assert f"Evaluation: {title} Result: {result}" in printed(capsys)
     for command in ("report", "replay"):
         shown = CliRunner().invoke(main, [command, logger.run_id, "--tracking-uri", store]).stdout
         assert verdict in (Path("report.html").read_text() if command == "report" else shown)

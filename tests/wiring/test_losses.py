@@ -8,6 +8,7 @@ import torch
 from torch import nn
 from torch.nn import functional as F
 
+from tests.console import messages_in
 from tests.models import loader_of
 from tests.wiring.runs import in_a_loop, in_lightning, miswired, model_of
 from tests.wiring.sound_parts import (
@@ -200,7 +201,7 @@ def a_detached_variance_term(m, a, b):
     return F.mse_loss(p, q) + variance_and_covariance(p).detach()
 
 
-@fault(f"{POINT}.*the labels that it expects for negatives")
+@fault(f"{POINT}.*its labels for negatives")
 def zero_where_minus_one_is_expected(m, a, other, same):
     return F.cosine_embedding_loss(m.encoder(a), m.encoder(other), same)
 
@@ -426,12 +427,12 @@ def test_a_loss_that_stays_at_chance_is_named():
         (
             lambda m, a, b: info_nce(m.encoder(a), m.encoder(b)),
             (),
-            "Checked and sound: the loss prefers spread-out pairs; all trained weights are in an",
+            "the loss prefers spread-out pairs; all trained weights are in an",
         ),
         (
             lambda m, a, b: cosine_loss(m.predictor(m.encoder(a)), m.encoder(b).detach()),
             ("predictor",),
-            "Checked and sound: the loss prefers pairs and has a stop-gradient and a predictor",
+            "the loss prefers pairs and has a stop-gradient and a predictor",
         ),
         (
             lambda m, a, y: F.cross_entropy(m.classifier(m.encoder(a)), y),
@@ -447,8 +448,7 @@ def test_a_loss_that_stays_at_chance_is_named():
 )
 def test_the_start_up_line_says_what_was_checked(loss, parts, words, capsys):
     monitor, _ = in_lightning(model_of(loss, *parts, kind=Module))
-    lines = capsys.readouterr().out.splitlines()
-    assert words in next(line for line in lines if "projector is" in line)
+    assert words.lower() in messages_in(capsys)[0].partition("Wiring: ")[2].lower()
     assert not miswired(monitor)
 
 

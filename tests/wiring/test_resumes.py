@@ -6,6 +6,7 @@ import pytest
 import safetensors.torch
 import torch
 
+from tests.console import printed
 from tests.wiring.runs import in_a_loop, in_lightning, miswired, model_of
 from tests.wiring.sound_runs import Keyed, Module, descend
 from tests.wiring.test_updates import byol, simclr
@@ -68,7 +69,7 @@ def test_the_saved_weights_are_recognised_even_after_a_cast(dtype, monitor_first
         model.load_state_dict({key: value.to(dtype) for key, value in weights.items()})
 
     assert not miswired(resumed(load, monitor_first=monitor_first))
-    assert "the weights are the saved ones" in capsys.readouterr().out
+    assert "the weights are the saved ones" in printed(capsys)
 
 
 def test_restore_may_put_older_weights_in(tmp_path):

@@ -11,7 +11,7 @@ from uniformity_monitor._core.console import Console
 from uniformity_monitor._core.diagnosis import Diagnosis
 from uniformity_monitor._core.errors import SetupError
 from uniformity_monitor._core.extras import require_extra
-from uniformity_monitor._core.metric_table import is_joint
+from uniformity_monitor._core.metric_table import is_joint, with_loss_as_a_metric
 from uniformity_monitor._core.recovery import Recovery
 from uniformity_monitor._embed.traced import TracedStep
 from uniformity_monitor._record.record import Record
@@ -161,13 +161,13 @@ class MonitorBase:
         rows = [
             {"layer": layer, **{name: getattr(r, name) for name in columns[1:]}, **r.metrics}
             for layer, reports in self.history.items()
-            for r in reports
+            for r in map(with_loss_as_a_metric, reports)
         ]
         table = pandas.DataFrame(rows, columns=None if rows else columns)
         return table.astype({"epoch": "Int64", "step": "Int64"})
 
     def plot(self) -> "Figure":
-        """Return a matplotlib Figure of quality, effective rank, uniformity and the spectrum.
+        """Return a matplotlib Figure of the rank, the quality, the loss and the spectrum.
 
         Raises:
             ValueError: There has been no check yet.

@@ -240,13 +240,17 @@ class WeightsStore:
     def resume_command(path: str | None, learning_rate: float | None) -> str:
         if path is None:
             return "RepresentationMonitor(..., keep_healthy_checkpoint=True)"
-        record = f"monitor.load_state_dict(torch.load({path!r})['monitor'])"
-        # The optimiser's momentum is that of the collapsed run, and may be NaN.
-        line = f"{record}; monitor.restore(model); optimizer.state.clear()"
-        if not learning_rate:
-            return line
-        lowered = f"g.update(lr=min(g['lr'], {learning_rate:g}))"
-        return f"{line}; [{lowered} for g in optimizer.param_groups]"
+        lines = [
+            f"monitor.load_state_dict(torch.load({path!r})['monitor'])",
+            "monitor.restore(model)",
+            # The optimiser's momentum is that of the collapsed run, and may be NaN.
+            "optimizer.state.clear()",
+        ]
+        if learning_rate:
+            lines.append(
+                f"for g in optimizer.param_groups: g['lr'] = min(g['lr'], {learning_rate:g})"
+            )
+        return "\n".join(lines)
 
 
 def _count_writes(model: nn.Module) -> int:

@@ -24,6 +24,7 @@ class Alert:
         diagnosis: The start of the message, which a monitor adds to what the rule found. Equality
             ignores it, so an alert equals its replay.
         advice: The end of the message, which says what to check. It may be empty.
+        held_out: The name of the held-out set, if there are several and `layer` does not say it.
     """
 
     layer: str
@@ -36,6 +37,7 @@ class Alert:
     since_step: int | None = None
     diagnosis: str = field(default="", compare=False, repr=False)
     advice: str = field(default="", compare=False, repr=False)
+    held_out: str = field(default="", compare=False, repr=False)
     finding: str = field(init=False, repr=False)
     """The message without the diagnosis."""
 
@@ -50,9 +52,7 @@ class Alert:
         """Return the alert as JSON types. `Alert(**data)` gives an equal alert."""
         data = asdict(self)
         del data["finding"], data["advice"]
-        if not self.diagnosis:
-            del data["diagnosis"]
-        return data
+        return {k: v for k, v in data.items() if v or k not in ("diagnosis", "held_out")}
 
 
 def read_alert(data: Mapping[str, Any]) -> Alert:

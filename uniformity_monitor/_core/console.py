@@ -8,12 +8,13 @@ from contextlib import contextmanager, suppress
 from tqdm import tqdm
 
 from uniformity_monitor._core.errors import SetupError, without_frames
+from uniformity_monitor._core.message import wrapped
 
 
 def say(message: str) -> None:
-    """Print a line without tearing a progress bar. A closed or narrow stream is no error."""
+    """Print a message without tearing a progress bar. A closed or narrow stream is no error."""
     encoding = getattr(sys.stdout, "encoding", None) or "utf-8"
-    line = f"uniformity_monitor: {message}".encode(encoding, "replace").decode(encoding)
+    line = wrapped(f"uniformity_monitor: {message}").encode(encoding, "replace").decode(encoding)
     with suppress(OSError, ValueError):
         tqdm.write(line, file=sys.stdout)
         sys.stdout.flush()
@@ -29,11 +30,22 @@ class Console:
         self._strict, self._prints = strict, prints
         self._said: set[str] = set()
         self._warned: set[str] = set()
+        self._notes: list[str] | None = None
 
     def say(self, message: str) -> None:
         """Print the message, unless it is empty."""
-        if message and self._prints:
+        if message and self._notes is not None:
+            self._notes.append(message)
+        elif message and self._prints:
             say(message)
+
+    def collect_notes(self) -> None:
+        """Print nothing until `take_notes`, so that the start-up message can hold it all."""
+        self._notes = []
+
+    def take_notes(self) -> list[str]:
+        notes, self._notes = self._notes or [], None
+        return notes
 
     def say_once(self, topic: str, message: str) -> None:
         if message and topic not in self._said:

@@ -6,6 +6,8 @@ from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
+_LOCAL_CAUSES = ("overflow", "dead_units", "batch_norm")
+
 
 @dataclass(frozen=True)
 class Depth:
@@ -54,11 +56,19 @@ class Diagnosis:
     remedy: str = ""
     safe_rate: float | None = None
 
+    @property
+    def has_a_place(self) -> bool:
+        """Whether the cause lies in one module. Others harm all, so the first says little."""
+        return self.module is not None and not set(self.causes[:1]).isdisjoint(_LOCAL_CAUSES)
+
+    @property
+    def place(self) -> str:
+        return f"It first shows in `{self.module or 'output'}`." if self.has_a_place else ""
+
     def __str__(self) -> str:
         sentences = [f"Cause: {self.evidence[cause]}." for cause in self.causes[:1]]
         sentences = sentences or ["The cause is unknown."]
-        if self.module is not None:
-            sentences.append(f"It first shows in `{self.module or 'output'}`.")
+        sentences.append(self.place)
         hit = [*(f"class {c}" for c in self.classes), *(f"group {g}" for g in self.groups)]
         if hit:
             sentences.append(f"Hit worst: {', '.join(hit)}.")

@@ -1,7 +1,7 @@
 """Every metric of a report: what it needs, which direction is better, and how it is worded."""
 
-from dataclasses import dataclass
-from typing import Literal
+from dataclasses import dataclass, replace
+from typing import Literal, TypeVar
 
 from uniformity_monitor._core.measurement import Measurement
 
@@ -11,7 +11,15 @@ class MetricInfo:
     label: str
     better: Literal["higher", "lower"] | None
     needs: Literal[
-        "rows", "two views", "labels", "a pair", "groups", "tokens", "a sample", "odd batches"
+        "rows",
+        "two views",
+        "labels",
+        "a pair",
+        "groups",
+        "tokens",
+        "a sample",
+        "odd batches",
+        "training",
     ] = "rows"
     """What the metric needs. "a sample" applies only if there are too many rows to keep."""
     on_request: bool = False
@@ -19,7 +27,7 @@ class MetricInfo:
     headline: int = 0
     """Its position, from 1, among the metrics that a table of runs shows, or 0 if not shown."""
     reading: str = ""
-    """How to read its curve. A headline metric that has this gets a chart."""
+    """How to read its curve, if `better` says too little. A headline metric then gets a chart."""
     ranks_runs: bool = False
 
     @property
@@ -28,12 +36,16 @@ class MetricInfo:
 
     @property
     def chart_title(self) -> str:
-        return f"{self.title} ({self.reading})"
+        reading = self.reading or (self.better and f"{self.better} is better")
+        return f"{self.title} ({reading})" if reading else self.title
 
 
 BALANCED = "knn_balanced_accuracy"
 LOST_STEPS = "lost_steps"
 """The share of the training batches since the last check whose loss was not finite."""
+
+TRAINING_LOSS = "training_loss"
+"""In `reference`: the median loss of the last training batches before a check."""
 
 _SPREAD_OUT = "lower is more spread out"
 
@@ -77,6 +89,9 @@ METRICS = {
     "token_dependence": MetricInfo("tokens' dependence on the sample", "higher", "tokens"),
     "skipped_batches": MetricInfo("skipped batches", "lower", "odd batches"),
     LOST_STEPS: MetricInfo("share of steps without a finite loss", "lower", "odd batches"),
+    TRAINING_LOSS: MetricInfo(
+        "training loss", "lower", "training", reading="it can fall in a collapse"
+    ),
     "alpha_req": MetricInfo("α-ReQ", None, on_request=True),
     "bhattacharyya": MetricInfo("Bhattacharyya distance", "lower", on_request=True),
     "gaussian_kl": MetricInfo("KL divergence", "lower", on_request=True),
@@ -149,6 +164,18 @@ HEADLINES = {
     if info.headline
 }
 CHARTED = {name: info for name, info in HEADLINES.items() if info.reading}
+
+
+_Report = TypeVar("_Report", bound=Measurement)
+
+
+def with_loss_as_a_metric(report: _Report) -> _Report:
+    """Return the report as curves and tables show it, with the training loss among its metrics."""
+    if TRAINING_LOSS not in report.reference:
+        return report
+    return replace(
+        report, metrics={**report.metrics, TRAINING_LOSS: report.reference[TRAINING_LOSS]}
+    )
 
 
 def is_joint(report: Measurement) -> bool:

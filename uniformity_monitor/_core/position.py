@@ -1,6 +1,7 @@
 """Points in training: their order, their wording, and the points that a run resumed from."""
 
 import math
+import re
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
@@ -68,5 +69,5 @@ class Resume:
         rate = f" at a peak learning rate of {self.rate:.3g}" if self.rate else ""
         if self.after is None:
             return f"Resumed from {point}{rate}."
-        stop = self.after.partition(". ")[0]
+        stop = re.split(r"[.:]\s", self.after)[0]
         return f"{stop}, and resumed from {point}{rate}. The checks in between no longer count."

@@ -53,8 +53,8 @@ def pairs(e: Evidence) -> str | None:
     if lead - own_lead < _STANDARD_ERRORS * noise or own_lead > max(lead / 3, 2 * trained.noise):
         return None
     return (
-        f"in training's own pairs a sample's partner is nearer than {trained.share:.0%} of the "
-        f"others, where 50% is chance, and in held-out pairs than {held_out.share:.0%}"
+        f"the training pairs do not match. A sample's partner is nearer than {trained.share:.0%} "
+        f"of the other samples, where chance gives 50% and the held-out pairs {held_out.share:.0%}"
     )
 
 
@@ -63,7 +63,7 @@ def learning_rate(e: Evidence) -> str | None:
     is_harmful = e.growth > _GROWN or not e.is_loss_improving
     is_long = e.step_ratio > _max_relative_step(e)
     if rate and e.has_just_jumped(rate) and (is_harmful or is_long):
-        rise = f"the rate rose from {_short(rate.jumped_from)} to {_short(rate.jumped_to)}"
+        rise = f"the learning rate rose from {_short(rate.jumped_from)} to {_short(rate.jumped_to)}"
         return f"{rise} at {rate.jumped_at}{_damage_clause(e)}"
     if e.growth < _SLIGHTLY_SHRUNK:
         return None
@@ -72,12 +72,12 @@ def learning_rate(e: Evidence) -> str | None:
         step = f"each step moves a weight by up to {share} its size{_damage_clause(e)}"
         explains_a_nan = e.are_weights_non_finite and e.step_ratio > _STEP_FROM_SCRATCH
         if e.growth > _GROWN or e.may_loss_be_worse or explains_a_nan:
-            return f"at a rate of {_short(rate.peak)} {step}{_earlier_failure(e)}"
+            return f"at a learning rate of {_short(rate.peak)} {step}{_earlier_failure(e)}"
     first, highest = e.training.first_loss, e.training.highest_loss
     has_diverged = (
         first and highest and e.are_weights_non_finite and highest > _DIVERGED * abs(first)
     )
-    at_the_rate = f" at a rate of {_short(e.failed_rate)}" if e.failed_rate else ""
+    at_the_rate = f" at a learning rate of {_short(e.failed_rate)}" if e.failed_rate else ""
     if has_diverged:
         return f"the loss rose from {first:.3g} to {highest:.3g}{at_the_rate}, and then to NaN"
     # Adam's short steps add up to much in a long run.
@@ -97,7 +97,8 @@ def weight_decay(e: Evidence) -> str | None:
         rise = f"the weight decay rose from {decay.jumped_from:g} to {decay.jumped_to:g}"
         return f"{rise} at {decay.jumped_at}, and {shrunk}"
     if decay and rate and decay.peak:
-        return f"{shrunk}, under a weight decay of {decay.peak:g} at a rate of {_short(rate.peak)}"
+        settings = f"a weight decay of {decay.peak:g} at a learning rate of {_short(rate.peak)}"
+        return f"{shrunk}, under {settings}"
     return f"{shrunk}, though the optimiser has no decay" if decay else shrunk
 
 
@@ -112,7 +113,7 @@ def overflow(e: Evidence) -> str | None:
     if is_in_half and not broken and e.training.broke_at is not None:
         return (
             f"in float16, whose limit is 65,504, the loss has not been finite since step "
-            f"{e.training.broke_at}, though the weights and the rows are"
+            f"{e.training.broke_at}, though the weights and the embeddings are"
         )
     return None
 
@@ -151,7 +152,7 @@ def loss(e: Evidence) -> str | None:
     if training.broke_at is not None and are_rows_finite and not e.are_weights_non_finite:
         return (
             f"the loss{named} has not been finite since step {training.broke_at}, though the "
-            "weights and the rows are"
+            "weights and the embeddings are"
         )
     if weakness := _weakness_of_the_loss(e):
         return _with_the_loss_object(weakness.evidence, e)
@@ -208,7 +209,7 @@ class Cause:
 CAUSES = {
     "inputs": Cause(inputs, "Look at a training batch as the model gets it."),
     "pairs": Cause(pairs, "Look for a shuffle or an offset that moves one view and not the other."),
-    "learning_rate": Cause(learning_rate, "Lower the rate."),
+    "learning_rate": Cause(learning_rate, "Lower the learning rate."),
     "weight_decay": Cause(
         weight_decay, "Lower the weight decay, or the loss's penalty on weights."
     ),

@@ -1,10 +1,11 @@
 """A plan in words: the start-up message, and the reasons why a route is not verified."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
+from uniformity_monitor._core.message import Message, sentence, sentences
 from uniformity_monitor._embed.embedder import RoutedLayer
 from uniformity_monitor._embed.layer import Layer
 from uniformity_monitor._embed.plan import FIRST, Plan
@@ -16,33 +17,39 @@ from uniformity_monitor._sets.eval_set import Sets
 from uniformity_monitor._torch import comparison
 from uniformity_monitor._torch.containers import outline
 
-_OTHER_LOOP = "the validation step gives it other rows than training's route does"
-_CHOICE_IS_NOT_VERIFIED = " The choice of tensor is not verified: set layers= if you meant another."
+_OTHER_LOOP = "the validation step gives it other embeddings than training does"
 _FORWARDS_IN_A_STEP = 3
 """A backward pass costs about two forward passes."""
 
 
-def describe_plan(plan: Plan, runner: Runner, sets: Sets, batches_per_check: float) -> str:
-    """Return the line that says what is measured, how, on which samples and at what cost."""
+def describe_plan(plan: Plan, runner: Runner, sets: Sets, batches_per_check: float) -> Message:
+    """Return the message that says what is measured, how, on which samples and at what cost."""
+    layers = [_what(layer) for layer in plan.layers.values()]
+    layers += [
+        f"`{name}` is its first {plan.matryoshka_width} columns."
+        for name in plan.keys.truncated.values()
+    ]
+    is_chosen = any(not path for path in plan.settings.layers.values())
     samples = str(sets[FIRST])
     if plan.error:
         samples += "; the model ran out of memory on them, so there is no baseline"
-    parts = [describe_layer(plan, layer, runner.users_route) for layer in plan.layers.values()]
+    data = [samples, plan.sets[FIRST].contents]
     if towers := plan.found_towers:
-        parts.append(f"retrieval between {towers[0]} and {towers[1]}")
-    parts += [plan.sets[FIRST].contents, samples]
-    parts += [
+        data.append(f"retrieval between {towers[0]} and {towers[1]}")
+    data += [
         f"also {sets[key]} ({each.contents})"
         for key, each in plan.sets.items()
         if key != FIRST and each.is_measured
     ]
-    parts += [
-        f"{name} is its first {plan.matryoshka_width} columns"
-        for name in plan.keys.truncated.values()
+    lines = [
+        ("What", sentences(*layers, "layers= chooses another." * is_chosen)),
+        ("How", _how(plan, runner.users_route)),
+        ("Data", sentence("; ".join(filter(None, data)))),
+        ("Cost", _expected_cost(plan, sets, batches_per_check)),
     ]
-    line = "; ".join(filter(None, [*parts, _expected_cost(plan, sets, batches_per_check)])) + "."
-    is_chosen = any(not path and plan.verified(name) for name, path in plan.settings.layers.items())
-    return line + _CHOICE_IS_NOT_VERIFIED * is_chosen
+    return Message(
+        f"Watching {' and '.join(_with_width(plan, name) for name in plan.layers)}.", lines
+    )
 
 
 def why_unverified(plan: Plan, name: str) -> str:
@@ -108,26 +115,49 @@ def mismatches(traced: TracedStep, routed: Mapping[str, RoutedLayer], view: Any)
     return {name: mismatch(each) for name, each in traced.located.items() if each.verified}
 
 
-def describe_layer(plan: Plan, layer: Layer, users_route: FunctionRoute | None) -> str:
+def describe_layers(plan: Plan, names: Sequence[str], users_route: FunctionRoute | None) -> str:
+    """Say what these layers now are, and how they are reached."""
+    layers = (_what(plan.layers[name]) for name in names)
+    return sentences(*layers, _how(plan, users_route, only=names))
+
+
+def _with_width(plan: Plan, name: str) -> str:
+    routed = plan.routed.get(name)
+    return f"`{name}` (width {routed.width})" if routed else f"`{name}`"
+
+
+def _what(layer: Layer) -> str:
     is_evident = layer.read_input and layer.note == FEEDS_THE_PROJECTOR
-    what = f"{layer.name} is {layer}" + (f", {layer.note}" if layer.note and not is_evident else "")
-    if (routed := plan.routed.get(layer.name)) is None:
-        return what
-    route = routed.route.describe(layer.name, users_route)
-    how = f"d={routed.width}", routed.note, f"by {route}", _verification(plan, layer.name)
-    first, own = next(iter(plan.routed)), plan.verified(layer.name)
-    is_beside = routed.route is plan.routed[first].route and own == plan.verified(first)
-    if layer.name in plan.further and is_beside:
-        how = f"d={routed.width}", routed.note, "in the same pass", ""
-    return f"{what} ({', '.join(filter(None, how))})"
+    note = "" if is_evident else layer.note
+    if is_evident and layer.path == "projector":
+        return f"`{layer.name}` is its input."
+    if str(layer) != f"`{layer.name}`":
+        kind = "the module " * str(layer).startswith("`")
+        return f"`{layer.name}` is {kind}{layer}{', ' * bool(note)}{note}."
+    return f"The module {layer}, {note}." if note else ""
+
+
+def _how(plan: Plan, users_route: FunctionRoute | None, only: Sequence[str] = ()) -> str:
+    """Describe each layer's pass, unless it is the first layer's."""
+    passes, first = {}, next(iter(plan.routed), "")
+    for name, routed in plan.routed.items():
+        is_alike = plan.verified(name) == plan.verified(first)
+        is_beside = name in plan.further and routed.route is plan.routed[first].route and is_alike
+        call = () if is_beside else (routed.route.describe(name, users_route),)
+        proof = () if is_beside else (_verification(plan, name),)
+        passes[name] = ", ".join(filter(None, [*call, routed.note, *proof]))
+    described = {name: text for name, text in passes.items() if text and (name in only or not only)}
+    if list(described) == [first] and not only:
+        return f"{described[first]}."
+    return " ".join(f"`{name}`: {text}." for name, text in described.items())
 
 
 def _verification(plan: Plan, name: str) -> str:
     located, verified = plan.traced.located.get(name), plan.verified(name)
     if verified:
-        return "a route that is verified against a training step"
+        return "verified against a training step"
     if verified is False and plan.settings.forward:
-        return f"taken at your word, although {_doubt(plan, name)}"
+        return f"which alerts use since you passed forward=, although {_doubt(plan, name)}"
     if verified is False:
         return "unverified"
     if located and located.doubt:
@@ -147,4 +177,4 @@ def _expected_cost(plan: Plan, sets: Sets, batches_per_check: float) -> str:
         return ""
     samples = sum(each.samples or plan.settings.max_samples for each in sets.values())
     share = 100 * samples * plan.passes / (_FORWARDS_IN_A_STEP * trained)
-    return f"its forward passes add about {float(f'{share:.2g}'):g}% to training"
+    return f"Its forward passes add about {float(f'{share:.2g}'):g}% to training."

@@ -26,6 +26,7 @@ _NEEDS = {
     "labels": "needs labels. Set labels=.",
     "a pair": "needs two towers. Set pair=.",
     "groups": "needs groups. Set groups=.",
+    "training": "is only shown, and no rule judges it.",
 }
 _AUGMENT_TRIES = 64
 _PROBED_ROWS = 16
@@ -205,7 +206,7 @@ def _require_extras(settings: Settings, width: int, *, paired: bool) -> None:
 
 def _require_thresholds(settings: Settings, *, paired: bool, labelled: bool, towers: bool) -> None:
     has = {"two views": paired or towers, "labels": labelled, "a pair": towers}
-    has["groups"] = settings.groups is not None
+    has |= {"groups": settings.groups is not None, "training": False}
     measured = [
         name
         for name, info in METRICS.items()

@@ -9,7 +9,7 @@ from uniformity_monitor._core.console import Console
 from uniformity_monitor._embed.plan import FIRST, Plan
 from uniformity_monitor._embed.runner import Runner
 from uniformity_monitor._embed.traced import TracedLayer, TracedStep
-from uniformity_monitor._locate.description import describe_layer
+from uniformity_monitor._locate.description import describe_layers
 from uniformity_monitor._locate.planning import (
     batches_for,
     differing_layers,
@@ -215,14 +215,14 @@ def _announced(
     names = list(dict.fromkeys([*replaced, *moved, *judged_anew]))
     if not (names or gone):
         return Revision(plan)
-    parts = [describe_layer(plan, plan.layers[name], runner.users_route) for name in names]
-    parts += [f"{name} is no longer watched" for name in gone]
+    parts = [describe_layers(plan, names, runner.users_route)] if names else []
+    parts += [f"`{name}` is no longer watched." for name in gone]
     lead = "Training has changed" if replaced or gone or moved else "A later step was compared"
     if corrected:
         lead = "A step of another shape has shown that training computes with a size of its batch"
     afresh = [name for name in [*replaced, *corrected] if name in before.routed]
     topic = repr((lead, [(name, new[name]) for name in names if name in new], gone))
-    message = f"{lead}: {'; '.join(parts)}."
+    message = f"{lead}. {' '.join(parts)}"
     if afresh:
         message += f" Earlier values of {' and '.join(afresh)} are not compared with later ones."
     return Revision(plan, topic, message, may_change_again=bool(moved or replaced))

@@ -21,7 +21,7 @@ from uniformity_monitor._locate.verifier import RouteVerifier
 from uniformity_monitor._torch import roles
 from uniformity_monitor._torch.containers import is_graph, outline
 
-OUTPUTS_DIFFER = "it gives other rows than training's own call does"
+OUTPUTS_DIFFER = "it gives other embeddings than training's own call does"
 STILL_RANDOM = "it draws random numbers in eval mode too"
 _AMBIGUOUS_INPUT = "another entry of the batch could be its input"
 _FROZEN_NUMBER = (

@@ -1,7 +1,7 @@
 """Draw reports as matplotlib Figures. They use no global state, so any thread may draw."""
 
 from uniformity_monitor._plots.canvas import to_array
-from uniformity_monitor._plots.charts import heatmap_figure, path_figure, spectrum_figure
+from uniformity_monitor._plots.charts import history_figure, note_figure, spectrum_figure
 from uniformity_monitor._plots.comparison import (
     comparison_charts,
     comparison_figure,
@@ -9,14 +9,15 @@ from uniformity_monitor._plots.comparison import (
     style_of,
 )
 from uniformity_monitor._plots.diagnosis import diagnosis_figure
-from uniformity_monitor._plots.summary import summary_figure
+from uniformity_monitor._plots.summary import path_figure, summary_figure
 
 __all__ = [
     "comparison_charts",
     "comparison_figure",
     "diagnosis_figure",
     "from_the_start",
-    "heatmap_figure",
+    "history_figure",
+    "note_figure",
     "path_figure",
     "spectrum_figure",
     "style_of",

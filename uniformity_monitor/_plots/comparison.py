@@ -10,9 +10,10 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.ticker import MaxNLocator
 
-from uniformity_monitor._core.metric_table import METRICS
+from uniformity_monitor._core.metric_table import METRICS, TRAINING_LOSS, with_loss_as_a_metric
 from uniformity_monitor._plots import panels
 from uniformity_monitor._plots.canvas import (
+    GREY,
     PALETTE,
     add_text,
     annotate,
@@ -21,7 +22,14 @@ from uniformity_monitor._plots.canvas import (
     new_figure,
     printable,
 )
-from uniformity_monitor._plots.series import TimeScale, eigenvalues, latest, rank_limit, values
+from uniformity_monitor._plots.series import (
+    TimeScale,
+    eigenvalues,
+    latest,
+    leading_rank,
+    rank_limit,
+    values,
+)
 from uniformity_monitor.report import Report
 from uniformity_monitor.rules._outcome import SHOWN_QUALITIES
 from uniformity_monitor.rules._readings import QUALITIES
@@ -51,7 +59,8 @@ def comparison_figure(
     """Draw the four charts of `comparison_charts` in one figure, under a legend."""
     if not runs:
         raise ValueError("There are no runs to compare. Pass {run name: reports}.")
-    histories = from_the_start(list(runs.values()), [(baselines or {}).get(run) for run in runs])
+    shown = [list(map(with_loss_as_a_metric, reports)) for reports in runs.values()]
+    histories = from_the_start(shown, [(baselines or {}).get(run) for run in runs])
     key_height = 14 + _KEY_ROW * math.ceil(len(runs) / 2)
     figure = new_figure(2 * _WIDTH, key_height + 2 * _ROW)
     for index, run in enumerate(runs):
@@ -62,12 +71,19 @@ def comparison_figure(
     return figure
 
 
-def comparison_charts(histories: Histories) -> dict[str, Figure]:
-    """Return charts by title: quality if measured, effective rank, uniformity and the spectrum."""
+def comparison_charts(
+    scored: tuple[str, Histories], shaped: tuple[str, Histories] | None = None
+) -> dict[str, Figure]:
+    """Return charts by title: the rank, the quality and the loss if measured, and the spectrum.
+
+    Each argument is a layer's name and its histories. The quality is that of the first.
+    """
     charts = {}
-    for kind in _kinds(histories):
-        figure = new_figure(_WIDTH, _ROW, zoom=1.5)
-        charts[_chart(figure, 0, 0, kind, histories)] = figure
+    for kind in _kinds(scored[1]):
+        layer, histories = scored if kind in QUALITIES else shaped or scored
+        figure = new_figure(_WIDTH, _ROW + _KEY_ROW, zoom=1.5)
+        add_text(figure, 20, 6, printable(layer, 48) * (kind != TRAINING_LOSS), color=GREY)
+        charts[_chart(figure, 0, _KEY_ROW - 4, kind, histories)] = figure
     return charts
 
 
@@ -83,39 +99,32 @@ def from_the_start(histories: Histories, baselines: Sequence[Report | None]) -> 
 def _kinds(histories: Histories) -> list[str]:
     found = [name for name in SHOWN_QUALITIES for each in histories if name in latest(each).metrics]
     quality = [max(found, key=found.count)] if found else []
-    return [*quality, "effective_rank", "uniformity", "spectrum", "path"][:4]
+    rank = max(leading_rank(latest(each)) for each in histories)
+    loss = [TRAINING_LOSS] * any(TRAINING_LOSS in each[-1].metrics for each in histories)
+    return [rank, *quality, *loss, "spectrum", "uniformity"][:4]
 
 
 def _chart(figure: Figure, left: int, top: int, kind: str, histories: Histories) -> str:
-    titles = {"spectrum": "Latest spectrum", "path": "Path (○ first check  ● latest)"}
-    title = titles.get(kind) or (
-        METRICS[kind].chart_title if METRICS[kind].reading else METRICS[kind].title
-    )
+    is_spectrum, time_scale = kind == "spectrum", TimeScale.of(*histories)
+    title = "Latest spectrum (flatter is better)" if is_spectrum else METRICS[kind].chart_title
     axes = new_axes(figure, left + 66, top + 32, 335, 250)
-    limit = max(rank_limit(reports[-1]) for reports in histories)
-    time_scale, against = TimeScale.of(*histories), panels.path_metric(*histories)
-    if kind == "spectrum":
-        panels.spectrum_axes(axes, limit)
-    elif kind == "path":
-        panels.path_axes(axes, against, limit)
+    if is_spectrum:
+        panels.spectrum_axes(axes, max(rank_limit(reports[-1]) for reports in histories))
     else:
-        panels.metric_axes(axes, kind, limit)
+        panels.fitted_axis(axes, kind, histories, None, ticks=5)
         panels.padded_time_axis(axes, time_scale, *histories)
     is_cut = kind in QUALITIES and len(histories) > 1 and _zoom_to_best_runs(axes, kind, histories)
-    is_marked = kind == "spectrum" and any(panels.ACTIVE in each[-1].metrics for each in histories)
-    remark = ", near the best" * is_cut + " (dotted: directions used)" * is_marked
-    add_text(figure, left + 66, top + 8, title + remark, weight="bold")
+    add_text(figure, left + 20, top + 8, title + ", near the best" * is_cut, weight="bold", size=10)
     for index, reports in enumerate(histories):
         style, now = style_of(index), reports[-1]
-        if kind == "spectrum":
+        if is_spectrum:
             panels.line(axes, now.spectrum_ranks, eigenvalues(now), **style)
             # Lower for each curve, so that equal counts do not hide one another.
             panels.mark_active_dims(axes, now, style["color"], 1 - index / len(histories))
-        elif kind == "path":
-            panels.path(axes, reports, against, **style)
         else:
             panels.curve(axes, time_scale, reports, kind, **style)
-    if kind != "path" and len(histories) > 1:
+            panels.mark_rollbacks(axes, time_scale, reports)
+    if len(histories) > 1:
         _number_the_ends(axes)
     return title
 
@@ -132,9 +141,7 @@ def _zoom_to_best_runs(axes: Axes, metric: str, histories: Histories) -> bool:
     margin = max((high - low) / 10, 0.002)
     low, high = low - margin, high + margin
     ticks = MaxNLocator(5, steps=[1, 2, 5, 10]).tick_values(low, high)
-    label_axis(
-        axes.yaxis, METRICS[metric].label, {y: f"{y:.3g}" for y in ticks if low <= y <= high}
-    )
+    label_axis(axes.yaxis, "", {y: f"{y:.3g}" for y in ticks if low <= y <= high})
     axes.set_ylim(low, high)
     return any(own.min() < low for own in curves)
 

@@ -35,6 +35,7 @@ def diagnosis_figure(diagnosis: Diagnosis) -> Figure:
     _curves(upper, "spread", _SPREAD_TICKS, [(d.baseline_spread, d.spread) for d in depth])
     _curves(lower, "rank", _RANK_TICKS, [(d.baseline_rank, d.rank) for d in depth])
     place = next((i for i, each in enumerate(depth) if each.module == diagnosis.module), None)
+    place = place if diagnosis.has_a_place else None
     named = {} if place is None else {float(place): printable(diagnosis.module or "output", 34)}
     label_axis(upper.xaxis, "", {})
     label_axis(lower.xaxis, "", named)
@@ -44,7 +45,14 @@ def diagnosis_figure(diagnosis: Diagnosis) -> Figure:
         axes.set_xlim(-0.5, len(depth) - 0.5)
         if place is not None:
             axes.axvline(place, color=VERMILION, linewidth=2)
-    add_text(figure, 72, 346, "modules in order · dashed: the start", color=GREY)
+    add_text(
+        figure,
+        40,
+        346,
+        "modules in order · dashed: the start · higher is better",
+        size=9,
+        color=GREY,
+    )
     return figure
 
 

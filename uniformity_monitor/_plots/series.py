@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 
 from uniformity_monitor._core.metric_table import RESTORED
 from uniformity_monitor.report import Report
+from uniformity_monitor.rules._readings import RANK
 
 T = TypeVar("T")
 
@@ -41,6 +42,11 @@ def values(reports: Sequence[Report], metric: str) -> NDArray[np.float64]:
         [r.metrics.get(metric, math.nan) if r.n_samples else math.nan for r in reports]
     )
     return np.where(np.isfinite(found), found, math.nan)
+
+
+def leading_rank(report: Report) -> str:
+    """Return the rank that the rules judge. A report of format version 1 may lack it."""
+    return RANK if RANK in report.metrics else "effective_rank"
 
 
 def eigenvalues(report: Report) -> NDArray[np.float64]:

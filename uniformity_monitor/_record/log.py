@@ -22,6 +22,8 @@ from uniformity_monitor.rules._history import is_undone
 from uniformity_monitor.rules._status import MISWIRED
 
 FORMAT_VERSION = 4
+RUN_NAME = "run_name"
+"""The hyperparameter that holds an MLflow run's name."""
 
 
 def log_lines(

@@ -33,6 +33,7 @@ class Checker:
         self._evidence = EvidenceCollector(shared.runner, self._rules)
         self._was_loaded = False
         self._alerts_before = 0
+        self._loss: float | None = None
 
     def on_train_start(self) -> None:
         self._evidence.on_train_start()
@@ -75,6 +76,7 @@ class Checker:
             self._keeper.stored.training, batches, peers
         )
         self._keeper.update(training=training)
+        self._loss = training.loss if batches and lost < 1 else None
         return lost
 
     def review(self, record: Record, alerts: list[Alert], at: Position) -> list[Alert]:
@@ -87,6 +89,7 @@ class Checker:
             alerts, diagnosis = shared.diagnoser.review(
                 [*faults, *alerts], plan, self._planner.sets, record, shared.wiring.evidence
             )
+        alerts = [judging.with_set_name(each, plan) for each in alerts]
         record.add(alerts=alerts)
         self._keeper.put(replace(record, diagnosis=diagnosis))
         return alerts
@@ -113,7 +116,8 @@ class Checker:
         probe = Probe(plan, runner, planner.sets, console)
         facts = shared.wiring.needs, shared.wiring.updates
         reports = self._evidence.added_to(result.reports, at, keeper.stored, probe, *facts)
-        return measuring.with_lost_steps(replace(result, reports=reports), lost_steps)
+        result = measuring.with_lost_steps(replace(result, reports=reports), lost_steps)
+        return result if at.is_evaluation else measuring.with_loss(result, self._loss)
 
     def judge(self, result: CheckResult) -> CheckResult:
         shared, keeper = self._shared, self._keeper

@@ -86,11 +86,10 @@ class FirstStep:
             shared.wiring.compare_weights()
         # A loop may make its backward pass under autocast, which its checks are not.
         with torch.autocast(shared.runner.device.type, enabled=False):
-            has_a_plan = self._plan(trace, has_first_weights=has_first_weights)
+            self._plan(trace, has_first_weights=has_first_weights)
             first = next(iter(self._keeper.stored.baseline.values()), None)
             checks = shared.wiring.on_first_trace(trace, first)
-        if has_a_plan:
-            planner.announce(checks)
+        planner.announce(checks)
         if trace:
             shared.retracer.on_first_trace(trace, planner.plan)
         for topic, caution in cautions(planner.plan).items() if self._peers.rank == 0 else ():
@@ -106,11 +105,11 @@ class FirstStep:
             keeper.update(baseline=comparable_baseline(keeper.stored.baseline, self._planner.plan))
             self._shared.logger.write_baseline(keeper.current)
 
-    def _plan(self, trace: Trace | None, *, has_first_weights: bool) -> bool:
+    def _plan(self, trace: Trace | None, *, has_first_weights: bool) -> None:
         keeper, planner = self._keeper, self._planner
         guess, guessed = planner.plan, self.baseline.sample(planner.plan)
         if not planner.settle(trace):
-            return False
+            return
         if guessed is not None:
             keeper.put(
                 self.baseline.without_stale_layers(
@@ -119,7 +118,6 @@ class FirstStep:
             )
         if has_first_weights:
             self._take_baseline(trace)
-        return True
 
     def _take_baseline(self, trace: Trace | None) -> None:
         shared, keeper, plan = self._shared, self._keeper, self._planner.plan

@@ -6,7 +6,7 @@ from dataclasses import replace
 from uniformity_monitor._core.console import Console
 from uniformity_monitor._core.position import Position, order
 from uniformity_monitor._core.recovery import Recovery
-from uniformity_monitor._embed.plan import Plan
+from uniformity_monitor._embed.plan import FIRST, Plan
 from uniformity_monitor._locate.description import why_unverified
 from uniformity_monitor._record.record import Record
 from uniformity_monitor.report import Alert
@@ -44,6 +44,13 @@ def still_critical(
             now = restate(alert, history, by_name[alert.rule])
             confirmed += [now] if now and now.severity == "critical" else []
     return confirmed
+
+
+def with_set_name(alert: Alert, plan: Plan) -> Alert:
+    """Name the first of several sets, whose keys are the layers' own."""
+    layers, held_out = plan.keys.origin(alert.layer)
+    is_first_of_several = layers and held_out == FIRST and len(plan.sets) > 1
+    return replace(alert, held_out=plan.keys.first_set_name) if is_first_of_several else alert
 
 
 def bad_check(record: Record, plan: Plan) -> Alert | None:

@@ -36,7 +36,7 @@ class RecordKeeper:
 
     def add_alerts(self, alerts: Sequence[Alert]) -> None:
         self.stored.add(alerts=alerts)
-        self._logger.tell(alerts, self.stored)
+        self._logger.tell(alerts)
 
     def note_verified(self, at: Position) -> None:
         plan = self._planner.plan

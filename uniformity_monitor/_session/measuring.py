@@ -14,6 +14,7 @@ from uniformity_monitor._core.metric_table import (
     ALLOWED_DIMS,
     LAYER_ID,
     LOST_STEPS,
+    TRAINING_LOSS,
     WEIGHT_SPIKE,
     warns_only,
 )
@@ -124,6 +125,17 @@ def with_lost_steps(result: CheckResult, share: float) -> CheckResult:
     return replace(result, reports=result.reports | reports)
 
 
+def with_loss(result: CheckResult, loss: float | None) -> CheckResult:
+    """Add the training loss to each report, so that every curve can be read beside it."""
+    if loss is None:
+        return result
+    reports = result.reports.items()
+    return replace(
+        result,
+        reports={k: replace(r, reference={**r.reference, TRAINING_LOSS: loss}) for k, r in reports},
+    )
+
+
 def _make_reports(
     results: Mapping[str, SetResult],
     plan: Plan,
@@ -216,7 +228,8 @@ def _count_skipped(first: SetResult, peers: Peers, console: Console) -> int:
         )
     if skipped:
         console.say_once(
-            "skipped", f"Batches that were empty, or one row that failed, are skipped: {skipped}."
+            "skipped",
+            f"Batches that were empty, or one sample that failed, are skipped: {skipped}.",
         )
     return skipped
 

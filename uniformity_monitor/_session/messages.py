@@ -1,61 +1,132 @@
 """How alerts and verdicts are worded on the console."""
 
 import math
-from collections.abc import Callable, Sequence
-from dataclasses import replace
-from itertools import takewhile
+import re
+from collections.abc import Container, Sequence
 
-from uniformity_monitor._core.alert import without_advice
-from uniformity_monitor._core.metric_table import METRICS, directions_used, warns_only
+from uniformity_monitor._core.alert import Alert
+from uniformity_monitor._core.diagnosis import Diagnosis
+from uniformity_monitor._core.message import Message, sentence, sentences
+from uniformity_monitor._core.metric_table import METRICS, warns_only
 from uniformity_monitor._core.parts import FEWEST_IN_A_GROUP
-from uniformity_monitor._core.position import (
-    Position,
-    is_from_training,
-    moment,
-    order,
-)
+from uniformity_monitor._core.position import Position, is_from_training, moment
 from uniformity_monitor._record.record import Record
-from uniformity_monitor._session.result import CheckResult
 from uniformity_monitor._settings import Settings
 from uniformity_monitor._sinks.scenes import Scene
-from uniformity_monitor.report import Alert, Report
-from uniformity_monitor.rules import Rule, UnusedDirections
-from uniformity_monitor.rules._counting import CountingRule
-from uniformity_monitor.rules._history import is_undone
-from uniformity_monitor.rules._standing import last_healthy, worst_problem
-from uniformity_monitor.rules._status import MISWIRED, status_of
-from uniformity_monitor.rules._verdict import has_a_fit, training_reports
+from uniformity_monitor._wiring.fault import listed
+from uniformity_monitor.report import Report
+from uniformity_monitor.rules._status import MISWIRED, NOT_CHECKED, WARMING_UP, status_of
+from uniformity_monitor.rules._verdict import has_a_fit, weight_of
+from uniformity_monitor.rules._words import is_tentative, measured_in, subject_of
 
-ResumeCommand = Callable[[str | None, float | None], str]
-"""A function from the healthy checkpoint's path and a safe learning rate to a line of code."""
+_CAUSES = {
+    "batch_norm": "BatchNorm's statistics",
+    "overflow": "an overflow of float16",
+    "optimizer": "the optimiser's set-up",
+    "teacher": "the teacher's update",
+}
+_UNSCORED = "Quality was not measured, since that needs labels or a second view."
+_UNKNOWN = "The cause is unknown."
 
 
-def console_text(alert: Alert, record: Record) -> str:
-    """Return the alert's text, without its advice if that is a repeat or a cause was found."""
-    earlier = takewhile(lambda other: other is not alert, record.alerts)
-    # Unused directions come with any fall in rank, whose alert has given advice already.
-    is_minor = alert.rule == UnusedDirections.name
-    told = any(other.advice == alert.advice or (is_minor and other.advice) for other in earlier)
+def further_layers(record: Record) -> set[str]:
+    return {key for key, report in record.latest().items() if warns_only(report)}
+
+
+def worst_first(alerts: Sequence[Alert], further: Container[str]) -> list[Alert]:
+    raised = [each for each in alerts if each.severity != "recovered"]
+    return sorted(raised, key=lambda a: (a.layer not in further, *weight_of(a)), reverse=True)
+
+
+def diagnosis_of(alerts: Sequence[Alert], record: Record) -> Diagnosis | None:
+    """Return the record's diagnosis, if it was made for one of these alerts."""
     found = record.diagnosis
-    is_diagnosed = found and (
-        alert.diagnosis or (found.epoch, found.step) == (alert.epoch, alert.step)
+    return found if found and any(each.diagnosis == str(found) for each in alerts) else None
+
+
+def for_alerts(
+    alerts: Sequence[Alert],
+    diagnosis: Diagnosis | None,
+    further: Container[str],
+    settings: Settings,
+) -> Message:
+    """Word the alerts of one check or step, the worst first, that no stop follows."""
+    lead, is_critical = alerts[0], alerts[0].severity == "critical"
+    when = f" at {moment(lead.epoch, lead.step)}" if is_from_training(lead) else ""
+    doubt = "possible " * is_tentative(lead)
+    title = f"{'Collapsed' if is_critical else 'Warning'}{when}: {doubt}{subject_of(lead, '`')}."
+    # An alert on the wiring or on the monitor has no other place where its text is printed.
+    told = [a for a in alerts if a is lead or a.rule == MISWIRED or status_of(a) == "cannot_judge"]
+    facts = dict.fromkeys(sentence(_facts(each)) for each in told)
+    what = sentences(
+        *facts, also([a for a in alerts if a not in told and a.layer not in further], lead)
     )
-    has_a_cause = is_diagnosed and found and found.causes
-    return str(replace(alert, message=without_advice(alert)) if told or has_a_cause else alert)
+    reason = why(diagnosis) if diagnosis else lead.diagnosis
+    to_do = sentences(remedy_for(lead, diagnosis), _what_follows(lead, further, settings))
+    return Message(title, [("What", what), ("Why", reason), ("Next", to_do)])
 
 
-def counts_of_bad_checks(record: Record, rules: Sequence[Rule], result: CheckResult) -> list[str]:
-    """Return a line for each earlier warning that this check has brought nearer to a stop."""
-    counting = {rule.name: rule for rule in rules if isinstance(rule, CountingRule)}
-    lines = []
-    for alert in record.open_alerts(rules):
-        rule, report = counting.get(alert.rule), result.reports.get(alert.layer)
-        is_waiting = alert.severity == "warning" and alert not in result.alerts
-        if rule and report and is_waiting and is_from_training(report) and not warns_only(report):
-            bad = rule.count(record.history_of(alert.layer)).bad_checks
-            count = f"{alert.layer}, {alert.rule}: bad check {bad} of {rule.patience}."
-            lines += [count] * (0 < bad < rule.patience)
-    return lines
+def for_ended(over: Sequence[Alert], ending: Alert) -> str:
+    subjects = " and ".join(dict.fromkeys(subject_of(each, "`") for each in over))
+    return f"RECOVERED at {moment(ending.epoch, ending.step)}: there is no longer {subjects}."
+
+
+def for_rollback(record: Record, alerts: Sequence[Alert], settings: Settings) -> Message:
+    recovery = record.recoveries[-1]
+    own = (each for each in alerts if (each.layer, each.rule) == (recovery.layer, recovery.rule))
+    alert = next(own, None)
+    title = recovery.headline
+    title = f"{title.removesuffix('.')}: {subject_of(alert, '`')}." if alert else title
+    what = re.sub(r" This is bad check.*", "", measured_in(alert)) if alert else ""
+    count = f"This was rollback {len(record.recoveries)} of at most {settings.recover}."
+    lines = [
+        ("What", sentence(what)),
+        ("Why", why(record.diagnosis) if recovery.cause else ""),
+        ("Next", sentences(recovery.change, count)),
+    ]
+    return Message(title, lines)
+
+
+def why(diagnosis: Diagnosis | None) -> str:
+    if diagnosis is None or not diagnosis.causes:
+        return _UNKNOWN
+    return sentences(sentence(diagnosis.evidence[diagnosis.causes[0]]), diagnosis.place)
+
+
+def why_again(diagnosis: Diagnosis, when: str) -> str:
+    cause = diagnosis.causes[0]
+    name = _CAUSES.get(cause, f"the {cause.replace('_', ' ')}")
+    return sentence(f"{name}, as described at {when}")
+
+
+def remedy_for(alert: Alert, diagnosis: Diagnosis | None) -> str:
+    if diagnosis and diagnosis.remedy:
+        return diagnosis.remedy
+    return "" if alert.diagnosis and not diagnosis else alert.advice.replace("To check: ", "Check ")
+
+
+def also(alerts: Sequence[Alert], lead: Alert) -> str:
+    """Return a sentence that names the other layers that have alerts, the first few by name."""
+    others = [f"`{key}`" for key in dict.fromkeys(a.layer for a in alerts) if key != lead.layer]
+    return f"It also shows in {listed(others)}." if others else ""
+
+
+def _facts(alert: Alert) -> str:
+    """The title says that training is miswired, so only any further faults are left."""
+    return measured_in(alert).removeprefix("Training is miswired.").strip().removeprefix("Also, ")
+
+
+def _what_follows(alert: Alert, further: Container[str], settings: Settings) -> str:
+    count = re.search(r"This is bad check \d+ of (\d+)", alert.finding)
+    if not (count or alert.severity == "critical") or alert.layer in further:
+        return "Training goes on."
+    if not settings.stop_on_collapse:
+        return "Training goes on, since stop_on_collapse is off."
+    if count is None:
+        return "Training goes on, since this layer may not stop it, or not yet."
+    return (
+        f"{count[1]} such checks in a row {'roll it back' if settings.recover else 'stop the run'}."
+    )
 
 
 def small_groups(layer: str, report: Report) -> str:
@@ -79,85 +150,27 @@ def wrong_direction_note(key: str, reader: str, remedy: str, *, seeks_highest: b
     return f"{reader} seeks the {sought} {key}, though {info.better} is better. Set {remedy}."
 
 
-def why_it_stops(
-    record: Record, causes: Sequence[Alert], ongoing: Sequence[Alert], resume_command: ResumeCommand
-) -> str:
-    """Return the stop reason: the diagnosis, alerts, last healthy check and how to resume."""
-    layer, history = causes[0].layer, record.history_of(causes[0].layer)
-    judged = (a for a in ongoing if status_of(a) != "cannot_judge" and a.rule != MISWIRED)
-    problems = [*causes, *judged]
-    onset = min(order(alert.since_epoch, alert.since_step) for alert in problems)
-    reports = (r for r in training_reports(record.history[layer]) if not is_undone(r))
-    before = [r for r in reports if order(r.epoch, r.step) < onset]
-    fall = worst_problem(history, causes[0].rule)
-    sentences = [f"Stopped at {moment(history[-1].epoch, history[-1].step)}."]
-    sentences += [str(record.diagnosis)] if record.diagnosis else []
-    sentences += [f"Critical: {a.layer}, {a.rule}. {without_advice(a)}" for a in causes]
-    if directions := directions_used(history[-1]):
-        sentences.append(f"{layer} {directions}.")
-    if last := last_healthy(before, fall):
-        sentences.append(f"The last healthy check was at {moment(last.epoch, last.step)}.")
-        if fall and fall.metric in last.metrics:
-            sentences.append(
-                f"Its {METRICS[fall.metric].label} was {last.metrics[fall.metric]:.3g}."
-            )
-    elif layer in record.baseline and not before:
-        sentences.append("The trouble began before the first check, so go back to the start.")
-    else:
-        sentences.append("No check was healthy.")
-    kept = record.saved
-    is_late = kept and (not last or order(kept.epoch, kept.step) > order(last.epoch, last.step))
-    return " ".join(
-        [*sentences, *what_next(record, resume_command, is_after_the_onset=bool(is_late))]
-    )
-
-
-def what_next(
-    record: Record, resume_command: ResumeCommand, *, is_after_the_onset: bool = False
-) -> list[str]:
-    """Return sentences about the healthy checkpoint, ending with the line of code to run."""
-    rate, kept = record.diagnosis.safe_rate if record.diagnosis else None, record.saved
-    if kept is None or not kept.is_intact():
-        lower = f" at a learning rate of {rate:g}" if rate else ""
-        lead = f"Start again{lower}, and keep a checkpoint to resume from:"
-        return [lead, resume_command(None, rate)]
-    is_late = is_after_the_onset and kept.step != 0
-    return [
-        f"The checkpoint of {moment(kept.epoch, kept.step)} is kept at {kept.path} "
-        "(monitor.healthy_checkpoint).",
-        *["It is from before the first warning, but after the onset."] * is_late,
-        "Before you save the model, put those weights back with monitor.restore(model).",
-        "To resume at a lower learning rate:" if rate else "Fix the cause, and then resume with:",
-        resume_command(kept.path, rate),
-    ]
-
-
 def conclusion(scene: Scene, last_check: Position) -> str:
-    """Return the closing line. After a fit, an evaluation has none, since the verdict stands."""
-    if not last_check.is_evaluation:
-        return f"Verdict: {scene.verdict} {scene.story}".rstrip()
-    return "" if has_a_fit(scene.history) else f"Evaluation: {scene.verdict}"
-
-
-def why_it_broke(record: Record, alert: Alert, resume_command: ResumeCommand) -> str:
-    """Return the stop reason for non-finite weights that `recover=` has not rolled back."""
-    sentences = [f"Stopped at {moment(alert.epoch, alert.step)}."]
-    sentences += [str(record.diagnosis)] if record.diagnosis else []
-    sentences.append(f"Critical: {alert.layer}, {alert.rule}. {alert.message}")
-    return " ".join([*sentences, *what_next(record, resume_command)])
-
-
-def with_refusal(stop_reason: str, why: str) -> str:
-    """Say why there is no rollback, early on, since a stop reason ends with a line of code."""
-    first, _, rest = stop_reason.partition(". ")
-    return f"{first}. There is no rollback, since {why}. {rest}"
-
-
-def why_it_ended(record: Record, finding: str, at: Position, resume_command: ResumeCommand) -> str:
-    """Return the `stop_reason` of a fit that ran to its end with non-finite weights."""
-    when = "" if at.is_evaluation else f" at {moment(at.epoch, at.step)}"
-    sentences = [f"Ended{when} with non-finite weights.", finding]
-    return " ".join([*sentences, *what_next(record, resume_command)])
+    """Return the closing message. A stop is its own, and after a fit an evaluation has none."""
+    verdict = scene.verdict
+    if verdict.stop_reason or (last_check.is_evaluation and has_a_fit(scene.history)):
+        return ""
+    alert, standing = verdict.alert, scene.verdict_inputs.standing
+    # The console has printed every other alert.
+    is_a_note = alert and (alert.rule in (NOT_CHECKED, WARMING_UP) or last_check.is_evaluation)
+    is_miswired = any(each.rule == MISWIRED and each is not alert for each in standing)
+    lines = [
+        (
+            "What",
+            measured_in(alert) if alert and is_a_note and verdict.status == "cannot_judge" else "",
+        ),
+        ("Result", sentences(verdict.summary, _UNSCORED * (verdict.scored is None))),
+        ("Wiring", "Training is still miswired, as described above." * is_miswired),
+        ("Earlier", scene.story),
+        ("Next", "print(monitor.explain()) shows the reasons." * (verdict.status != "healthy")),
+    ]
+    kind = "Evaluation" if last_check.is_evaluation else "Verdict"
+    return str(Message(f"{kind}: {verdict.title}", lines))
 
 
 def too_few_checks(checks: float, settings: Settings) -> str:

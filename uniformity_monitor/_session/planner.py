@@ -8,6 +8,7 @@ from functools import partial
 
 from uniformity_monitor._core.console import Console
 from uniformity_monitor._core.errors import SetupError, without_frames
+from uniformity_monitor._core.message import Message, sentences
 from uniformity_monitor._core.position import RunLength
 from uniformity_monitor._embed.plan import FIRST, Plan
 from uniformity_monitor._embed.runner import Runner
@@ -35,7 +36,7 @@ class Planner:
         self._runner, self._console = runner, console
         self._batches_per_check = math.inf
         self._has_guessed = False
-        self._announced = ""
+        self._announced: Message | None = None
 
     def stop_raising(self) -> None:
         """Raise nothing from now on, since that would cost the user some training."""
@@ -68,10 +69,8 @@ class Planner:
             self._use(plan)
             self._raise_if(error)
             if not self.plan.unrouted:
-                self.announce()
                 self._prepare_device()
                 return True
-            self._console.say("The first training step will show what to measure.")
         return False
 
     def settle(self, trace: Trace | None) -> bool:
@@ -83,11 +82,26 @@ class Planner:
             return True
         return False
 
-    def announce(self, checks: str = "") -> None:
-        """Print the start-up line if it has changed, followed by the words on the `checks`."""
-        line = describe_plan(self.plan, self._runner, self.sets, self._batches_per_check)
-        self._console.say(" ".join(filter(None, [line * (line != self._announced), checks])))
-        self._announced = line
+    def announce(self, wiring: str = "") -> None:
+        """Print the start-up message, with the words on the `wiring` and the notes so far."""
+        notes = [("Wiring", wiring), *(("Note", each) for each in self._console.take_notes())]
+        plan = self.plan
+        is_usable = self.sets and (plan.routed or self.sets[FIRST].is_passive)
+        start = (
+            describe_plan(plan, self._runner, self.sets, self._batches_per_check)
+            if is_usable
+            else None
+        )
+        if start and start != self._announced:
+            self._console.say(str(replace(start, lines=[*start.lines, *notes])))
+        else:
+            self._console.say(sentences(*(text for _, text in notes)))
+        self._announced = start or self._announced
+
+    def announce_if_silent(self) -> None:
+        """Print the start-up message now, since no training step has come before it was needed."""
+        if self._announced is None:
+            self.announce()
 
     def retry(self) -> None:
         """Make the plan again if it failed, since the cause may have passed."""

@@ -20,7 +20,7 @@ def why_no_room(plan: Plan, first: EvalSet, runtime: Runtime) -> SetupError | No
         return None
     return SetupError(
         f"A check cannot be made. {why} Set max_samples={most_rows(width, views)}, or set "
-        'pool= to one that gives narrower rows, such as "mean".',
+        'pool= to one that gives narrower embeddings, such as "mean".',
         about=("max_samples", "pool", "layers", "held_out"),
     )
 
@@ -36,7 +36,7 @@ def prepare_device(plan: Plan, first: EvalSet, runtime: Runtime) -> str:
     if free is None or needed <= free:
         return ""
     return (
-        f"A check of {rows} rows of width {width} needs about {needed / 2**30:.2g} GiB, and "
+        f"A check of {rows} embeddings of width {width} needs about {needed / 2**30:.2g} GiB, and "
         f"{free / 2**30:.2g} GiB is free on {device}. Lower max_samples=."
     )
 

@@ -6,12 +6,13 @@ from uniformity_monitor._core.metric_table import RESTORED
 from uniformity_monitor._core.peers import Peers
 from uniformity_monitor._core.position import Position
 from uniformity_monitor._recovery.changes import Trouble
-from uniformity_monitor._session import judging, messages
+from uniformity_monitor._session import judging
 from uniformity_monitor._session.checker import Checker
 from uniformity_monitor._session.checkpointer import SAVING
 from uniformity_monitor._session.components import Components
 from uniformity_monitor._session.recoverer import Recoverer, Rollback
 from uniformity_monitor._session.result import CheckResult, Response
+from uniformity_monitor._session.stop_messages import with_refusal
 from uniformity_monitor._session.stopper import Stop, Stopper, non_finite_alerts
 from uniformity_monitor._wiring.fault import by_cause
 
@@ -95,12 +96,12 @@ class Responder:
         if not isinstance(outcome, Stop):
             return Response(restored=outcome)
         if may_stop:
-            keeper, reason = self._keeper, outcome.reason
+            keeper, reason = self._keeper, str(outcome.message)
             keeper.add_alerts(outcome.alerts)
             keeper.update(
                 stop_reason=reason, diagnosis=outcome.diagnosis, ran_to_end=outcome.ran_to_end
             )
-            self._shared.logger.write_stop(keeper.current, at)
+            self._shared.logger.write_stop(outcome.message, keeper.current, at)
             self._shared.checkpointer.write_stop_reason(keeper.stored.saved, reason)
         return Response(stops=may_stop)
 
@@ -139,7 +140,7 @@ class Responder:
             outcome = proposed
         if isinstance(outcome, str):
             self._has_refused = stop is not None
-            return stop and replace(stop, reason=messages.with_refusal(stop.reason, outcome))
+            return stop and replace(stop, message=with_refusal(stop.message, outcome))
         if stop:
             keeper.update(diagnosis=stop.diagnosis)
             keeper.add_alerts(stop.alerts)

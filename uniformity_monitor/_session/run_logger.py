@@ -6,22 +6,26 @@ from typing import Any
 
 from uniformity_monitor._core.alert import Alert, without_advice
 from uniformity_monitor._core.console import Console
+from uniformity_monitor._core.message import Message
 from uniformity_monitor._core.position import Position, moment
-from uniformity_monitor._core.recovery import describe_detours
+from uniformity_monitor._core.recovery import Recovery, describe_detours
 from uniformity_monitor._embed.runner import Runner
 from uniformity_monitor._isolation.randomness import preserved_rng
 from uniformity_monitor._record.record import Record
 from uniformity_monitor._session import messages
+from uniformity_monitor._session.announcer import Announcer
 from uniformity_monitor._session.result import CheckResult
 from uniformity_monitor._sinks.base import Embeddings, Rewind, Update, scalars_of
 from uniformity_monitor._sinks.notifier import Kind, Notifier
 from uniformity_monitor._sinks.publisher import Publisher
 from uniformity_monitor._sinks.registry import Sinks
 from uniformity_monitor._sinks.scenes import Scene
+from uniformity_monitor._sinks.tags import stops_for
 from uniformity_monitor.report import Report
 from uniformity_monitor.rules import Rule
 from uniformity_monitor.rules._status import status_of
 from uniformity_monitor.rules._verdict import VerdictInputs
+from uniformity_monitor.rules._words import subject_of
 
 
 @dataclass(frozen=True)
@@ -54,6 +58,7 @@ class RunLogger:
         self._publisher = Publisher(sinks if self._is_main else Sinks(), console)
         self._settings, self._device = runner.settings, runner.device
         self._console, self._siblings = console, siblings
+        self._announcer = Announcer(console, self._settings)
         to = self._settings.notify if self._is_main and trains else None
         self._notifier = to and Notifier(to, sinks.run_name, console)
         self._has_warned = self._is_eventful = False
@@ -93,14 +98,17 @@ class RunLogger:
         scalars, self._unlogged_baseline = self._unlogged_baseline, {}
         return scalars
 
-    def tell(self, alerts: Sequence[Alert], record: Record) -> None:
-        """Print the alerts, and pass them to `on_alert`. The sinks get them with the next check."""
+    def tell(self, alerts: Sequence[Alert]) -> None:
+        """Pass the alerts to `on_alert`. The console gets them at `flush`, and sinks at a check."""
+        self._announcer.add(alerts)
         for alert in alerts:
-            self._console.say(messages.console_text(alert, record))
             self._call_on_alert(alert)
             if status_of(alert) == "warning" and not self._has_warned:
                 self._has_warned = True
-                self._notify(f"Warning in {alert.layer}. {without_advice(alert)}", "warning")
+                self._notify(f"Warning: {subject_of(alert)}. {without_advice(alert)}", "warning")
+
+    def flush(self, record: Record) -> None:
+        self._announcer.flush(record)
 
     def write_check(self, record: Record, result: CheckResult) -> None:
         at, reports = result.at, result.reports
@@ -115,15 +123,13 @@ class RunLogger:
             self._console.say_once("small groups", messages.small_groups(key, report))
         self._sent_settings, self._embeddings = True, result.embeddings
         self._write(record, at, reports=reports, scalars=result.scalars, settings=settings)
-        self.tell(result.alerts, record)
-        for line in messages.counts_of_bad_checks(record, self._settings.rules, result):
-            self._console.say(line)
+        self.tell(result.alerts)
 
     def write_alerts(self, alerts: Sequence[Alert], record: Record, at: Position) -> None:
         """Print alerts that cannot wait for the next check, and send those that the record has."""
         if len(record.alerts) > self._sent_alerts:
             self._write(record, at)
-        self.tell(alerts, record)
+        self.tell(alerts)
 
     def write_recovery(self, before: Record, record: Record, result: CheckResult) -> None:
         """Announce the record's latest rollback. `result` is of the weights that were put back."""
@@ -131,20 +137,21 @@ class RunLogger:
         if self._last is None:
             self._publisher.begin_with(self._earlier_part(before, ()))
         self._last = self._last_check = at
-        self._console.say(str(recovery))
+        self._announcer.say_rollback(record)
         self._write(record, at, recovery=recovery, scalars=result.scalars)
         for alert in result.alerts:
             self._call_on_alert(alert)
         self._notify(f"{recovery.headline} {recovery.change} {recovery.reason}", "warning")
 
-    def write_stop(self, record: Record, at: Position) -> None:
-        self._console.say(str(record.stop_reason))
+    def write_stop(self, message: Message, record: Record, at: Position) -> None:
+        self._announcer.say_stop(message, record)
         self._notify(str(record.stop_reason), "failure")
         self._write(record, self._last or at, stop_reason=record.stop_reason)
 
     def close(self, record: Record, *, is_interrupted: bool) -> None:
         """Send the last pictures, wait for the sinks, and print the verdict."""
         embeddings, self._embeddings = self._embeddings, {}
+        self.flush(record)
         if self._last:
             self._write(record, self._last, is_last=True, embeddings=embeddings)
         with self._console.contained("Publishing"):
@@ -156,7 +163,7 @@ class RunLogger:
             if self._last_check and self._siblings.prints_verdict:
                 self._console.say(messages.conclusion(self._scene(record), self._last_check))
         if self._lost_checks:
-            self._console.say(f"{self._lost_checks} of {self._checks} checks were lost to faults.")
+            self._console.say(f"{self._lost_checks} of {self._checks} checks failed.")
         self._last_check, self._checks, self._lost_checks = None, 0, 0
 
     def _call_on_alert(self, alert: Alert) -> None:
@@ -199,6 +206,7 @@ class RunLogger:
             "new_alerts": record.alerts[self._sent_alerts :],
             "diagnosis": None if record.diagnosis is self._sent_diagnosis else record.diagnosis,
             "rewind": self._rewind,
+            "outdated_diagnoses": self._outdated(record, news.get("recovery")),
             "stopped": record.stop_reason is not None,
             "evaluation": at.is_evaluation,
         }
@@ -207,6 +215,12 @@ class RunLogger:
         with self._console.contained("Publishing"):
             update = self._update(record, at.log_step, **news)
             self._send(update, self._scene(record, update.verdict_inputs))
+
+    def _outdated(self, record: Record, recovery: Recovery | None) -> Sequence[str]:
+        if recovery:
+            return [record.diagnosis.layer] if record.diagnosis else []
+        stop = self._rewind and self._rewind.resume.after
+        return [key for key in record.layers or () if stop and stops_for(stop, key)]
 
     def _earlier_part(self, record: Record, new_reports: Container[str]) -> Record:
         """Return what was recorded before the first check of this fit or evaluation."""

@@ -90,6 +90,8 @@ class Session:
         further = tuple(name for name in settings.further_names if name not in siblings.names)
         settings = replace(settings, further_names=further)
         self.console = console = Console(strict=settings.strict, prints=runtime.peers.rank == 0)
+        if trains:
+            console.collect_notes()
         self._settings, self._runtime, self._peers = settings, runtime, runtime.peers
         self._runner = runner = Runner.of(model, settings, runtime)
         plan = Plan(
@@ -382,6 +384,7 @@ class Session:
         self._position = self._position if at.is_evaluation else at
         checker = self._checker
         checker.begin(at)
+        self._planner.announce_if_silent()
         try:
             embedded = embed_sets(self.plan, self._runner, self._planner.sets)
             result = checker.judge(checker.measure(at, embedded, has_stalled))
@@ -389,6 +392,8 @@ class Session:
             result = checker.lose(at, error)
         checker.publish(result)
         self._responder.on_check(result)
+        if at.is_evaluation or not result.reports:
+            self._logger.flush(self.record)
         return result
 
     def take_baseline_scalars(self) -> dict[str, float]:
@@ -412,7 +417,9 @@ class Session:
         """
         if self.phase is Phase.WAITING:
             return Response()
-        return self._responder.during_training(at, may_stop=may_stop, is_last=is_last)
+        response = self._responder.during_training(at, may_stop=may_stop, is_last=is_last)
+        self._logger.flush(self.record)
+        return response
 
     def on_train_end(
         self, at: Position, *, is_interrupted: bool = False, alone: bool = False
@@ -423,6 +430,7 @@ class Session:
         If ranks may come here `alone`, nothing is exchanged, and a sharded model is not read.
         """
         self._is_interrupted = is_interrupted
+        self._planner.announce_if_silent()
         if self.phase is Phase.WAITING or self._keeper.stored.stop_reason:
             return Response()
         self._wiring.on_train_end()
@@ -453,6 +461,7 @@ class Session:
         self._wiring.on_resume(Fingerprints(), None)
 
     def close(self) -> None:
+        self.console.say(" ".join(self.console.take_notes()))
         self._wiring.close()
         self._limits.detach()
         if self._recoverer:
@@ -472,6 +481,7 @@ class Session:
     def _settle(self, traced: TraceResult | None, *, has_first_weights: bool = True) -> None:
         self._first_step.settle(traced, self._position, has_first_weights=has_first_weights)
         self._tell_faults()
+        self._logger.flush(self.record)
         self._keep_for_the_check(traced.batch if traced else None)
 
     def _note_optimisers(self, optimisers: Sequence[Any], at: Position) -> None:
@@ -503,6 +513,7 @@ class Session:
             self._keeper.put(record)
             if alerts:
                 self._logger.write_alerts(alerts, self.record, at)
+                self._logger.flush(self.record)
 
     def _expect_a_snapshot(self, at: Position) -> None:
         if self._recoverer:

@@ -11,6 +11,7 @@ from torch.nn.parameter import is_lazy
 from uniformity_monitor._core.alert import Alert
 from uniformity_monitor._core.console import Console
 from uniformity_monitor._core.diagnosis import Diagnosis
+from uniformity_monitor._core.message import Message
 from uniformity_monitor._core.peers import Peers
 from uniformity_monitor._core.position import Position
 from uniformity_monitor._diagnose.diagnoser import Diagnoser
@@ -18,8 +19,8 @@ from uniformity_monitor._embed.plan import Plan
 from uniformity_monitor._embed.runner import Runner
 from uniformity_monitor._isolation.isolated import running_statistics
 from uniformity_monitor._record.record import Record
-from uniformity_monitor._session import judging, messages
-from uniformity_monitor._session.messages import ResumeCommand
+from uniformity_monitor._session import judging, stop_messages
+from uniformity_monitor._session.stop_messages import ResumeCommand
 from uniformity_monitor._sets.eval_set import Sets
 from uniformity_monitor._torch._compat import is_ordinary, max_abs_of_each
 from uniformity_monitor._torch.sharding import local_shard
@@ -31,7 +32,7 @@ _READING_THE_WEIGHTS = "Reading the weights"
 
 @dataclass(frozen=True)
 class Stop:
-    reason: str
+    message: Message
     diagnosis: Diagnosis | None
     alert: Alert
     """The alert that decides it."""
@@ -72,7 +73,9 @@ class Stopper:
         if not _is_about(record.diagnosis, first := self._confirmed[0]):
             record = replace(record, diagnosis=self._diagnoser.diagnose(first, plan, sets, record))
         # Only rank 0 may see the healthy checkpoint, which the reason names.
-        why = partial(messages.why_it_stops, record, self._confirmed, ongoing, self._resume_command)
+        why = partial(
+            stop_messages.for_a_collapse, record, self._confirmed, ongoing, self._resume_command
+        )
         return Stop(peers.from_rank_zero(why), record.diagnosis, first)
 
     def non_finite_weights(self, peers: Peers) -> str:
@@ -93,13 +96,13 @@ class Stopper:
     def for_non_finite(self, found: str, record: Record, plan: Plan, at: Position) -> Stop:
         """Return the Stop of a run whose alerts and diagnosis are in the record already."""
         alert = non_finite_alerts((), plan, found, at)[0]
-        why = partial(messages.why_it_broke, record, alert, self._resume_command)
+        why = partial(stop_messages.for_non_finite, record, alert, self._resume_command)
         return Stop(self._runner.peers.from_rank_zero(why), record.diagnosis, alert)
 
     def at_the_end(self, found: str, record: Record, plan: Plan, at: Position) -> Stop:
         """Return the Stop for non-finite weights that no rule had time to report."""
         alert = non_finite_alerts((), plan, found, at)[0]
-        reason = messages.why_it_ended(record, found, at, self._resume_command)
+        reason = stop_messages.for_the_end(record, alert, found, at, self._resume_command)
         alerts = non_finite_alerts(record.alerts, plan, found, at)
         return Stop(reason, record.diagnosis, alert, alerts, ran_to_end=True)
 

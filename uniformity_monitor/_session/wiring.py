@@ -122,7 +122,7 @@ class WiringChecks:
             sound.append("all trained weights are in an optimiser")
         if self._were_weights_compared and not self._lost_weights:
             sound.append("the weights are the saved ones")
-        checked = f"Checked and sound: {'; '.join(sound)}." if sound else ""
+        checked = f"OK: {'; '.join(sound)}." if sound else ""
         unchecked = f"The loss was not checked, as {reading.unchecked}." * bool(reading.unchecked)
         return " ".join(filter(None, [checked, unchecked]))
 

@@ -8,6 +8,7 @@ from math import isfinite
 from typing import TYPE_CHECKING, Protocol
 
 from uniformity_monitor._core.diagnosis import Diagnosis
+from uniformity_monitor._core.metric_table import with_loss_as_a_metric
 from uniformity_monitor._core.position import Resume
 from uniformity_monitor._core.recovery import Recovery
 from uniformity_monitor.report import Alert, Report
@@ -66,6 +67,8 @@ class Update:
     """Set in the first update after a resume."""
     recovery: Recovery | None = None
     """Set in the one update that announces a rollback."""
+    outdated_diagnoses: Sequence[str] = ()
+    """The layers whose picture of a diagnosis is of weights that the run has gone back from."""
     story: str = ""
     """Where the run was rolled back, or stopped and resumed, if it ever was."""
     is_last: bool = False
@@ -98,7 +101,10 @@ def scalars_of(reports: Mapping[str, Report], collapsed: Container[str] = ()) ->
     return {
         f"{layer}/{name}": value
         for layer, report in reports.items()
-        for name, value in {**report.metrics, "collapsed": float(layer in collapsed)}.items()
+        for name, value in {
+            **with_loss_as_a_metric(report).metrics,
+            "collapsed": float(layer in collapsed),
+        }.items()
         if isfinite(value)
     }
 

@@ -63,7 +63,7 @@ class MLflowSink:
         self._rewind: Rewind | None = None
         self._attempt: _Attempt | None = None
         self._latest: dict[str, float] = {}
-        self._cards: dict[str, Any] = {}
+        self._latest_pictures: dict[str, Any] = {}
         self._after_a_fit = False
         """Whether this is an evaluation in a run whose fit has left its verdict."""
 
@@ -179,18 +179,15 @@ class MLflowSink:
         client, run_id = self._client, self._run_id
         for key, picture in update.pictures.items():
             layer, _, kind = key.rpartition("/")
-            if self._after_a_fit and kind != "evaluation":
-                if kind != "summary":
-                    continue
-                kind = "evaluation"
             log_stepped_image(client, run_id, picture, self._key(f"{layer}/{kind}"), update.step)
-            if kind == "summary":
-                self._cards[f"{layer}/{kind}"] = picture
+            if kind != "evaluation":
+                self._latest_pictures[key] = picture
+            if kind == "summary" or (kind == "evaluation" and not self._after_a_fit):
                 # The image grid opens on step 0, so the latest verdict gets a place of its own.
                 name = safe_name(self._prefix + layer)
                 client.log_image(run_id, picture, f"uniformity_monitor/verdict/{name}.png")
         if update.is_last and self._attempt and update.step < self._attempt.earlier_last_step:
-            for key, card in self._cards.items():
+            for key, card in self._latest_pictures.items():
                 log_stepped_image(
                     client, run_id, card, self._key(key), self._attempt.earlier_last_step
                 )
@@ -202,6 +199,13 @@ def _scalars(update: Update) -> dict[str, float]:
         a.layer for a in open_alerts(update.verdict_inputs.alerts) if a.severity == "critical"
     }
     return scalars_of(update.reports, collapsed)
+
+
+def last_step_in(client: MlflowClient, run_id: str) -> int:
+    """Return the last step of any monitor's curves in the run, or -1."""
+    keys = [key for key in client.get_run(run_id).data.metrics if key.endswith("/collapsed")]
+    points = (point for key in keys[:1] for point in client.get_metric_history(run_id, key))
+    return max((int(point.step) for point in points), default=-1)
 
 
 def from_argument(run: Run | str, _: ExitStack) -> MLflowSink:

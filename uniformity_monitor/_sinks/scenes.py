@@ -46,13 +46,18 @@ def jobs_for(update: Update, scene: Scene, *, overview: bool) -> dict[str, Job]:
     jobs: dict[str, Job] = {}
     for layer, report in update.baseline.items():
         jobs |= _layer_jobs(layer, [report], Scene(), spectrum=True, caption="Before training")
-    if (found := update.diagnosis) and found.depth:
+    for layer in update.outdated_diagnoses:
+        note = "This diagnosis no longer holds", scene.story
+        jobs[f"{layer}/diagnosis"] = "note_figure", note, {}
+    if (found := update.diagnosis) and found.depth and not update.outdated_diagnoses:
         jobs[f"{found.layer}/diagnosis"] = "diagnosis_figure", (found,), {}
     for place, layer in enumerate(layer for layer in update.layers if scene.history.get(layer)):
         reports = scene.history[layer]
-        if update.evaluation and is_from_training(training_reports(reports)[-1]):
-            apart = {f"{layer}/evaluation": _evaluation_job(layer, reports[-1:], scene)}
-            jobs |= apart if layer in update.reports else {}
+        if update.evaluation:
+            # The run may hold the pictures of a fit, even one that this monitor knows nothing of.
+            if layer in update.reports:
+                own = [each for each in reports if not is_from_training(each)]
+                jobs[f"{layer}/evaluation"] = _evaluation_job(layer, own, scene)
         elif overview:
             spectrum = layer in update.reports or (update.is_last and warns_only(reports[-1]))
             jobs |= _layer_jobs(layer, training_reports(reports), scene, spectrum=spectrum)
@@ -60,9 +65,6 @@ def jobs_for(update: Update, scene: Scene, *, overview: bool) -> dict[str, Job]:
             if place >= _FULLY_DRAWN and len(reports) > 1 and not alerted:
                 for kind in ("spectrum_history", "path"):
                     jobs.pop(f"{layer}/{kind}", None)
-            if update.evaluation:
-                # The run may hold a fit that this monitor knows nothing of.
-                jobs[f"{layer}/summary"] = _evaluation_job(layer, reports, scene)
         elif layer in update.reports and not (is_joint(reports[-1]) or warns_only(reports[-1])):
             jobs[f"{layer}/spectrum"] = (
                 "spectrum_figure",
@@ -81,7 +83,7 @@ def _layer_jobs(
     options = {"caption": caption, "story": scene.story}
     jobs: dict[str, Job] = {"summary": ("summary_figure", card, options)}
     if not is_joint(reports[-1]):
-        jobs["spectrum_history"] = "heatmap_figure", (layer, reports, own), {}
+        jobs["spectrum_history"] = "history_figure", (layer, reports, own), {}
         jobs["path"] = "path_figure", (layer, reports), {}
         jobs |= {"spectrum": ("spectrum_figure", (layer, reports), {})} if spectrum else {}
     return {f"{layer}/{kind}": job for kind, job in jobs.items()}

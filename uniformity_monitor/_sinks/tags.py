@@ -34,14 +34,17 @@ def alert_log(alerts: Sequence[Alert], stop_reason: str | None, story: str) -> s
         entries.append(("[went back]", story))
     if stop_reason:
         entries.append(("[stopped]", stop_reason))
-    return (
-        "\n\n".join(f"{head}\n{textwrap.fill(body, 80)}" for head, body in entries) or "No alerts."
-    )
+    return "\n\n".join(f"{head}\n{_in_short_lines(body)}" for head, body in entries) or "No alerts."
+
+
+def _in_short_lines(text: str) -> str:
+    return "\n".join(textwrap.fill(line.strip(), 80) for line in text.splitlines())
 
 
 def headline(alert: Alert) -> str:
     when = moment(alert.epoch, alert.step) if is_from_training(alert) else "an evaluation"
-    return f"{alert.rule} in {alert.layer} at {when}"
+    held_out = f", on the set {alert.held_out!r}" if alert.held_out else ""
+    return f"{alert.rule} in {alert.layer} at {when}{held_out}"
 
 
 def own_tags(update: Update, prefix: str, stop_reason: str | None) -> dict[str, str]:
@@ -110,8 +113,14 @@ def _read_ownership(stored: Mapping[str, str], layers: Sequence[str]) -> tuple[b
     first_alert, stop_reason = stored.get(_FIRST_ALERT, ""), stored.get(_STOP_REASON, "")
     return (
         any(f" in {layer} at " in first_alert for layer in layers),
-        any(f"{mark} {layer}, " in stop_reason for layer in layers for mark in ".:"),
+        any(stops_for(stop_reason, layer) for layer in layers),
     )
+
+
+def stops_for(stop_reason: str, layer: str) -> bool:
+    """Return whether a stop is about the layer. Releases up to 0.3 stored the last two forms."""
+    title = stop_reason.partition("\n")[0]
+    return any(each in title for each in (f" in `{layer}`", f". {layer}, ", f": {layer}, "))
 
 
 def description_with_verdict(note: str, tags: Mapping[str, str | None], verdict: RunVerdict) -> str:

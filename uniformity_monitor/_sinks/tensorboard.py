@@ -13,15 +13,25 @@ import numpy as np
 from PIL import Image
 
 from uniformity_monitor._core.errors import SetupError
-from uniformity_monitor._core.metric_table import CHARTED
+from uniformity_monitor._core.metric_table import CHARTED, TRAINING_LOSS
 from uniformity_monitor._sinks.base import Projected, Rewind, Update
 from uniformity_monitor._sinks.names import safe_name
+from uniformity_monitor.rules._outcome import SHOWN_QUALITIES
+from uniformity_monitor.rules._words import subject_of
 
 _LOG_EIGENVALUE_BINS = np.linspace(-8.125, 0.125, 34)
 
 # The patterns name no layer, so one layout serves every monitor that shares the writer.
-_CHARTS = {"Collapsed (0 or 1)": "collapsed"} | {m.chart_title: key for key, m in CHARTED.items()}
-_LAYOUT = {"Embeddings": {title: ["Multiline", [f".+/{key}$"]] for title, key in _CHARTS.items()}}
+_LEADING = {
+    "Rank: directions that vary (higher is better)": "centred_effective_rank",
+    "Quality: kNN or retrieval (higher is better)": f"({'|'.join(SHOWN_QUALITIES)})",
+    "Training loss (can fall in a collapse)": TRAINING_LOSS,
+}
+_FURTHER = {"Collapsed (0 or 1)": "collapsed"} | {m.chart_title: key for key, m in CHARTED.items()}
+_LAYOUT = {
+    section: {title: ["Multiline", [f".+/{key}$"]] for title, key in charts.items()}
+    for section, charts in {"Embeddings": _LEADING, "More on the embeddings": _FURTHER}.items()
+}
 _STOP_REASON = "uniformity_monitor/stop_reason"
 _SUMMARY, _EVALUATION = "uniformity_monitor/summary", "uniformity_monitor/evaluation"
 _LAYOUT_TAG = b"custom_scalars__config__"
@@ -164,11 +174,11 @@ def _texts(update: Update) -> dict[str, str]:
     paragraphs: dict[str, list[str]] = {}
     for alert in update.new_alerts:
         paragraphs.setdefault(f"{alert.layer}/alerts", []).append(
-            f"**{alert.severity.capitalize()}** {_code_span(f'{alert.layer}: {alert.rule}')}"
+            f"**{alert.severity.capitalize()}** {_code_span(subject_of(alert))}"
             f"\n\n{_code_span(alert.message)}"
         )
     if update.stop_reason:
-        paragraphs[_STOP_REASON] = [_code_span(update.stop_reason)]
+        paragraphs[_STOP_REASON] = list(map(_code_span, update.stop_reason.splitlines()))
     if (
         update.story
         and not update.evaluation

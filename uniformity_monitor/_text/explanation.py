@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 
 from uniformity_monitor._core.alert import without_advice
 from uniformity_monitor._core.measurement import Measurement
+from uniformity_monitor._core.message import wrapped
 from uniformity_monitor._core.metric_table import (
     CLASSES,
     IGNORES_MEAN,
@@ -17,7 +18,7 @@ from uniformity_monitor._core.position import is_from_training, moment
 from uniformity_monitor._text.tables import aligned
 from uniformity_monitor.rules import Rule
 from uniformity_monitor.rules._advice import facts_of
-from uniformity_monitor.rules._counting import Count, TableRule
+from uniformity_monitor.rules._counting import Count, CountingRule, TableRule
 from uniformity_monitor.rules._episodes import FURTHER_LAYER, applies_to, outlook_of
 from uniformity_monitor.rules._history import History
 from uniformity_monitor.rules._lines import TableRow
@@ -42,7 +43,7 @@ def explanation(
     if not any(histories.values()):
         return "Cannot judge: there has been no check yet."
     lead = str(verdict) + " No run is stopped, since stop_on_collapse is off." * (not stops)
-    parts = [_wrapped(each) for each in (lead, verdict.stop_reason) if each]
+    parts = [_wrapped(lead), *filter(None, [verdict.stop_reason and wrapped(verdict.stop_reason)])]
     for key, history in histories.items():
         # An evaluation is judged alone, so only its alerts apply.
         is_a_fit = bool(history) and is_from_training(history[-1])
@@ -76,7 +77,8 @@ def _reasoning(history: History, rules: Sequence[Rule]) -> Iterator[str]:
         yield aligned([_HEADER, *rows])
     for rule in rules:
         if text := _finding(rule, history):
-            yield _wrapped(f"{rule.name}: {text}")
+            is_titled = isinstance(rule, CountingRule)
+            yield _wrapped(text if is_titled else f"{rule.name}: {text}")
 
 
 def _finding(rule: Rule, history: History) -> str:

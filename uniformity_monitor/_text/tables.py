@@ -7,7 +7,7 @@ from html import escape
 
 from uniformity_monitor._core.alert import Alert
 from uniformity_monitor._core.measurement import Measurement
-from uniformity_monitor._core.metric_table import directions_used
+from uniformity_monitor._core.metric_table import TRAINING_LOSS, directions_used
 from uniformity_monitor._core.position import is_from_training, moment
 from uniformity_monitor.rules._readings import QUALITIES, count
 from uniformity_monitor.rules._snapshot import snapshot_alerts
@@ -34,7 +34,11 @@ def number(value: float | None) -> str:
 
 def shown(report: Measurement, metric: str) -> str:
     """Format one metric. A report with no usable row holds placeholders, which are not shown."""
-    if metric in report.metrics and not report.n_samples and metric not in _COUNTS:
+    if (
+        metric in report.metrics
+        and not report.n_samples
+        and metric not in (*_COUNTS, TRAINING_LOSS)
+    ):
         return "not finite" if count(report, "non_finite_rows") else "no rows"
     return number(report.metrics.get(metric))
 

@@ -20,10 +20,10 @@ _FLAT_LOGITS, _SOFT_LOGITS = 0.75, 1.25
 _LITTLE_GAIN = 0.35
 _SMALL_WEIGHT = 0.02
 _GOOD = "well-spread, paired embeddings"
-_UNKNOWN_PAIRS = "the monitor cannot tell which rows it pairs"
+_UNKNOWN_PAIRS = "the monitor cannot tell which embeddings it pairs"
 _ONE_BATCH = "one batch does not settle it"
 _SPREAD_PAIRS = "the loss prefers spread-out pairs"
-_OR_VNE = " On normalised embeddings such as these, adding VNELoss has also prevented collapse."
+_OR_VNE = " The regulariser VNELoss can also prevent collapse."
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -228,7 +228,7 @@ def _unguarded(scores: Scores) -> Fault:
         len(each.student.weights) != len(each.target.weights) for each in comparison.meetings
     )
     if scores.accepts_a_point and (comparison.labels or comparison.compares_all_rows):
-        remedy = "Check its targets, the labels that it expects for negatives, and its temperature."
+        remedy = "Check the loss's targets, its labels for negatives, and its temperature."
         return Fault("loss", f"{numbers}, so nothing keeps the samples apart", remedy)
     if comparison.has_stop_gradient:
         lack = "its stop-gradient comes with neither a predictor nor centring"

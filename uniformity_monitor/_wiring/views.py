@@ -90,8 +90,8 @@ def wrong_partners(scores: Scores) -> Fault | None:
             return Fault(
                 "loss",
                 f"the loss draws {own.rows} together, but in the first batch these partners are "
-                f"nearer than {ours:.0%} of the other rows, where 50% is chance. For {other.rows} "
-                f"that share is {theirs:.0%}",
+                f"nearer than {ours:.0%} of the other samples, where 50% is chance. For "
+                f"{other.rows} that share is {theirs:.0%}",
                 "Check that the loss's targets, labels and margin match the batch's order.",
             )
     return None

@@ -12,13 +12,16 @@ from typing import TYPE_CHECKING
 import click
 import jinja2
 
-from uniformity_monitor._core.metric_table import HEADLINES, METRICS
+from uniformity_monitor._core.metric_table import HEADLINES, METRICS, TRAINING_LOSS
 from uniformity_monitor._core.position import is_from_training, moment
 from uniformity_monitor._core.recovery import describe_detours
+from uniformity_monitor._record.record import Record
 from uniformity_monitor._text.tables import group_rows, shown, snapshot_status
 from uniformity_monitor.cli._console import note, print_table, require_writable
+from uniformity_monitor.cli._names import labels_of, shortened
 from uniformity_monitor.cli._ranking import (
     RankedRun,
+    at_the_damaged_layer,
     caveats,
     default_metric,
     rank,
@@ -27,7 +30,10 @@ from uniformity_monitor.cli._ranking import (
 )
 from uniformity_monitor.cli._runs import load_runs
 from uniformity_monitor.report import Report
-from uniformity_monitor.rules._readings import QUALITIES
+from uniformity_monitor.rules._outcome import SHOWN_QUALITIES
+from uniformity_monitor.rules._readings import QUALITIES, RANK
+from uniformity_monitor.rules._status import MISWIRED
+from uniformity_monitor.rules._words import measured_in, subject_of
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -35,7 +41,7 @@ if TYPE_CHECKING:
 _RUNS_WITH_PICTURES = 10
 """How many runs get their own pictures, which take most of the time and of the page's size."""
 _SPARK_POINTS = 50
-_LONGEST_NAME, _LONGEST_VALUE, _SHOWN_SETTINGS = 36, 24, 6
+_LONGEST_VALUE, _SHOWN_SETTINGS = 24, 6
 
 
 def write_page(
@@ -55,7 +61,8 @@ def write_page(
     _print_ranking(standings, by)
     for s in standings:
         # The status is the whole run's, but the table suggests that it is the compared layer's.
-        if (verdict := s.run.verdict).alert and verdict.alert.layer != s.layer:
+        alert, verdict = s.run.verdict.alert, s.run.verdict
+        if alert and alert.layer != s.layer and alert.rule != MISWIRED:
             note(f"The status of {s.run.name} comes from another layer: {verdict.cause}.")
     for caveat in notes:
         note(caveat)
@@ -88,23 +95,37 @@ def _render(standings: Sequence[RankedRun], by: str, notes: Sequence[str]) -> st
         lstrip_blocks=True,
     )
     environment.filters.update(
-        shown=shown, png=_png, columns=_columns, spark=_sparkline, short=_short
+        shown=shown,
+        png=_png,
+        columns=_columns,
+        spark=_sparkline,
+        lowered=_lowered,
+        facts=measured_in,
+        subject=subject_of,
     )
     environment.tests.update(dated=is_from_training)
-    baselines = [s.run.log.baseline.get(s.layer) for s in standings]
+    shaped = at_the_damaged_layer(standings)
+
+    def curves(runs: Sequence[RankedRun]) -> tuple[str, Sequence[Sequence[Report]]]:
+        baselines = [s.run.log.baseline.get(s.layer) for s in runs]
+        name = " or ".join(dict.fromkeys(s.layer for s in runs))
+        return name, plots.from_the_start([s.reports for s in runs], baselines)
+
     # The best runs and the worst.
     ends = [*standings[: _RUNS_WITH_PICTURES // 2], *standings[-_RUNS_WITH_PICTURES // 2 :]]
     return environment.get_template("page.html").render(
         standings=standings,
         pictured={id(standing) for standing in ends},
-        charts=plots.comparison_charts(
-            plots.from_the_start([s.reports for s in standings], baselines)
-        ),
+        charts=plots.comparison_charts(curves(standings), curves(shaped)),
+        shaped=shaped,
         layers=list(dict.fromkeys(s.layer for s in standings)),
         caveats=notes,
         ranked_by=ranked_by(standings, by),
         settings=_differences([s.run.log.hyperparameters for s in standings]),
-        metrics=list(dict.fromkeys([by, *_columns([s.latest for s in standings])])),
+        metrics=_leading(by, [s.latest for s in standings]),
+        labels=labels_of([s.run.name for s in standings]),
+        rank=RANK,
+        loss=TRAINING_LOSS,
         info=METRICS,
         by=by,
         by_quality=by in QUALITIES,
@@ -126,18 +147,32 @@ def _differences(runs: Sequence[Mapping[str, str]]) -> list[str]:
 def _value(text: str) -> str:
     with suppress(ValueError):
         return text if text.isdigit() else f"{float(text):.3g}"
-    return _short(text, _LONGEST_VALUE)
+    return shortened(text, _LONGEST_VALUE)
 
 
-def _short(text: str, limit: int = _LONGEST_NAME) -> str:
-    """Shorten `text` in the middle, since names tend to differ at the end."""
-    return text if len(text) <= limit else f"{text[: limit // 3]}…{text[-2 * limit // 3 :]}"
+def _lowered(log: Record) -> str:
+    """Return words for a learning rate that has replaced that of the hyperparameters."""
+    rates = [*(each.rate for each in log.resumes), *(each.learning_rate for each in log.recoveries)]
+    rate = min(filter(None, rates), default=None)
+    return f"learning rate replaced by at most {rate:g}" if rate else ""
+
+
+def _leading(by: str, reports: Sequence[Report]) -> list[str]:
+    """Return the metric that ranks the runs, with one quality, one rank and the loss."""
+    measured = {name for report in reports for name in report.metrics}
+    kinds = [
+        (by, *SHOWN_QUALITIES) if by in QUALITIES else SHOWN_QUALITIES,
+        (RANK,),
+        (TRAINING_LOSS,),
+    ]
+    firsts = (next((name for name in kind if name in measured), by) for kind in kinds)
+    return list(dict.fromkeys([by, *firsts]))
 
 
 def _columns(reports: Sequence[Report]) -> list[str]:
     """Return the metrics that a table shows for these reports, with quality first."""
     measured = {name for report in reports for name in report.metrics}
-    wanted = [*QUALITIES, *HEADLINES, "centred_effective_rank", "modality_gap"]
+    wanted = [*QUALITIES, RANK, TRAINING_LOSS, *HEADLINES, "modality_gap"]
     return [name for name in wanted if name in measured]
 
 

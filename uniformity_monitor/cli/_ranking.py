@@ -6,9 +6,14 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from uniformity_monitor._core.measurement import Measurement
-from uniformity_monitor._core.metric_table import METRICS, directions_used
+from uniformity_monitor._core.metric_table import (
+    METRICS,
+    directions_used,
+    is_joint,
+    with_loss_as_a_metric,
+)
 from uniformity_monitor._core.position import is_from_training
-from uniformity_monitor.cli._console import listing
+from uniformity_monitor.cli._console import BadInput, listing
 from uniformity_monitor.cli._runs import LoggedRun
 from uniformity_monitor.report import Report
 from uniformity_monitor.rules._outcome import SHOWN_QUALITIES, Quality, backbone_key
@@ -29,7 +34,8 @@ class RankedRun:
         """Each layer's checks in the fit, with the compared layer first."""
         history = self.run.log.history
         return {
-            name: training_reports(history[name]) for name in dict.fromkeys([self.layer, *history])
+            name: list(map(with_loss_as_a_metric, training_reports(history[name])))
+            for name in dict.fromkeys([self.layer, *history])
         }
 
     @property
@@ -74,6 +80,9 @@ def rank(runs: Sequence[LoggedRun], layer: str | None, metric: str | None) -> li
     backbones = _backbones(runs, metric) if layer is None else []
     standings = backbones or list(map(RankedRun, runs, _layers(runs, layer)))
     by = metric or default_metric(standings)
+    usable = [s.latest.metrics for s in standings if s.latest.n_samples]
+    if usable and not any(by in each for each in usable):
+        raise BadInput(f"No run has measured {by}, which needs {METRICS[by].needs}.")
 
     def position(standing: RankedRun) -> tuple[bool, bool, float]:
         value = standing.latest.metrics.get(by, math.nan)
@@ -85,6 +94,16 @@ def rank(runs: Sequence[LoggedRun], layer: str | None, metric: str | None) -> li
         )
 
     return sorted(standings, key=position)
+
+
+def at_the_damaged_layer(standings: Sequence[RankedRun]) -> Sequence[RankedRun]:
+    """Return the runs at the layer that has collapsed in one of them, if all have that layer."""
+    alerts = (s.run.verdict.alert for s in standings if s.status == "collapsed")
+    for layer in (alert.layer for alert in alerts if alert):
+        found = (s.run.log.history.get(layer) for s in standings)
+        if all(reports and not is_joint(reports[-1]) for reports in found):
+            return [RankedRun(s.run, layer) for s in standings]
+    return standings
 
 
 def default_metric(standings: Sequence[RankedRun]) -> str:

@@ -14,12 +14,13 @@ from pathlib import Path
 from urllib.parse import urlparse
 from urllib.request import url2pathname
 
-from uniformity_monitor._record.log import read_log
+from uniformity_monitor._record.log import RUN_NAME, read_log
 from uniformity_monitor._record.record import Record
 from uniformity_monitor._sinks.mlflow import REPORTS_FOLDER
 from uniformity_monitor._sinks.tags import logged_status
 from uniformity_monitor.cli._console import BadInput, listing, note
 from uniformity_monitor.cli._matrix import LOADED_LIMIT
+from uniformity_monitor.cli._names import from_paths
 from uniformity_monitor.rules._history import History, Track
 from uniformity_monitor.rules._verdict import RunVerdict, VerdictInputs, has_a_fit, verdict_inputs
 
@@ -78,11 +79,9 @@ def load_runs(sources: Sequence[str], tracking_uri: str | None) -> list[LoggedRu
                 f"{source} is neither a file nor an MLflow run id, which has 32 hexadecimal "
                 "digits. Give the .jsonl file that a monitor wrote."
             )
-    names = dict(zip(paths, _short_names(paths), strict=True))
+    names = dict(zip(paths, from_paths(paths), strict=True))
     runs = [
-        LoggedRun(source, names[source], _read(Path(source), source))
-        if source in names
-        else _from_mlflow(source, tracking_uri)
+        _from_file(source, names[source]) if source in names else _from_mlflow(source, tracking_uri)
         for source in sources
     ]
     uses = Counter(run.name for run in runs)
@@ -92,14 +91,13 @@ def load_runs(sources: Sequence[str], tracking_uri: str | None) -> list[LoggedRu
     ]
 
 
-def _short_names(paths: Sequence[str]) -> list[str]:
-    """Return the parts in which the paths differ, since every log has the same file name."""
-    parts = [list(Path(os.path.abspath(path)).with_suffix("").parts) for path in paths]
-    parts = [p[:-1] if p[-1] == "uniformity_monitor" and len(p) > 2 else p for p in parts]
-    for end in (0, -1):
-        while all(len(p) > 1 for p in parts) and len({p[end] for p in parts}) == 1:
-            parts = [p[1:] if end == 0 else p[:-1] for p in parts]
-    return ["/".join(p) for p in parts]
+def _from_file(path: str, name: str) -> LoggedRun:
+    log = _read(Path(path), path)
+    given = dict(log.hyperparameters)
+    own = given.pop(RUN_NAME, name[:8])
+    return LoggedRun(
+        path, own if _RUN_ID.fullmatch(name) else name, replace(log, hyperparameters=given)
+    )
 
 
 def _read(path: Path, source: str) -> Record:

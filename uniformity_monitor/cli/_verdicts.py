@@ -60,7 +60,9 @@ def show_against_baseline(
         report = reports[name]
         alerts = alerts_against(name, report, baseline)
         if own and own.share < _NEAR_CHANCE * own.chance < 1 / 2:
-            text = "Hardly a neighbour is kept. The rows are ruined, or are in another order."
+            text = (
+                "Hardly a neighbour is kept. The embeddings are damaged, or are in another order."
+            )
             alerts.append(Alert(layer=name, rule="neighbours", severity="warning", message=text))
         if as_json:
             beside = {"baseline": baseline.to_dict(), "neighbours_kept": own and own.share}

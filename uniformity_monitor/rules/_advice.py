@@ -6,7 +6,7 @@ from typing import Literal
 from uniformity_monitor.rules._episodes import Finding
 
 SUBTRACT_MEAN = (
-    "Its rows are still told apart, so subtract their mean before you compare them by cosine"
+    "The embeddings still differ, so subtract their mean before you compare them by cosine"
 )
 
 CHECK_THE_KL_TERM = ("the KL term's weight, and that both terms are summed over the same axes",)
@@ -15,7 +15,7 @@ CHECK_FOR_DEAD_UNITS = ("a last ReLU whose units have died", "empty inputs")
 CHECK_THE_ORDER = ("that the labels or second views are in the order of their samples",)
 
 USUAL_ADVICE: Mapping[str, tuple[str, ...]] = {
-    "complete_collapse": ("that whatever keeps samples apart gets a gradient",),
+    "complete_collapse": ("that the part of the loss that keeps samples apart gets a gradient",),
     "dimensional_collapse": (
         "the learning rate, and any stop-gradient, predictor or covariance term",
     ),
@@ -27,7 +27,7 @@ USUAL_ADVICE: Mapping[str, tuple[str, ...]] = {
     "misalignment": (
         "that both views are of one sample, and that augmentation leaves its content",
     ),
-    "non_finite": ("which is the first not to be finite: an input, the loss or a weight",),
+    "non_finite": ("where the NaN first appears: in an input, the loss or a weight",),
 }
 
 

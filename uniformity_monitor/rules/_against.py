@@ -57,10 +57,14 @@ def alerts_against(layer: str, report: Measurement, baseline: Measurement) -> li
     for name, metric, kind in _LOST_ROWS:
         now, before = count(report, metric), count(baseline, metric)
         if now - before >= CLUMP_SHARE * rows_seen(report):
-            message = f"{now} of {rows_seen(report)} rows {kind}, and {before} in the baseline."
+            message = (
+                f"{now} of {rows_seen(report)} embeddings {kind}, and {before} in the baseline."
+            )
             alerts[name] = Alert(layer=layer, rule=name, severity="critical", message=message)
     if not alerts and not is_measurable(baseline):
-        reason = f"The baseline has {baseline.n_samples} usable rows, too few to compare with."
+        reason = (
+            f"The baseline has {baseline.n_samples} usable embeddings, too few to compare with."
+        )
         return [Alert(layer=layer, rule=NOT_CHECKED, severity="warning", message=reason)]
     return list(alerts.values())
 

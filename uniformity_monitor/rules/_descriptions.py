@@ -15,45 +15,46 @@ from uniformity_monitor.rules._readings import (
 )
 
 
-def describe_spread(report: Measurement, level: float | None = None) -> str:
+def describe_spread(report: Measurement, fall: str = "", *, explains: bool = True) -> str:
+    """`fall` is from `describe_fall`."""
     if is_zero(report):
-        return f"{count(report, 'zero_rows')} of {rows_seen(report)} rows are zero"
-    fallen = f", down from {level:.2g}" if level else ""
-    return (
-        f"spread is {report.metrics['spread']:.2g}{fallen} (0 is one point, 1 is no shared mean) "
-        f"and the effective rank is {report.metrics['effective_rank']:.3g}"
-    )
+        return f"{count(report, 'zero_rows')} of {rows_seen(report)} embeddings are zero"
+    scale = " (0 is a single point)" * explains
+    return f"the spread is {report.metrics['spread']:.2g}{fall}{scale}"
+
+
+def describe_fall(level: float | None, *, is_the_baselines: bool, digits: int = 3) -> str:
+    when = "at the start" if is_the_baselines else "earlier in training"
+    return f", down from {level:.{digits}g} {when}" if level else ""
 
 
 def describe_zero_rows(report: Measurement, level: float) -> str:
     return (
-        f"{count(report, 'zero_rows')} of {rows_seen(report)} rows are zero, so the share that is "
-        f"not zero is {non_zero_share(report):.3g}, down from {level:.3g}"
+        f"{count(report, 'zero_rows')} of {rows_seen(report)} embeddings are zero, so the share "
+        f"that is not zero is {non_zero_share(report):.3g}, down from {level:.3g}"
     )
 
 
-def describe_rank(report: Measurement, level: float | None = None) -> str:
-    fallen = f", down from {level:.3g}" if level else ""
-    needed, most = directions_needed(report), isotropic_rank(report)
-    context = (
-        f"the loss needs {needed:.0f} directions"
-        if needed < most
-        else f"isotropic data would score {most:.0f} at N={report.n_samples}, d={report.dim}"
+def describe_rank(report: Measurement, fall: str = "") -> str:
+    needed = directions_needed(report)
+    needs = f", and the loss needs {needed:.0f}" if needed < isotropic_rank(report) else ""
+    return (
+        f"the embeddings vary in about {report.metrics[RANK]:.3g} of {report.dim} directions "
+        f"(centred effective rank){fall}{needs}"
     )
-    return f"the centred effective rank is {report.metrics[RANK]:.3g}{fallen} ({context})"
 
 
 def describe_views(report: Measurement) -> str:
     return (
-        f"alignment is {report.metrics['alignment']:.3g}, which is "
-        f"{view_distance(report):.0%} of the squared distance between unrelated samples"
+        f"a sample's two views are {view_distance(report):.0%} as far apart as unrelated samples, "
+        f"by squared distance (alignment is {report.metrics['alignment']:.3g})"
     )
 
 
 def describe_rankme(report: Measurement) -> str:
     return (
-        f"RankMe is {report.metrics['rankme']:.3g} (isotropic data would score "
-        f"{report.reference['rankme']:.0f} at N={report.n_samples}, d={report.dim})"
+        f"RankMe is {report.metrics['rankme']:.3g} (random embeddings of this shape would score "
+        f"{report.reference['rankme']:.0f})"
     )
 
 

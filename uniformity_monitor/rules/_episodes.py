@@ -7,9 +7,10 @@ from typing import Any, Literal, Protocol, runtime_checkable
 
 from uniformity_monitor._core.alert import Alert, onset_prefix
 from uniformity_monitor._core.measurement import Measurement
-from uniformity_monitor._core.metric_table import is_joint, warns_only
+from uniformity_monitor._core.metric_table import METRICS, is_joint, warns_only
 from uniformity_monitor._core.position import moment
 from uniformity_monitor.rules._history import LOOK_BACK, History
+from uniformity_monitor.rules._words import problem_of
 
 _ESCALATION = ("warning", "critical")
 _USUAL_METRICS = ("effective_rank", "spread")
@@ -142,6 +143,7 @@ def _alert(
         severity=severity_of(finding, now),
         message=onset_prefix(*since) + " ".join(filter(None, sentences)),
         advice=finding.advice,
+        held_out=episode.held_out if episode else "",
         epoch=now.epoch,
         step=now.step,
         since_epoch=since[0],
@@ -177,7 +179,7 @@ def _recovery(rule: Rule, history: Sequence[Measurement], episode: Alert) -> Ale
     if alerted == (None, None):
         then = None
     figures = [
-        f"{name} is {now.metrics[name]:.4g}"
+        f"{METRICS[name].label if name in METRICS else name} is {now.metrics[name]:.4g}"
         + (f" (was {then.metrics[name]:.4g})" if then and name in then.metrics else "")
         for name in getattr(rule, "metrics", _USUAL_METRICS)
         if name in now.metrics
@@ -185,8 +187,8 @@ def _recovery(rule: Rule, history: Sequence[Measurement], episode: Alert) -> Ale
     since = episode.since_epoch, episode.since_step
     began = "" if since == (None, None) else f" that began at {moment(*since)}"
     message = (
-        f"The {rule.name} episode{began} is over at {moment(now.epoch, now.step)}: "
-        f"{', '.join(figures) or f'{now.n_samples} rows were measured'}."
+        f"The {problem_of(episode)}{began} is over at {moment(now.epoch, now.step)}: "
+        f"{', '.join(figures) or f'{now.n_samples} samples were measured'}."
     )
     ended = replace(episode, severity="recovered", message=message, diagnosis="", advice="")
     return replace(ended, epoch=now.epoch, step=now.step)

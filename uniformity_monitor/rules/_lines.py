@@ -19,6 +19,7 @@ from uniformity_monitor.rules._advice import (
 )
 from uniformity_monitor.rules._descriptions import (
     describe_chance,
+    describe_fall,
     describe_rank,
     describe_size,
     describe_spread,
@@ -107,6 +108,13 @@ def _fall(name: str, metric: str, value: float, level: float, left: float, text:
     return TableRow(name, metric, value, warned, level * left, recovered, text, level)
 
 
+def _fallen(run: RunState, measure: str, level: float | None) -> str:
+    is_the_baselines = run.reference(measure).report is run.baseline
+    return describe_fall(
+        level, is_the_baselines=is_the_baselines, digits=3 if measure == RANK else 2
+    )
+
+
 # Quality
 
 
@@ -174,7 +182,8 @@ def spread_floor(run: RunState, *, bad: float, warned: float) -> TableRow | None
     fell_from = level if level > LARGE_CHANGE * spread else None
     # Many pretrained encoders have a large mean by design.
     warned = warned * _most_spread(now) if _reads_angles(now) and not run.pretrained else bad
-    text = _lead(now, is_under=spread < bad) + describe_spread(now, fell_from)
+    lead = _lead(now, is_under=spread < bad)
+    text = lead + describe_spread(now, _fallen(run, "spread", fell_from), explains=not lead)
     row = _floor("spread", "spread", spread, bad, warned, text)
     hold = (
         holds.on_nearly_one_point(run)
@@ -190,7 +199,10 @@ def spread_fall(run: RunState, *, left: float) -> TableRow | None:
         return None
     # Under a dot product or a linear head, a shared mean can be of use, as popularity is.
     left *= 1 if _reads_angles(now) else WEAK_EVIDENCE
-    name, text = "spread against its reference", describe_spread(now, best.value)
+    name, text = (
+        "spread against its reference",
+        describe_spread(now, _fallen(run, "spread", best.value)),
+    )
     level = min(best.value, _most_spread(now))
     row = _fall(name, "spread", now.metrics["spread"], level, left, text)
     to_check = CHECK_THE_MEAN if keeps_pretrained_quality(run) else None
@@ -216,7 +228,7 @@ def non_zero_fall(run: RunState, *, left: float) -> TableRow | None:
     if share >= best.value or finite < MIN_SAMPLES or not has_no_use_for_zero(now):
         return None
     text = describe_zero_rows(now, best.value)
-    row = _fall("share of rows that are not zero", NON_ZERO, share, best.value, left, text)
+    row = _fall("share of embeddings that are not zero", NON_ZERO, share, best.value, left, text)
     return replace(row, hold=holds.on_zero_rows(run), to_check=CHECK_FOR_DEAD_UNITS)
 
 
@@ -238,7 +250,7 @@ def _lead(report: Measurement, *, is_under: bool) -> str:
         return ""
     if is_point(report):
         return "every embedding points the same way: "
-    return "the output is nearly one point: " if is_under else ""
+    return "the embeddings are nearly one point: " if is_under else ""
 
 
 def _most_spread(report: Measurement) -> float:
@@ -261,7 +273,7 @@ def rank_floor(run: RunState, *, bad: float, warned: float) -> TableRow | None:
         return None
     rank, lines = now.metrics[RANK], (scaled_floor(now, bad), scaled_floor(now, warned))
     fell_from = level if level > LARGE_CHANGE * rank else None
-    row = _floor("rank", RANK, rank, *lines, describe_rank(now, fell_from))
+    row = _floor("rank", RANK, rank, *lines, describe_rank(now, _fallen(run, RANK, fell_from)))
     hold = holds.on_a_floor(run, RANK, is_under=rank < lines[0])
     return replace(row, reference=fell_from, hold=hold)
 
@@ -270,7 +282,10 @@ def rank_fall(run: RunState, *, left: float) -> TableRow | None:
     now, best = run.report, run.reference(RANK)
     if not has_measurable_rank(now) or not best.value:
         return None
-    level, text = min(best.value, directions_needed(now)), describe_rank(now, best.value)
+    level, text = (
+        min(best.value, directions_needed(now)),
+        describe_rank(now, _fallen(run, RANK, best.value)),
+    )
     row = _fall("rank against its reference", RANK, now.metrics[RANK], level, left, text)
     return replace(row, reference=best.value, hold=holds.on_a_fall(run, RANK))
 

@@ -180,7 +180,7 @@ def leading_layers(outcomes: Sequence[Outcome], alerted: str | None) -> list[Lay
     return shown
 
 
-def describe(layers: Sequence[Layer]) -> str:
+def describe(layers: Sequence[Layer], *, counts_directions: bool) -> str:
     """Return a sentence on the layers, or "" if there is nothing to say.
 
     It has the quality of every set, since one may improve while another gets worse.
@@ -189,7 +189,7 @@ def describe(layers: Sequence[Layer]) -> str:
     for layer in layers:
         for outcome in layer:
             quality = "" if is_scored else str(outcome.quality or "")
-            directions = outcome.directions if outcome is layer[0] else ""
+            directions = outcome.directions if counts_directions and outcome is layer[0] else ""
             if facts := " and ".join(filter(None, [quality, directions])):
                 clauses.append(f"{outcome.key} {facts}")
         is_scored = is_scored or any(each.quality for each in layer)

@@ -47,7 +47,7 @@ _MERGE_CHECKS = "classes that training lacks or mislabels", "augmentations that 
 _TOKEN_CHECKS = {
     "token_spread": (
         "too many rounds of attention or message passing without a skip connection",
-        "a loss on the pooled row alone, which may be all that you need",
+        "a loss on the pooled embedding alone, which may be all that you need",
     ),
     "token_dependence": ("position embeddings that outweigh the content", "a dead input layer"),
 }
@@ -69,7 +69,7 @@ def clump_in(report: Measurement, start: Measurement | None, *, was_warned: bool
     zero, seen = count(report, "zero_rows"), rows_seen(report)
     # A larger share is reported by `repeated_rows`.
     if must_differ and line <= zero / seen < REPEATED_SHARE:
-        description = f"{zero} of {seen} rows are zero"
+        description = f"{zero} of {seen} embeddings are zero"
         return Problem("zero_rows", description, is_severe=False, to_check=_CLUMP_CHECKS[::-1])
     # A classifier's rows all lie in clumps, and a quantiser's all repeat.
     stands_out = report.reference.get(REST_CLUMPED, 0) < CLUMP_SHARE / 4
@@ -88,8 +88,8 @@ def clump_in(report: Measurement, start: Measurement | None, *, was_warned: bool
     if clump < 2 * before or not (is_unnatural or report.reference.get(TIGHT_CLUMP, 0) >= line):
         return None
     description = (
-        f"{clump:.0%} of the rows have drawn into one clump, where the largest held {before:.0%} "
-        f"{where_measured(start)}"
+        f"{clump:.0%} of the embeddings have drawn into one clump, where the largest held "
+        f"{before:.0%} {where_measured(start)}"
     )
     return Problem("clump_share", description, is_severe=False, to_check=_CLUMP_CHECKS[::-1])
 
@@ -144,7 +144,7 @@ def collapsed_tokens_in(
 def _class(recall: Recall) -> str:
     """Return a name for the class. A label that was a string is known only by its hash."""
     is_a_number = abs(recall.label) < 2**32
-    return f"class {recall.label}" if is_a_number else f"a class of {recall.n_samples} rows"
+    return f"class {recall.label}" if is_a_number else f"a class of {recall.n_samples} samples"
 
 
 def _recall_levels(run: RunState) -> dict[int, float]:
@@ -173,7 +173,7 @@ class PartialCollapse(CountingRule):
 
     name: ClassVar[str] = "partial_collapse"
     title: ClassVar[str] = "Partial collapse"
-    drop_prefix: ClassVar[str] = "over all the rows, "
+    drop_prefix: ClassVar[str] = "over all the samples, "
     metrics: ClassVar[tuple[str, ...]] = (
         *("worst_group_spread", "worst_group_rank", "worst_group_quality", "clump_share"),
         *("knn_balanced_accuracy", "token_spread", "token_dependence"),

@@ -53,9 +53,9 @@ class NonFinite:
     def __call__(self, history: Sequence[Measurement]) -> Finding | None:
         now = history[-1]
         bad = count(now, "non_finite_rows")
-        facts = [f"{bad} of {rows_seen(now)} rows hold NaN or infinity"] * bool(bad)
+        facts = [f"{bad} of {rows_seen(now)} embeddings hold NaN or infinity"] * bool(bad)
         if (lost := now.metrics.get(LOST_STEPS, 0)) >= 1 / 2:
-            facts.append(f"{lost:.0%} of the steps since the last check had no finite loss")
+            facts.append(f"{lost:.0%} of the losses seen since the last check were not finite")
         if not facts:
             return None
         widespread = count_latest(history, self._is_widespread, self.patience)
@@ -72,7 +72,7 @@ class NonFinite:
         if widespread or stuck:
             counted = (widespread, self.patience) if widespread else (stuck, self.patience + 1)
             return replace(finding, outlook=bad_check(*counted))
-        shares = f"{self.share:.0%} of the rows, or {CEILING:.0%} of the steps"
+        shares = f"{self.share:.0%} of the embeddings, or {CEILING:.0%} of the steps"
         return replace(finding, outlook=f"No check is bad yet. That takes {shares}.")
 
     def _is_widespread(self, report: Measurement) -> bool:
@@ -100,8 +100,8 @@ class TooFewSamples:
             return None
         return Finding(
             "warning",
-            f"Too few samples to judge collapse: {now.n_samples} usable rows, and the rules need "
-            f"{MIN_SAMPLES}. Measure more rows; a few hundred are enough.",
+            f"Too few samples to judge collapse: {now.n_samples} usable embeddings, and the rules "
+            f"need {MIN_SAMPLES}. Measure more samples; a few hundred are enough.",
             outlook=ONLY_WARNS,
         )
 
@@ -132,7 +132,7 @@ class RepeatedRows:
         if not self.can_judge(now) or is_mostly_non_finite(now):
             return None
         if zero and zero >= self.share * rows:
-            facts = f"Repeated rows: {zero} of {rows} rows are zero."
+            facts = f"Repeated embeddings: {zero} of {rows} are zero."
             return replace(with_advice("warning", facts, CHECK_FOR_DEAD_UNITS), outlook=ONLY_WARNS)
         # Equal inputs give equal rows. Where the inputs are not known, all count as different.
         inputs = now.reference.get("distinct_rows", now.n_samples)
@@ -147,7 +147,7 @@ class RepeatedRows:
         if used >= max(min(distinct, evenly) / 2, RANK_LEFT * best, min(FEW_CODES, evenly / 4)):
             return None
         facts = (
-            f"Repeated rows: {now.n_samples - distinct:.0f} of {rows} rows repeat another. The "
+            f"Repeated embeddings: {now.n_samples - distinct:.0f} of {rows} repeat another. The "
             f"{distinct:.0f} different ones count as {used:.3g} evenly used."
         )
         to_check = "duplicate or empty inputs", "a quantiser that uses few of its codes"

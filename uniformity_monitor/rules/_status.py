@@ -14,7 +14,7 @@ BLIND = "blind"
 
 MISWIRED = "miswired"
 """The alert that training is not set up to learn what it should. It stops no run."""
-NOT_CHECKED, WARMING_UP = "not_checked", "not_opened_out"
+NOT_CHECKED, WARMING_UP = "not_checked", "warming_up"
 """Notes, never raised as alerts, on a layer that cannot be called healthy yet."""
 
 BEST_TO_WORST: tuple[Status, ...] = ("healthy", "cannot_judge", "warning", "collapsed")

@@ -16,11 +16,14 @@ from uniformity_monitor.rules._outcome import Layer, Outcome, describe, leading_
 from uniformity_monitor.rules._snapshot import snapshot_alerts
 from uniformity_monitor.rules._standing import standing_alerts, worst_problem
 from uniformity_monitor.rules._status import BEST_TO_WORST, UNVERIFIED, Status, status_of
+from uniformity_monitor.rules._words import is_tentative, subject_of
 
 _Report = TypeVar("_Report", bound=Measurement)
 
 _ROOT_CAUSES = ("non_finite", "complete_collapse")
 """Either of these alerts explains whatever else is wrong with its layer."""
+
+_COLLAPSES = ("complete_collapse", "dimensional_collapse")
 
 _HEADLINES: Mapping[Status, str] = {
     "healthy": "No collapse detected",
@@ -55,7 +58,7 @@ class RunVerdict:
 
     @property
     def cause(self) -> str:
-        return f"{self.alert.rule} in {self.alert.layer}" if self.alert else ""
+        return "possible " * is_tentative(self.alert) + subject_of(self.alert) if self.alert else ""
 
     @property
     def reason(self) -> str:
@@ -74,7 +77,9 @@ class RunVerdict:
     @property
     def summary(self) -> str:
         """A sentence on the quality of the leading layer, and the directions that it uses."""
-        return describe(self.leading)
+        # Nearly every direction keeps a trace of variance in a collapse, so that count misleads.
+        is_collapsing = self.alert and self.alert.rule in _COLLAPSES
+        return describe(self.leading, counts_directions=not is_collapsing)
 
     @property
     def _fallen(self) -> str:
@@ -83,12 +88,17 @@ class RunVerdict:
         if fall is None or fall.level is None or fall.metric not in now:
             return ""
         level, value = (_number(each) for each in (fall.level, now[fall.metric]))
-        return f" ({METRICS[fall.metric].label} {level} to {value})"
+        return f" ({METRICS[fall.metric].label} fell from {level} to {value})"
+
+    @property
+    def title(self) -> str:
+        return (
+            f"{self.headline}: {self.cause}{self._fallen}." if self.cause else f"{self.headline}."
+        )
 
     def __str__(self) -> str:
-        cause = f": {self.cause}{self._fallen}" if self.cause else ""
         stopped = "The run was stopped." if self.stop_reason and not self.ran_to_end else ""
-        return " ".join(filter(None, [f"{self.headline}{cause}.", stopped, self.summary]))
+        return " ".join(filter(None, [self.title, stopped, self.summary]))
 
 
 def _number(value: float) -> str:
@@ -158,12 +168,12 @@ def has_a_fit(history: Mapping[str, Sequence[Measurement]]) -> bool:
 def run_verdict(alerts: Iterable[Alert], stop_reason: str | None = None) -> RunVerdict:
     """Return the verdict that follows from the alerts of all a run's layers and monitors."""
     ongoing = open_alerts(alerts)
-    alert = max(ongoing, key=_weight, default=None)
+    alert = max(ongoing, key=weight_of, default=None)
     status = worst(map(status_of, ongoing), stopped=bool(stop_reason))
     return RunVerdict(status, alert if alert and status_of(alert) == status else None, stop_reason)
 
 
-def _weight(alert: Alert) -> tuple[int, bool]:
+def weight_of(alert: Alert) -> tuple[int, bool]:
     return BEST_TO_WORST.index(status_of(alert)), alert.rule in _ROOT_CAUSES
 
 

@@ -5,6 +5,7 @@ from pathlib import Path
 import pytest
 from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint
 
+from tests.console import printed
 from tests.models import (
     X2,
     Collapsing,
@@ -66,7 +67,7 @@ def test_a_callback_that_seeks_the_worse_end_is_pointed_out(reader, metric, is_t
     callbacks = UniformityMonitor(held_out=X, strict=True), reader(monitor=f"projector/{metric}")
     trainer_with(*callbacks, enable_checkpointing=True).fit(Model(), train_loader())
     note = f"{reader.__name__} seeks the lowest projector/{metric}"
-    assert capsys.readouterr().out.count(note) == is_told
+    assert printed(capsys).count(note) == is_told
 
 
 def test_testing_an_earlier_checkpoint_keeps_the_fits_findings():

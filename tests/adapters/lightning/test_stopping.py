@@ -1,6 +1,7 @@
 """Alerts, stops, checkpoints and resumes, in a real Trainer."""
 
 import io
+import re
 from dataclasses import replace
 from pathlib import Path
 
@@ -8,6 +9,7 @@ import pytest
 import torch
 from lightning.pytorch.callbacks import ModelCheckpoint
 
+from tests.console import printed
 from tests.models import Collapsing, X, held_out, loader_of, rows, train_loader, trainer_with
 from uniformity_monitor import RepresentationMonitor, UniformityMonitor, analyze, rules
 from uniformity_monitor._record.log import read_log
@@ -43,9 +45,9 @@ def test_the_default_rules_stop_a_collapsed_run_and_say_why(capsys):
     monitor = UniformityMonitor(held_out=held_out(), stop_on_collapse=True)
     trainer = fit(monitor, max_epochs=30)
     assert trainer.current_epoch < 10
-    assert "complete_collapse" in monitor.stop_reason
+    assert "complete collapse" in monitor.stop_reason
     assert "last healthy check was at epoch 2 (step 12)" in monitor.stop_reason
-    assert monitor.stop_reason in capsys.readouterr().out
+    assert " ".join(monitor.stop_reason.split()).replace("Stopped", "STOPPED") in printed(capsys)
     assert trainer.callback_metrics["projector/collapsed"] == 1
 
 
@@ -54,7 +56,7 @@ def test_the_default_rules_stop_a_diverged_run():
     model.on_train_epoch_start = lambda: model.backbone[0].weight.data.fill_(torch.nan)
     monitor = UniformityMonitor(held_out=held_out(), stop_on_collapse=True)
     trainer = fit(monitor, model=model)
-    assert "non_finite" in monitor.stop_reason
+    assert "NaN or infinity in `projector`" in monitor.stop_reason
     assert all(value.isfinite() for value in trainer.callback_metrics.values())
 
 
@@ -65,8 +67,12 @@ def test_alerts_are_on_without_stopping_and_fire_once_an_episode(capsys):
     assert events(monitor) == [("warning", 3), ("critical", 4), ("recovered", 8)]
     assert forwarded == monitor.alerts
     assert (monitor.stop_reason, trainer.current_epoch) == (None, 12)
-    console = capsys.readouterr().out
-    assert all(str(alert) in console for alert in monitor.alerts)
+    console = printed(capsys)
+    assert re.findall(r"([A-Z]+) at epoch (\d)", console) == [
+        ("WARNING", "3"),
+        ("COLLAPSED", "4"),
+        ("RECOVERED", "8"),
+    ]
 
 
 @pytest.mark.parametrize(("may_stop", "last_epoch"), [(["projector"], 4), (["backbone"], 11)])
@@ -123,8 +129,14 @@ def test_a_resumed_run_equals_an_unbroken_one(cadence, options, saving, step):
         log = read_log(Path("log.jsonl"))
         assert (log.history, log.alerts) == (monitor.history, monitor.alerts)
         assert log.stop_reason == monitor.stop_reason
-        stop = monitor.stop_reason.replace(str(monitor.diagnosis), "")
-        runs.append((monitor.history, monitor.alerts, stop, trainer.global_step))
+        stop = re.sub(r"  (Why|Next):.*", "", monitor.stop_reason)
+        # No checkpoint holds the losses since its last check.
+        history = [
+            replace(r, reference={**r.reference, "training_loss": 0})
+            for own in monitor.history.values()
+            for r in own
+        ]
+        runs.append((history, monitor.alerts, stop, trainer.global_step))
         diagnoses.append(str(monitor.diagnosis))
     assert runs[1] == runs[0]
     # This checkpoint comes just before a check, and holds none of that epoch's losses.
@@ -156,7 +168,7 @@ def test_a_resume_after_a_stop_is_judged_with_the_patience_given_now():
     monitor = monitor_with(rules=[rules.Threshold("spread", below=1e-6, patience=6)])
     fit(monitor, resume="stopped.ckpt")
     assert monitor.stop_reason.startswith("Stopped at epoch 8")
-    assert "Since epoch 3" in monitor.stop_reason
+    assert "It began at epoch 3" in monitor.stop_reason
 
 
 class LateToNotice:
@@ -171,14 +183,14 @@ class LateToNotice:
 def test_a_deferred_stop_quotes_the_latest_check():
     monitor = monitor_with(rules=[LateToNotice()])
     fit(monitor, min_epochs=7)
-    assert "Since epoch 1 (step 8): Check 7." in monitor.stop_reason
+    assert "Check 7. It began at epoch 1 (step 8)." in monitor.stop_reason
 
 
 def test_a_checkpoint_from_after_the_onset_is_called_so():
     monitor = monitor_with(rules=[LateToNotice()], keep_healthy_checkpoint=True)
     fit(monitor)
     assert "checkpoint of epoch 2" in monitor.stop_reason
-    assert "but after the onset." in monitor.stop_reason
+    assert "may show the first signs" in monitor.stop_reason
 
 
 def test_the_default_log_folder_cannot_be_imported_in_place_of_the_package():
@@ -192,7 +204,7 @@ def test_the_last_healthy_checkpoint_is_kept_and_resumes(validation):
     fit(monitor, validation=validation)
     path = Path("healthy.ckpt").absolute()
     assert f"epoch 2 (step 12) is kept at {path}" in monitor.stop_reason
-    assert "after the onset" not in monitor.stop_reason
+    assert "first signs" not in monitor.stop_reason
     mended = monitor_with()
     fit(mended, model=Collapsing(bad=()), validation=validation, resume=path, max_epochs=5)
     assert (epochs(mended), mended.alerts) == ([0, 1, 2, 3, 4], [])
@@ -261,4 +273,4 @@ def test_a_plain_loop_that_goes_on_is_stopped_once(capsys):
     for epoch in range(6):
         monitor.check(epoch)
     assert monitor.stop_reason.startswith("Stopped at epoch 2")
-    assert capsys.readouterr().out.count("Stopped at") == 1
+    assert printed(capsys).count("STOPPED at") == 1

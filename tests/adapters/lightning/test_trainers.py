@@ -13,6 +13,7 @@ from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint
 from lightning.pytorch.cli import LightningCLI
 from torch.utils.data import DataLoader
 
+from tests.console import printed
 from tests.forms import fit
 from tests.models import (
     X2,
@@ -173,7 +174,7 @@ def test_training_batches(data, cadence, capsys):
     layers = {key.partition("/")[0] for key in trainer.callback_metrics}
     assert layers == {"projector_train", "backbone_train"}
     assert_measured(trainer.callback_metrics, model, None, X[-40:], X2[-40:], "projector_train/")
-    assert "Set held_out=" in capsys.readouterr().out
+    assert "Set held_out=" in printed(capsys)
 
 
 @pytest.mark.parametrize("stage", ["validate", "test"])

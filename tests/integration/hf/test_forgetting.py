@@ -3,6 +3,7 @@
 import pytest
 
 from examples import forgetting
+from tests.console import printed
 
 
 @pytest.fixture(scope="module")
@@ -19,7 +20,7 @@ def test_a_hard_fine_tune_keeps_its_domain_and_loses_the_rest(data, capsys):
     monitor = forgetting.fine_tune(*data, forgetting.HARD)
     assert {alert.layer for alert in monitor.alerts} == {"projector_general"}
     assert change(monitor, "projector") > 0 > change(monitor, "projector_general") + 0.05
-    verdict = capsys.readouterr().out.partition("Verdict: ")[2]
+    verdict = printed(capsys).partition("Verdict: ")[2]
     assert "projector scores " in verdict
     assert "projector_general scores worse than at the start (view retrieval" in verdict
 

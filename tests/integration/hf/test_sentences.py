@@ -12,6 +12,7 @@ from sentence_transformers import (
     models,
 )
 
+from tests.console import printed
 from tests.integration.hf import tiny
 from tests.naive import assert_matches, assert_matches_one_view, naive_metrics
 from uniformity_monitor import TransformersMonitor
@@ -280,4 +281,4 @@ def test_a_short_run_takes_few_samples_and_says_what_they_cost(capsys):
     trainer_of(monitor, test=pairs(many, tiny.reworded(many)), max_steps=2).train()
     assert monitor.history["projector"][-1].n_samples == 512
     # 512 pairs forward at each step, against 16 pairs forward and backward.
-    assert "add about 1100% to training" in capsys.readouterr().out
+    assert "add about 1100% to training" in printed(capsys)

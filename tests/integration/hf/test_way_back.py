@@ -15,6 +15,7 @@ from huggingface_hub.utils import filter_repo_objects
 from sentence_transformers import SentenceTransformerTrainer, SentenceTransformerTrainingArguments
 from sentence_transformers.sentence_transformer.losses import MultipleNegativesRankingLoss
 
+from tests.console import printed
 from tests.integration.hf import tiny
 from tests.integration.test_transformers import bert
 from tests.naive import assert_matches
@@ -138,9 +139,9 @@ def test_resume_lr_keeps_the_step_and_the_place_in_the_data(capsys):
     once, twice = run("early", 6, resume_lr=1e-6), run("out/healthy", resume_lr=1e-6)
     assert once[0] | twice[0] == pytest.approx({s: r / 10 for s, r in rates.items() if s >= 2})
     assert once[1] | twice[1] == {step: batch for step, batch in batches.items() if step >= 2}
-    assert "is ignored" not in capsys.readouterr().out
+    assert "is ignored" not in printed(capsys)
     assert run("early", rate=3e-7)[0][3] == pytest.approx(1e-5)
-    assert "rate of 1e-05, so your 3e-07 is ignored" in capsys.readouterr().out
+    assert "rate of 1e-05, so your 3e-07 is ignored" in printed(capsys)
 
 
 def test_a_failed_save_leaves_the_one_before(monkeypatch):

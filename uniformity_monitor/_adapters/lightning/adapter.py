@@ -14,7 +14,7 @@ from uniformity_monitor._adapters.lightning import batches, rollbacks, scalars
 from uniformity_monitor._adapters.lightning._compat import logger_step, skipped_epoch_end
 from uniformity_monitor._adapters.lightning.environment import (
     learning_rates_of,
-    next_tensorboard_step,
+    next_free_step,
 )
 from uniformity_monitor._adapters.lightning.schedule import CheckSchedule
 from uniformity_monitor._adapters.lightning.store import LightningStore, after_the_models_hook
@@ -197,7 +197,7 @@ class LightningAdapter(Adapter):
         trainer, session, now = self._trainer, self.session, self._now()
         at = now
         if not self._is_fitting:
-            at = Position(None, None, max(now.log_step, next_tensorboard_step(trainer)))
+            at = Position(None, None, max(now.log_step, next_free_step(trainer)))
         is_due = self._evaluation_checks and session.can_check(at)
         if is_due and (values := self._after_check(session.check(at))):
             scalars.log(trainer, values, at.log_step, self._console)

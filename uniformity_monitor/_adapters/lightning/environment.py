@@ -4,17 +4,18 @@ import math
 import os
 import time
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import partial
 from typing import Any
 
 from uniformity_monitor._adapters.lightning import _compat
 from uniformity_monitor._core.peers import Peers
 from uniformity_monitor._core.private_names import warn_of_missing
+from uniformity_monitor._record.log import RUN_NAME
 from uniformity_monitor._session.learning_rates import LearningRates
+from uniformity_monitor._sinks import mlflow, tensorboard
 from uniformity_monitor._sinks.names import safe_key, survives_mlflow_logger
 from uniformity_monitor._sinks.registry import DASHBOARDS, Sinks
-from uniformity_monitor._sinks.tensorboard import last_step_in
 from uniformity_monitor._torch._compat import is_compiled
 from uniformity_monitor._torch.hooks import replaced_method
 from uniformity_monitor._torch.runtime import Runtime
@@ -90,11 +91,15 @@ def learning_rates_of(trainer: Any, given: Sequence[float]) -> LearningRates:
     return LearningRates(trainer.optimizers, schedulers, given)
 
 
-def next_tensorboard_step(trainer: Any) -> int:
-    """Return the first step that no monitor's curve in TensorBoard has reached."""
-    boards = [logger for logger in trainer.loggers if is_a(logger, "TensorBoardLogger")]
-    folders = [logger.log_dir for logger in boards if trainer.is_global_zero]
-    return max((last_step_in(folder) + 1 for folder in folders), default=0)
+def next_free_step(trainer: Any) -> int:
+    """Return the first step that no monitor's curve in TensorBoard or MLflow has reached."""
+    last = [-1]
+    for logger in trainer.loggers if trainer.is_global_zero else ():
+        if is_a(logger, "TensorBoardLogger"):
+            last.append(tensorboard.last_step_in(logger.log_dir))
+        elif is_a(logger, "MLFlowLogger"):
+            last.append(mlflow.last_step_in(logger.experiment, logger.run_id))
+    return max(last) + 1
 
 
 def key_for(logger: Any, key: str) -> str:
@@ -126,6 +131,10 @@ def sinks_of(trainer: Any, jsonl: bool | str | os.PathLike[str]) -> Sinks:
         if is_a(logger, dashboard.logger_class)
     }
     log, chosen = _log_path(trainer, jsonl), _hyperparameters(trainer)
+    for tracker in (each for each in trainer.loggers if is_a(each, "MLFlowLogger")):
+        # The log's file is named by the run's id, which tells a reader nothing.
+        with suppress(Exception):
+            chosen[RUN_NAME] = tracker.experiment.get_run(tracker.run_id).info.run_name
     folders = (logger.log_dir for logger in trainer.loggers if is_a(logger, "CSVLogger"))
     name = next(folders, type(trainer.lightning_module).__name__)
     return Sinks(dashboards, log, take_scalars=False, hyperparameters=chosen, default_name=name)

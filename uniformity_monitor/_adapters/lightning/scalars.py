@@ -56,7 +56,7 @@ def log_directly(trainer: Any, values: Mapping[str, float], step: int, console: 
 
 @contextmanager
 def log_at_step(step: int, trainer: Any, own: Container[str]) -> Iterator[None]:
-    """Make TensorBoard log the `own` keys at `step`.
+    """Make TensorBoard and MLflow log the `own` keys at `step`.
 
     A new Trainer evaluates at step 0, and TensorBoard drops a curve's points after a new one.
     """
@@ -66,7 +66,9 @@ def log_at_step(step: int, trainer: Any, own: Container[str]) -> Iterator[None]:
         log({key: value for key, value in metrics.items() if key in own}, step)
 
     with ExitStack() as stack:
-        for logger in (each for each in trainer.loggers if is_a(each, "TensorBoardLogger")):
+        for logger in (
+            each for each in trainer.loggers if is_a(each, "TensorBoardLogger", "MLFlowLogger")
+        ):
             split_by_step = partial(log_metrics, logger.log_metrics)
             stack.enter_context(replaced_method(logger, "log_metrics", split_by_step))
         yield

@@ -133,7 +133,7 @@ class LightningStore:
                     replaced_method(strategy, "save_checkpoint", with_checked_weights),
                     preserved_rng(strategy.root_device),
                 ):
-                    self._trainer.save_checkpoint(path)
+                    self._trainer.save_checkpoint(path, weights_only=False)
             except Exception:
                 # The other ranks are waiting at the barrier that ends save_checkpoint.
                 strategy.barrier()
