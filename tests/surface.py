@@ -57,11 +57,7 @@ def signatures():
 def documented(signatures):
     """Return the signatures whose names appear as code in the README or the user docs."""
     pages = [ROOT / "README.md", *ROOT.glob("docs/*.md")]
-    texts = [
-        page.read_text(encoding="utf-8")
-        for page in pages
-        if page.stem not in ("architecture", "contributing")
-    ]
+    texts = [page.read_text(encoding="utf-8") for page in pages if page.stem != "contributing"]
     code = re.findall(r"```.*?```|`[^`]+`", "\n".join(texts), re.S)
     shown = set(re.findall(r"\w+", " ".join(code)))
     return {path: each for path, each in signatures.items() if path.split(".")[-1] in shown}

@@ -12,6 +12,7 @@ import pytest
 import torch
 
 import uniformity_monitor
+from tests.console import printed
 from tests.models import Collapsing, Validated, held_out, rows, train_loader, trainer_with
 from tests.session.test_towers import FORMS, batches_of, loader
 
@@ -68,7 +69,7 @@ def test_the_recipe_prunes_a_collapsed_trial():
     models = [Validated(), Collapsing(bad=range(1, 99))]
     names = names_for_snippets() | {"build_model": lambda rate: models.pop(0)}
     names["Trainer"] = partial(names["Trainer"], max_epochs=6)
-    (recipe,) = without_extras(ROOT / "docs/sweeps.md")
+    (recipe,) = (code for code in without_extras(ROOT / "docs/recipes.md") if "optuna" in code)
     exec(recipe.replace("n_trials=20", "n_trials=2"), names)
     assert [trial.state.name for trial in names["study"].trials] == ["COMPLETE", "PRUNED"]
 
@@ -76,8 +77,8 @@ def test_the_recipe_prunes_a_collapsed_trial():
 @pytest.mark.slow
 def test_the_readmes_first_example_runs_as_it_stands(capsys):
     exec(snippets(ROOT / "README.md")[0], {})
-    printed = re.search(r"```text\n(.*?)\n```", (ROOT / "README.md").read_text("utf-8"), re.S)[1]
-    assert " ".join(printed.split()) in capsys.readouterr().out
+    shown = re.search(r"```text\n(.*?)\n```", (ROOT / "README.md").read_text("utf-8"), re.S)[1]
+    assert " ".join(shown.split()) in printed(capsys)
 
 
 def test_the_recipe_finds_the_last_good_checkpoint():
@@ -86,7 +87,7 @@ def test_the_recipe_finds_the_last_good_checkpoint():
     trainer.fit(Collapsing(bad=range(5, 7)), train_loader())
     names = names_for_snippets() | {"model": Collapsing()}
     names["checkpoints"] = sorted(Path("saved").iterdir())
-    exec(next(code for code in snippets(ROOT / "docs/notebook.md") if "last_good" in code), names)
+    exec(next(code for code in snippets(ROOT / "docs/recipes.md") if "last_good" in code), names)
     assert names["last_good"].name == "epoch=4.ckpt"
 
 

@@ -45,7 +45,7 @@ def test_the_history_as_a_table_and_a_figure():
     assert own.vne.tolist() == [report.metrics["vne"] for report in reports]
     figure = monitor.plot()
     course = [r.metrics["view_retrieval"] for r in (monitor.baseline["projector"], *reports)]
-    assert list(figure.axes[0].lines[1].get_ydata()) == course
+    assert list(figure.axes[1].lines[1].get_ydata()) == course
     assert figure._repr_png_().startswith(b"\x89PNG")
 
 

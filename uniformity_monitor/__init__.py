@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from uniformity_monitor.monitor import RepresentationMonitor
     from uniformity_monitor.report import Alert, Report
 
-__version__ = "0.4.0.dev0"
+__version__ = "0.4.0"
 
 __all__ = [
     "Alert",

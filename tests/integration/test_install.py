@@ -46,20 +46,16 @@ def test_the_readme_snippet_runs_from_an_installed_copy(source, tmp_path):
 def test_the_demo_stops_only_the_run_without_stop_gradient():
     output = run(sys.executable, ROOT / "examples" / "demo.py")
     healthy, broken = output.split("== SimSiam, no-stop-gradient ==")
-    assert "It ran to its end." in healthy
-    assert "[critical]" not in healthy
-    assert "miswired" not in healthy
-    assert re.search(
-        r"Is a stop-gradient .* Since epoch 0 \(step 1\): Training is miswired", broken
-    )
-    assert "dimensional_collapse" in broken
-    assert "The monitor stopped this run." in broken
+    assert re.findall(r"^uniformity_monitor: (\w+)", healthy, re.M) == ["Watching", "Verdict"]
+    assert re.search(r"WARNING at epoch 0 \(step 1\): miswired.*Is a stop-gradient", broken, re.S)
+    assert re.search(r"STOPPED at .*: dimensional collapse in `projector`", broken)
+    assert len(broken.partition("Directions in use")[0].split()) < 250
     assert "mlflow ui --backend-store-uri sqlite:///" in broken
 
 
 def test_the_fine_tune_with_too_high_a_rate_recovers_and_ends_above_its_baseline():
     output = run(sys.executable, ROOT / "examples" / "finetune.py")
-    assert output.count("The learning rate is now at most") > 0
-    assert "Stopped at" not in output
+    assert "ROLLED BACK" in output
+    assert "STOPPED" not in output
     first, *checks, last = map(float, re.search("Retrieval by check: (.*)", output)[1].split())
     assert min(checks) < first / 2 < first < last
