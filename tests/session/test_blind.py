@@ -55,11 +55,7 @@ def test_lost_checks_are_an_alert_a_status_a_traceback_and_a_count(bad, status, 
     )
     assert "in forward" in fault["traceback"]
     lost = 4 - len(monitor.history["projector"])
-    assert (
-        capsys.readouterr()
-        .out.splitlines()[-1]
-        .endswith(f"{lost} of 4 checks failed.")
-    )
+    assert capsys.readouterr().out.splitlines()[-1].endswith(f"{lost} of 4 checks failed.")
 
 
 @pytest.mark.parametrize("bad", [range(9), range(1, 9), range(1, 5)])
