@@ -62,7 +62,7 @@ def test_it_gives_each_measure_with_its_lines_and_the_count():
 def test_the_console_says_when_the_stop_will_come(capsys):
     monitor = checked([32] * 6 + [4] * 3, stop_on_collapse=True)
     said = re.findall(r"bad check \d of 3|3 such checks|STOPPED at epoch \d", printed(capsys))
-    assert said == ["bad check 1 of 3", "3 such checks", "STOPPED at epoch 8"]
+    assert said == ["3 such checks", "STOPPED at epoch 8"]
     assert monitor.explain().startswith("Collapsed since epoch 6")
 
 

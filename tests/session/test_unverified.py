@@ -60,12 +60,13 @@ def test_one_alert_gives_the_numbers_and_nothing_is_stopped(capsys):
     monitor, trainer = fit(Healthy(), held_out=pixels(), jsonl="log.jsonl")
     (alert,) = monitor.alerts
     assert (alert.layer, alert.rule, alert.severity) == ("projector", "unverified", "warning")
-    assert re.search(r"input of `backbone` has mean 0.0 in training and 1\d\d here", alert.message)
+    assert re.search(r"of `backbone` has a mean of 0.0 .* in training, but 1\d\d ", alert.message)
     assert (monitor.verified, monitor.stop_reason) == (
         {"projector": False, "backbone": False},
         None,
     )
     messages = messages_in(capsys)
+    assert "Next: Check that the held-out batches are preprocessed" in messages[1]
     assert messages[-1].startswith("Verdict: Cannot judge")
     assert list(monitor.history) == ["projector", "projector_train"]
     assert re.findall(r"(\w+) (?:scores|has|uses) ", messages[-1]) == ["projector_train"]

@@ -57,10 +57,15 @@ class Alert:
 
 def read_alert(data: Mapping[str, Any]) -> Alert:
     """Return the alert that a log or a checkpoint holds, with its `advice` field filled in."""
-    facts = message = str(data["message"])
+    return Alert(**data, advice=advice_in(str(data["message"])))
+
+
+def advice_in(message: str) -> str:
+    """Return the end of a message that says what to check, or "" if it has none."""
+    facts = message
     for marker in _STORED_ADVICE_MARKERS:
         facts = facts.partition(marker)[0]
-    return Alert(**data, advice=message[len(facts) :].lstrip())
+    return message[len(facts) :].lstrip()
 
 
 def onset_prefix(since_epoch: int | None, since_step: int | None) -> str:

@@ -55,19 +55,18 @@ def describe_plan(plan: Plan, runner: Runner, sets: Sets, batches_per_check: flo
 def why_unverified(plan: Plan, name: str) -> str:
     """Return the message of a layer's `unverified` alert."""
     key, training_key = plan.keys.of(name), plan.keys.of_training(name)
-    sentences = [f"The monitor's pass differs from training: {_doubt(plan, name)}."]
+    sentences = [f"The monitor does not run the layer as training does: {_doubt(plan, name)}."]
     if key != training_key and name in plan.routed:
-        sentences.append(f"Its values are logged under {key}, but are not judged.")
+        sentences.append(f"So `{key}` is logged, but no alert is based on it.")
     if plan.traced.located[name].can_be_hooked:
         sentences.append(
-            f"Training's own outputs are logged under {training_key}, and are judged, with no "
-            "baseline."
+            f"Alerts use the embeddings of the training batches, logged as `{training_key}`."
         )
     else:
         sentences.append("It cannot be read inside a compiled module, so nothing is judged.")
     sentences.append(
-        "Give held_out= batches like training's, or set forward= to a function that runs the "
-        "layer on them as training would."
+        "To check: that the held-out batches are preprocessed as the training batches are. If they "
+        "are, set forward= to a function that runs the layer on them as training does."
     )
     return " ".join(sentences)
 

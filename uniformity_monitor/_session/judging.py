@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 
+from uniformity_monitor._core.alert import advice_in
 from uniformity_monitor._core.console import Console
 from uniformity_monitor._core.position import Position, order
 from uniformity_monitor._core.recovery import Recovery
@@ -113,6 +114,7 @@ def _monitor_alerts(
             rule=rule,
             severity="warning",
             message=text,
+            advice=advice_in(text),
             since_epoch=at.epoch,
             since_step=at.step,
         )
@@ -120,7 +122,7 @@ def _monitor_alerts(
         if layer not in ongoing
     ]
     ended = [
-        replace(ongoing[layer], severity="recovered", message=f"It is no longer {rule}.")
+        replace(ongoing[layer], severity="recovered", message=f"It is no longer {rule}.", advice="")
         for layer in settled
         if layer in ongoing and layer not in problems
     ]

@@ -27,6 +27,7 @@ _CAUSES = {
 }
 _UNSCORED = "Quality was not measured, since that needs labels or a second view."
 _UNKNOWN = "The cause is unknown."
+_COUNT = re.compile(r" This is bad check \d+ of (\d+)\.")
 
 
 def further_layers(record: Record) -> set[str]:
@@ -77,7 +78,7 @@ def for_rollback(record: Record, alerts: Sequence[Alert], settings: Settings) ->
     alert = next(own, None)
     title = recovery.headline
     title = f"{title.removesuffix('.')}: {subject_of(alert, '`')}." if alert else title
-    what = re.sub(r" This is bad check.*", "", measured_in(alert)) if alert else ""
+    what = _facts(alert) if alert else ""
     count = f"This was rollback {len(record.recoveries)} of at most {settings.recover}."
     lines = [
         ("What", sentence(what)),
@@ -112,12 +113,13 @@ def also(alerts: Sequence[Alert], lead: Alert) -> str:
 
 
 def _facts(alert: Alert) -> str:
-    """The title says that training is miswired, so only any further faults are left."""
-    return measured_in(alert).removeprefix("Training is miswired.").strip().removeprefix("Also, ")
+    """Return what the alert found, less what the title and the next step already say."""
+    text = _COUNT.sub("", measured_in(alert))
+    return text.removeprefix("Training is miswired.").strip().removeprefix("Also, ")
 
 
 def _what_follows(alert: Alert, further: Container[str], settings: Settings) -> str:
-    count = re.search(r"This is bad check \d+ of (\d+)", alert.finding)
+    count = _COUNT.search(alert.finding)
     if not (count or alert.severity == "critical") or alert.layer in further:
         return "Training goes on."
     if not settings.stop_on_collapse:

@@ -108,9 +108,8 @@ def look_alike(first: object, second: object) -> bool:
 def _describe_moments(theirs: Tensor, ours: Tensor) -> str:
     (mean, deviation), (own_mean, own_deviation) = _pooled(theirs), _pooled(ours)
     return (
-        f"has mean {_format_mean(mean, deviation)} in training "
-        f"and {_format_mean(own_mean, own_deviation)} here, "
-        f"and standard deviation {deviation:.3g} and {own_deviation:.3g}"
+        f"has a mean of {_format_mean(mean, deviation)} (standard deviation {deviation:.3g}) in "
+        f"training, but {_format_mean(own_mean, own_deviation)} ({own_deviation:.3g}) in a check"
     )
 
 
