@@ -321,8 +321,9 @@ def test_a_plain_loop_that_starts_afresh_leaves_the_earlier_file():
     assert monitor.healthy_checkpoint == os.path.abspath("healthy-v1.pt")
 
 
-def test_the_file_of_state_version_3_is_restored_and_continued():
-    shutil.copy(FIXTURES / "healthy-v3.pt", "healthy.pt")
+@pytest.mark.parametrize("version", [3, 4])
+def test_the_file_of_each_state_version_is_restored_and_continued(version):
+    shutil.copy(FIXTURES / f"healthy-v{version}.pt", "healthy.pt")
     saved = torch.load("healthy.pt")
     with RepresentationMonitor(model := Model(), held_out=held_out(), **KEEP) as monitor:
         other = copy.deepcopy(saved["monitor"])

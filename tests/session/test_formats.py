@@ -91,6 +91,18 @@ def test_log_version_4_and_a_state_with_a_rollback():
     assert (log.history, monitor.status) == (monitor.history, "healthy")
 
 
+def test_log_and_state_version_4_with_two_held_out_sets():
+    log = read_log(FIXTURES / "log-v4-two-sets.jsonl")
+    monitor = UniformityMonitor(held_out={"domain": held_out(), "general": held_out()})
+    (state,) = torch.load(FIXTURES / "callbacks-v4-two-sets.pt", weights_only=True).values()
+    monitor.load_state_dict(state)
+    assert (log.history, log.alerts) == (monitor.history, monitor.alerts)
+    assert monitor.stop_reason == log.stop_reason != None  # noqa: E711
+    places = {(alert.layer, alert.held_out) for alert in log.alerts}
+    assert places == {("projector", "domain"), ("projector_general", "")}
+    assert "training_loss" in log.history["projector"][-1].reference
+
+
 def test_a_log_of_version_1_replays():
     result = CliRunner().invoke(main, ["replay", str(FIXTURES / "log-v1.jsonl")])
     assert (result.exit_code, "complete collapse" in result.output.lower()) == (0, True)
