@@ -65,6 +65,7 @@ def test_snippets(page, monkeypatch):
         exec(compile(snippet, str(page), "exec"), names)
 
 
+@pytest.mark.slow
 def test_the_recipe_prunes_a_collapsed_trial():
     models = [Validated(), Collapsing(bad=range(1, 99))]
     names = names_for_snippets() | {"build_model": lambda rate: models.pop(0)}

@@ -76,6 +76,7 @@ def test_its_weights_history_and_results_are_its_own():
     assert results[KEY] == pytest.approx(report.metrics["vne"], abs=1e-5)
 
 
+@pytest.mark.slow
 def test_a_searchs_default_objective_is_the_trainers_own():
     def best(*callbacks):
         trainer = trainer_with(*callbacks, eval_strategy="no")
@@ -129,6 +130,7 @@ def test_a_best_model_that_would_be_the_worst_is_pointed_out(metric, greater, is
     assert printed(capsys).count(f"Set greater_is_better={metric == 'vne'}") == is_told
 
 
+@pytest.mark.slow
 def test_each_trial_of_a_search_has_its_own_files_and_may_ask_for_a_value():
     monitor = TransformersMonitor(every_n_steps=2, keep_healthy_checkpoint=True, strict=True)
     best = trainer_with(monitor, metric_for_best_model=KEY).hyperparameter_search(
@@ -145,6 +147,7 @@ def test_each_trial_of_a_search_has_its_own_files_and_may_ask_for_a_value():
     assert all(Path(f"out/run-{trial}/healthy/optimizer.pt").exists() for trial in range(2))
 
 
+@pytest.mark.slow
 def test_the_manuals_recipe_prunes_a_collapsed_trial():
     (recipe,) = (s for s in snippets(ROOT / "docs/recipes.md") if "hyperparameter_search" in s)
     study = {"storage": "sqlite:///study.db", "study_name": "rates"}

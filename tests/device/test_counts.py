@@ -34,12 +34,14 @@ class WideAndValidated(Wide):
         self.projector(batch[0])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("rank", [counts.WIDTH, 4], ids=["healthy", "collapsed"])
 def test_a_check_in_a_plain_loop(rank):
     cost = counts.cost_in_a_plain_loop(CPU, rank)
     assert cost.is_within_limits(), cost
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("is_overheard", [False, True])
 def test_a_check_in_lightning(is_overheard):
     def second_epoch(size):
@@ -114,6 +116,7 @@ def test_of_trainings_batches_only_those_for_the_check_go_to_the_host(is_a_strea
         assert sum(step.bytes_to_host for step in steps) <= 2 * x[: 64 + 16].nbytes
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "run", [fits.two_towers, fits.lstm_with_dropout, fits.overflowing_first_step]
 )
@@ -125,6 +128,7 @@ def test_the_runs_of_the_gpu_check_keep_the_rules(run):
         torch.use_deterministic_algorithms(False)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("n", "width"), [(2048, 768), (8192, 128), (512, 2048)])
 def test_the_estimate_of_memory_is_within_a_factor_of_two(n, width):
     model, x = nn.Sequential(nn.Linear(16, width), nn.Tanh()), rows(n)

@@ -276,6 +276,7 @@ def test_a_healthy_run_has_none():
     assert (monitor.diagnosis, monitor.alerts) == (None, [])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("fault", ["stale", "mispaired"])
 def test_a_diagnosis_leaves_training_as_it_is_and_keeps_a_devices_rules(fault):
     watched, alone = Faulty(fault), Faulty(fault)

@@ -137,6 +137,7 @@ def test_the_run_is_stopped_when_the_attempts_are_used_up():
     assert monitor.healthy_checkpoint in monitor.stop_reason
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("fault", ["rate", "corrupt"])
 def test_teachers_queues_averages_and_the_scaler_are_put_back(fault):
     averaging = WeightAveraging()

@@ -93,6 +93,7 @@ def test_a_run_that_never_needs_it_is_bit_identical():
     assert_same(state_of(watched.model, watched.optimizer), state_of(alone.model, alone.optimizer))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["rate", "corrupt"])
 def test_the_last_checkpoint_and_the_model_hold_healthy_weights(kind):
     monitor, fault = recovering(), Fault(kind)
@@ -103,6 +104,7 @@ def test_the_last_checkpoint_and_the_model_hold_healthy_weights(kind):
     assert monitor.status == "healthy"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("path", ["out/checkpoint-90", "out/healthy"])
 def test_the_count_and_the_lowered_rate_survive_a_resume(path):
     first = recovering()

@@ -18,6 +18,7 @@ def judged():
     return judge_all(store.read("tuning"))
 
 
+@pytest.mark.slow
 def test_each_tuning_run_is_recorded_once_and_none_is_a_test_run(judged):
     names = [run.name for run in SPLITS["tuning"]]
     assert sorted(each.run.name for each in judged) == sorted(names)

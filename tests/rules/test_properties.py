@@ -34,6 +34,7 @@ def up_to_a_turn(seed):
     return run.up_to(Random(seed).choice([*turns, len(run.states)]))
 
 
+@pytest.mark.slow
 def test_a_worse_report_never_makes_the_verdict_milder():
     for seed in SEEDS:
         run = up_to_a_turn(seed)
@@ -68,6 +69,7 @@ def checked(record, reports):
     return record
 
 
+@pytest.mark.slow
 def test_a_resumed_run_gives_the_same_alerts():
     for seed in SEEDS:
         run = random_run(seed)

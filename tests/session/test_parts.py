@@ -201,6 +201,7 @@ def test_mistakes_show_at_the_start(settings, quoted):
         watch(tokens, tokens, torch.arange(64) % 2, checks=0, **settings)
 
 
+@pytest.mark.slow
 def test_groups_and_tokens_stay_within_a_devices_counts():
     checks, model = [], nn.Sequential(nn.Linear(32, counts.WIDTH))
     x, places = rows(counts.ROWS * 7, width=32).view(-1, 7, 32), torch.arange(counts.ROWS)
@@ -218,6 +219,7 @@ def test_groups_and_tokens_stay_within_a_devices_counts():
     assert cost.is_within_limits(), cost
 
 
+@pytest.mark.slow
 def test_few_recorded_healthy_runs_get_the_alert():
     judged = score.judge_all(store.read("tuning"))
     healthy = [each for each in judged if each.label == "good" and not each.run.fault]

@@ -96,6 +96,7 @@ def firsts(moves):
     return [rates[0] for rates in moves.values()]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("scheduler", SCHEDULERS)
 def test_the_whole_schedule_is_scaled_once(scheduler):
     whole = steps_of(Metered(scheduler), 5, resume_lr=123)

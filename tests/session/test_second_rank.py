@@ -1,5 +1,6 @@
 """One quick run on two processes. test_distributed.py has the many slow ones."""
 
+import pytest
 import torch
 
 from tests.diagnose import faults
@@ -7,6 +8,7 @@ from tests.launch import on_two_ranks
 from uniformity_monitor import UniformityMonitor
 
 
+@pytest.mark.slow
 def test_both_ranks_stop_together_with_one_diagnosis(tmp_path):
     on_two_ranks(__name__, tmp_path, timeout=240)
     first, second = (torch.load(f"rank{rank}.pt") for rank in range(2))

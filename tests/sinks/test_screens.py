@@ -20,6 +20,7 @@ def tracker(**options):
     return MLFlowLogger(tracking_uri="sqlite:///mlflow.db", **options)
 
 
+@pytest.mark.slow
 def test_a_test_with_a_new_monitor_leaves_the_fits_pictures_and_logs_after_it():
     first = TensorBoardLogger("logs", version=0), tracker()
     monitor = UniformityMonitor(held_out=held_out(), stop_on_collapse=True)
@@ -37,6 +38,7 @@ def test_a_test_with_a_new_monitor_leaves_the_fits_pictures_and_logs_after_it():
     assert tested.step > max(point.step for point in fitted)
 
 
+@pytest.mark.slow
 def test_a_resume_replaces_the_diagnosis_and_the_page_gives_the_new_learning_rate():
     def attempt(fault, **settings):
         logger = TensorBoardLogger("logs", version=0)
@@ -52,6 +54,7 @@ def test_a_resume_replaces_the_diagnosis_and_the_page_gives_the_new_learning_rat
     assert "learning rate replaced by at most 0.001" in Path("report.html").read_text("utf-8")
 
 
+@pytest.mark.slow
 def test_mlflows_logs_are_named_by_their_runs_and_a_missing_metric_is_an_error():
     for name in ("wide", "narrow"):
         monitor = UniformityMonitor(held_out=held_out())

@@ -106,6 +106,7 @@ def deterministic():
     return model
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("cadence", "options", "saving", "step"),
     [
@@ -144,6 +145,7 @@ def test_a_resumed_run_equals_an_unbroken_one(cadence, options, saving, step):
         assert diagnoses[1] == diagnoses[0]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("bad", "options", "last_epoch", "stops"),
     [
