@@ -260,7 +260,8 @@ def test_the_first_message_says_what_was_chosen(capsys):
         "input. layers= chooses another. How: projector(backbone(x)).mean(1), verified against a "
         "training step. Data: 90 samples of held_out; 2 views. Cost: Its forward passes "
         "add about 47% to "
-        "training. Wiring: OK: the loss prefers spread-out pairs; all trained weights are in an "
+        "training. Wiring: OK: the loss rewards matched pairs, not collapse; all trained "
+        "weights are in an "
         "optimiser."
     )
 

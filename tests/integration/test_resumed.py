@@ -74,7 +74,7 @@ def test_tensorboard(run):
 
 def test_mlflow(run):
     assert "Cause: the learning rate rose" in run.stopped["uniformity_monitor.cause"]
-    assert "Cause: the learning rate rose" in run.stopped["mlflow.note.content"]
+    assert "The learning rate rose" in run.stopped["mlflow.note.content"]
     data = run.client.get_run(run.run_id).data
     own = {key.partition(".")[2]: v for key, v in data.tags.items() if key.startswith("uniformity")}
     assert not own.keys() & {"first_alert", "stop_reason", "cause"}

@@ -143,7 +143,7 @@ def test_a_good_check_resets_the_count_and_every_check_counts():
     ("rank", "outlook"),
     [
         (12, "This is bad check 1 of 3."),
-        (19, "No check is bad yet. That takes a value under 12.7."),
+        (19, "It stays a warning unless the value goes under 12.7."),
     ],
 )
 def test_a_warning_gives_the_reference_and_says_where_the_count_stands(rank, outlook):
@@ -193,7 +193,7 @@ def test_a_slow_fall_is_stopped_while_quality_merely_holds(measured):
 
 def test_a_warning_quotes_the_nearer_of_two_lines():
     (alert,) = Run(None, [State(6)] * 8 + [State(2.7)]).alerts
-    assert "That takes a value under 2.25." in alert.message
+    assert "unless the value goes under 2.25." in alert.message
 
 
 def test_the_last_healthy_check_before_a_fall_in_size_is_found():

@@ -4,8 +4,12 @@ import io
 import re
 import sys
 
+import lightning as L
 import pytest
 import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.utils.data import DataLoader
 from tqdm import tqdm
 
 from tests.console import messages_in
@@ -62,7 +66,52 @@ def test_the_alerts_of_one_check_are_one_message(capsys):
 
 def test_a_rollback_is_one_message(capsys):
     recovered(Faulty("rate"))
-    assert kinds(messages_in(capsys)) == ["Watching", "ROLLED", "Verdict:"]
+    messages = messages_in(capsys)
+    assert kinds(messages) == ["Watching", "ROLLED", "Verdict:"]
+    assert "No collapse at the end." in messages[-1]
+
+
+class FlippedSign(L.LightningModule):
+    def __init__(self):
+        super().__init__()
+        self.encoder = nn.Sequential(nn.Linear(32, 64), nn.ReLU(), nn.Linear(64, 64), nn.ReLU())
+        self.projector = nn.Linear(64, 32)
+
+    def forward(self, x):
+        return self.projector(self.encoder(x))
+
+    def training_step(self, batch):
+        a, b = (F.normalize(self(view)) for view in batch)
+        return F.cross_entropy(-a @ b.T / 0.1, torch.arange(len(a)))
+
+    def configure_optimizers(self):
+        return torch.optim.Adam(self.parameters(), lr=2e-3)
+
+
+def fit_on_pairs(model, x):
+    pairs = list(zip(x, x + 0.3 * x.std(0) * torch.randn_like(x), strict=True))
+    monitor = UniformityMonitor(
+        held_out=DataLoader(pairs[:256], 64), stop_on_collapse=True, keep_healthy_checkpoint=True
+    )
+    trainer_with(monitor, max_epochs=30).fit(model, DataLoader(pairs[256:], 64))
+    return monitor
+
+
+def test_a_miswired_run_that_collapses_later_stays_under_250_words(capsys):
+    torch.manual_seed(0)
+    monitor = fit_on_pairs(FlippedSign(), torch.randn(1280, 32))
+    out = capsys.readouterr().out
+    assert (out.count("WARNING"), out.count("STOPPED"), len(out.split()) < 250) == (2, 1, True)
+    assert "Then train again, or resume:" in monitor.stop_reason
+
+
+def test_identical_inputs_are_named_and_a_setting_that_is_on_is_not_advised():
+    torch.manual_seed(0)
+    model = FlippedSign()
+    monitor = fit_on_pairs(model, torch.ones(1280, 32))
+    assert "reaches the model as the same input" in monitor.diagnosis.evidence["inputs"]
+    assert "It was so before training." in monitor.stop_reason
+    assert monitor.stop_reason.endswith("Then train again.")
 
 
 def test_a_collapse_that_is_not_stopped_and_its_end_are_told(capsys):

@@ -201,7 +201,7 @@ def a_detached_variance_term(m, a, b):
     return F.mse_loss(p, q) + variance_and_covariance(p).detach()
 
 
-@fault(f"{POINT}.*its labels for negatives")
+@fault(f"{POINT}.*its labels include negatives")
 def zero_where_minus_one_is_expected(m, a, other, same):
     return F.cosine_embedding_loss(m.encoder(a), m.encoder(other), same)
 
@@ -427,7 +427,7 @@ def test_a_loss_that_stays_at_chance_is_named():
         (
             lambda m, a, b: info_nce(m.encoder(a), m.encoder(b)),
             (),
-            "the loss prefers spread-out pairs; all trained weights are in an",
+            "the loss rewards matched pairs, not collapse; all trained weights are in an",
         ),
         (
             lambda m, a, b: cosine_loss(m.predictor(m.encoder(a)), m.encoder(b).detach()),

@@ -34,6 +34,8 @@ def inputs(e: Evidence) -> str | None:
     for kind, given in (("training", trained), ("held-out", held_out)):
         if is_non_finite and given and not given.are_finite:
             return f"the {kind} inputs hold NaN or infinity"
+    if _are_inputs_identical(e):
+        return "every held-out sample reaches the model as the same input"
     if not (trained and held_out and trained.are_finite and held_out.deviation > 0):
         return None
     if 1 / _OTHER_SCALE < trained.deviation / held_out.deviation < _OTHER_SCALE:
@@ -42,6 +44,13 @@ def inputs(e: Evidence) -> str | None:
         f"training's inputs deviate by {trained.deviation:.2g} across a batch, and held-out ones "
         f"by {held_out.deviation:.2g}"
     )
+
+
+def _are_inputs_identical(e: Evidence) -> bool:
+    """A constant input alone is no evidence, since the first module may read positions."""
+    first = e.first_profile.points[-1].spread if e.first_profile.points else None
+    was_a_point = first is not None and first < POINT_SPREAD
+    return was_a_point and e.held_out_inputs is not None and e.held_out_inputs.deviation == 0
 
 
 def pairs(e: Evidence) -> str | None:
@@ -249,6 +258,8 @@ def remedy_for(cause: str, e: Evidence) -> str:
         return fault.remedy
     if cause == "loss" and (weakness := _weakness_of_the_loss(e)):
         return weakness.remedy
+    if cause == "inputs" and _are_inputs_identical(e):
+        return "Check the tokenizer or the preprocessing."
     if cause == "learning_rate" and e.has_just_jumped(e.training.rate):
         return "Fix the code that raises the learning rate there."
     return CAUSES[cause].remedy

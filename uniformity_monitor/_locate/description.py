@@ -55,7 +55,7 @@ def describe_plan(plan: Plan, runner: Runner, sets: Sets, batches_per_check: flo
 def why_unverified(plan: Plan, name: str) -> str:
     """Return the message of a layer's `unverified` alert."""
     key, training_key = plan.keys.of(name), plan.keys.of_training(name)
-    sentences = [f"The monitor does not run the layer as training does: {_doubt(plan, name)}."]
+    sentences = [f"The checks do not match training: {_doubt(plan, name)}."]
     if key != training_key and name in plan.routed:
         sentences.append(f"So `{key}` is logged, but no alert is based on it.")
     if plan.traced.located[name].can_be_hooked:
@@ -131,7 +131,8 @@ def _what(layer: Layer) -> str:
     if is_evident and layer.path == "projector":
         return f"`{layer.name}` is its input."
     if str(layer) != f"`{layer.name}`":
-        kind = "the module " * str(layer).startswith("`")
+        is_an_output = str(layer).startswith("`output[")
+        kind = "the model's " if is_an_output else "the module " * str(layer).startswith("`")
         return f"`{layer.name}` is {kind}{layer}{', ' * bool(note)}{note}."
     return f"The module {layer}, {note}." if note else ""
 

@@ -22,7 +22,7 @@ from uniformity_monitor._locate.trials import Trials
 from uniformity_monitor._torch.comparison import HALF_PRECISION, are_close, is_constant, share_rows
 from uniformity_monitor._torch.containers import is_graph, is_number, leaves, part_at
 
-_ALL_THE_SAME = "its embeddings are all the same so far, so that any route would match"
+_ALL_THE_SAME = "its embeddings are all the same so far"
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ from dataclasses import replace
 from uniformity_monitor._core.alert import Alert
 from uniformity_monitor._core.console import Console
 from uniformity_monitor._core.diagnosis import Diagnosis
-from uniformity_monitor._core.message import Message
+from uniformity_monitor._core.message import Message, sentence
 from uniformity_monitor._core.position import moment
 from uniformity_monitor._record.record import Record
 from uniformity_monitor._session import messages
@@ -91,10 +91,18 @@ class Announcer:
                 message = message.with_line("Why", again)
                 if not repeats_remedy:
                     to_do = message.text_of("Next").removeprefix(diagnosis.remedy).strip()
-                    message = message.with_line("Next", to_do)
+                    message = _in_brief(message.with_line("Next", to_do))
             self._explained.setdefault(cause, moment(epoch, step))
         first, separator, rest = re.split(r"( at | from | with |:)", message.title, maxsplit=1)
         self._console.say(str(replace(message, title=first.upper() + separator + rest)))
+
+
+def _in_brief(message: Message) -> Message:
+    """Shorten a warning whose cause is known. A stop gives all the measurements again."""
+    if not message.title.startswith("Warning") or not message.text_of("Why"):
+        return message
+    first_finding = sentence(message.text_of("What").partition("; ")[0])
+    return message.with_line("What", first_finding).with_line("Why", "See above.")
 
 
 def _is_damage(alert: Alert) -> bool:

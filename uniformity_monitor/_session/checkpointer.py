@@ -126,7 +126,7 @@ class Checkpointer:
             if saved and files.is_version_of(default, saved.path) and saved.is_intact():
                 files.replace(draft, path := saved.path)
             elif (path := self._store.move_to_new_name(draft, default)) != default:
-                self._console.say(f"This run's healthy checkpoint is {path}.")
+                self._console.say(f"This run saves its healthy checkpoint at {path}.")
             with suppress(OSError):
                 files.remove(_reason_path(path))
             return SavedCheckpoint(path, *stamped, files.stamp_of(path), self._store.read_states)

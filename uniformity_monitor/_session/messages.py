@@ -15,7 +15,13 @@ from uniformity_monitor._settings import Settings
 from uniformity_monitor._sinks.scenes import Scene
 from uniformity_monitor._wiring.fault import listed
 from uniformity_monitor.report import Report
-from uniformity_monitor.rules._status import MISWIRED, NOT_CHECKED, WARMING_UP, status_of
+from uniformity_monitor.rules._status import (
+    MISWIRED,
+    NOT_CHECKED,
+    UNVERIFIED,
+    WARMING_UP,
+    status_of,
+)
 from uniformity_monitor.rules._verdict import has_a_fit, weight_of
 from uniformity_monitor.rules._words import is_tentative, measured_in, subject_of
 
@@ -68,8 +74,8 @@ def for_alerts(
 
 
 def for_ended(over: Sequence[Alert], ending: Alert) -> str:
-    subjects = " and ".join(dict.fromkeys(subject_of(each, "`") for each in over))
-    return f"RECOVERED at {moment(ending.epoch, ending.step)}: there is no longer {subjects}."
+    subjects = " or ".join(dict.fromkeys(subject_of(each, "`") for each in over))
+    return f"RECOVERED at {moment(ending.epoch, ending.step)}: no sign of {subjects} remains."
 
 
 def for_rollback(record: Record, alerts: Sequence[Alert], settings: Settings) -> Message:
@@ -83,7 +89,7 @@ def for_rollback(record: Record, alerts: Sequence[Alert], settings: Settings) ->
     lines = [
         ("What", sentence(what)),
         ("Why", why(record.diagnosis) if recovery.cause else ""),
-        ("Next", sentences(recovery.change, count)),
+        ("Next", sentences(recovery.change, count, "Training goes on.")),
     ]
     return Message(title, lines)
 
@@ -161,18 +167,22 @@ def conclusion(scene: Scene, last_check: Position) -> str:
     # The console has printed every other alert.
     is_a_note = alert and (alert.rule in (NOT_CHECKED, WARMING_UP) or last_check.is_evaluation)
     is_miswired = any(each.rule == MISWIRED and each is not alert for each in standing)
+    lacks_pairs = verdict.scored is None and all(each.rule != UNVERIFIED for each in standing)
     lines = [
         (
             "What",
             measured_in(alert) if alert and is_a_note and verdict.status == "cannot_judge" else "",
         ),
-        ("Result", sentences(verdict.summary, _UNSCORED * (verdict.scored is None))),
+        ("Result", sentences(verdict.summary, _UNSCORED * lacks_pairs)),
         ("Wiring", "Training is still miswired, as described above." * is_miswired),
         ("Earlier", scene.story),
         ("Next", "print(monitor.explain()) shows the reasons." * (verdict.status != "healthy")),
     ]
     kind = "Evaluation" if last_check.is_evaluation else "Verdict"
-    return str(Message(f"{kind}: {verdict.title}", lines))
+    title = (
+        "No collapse at the end." if verdict.status == "healthy" and scene.story else verdict.title
+    )
+    return str(Message(f"{kind}: {title}", lines))
 
 
 def too_few_checks(checks: float, settings: Settings) -> str:

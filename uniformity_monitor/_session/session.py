@@ -59,6 +59,7 @@ from uniformity_monitor._session.result import CheckResult, Response
 from uniformity_monitor._session.retracer import Retracer
 from uniformity_monitor._session.run_logger import RunLogger, Siblings
 from uniformity_monitor._session.step_limit import StepLimit
+from uniformity_monitor._session.stop_messages import Resuming
 from uniformity_monitor._session.stopper import Stopper
 from uniformity_monitor._session.wiring import WiringChecks
 from uniformity_monitor._sets.eval_set import EvalSet, NextCheck
@@ -123,7 +124,8 @@ class Session:
         )
         self._first_step = FirstStep(shared, trains=trains)
         self._checker = Checker(shared, self._first_step)
-        stopper = Stopper(runner, self._diagnoser, console, store.resume_command)
+        resuming = Resuming(store.resume_command, self._checkpointer.saves)
+        stopper = Stopper(runner, self._diagnoser, console, resuming)
         self._responder = Responder(shared, self._checker, stopper)
         self._position = self._batch_position = Position(0, 0)
         self._next_check: NextCheck | None = None

@@ -20,7 +20,7 @@ from uniformity_monitor._embed.runner import Runner
 from uniformity_monitor._isolation.isolated import running_statistics
 from uniformity_monitor._record.record import Record
 from uniformity_monitor._session import judging, stop_messages
-from uniformity_monitor._session.stop_messages import ResumeCommand
+from uniformity_monitor._session.stop_messages import Resuming
 from uniformity_monitor._sets.eval_set import Sets
 from uniformity_monitor._torch._compat import is_ordinary, max_abs_of_each
 from uniformity_monitor._torch.sharding import local_shard
@@ -43,10 +43,10 @@ class Stop:
 
 class Stopper:
     def __init__(
-        self, runner: Runner, diagnoser: Diagnoser, console: Console, resume_command: ResumeCommand
+        self, runner: Runner, diagnoser: Diagnoser, console: Console, resuming: Resuming
     ) -> None:
         self._runner, self._diagnoser = runner, diagnoser
-        self._console, self._resume_command = console, resume_command
+        self._console, self._resuming = console, resuming
         self._first_weights: dict[str, Tensor] = {}
         self._confirmed: list[Alert] | None = None
 
@@ -74,7 +74,7 @@ class Stopper:
             record = replace(record, diagnosis=self._diagnoser.diagnose(first, plan, sets, record))
         # Only rank 0 may see the healthy checkpoint, which the reason names.
         why = partial(
-            stop_messages.for_a_collapse, record, self._confirmed, ongoing, self._resume_command
+            stop_messages.for_a_collapse, record, self._confirmed, ongoing, self._resuming
         )
         return Stop(peers.from_rank_zero(why), record.diagnosis, first)
 
@@ -96,13 +96,13 @@ class Stopper:
     def for_non_finite(self, found: str, record: Record, plan: Plan, at: Position) -> Stop:
         """Return the Stop of a run whose alerts and diagnosis are in the record already."""
         alert = non_finite_alerts((), plan, found, at)[0]
-        why = partial(stop_messages.for_non_finite, record, alert, self._resume_command)
+        why = partial(stop_messages.for_non_finite, record, alert, self._resuming)
         return Stop(self._runner.peers.from_rank_zero(why), record.diagnosis, alert)
 
     def at_the_end(self, found: str, record: Record, plan: Plan, at: Position) -> Stop:
         """Return the Stop for non-finite weights that no rule had time to report."""
         alert = non_finite_alerts((), plan, found, at)[0]
-        reason = stop_messages.for_the_end(record, alert, found, at, self._resume_command)
+        reason = stop_messages.for_the_end(record, alert, found, at, self._resuming)
         alerts = non_finite_alerts(record.alerts, plan, found, at)
         return Stop(reason, record.diagnosis, alert, alerts, ran_to_end=True)
 

@@ -21,8 +21,8 @@ _LITTLE_GAIN = 0.35
 _SMALL_WEIGHT = 0.02
 _GOOD = "well-spread, paired embeddings"
 _UNKNOWN_PAIRS = "the monitor cannot tell which embeddings it pairs"
-_ONE_BATCH = "one batch does not settle it"
-_SPREAD_PAIRS = "the loss prefers spread-out pairs"
+_ONE_BATCH = "one batch is too little to tell"
+_SPREAD_PAIRS = "the loss rewards matched pairs, not collapse"
 _OR_VNE = " The regulariser VNELoss can also prevent collapse."
 
 
@@ -186,7 +186,7 @@ def _without_attraction(scores: Scores, *, is_alone: bool) -> LossReading:
         f"{scores.shuffled:.3g} with the partners shuffled, and {scores.point:.3g} for one point",
         "The step reorders one view's samples, and the loss's targets do not follow them."
         if is_reordered
-        else "Check the loss's sign, and that its targets and masks match the order of the views.",
+        else "Check the loss's sign, and the order of its targets and masks.",
     )
     if comparison.has_another_task or not is_harmful:
         return LossReading(unchecked=_UNKNOWN_PAIRS)
@@ -228,7 +228,7 @@ def _unguarded(scores: Scores) -> Fault:
         len(each.student.weights) != len(each.target.weights) for each in comparison.meetings
     )
     if scores.accepts_a_point and (comparison.labels or comparison.compares_all_rows):
-        remedy = "Check the loss's targets, its labels for negatives, and its temperature."
+        remedy = "Check the loss's targets, that its labels include negatives, and any temperature."
         return Fault("loss", f"{numbers}, so nothing keeps the samples apart", remedy)
     if comparison.has_stop_gradient:
         lack = "its stop-gradient comes with neither a predictor nor centring"

@@ -21,7 +21,7 @@ Buffer = tuple[str | None, Callable[[], Tensor | None]]
 _VISIBLE = 1e-3
 """Below this distance from the student, a teacher's update could be lost to rounding."""
 _ASTRAY, _FAR = 3, 0.1
-_AVERAGE = "teacher = m * teacher + (1 - m) * student"
+_AVERAGE = "t.data.lerp_(s.data, 1 - momentum) for each teacher weight t and its student weight s"
 
 
 class TeacherWatch:
@@ -50,7 +50,7 @@ class TeacherWatch:
                 f"the teacher, {names}, began as a copy of the student and does not follow it. Its "
                 f"weights have moved by {moved:.0%} of their size, and the student's by {led:.0%}"
             )
-            remedy = f"Update it as {_AVERAGE}, weight by weight."
+            remedy = f"To update it, call {_AVERAGE}."
             return Fault("teacher", text, remedy), []
         behind = (
             k for k, a, b in zip(keys, teacher, student, strict=True) if distance(a, b) > _VISIBLE
@@ -62,7 +62,7 @@ class TeacherWatch:
             f"the teacher, {listed(described(still, self._model))}, began as a copy of the "
             f"untrained student, and has not moved in {updates.steps} steps"
         )
-        remedy = f"After each step, update all of the teacher's weights in place: {_AVERAGE}."
+        remedy = f"After each step, call {_AVERAGE}."
         return Fault("teacher", text, remedy), list(still)
 
 

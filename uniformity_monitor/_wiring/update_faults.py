@@ -80,7 +80,8 @@ def nothing_trains(e: UpdateEvidence) -> Fault | None:
     still = f"no weight has moved in {steps}"
     if not e.is_optimised and (first or updates.with_gradient):
         remedy = "Build the optimiser from the parameters of the model that is trained."
-        return Fault("optimizer", f"{still}, and the optimiser holds none of the model's", remedy)
+        text = f"{still}, and the optimiser holds none of the model's parameters"
+        return Fault("optimizer", text, remedy)
     if not e.is_optimised or updates.with_gradient:
         return None
     if first:

@@ -138,7 +138,7 @@ def _problem(row: TableRow) -> Problem:
         return problem
     lower, higher = sorted((row.value, row.bad))
     side = "over" if row.higher_is_worse else "under"
-    not_yet = f"No check is bad yet. That takes a value {side} {row.bad:.3g}."
+    not_yet = f"It stays a warning unless the value goes {side} {row.bad:.3g}."
     return replace(problem, not_yet=not_yet, nearness=lower / higher if higher else 0)
 
 

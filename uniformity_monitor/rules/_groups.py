@@ -82,7 +82,7 @@ def collapsed_group_in(
     description = (
         f"group {worst!r}, of {now.by_name[worst].n_samples} samples, {problems[worst].description}"
     )
-    not_yet = "No check is bad yet. That takes a further fall in this group."
+    not_yet = "It stays a warning unless this group falls further."
     return replace(
         problems[worst], description=description + also, to_check=_CHECKS, not_yet=not_yet
     )

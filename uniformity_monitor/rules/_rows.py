@@ -73,7 +73,7 @@ class NonFinite:
             counted = (widespread, self.patience) if widespread else (stuck, self.patience + 1)
             return replace(finding, outlook=bad_check(*counted))
         shares = f"{self.share:.0%} of the embeddings, or {CEILING:.0%} of the steps"
-        return replace(finding, outlook=f"No check is bad yet. That takes {shares}.")
+        return replace(finding, outlook=f"It stays a warning until it reaches {shares}.")
 
     def _is_widespread(self, report: Measurement) -> bool:
         return count(report, "non_finite_rows") >= max(self.share * rows_seen(report), 1)
