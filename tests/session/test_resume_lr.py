@@ -12,7 +12,7 @@ from lightning.pytorch.loggers import CSVLogger
 from torch import nn
 from torch.optim import lr_scheduler as schedules
 
-from tests.console import printed
+from tests.console import messages_in, printed
 from tests.models import Model, X, train_loader, trainer_with
 from uniformity_monitor import UniformityMonitor
 
@@ -182,7 +182,9 @@ def test_a_changed_rate_that_the_checkpoint_overrides_is_told(scheduler, capsys)
     steps_of(Metered(scheduler), 3, 2)
     assert "learning rate" not in printed(capsys)
     steps_of(Metered(scheduler, rate=2e-4), 3, 2)
-    assert "rate of 0.01, so your 0.0002 is ignored" in printed(capsys)
+    first = messages_in(capsys)[0]
+    assert first.startswith("The checkpoint has restored")
+    assert "rate of 0.01, so your 0.0002 is ignored" in first
 
 
 @pytest.mark.parametrize("value", [0, -1, "1e-4", True, float("nan")])

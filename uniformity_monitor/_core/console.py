@@ -36,7 +36,12 @@ class Console:
         """Print the message, unless it is empty."""
         if message and self._notes is not None:
             self._notes.append(message)
-        elif message and self._prints:
+        else:
+            self.say_now(message)
+
+    def say_now(self, message: str) -> None:
+        """Print a message that matters too much to be a note in the start-up message."""
+        if message and self._prints:
             say(message)
 
     def collect_notes(self) -> None:

@@ -30,7 +30,7 @@ class Limits:
         """Put `resume_lr` in force, or else the limits that this run had before."""
         limit = record.rate_limit
         if not resume_lr:
-            console.say(ignored_lr_note(rates.given, rates.bases(), record.training.rate))
+            console.say_now(ignored_lr_note(rates.given, rates.bases(), record.training.rate))
         elif not limit or resume_lr != limit[0]:
             limit = resume_lr, rates.peak(step)
         self.impose(rates.optimisers, limit, record)
