@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
+UNKNOWN_CAUSE = "The cause is unknown."
 _LOCAL_CAUSES = ("overflow", "dead_units", "batch_norm")
 
 
@@ -67,7 +68,7 @@ class Diagnosis:
 
     def __str__(self) -> str:
         sentences = [f"Cause: {self.evidence[cause]}." for cause in self.causes[:1]]
-        sentences = sentences or ["The cause is unknown."]
+        sentences = sentences or [UNKNOWN_CAUSE]
         sentences.append(self.place)
         hit = [*(f"class {c}" for c in self.classes), *(f"group {g}" for g in self.groups)]
         if hit:

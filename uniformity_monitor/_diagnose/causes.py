@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
+from uniformity_monitor._core.digits import rounded
 from uniformity_monitor._diagnose.evidence import Evidence
 from uniformity_monitor._wiring.fault import Fault, by_cause
 from uniformity_monitor.rules._thresholds import POINT_SPREAD
@@ -186,7 +187,7 @@ def _max_relative_step(e: Evidence) -> float:
 
 def _short(rate: float) -> str:
     """Format a number with two significant digits, as 100 rather than 1e+02."""
-    return f"{float(f'{rate:.2g}'):g}"
+    return f"{rounded(rate):g}"
 
 
 def _earlier_failure(e: Evidence) -> str:

@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
+from uniformity_monitor._core.digits import rounded
 from uniformity_monitor._core.message import Message, sentence, sentences
 from uniformity_monitor._embed.embedder import RoutedLayer
 from uniformity_monitor._embed.layer import Layer
@@ -177,4 +178,4 @@ def _expected_cost(plan: Plan, sets: Sets, batches_per_check: float) -> str:
         return ""
     samples = sum(each.samples or plan.settings.max_samples for each in sets.values())
     share = 100 * samples * plan.passes / (_FORWARDS_IN_A_STEP * trained)
-    return f"Its forward passes add about {float(f'{share:.2g}'):g}% to training."
+    return f"Its forward passes add about {rounded(share):g}% to training."

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
+from uniformity_monitor._core.digits import in_digits
 from uniformity_monitor._core.metric_table import METRICS, TRAINING_LOSS
 from uniformity_monitor._plots import panels
 from uniformity_monitor._plots.canvas import GREY, add_text, label_axis, new_axes
@@ -45,8 +46,7 @@ def measures_of(
         if level is not None and level != start.get(name):
             return Measure(name, f"earlier: {number(level)}", level)
         if name == TRAINING_LOSS:
-            first = next(each.metrics[name] for each in reports if name in each.metrics)
-            return Measure(name, f"first check: {number(first)}", first)
+            return against_the_first_check(name, reports)
         # A sound network also loses the rank of its random weights.
         if name == leading_rank(now) and level is None:
             return Measure(name, f"of {now.dim:,} possible")
@@ -56,6 +56,11 @@ def measures_of(
         return Measure(name, "" if chance is None else f"chance: {number(chance)}", chance)
 
     return [measure(name) for name in names if name in now.metrics]
+
+
+def against_the_first_check(metric: str, reports: Sequence[Report]) -> Measure:
+    first = next(each.metrics[metric] for each in reports if metric in each.metrics)
+    return Measure(metric, f"first check: {number(first)}", first)
 
 
 def draw_measure(figure: Figure, top: int, measure: Measure, reports: Sequence[Report]) -> Axes:
@@ -82,4 +87,4 @@ def hide_time_axis(axes: Axes) -> None:
 
 
 def number(value: float) -> str:
-    return (f"{value:.0f}" if abs(value) >= 1000 else f"{value:.3g}").replace("-", "−")
+    return in_digits(value).replace("-", "−")

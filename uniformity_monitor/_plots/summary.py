@@ -22,11 +22,10 @@ from uniformity_monitor._plots.canvas import (
 )
 from uniformity_monitor._plots.measures import (
     ROW_HEIGHT,
-    Measure,
+    against_the_first_check,
     draw_measure,
     hide_time_axis,
     measures_of,
-    number,
 )
 from uniformity_monitor._plots.series import TimeScale, latest
 from uniformity_monitor.report import Alert, Report
@@ -84,8 +83,7 @@ def path_figure(layer: str, reports: Sequence[Report]) -> Figure:
     figure = new_figure(_WIDTH, 36 + ROW_HEIGHT * len(names) + _TIME_AXIS, zoom=1.5)
     add_text(figure, _MARGIN, 7, printable(layer, 35), size=12, weight="bold")
     for place, name in enumerate(names):
-        first = next(each.metrics[name] for each in reports if name in each.metrics)
-        measure = Measure(name, f"first check: {number(first)}", first)
+        measure = against_the_first_check(name, reports)
         axes = draw_measure(figure, 36 + ROW_HEIGHT * place, measure, reports)
         if place < len(names) - 1:
             hide_time_axis(axes)

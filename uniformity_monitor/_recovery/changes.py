@@ -4,6 +4,7 @@ from collections.abc import Container
 from dataclasses import dataclass, field
 
 from uniformity_monitor._core.diagnosis import Diagnosis
+from uniformity_monitor._core.digits import rounded
 from uniformity_monitor._record.training import Training
 from uniformity_monitor._recovery.step_log import Steps
 
@@ -83,10 +84,10 @@ def choose_change(trouble: Trouble) -> Change | None:
     training = trouble.training
     if trouble.cause == "weight_decay" and (decay := training.decay):
         light = _LIGHT_DECAY / training.rate.peak if training.rate and training.rate.peak else 1
-        lower = _rounded(decay.jumped_from if decay.jumped_at else min(decay.peak / 10, light))
+        lower = rounded(decay.jumped_from if decay.jumped_at else min(decay.peak / 10, light))
         return Change(f"The weight decay is now at most {lower:g}.", weight_decay=lower)
     if groups := trouble.steps.jumped_groups:
-        rate = _rounded(max(trouble.steps.first_rates[index] for index in groups))
+        rate = rounded(max(trouble.steps.first_rates[index] for index in groups))
         text = f"The learning rate that jumped is now at most {rate:g}."
         return Change(text, rate_limit=(rate, rate), param_groups=groups)
     if (limit := _lower_rate(trouble)) is None:
@@ -101,10 +102,6 @@ def _lower_rate(trouble: Trouble) -> tuple[float, float] | None:
         return None
     safe = trouble.diagnosis.safe_rate if trouble.diagnosis else None
     divisor = _FAR_LOWER if steps.has_grown else _LOWER
-    rate = _rounded(min(safe, failed / 2) if safe else failed / divisor)
+    rate = rounded(min(safe, failed / 2) if safe else failed / divisor)
     # A spike is only cut off. To scale by its height would leave nothing of the later steps.
     return rate, rate if steps.has_left_its_plan else max(steps.scheduled_rate, rate)
-
-
-def _rounded(value: float) -> float:
-    return float(f"{value:.2g}")

@@ -5,7 +5,7 @@ import re
 from collections.abc import Container, Sequence
 
 from uniformity_monitor._core.alert import Alert
-from uniformity_monitor._core.diagnosis import Diagnosis
+from uniformity_monitor._core.diagnosis import UNKNOWN_CAUSE, Diagnosis
 from uniformity_monitor._core.message import Message, sentence, sentences
 from uniformity_monitor._core.metric_table import METRICS, warns_only
 from uniformity_monitor._core.parts import FEWEST_IN_A_GROUP
@@ -32,7 +32,6 @@ _CAUSES = {
     "teacher": "the teacher's update",
 }
 _UNSCORED = "Quality was not measured, since that needs labels or a second view."
-_UNKNOWN = "The cause is unknown."
 _COUNT = re.compile(r" This is bad check \d+ of (\d+)\.")
 
 
@@ -96,7 +95,7 @@ def for_rollback(record: Record, alerts: Sequence[Alert], settings: Settings) ->
 
 def why(diagnosis: Diagnosis | None) -> str:
     if diagnosis is None or not diagnosis.causes:
-        return _UNKNOWN
+        return UNKNOWN_CAUSE
     return sentences(sentence(diagnosis.evidence[diagnosis.causes[0]]), diagnosis.place)
 
 

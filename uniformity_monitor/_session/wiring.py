@@ -8,6 +8,7 @@ from typing import Any
 from uniformity_monitor._core.alert import Alert
 from uniformity_monitor._core.console import Console
 from uniformity_monitor._core.diagnosis import Diagnosis
+from uniformity_monitor._core.message import sentences
 from uniformity_monitor._core.position import Position
 from uniformity_monitor._diagnose.evidence import Wiring
 from uniformity_monitor._embed.runner import Runner
@@ -124,7 +125,7 @@ class WiringChecks:
             sound.append("the weights are the saved ones")
         checked = f"OK: {'; '.join(sound)}." if sound else ""
         unchecked = f"The loss was not checked, as {reading.unchecked}." * bool(reading.unchecked)
-        return " ".join(filter(None, [checked, unchecked]))
+        return sentences(checked, unchecked)
 
     def news(self, record: Record, key: str, at: Position) -> tuple[Record, list[Alert]]:
         """Return the record, and on rank 0 an alert for any new fault.

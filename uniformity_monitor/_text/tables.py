@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from html import escape
 
 from uniformity_monitor._core.alert import Alert
+from uniformity_monitor._core.digits import in_digits
 from uniformity_monitor._core.measurement import Measurement
 from uniformity_monitor._core.metric_table import TRAINING_LOSS, directions_used
 from uniformity_monitor._core.position import is_from_training, moment
@@ -27,9 +28,7 @@ _COUNTS = ("zero_rows", "non_finite_rows", "skipped_batches")
 
 def number(value: float | None) -> str:
     """Format a metric with four significant digits, or as a whole number if it is large."""
-    if value is None:
-        return ""
-    return f"{value:.0f}" if abs(value) >= 1000 else f"{value + 0.0:.4g}"
+    return "" if value is None else in_digits(value + 0.0, 4)
 
 
 def shown(report: Measurement, metric: str) -> str:

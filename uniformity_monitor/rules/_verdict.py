@@ -6,7 +6,9 @@ from functools import cached_property
 from typing import TypeVar
 
 from uniformity_monitor._core.alert import Alert, without_advice
+from uniformity_monitor._core.digits import in_digits
 from uniformity_monitor._core.measurement import Measurement
+from uniformity_monitor._core.message import sentences
 from uniformity_monitor._core.metric_table import METRICS, WARNS_ONLY
 from uniformity_monitor._core.position import is_from_training, moment
 from uniformity_monitor.rules._counting import Problem
@@ -87,7 +89,7 @@ class RunVerdict:
         now = next((each.report.metrics for each in self.outcomes if each.key == layer), {})
         if fall is None or fall.level is None or fall.metric not in now:
             return ""
-        level, value = (_number(each) for each in (fall.level, now[fall.metric]))
+        level, value = (in_digits(each) for each in (fall.level, now[fall.metric]))
         return f" ({METRICS[fall.metric].label} fell from {level} to {value})"
 
     @property
@@ -98,11 +100,7 @@ class RunVerdict:
 
     def __str__(self) -> str:
         stopped = "The run was stopped." if self.stop_reason and not self.ran_to_end else ""
-        return " ".join(filter(None, [self.title, stopped, self.summary]))
-
-
-def _number(value: float) -> str:
-    return f"{value:.0f}" if abs(value) >= 1000 else f"{value:.3g}"
+        return sentences(self.title, stopped, self.summary)
 
 
 @dataclass(frozen=True)

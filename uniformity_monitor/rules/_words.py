@@ -18,7 +18,6 @@ _PROBLEMS = {
     UNVERIFIED: "a mismatch with training",
     WARMING_UP: "too early to tell",
 }
-_OF_THE_RUN = (MISWIRED,)
 
 
 def problem_of(alert: Alert) -> str:
@@ -28,7 +27,7 @@ def problem_of(alert: Alert) -> str:
 
 def subject_of(alert: Alert, quote: str = "") -> str:
     """Return words such as "dimensional collapse in projector"."""
-    if alert.rule in _OF_THE_RUN:
+    if alert.rule == MISWIRED:
         return problem_of(alert)
     held_out = f" on the set {alert.held_out!r}" if alert.held_out else ""
     return f"{problem_of(alert)} in {quote}{alert.layer}{quote}{held_out}"
