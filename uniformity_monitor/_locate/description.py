@@ -56,7 +56,7 @@ def describe_plan(plan: Plan, runner: Runner, sets: Sets, batches_per_check: flo
 def why_unverified(plan: Plan, name: str) -> str:
     """Return the message of a layer's `unverified` alert."""
     key, training_key = plan.keys.of(name), plan.keys.of_training(name)
-    sentences = [f"The checks do not match training: {_doubt(plan, name)}."]
+    sentences = [f"In a check, the layer differs from training: {_doubt(plan, name)}."]
     if key != training_key and name in plan.routed:
         sentences.append(f"So `{key}` is logged, but no alert is based on it.")
     if plan.traced.located[name].can_be_hooked:
